@@ -1,0 +1,75 @@
+// Scales and stores the accumulators that CUTLASS's epilogue hands over row by row.
+#pragma once
+
+#include <cutlass/array.h>
+#include <cutlass/matrix_coord.h>
+
+#include "kernels/numerics.cuh"
+
+namespace archfit_ops::classic {
+
+template <class TileIterator>
+class OutputVisitor {
+  using ThreadMap = typename TileIterator::ThreadMap;
+
+ public:
+  static constexpr int kIterations = TileIterator::kIterations;
+  static constexpr int kElementsPerAccess = TileIterator::kElementsPerAccess;
+
+  __device__ OutputVisitor(const Output& output, int rows, int columns, int2 corner)
+      : output_(output),
+        rows_(rows),
+        columns_(columns),
+        position_({}, nullptr, {rows, columns}, threadIdx.x, {corner.x, corner.y}) {}
+
+  __device__ void begin_epilogue() {
+#pragma unroll
+    for (int i = 0; i < ThreadMap::Iterations::kColumn; ++i) {
+      const int column = position_.thread_start_column() + i * ThreadMap::Delta::kColumn;
+#pragma unroll
+      for (int j = 0; j < kElementsPerAccess; ++j) {
+        terms_[i][j] = RawTerms(output_, column + j, columns_).convert(output_);
+      }
+    }
+  }
+
+  __device__ void visit(int, int, int column_index, int fragment,
+                        const cutlass::Array<int32_t, kElementsPerAccess>& sums) {
+    const auto at = position_.thread_start() + ThreadMap::iteration_offset(fragment);
+    if (at.row() >= rows_ || at.column() >= columns_) return;
+    const float row_scale = load_row_scale(output_, at.row(), rows_);
+    with_dtype(output_.dtype, [&](auto tag) {
+      using T = decltype(tag);
+      Packed<T, kElementsPerAccess> values;
+#pragma unroll
+      for (int j = 0; j < kElementsPerAccess; ++j) {
+        round_into(values.items[j], rescale(sums[j], row_scale, terms_[column_index][j]));
+      }
+      T* out = static_cast<T*>(output_.data) + int64_t{at.row()} * columns_ + at.column();
+      if (columns_ % kElementsPerAccess == 0) {
+        *reinterpret_cast<decltype(values)*>(out) = values;
+        return;
+      }
+#pragma unroll
+      for (int j = 0; j < kElementsPerAccess; ++j) {
+        if (at.column() + j < columns_) out[j] = values.items[j];
+      }
+    });
+  }
+
+  __device__ void end_step(int) { ++position_; }
+
+  // The rest of CUTLASS's visitor concept.
+  __device__ void begin_step(int) {}
+  __device__ void begin_row(int) {}
+  __device__ void end_row(int) {}
+  __device__ void end_epilogue() {}
+
+ private:
+  const Output& output_;
+  const int rows_, columns_;
+  TileIterator position_;  // used for its coordinates only
+  ColumnTerms terms_[ThreadMap::Iterations::kColumn][kElementsPerAccess];
+};
+
+}  // namespace archfit_ops::classic

@@ -1,0 +1,64 @@
+// Runs a CUTLASS 2.x main loop, of a matmul or an implicit GEMM, into the scaling epilogue.
+#pragma once
+
+#include "kernels/classic/families.cuh"
+
+#include <cutlass/epilogue/threadblock/epilogue_base.h>
+#include <cutlass/epilogue/threadblock/epilogue_with_visitor.h>
+
+#include "kernels/classic/epilogue.cuh"
+#include "kernels/launch.cuh"
+
+namespace archfit_ops::classic {
+
+template <class Operands>
+struct Parts {
+  using Mma = typename Operands::Default::Mma;
+  using Plain = typename Operands::Default::Epilogue;
+  using Visitor = OutputVisitor<typename Plain::OutputTileIterator>;
+  using Epilogue = typename cutlass::epilogue::threadblock::EpilogueWithVisitorFromExistingEpilogue<
+      Visitor, Plain, /*IterationsUnroll=*/false>::Epilogue;
+  static constexpr int kThreads = 32 * Mma::WarpCount::kCount;
+
+  union Shared {
+    typename Mma::SharedStorage main_loop;
+    typename Epilogue::SharedStorage epilogue;
+  };
+};
+
+template <class Operands>
+__global__ void __launch_bounds__(Parts<Operands>::kThreads)
+    kernel(const __grid_constant__ Operands operands, const __grid_constant__ Output output, int m,
+           int n, TileOrder order) {
+  using Mma = typename Parts<Operands>::Mma;
+  extern __shared__ __align__(128) uint8_t classic_memory[];
+  auto& shared = *reinterpret_cast<typename Parts<Operands>::Shared*>(classic_memory);
+  const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+  const int2 tile = order[blockIdx.x];
+  const int2 corner{tile.x * Mma::Shape::kM, tile.y * Mma::Shape::kN};
+
+  typename Mma::FragmentC sums;
+  sums.clear();
+  Mma mma(shared.main_loop, threadIdx.x, warp, lane);
+  mma(operands.steps, sums, operands.left(corner.x), operands.right(corner.y), sums);
+
+  typename Parts<Operands>::Visitor visitor(output, m, n, corner);
+  typename Parts<Operands>::Epilogue(shared.epilogue, threadIdx.x, warp, lane)(visitor, sums);
+}
+
+template <class Tiling, class Operands>
+int launch_tiles(const Operands& operands, const Output& output, int m, int n, int band_rows,
+                 cudaStream_t stream) {
+  using Block = typename Tiling::Block;
+  constexpr int kBytes = sizeof(typename Parts<Operands>::Shared);
+  static_assert(kBytes <= Tiling::Target::max_shared_memory,
+                "this tile needs more shared memory than the target has");
+  const TileOrder order{divide_up(m, Block::kM), divide_up(n, Block::kN),
+                        divide_up(band_rows, Block::kM)};
+  ARCHFIT_OPS_TRY(allow_shared_memory<kernel<Operands>>(kBytes));
+  kernel<<<order.count(), Parts<Operands>::kThreads, kBytes, stream>>>(operands, output, m, n,
+                                                                       order);
+  return cudaGetLastError();
+}
+
+}  // namespace archfit_ops::classic

@@ -1,0 +1,198 @@
+// Scales the accumulators and stores them. The output type is a run-time choice, so one kernel
+// serves all three. Each warp stages its own 16 rows, which needs no barrier between warps.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/hopper/tensor_map.cuh"
+#include "kernels/hopper/tiling.cuh"
+
+namespace archfit_ops::hopper {
+
+// The width of the pieces in which a tile is stored.
+__host__ __device__ constexpr int piece_bytes(int tile_columns, int element_bytes) {
+  return tile_columns * element_bytes % 128 == 0 ? 128 : 64;
+}
+
+struct Destination {
+  CUtensorMap map;
+  Output output;
+  int rows, columns;
+  bool mapped;  // TMA needs rows that start at multiples of 16 bytes
+
+  cudaError_t describe(const Output& to, int m, int n, int tile_columns) {
+    output = to, rows = m, columns = n;
+    const int element_bytes = output.dtype == Dtype::kFloat32 ? 4 : 2;
+    mapped = int64_t{n} * element_bytes % 16 == 0 && is_aligned(output.data, 16);
+    if (!mapped) return cudaSuccess;
+    return map_matrix(&map, output.data, element_bytes, m, n, kWarpRows,
+                      piece_bytes(tile_columns, element_bytes));
+  }
+};
+
+template <int kRowBytes>
+__device__ int swizzled(int row, int byte) {
+  const int offset = row * kRowBytes + byte;
+  return offset ^ (offset >> 3 & (kRowBytes - 16));
+}
+
+__device__ inline uint32_t pack(__half, float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+__device__ inline uint32_t pack(__nv_bfloat16, float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+template <class Tiling>
+class Epilogue {
+  static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
+  static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
+
+ public:
+  // This thread's share of what a tile's outputs need.
+  struct Tile {
+    int row, column;
+    RawTerms terms[kColumnsPerThread];
+    float row_scales[Tiling::kMmasPerGroup][2];
+  };
+
+  __device__ Epilogue(const Destination& destination, typename Tiling::Shared& shared, int group,
+                      int warp, int barrier)
+      : to_(destination),
+        staging_(shared.staging.buffers[group * 4 + warp][0]),
+        columns_(shared.columns[Tiling::kPingPong ? group : 0]),
+        warp_row_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows),
+        barrier_(barrier) {}
+
+  // Called a whole tile ahead, which hides the latency of these loads.
+  __device__ Tile fetch(int2 corner) const {
+    Tile tile{corner.x + warp_row_, corner.y};
+#pragma unroll
+    for (int i = 0; i < kColumnsPerThread; ++i) {
+      tile.terms[i] = RawTerms(to_.output, tile.column + own_column(i), to_.columns);
+    }
+#pragma unroll
+    for (int i = 0; i < Tiling::kMmasPerGroup * 2; ++i) {
+      const int row = tile.row + i / 2 * kMmaRows + i % 2 * 8 + lane() / 4;
+      tile.row_scales[i / 2][i % 2] = load_row_scale(to_.output, row, to_.rows);
+    }
+    return tile;
+  }
+
+  // Hands the tile's column terms to all its threads.
+  __device__ void share(const Tile& tile) {
+    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);  // the last tile's terms are spent
+#pragma unroll
+    for (int i = 0; i < kColumnsPerThread; ++i) {
+      if (own_column(i) < Tiling::kN) columns_[own_column(i)] = tile.terms[i].convert(to_.output);
+    }
+    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile,
+                                        const typename Tiling::Accumulators& sums) {
+    switch (to_.output.dtype) {
+      case Dtype::kBfloat16:
+        return store_as<__nv_bfloat16>(tile, sums);
+      case Dtype::kFloat16:
+        return store_as<__half>(tile, sums);
+      default:
+        return store_as<float>(tile, sums);
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ void drain() const {
+    if (lane() == 0) cute::tma_store_wait<0>();
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int own_column(int i) { return threadIdx.x % kTileThreads + i * kTileThreads; }
+
+  template <class T>
+  __device__ __forceinline__ void store_as(const Tile& tile,
+                                           const typename Tiling::Accumulators& sums) {
+    constexpr int kBytes = piece_bytes(Tiling::kN, sizeof(T)), kColumns = kBytes / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < Tiling::kMmasPerGroup; ++i) {
+#pragma unroll
+      for (int piece = 0; piece < Tiling::kN; piece += kColumns) {
+        const int row = tile.row + i * kMmaRows, column = tile.column + piece;
+        if (row >= to_.rows || column >= to_.columns) continue;
+        uint8_t* buffer = staging_ + (buffer_offset_ ^= kStagingBytes);
+        if (lane() == 0) cute::tma_store_wait<1>();
+        __syncwarp();
+#pragma unroll
+        for (int j = 0; j < kColumns; j += 16) {
+          stage<T, kBytes>(buffer, j, &sums[i][(piece + j) / 2], tile.row_scales[i],
+                           columns_ + piece + j);
+        }
+        send<T, kBytes>(buffer, row, column);
+      }
+    }
+  }
+
+  // 16 x 16 outputs. Of each 8 x 8 quarter, a thread holds two neighbours in one row.
+  template <class T, int kBytes>
+  __device__ __forceinline__ static void stage(uint8_t* buffer, int column, const uint32_t* sums,
+                                               const float (&row_scales)[2],
+                                               const ColumnTerms* terms) {
+    float2 pairs[4];
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const auto two =
+          reinterpret_cast<const Packed<ColumnTerms, 2>*>(terms)[quarter / 2 * 4 + lane() % 4];
+      pairs[quarter] = {rescale(sums[2 * quarter], row_scales[quarter % 2], two.items[0]),
+                        rescale(sums[2 * quarter + 1], row_scales[quarter % 2], two.items[1])};
+    }
+    if constexpr (sizeof(T) == 2) {
+      uint8_t* at = buffer + swizzled<kBytes>(lane() % 16, (column + lane() / 16 * 8) * 2);
+      cute::SM90_U32x4_STSM_N::copy(
+          pack(T{}, pairs[0].x, pairs[0].y), pack(T{}, pairs[1].x, pairs[1].y),
+          pack(T{}, pairs[2].x, pairs[2].y), pack(T{}, pairs[3].x, pairs[3].y),
+          *reinterpret_cast<cute::uint128_t*>(at));
+    } else {
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const int row = quarter % 2 * 8 + lane() / 4;
+        const int byte = (column + quarter / 2 * 8 + lane() % 4 * 2) * 4;
+        *reinterpret_cast<float2*>(buffer + swizzled<kBytes>(row, byte)) = pairs[quarter];
+      }
+    }
+  }
+
+  template <class T, int kBytes>
+  __device__ __forceinline__ void send(const uint8_t* buffer, int row, int column) const {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (to_.mapped) {
+      if (lane() == 0) {
+        cute::SM90_TMA_STORE_2D::copy(&to_.map, buffer, column, row);
+        cute::tma_store_arrive();
+      }
+      return;
+    }
+    constexpr int kColumns = kBytes / sizeof(T);
+#pragma unroll 1
+    for (int i = lane(); i < kWarpRows * kColumns; i += 32) {
+      const int r = i / kColumns, c = i % kColumns;
+      if (row + r < to_.rows && column + c < to_.columns) {
+        static_cast<T*>(to_.output.data)[int64_t{row + r} * to_.columns + column + c] =
+            *reinterpret_cast<const T*>(buffer + swizzled<kBytes>(r, c * sizeof(T)));
+      }
+    }
+  }
+
+  const Destination& to_;
+  uint8_t* const staging_;
+  ColumnTerms* const columns_;
+  const int warp_row_, barrier_;
+  int buffer_offset_ = 0;
+};
+
+}  // namespace archfit_ops::hopper

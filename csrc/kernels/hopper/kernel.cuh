@@ -1,0 +1,214 @@
+// The persistent, warp-specialised kernel behind both the matmul and the convolution. It is put
+// together from CUTLASS's TMA, WGMMA and barrier primitives; docs/kernels.md says why.
+#pragma once
+
+#include "kernels/hopper/tiling.cuh"
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/hopper/epilogue.cuh"
+#include "kernels/hopper/multiply.cuh"
+#include "kernels/hopper/operands.cuh"
+
+namespace archfit_ops::hopper {
+
+template <class Operand>
+struct Parameters {
+  Operand left;
+  CUtensorMap weights;
+  Destination destination;
+  TileOrder order;  // of clusters' tiles
+};
+
+// This block's share of the tiles.
+template <class Tiling>
+struct Schedule {
+  const TileOrder& order;
+
+  __device__ static int rank() { return blockIdx.x % Tiling::kClusterSize; }
+  __device__ static int rank_m() { return rank() % Tiling::kClusterM; }
+  __device__ static int rank_n() { return rank() / Tiling::kClusterM; }
+  __device__ static int first() { return blockIdx.x / Tiling::kClusterSize; }
+  __device__ static int step() { return gridDim.x / Tiling::kClusterSize; }
+
+  __device__ int2 corner(int index) const {
+    const int2 tile = order[index];
+    return {(tile.x * Tiling::kClusterM + rank_m()) * Tiling::kM,
+            (tile.y * Tiling::kClusterN + rank_n()) * Tiling::kN};
+  }
+};
+
+template <class Tiling, class Operand>
+__device__ void produce(const Parameters<Operand>& parameters, typename Tiling::Shared& shared) {
+  const Schedule<Tiling> schedule{parameters.order};
+  // Each block of a cluster fetches its part of the operand that they share.
+  const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
+  const int b_part = schedule.rank_m() * (Tiling::kN / Tiling::kClusterM);
+  const int bytes = (parameters.left.box_rows * Tiling::kClusterN + Tiling::kN) * Tiling::kK;
+  const uint64_t a_hint = cache_hint(parameters.order.columns == 1);
+  const uint64_t b_hint = cache_hint(parameters.order.rows == 1);
+
+  typename Tiling::Slot slot;
+  for (int tile = schedule.first(); tile < parameters.order.count(); tile += schedule.step()) {
+    const int2 corner = schedule.corner(tile);
+    typename Operand::Cursor cursor(parameters.left, corner.x + a_part);
+    for (int step = 0; step < parameters.left.steps; ++step, cursor.advance(), slot.advance()) {
+      auto& stage = shared.stages[slot.stage];
+      auto* filled = reinterpret_cast<uint64_t*>(&shared.filled[slot.stage]);
+      shared.emptied[slot.stage].wait(slot.phase ^ 1);
+      shared.filled[slot.stage].arrive_and_expect_tx(bytes);
+      cursor.load(filled, stage.a + a_part * Tiling::kK, a_hint);
+      load_box<Tiling::kClusterM>(parameters.weights, filled, stage.b + b_part * Tiling::kK,
+                                  corner.y + b_part, cursor.weight_column(), b_hint);
+    }
+  }
+  if constexpr (Tiling::kClusterSize > 1) {
+    // The block must stay until its neighbour has stopped signalling its barriers.
+    for (int i = 0; i < Tiling::kStages; ++i, slot.advance()) {
+      shared.emptied[slot.stage].wait(slot.phase ^ 1);
+    }
+  }
+}
+
+template <class Tiling>
+__device__ void release(typename Tiling::Shared& shared, int stage) {
+  const unsigned lane = threadIdx.x % 32;
+  if constexpr (Tiling::kClusterSize == 1) {
+    if (lane == 0) shared.emptied[stage].arrive();
+  } else {
+    shared.emptied[stage].arrive(lane, lane < Tiling::kClusterSize);
+  }
+}
+
+template <class Tiling, class Operand>
+__device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
+                                        typename Tiling::Shared& shared, int group, int warp) {
+  using cutlass::arch::NamedBarrier;
+  constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerGroups;
+  const Schedule<Tiling> schedule{parameters.order};
+  const int steps = parameters.left.steps, tiles = parameters.order.count();
+  const int turn = Tiling::kPingPong ? group : 0;
+  const int first_row = Tiling::kPingPong ? 0 : group * Tiling::kGroupRows;
+  Epilogue<Tiling> epilogue(parameters.destination, shared, group, warp, kEpilogueBarrier + turn);
+
+  typename Tiling::Slot slot;
+  slot.advance(turn * steps);
+  const int first = schedule.first() + turn * schedule.step();
+  const int stride = Tiling::kTilesAtOnce * schedule.step();
+  if (first >= tiles) return;
+  auto upcoming = epilogue.fetch(schedule.corner(first));
+  for (int tile = first; tile < tiles; tile += stride) {
+    // A barrier's phase is one bit, so a group must not wait on the ring before its turn.
+    if (Tiling::kPingPong && tile != schedule.first()) {
+      NamedBarrier::sync(kConsumerGroups * kGroupThreads, kTurnBarrier + group);
+    }
+
+    typename Tiling::Accumulators sums;
+    int previous = 0;
+    pin(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, slot.advance()) {
+      shared.filled[slot.stage].wait(slot.phase);
+      multiply<Tiling>(shared.stages[slot.stage], first_row, sums, step > 0);
+      cute::warpgroup_wait<1>();
+      if (step > 0) release<Tiling>(shared, previous);
+      previous = slot.stage;
+    }
+    if (Tiling::kPingPong) {
+      if (tile + schedule.step() < tiles) {
+        NamedBarrier::arrive(kConsumerGroups * kGroupThreads, kTurnBarrier + 1 - group);
+      }
+      slot.advance(steps);
+    }
+    const auto current = upcoming;
+    epilogue.share(current);
+    if (tile + stride < tiles) upcoming = epilogue.fetch(schedule.corner(tile + stride));
+    cute::warpgroup_wait<0>();
+    pin(sums);
+    release<Tiling>(shared, previous);
+    epilogue.store(current, sums);
+  }
+  epilogue.drain();
+}
+
+template <class Tiling, class Operand>
+__global__ void __launch_bounds__(kThreads, 1)
+    kernel(const __grid_constant__ Parameters<Operand> parameters) {
+  extern __shared__ __align__(1024) uint8_t hopper_memory[];
+  auto& shared = *reinterpret_cast<typename Tiling::Shared*>(hopper_memory);
+  const int warp = cutlass::canonical_warp_idx_sync();
+
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&parameters.left.map);
+    cute::prefetch_tma_descriptor(&parameters.weights);
+    if (parameters.destination.mapped) cute::prefetch_tma_descriptor(&parameters.destination.map);
+  } else if (warp == 1 && threadIdx.x % 32 < Tiling::kStages) {
+    shared.filled[threadIdx.x % 32].init(1);
+    shared.emptied[threadIdx.x % 32].init(4 * Tiling::kGroupsPerTile * Tiling::kClusterSize);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  if constexpr (Tiling::kClusterSize > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+  // Up to here the kernel may overlap the one before it; no global memory has been touched.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  release_dependent_launch();
+
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 0 && cute::elect_one_sync()) produce<Tiling>(parameters, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    consume<Tiling>(parameters, shared, warp / 4 - 1, warp % 4);
+  }
+}
+
+// `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
+template <class Tiling, class Operand>
+int launch(const typename Operand::Problem& problem, int band_rows, cudaStream_t stream) {
+  constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
+  const auto [m, n, k] = Operand::extents(problem);
+  Parameters<Operand> parameters;
+  ARCHFIT_OPS_TRY(parameters.left.describe(problem));
+  ARCHFIT_OPS_TRY(map_matrix(&parameters.weights, problem.w, 1, n, k,
+                             Tiling::kN / Tiling::kClusterM, Tiling::kK));
+  ARCHFIT_OPS_TRY(parameters.destination.describe(problem.output, m, n, Tiling::kN));
+  parameters.order = {divide_up(m, kClusterRows), divide_up(n, Tiling::kN * Tiling::kClusterN),
+                      divide_up(band_rows, kClusterRows)};
+
+  int multiprocessors;
+  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
+  const int clusters = std::min(parameters.order.count(), multiprocessors / Tiling::kClusterSize);
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{dim3(clusters * Tiling::kClusterSize),
+                            dim3(kThreads),
+                            sizeof(typename Tiling::Shared),
+                            stream,
+                            attributes,
+                            0};
+  if (Tiling::kClusterSize > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {Tiling::kClusterSize, 1, 1};
+  }
+#if CUDART_VERSION >= 12030  // earlier graphs cannot capture an overlapping launch
+  attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+#endif
+  ARCHFIT_OPS_TRY((allow_shared_memory<kernel<Tiling, Operand>>(config.dynamicSmemBytes)));
+  return cudaLaunchKernelEx(&config, kernel<Tiling, Operand>, parameters);
+}
+
+template <class Tiling>
+int launch(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
+  return launch<Tiling, MatrixOperand<Tiling>>(problem, band_rows, stream);
+}
+
+template <class Tiling>
+int launch(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
+  return launch<Tiling, PatchOperand<Tiling>>(problem, band_rows, stream);
+}
+
+}  // namespace archfit_ops::hopper

@@ -1,0 +1,60 @@
+// One stage's products, on CuTe's WGMMA atoms.
+#pragma once
+
+#include <cute/arch/mma_sm90.hpp>
+
+#include <utility>
+
+#include "kernels/hopper/tiling.cuh"
+
+namespace archfit_ops::hopper {
+
+// A depth-major tile whose rows are one swizzle span wide. Addresses count 16-byte units.
+template <int kRowBytes>
+__device__ uint64_t describe_tile(const void* tile) {
+  using cute::SM90::GMMA::LayoutType;
+  cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(tile) >> 4 & 0x3fff;
+  descriptor.bitfield.leading_byte_offset_ = 1;
+  descriptor.bitfield.stride_byte_offset_ = 8 * kRowBytes >> 4;
+  descriptor.bitfield.layout_type_ = uint8_t(kRowBytes == 128 ? LayoutType::B128 : LayoutType::B64);
+  return descriptor.desc_;
+}
+
+template <int kN, size_t... kIndex>
+__device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&sums)[kN / 2],
+                                      bool accumulate, std::index_sequence<kIndex...>) {
+  using Shape = cute::Shape<cute::Int<kMmaRows>, cute::Int<kN>, cute::Int<kMmaDepth>>;
+  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<int8_t, int8_t, int32_t, Shape>());
+  using cute::SM90::GMMA::ScaleOut;
+  Atom::fma(a, b, sums[kIndex]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
+}
+
+// Stops the compiler from moving uses of the accumulators across an asynchronous product.
+template <int kRows, int kColumns>
+__device__ __forceinline__ void pin(uint32_t (&sums)[kRows][kColumns]) {
+#pragma unroll
+  for (int i = 0; i < kRows * kColumns; ++i) {
+    cute::warpgroup_fence_operand(sums[i / kColumns][i % kColumns]);
+  }
+}
+
+// Issues the products and returns without waiting for them.
+template <class Tiling>
+__device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, int first_row,
+                                         typename Tiling::Accumulators& sums, bool accumulate) {
+  const uint64_t a = describe_tile<Tiling::kK>(stage.a + first_row * Tiling::kK);
+  const uint64_t b = describe_tile<Tiling::kK>(stage.b);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int depth = 0; depth < Tiling::kK; depth += kMmaDepth) {
+#pragma unroll
+    for (int i = 0; i < Tiling::kMmasPerGroup; ++i) {
+      wgmma<Tiling::kN>(a + (i * kMmaRows * Tiling::kK + depth) / 16, b + depth / 16, sums[i],
+                        accumulate || depth > 0, std::make_index_sequence<Tiling::kN / 2>{});
+    }
+  }
+  cute::warpgroup_commit_batch();
+}
+
+}  // namespace archfit_ops::hopper

@@ -1,0 +1,79 @@
+// The shape of a Hopper kernel and of its shared memory.
+#pragma once
+
+#include <cutlass/cutlass.h>
+#include <cutlass/arch/barrier.h>
+
+#include <algorithm>
+
+#include "kernels/numerics.cuh"
+
+namespace archfit_ops::hopper {
+
+constexpr int kGroupThreads = 128;
+constexpr int kConsumerGroups = 2;
+constexpr int kThreads = (1 + kConsumerGroups) * kGroupThreads;
+constexpr int kMmaRows = 64, kMmaDepth = 32, kWarpRows = 16;
+constexpr int kStagingBytes = kWarpRows * 128;
+
+// Two warpgroups multiply while a third loads. In ping-pong they take whole tiles in turn, so that
+// one's epilogue hides behind the other's products; otherwise each takes half the rows of a tile.
+// The blocks of a cluster multicast the operand that they share.
+template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_>
+struct Tiling {
+  static constexpr int kM = kM_, kN = kN_, kK = kK_;
+  static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_;
+  static constexpr int kClusterSize = kClusterM * kClusterN;
+  static constexpr bool kPingPong = kPingPong_;
+  static constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumerGroups;
+  static constexpr int kTilesAtOnce = kConsumerGroups / kGroupsPerTile;
+  static constexpr int kGroupRows = kM / kGroupsPerTile;
+  static constexpr int kMmasPerGroup = kGroupRows / kMmaRows;
+
+  static_assert(Target::compute_capability == 90, "WGMMA exists on Hopper alone");
+  static_assert(kK == 64 || kK == 128, "a row of a tile is one swizzle span");
+  static_assert(kGroupRows % kMmaRows == 0 && kM <= 256 && kN % 32 == 0 && kN <= 256);
+  static_assert(kClusterSize <= 2, "larger clusters leave multiprocessors idle");
+  static_assert(kMmasPerGroup * kN / 2 <= 192, "the accumulators must fit in registers");
+
+  using Accumulators = uint32_t[kMmasPerGroup][kN / 2];
+
+  struct Stage {
+    int8_t a[kM * kK];
+    int8_t b[kN * kK];
+  };
+  struct Staging {
+    uint8_t buffers[kConsumerGroups * 4][2][kStagingBytes];
+  };
+
+  static constexpr int kMaxStages = 16;
+  static constexpr int kStages = std::min<int>(
+      kMaxStages, (Target::max_shared_memory - sizeof(Staging) -
+                   kTilesAtOnce * kN * sizeof(ColumnTerms) - 2 * kMaxStages * sizeof(uint64_t)) /
+                      sizeof(Stage));
+  static_assert(kStages >= 2, "this tile needs more shared memory than the target has");
+
+  struct Shared {
+    Stage stages[kStages];
+    Staging staging;
+    ColumnTerms columns[kTilesAtOnce][kN];
+    cutlass::arch::ClusterTransactionBarrier filled[kStages];
+    cutlass::arch::ClusterBarrier emptied[kStages];
+  };
+
+  // A position in the ring of stages.
+  struct Slot {
+    int stage = 0;
+    uint32_t phase = 0;
+
+    __device__ void advance() {
+      if (++stage == kStages) stage = 0, phase ^= 1;
+    }
+    __device__ void advance(int steps) {
+      phase ^= (stage + steps) / kStages & 1;
+      stage = (stage + steps) % kStages;
+    }
+  };
+};
+
+}  // namespace archfit_ops::hopper

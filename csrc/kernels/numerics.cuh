@@ -1,0 +1,70 @@
+// Element types and the output formula that every kernel family shares.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "kernels/problems.h"
+
+namespace archfit_ops {
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packed {
+  T items[kCount];
+};
+
+__device__ inline float to_float(float value) { return value; }
+__device__ inline float to_float(__half value) { return __half2float(value); }
+__device__ inline float to_float(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+__device__ inline void round_into(float& to, float value) { to = value; }
+__device__ inline void round_into(__half& to, float value) { to = __float2half_rn(value); }
+__device__ inline void round_into(__nv_bfloat16& to, float value) {
+  to = __float2bfloat16_rn(value);
+}
+
+// Calls `visit` with a value of the type that `dtype` names.
+#pragma nv_exec_check_disable
+template <class Visitor>
+__host__ __device__ __forceinline__ auto with_dtype(Dtype dtype, Visitor visit) {
+  if (dtype == Dtype::kBfloat16) return visit(__nv_bfloat16{});
+  if (dtype == Dtype::kFloat16) return visit(__half{});
+  return visit(float{});
+}
+
+struct alignas(8) ColumnTerms {
+  float scale, bias;
+};
+
+// Column terms as they lie in memory. Converting them at once would wait for the loads.
+struct RawTerms {
+  float scale = 0.0f;
+  uint32_t bias = 0;
+
+  RawTerms() = default;
+  __device__ RawTerms(const Output& output, int column, int columns) {
+    if (column >= columns) return;
+    scale = output.column_scale[column * output.column_scale_step];
+    if (output.bias == nullptr) return;
+    bias = output.bias_dtype == Dtype::kFloat32 ? static_cast<const uint32_t*>(output.bias)[column]
+                                                : static_cast<const uint16_t*>(output.bias)[column];
+  }
+
+  __device__ ColumnTerms convert(const Output& output) const {
+    if (output.bias == nullptr) return {scale, -0.0f};  // changes nothing, not even a zero's sign
+    if (output.bias_dtype == Dtype::kFloat16) return {scale, to_float(__ushort_as_half(bias))};
+    return {scale, __uint_as_float(output.bias_dtype == Dtype::kFloat32 ? bias : bias << 16)};
+  }
+};
+
+__device__ inline float load_row_scale(const Output& output, int row, int rows) {
+  return row < rows ? output.row_scale[row / output.rows_per_scale] : 0.0f;
+}
+
+// The _rn intrinsics are never contracted into a fused multiply-add.
+__device__ inline float rescale(int32_t accumulator, float row_scale, ColumnTerms column) {
+  const float scaled = __fmul_rn(__fmul_rn(__int2float_rn(accumulator), row_scale), column.scale);
+  return __fadd_rn(scaled, column.bias);
+}
+
+}  // namespace archfit_ops
