@@ -1,0 +1,27 @@
+"""Fits a PyTorch CUDA extension to the machine it is installed on."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from archfit.errors import ArchfitError
+    from archfit.model import Extension, Source
+    from archfit.setuptools_plugin import setup
+    from archfit.tuner.api import tune
+
+__all__ = ["ArchfitError", "Extension", "Source", "setup", "tune"]
+
+# Loaded on demand: tuning workers import this package where its dependencies may be absent.
+_HOMES = {
+    "ArchfitError": "errors",
+    "Extension": "model",
+    "Source": "model",
+    "setup": "setuptools_plugin",
+    "tune": "tuner.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'archfit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"archfit.{_HOMES[name]}"), name)

@@ -1,0 +1,47 @@
+"""The one exception that users see."""
+
+import difflib
+import errno
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ArchfitError(Exception):
+    """Something the user can mend: what was found and needed, then how to mend it."""
+
+    def __init__(self, problem: str, mend: str = "") -> None:
+        super().__init__(problem, mend)
+        self.problem = problem
+        self.mend = mend
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n  fix: {self.mend}" if self.mend else self.problem
+
+
+def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> ArchfitError:
+    """The error for a name outside `valid`, offering the nearest one."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
+    guess = f"did you mean {nearest[0]!r}? " if nearest else ""
+    return ArchfitError(
+        f"unknown {kind} {name!r}" + (f" in {where}" if where else ""),
+        f"{guess}Valid: {', '.join(names) or 'none'}",
+    )
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Ends the program with status 2 and a message, not a traceback, on what a user can mend."""
+    try:
+        yield
+    except ArchfitError as error:
+        message = str(error)
+    except OSError as error:
+        mend = "make room on that disk" if error.errno == errno.ENOSPC else "check that path"
+        message = str(ArchfitError(str(error), mend))
+    else:
+        return
+    sys.stdout.flush()  # an installer merges both streams, and the error belongs at the end
+    print(f"archfit: error: {message}", file=sys.stderr, flush=True)
+    raise SystemExit(2)

@@ -1,0 +1,76 @@
+"""Reading what people saved, and writing so that no half-written file is ever seen."""
+
+import hashlib
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from archfit.errors import ArchfitError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_TEXT_BYTES = 4 << 20
+PARTIAL_SUFFIX = ".partial"
+
+
+def read_text(path: Path, or_else: str | None = None) -> str:
+    """A file's text, whatever its byte-order mark and line ends. `or_else` is for non-Unicode."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise ArchfitError(f"cannot read {path}: {error.strerror}", "check the path") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise ArchfitError(
+            f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB",
+            "check that it is the file you meant",
+        )
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        if or_else is None:
+            raise ArchfitError(f"{path} is not text: {error}", "save it as UTF-8") from error
+        text = data.decode(or_else, errors="replace")
+    return text.replace("\r\n", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        table: dict[str, Any] = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ArchfitError(f"{path} is not valid TOML: {error}", "correct that line") from error
+    return table
+
+
+def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
+    """Needs no file lock: every writer has its own temporary name, and renaming is atomic."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(data)
+        if mode is not None:
+            partial.chmod(mode)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    data = text.encode(errors="surrogateescape")
+    if not path.is_file() or path.read_bytes() != data:
+        write_atomically(path, data)
+
+
+def digest_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest_of(*values: object) -> str:
+    """A hash of JSON-like values that ignores the order of keys."""
+    return digest_bytes(json.dumps(values, sort_keys=True).encode())

@@ -1,0 +1,139 @@
+"""The lock file: everything a build must agree on to give the same wheel."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from archfit.console import say
+from archfit.errors import ArchfitError
+from archfit.files import read_text, write_atomically
+from archfit.model import Case, Params
+from archfit.schema import convert, key_of
+from archfit.targets import Target, parse_targets, tidy
+from archfit.versions import parse_version
+
+FORMAT = 1
+HOST = "host"  # stands for the target where a tunable runs on the CPU
+
+
+@dataclass(frozen=True)
+class TorchIdentity:
+    """Two torch builds with the same identity can load the same binary."""
+
+    version: str  # without its +local part
+    cuda: str | None
+    cxx11_abi: bool
+
+    def __str__(self) -> str:
+        variant = f"CUDA {self.cuda}" if self.cuda else "CPU only"
+        return f"{self.version} ({variant}, {'C++11' if self.cxx11_abi else 'pre-C++11'} ABI)"
+
+
+@dataclass(frozen=True)
+class Choice:
+    case: Case
+    params: Params
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One tunable's winners on one target."""
+
+    device: str  # the GPU or CPU model
+    source: str  # the hash of the kernel sources that were timed
+    choices: tuple[Choice, ...]
+
+
+Tuning = dict[str, dict[str, Measured]]  # by tunable, then by capability or HOST
+
+
+@dataclass(frozen=True)
+class Lock:
+    format: int
+    targets: tuple[str, ...]
+    torch: TorchIdentity | None
+    toolkit: str | None
+    cutlass: str | None
+    compiler: str
+    options: dict[str, Any] = field(default_factory=dict)
+    tuning: Tuning = field(default_factory=dict)
+
+    @property
+    def parsed_targets(self) -> tuple[Target, ...]:
+        return parse_targets(" ".join(self.targets), "the lock's targets")
+
+
+def read_lock(path: Path) -> Lock:
+    text = read_text(path)
+    restore = "restore it from version control, or write it again with `archfit tune`"
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArchfitError(f"the lock {path} is damaged: {error}", restore) from error
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise ArchfitError(f"{path} is not an archfit lock: it has no format number", restore)
+    if version > FORMAT:
+        raise ArchfitError(
+            f"the lock {path} has format {version}; this archfit reads up to format {FORMAT}",
+            "upgrade archfit",
+        )
+    try:
+        lock = convert(Lock, document, "lock")
+        parse_targets(" ".join(lock.targets), "its targets")
+        for text in filter(None, (lock.toolkit, lock.cutlass, lock.torch and lock.torch.version)):
+            parse_version(text)
+    except ArchfitError as error:
+        raise ArchfitError(f"the lock {path} is damaged: {error.problem}", restore) from error
+    return lock
+
+
+def write_lock(path: Path, lock: Lock) -> None:
+    document = asdict(lock, dict_factory=lambda items: {key_of(k): v for k, v in items})
+    try:
+        write_atomically(path, (json.dumps(document, indent=1, sort_keys=True) + "\n").encode())
+    except OSError as error:
+        raise ArchfitError(
+            f"cannot write the lock {path}: {error.strerror}; any lock there is unchanged",
+            "make room there, or name another file with --out",
+        ) from error
+
+
+def differences(first: Lock, second: Lock, names: tuple[str, str]) -> list[str]:
+    """Where two locks' torch, toolkit and CUTLASS differ, a line each."""
+    return [
+        f"{key}: {a or 'none'} {names[0]}, {b or 'none'} {names[1]}"
+        for key in ("torch", "toolkit", "cutlass")
+        if (a := getattr(first, key)) != (b := getattr(second, key))
+    ]
+
+
+def merge_locks(paths: Sequence[Path]) -> Lock:
+    merged = read_lock(paths[0])
+    for path in paths[1:]:
+        other = read_lock(path)
+        conflicts = differences(merged, other, ("before", f"in {path}"))
+        if merged.options != other.options:
+            conflicts.append(f"options: {merged.options} before, {other.options} in {path}")
+        tuning = {name: dict(tables) for name, tables in merged.tuning.items()}
+        for name, tables in other.tuning.items():
+            ours = tuning.setdefault(name, {})
+            if len({table.source for table in (*ours.values(), *tables.values())}) > 1:
+                conflicts.append(f"{name}: {path} was measured on other kernel sources")
+            for target, table in tables.items():
+                if (kept := ours.setdefault(target, table)) is not table:
+                    say(
+                        f"{name} on {target}: kept the first choices ({kept.device}), "
+                        f"not those of {path} ({table.device})"
+                    )
+        if conflicts:
+            raise ArchfitError(
+                "\n  ".join([f"cannot merge {path}:", *conflicts]),
+                "tune every node from one checkout with the same options, and bring the locks to "
+                "one torch and toolkit with `archfit lock --update --lock FILE`",
+            )
+        targets = tidy(merged.parsed_targets + other.parsed_targets)
+        merged = replace(merged, targets=tuple(map(str, targets)), tuning=tuning)
+    return merged

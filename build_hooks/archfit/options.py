@@ -1,0 +1,55 @@
+"""The values of a project's own options."""
+
+from typing import Any
+
+from archfit.errors import ArchfitError, unknown
+from archfit.model import Option
+
+_TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+
+
+def parse_bool(text: str, where: str) -> bool:
+    if text.strip().lower() not in _TRUE + _FALSE:
+        raise unknown("value", text, _TRUE + _FALSE, where)
+    return text.strip().lower() in _TRUE
+
+
+def parse_option(name: str, option: Option, text: str, where: str) -> Any:
+    value: Any
+    if isinstance(option.default, list):
+        like = next(iter([*option.default, *option.choices]), "")
+        items = (_parse_like(like, item.strip(), where) for item in text.split(",") if item.strip())
+        value = list(dict.fromkeys(items))
+    else:
+        value = _parse_like(option.default, text, where)
+    check_option(name, option, value)
+    return value
+
+
+def _parse_like(example: object, text: str, where: str) -> object:
+    if isinstance(example, bool):
+        return parse_bool(text, where)
+    if isinstance(example, int | float):
+        try:
+            return type(example)(text)
+        except ValueError as error:
+            raise ArchfitError(f"{where} is {text!r}", f"give a number like {example}") from error
+    if isinstance(example, str):
+        return text
+    raise ArchfitError(f"{where} sets a list of tables", "set it in pyproject.toml")
+
+
+def check_option(name: str, option: Option, value: object) -> None:
+    if type(value) is not type(option.default):
+        raise ArchfitError(
+            f"the option {name} is {value!r:.80}", f"give a value like {option.default!r}"
+        )
+    for item in value if isinstance(value, list) else [value]:
+        if option.choices and item not in option.choices:
+            raise unknown(f"value of {name}:", item, map(str, option.choices))
+
+
+def holds(wanted: object, value: object) -> bool:
+    """A `when` condition: either side may be a list, and one shared entry is enough."""
+    values = value if isinstance(value, list) else [value]
+    return any(item in values for item in (wanted if isinstance(wanted, list) else [wanted]))

@@ -1,0 +1,1 @@
+"""Probes only look. None imports torch or loads the driver into this process."""

@@ -1,0 +1,110 @@
+"""All probes behind one object. Each runs when first asked, so unused ones cost nothing."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from archfit.probes.compiler import AmbientFlags, Compiler, probe_compiler, probe_flags
+from archfit.probes.cutlass import Cutlass, find_cutlass
+from archfit.probes.environments import Environment, find_environment, python_abi
+from archfit.probes.gpus import Driver, probe_driver
+from archfit.probes.limits import Limits, probe_limits
+from archfit.probes.toolkit import Toolkit, find_toolkits, read_toolkit
+from archfit.probes.torch import Torch, read_torch
+from archfit.settings import Settings
+
+
+@dataclass(frozen=True)
+class BuildTools:
+    python_abi: str
+    python_include: Path
+    pybind11_include: Path | None
+    ninja: Path | None
+
+
+def _package_directory(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent.resolve() if spec and spec.origin else None
+
+
+class Machine:
+    def __init__(self, settings: Settings, environ: Mapping[str, str], root: Path) -> None:
+        self.environ = dict(environ)
+        self._settings = settings
+        self._root = root
+
+    @cached_property
+    def driver(self) -> Driver:
+        return probe_driver(self.environ, self._settings.driver_timeout)
+
+    @cached_property
+    def environment(self) -> Environment:
+        return find_environment(self._settings.python, self.environ, self._root)
+
+    @cached_property
+    def torch(self) -> Torch | None:
+        return read_torch(self.environment.torch) if self.environment.torch else None
+
+    @cached_property
+    def _site_dirs(self) -> list[Path]:
+        beside_torch = [self.environment.torch.parent] if self.environment.torch else []
+        return [*(Path(entry) for entry in sys.path if entry), *beside_torch]
+
+    @cached_property
+    def toolkits(self) -> tuple[Toolkit, ...]:
+        return find_toolkits(self.environ, self._site_dirs)
+
+    def toolkit_at(self, home: str) -> Toolkit | None:
+        return read_toolkit(Path(home).expanduser() / "bin" / "nvcc", self.environ)
+
+    @cached_property
+    def cutlass(self) -> Cutlass | None:
+        return find_cutlass(self._settings.cutlass_dir, self._site_dirs)
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        return probe_compiler(self.environ)
+
+    @cached_property
+    def cuda_host_compiler(self) -> Compiler:
+        if self.environ.get("CUDAHOSTCXX", "").strip():
+            return probe_compiler(self.environ, "CUDAHOSTCXX")
+        return self.compiler
+
+    @cached_property
+    def flags(self) -> AmbientFlags:
+        return probe_flags(self.environ)
+
+    @cached_property
+    def limits(self) -> Limits:
+        return probe_limits()
+
+    @cached_property
+    def tools(self) -> BuildTools:
+        pybind11 = _package_directory("pybind11")
+        return BuildTools(
+            python_abi(),
+            Path(sysconfig.get_path("include")).resolve(),
+            pybind11 / "include" if pybind11 else None,
+            self._find_ninja(),
+        )
+
+    def _find_ninja(self) -> Path | None:
+        # Its wheel's own first: an environment that is not activated is not on PATH.
+        places = [sysconfig.get_path("scripts"), self.environ.get("PATH", "")]
+        if package := _package_directory("ninja"):
+            beside = [package / "data/bin", *(up / "bin" for up in package.parents[:4])]
+            places[:0] = map(str, beside)
+        found = shutil.which("ninja", path=os.pathsep.join(places))
+        return Path(found) if found else None
+
+    @cached_property
+    def cache_dir(self) -> Path:
+        home = self.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return self._settings.cache_dir or Path(home, "archfit").absolute()

@@ -1,0 +1,93 @@
+"""CUDA toolkits in their three layouts: NVIDIA's installer, conda and pip."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from archfit.process import run
+
+SYSTEM_TOOLKITS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda")
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    root: Path
+    version: str
+    capabilities: frozenset[int]  # 75, 80, ...
+    include: Path | None = None
+    headers_version: str | None = None
+    library_dirs: tuple[Path, ...] = ()
+    fingerprint: str = ""  # tells apart mixes of NVIDIA's wheels with one nvcc
+    max_gcc: int | None = None
+
+    @property
+    def nvcc(self) -> Path:
+        return self.root / "bin" / "nvcc"
+
+    @property
+    def from_wheels(self) -> bool:
+        return self.root.parent.name == "nvidia" and self.root.name.startswith("cu")
+
+    @property
+    def is_consistent(self) -> bool:
+        return self.version.startswith(f"{self.headers_version}.")
+
+
+def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
+    """The toolkit behind an nvcc, which may be a link or a wrapper script."""
+    if not nvcc.is_file():
+        return None
+    steps = run([nvcc.resolve(), "--dryrun", "-E", "-x", "cu", os.devnull], environ)
+    here = re.search(r"^#\$ _HERE_=(.+)$", steps.stderr, re.M)
+    real = Path(here[1], "nvcc").resolve() if here else nvcc.resolve()
+    version = re.search(r", V(\d+\.\d+\.\d+)", run([real, "--version"], environ).stdout)
+    if not version:
+        return None
+    root, machine = real.parents[1], platform.machine()
+    platforms = [f"{machine}-linux", *(["sbsa-linux"] if machine == "aarch64" else [])]
+    bases = [*(root / "targets" / name for name in platforms), root]
+    includes = [base / "include" for base in bases]
+    libraries = [base / name for base in bases for name in ("lib64", "lib")]
+    if root.is_relative_to("/usr/lib"):  # Debian spreads its toolkit over /usr
+        includes.append(Path("/usr/include"))
+        libraries.append(Path(f"/usr/lib/{machine}-linux-gnu"))
+    include = next((d.resolve() for d in includes if (d / "cuda_runtime_api.h").is_file()), None)
+    parts = (root / "bin" / "ptxas", root / "nvvm" / "bin" / "cicc")
+    listed = run([real, "--list-gpu-code"], environ).stdout
+    return Toolkit(
+        root,
+        version[1],
+        frozenset(map(int, re.findall(r"sm_(\d+)", listed))),
+        include,
+        _headers_version(include) if include else None,
+        tuple(dict.fromkeys(d.resolve() for d in libraries if d.is_dir())),
+        " ".join(str(part.stat().st_size) for part in parts if part.is_file()),
+        _number_in(include / "crt" / "host_config.h", r"#if __GNUC__ > (\d+)") if include else None,
+    )
+
+
+def _number_in(header: Path, pattern: str) -> int | None:
+    match = re.search(pattern, header.read_text(errors="replace")) if header.is_file() else None
+    return int(match[1]) if match else None
+
+
+def _headers_version(include: Path) -> str | None:
+    number = _number_in(include / "cuda_runtime_api.h", r"#define\s+CUDART_VERSION\s+(\d+)")
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+
+def find_toolkits(environ: Mapping[str, str], site_dirs: Iterable[Path]) -> tuple[Toolkit, ...]:
+    """Every toolkit that can be found, the most evident first."""
+    candidates = [Path(d, "nvcc") for d in environ.get("PATH", "").split(os.pathsep) if d]
+    roots = [Path(environ["CONDA_PREFIX"])] if environ.get("CONDA_PREFIX") else []
+    roots += [root for pattern in SYSTEM_TOOLKITS for root in sorted(Path("/").glob(pattern))]
+    roots += [root for site in site_dirs for root in sorted(site.glob("nvidia/cu[0-9]*"))]
+    candidates += [root / "bin" / "nvcc" for root in roots]
+    found: dict[Path, Toolkit] = {}
+    for nvcc in dict.fromkeys(path.resolve() for path in candidates if os.path.isfile(path)):
+        if nvcc.parents[1] not in found and (toolkit := read_toolkit(nvcc, environ)):
+            found.setdefault(toolkit.root, toolkit)
+    return tuple(found.values())

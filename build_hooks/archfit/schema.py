@@ -1,0 +1,74 @@
+"""Turns TOML and JSON tables into dataclasses, refusing what does not fit."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from archfit.errors import ArchfitError, unknown
+
+T = TypeVar("T")
+
+_NAMES = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
+_hints = functools.cache(typing.get_type_hints)
+
+
+def key_of(field_name: str) -> str:
+    return field_name.replace("_", "-")
+
+
+def convert(kind: type[T], value: object, where: str) -> T:
+    """A dataclass may define `expand(value)`, which turns its short forms into a table."""
+    result: T = _convert(kind, value, where)
+    return result
+
+
+def _convert(kind: Any, value: Any, where: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (types.UnionType, typing.Union):  # only ever `X | None`
+        return None if value is None else _convert(arguments[0], value, where)
+    if origin is tuple:
+        _require(isinstance(value, list | tuple), "a list", value, where)
+        return tuple(_convert(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value))
+    if origin is dict:
+        _require(isinstance(value, Mapping), "a table", value, where)
+        return {key: _convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if dataclasses.is_dataclass(kind):
+        return _convert_table(kind, value, where)
+    if kind is str and isinstance(value, PurePath):
+        return str(value)
+    if kind is float and type(value) is int:
+        return float(value)
+    _require(type(value) is kind, _NAMES[kind], value, where)
+    return value
+
+
+def _convert_table(kind: Any, value: Any, where: str) -> Any:
+    if isinstance(value, kind):
+        value = {key_of(name): item for name, item in vars(value).items()}
+    if hasattr(kind, "expand"):
+        value = kind.expand(value)
+    _require(isinstance(value, Mapping), "a table", value, where)
+    fields = {key_of(field.name): field for field in dataclasses.fields(kind)}
+    for key in value:
+        if key not in fields:
+            raise unknown("key", key, fields, where)
+    for key, field in fields.items():
+        if key not in value and field.default is field.default_factory is dataclasses.MISSING:
+            raise ArchfitError(f"{where} lacks the key {key!r}", "add it")
+    return kind(
+        **{
+            fields[key].name: _convert(_hints(kind)[fields[key].name], item, f"{where}.{key}")
+            for key, item in value.items()
+        }
+    )
+
+
+def _require(fits: bool, expected: str, value: object, where: str) -> None:
+    if not fits:
+        raise ArchfitError(f"{where} is {value!r:.80}", f"make it {expected}")

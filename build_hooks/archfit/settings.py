@@ -1,0 +1,159 @@
+"""One model behind `-C`, the command line, the environment and pyproject.toml."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from archfit.errors import ArchfitError, unknown
+from archfit.options import parse_bool, parse_option
+from archfit.schema import key_of
+from archfit.versions import parse_version
+
+if TYPE_CHECKING:
+    from archfit.project import Project
+
+Parser = Callable[[str, str], Any]
+Given = Mapping[str, Any]
+PYPROJECT = "pyproject.toml"
+
+
+def _text(text: str, where: str) -> str:
+    return text.strip()
+
+
+def _one_of(*choices: str) -> Parser:
+    def parse(text: str, where: str) -> str:
+        if text.strip().lower() not in choices:
+            raise unknown("value", text, choices, where)
+        return text.strip().lower()
+
+    return parse
+
+
+def _number(kind: type[int] | type[float], zero: bool = False) -> Parser:
+    def parse(text: str, where: str) -> float:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and (value > 0 or (zero and value == 0)):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        noun = "whole number" if kind is int else "number"
+        raise ArchfitError(f"{where} is {text!r:.80}", f"give a positive {noun}")
+
+    return parse
+
+
+def _version(text: str, where: str) -> str:
+    return str(parse_version(text, where))
+
+
+def _label(text: str, where: str) -> str:
+    if not re.fullmatch(r"\+?[a-z0-9]+([._-][a-z0-9]+)*", text.strip(), re.I | re.A):
+        raise ArchfitError(f"{where} is {text!r:.80}", "give auto, or letters, digits and dots")
+    return text.strip().removeprefix("+")
+
+
+def _cuda(text: str, where: str) -> Any:
+    if where == "FORCE_CUDA":  # 0 means "not forced", as in other projects
+        return "on" if parse_bool(text, where) else "auto"
+    return _one_of("auto", "on", "off")(text, where)
+
+
+def _setting(
+    meaning: str, parse: Parser | None = _text, default: Any = None, also: tuple[str, ...] = ()
+) -> Any:
+    """`parse=None` marks a path; `also` lists the conventional variables."""
+    return field(default=default, metadata={"meaning": meaning, "parse": parse, "also": also})
+
+
+@dataclass(frozen=True)
+class Settings:
+    archs: str | None = _setting("GPUs to build for", also=("TORCH_CUDA_ARCH_LIST",))
+    tune: str = _setting("off, quick or full", _one_of("off", "quick", "full"), "off")
+    lock: Path | None = _setting("a lock file to replay", None)
+    cuda: str = _setting("auto, on or off", _cuda, "auto", ("FORCE_CUDA",))
+    cuda_home: str | None = _setting(
+        "the toolkit; pip means NVIDIA's compiler wheels", also=("CUDA_HOME", "CUDA_PATH")
+    )
+    cutlass_dir: Path | None = _setting(
+        "CUTLASS headers, instead of the nvidia-cutlass wheel", None, also=("CUTLASS_DIR",)
+    )
+    python: str | None = _setting("the interpreter whose torch to build against")
+    torch_version: str | None = _setting(
+        "the torch to fetch where none is installed; else the lock's, else the newest tested",
+        _version,
+    )
+    local_version: str | None = _setting("auto or text: a +local label for the wheel", _label)
+    jobs: int | None = _setting(
+        "compilers at once; else what CPU and memory limits allow", _number(int), also=("MAX_JOBS",)
+    )
+    launcher: str | None = _setting("a compiler launcher, such as ccache or sccache")
+    build_dir: Path | None = _setting("rendered files, objects and log; else build/archfit", None)
+    cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)
+    cache_size: float = _setting("the cache's bound in GB", _number(float), 5.0)
+    driver_timeout: float = _setting("seconds to wait for the CUDA driver", _number(float), 30.0)
+    tune_cases: Path | None = _setting("a TOML file of more shapes to tune for", None)
+    tune_budget: float = _setting("seconds of timing for one GPU model", _number(float), 600.0)
+    tune_samples: int | None = _setting("try this many candidates, not all", _number(int))
+    tune_seed: int = _setting("the seed of that sample", _number(int, zero=True), 0)
+
+    options: Mapping[str, Any] = field(default_factory=dict)  # only those that were set
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+    def origin(self, key: str) -> str:
+        return self.origins.get(key, "default")
+
+
+FIELDS = {key_of(f.name): f for f in dataclasses.fields(Settings) if f.metadata}
+KEYS = tuple(FIELDS)
+
+
+def variable_of(key: str) -> str:
+    return "ARCHFIT_" + key.upper().replace("-", "_")
+
+
+def resolve_settings(
+    project: "Project", given: Given, environ: Mapping[str, str], cwd: Path
+) -> Settings:
+    """`given` holds what `-C` or the command line said. Its relative paths start at `cwd`."""
+    options = project.config.options
+    for key in given:
+        if key not in FIELDS and key not in options:
+            raise unknown("setting", key, [*FIELDS, *options])
+
+    def sources(key: str) -> Iterator[tuple[str, object]]:
+        yield key, given.get(key)
+        also = FIELDS[key].metadata["also"] if key in FIELDS else ()
+        for variable in (variable_of(key), *also):
+            yield variable, environ.get(variable)
+        yield PYPROJECT, project.settings.get(key)
+
+    values: dict[str, Any] = {"options": {}, "origins": {}}
+    for key in (*FIELDS, *options):
+        is_list = key == "archs" or (key in options and isinstance(options[key].default, list))
+        texts = ((origin, _as_text(value, is_list)) for origin, value in sources(key))
+        origin, text = next(((o, t) for o, t in texts if t.strip("\"' \t\r\n")), ("", ""))
+        if not origin:
+            continue
+        values["origins"][key] = origin
+        where = f"{key} in {PYPROJECT}" if origin == PYPROJECT else origin
+        if key in options:
+            values["options"][key] = parse_option(key, options[key], text, where)
+        elif parse := FIELDS[key].metadata["parse"]:
+            values[FIELDS[key].name] = parse(text, where)
+        else:
+            base = project.root if origin == PYPROJECT else cwd
+            values[FIELDS[key].name] = (base / Path(text).expanduser()).resolve()
+    return Settings(**values)
+
+
+def _as_text(value: object, is_list: bool) -> str:
+    """A repeated key arrives as a list: its entries add up, or the last one wins."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value if is_list else value[-1:]))
+    return "" if value is None else str(value)

@@ -1,0 +1,38 @@
+"""Stands between a setup.py and `setuptools.setup`. An in-tree backend has no entry points."""
+
+import os
+import runpy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import setuptools
+
+original_setup: Callable[..., Any] = setuptools.setup
+
+
+def is_intercepted() -> bool:
+    return setuptools.setup is not original_setup
+
+
+@contextmanager
+def intercepted(stand_in: Callable[..., Any]) -> Iterator[None]:
+    previous, setuptools.setup = setuptools.setup, stand_in
+    try:
+        yield
+    finally:
+        setuptools.setup = previous
+
+
+def arguments_of(script: Path) -> dict[str, Any]:
+    """What the script passes to `setup()`. Nothing is built."""
+    arguments: dict[str, Any] = {}
+    directory = Path.cwd()
+    os.chdir(script.parent)
+    try:
+        with intercepted(arguments.update):
+            runpy.run_path(str(script), run_name="__main__")
+    finally:
+        os.chdir(directory)
+    return arguments

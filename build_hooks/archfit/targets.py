@@ -1,0 +1,153 @@
+"""GPU targets, lists of them as people write them, and the `archs` patterns that select them."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from archfit.errors import ArchfitError
+
+MAX_TARGETS = 32
+MAX_LIST_LENGTH = 4096
+
+Capability = tuple[int, int]
+
+# What torch means by each name.
+_NAMED = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0 5.2+PTX",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0 6.1+PTX",
+    "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "blackwell+tegra": "11.0",
+    "rubin": "10.7+PTX",
+}
+_TOKEN = re.compile(r"(?:sm_?)?([1-9]\d{0,2})(?:\.(\d))?([af]?)(\+ptx)?", re.ASCII)
+_COMPARISONS = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+
+
+@dataclass(frozen=True, order=True)
+class Target:
+    major: int
+    minor: int
+    suffix: str = ""  # "a": this capability alone; "f": its family
+    ptx: bool = False
+
+    @property
+    def capability(self) -> Capability:
+        return self.major, self.minor
+
+    @property
+    def number(self) -> int:
+        return self.major * 10 + self.minor
+
+    @property
+    def plain(self) -> "Target":
+        return Target(self.major, self.minor)
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}{self.suffix}{'+PTX' if self.ptx else ''}"
+
+
+def parse_target(token: str, where: str) -> Target:
+    match = _TOKEN.fullmatch(token.strip().lower())
+    if match:
+        digits, minor, suffix, ptx = match.groups()
+        # Without a point, 86 is 8.6 and 120 is 12.0, but 8 and 12 are whole majors.
+        packed = minor is None and int(digits) >= 30
+        major, minor = divmod(int(digits), 10) if packed else (int(digits), int(minor or 0))
+        if major < 30 and major >= {"": 1, "a": 9, "f": 10}[suffix]:
+            return Target(major, minor, suffix, bool(ptx))
+    raise ArchfitError(
+        f"{token!r:.80} in {where} is not a GPU target",
+        "write targets like 8.6, 9.0a, 12.0f or 9.0+PTX (a exists from 9.0, f from 10.0), "
+        "a name like Ampere, or native or all; cuda=off builds without CUDA",
+    )
+
+
+def split_list(text: str, where: str) -> list[str]:
+    if len(text) > MAX_LIST_LENGTH:
+        raise ArchfitError(
+            f"{where} is {len(text)} characters long; the limit is {MAX_LIST_LENGTH}",
+            "name only the GPUs you use",
+        )
+    return re.findall(r"""[^\s;,"']+""", text)
+
+
+def parse_targets(text: str, where: str) -> tuple[Target, ...]:
+    tokens = (
+        part
+        for token in split_list(text, where)
+        for part in _NAMED.get(token.lower(), token).split()
+    )
+    targets = tidy(parse_target(token, where) for token in tokens)
+    if len(targets) > MAX_TARGETS:
+        raise ArchfitError(
+            f"{where} names {len(targets)} targets; the limit is {MAX_TARGETS}",
+            "name only the GPUs you use",
+        )
+    return targets
+
+
+def tidy(targets: Iterable[Target]) -> tuple[Target, ...]:
+    """Sorts and drops repeats, covering the same GPUs as before."""
+    distinct = set(targets)
+    return tuple(sorted(t for t in distinct if t.ptx or replace(t, ptx=True) not in distinct))
+
+
+def join(targets: Iterable[Target]) -> str:
+    return ", ".join(map(str, targets))
+
+
+def select(patterns: Sequence[str], targets: Iterable[Target]) -> tuple[Target, ...]:
+    """What a source marked `patterns` is compiled as. No patterns select everything."""
+    if not patterns:
+        return tuple(targets)
+    found = (next(filter(None, (_match(p, target) for p in patterns)), None) for target in targets)
+    return tidy(filter(None, found))
+
+
+def _match(pattern: str, target: Target) -> Target | None:
+    where = f"the archs pattern {pattern!r}"
+    if not pattern.lstrip().startswith(tuple(_COMPARISONS)):
+        named = replace(parse_target(pattern, where), ptx=False)
+        if named.suffix == "f":
+            return named if named.major == target.major and named.minor <= target.minor else None
+        if named.capability != target.capability:
+            return None
+        return named if named.suffix else target
+    verdicts = []
+    for clause in map(str.strip, pattern.split(",")):
+        sign = next((sign for sign in _COMPARISONS if clause.startswith(sign)), "==")
+        bound = parse_target(clause.removeprefix(sign), where)
+        verdicts.append(_COMPARISONS[sign](target.capability, bound.capability))
+    return target if all(verdicts) else None
+
+
+def gencode_flags(targets: Sequence[Target]) -> list[str]:
+    flags = []
+    for target in targets:
+        arch = f"{target.number}{target.suffix}"
+        # nvcc refuses sm_100 beside sm_100f, which runs on the same GPUs.
+        has_family_twin = not target.suffix and any(
+            other.suffix == "f" and other.plain == target.plain for other in targets
+        )
+        if not has_family_twin:
+            flags.append(f"-gencode=arch=compute_{arch},code=sm_{arch}")
+        if target.ptx:
+            flags.append(f"-gencode=arch=compute_{arch},code=compute_{arch}")
+    return flags

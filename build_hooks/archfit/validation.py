@@ -1,0 +1,145 @@
+"""The rules of `[tool.archfit]` that types alone do not express."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from archfit.errors import ArchfitError, unknown
+from archfit.model import Case, Config, Extension, Source, Tunable, suffix_of
+from archfit.options import check_option
+from archfit.settings import KEYS
+from archfit.targets import Target, parse_target, parse_targets, select
+from archfit.versions import parse_range, parse_version
+
+COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
+HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
+MAX_CASES = 1000
+
+
+def _require(holds: object, problem: str, mend: str) -> None:
+    if not holds:
+        raise ArchfitError(problem, mend)
+
+
+def validate(config: Config, dynamic_dependencies: bool) -> None:
+    parse_range(config.torch or "", "tool.archfit.torch")
+    parse_range(config.cutlass or "", "tool.archfit.cutlass")
+    for version in config.tested_torch:
+        parse_version(version, "an entry of tool.archfit.tested-torch")
+    if config.min_arch:
+        parse_target(config.min_arch, "tool.archfit.min-arch")
+    parse_targets(" ".join(config.fallback_archs), "tool.archfit.fallback-archs")
+    _require(
+        dynamic_dependencies or not config.dependencies,
+        "tool.archfit.dependencies is set, but the project's dependencies are static",
+        'add dynamic = ["dependencies"] to [project], or move them there',
+    )
+    for name, option in config.options.items():
+        _require(
+            name not in (*KEYS, "project", "out", "json", "help"),
+            f"the option {name!r} has the name of one of archfit's own",
+            "rename the option",
+        )
+        check_option(name, option, option.default)
+    for patterns in config.families.values():
+        _check_archs(Config(), patterns)
+    names = [extension.name for extension in config.extensions]
+    for name in filter(None, [config.package, *names]):
+        _require(
+            all(map(str.isidentifier, name.split("."))) and names.count(name) <= 1,
+            f"{name!r} is not a module name, or names two extensions",
+            "give each a dotted name of its own, like demo._C",
+        )
+    for extension in config.extensions:
+        _check_extension(config, extension)
+    for name, tunable in config.tunables.items():
+        _check_tunable(config, name, tunable)
+
+
+def _check_archs(config: Config, archs: Iterable[str]) -> None:
+    for pattern in archs:
+        if pattern not in config.families:
+            select([pattern], [Target(1, 0)])
+
+
+def _check_when(config: Config, when: Mapping[str, Any], where: str) -> None:
+    for key, wanted in when.items():
+        if key != "cuda" and key not in config.options:
+            raise unknown("condition", key, ["cuda", *config.options], where)
+        choices = (True, False) if key == "cuda" else config.options[key].choices
+        for value in wanted if isinstance(wanted, list) else [wanted]:
+            if choices and value not in choices:
+                raise unknown(f"value of {key}", value, map(str, choices), where)
+
+
+def _check_extension(config: Config, extension: Extension) -> None:
+    parts: list[Source | Extension] = [extension, *extension.sources]
+    for part in parts:
+        _check_archs(config, part.archs)
+        _check_when(config, part.when, extension.name)
+    for flag in extension.nvcc_flags:
+        _require(
+            not flag.startswith(("-gencode", "-arch", "--generate-code", "--gpu-architecture")),
+            f"{extension.name} picks a GPU with the nvcc flag {flag!r}, which archfit does itself",
+            "remove it, and give the source or the extension `archs`",
+        )
+    lists = [name for name, option in config.options.items() if isinstance(option.default, list)]
+    for source in extension.sources:
+        allowed = COMPILED_SUFFIXES + (HEADER_SUFFIXES if source.is_template else ())
+        _require(
+            suffix_of(source.path) in allowed,
+            f"archfit cannot compile {source.path}",
+            f"list only {', '.join(COMPILED_SUFFIXES)} files and .j2 templates; "
+            "headers are found through include-dirs",
+        )
+        if source.for_each is None:
+            continue
+        if source.for_each not in (*config.tunables, *lists):
+            raise unknown("for-each", source.for_each, [*config.tunables, *lists], source.path)
+        _require(
+            source.is_template and (source.group is None or source.group > 0),
+            f"{source.path} has for-each, but is no template or has a group below 1",
+            "give it the suffix .j2, and a group of 1 or more",
+        )
+
+
+def check_cases(name: str, tunable: Tunable, cases: Iterable[Case]) -> None:
+    cases = list(cases)
+    _require(
+        len(cases) <= MAX_CASES,
+        f"the tunable {name} has {len(cases)} cases; the limit is {MAX_CASES}",
+        "keep the typical shapes: the others get the nearest case",
+    )
+    for case in cases:
+        _require(
+            set(case) == set(tunable.dimensions) and min(case.values(), default=0) > 0,
+            f"{case} is not a case of the tunable {name}",
+            f"give a positive integer for each of {', '.join(tunable.dimensions)}",
+        )
+
+
+def _check_tunable(config: Config, name: str, tunable: Tunable) -> None:
+    _require(
+        name.isidentifier() and name not in config.options,
+        f"the tunable {name!r} is not an identifier, or is also an option",
+        "rename it",
+    )
+    _require(
+        tunable.cases and tunable.spaces and tunable.defaults and tunable.group > 0,
+        f"the tunable {name} is incomplete",
+        "give it at least one case, one space and one default, and a group of 1 or more",
+    )
+    if tunable.level not in ("quick", "full"):
+        raise unknown("level", tunable.level, ("quick", "full"), f"the tunable {name}")
+    check_cases(name, tunable, tunable.cases)
+    for default in tunable.defaults:
+        _check_archs(config, default.archs)
+        check_cases(name, tunable, default.cases)
+    for space in tunable.spaces:
+        _check_archs(config, space.archs)
+    functions = [tunable.inputs, tunable.reference, tunable.bind]
+    for function in filter(None, [*functions, *(space.python for space in tunable.spaces)]):
+        _require(
+            function.count(":") == 1,
+            f"{function!r} in the tunable {name} is not an import path",
+            "write it as package.module:function",
+        )

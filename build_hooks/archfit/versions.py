@@ -1,0 +1,79 @@
+"""Version comparisons, and what follows from a torch version."""
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from archfit.errors import ArchfitError
+
+# The CUDA of PyPI's torch wheel, from each release on.
+_PYPI_CUDA = {
+    "1.0": "10.2",
+    "1.13": "11.7",
+    "2.1": "12.1",
+    "2.5": "12.4",
+    "2.7": "12.6",
+    "2.8": "12.8",
+    "2.11": "13.0",
+    "2.16": "13.2",
+}
+
+
+def parse_version(text: str, where: str = "a version") -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion as error:
+        raise ArchfitError(f"{where} is {text!r:.80}", "write a version like 2.14.1") from error
+
+
+def parse_range(text: str, where: str = "a version range") -> SpecifierSet:
+    try:
+        return SpecifierSet(text)
+    except InvalidSpecifier as error:
+        raise ArchfitError(f"{where} is {text!r:.80}", "write a range like >=2.4") from error
+
+
+def release_of(version: str) -> Version:
+    """2.9.0.dev20250902+cu128 counts as 2.9.0: a nightly has its release's interface."""
+    return Version(parse_version(version).base_version)
+
+
+def satisfies(version: str, version_range: str) -> bool:
+    return parse_range(version_range).contains(release_of(version))
+
+
+def major_minor(version: str) -> tuple[int, int]:
+    parsed = parse_version(version)
+    return parsed.major, parsed.minor
+
+
+def cxx_standard_for(torch_version: str) -> int:
+    return 20 if satisfies(torch_version, ">=2.12") else 17
+
+
+def expected_cuda(torch_version: str) -> str | None:
+    """The CUDA of a torch that is not installed yet."""
+    local = parse_version(torch_version).local or ""
+    if local == "cpu":
+        return None
+    if local.startswith("cu") and local[2:].isdigit():
+        return f"{local[2:-1]}.{local[-1]}"
+    matches = [cuda for first, cuda in _PYPI_CUDA.items() if satisfies(torch_version, f">={first}")]
+    return matches[-1] if matches else None
+
+
+class Gate(str):
+    """A version that templates compare by release: `torch.version >= "2.9"`."""
+
+    __slots__ = ()
+
+    def __lt__(self, other: str) -> bool:
+        return release_of(str(self)) < release_of(other)
+
+    def __gt__(self, other: str) -> bool:
+        return release_of(str(self)) > release_of(other)
+
+    def __le__(self, other: str) -> bool:
+        return not self > other
+
+    def __ge__(self, other: str) -> bool:
+        return not self < other
