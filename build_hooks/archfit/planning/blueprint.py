@@ -1,0 +1,74 @@
+"""What is built, whatever compiles it: all that rendering needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from archfit.errors import ArchfitError
+from archfit.lock import Tuning
+from archfit.model import Extension, Source, suffix_of
+from archfit.options import check_option, holds
+from archfit.planning.inputs import Inputs
+from archfit.probes.torch import Torch
+from archfit.project import Project
+from archfit.targets import Target
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    project: Project
+    options: Mapping[str, Any]
+    torch: Torch | None
+    targets: tuple[Target, ...]  # empty without CUDA
+    tuning: Tuning  # what was measured, now or for the lock; the rest takes its defaults
+
+    @property
+    def cuda(self) -> bool:
+        return bool(self.targets)
+
+    def targets_of(self, extension: Extension, source: Source) -> tuple[Target, ...]:
+        select = self.project.config.select
+        return select(source.archs, select(extension.archs, self.targets))
+
+    def builds(self, extension: Extension, source: Source) -> bool:
+        facts = {**self.options, "cuda": self.cuda}
+        conditions = (*extension.when.items(), *source.when.items())
+        if not all(holds(wanted, facts[key]) for key, wanted in conditions):
+            return False
+        needs_target = extension.archs or source.archs or suffix_of(source.path) == ".cu"
+        return not needs_target or bool(self.targets_of(extension, source))
+
+    def built_sources(self) -> list[tuple[Extension, Source]]:
+        return [
+            (extension, source)
+            for extension in self.project.config.extensions
+            for source in extension.sources
+            if self.builds(extension, source)
+        ]
+
+    def active_tunables(self) -> list[str]:
+        """All but those whose every source is left out."""
+        config = self.project.config
+        listed = {source.for_each for e in config.extensions for source in e.sources}
+        built = {source.for_each for _, source in self.built_sources()}
+        return [
+            name
+            for name, tunable in config.tunables.items()
+            if (name in built or name not in listed) and (self.cuda or not tunable.on_gpu)
+        ]
+
+
+def choose_options(inputs: Inputs) -> dict[str, Any]:
+    declared = inputs.project.config.options
+    locked = inputs.lock.options if inputs.lock else {}
+    for name, value in locked.items():
+        if name not in declared:
+            raise ArchfitError(
+                f"the lock sets the option {name!r}, which {inputs.project.name} does not have",
+                "use this project's lock, or write a new one with `archfit lock`",
+            )
+        check_option(name, declared[name], value)
+        if inputs.settings.options.get(name, value) != value:
+            inputs.notices.append(f"the option {name} overrides the lock's value, {value!r}")
+    defaults = {name: option.default for name, option in declared.items()}
+    return {**defaults, **locked, **inputs.settings.options}

@@ -1,0 +1,180 @@
+"""A tunable's candidates: what its spaces offer a target, and its defaults."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jinja2
+
+from archfit.errors import ArchfitError
+from archfit.files import digest_of
+from archfit.hardware import hardware_of
+from archfit.lock import HOST, Choice
+from archfit.model import Case, Config, Params, Space, Tunable
+from archfit.targets import Target
+
+MAX_COMBINATIONS = 100_000
+T = TypeVar("T")
+
+
+@functools.cache
+def _compile(expression: str) -> Callable[..., Any]:
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
+    return environment.compile_expression(expression, undefined_to_none=False)
+
+
+def evaluate(expression: str, **names: Any) -> Any:
+    try:
+        value = _compile(expression)(**names)
+        bool(value)  # an undefined name raises only when it is used
+    except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
+        raise ArchfitError(
+            f"cannot evaluate {expression!r}: {error}",
+            f"write a Jinja expression of {', '.join(names)}",
+        ) from error
+    return value
+
+
+def describe(values: Params | Case) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+def nearest(case: Case, rows: Iterable[T], case_of: Callable[[T], Case]) -> T:
+    """By ratios, as archfit/dispatch.h does at run time."""
+    return min(
+        rows, key=lambda row: sum(math.log2(case[k] / v) ** 2 for k, v in case_of(row).items())
+    )
+
+
+@dataclass(frozen=True)
+class Candidate:
+    symbol: str  # follows from the parameters, so that no reordering changes its meaning
+    params: Params = field(compare=False)
+    archs: tuple[Target, ...] = field(compare=False)  # what it is compiled as
+    space: int = field(compare=False)
+    python: str | None = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One tunable on one compute capability, or on the host."""
+
+    config: Config
+    name: str
+    targets: tuple[Target, ...]  # the build's spellings of that capability
+
+    @property
+    def tunable(self) -> Tunable:
+        return self.config.tunables[self.name]
+
+    @property
+    def target(self) -> Target | None:
+        return self.targets[0].plain if self.targets else None
+
+    @property
+    def key(self) -> str:
+        return str(self.target or HOST)
+
+    def _serves(self, archs: tuple[str, ...]) -> bool:
+        return not self.targets or bool(self.config.select(archs, self.targets))
+
+    def _spaces(self) -> list[Space]:
+        return [space for space in self.tunable.spaces if self._serves(space.archs)]
+
+    def _make(self, space: Space, params: Params) -> Candidate:
+        place = f"sm{self.target.number}" if self.target else HOST
+        return Candidate(
+            f"{self.name}_{place}_{digest_of(params)[:10]}",
+            {key: params[key] for key in space.parameters},
+            self.config.select(space.archs, self.targets),
+            self.tunable.spaces.index(space),
+            space.python,
+        )
+
+    def _excess(self, space: Space, params: Params) -> str | None:
+        if not (space.shared_memory and self.target):
+            return None
+        needed = evaluate(space.shared_memory, **params)
+        limit = hardware_of(self.target).max_shared_memory
+        return (
+            f"{needed} bytes of shared memory; {self.target} has {limit}"
+            if needed > limit
+            else None
+        )
+
+    def candidates(self) -> list[Candidate]:
+        """All that meet their constraints and the target's limits."""
+        found = []
+        hardware = hardware_of(self.target) if self.target else None
+        for space in self._spaces():
+            if (count := math.prod(map(len, space.parameters.values()))) > MAX_COMBINATIONS:
+                raise ArchfitError(
+                    f"a space of {self.name} has {count} combinations; "
+                    f"the limit is {MAX_COMBINATIONS}",
+                    "give its parameters fewer values",
+                )
+            for values in itertools.product(*space.parameters.values()):
+                params = dict(zip(space.parameters, values, strict=True))
+                allowed = all(
+                    evaluate(rule, target=hardware, **params) for rule in space.constraints
+                )
+                if allowed and not self._excess(space, params):
+                    found.append(self._make(space, params))
+        return list(dict.fromkeys(found))
+
+    def candidate(self, params: Params) -> Candidate:
+        """The candidate that saved or default parameters stand for."""
+        spaces = [space for space in self._spaces() if set(space.parameters) == set(params)]
+        if not spaces:
+            raise ArchfitError(
+                f"no space of {self.name} on {self.key} has the parameters {describe(params)}",
+                "correct the default; if they come from a lock, run `archfit tune` again",
+            )
+        space = max(spaces, key=lambda s: sum(params[k] in v for k, v in s.parameters.items()))
+        if excess := self._excess(space, params):
+            raise ArchfitError(
+                f"{self.name} with {describe(params)} needs {excess}",
+                "choose a smaller tile for that target, or tune on it",
+            )
+        return self._make(space, params)
+
+    def defaults(self, portable: bool = False) -> list[Choice]:
+        """Of the first `archs` that serves; with `portable`, the first that needs no suffix."""
+        serving = [
+            default
+            for default in self.tunable.defaults
+            if self._serves(default.archs)
+            and not (
+                portable and any(t.suffix for t in self.config.select(default.archs, self.targets))
+            )
+        ]
+        return [
+            Choice(case, default.params)
+            for default in serving
+            if default.archs == serving[0].archs
+            for case in default.cases or self.tunable.cases[:1]
+        ]
+
+    def default_for(self, case: Case) -> Candidate:
+        return self.candidate(nearest(case, self.defaults(), lambda choice: choice.case).params)
+
+
+def sites_of(config: Config, name: str, targets: Sequence[Target]) -> list[Site]:
+    """Where the tunable has defaults, and so a kernel."""
+    groups = [tuple(g) for _, g in itertools.groupby(sorted(targets), lambda t: t.capability)]
+    sites = (Site(config, name, g) for g in (groups if config.tunables[name].on_gpu else [()]))
+    return [site for site in sites if site.defaults()]
+
+
+def in_groups(candidates: Iterable[Candidate], size: int) -> list[list[Candidate]]:
+    """Those that need compiling, in files of one space each, whatever order they come in."""
+    ordered = sorted({c for c in candidates if not c.python}, key=lambda c: (c.space, c.symbol))
+    groups = []
+    for _, same_space in itertools.groupby(ordered, lambda candidate: candidate.space):
+        members = list(same_space)
+        files = math.ceil(len(members) / size)
+        groups += [members[i::files] for i in range(files)]
+    return groups

@@ -1,0 +1,139 @@
+"""Which GPUs a build is for."""
+
+from dataclasses import replace
+
+from archfit.errors import ArchfitError
+from archfit.hardware import hardware_of
+from archfit.planning.inputs import Inputs
+from archfit.probes.toolkit import Toolkit
+from archfit.settings import PYPROJECT
+from archfit.targets import Target, join, parse_target, parse_targets, split_list, tidy
+from archfit.versions import major_minor
+
+_FIRST_CUDA_WITH_SUFFIX = {"": (0, 0), "a": (12, 0), "f": (12, 9)}
+
+
+def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> tuple[tuple[Target, ...], str]:
+    """The targets and their origin. Without a toolkit, only the project limits them."""
+    wanted, origin = _wanted(inputs, toolkit)
+    kept, refusals = [], []
+    for target in wanted:
+        refusal = _refusal(inputs, toolkit, target)
+        if refusal is None:
+            kept.append(target)
+        elif origin in ("archs", "lock"):
+            raise ArchfitError(f"cannot build for {target}: {refusal.problem}", refusal.mend)
+        else:
+            refusals.append((target, refusal))
+    reasons = [f"{target} ({refusal.problem})" for target, refusal in refusals]
+    if not kept:
+        raise ArchfitError(
+            f"no target from {origin} can be built: {'; '.join(reasons) or 'there is none'}",
+            refusals[-1][1].mend if refusals else "name targets, as in -C archs=9.0",
+        )
+    inputs.notices.extend(f"left out {reason}" for reason in reasons)
+    inputs.notices.extend(
+        f"{target} is newer than archfit's table; building with cautious limits"
+        for target in kept
+        if not hardware_of(target).known
+    )
+    return tidy(kept), origin
+
+
+def _wanted(inputs: Inputs, toolkit: Toolkit | None) -> tuple[tuple[Target, ...], str]:
+    text, origin = inputs.settings.archs, inputs.settings.origin("archs")
+    lock = inputs.lock if inputs.lock and inputs.lock.targets else None
+    if lock and (not text or origin in ("TORCH_CUDA_ARCH_LIST", PYPROJECT)):
+        return lock.parsed_targets, "lock"
+    if text and split_list(text, origin):
+        named = _named(inputs, toolkit, text, origin)
+        if lock:
+            named = _subset_of_lock(named, lock.parsed_targets)
+        return named, origin if origin == "TORCH_CUDA_ARCH_LIST" else "archs"
+    if inputs.machine.driver.gpus:
+        return _visible(inputs, toolkit), "gpus"
+    absence, fallback = inputs.machine.driver.absence, inputs.project.config.fallback_archs
+    if not fallback:
+        raise ArchfitError(
+            f"nothing names a target: {absence}, and the project has no fallback-archs",
+            "name targets, as in -C archs=9.0 or TORCH_CUDA_ARCH_LIST=9.0",
+        )
+    inputs.notices.append(
+        f"{absence}, so building for the fallback list; naming one target (-C archs=9.0) is quicker"
+    )
+    return parse_targets(" ".join(fallback), "fallback-archs"), "fallback-archs"
+
+
+def _named(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> tuple[Target, ...]:
+    tokens = split_list(text, origin)
+    words = {token.lower() for token in tokens}
+    rest = " ".join(token for token in tokens if token.lower() not in ("native", "all"))
+    targets = list(parse_targets(rest, origin))
+    if "native" in words:
+        if not inputs.machine.driver.gpus:
+            raise ArchfitError(
+                f"{origin} says native, but {inputs.machine.driver.absence}",
+                "name the targets instead, as in 9.0",
+            )
+        targets += _visible(inputs, toolkit)
+    if "all" in words:
+        if toolkit is None:
+            raise ArchfitError(
+                f"{origin} says all, but there is no toolkit to ask yet", "name the targets"
+            )
+        offered = (Target(*divmod(number, 10)) for number in toolkit.capabilities)
+        targets += [target for target in offered if not _refusal(inputs, toolkit, target)]
+    return tidy(targets)
+
+
+def _subset_of_lock(named: tuple[Target, ...], locked: tuple[Target, ...]) -> tuple[Target, ...]:
+    outside = [target for target in named if target.plain not in {t.plain for t in locked}]
+    if outside:
+        raise ArchfitError(
+            f"archs names {join(outside)}, but the lock covers only {join(locked)}",
+            "pick among the lock's targets, or add these with `archfit lock --merge`",
+        )
+    return named
+
+
+def _visible(inputs: Inputs, toolkit: Toolkit | None) -> tuple[Target, ...]:
+    targets = []
+    for gpu in {gpu.target: gpu for gpu in inputs.machine.driver.gpus}.values():
+        target = gpu.target
+        older = [n for n in toolkit.capabilities if n <= target.number] if toolkit else []
+        if toolkit and older and max(older) != target.number:
+            nearest = Target(*divmod(max(older), 10))
+            target = replace(nearest, ptx=nearest.major != target.major)
+            inputs.notices.append(
+                f"nvcc {toolkit.version} predates {gpu}; building {target} for it"
+            )
+        targets.append(target)
+    return tidy(targets)
+
+
+def _refusal(inputs: Inputs, toolkit: Toolkit | None, target: Target) -> ArchfitError | None:
+    config = inputs.project.config
+    if config.min_arch and target.plain < parse_target(config.min_arch, "min-arch").plain:
+        return ArchfitError(
+            f"{inputs.project.name} needs {config.min_arch} or later",
+            "name a newer target with -C archs=..., or build with -C cuda=off",
+        )
+    if toolkit is None:
+        return None
+    if target.number in toolkit.capabilities:
+        first = _FIRST_CUDA_WITH_SUFFIX[target.suffix]
+        if major_minor(toolkit.version) >= first:
+            return None
+        return ArchfitError(
+            f"nvcc {toolkit.version} has no `{target.suffix}` targets",
+            "use CUDA {}.{} or later, or drop the suffix".format(*first),
+        )
+    if target.number < min(toolkit.capabilities, default=0):
+        name = "Volta" if target.major == 7 else "this GPU"
+        return ArchfitError(
+            f"nvcc {toolkit.version} no longer compiles for it",
+            f"{name} needs a CUDA {12 if target.major >= 5 else 11} toolkit, and a torch to match",
+        )
+    return ArchfitError(
+        f"nvcc {toolkit.version} does not know it", "use a newer toolkit, or an older target +PTX"
+    )

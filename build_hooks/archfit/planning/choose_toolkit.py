@@ -1,0 +1,118 @@
+"""Which CUDA toolkit compiles, and which of NVIDIA's wheels stand in where there is none."""
+
+import os
+
+from archfit.errors import ArchfitError
+from archfit.planning.inputs import Inputs
+from archfit.probes.toolkit import Toolkit
+from archfit.probes.torch import Torch
+from archfit.versions import major_minor
+
+FIRST_CUDA_WITH_WHEELS = 13
+WHEELS_ONLY = "pip"  # the value of cuda-home that ignores installed toolkits
+_WHEELS = "cuda-toolkit[nvcc,cccl]"
+
+
+def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
+    """Requirements that give a toolkit for this torch. None exist for CUDA 12."""
+    locked = inputs.lock.toolkit if inputs.lock else None
+    major, minor = major_minor(locked or (torch.cuda if torch else None) or "13.0")
+    if major < FIRST_CUDA_WITH_WHEELS:
+        return []
+    if locked:
+        return [f"{_WHEELS}=={major}.{minor}.*", f"nvidia-cuda-nvcc=={locked}"]
+    if torch and torch.root is None:
+        return [_WHEELS]  # resolved together with torch, which pins it
+    return [f"{_WHEELS}=={(torch.toolkit_pin if torch else None) or f'{major}.{minor}.*'}"]
+
+
+def _same_major(toolkit: Toolkit, torch: Torch | None) -> bool:
+    return (
+        not (torch and torch.cuda) or major_minor(toolkit.version)[0] == major_minor(torch.cuda)[0]
+    )
+
+
+def _same_minor(toolkit: Toolkit, torch: Torch | None) -> bool:
+    return not (torch and torch.cuda) or major_minor(toolkit.version) == major_minor(torch.cuda)
+
+
+def names_a_toolkit(inputs: Inputs) -> bool:
+    return inputs.settings.cuda_home not in (None, WHEELS_ONLY)
+
+
+def best_installed(inputs: Inputs, torch: Torch | None) -> Toolkit | None:
+    """The closest to the lock's and torch's CUDA, of those that torch can use."""
+    locked = inputs.lock.toolkit if inputs.lock else None
+    usable = (
+        toolkit
+        for toolkit in inputs.machine.toolkits
+        if _same_major(toolkit, torch) and (toolkit.from_wheels or not inputs.settings.cuda_home)
+    )
+    return max(
+        usable,
+        key=lambda t: (t.is_consistent, t.version == locked, _same_minor(t, torch)),
+        default=None,
+    )
+
+
+def choose_toolkit(inputs: Inputs, torch: Torch | None) -> tuple[Toolkit | None, str]:
+    """The toolkit and where it comes from; None if it is still to be fetched."""
+    if names_a_toolkit(inputs):
+        toolkit, origin = _named(inputs), inputs.settings.origin("cuda-home")
+    elif found := best_installed(inputs, torch):
+        toolkit, origin = found, "NVIDIA's wheels" if found.from_wheels else "installed"
+    elif toolkit_wheels(inputs, torch):
+        return None, "to be fetched"
+    else:
+        wanted = (torch.cuda if torch else None) or (inputs.lock.toolkit if inputs.lock else "")
+        others = ", ".join(f"{t.version} in {t.root}" for t in inputs.machine.toolkits)
+        raise ArchfitError(
+            f"the build needs a CUDA {wanted} toolkit; found {others or 'none'}",
+            f"install one (conda-forge has cuda-nvcc={wanted}) and set CUDA_HOME, use a torch "
+            "built for CUDA 13, whose compiler pip can fetch, or build with -C cuda=off",
+        )
+    if conflict := toolkit_conflict(toolkit, torch):
+        raise conflict
+    if torch and not _same_minor(toolkit, torch):
+        inputs.notices.append(
+            f"warning: nvcc is {toolkit.version} and torch was built with CUDA {torch.cuda}; "
+            "a different minor version usually works"
+        )
+    return toolkit, origin
+
+
+def toolkit_conflict(toolkit: Toolkit, torch: Torch | None) -> ArchfitError | None:
+    if torch and not _same_major(toolkit, torch):
+        return ArchfitError(
+            f"the toolkit in {toolkit.root} is CUDA {toolkit.version}, "
+            f"but torch {torch.version} needs CUDA {torch.cuda}",
+            "point CUDA_HOME at a matching toolkit, or unset it and let archfit find one",
+        )
+    if toolkit.is_consistent:
+        return None
+    release = toolkit.headers_version or "{}.{}".format(*major_minor(toolkit.version))
+    pin = (torch.toolkit_pin if torch else None) or f"{release}.*"
+    headers = f"CUDA {toolkit.headers_version}" if toolkit.headers_version else "no"
+    return ArchfitError(
+        f"the toolkit in {toolkit.root} has nvcc {toolkit.version} with {headers} headers",
+        f"install all its parts at one version: pip install '{_WHEELS}=={pin}', "
+        f"or with conda: cuda-nvcc={release} cuda-version={release}",
+    )
+
+
+def _named(inputs: Inputs) -> Toolkit:
+    literal, origin = inputs.settings.cuda_home or "", inputs.settings.origin("cuda-home")
+    if toolkit := inputs.machine.toolkit_at(literal):
+        return toolkit
+    # People append to it as if it were PATH, or name bin or nvcc itself.
+    parts = (part.strip("\"' ").rstrip("/") for part in literal.split(os.pathsep))
+    homes = (part.removesuffix("/nvcc").removesuffix("/bin") for part in parts if part)
+    evident = {t.root: t for t in map(inputs.machine.toolkit_at, homes) if t}
+    if len(evident) != 1:
+        raise ArchfitError(
+            f"{origin} is {literal!r}, which does not name one toolkit (a directory with bin/nvcc)",
+            "correct it, or unset it and let archfit find a toolkit",
+        )
+    (toolkit,) = evident.values()
+    inputs.notices.append(f"{origin} is {literal!r}; using the toolkit in {toolkit.root}")
+    return toolkit

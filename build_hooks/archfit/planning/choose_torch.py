@@ -1,0 +1,88 @@
+"""Which torch a build is for, and whether it uses CUDA."""
+
+from archfit.errors import ArchfitError
+from archfit.planning.inputs import Inputs
+from archfit.probes.torch import Torch, expected_torch
+from archfit.versions import major_minor, parse_version, satisfies
+
+
+def version_to_fetch(inputs: Inputs) -> str | None:
+    tested = max(inputs.project.config.tested_torch, key=parse_version, default=None)
+    locked = inputs.lock.torch.version if inputs.lock and inputs.lock.torch else None
+    return inputs.settings.torch_version or locked or tested
+
+
+def choose_torch(inputs: Inputs) -> tuple[Torch | None, str]:
+    """The torch and where it comes from. One that is still to be fetched has no root."""
+    supported = inputs.project.config.torch
+    if supported is None:
+        return None, "the project needs none"
+    torch, environment = inputs.machine.torch, inputs.machine.environment
+    origin = environment.origin
+    if torch is None:
+        version = version_to_fetch(inputs)
+        if version is None or inputs.settings.python:
+            raise ArchfitError(
+                f"{inputs.project.name} needs torch{supported}, and {origin} has none",
+                "install torch there, name an interpreter that has it with the python setting, "
+                "or name a release to fetch with torch-version",
+            )
+        torch, origin = expected_torch(version), "to be fetched"
+    elif environment.guessed:
+        inputs.notices.append(
+            f"the installer hides its environment; using torch {torch.version} of {origin}. "
+            "Name another with -C python=PATH"
+        )
+    asked = inputs.settings.torch_version
+    if asked and parse_version(asked).public != torch.identity.version:
+        inputs.notices.append(f"torch-version={asked} is not used: {torch.version} is installed")
+    if torch.hip:
+        raise ArchfitError(
+            f"torch {torch.version} is a ROCm build, which archfit does not support",
+            "install a CUDA build of torch",
+        )
+    if not satisfies(torch.version, supported):
+        raise ArchfitError(
+            f"found torch {torch.version} ({origin}); {inputs.project.name} needs torch{supported}",
+            f"pip install 'torch{supported}'",
+        )
+    return torch, origin
+
+
+def choose_cuda(inputs: Inputs, torch: Torch | None) -> tuple[bool, str]:
+    """Whether CUDA sources are built, and why."""
+    settings, lock = inputs.settings, inputs.lock
+    if not inputs.project.uses_cuda:
+        return False, "the project has no CUDA source"
+    if settings.cuda == "off":
+        return False, "cuda=off"
+    if lock and not lock.targets and settings.cuda == "auto":
+        return False, "the lock has no targets"
+    if torch is None or torch.cuda:
+        return True, settings.origin("cuda")
+    if settings.cuda == "on":
+        demand = f"{settings.origin('cuda')} asks for CUDA"
+    elif settings.archs and settings.origin("archs") != "TORCH_CUDA_ARCH_LIST":
+        demand = f"archs names {settings.archs}"
+    elif lock:
+        demand = "the lock has GPU targets"
+    elif gpus := inputs.machine.driver.gpus:
+        demand = f"this machine has a GPU, {gpus[0]}"
+    else:
+        return False, f"torch {torch.version} is CPU-only"
+    raise ArchfitError(
+        f"torch {torch.version} is CPU-only, but {demand}",
+        "install a CUDA build of torch, or build without CUDA: -C cuda=off",
+    )
+
+
+def driver_conflict(driver_version: str | None, torch: Torch | None) -> ArchfitError | None:
+    if not (driver_version and torch and torch.cuda):
+        return None
+    if major_minor(driver_version)[0] >= major_minor(torch.cuda)[0]:
+        return None
+    return ArchfitError(
+        f"the driver supports CUDA up to {driver_version}, "
+        f"too old for torch {torch.version}, which needs CUDA {torch.cuda}",
+        f"upgrade the driver, or install a torch built for CUDA {major_minor(driver_version)[0]}",
+    )

@@ -1,0 +1,92 @@
+"""Dispatch tables: which candidate serves each case, and on which GPUs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from archfit.hardware import hardware_of
+from archfit.lock import Choice
+from archfit.model import Case
+from archfit.planning.blueprint import Blueprint
+from archfit.planning.candidates import Candidate, Site, sites_of
+from archfit.targets import Target
+
+
+class Reach(IntEnum):
+    """Which GPUs can run a target's code. Mirrored in archfit/dispatch.h."""
+
+    EXACT = 0
+    SAME_MAJOR = 1
+    ALL_LATER = 2
+
+
+def reach_of(targets: Iterable[Target]) -> Reach:
+    def one(target: Target) -> Reach:
+        if target.suffix == "a":
+            return Reach.EXACT
+        return Reach.ALL_LATER if target.ptx and not target.suffix else Reach.SAME_MAJOR
+
+    return max(map(one, targets), default=Reach.ALL_LATER)
+
+
+@dataclass(frozen=True)
+class Row:
+    case: Case
+    candidate: Candidate
+
+
+@dataclass(frozen=True)
+class Table:
+    site: Site
+    rows: tuple[Row, ...]
+    measured_on: str | None = None
+
+    @property
+    def capability(self) -> int:
+        return self.site.target.number if self.site.target else 0
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return list(dict.fromkeys(row.candidate for row in self.rows))
+
+    @property
+    def reach(self) -> Reach:
+        return min(reach_of(candidate.archs) for candidate in self.candidates)
+
+
+def _table(site: Site, choices: Iterable[Choice], measured_on: str | None = None) -> Table:
+    # Keys and rows in one order, so that a lock renders the same text as the run that wrote it.
+    rows = [
+        Row(
+            {key: choice.case[key] for key in site.tunable.dimensions},
+            site.candidate(choice.params),
+        )
+        for choice in choices
+    ]
+    return Table(site, tuple(sorted(rows, key=lambda row: tuple(row.case.values()))), measured_on)
+
+
+def _serves_other_gpus(site: Site) -> bool:
+    if site.target is None or (reach := reach_of(site.targets)) == Reach.EXACT:
+        return False
+    later = (Target(site.target.major, minor) for minor in range(site.target.minor + 1, 10))
+    return reach == Reach.ALL_LATER or any(hardware_of(target).known for target in later)
+
+
+def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
+    """A table for each target. Where its kernels reach fewer GPUs than the target, a second."""
+    if name not in blueprint.active_tunables():
+        return []
+    tables = []
+    for site in sites_of(blueprint.project.config, name, blueprint.targets):
+        measured = blueprint.tuning.get(name, {}).get(site.key)
+        table = (
+            _table(site, measured.choices, measured.device)
+            if measured
+            else _table(site, site.defaults())
+        )
+        tables.append(table)
+        falls_short = table.reach < reach_of(site.targets) and _serves_other_gpus(site)
+        if falls_short and (portable := site.defaults(portable=True)):
+            tables.append(_table(site, portable))
+    return tables

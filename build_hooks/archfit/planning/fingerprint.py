@@ -1,0 +1,61 @@
+"""The hash that ties a measurement to the kernel sources it was made on. It needs no compiler."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from archfit.files import digest_bytes, digest_of
+from archfit.model import Extension, Source
+from archfit.project import Project
+
+DEVICE_CONFIG_TEMPLATE = "templates/device_config.h.j2"
+_INCLUDE = re.compile(r"""#\s*include\s*["<]([^">\n]+)[">]""")
+_JINJA_INCLUDE = re.compile(r"""\{%-?\s*(?:include|extends|import|from)\s+["']([^"']+)["']""")
+
+
+def home_of(project: Project, name: str) -> tuple[Extension, Source]:
+    """The extension whose flags a tunable's candidates are compiled with."""
+    template = project.config.tunables[name].template
+    listed = [
+        (extension, source)
+        for extension in project.config.extensions
+        for source in extension.sources
+        if source.for_each == name or source.path == template
+    ]
+    extension, source = listed[0] if listed else (Extension(name, ()), Source(template))
+    return extension, replace(source, path=template, torch=False)
+
+
+def included_files(project: Project, extension: Extension, starts: Iterable[str]) -> set[Path]:
+    """The project's files that these reach, under any preprocessor or template condition."""
+    root = project.root
+    rendered = {
+        Path(path).name.removesuffix(".j2"): root / path
+        for path in (DEVICE_CONFIG_TEMPLATE, *(s.path for s in extension.sources if s.is_template))
+    }
+    search = [root / directory for directory in extension.include_dirs]
+    seen: set[Path] = set()
+    pending = [root / start for start in starts]
+    while pending:
+        path = Path(os.path.normpath(pending.pop()))
+        if path in seen or not path.is_file():
+            continue
+        seen.add(path)
+        text = path.read_text(errors="replace")
+        for name in _INCLUDE.findall(text):
+            places = (path.parent / name, rendered.get(name), *(d / name for d in search))
+            pending += [place for place in places if place and place.is_file()][:1]
+        pending += [root / name for name in _JINJA_INCLUDE.findall(text)]
+    return seen
+
+
+def source_hash(project: Project, name: str) -> str:
+    extension, source = home_of(project, name)
+    contents = [
+        digest_bytes(path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+        for path in included_files(project, extension, [source.path])
+    ]
+    flags = extension.nvcc_flags if project.config.tunables[name].on_gpu else extension.cxx_flags
+    return digest_of(sorted(contents), flags, extension.define_macros)[:32]

@@ -1,0 +1,31 @@
+"""What a plan is made from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from archfit.lock import Lock, read_lock
+from archfit.probes.machine import Machine
+from archfit.project import Project, load_project
+from archfit.settings import Given, Settings, resolve_settings
+
+
+@dataclass(frozen=True)
+class Inputs:
+    project: Project
+    settings: Settings
+    machine: Machine
+    lock: Lock | None
+    notices: list[str] = field(default_factory=list)  # the decisions add to it
+
+
+def gather(
+    project: Project | Path, given: Given, environ: Mapping[str, str] | None = None
+) -> Inputs:
+    environ = os.environ if environ is None else environ
+    if not isinstance(project, Project):
+        project = load_project(project)
+    settings = resolve_settings(project, given, environ, Path.cwd())
+    lock = read_lock(settings.lock) if settings.lock else None
+    return Inputs(project, settings, Machine(settings, environ, project.root), lock)

@@ -1,0 +1,33 @@
+"""The C++ standard of each source."""
+
+import re
+from collections.abc import Iterable
+
+from archfit.probes.torch import Torch
+from archfit.versions import cxx_standard_for
+
+# Fixed, so that the objects of torch-free sources outlive a torch upgrade.
+TORCH_FREE_STANDARD = 17
+_FLAG = re.compile(r"--?std=(c|gnu)\+\+(\w+)")
+_DRAFT_NAMES = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
+
+
+def least_standard(torch: Torch | None) -> int:
+    return cxx_standard_for(torch.version) if torch else TORCH_FREE_STANDARD
+
+
+def split_standard(flags: Iterable[str]) -> tuple[str, int, list[str]]:
+    """The dialect and year that the flags ask for (0 if none), and the other flags."""
+    dialect, year, others = "c", 0, []
+    for flag in flags:
+        if match := _FLAG.fullmatch(flag):
+            dialect = match[1]
+            year = _DRAFT_NAMES.get(match[2], int(match[2]) if match[2].isdigit() else 0)
+        else:
+            others.append(flag)
+    return dialect, year, others
+
+
+def with_standard(flags: Iterable[str], least: int) -> list[str]:
+    dialect, year, others = split_standard(flags)
+    return [f"-std={dialect}++{max(year, least)}", *others]

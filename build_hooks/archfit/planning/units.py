@@ -1,0 +1,90 @@
+"""The files to render and compile."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from archfit.files import digest_of
+from archfit.model import Extension, Source, suffix_of
+from archfit.planning.blueprint import Blueprint
+from archfit.planning.candidates import Candidate, Site, in_groups
+from archfit.planning.dispatch import tables_of
+from archfit.targets import Target
+from archfit.validation import COMPILED_SUFFIXES
+
+
+@dataclass(frozen=True)
+class Unit:
+    extension: Extension
+    source: Source
+    targets: tuple[Target, ...]
+    tag: str = ""  # tells apart the files of one for-each template
+    context: Mapping[str, Any] = field(default_factory=dict)  # what only this file's template sees
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.source.path)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.suffix in COMPILED_SUFFIXES
+
+    @property
+    def name(self) -> str:
+        """Its path in the project or, if it is rendered, its name in the rendered directory."""
+        if not self.source.is_template:
+            return self.source.path
+        stem = PurePath(self.source.path.removesuffix(".j2")).stem
+        return f"{stem}{'.' + self.tag if self.tag else ''}{self.suffix}"
+
+
+def candidate_unit(
+    extension: Extension, source: Source, site: Site, group: Sequence[Candidate]
+) -> Unit:
+    tag = group[0].symbol
+    if len(group) > 1:
+        tag = f"{tag.rpartition('_')[0]}_{digest_of(*(c.symbol for c in group))[:10]}"
+    context = {"tunable": site.name, "target": site.target, "candidates": group}
+    return Unit(extension, source, group[0].archs, tag, context)
+
+
+def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Iterator[Unit]:
+    targets, name = blueprint.targets_of(extension, source), source.for_each
+    if name is None:
+        yield Unit(extension, source, targets)
+    elif name in blueprint.options:
+        entries, size = blueprint.options[name], source.group or 1
+        for items in (entries[i : i + size] for i in range(0, len(entries), size)):
+            context = {"items": items, **({} if source.group else {"item": items[0]})}
+            yield Unit(extension, source, targets, digest_of(items)[:10], context)
+    else:
+        for _, same_site in itertools.groupby(tables_of(blueprint, name), lambda t: t.site.key):
+            tables = list(same_site)
+            site = tables[0].site
+            if site.target and not any(site.target == target.plain for target in targets):
+                continue
+            winners = (candidate for table in tables for candidate in table.candidates)
+            for group in in_groups(winners, source.group or site.tunable.group):
+                yield candidate_unit(extension, source, site, group)
+
+
+def units_of(blueprint: Blueprint) -> list[Unit]:
+    return [
+        unit
+        for extension, source in blueprint.built_sources()
+        for unit in _expand(blueprint, extension, source)
+    ]
+
+
+def memory_of(blueprint: Blueprint, unit: Unit) -> float:
+    """The GB that compiling it takes: as declared, or as measured on sources of its kind."""
+    if unit.source.memory:
+        return unit.source.memory
+    with_torch = bool(blueprint.torch) and unit.source.torch
+    if unit.suffix != ".cu":
+        return 1.8 if with_torch else 0.5
+    if blueprint.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
+        return 5.6
+    return 3.3 if with_torch else 1.0

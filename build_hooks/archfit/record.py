@@ -1,0 +1,44 @@
+"""The build record and import check, `<package>/_archfit.py`. It names no path, host or date."""
+
+import pprint
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from archfit.errors import ArchfitError
+from archfit.planning.candidates import evaluate
+from archfit.planning.dispatch import Table
+from archfit.planning.plan import Plan
+from archfit.render import Renderer
+
+RECORD_FILE = "_archfit.py"
+
+
+def _choices(tables: Iterable[Table]) -> dict[str, Any]:
+    by_target: dict[str, Any] = {}
+    for table in tables:
+        choices = [{"case": row.case, "params": row.candidate.params} for row in table.rows]
+        by_target.setdefault(table.site.key, {"measured_on": table.measured_on, "choices": choices})
+    return by_target
+
+
+def record_text(plan: Plan, renderer: Renderer, extensions: Iterable[str]) -> str:
+    context = renderer.context
+    build: dict[str, Any] = {
+        "project": plan.project.name,
+        "cuda": plan.cuda,
+        "targets": context["archs"],
+        "targets_from": plan.origins["targets"],
+        "torch": plan.torch and asdict(plan.torch.identity),
+        "toolkit": plan.toolkit and {"version": plan.toolkit.version},
+        "cutlass": plan.cutlass and {"version": plan.cutlass.version},
+        "compiler": plan.compiler.version,
+        "options": dict(plan.options),
+        "extensions": list(extensions),
+        "tuning": {name: _choices(tables) for name, tables in context["tuning"].items()},
+    }
+    for key, expression in plan.project.config.record.items():
+        if key in build:
+            raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
+        build[key] = evaluate(expression, **context)
+    return renderer.text_of("archfit/record.py.j2", {"build": pprint.pformat(build, width=100)})

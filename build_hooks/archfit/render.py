@@ -1,0 +1,132 @@
+"""Renders a project's templates. Files are written only when they change."""
+
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import jinja2
+
+from archfit.errors import ArchfitError
+from archfit.files import read_text, write_if_changed
+from archfit.hardware import hardware_of
+from archfit.planning.blueprint import Blueprint
+from archfit.planning.candidates import describe
+from archfit.planning.dispatch import tables_of
+from archfit.planning.fingerprint import DEVICE_CONFIG_TEMPLATE
+from archfit.planning.units import Unit
+from archfit.targets import Target
+from archfit.versions import Gate
+
+DEVICE_CONFIG = "device_config.h"
+_OWN_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def cpp_literal(value: object) -> str:
+    """Any text stays text: all but harmless characters become octal escapes."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return "{" + ", ".join(map(cpp_literal, value)) + "}"
+    data = str(value).encode(errors="surrogateescape")
+    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data)
+    return '"' + "".join(escaped) + '"'
+
+
+def _fail(problem: str, mend: str = "") -> NoReturn:
+    raise ArchfitError(problem, mend)
+
+
+class Renderer:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self._jinja = jinja2.Environment(
+            loader=jinja2.FunctionLoader(self._load),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        self._jinja.filters.update(cpp=cpp_literal, describe=describe)
+
+    def _load(self, name: str) -> tuple[str, str, None] | None:
+        own = _OWN_TEMPLATES / name.removeprefix("archfit/")
+        path = own if name.startswith("archfit/") else self._blueprint.project.root / name
+        return (read_text(path), str(path), None) if path.is_file() else None
+
+    def _view(self, target: Target) -> SimpleNamespace:
+        return SimpleNamespace(
+            name=f"sm{target.number}",
+            capability=str(target.plain),
+            number=target.number,
+            family=self._blueprint.project.config.family_of(target),
+            **asdict(hardware_of(target)),
+        )
+
+    @cached_property
+    def _device_context(self) -> dict[str, Any]:
+        """All that device_config.h may depend on; the rest would rebuild every kernel."""
+        plain = sorted({target.plain for target in self._blueprint.targets})
+        return {
+            "targets": list(map(self._view, plain)),
+            "cuda": self._blueprint.cuda,
+            "options": self._blueprint.options,
+            "fail": _fail,
+        }
+
+    @cached_property
+    def context(self) -> dict[str, Any]:
+        blueprint, torch = self._blueprint, self._blueprint.torch
+        built = blueprint.built_sources()
+        return {
+            **self._device_context,
+            "archs": list(map(str, blueprint.targets)),
+            "torch": torch
+            and SimpleNamespace(
+                version=Gate(torch.identity.version), cuda=torch.cuda, cxx11_abi=torch.cxx11_abi
+            ),
+            "extensions": list(dict.fromkeys(extension.name for extension, _ in built)),
+            "sources": [source.path for _, source in built],
+            "tunables": blueprint.project.config.tunables,
+            "tuning": {
+                name: tables_of(blueprint, name) for name in blueprint.project.config.tunables
+            },
+        }
+
+    def text_of(self, template: str, context: Mapping[str, Any]) -> str:
+        try:
+            return self._jinja.get_template(template).render(context)
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            places = [f"{f.filename}:{f.lineno}" for f in frames if f.filename.endswith(".j2")]
+            what = f"no template {error}" if isinstance(error, jinja2.TemplateNotFound) else error
+            raise ArchfitError(
+                f"cannot render {places[-1] if places else template}: {what}",
+                f"correct the template; it can use {', '.join(sorted(context))}",
+            ) from error
+
+    def render(self, units: Iterable[Unit], directory: Path) -> list[Path]:
+        """Writes device_config.h and the units that are templates."""
+        is_extended = (self._blueprint.project.root / DEVICE_CONFIG_TEMPLATE).is_file()
+        header = DEVICE_CONFIG_TEMPLATE if is_extended else f"archfit/{DEVICE_CONFIG}.j2"
+        texts = {DEVICE_CONFIG: self.text_of(header, self._device_context)}
+        for unit in units:
+            if not unit.source.is_template or unit.source.path == header:
+                continue
+            context = {**self.context, **unit.context}
+            if context.get("target"):
+                context["target"] = self._view(context["target"])
+            text = self.text_of(unit.source.path, context)
+            if texts.setdefault(unit.name, text) != text:
+                raise ArchfitError(
+                    f"{unit.source.path} and another template both render to {unit.name}",
+                    "rename one of them",
+                )
+        for name, text in texts.items():
+            write_if_changed(directory / name, text)
+        return [directory / name for name in texts]
