@@ -1,0 +1,107 @@
+"""The one way through: plan, tune, render, compile, record."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from archfit.compiling.commands import compile_step, rendered_dir
+from archfit.compiling.linking import check_symbols, library_flags, link_step
+from archfit.compiling.runner import Runner, open_runner
+from archfit.compiling.step import Step
+from archfit.compiling.trial import try_toolchain
+from archfit.console import plain_table, say
+from archfit.errors import ArchfitError
+from archfit.files import write_if_changed
+from archfit.planning.inputs import Inputs
+from archfit.planning.plan import Plan, make_plan
+from archfit.planning.summary import announce, rows_of
+from archfit.planning.units import Unit, units_of
+from archfit.project import uses_cuda
+from archfit.record import record_text
+from archfit.render import Renderer
+
+
+@dataclass(frozen=True)
+class Built:
+    binaries: dict[str, bytes]  # by extension name; those left out are absent
+    record: str
+
+
+def build(inputs: Inputs) -> Built:
+    started = time.monotonic()
+    plan = make_plan(inputs)
+    announce(plan)
+    with open_runner(plan) as runner:
+        runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
+        _check_prerequisites(plan)
+        hide_source_path = try_toolchain(runner)
+        if plan.settings.tune != "off":
+            from archfit.tuner.session import tune_plan
+
+            report = tune_plan(runner, hide_source_path)
+            say(report.summary())
+            plan = replace(plan, tuning=report.tuning)
+        renderer, units = Renderer(plan), units_of(plan)
+        rendered = renderer.render(units, rendered_dir(plan))
+        for stale in set(rendered_dir(plan).iterdir()) - set(rendered):
+            stale.unlink()
+        paths = _compile(runner, [unit for unit in units if unit.is_compiled], hide_source_path)
+        binaries = {name: path.read_bytes() for name, path in paths.items()}
+    for extension in plan.project.config.extensions:
+        if extension.name not in binaries:
+            say(f"{extension.name} is left out: nothing in it matches this build")
+    say(
+        f"built {', '.join(binaries) or 'nothing'} in {time.monotonic() - started:.1f} s: "
+        f"{runner.ran} steps ran, {runner.reused} came from the cache"
+    )
+    return Built(binaries, record_text(plan, renderer, binaries))
+
+
+def _check_prerequisites(plan: Plan) -> None:
+    """What would otherwise fail only after the long compiles."""
+    if not (plan.tools.python_include / "Python.h").is_file():
+        raise ArchfitError(
+            f"Python's headers are not in {plan.tools.python_include}",
+            "install them (apt install python3-dev)",
+        )
+    for extension in {extension.name: extension for extension, _ in plan.built_sources()}.values():
+        library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
+
+
+def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[str, Path]:
+    plan = runner.plan
+    steps = [compile_step(plan, unit, hide_source_path) for unit in units]
+    _write_compile_commands(plan, steps)
+    runner.run(steps, "compiled")
+
+    parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
+    for unit, step in zip(units, steps, strict=True):
+        parts[unit.extension.name].append((unit, step))
+    links = [
+        link_step(
+            plan,
+            members[0][0].extension,
+            [step for _, step in members],
+            f"objects/extension{index}.so",
+            with_torch=any(unit.source.torch for unit, _ in members),
+        )
+        for index, members in enumerate(parts.values())
+    ]
+    for members, outcome in zip(parts.values(), runner.run(links, "linked"), strict=True):
+        check_symbols(members[0][0].extension, outcome.printed)
+    return {name: plan.build_dir / link.output for name, link in zip(parts, links, strict=True)}
+
+
+def _write_compile_commands(plan: Plan, steps: list[Step]) -> None:
+    entries = [
+        {
+            "directory": str(plan.build_dir),
+            "file": str(step.inputs[0]),
+            "output": step.output,
+            "arguments": step.command[len(plan.launcher) :],
+        }
+        for step in steps
+    ]
+    write_if_changed(plan.build_dir / "compile_commands.json", json.dumps(entries, indent=1))

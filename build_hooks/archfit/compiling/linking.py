@@ -1,0 +1,118 @@
+"""The linker's command line, and what it says about symbols that nothing defines."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from archfit.compiling.commands import tool_identity
+from archfit.compiling.step import Roots, Step
+from archfit.console import say
+from archfit.errors import ArchfitError
+from archfit.model import Extension
+from archfit.planning.plan import Plan
+from archfit.project import uses_cuda
+
+_TORCH_LIBRARIES = ("c10", "torch", "torch_cpu", "torch_python")
+_TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
+_UNDEFINED = re.compile(r"undefined (?:reference to [`'‘](.+)['’]|symbol: (.+))$", re.M)  # noqa: RUF001
+
+
+def _cuda_library(name: str, directories: Sequence[Path]) -> list[str]:
+    """NVIDIA's wheels have libcublas.so.13 but no libcublas.so."""
+    for directory in directories:
+        if (directory / f"lib{name}.so").exists() or (directory / f"lib{name}.a").exists():
+            return [f"-L{directory}", f"-l{name}"]
+        if versioned := sorted(directory.glob(f"lib{name}.so.[0-9]*")):
+            return [f"-L{directory}", f"-l:{versioned[0].name}"]
+    return []
+
+
+def _driver_library(plan: Plan, extension: Extension) -> list[str]:
+    own = plan.toolkit.library_dirs if plan.toolkit else ()
+    places = [*(directory / "stubs" for directory in own), *own]
+    places += [plan.project.root / directory for directory in extension.library_dirs]
+    for variable in ("LIBRARY_PATH", "LD_LIBRARY_PATH"):
+        places += map(Path, filter(None, plan.environ.get(variable, "").split(":")))
+    places += [Path("/usr/lib64"), Path("/usr/lib/wsl/lib"), *Path("/usr/lib").glob("*-linux-gnu")]
+    if flags := _cuda_library("cuda", places):
+        return flags
+    raise ArchfitError(
+        f"{extension.name} links -lcuda, but there is no driver and the toolkit has no stub of it",
+        "install the stub (cuda-driver-dev in apt and conda-forge; NVIDIA's wheels have none), "
+        "or add its directory to LIBRARY_PATH",
+    )
+
+
+def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda: bool) -> list[str]:
+    torch = plan.torch if with_torch else None
+    toolkit = plan.toolkit if with_cuda else None
+    cuda_dirs = list(toolkit.library_dirs) if toolkit else []
+    cuda_dirs += plan.torch.nvidia_directories("lib") if toolkit and plan.torch else []
+    flags = [f"-L{plan.project.root / directory}" for directory in extension.library_dirs]
+    names = list(extension.libraries)
+    for flag in extension.link_flags:
+        if re.fullmatch(r"-l\w+", flag):
+            names.append(flag[2:])
+        else:
+            flags.append(flag)
+    for name in names:
+        if name == "cuda":
+            flags += _driver_library(plan, extension) if toolkit else []
+        elif name != "cudart":
+            flags += _cuda_library(name, cuda_dirs) or [f"-l{name}"]
+    flags.append("-Wl,--as-needed")
+    if torch and torch.root:
+        libraries = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if toolkit else ())
+        flags += [f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in libraries)]
+    if toolkit:
+        # With torch, share the runtime that it has loaded; without, depend on none.
+        runtime = "cudart" if torch else "cudart_static"
+        flags += [*(_cuda_library(runtime, cuda_dirs) or [f"-l{runtime}"]), "-ldl", "-lrt"]
+    return [*flags, "-pthread", *(["-fopenmp"] if extension.openmp else [])]
+
+
+def link_step(
+    plan: Plan, extension: Extension, objects: Sequence[Step], output: str, with_torch: bool
+) -> Step:
+    directories = {"project": plan.project.root, "build": plan.build_dir}
+    identity = []
+    has_cuda_objects = any(step.inputs[0].suffix == ".cu" for step in objects)
+    with_cuda = has_cuda_objects or uses_cuda(extension)
+    if with_torch and plan.torch and plan.torch.root:
+        directories["site"] = plan.torch.root.parent
+        identity.append(f"{plan.torch.version} {plan.torch.identity}")
+    if with_cuda and plan.toolkit:
+        directories["toolkit"] = plan.toolkit.root
+        identity.append(plan.toolkit.version)
+    roots = Roots(directories)
+    flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols", *plan.flags.link]
+    flags += [*(step.output for step in objects), "-o", output]
+    flags += library_flags(plan, extension, with_torch, with_cuda)
+    return Step(
+        label=extension.name,
+        command=(*plan.compiler.command, *flags),
+        output=output,
+        inputs=tuple(plan.build_dir / step.output for step in objects),
+        roots=roots,
+        identity=(*identity, *tool_identity(plan, plan.compiler, flags), *map(roots.hide, flags)),
+        writes_depfile=False,
+        # A library of the project's own may have changed unseen.
+        cacheable=not (extension.libraries or extension.link_flags),
+    )
+
+
+def check_symbols(extension: Extension, printed: str) -> None:
+    """Stops now what would otherwise be an undefined symbol at import."""
+    names = dict.fromkeys(first or second for first, second in _UNDEFINED.findall(printed))
+    missing = [name for name in names if not name.startswith(("Py", "_Py"))]
+    if cpp := [name for name in missing if re.search(r"::|\(| ", name)]:
+        raise ArchfitError(
+            "\n  ".join([f"{extension.name} uses C++ symbols that nothing defines:", *cpp[:5]]),
+            "add the source or library that defines them (archs or when may have left it out); "
+            'if another module supplies them at run time, set link-flags = ["-Wl,-z,undefs"]',
+        )
+    if missing:  # torch loads some C libraries, cuBLAS among them, for everyone
+        say(
+            f"warning: {extension.name} uses {', '.join(missing[:5])}, which none of its libraries "
+            "defines; the import fails unless something has loaded them"
+        )

@@ -1,0 +1,42 @@
+"""A tiny compile and link, so that a toolchain that cannot work says so before the long ones."""
+
+from archfit.compiling.commands import compile_step, rendered_dir
+from archfit.compiling.linking import link_step
+from archfit.compiling.runner import Runner
+from archfit.console import say
+from archfit.files import write_if_changed
+from archfit.model import Extension, Source
+from archfit.planning.units import Unit
+
+_NAME = "toolchain_trial.cu"
+_SOURCE = """\
+#include <cuda_fp16.h>
+#include <type_traits>
+__global__ void archfit_trial(__half* out) { *out = __float2half(1.0f); }
+"""
+
+
+def try_toolchain(runner: Runner) -> bool:
+    """Raises if nvcc cannot build. Returns whether it can keep source paths out of symbols."""
+    plan = runner.plan
+    if plan.toolkit is None:
+        return False
+    write_if_changed(rendered_dir(plan) / _NAME, _SOURCE)
+    extension = Extension("toolchain-trial", ())
+    unit = Unit(extension, Source(f"{_NAME}.j2", torch=False, memory=0.3), plan.targets[:1])
+    mend = (
+        f"nvcc {plan.toolkit.version} does not work with {plan.cuda_host_compiler.version} here: "
+        "set CUDAHOSTCXX (or CXX) to a compiler that it supports, and see `archfit doctor`"
+    )
+    for hide_source_path in (True, False):  # the option for that is nvcc's internal one
+        step = compile_step(plan, unit, hide_source_path)
+        (outcome,) = runner.attempt([step], None)
+        if not outcome.status:
+            link = link_step(plan, extension, [step], "objects/trial.so", with_torch=False)
+            (outcome,) = runner.attempt([link], None)
+            break
+    if outcome.status:
+        raise runner.failure(outcome, mend)
+    if not hide_source_path:
+        say("this nvcc puts source paths into symbols, so wheels from two checkouts will differ")
+    return hide_source_path
