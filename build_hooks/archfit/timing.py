@@ -1,0 +1,93 @@
+"""Timing, for the tuner and the benchmark runner. Standard library only: workers import it."""
+
+import ctypes
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
+from typing import Protocol
+
+Work = Callable[[], object]
+
+_L2_SIZE_ATTRIBUTE = 38
+_FLUSHES_OF_L2 = 5
+
+
+class Clock(Protocol):
+    def measure(self, works: Sequence[Work]) -> list[float]:
+        """Runs each once, in order, and returns their microseconds."""
+
+    def synchronize(self) -> None: ...
+
+
+class HostClock:
+    def measure(self, works: Sequence[Work]) -> list[float]:
+        samples = []
+        for work in works:
+            start = time.perf_counter_ns()
+            work()
+            samples.append((time.perf_counter_ns() - start) / 1000)
+        return samples
+
+    def synchronize(self) -> None:
+        pass
+
+
+class GpuClock:
+    """Device events on the default stream of one GPU, with L2 overwritten before each run."""
+
+    def __init__(self, index: int = 0) -> None:
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        device, context, l2_bytes = c_int(), c_void_p(), c_int()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", byref(device), index)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
+        self._call("cuCtxSetCurrent", context)
+        self._call("cuDeviceGetAttribute", byref(l2_bytes), _L2_SIZE_ATTRIBUTE, device)
+        self._flush, self._flush_bytes = c_uint64(), l2_bytes.value * _FLUSHES_OF_L2
+        self._call("cuMemAlloc_v2", byref(self._flush), c_size_t(self._flush_bytes))
+        self._events: list[c_void_p] = []
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._driver, function)(*arguments):
+            raise RuntimeError(f"{function} failed with CUDA error {status}")
+
+    def measure(self, works: Sequence[Work]) -> list[float]:
+        while len(self._events) < 2 * len(works):
+            self._events.append(c_void_p())
+            self._call("cuEventCreate", byref(self._events[-1]), 0)
+        pairs = list(zip(works, self._events[::2], self._events[1::2], strict=False))
+        for work, start, end in pairs:
+            # The flush also keeps the GPU busy while the host enqueues the work behind it.
+            self._call("cuMemsetD32Async", self._flush, 0, c_size_t(self._flush_bytes // 4), None)
+            self._call("cuEventRecord", start, None)
+            work()
+            self._call("cuEventRecord", end, None)
+        self.synchronize()
+        samples, milliseconds = [], c_float()
+        for _, start, end in pairs:
+            self._call("cuEventElapsedTime", byref(milliseconds), start, end)
+            samples.append(milliseconds.value * 1000)
+        return samples
+
+    def synchronize(self) -> None:
+        self._call("cuCtxSynchronize")
+
+
+def interleave(clock: Clock, works: Sequence[Work], repeats: int) -> list[list[float]]:
+    """Each work's samples. They take turns, so that a drifting machine slows them all alike."""
+    count = len(works)
+    # The first round warms up. Each later one starts a place further on.
+    order = [(turn + repeat) % count for repeat in range(repeats + 1) for turn in range(count)]
+    samples: list[list[float]] = [[] for _ in works]
+    for index, sample in zip(order, clock.measure([works[i] for i in order]), strict=True):
+        samples[index].append(sample)
+    return [own[1:] for own in samples]
+
+
+def median_and_error(samples: Sequence[float]) -> tuple[float, float]:
+    """The median, and its standard error as estimated from the median deviation."""
+    median = statistics.median(samples)
+    deviation = statistics.median(abs(sample - median) for sample in samples)
+    return median, 1.86 * deviation / math.sqrt(len(samples))

@@ -1,0 +1,62 @@
+"""Tuning outside a build: `archfit.tune()` and `archfit tune`."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from archfit.compiling.runner import open_runner
+from archfit.compiling.trial import try_toolchain
+from archfit.errors import ArchfitError
+from archfit.planning.inputs import Inputs, gather
+from archfit.planning.plan import make_plan
+from archfit.planning.summary import announce
+from archfit.probes.gpus import Driver
+from archfit.schema import key_of
+from archfit.tuner.report import Report
+from archfit.tuner.session import ExtraCases, tune_plan
+
+
+def tune(
+    project: str | Path = ".",
+    *,
+    cases: ExtraCases | None = None,
+    ray: str | None = None,
+    **settings: Any,
+) -> Report:
+    """Measures a project's tunables. Nothing is written until `Report.write_lock`.
+
+    `cases` adds shapes, by tunable. `ray` is a cluster's address. The other keywords are settings
+    and options, with `_` for `-`.
+    """
+    options = gather(Path(project), {}).project.config.options
+    given = {name if name in options else key_of(name): value for name, value in settings.items()}
+    return tune_project(gather(Path(project), given), ray, cases)
+
+
+def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = None) -> Report:
+    if not inputs.project.config.tunables:
+        raise ArchfitError(
+            f"{inputs.project.name} declares nothing to tune",
+            "add [tool.archfit.tunables], or write a lock without tuning: archfit lock",
+        )
+    if inputs.settings.tune == "off":
+        inputs = replace(inputs, settings=replace(inputs.settings, tune="full"))
+    with contextlib.ExitStack() as stack:
+        slots = None
+        if ray:
+            from archfit.tuner.ray_slots import cluster_slots
+
+            slots = stack.enter_context(cluster_slots(ray, inputs.project))
+            gpus = tuple(slot.gpu for slot in slots if slot.gpu)
+            inputs.machine.driver = Driver(gpus, absence="the Ray cluster has no GPU")
+        plan = make_plan(inputs)
+        announce(plan)
+        runner = stack.enter_context(open_runner(plan))
+        report = tune_plan(runner, try_toolchain(runner), slots, cases)
+    if not report.tuning:
+        raise ArchfitError(
+            "nothing could be measured, so there is nothing to lock",
+            "tune on a machine with one of the target GPUs, or lock the defaults: archfit lock",
+        )
+    return report

@@ -1,0 +1,153 @@
+"""Slots on a Ray cluster: an actor for each GPU, or each node, that minds one worker process."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from archfit.console import say
+from archfit.errors import ArchfitError
+from archfit.probes.gpus import Gpu, probe_driver
+from archfit.probes.limits import probe_limits
+from archfit.project import Project
+from archfit.tuner.slots import Message, Slot, SlotLostError, WorkerProcess
+
+try:
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise ArchfitError("--ray needs Ray", "pip install './build_hooks[ray]'") from error
+
+_START_TIMEOUT = 120
+_TRANSPORT_TIME = 60  # on top of a request's own limit
+
+
+class Minder:
+    """Runs on the node, in Ray's copy of the project."""
+
+    def __init__(self) -> None:
+        self._worker = WorkerProcess(sys.executable, dict(os.environ), Path.cwd())
+        # Unnamed files leave nothing behind, however this process ends.
+        self._files = contextlib.ExitStack()
+        self._paths: dict[str, str] = {}
+
+    def describe(self, with_gpu: bool) -> tuple[str, Gpu | None]:
+        if not with_gpu:
+            return probe_limits().cpu_model, None
+        gpu = probe_driver(os.environ, _START_TIMEOUT).gpus[0]
+        return gpu.name, gpu
+
+    def call(self, request: Message, timeout: float, new_libraries: dict[str, bytes]) -> Message:
+        for name, data in new_libraries.items():
+            file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            file.write(data)
+            file.flush()
+            self._paths[name] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        for candidate in _compiled_candidates(request):
+            candidate["library"] = self._paths[candidate["library"]]
+        return self._worker.call(request, timeout)
+
+
+def _compiled_candidates(request: Message) -> list[Message]:
+    listed = [request["candidate"]] if "candidate" in request else request.get("candidates", [])
+    return [candidate for candidate in listed if candidate["library"]]
+
+
+class RaySlot:
+    def __init__(self, node: str, with_gpu: bool) -> None:
+        self.model = ""
+        self.gpu: Gpu | None = None
+        self._options = {
+            "num_cpus": 0 if with_gpu else 1,
+            "num_gpus": int(with_gpu),
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
+        }
+        self._sent: set[str] = set()
+        self._closed = False
+        self._actor = self._start()
+        self.description = self._actor.describe.remote(with_gpu)
+
+    def _start(self) -> Any:
+        self._sent.clear()
+        return ray.remote(Minder).options(**self._options).remote()
+
+    def call(self, request: Message, timeout: float) -> Message:
+        if self._closed:
+            raise SlotLostError
+        self._actor = self._actor or self._start()
+        unsent = {candidate["library"] for candidate in _compiled_candidates(request)} - self._sent
+        libraries = {name: Path(name).read_bytes() for name in unsent}
+        try:
+            answer = self._actor.call.remote(request, timeout, libraries)
+            reply: Any = ray.get(answer, timeout=timeout + _TRANSPORT_TIME)
+        except RayError as error:
+            self._end_actor()
+            raise SlotLostError from error
+        self._sent |= unsent
+        return dict(reply)
+
+    def _end_actor(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor:
+            ray.kill(actor)
+
+    def close(self) -> None:
+        self._closed = True
+        self._end_actor()
+
+
+@contextlib.contextmanager
+def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
+    if ray.is_initialized():
+        raise ArchfitError(
+            "this process is already connected to Ray, so the project cannot be sent to the nodes",
+            "call ray.shutdown() first",
+        )
+    runtime_env = {
+        "working_dir": str(project.root),
+        "excludes": ["/build", ".git", ".venv", "*.so", "*.whl"],
+        "py_modules": [str(Path(__file__).parents[1])],
+    }
+    try:
+        ray.init(address, runtime_env=runtime_env, logging_level="error", log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise ArchfitError(
+            f"cannot use the Ray cluster at {address}: {error}",
+            "give the address that `ray start --head` printed",
+        ) from error
+    try:
+        yield _answering(_start_slots(project))
+    finally:
+        ray.shutdown()
+
+
+def _start_slots(project: Project) -> list[RaySlot]:
+    kinds = {tunable.on_gpu for tunable in project.config.tunables.values()}
+    slots = []
+    for node in sorted(ray.nodes(), key=lambda node: node["NodeID"]):
+        resources = node["Resources"] if node["Alive"] else {}
+        if True in kinds:
+            slots += [RaySlot(node["NodeID"], True) for _ in range(int(resources.get("GPU", 0)))]
+        if False in kinds and resources.get("CPU"):
+            slots.append(RaySlot(node["NodeID"], False))
+    return slots
+
+
+def _answering(slots: list[RaySlot]) -> list[Slot]:
+    if slots:
+        ray.wait(
+            [slot.description for slot in slots], num_returns=len(slots), timeout=_START_TIMEOUT
+        )
+    ready: list[Slot] = []
+    for slot in slots:
+        try:
+            slot.model, slot.gpu = ray.get(slot.description, timeout=1)
+            ready.append(slot)
+        except RayError as error:
+            say(f"a Ray worker is busy or broken, and is left out: {str(error).splitlines()[-1]}")
+            slot.close()
+    return ready

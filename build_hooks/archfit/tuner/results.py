@@ -1,0 +1,121 @@
+"""What was measured, and which candidate that makes the winner."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from archfit.errors import ArchfitError
+from archfit.model import Case
+from archfit.planning.candidates import Candidate, Site, describe
+
+OK = "ok"
+COMPILE_FAILED = "compile failed"
+RUN_FAILED = "run failed"
+WRONG_RESULT = "wrong result"
+TIMED_OUT = "timed out"
+
+_LEAST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate on one case. A case that is only checked leaves it untimed."""
+
+    outcome: str = OK
+    detail: str = ""
+    microseconds: float | None = None
+    error: float = 0.0  # the standard error of that median
+    rounds: int = 0  # of halving that it took part in
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return -self.rounds, self.microseconds or math.inf
+
+
+Trials = dict[str, Trial]  # by the candidate's symbol
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: Case
+    trials: Trials
+    default: Candidate
+    chosen: Candidate
+
+
+@dataclass(frozen=True)
+class SiteResult:
+    site: Site
+    device: str
+    candidates: Sequence[Candidate]
+    failures: Trials
+    cases: Sequence[CaseResult]
+
+
+def failures_in(all_trials: Iterable[Trials]) -> Trials:
+    """A candidate that fails on any case is out for all of them."""
+    return {s: trial for trials in all_trials for s, trial in trials.items() if trial.outcome != OK}
+
+
+def beats(challenger: Trial, holder: Trial) -> bool:
+    """By more than the noise of both measurements."""
+    if challenger.microseconds is None or holder.microseconds is None:
+        return False
+    noise = max(2 * math.hypot(challenger.error, holder.error), _LEAST_GAIN * holder.microseconds)
+    return holder.microseconds - challenger.microseconds > noise
+
+
+def pick(trials: Trials, sound: Sequence[Candidate], default: Candidate) -> Candidate:
+    """The fastest, unless its gain over the default is noise."""
+    best = min(sound, key=lambda candidate: trials.get(candidate.symbol, Trial()).rank)
+    if default not in sound:
+        return best
+    return best if trials and beats(trials[best.symbol], trials[default.symbol]) else default
+
+
+def vote(site: Site, timed: Sequence[Trials], sound: Sequence[Candidate]) -> Candidate:
+    """The one that is faster than the baseline most often, if that is often enough."""
+    rule = site.tunable.vote
+    assert rule
+    baseline = site.candidate(rule.baseline)
+    if baseline not in sound:
+        return sound[0]
+    wins = {c: sum(t[c.symbol].rank < t[baseline.symbol].rank for t in timed) for c in sound}
+    best = max(wins, key=wins.__getitem__)
+    return best if wins[best] / len(timed) >= rule.share else baseline
+
+
+def conclude(
+    site: Site,
+    device: str,
+    candidates: Sequence[Candidate],
+    failures: Trials,
+    measured: Sequence[tuple[Case, Trials]],
+) -> SiteResult:
+    """A case with no trials was not reached in time, and keeps its default."""
+    sound = [candidate for candidate in candidates if candidate.symbol not in failures]
+    if not sound:
+        raise ArchfitError(
+            "\n  ".join(
+                [
+                    f"every candidate of {site.name} failed:",
+                    *list_failures(candidates, failures)[:5],
+                ]
+            ),
+            "correct the template or the reference; the build log has the compiler's output",
+        )
+    timed = [trials for _, trials in measured if trials]
+    winner = vote(site, timed, sound) if site.tunable.vote and timed else None
+    cases = []
+    for case, trials in measured:
+        default = site.default_for(case)
+        cases.append(CaseResult(case, trials, default, winner or pick(trials, sound, default)))
+    return SiteResult(site, device, candidates, failures, cases)
+
+
+def list_failures(candidates: Iterable[Candidate], failures: Mapping[str, Trial]) -> list[str]:
+    return [
+        f"{describe(candidate.params)}: {trial.outcome} ({trial.detail})"
+        for candidate in candidates
+        if (trial := failures.get(candidate.symbol))
+    ]

@@ -1,0 +1,191 @@
+"""One tuning run: which tunables, on which devices, and from there to their winners."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from archfit.compiling.runner import Runner
+from archfit.console import progress, say
+from archfit.errors import unknown
+from archfit.files import digest_of, read_toml
+from archfit.lock import Choice, Measured
+from archfit.model import Case
+from archfit.planning.candidates import Candidate, Site, describe, sites_of
+from archfit.planning.plan import Plan
+from archfit.schema import convert
+from archfit.tuner.libraries import compile_candidates
+from archfit.tuner.memory import Memory
+from archfit.tuner.report import Report
+from archfit.tuner.results import SiteResult, Trials, conclude, failures_in, list_failures
+from archfit.tuner.scheduler import spread
+from archfit.tuner.slots import LocalSlot, Slot
+from archfit.tuner.strategy import CaseRun, search_set
+from archfit.validation import check_cases
+
+ExtraCases = Mapping[str, Sequence[Case]]
+
+
+@dataclass
+class Job:
+    case: Case
+    timed: bool
+    trials: Trials | None
+
+
+@dataclass
+class Search:
+    """One tunable on one model of device."""
+
+    site: Site
+    slots: list[Slot]
+    memory: Memory
+    candidates: list[Candidate]
+    jobs: list[Job] = field(default_factory=list)
+
+    @property
+    def device(self) -> str:
+        return self.slots[0].model
+
+    @property
+    def pending(self) -> list[Job]:
+        return [job for job in self.jobs if job.trials is None]
+
+    def failures(self) -> Trials:
+        return failures_in(job.trials or {} for job in self.jobs)
+
+
+def local_slots(plan: Plan) -> list[Slot]:
+    where = plan.environment.python, plan.environment.variables, plan.project.root
+    gpus: list[Slot] = [LocalSlot(*where, gpu.name, gpu) for gpu in plan.gpus]
+    return [*gpus, LocalSlot(*where, plan.limits.cpu_model, None)]
+
+
+def tune_plan(
+    runner: Runner,
+    hide_source_path: bool,
+    slots: Sequence[Slot] | None = None,
+    extra_cases: ExtraCases | None = None,
+) -> Report:
+    """Measures what the plan's `tune` level asks for and its lock does not hold."""
+    plan, started = runner.plan, time.monotonic()
+    slots = local_slots(plan) if slots is None else slots
+    cases = _all_cases(plan, extra_cases or {})
+    tuning = defaultdict(dict, {name: dict(tables) for name, tables in plan.tuning.items()})
+    searches = []
+    for site in _wanted_sites(plan):
+        memory = Memory(runner.store, plan, site)
+        if own := _slots_for(site, slots):
+            searches.append(_open_search(plan, site, own, memory, cases[site.name]))
+        elif cached := memory.last_winners():
+            say(f"no {site.key} GPU: {site.name} takes the choices cached for {cached.device}")
+            tuning[site.name][site.key] = cached
+        else:
+            say(f"no {site.key} GPU to measure on: {site.name} keeps its defaults")
+    results = []
+    try:
+        unfinished = [(search.site, search.candidates) for search in searches if search.pending]
+        libraries, uncompiled = compile_candidates(runner, unfinished, hide_source_path)
+        spent: dict[str, float] = defaultdict(float)
+        for search in searches:
+            began = time.monotonic()
+            _run(
+                search,
+                libraries,
+                uncompiled,
+                began + plan.settings.tune_budget - spent[search.device],
+            )
+            spent[search.device] += time.monotonic() - began
+            if result := _conclude(search):
+                results.append(result)
+                choices = tuple(Choice(found.case, found.chosen.params) for found in result.cases)
+                measured = Measured(search.device, search.memory.source, choices)
+                search.memory.remember_winners(measured)
+                tuning[search.site.name][search.site.key] = measured
+    finally:
+        for slot in slots:
+            slot.close()
+    return Report(plan, results, dict(tuning), time.monotonic() - started)
+
+
+def _all_cases(plan: Plan, extra: ExtraCases) -> dict[str, list[Case]]:
+    tunables, path = plan.project.config.tunables, plan.settings.tune_cases
+    cases = {name: list(tunable.cases) for name, tunable in tunables.items()}
+    for where, table in ((str(path), read_toml(path) if path else {}), ("cases", extra)):
+        for name, more in convert(dict[str, tuple[Case, ...]], table, where).items():
+            if name not in tunables:
+                raise unknown("tunable", name, tunables, where)
+            cases[name] = list({digest_of(case): case for case in (*cases[name], *more)}.values())
+            check_cases(name, tunables[name], cases[name])
+    return cases
+
+
+def _wanted_sites(plan: Plan) -> list[Site]:
+    config = plan.project.config
+    return [
+        site
+        for name in plan.active_tunables()
+        if plan.settings.tune in ("full", config.tunables[name].level)
+        for site in sites_of(config, name, plan.targets)
+        if site.key not in plan.tuning.get(name, {})
+    ]
+
+
+def _slots_for(site: Site, slots: Sequence[Slot]) -> list[Slot]:
+    fitting = [slot for slot in slots if (slot.gpu.target if slot.gpu else None) == site.target]
+    for model in dict.fromkeys(slot.model for slot in fitting if slot.model != fitting[0].model):
+        say(f"{site.name} is measured on {fitting[0].model}; {model} shares its choices")
+    return [slot for slot in fitting if slot.model == fitting[0].model]
+
+
+def _open_search(
+    plan: Plan, site: Site, slots: list[Slot], memory: Memory, cases: list[Case]
+) -> Search:
+    candidates = search_set(site, plan.settings.tune_samples, plan.settings.tune_seed)
+    search = Search(site, slots, memory, candidates)
+    for timed, group in ((False, site.tunable.checks), (True, cases)):
+        for case in group:
+            search.jobs.append(
+                Job(case, timed, memory.recall(search.device, case, timed, candidates))
+            )
+    return search
+
+
+def _run(
+    search: Search, libraries: Mapping[str, Path], uncompiled: Trials, deadline: float
+) -> None:
+    if not search.pending:
+        return
+    symbols = {candidate.symbol for candidate in search.candidates}
+    reporting = threading.Lock()
+    with progress(
+        f"measured {search.site.name} on {search.device}:", len(search.pending)
+    ) as report:
+
+        def do(slot: Slot, job: Job) -> None:
+            if job.timed and time.monotonic() > deadline:
+                return
+            out = search.failures() | {s: trial for s, trial in uncompiled.items() if s in symbols}
+            sound = [candidate for candidate in search.candidates if candidate.symbol not in out]
+            run = CaseRun(slot, search.site, job.case, libraries)
+            job.trials = out | (run.measure(sound) if job.timed else run.check(sound))
+            search.memory.remember(search.device, job.case, job.timed, job.trials)
+            with reporting:
+                report(describe(job.case))
+
+        for timed in (False, True):  # the checks first, so that the wrong are never timed
+            spread(search.slots, [job for job in search.pending if job.timed == timed], do)
+
+
+def _conclude(search: Search) -> SiteResult | None:
+    name, timed = search.site.name, [job for job in search.jobs if job.timed]
+    if late := len(search.pending):
+        say(f"tune-budget ran out: {late} of {len(timed)} cases of {name} keep their defaults")
+    if late == len(timed):
+        return None
+    for line in list_failures(search.candidates, search.failures()):
+        say(f"{name}: {line}")
+    measured = [(job.case, job.trials or {}) for job in timed]
+    return conclude(search.site, search.device, search.candidates, search.failures(), measured)

@@ -1,0 +1,115 @@
+"""Which candidates are tried, and how one case is measured: check each, then halve and time."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from archfit.errors import ArchfitError
+from archfit.model import Case
+from archfit.planning.candidates import Candidate, Site, describe
+from archfit.timing import median_and_error
+from archfit.tuner.results import OK, RUN_FAILED, TIMED_OUT, WRONG_RESULT, Trial, Trials
+from archfit.tuner.slots import Message, Slot
+
+MAX_CANDIDATES = 2000
+FINALISTS = 4
+FIRST_REPEATS, FINAL_REPEATS = 5, 31
+_PREPARE_TIMEOUT = 600
+
+
+def search_set(site: Site, samples: int | None, seed: int) -> list[Candidate]:
+    """Every candidate or a seeded sample, and always those that the others must beat."""
+    fixed = [site.candidate(choice.params) for choice in site.defaults()]
+    fixed += [site.candidate(site.tunable.vote.baseline)] if site.tunable.vote else []
+    others = sorted(set(site.candidates()) - set(fixed), key=lambda candidate: candidate.symbol)
+    if samples is not None and samples < len(others):
+        others = random.Random(seed).sample(others, samples)
+    if len(others) > MAX_CANDIDATES:
+        raise ArchfitError(
+            f"{site.name} has {len(others)} candidates; the limit is {MAX_CANDIDATES}",
+            "add constraints, or try a sample of them with tune-samples",
+        )
+    return list(dict.fromkeys(fixed + others))
+
+
+class CaseRun:
+    """One case on one slot."""
+
+    def __init__(self, slot: Slot, site: Site, case: Case, libraries: Mapping[str, Path]) -> None:
+        self._slot, self._site, self._case, self._libraries = slot, site, case, libraries
+        self._prepared = False
+
+    def _prepare(self) -> None:
+        tunable = self._site.tunable
+        keys = ("inputs", "reference", "bind", "rtol", "atol", "on_gpu")
+        described = {key: getattr(tunable, key) for key in keys}
+        request = {"do": "prepare", "tunable": described, "case": self._case}
+        if reply := self._slot.call(request, _PREPARE_TIMEOUT):
+            raise ArchfitError(
+                f"cannot set up {self._site.name} for {describe(self._case)}: "
+                f"{reply.get('error') or reply['timeout']}\n{reply.get('trace', '')}".strip(),
+                f"check {tunable.inputs} and {tunable.reference}, and what they import",
+            )
+
+    def _call(self, request: Message, timeout: float) -> Message | Trial:
+        if not self._prepared:
+            self._prepare()
+        reply = self._slot.call(request, timeout)
+        self._prepared = False
+        place = f" at {describe(self._case)}"
+        if "timeout" in reply:
+            return Trial(TIMED_OUT, reply["timeout"] + place)
+        if "error" in reply:
+            return Trial(RUN_FAILED, reply["error"].partition("\n")[0] + place)
+        if reply.get("wrong"):
+            return Trial(WRONG_RESULT, ", ".join(reply["wrong"]) + " differs" + place)
+        self._prepared = True
+        return reply
+
+    def _describe(self, candidate: Candidate) -> Message:
+        library = None if candidate.python else str(self._libraries[candidate.symbol])
+        return {"symbol": candidate.symbol, "library": library, "python": candidate.python}
+
+    def check(self, candidates: Sequence[Candidate]) -> Trials:
+        trials = {}
+        for candidate in candidates:
+            request = {"do": "check", "candidate": self._describe(candidate)}
+            reply = self._call(request, self._site.tunable.timeout)
+            trials[candidate.symbol] = reply if isinstance(reply, Trial) else Trial()
+        return trials
+
+    def _time(self, candidates: Sequence[Candidate], repeats: int) -> Trials:
+        request = {
+            "do": "time",
+            "candidates": list(map(self._describe, candidates)),
+            "repeats": repeats,
+        }
+        reply = self._call(request, self._site.tunable.timeout * len(candidates))
+        if not isinstance(reply, Trial):
+            medians = map(median_and_error, reply["samples"])
+            return {c.symbol: Trial(OK, "", *m) for c, m in zip(candidates, medians, strict=True)}
+        if len(candidates) == 1:
+            return {candidates[0].symbol: reply}
+        # One of them fails only when it is repeated. Find it, then interleave the rest again.
+        alone = {c.symbol: self._time([c], repeats)[c.symbol] for c in candidates}
+        rest = [candidate for candidate in candidates if alone[candidate.symbol].outcome == OK]
+        return alone | (self._time(rest, repeats) if 0 < len(rest) < len(candidates) else {})
+
+    def measure(self, candidates: Sequence[Candidate]) -> Trials:
+        trials, default = self.check(candidates), self._site.default_for(self._case)
+        field, rounds = [c for c in candidates if trials[c.symbol].outcome == OK], 0
+        while field:
+            is_final = len(field) <= FINALISTS + 1 or self._site.tunable.vote is not None
+            rounds += 1
+            repeats = FINAL_REPEATS if is_final else FIRST_REPEATS + 2 * (rounds - 1)
+            timed = self._time(field, repeats)
+            trials |= {symbol: replace(trial, rounds=rounds) for symbol, trial in timed.items()}
+            if is_final:
+                break
+            field = [candidate for candidate in field if trials[candidate.symbol].outcome == OK]
+            field.sort(key=lambda candidate: trials[candidate.symbol].rank)
+            kept = max(FINALISTS, math.ceil(len(field) / 2))
+            field = field[:kept] + [candidate for candidate in field[kept:] if candidate == default]
+        return trials

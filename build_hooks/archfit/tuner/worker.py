@@ -1,0 +1,146 @@
+"""The process that runs candidates, so that a crash or a hang costs only itself.
+
+It is started as a script in the environment that has torch, and needs only the standard library.
+Requests and replies are lines of JSON.
+"""
+
+import copy
+import ctypes
+import functools
+import importlib
+import json
+import os
+import queue
+import resource
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# By path: putting archfit's directory on sys.path could shadow this environment's packages.
+timing = runpy.run_path(str(Path(__file__).parents[1] / "timing.py"))
+
+Message = dict[str, Any]
+
+
+def load(import_path: str) -> Any:
+    module, _, name = import_path.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def as_c_argument(value: Any) -> Any:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    if hasattr(value, "data_ptr"):
+        return ctypes.c_void_p(value.data_ptr())
+    for interface in ("__cuda_array_interface__", "__array_interface__"):
+        if hasattr(value, interface):
+            return ctypes.c_void_p(getattr(value, interface)["data"][0])
+    return ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(value)))
+
+
+def agrees(actual: Any, expected: Any, rtol: float, atol: float) -> bool:
+    def close(a: Any, b: Any) -> Any:
+        return abs(a - b) <= atol + rtol * abs(b) if rtol or atol else a == b
+
+    if hasattr(actual, "shape"):
+        return tuple(actual.shape) == tuple(expected.shape) and bool(close(actual, expected).all())
+    return len(actual) == len(expected) and all(map(close, actual, expected))
+
+
+def snapshot(value: Any) -> Any:
+    return value.clone() if hasattr(value, "clone") else copy.copy(value)
+
+
+class Bench:
+    """One case's inputs and expected outputs."""
+
+    def __init__(self, tunable: Message, case: Message, clock: Any) -> None:
+        self.tunable, self.clock = tunable, clock
+        self.inputs = load(tunable["inputs"])(**case)
+        self.expected = load(tunable["reference"])(**self.inputs)
+        if not self.expected:
+            raise ValueError("the reference returned no output to compare with")
+        self.untouched = {name: snapshot(self.inputs[name]) for name in self.expected}
+        self.bind = load(tunable["bind"]) if tunable["bind"] else self._bind_in_order
+
+    def _bind_in_order(self, function: Any, **inputs: Any) -> Callable[[], int]:
+        stream = [None] if self.tunable["on_gpu"] else []
+        return functools.partial(function, *map(as_c_argument, inputs.values()), *stream)
+
+    def work(self, candidate: Message) -> Callable[[], object]:
+        if candidate["python"]:
+            return functools.partial(load(candidate["python"]), **self.inputs)
+        function = getattr(ctypes.CDLL(candidate["library"]), candidate["symbol"])
+        call = self.bind(function, **self.inputs)
+
+        def checked() -> None:
+            if status := call():
+                raise RuntimeError(f"it returned {status}")
+
+        return checked
+
+    def check(self, candidate: Message) -> Message:
+        for (
+            name,
+            value,
+        ) in self.untouched.items():  # or the last one's answer would pass for its own
+            self.inputs[name][... if hasattr(value, "shape") else slice(None)] = value
+        returned = self.work(candidate)()
+        self.clock.synchronize()
+        outputs = {**self.inputs, **(returned if isinstance(returned, dict) else {})}
+        rtol, atol = self.tunable["rtol"], self.tunable["atol"]
+        wrong = [
+            n for n, value in self.expected.items() if not agrees(outputs[n], value, rtol, atol)
+        ]
+        return {"wrong": wrong}
+
+    def time(self, candidates: list[Message], repeats: int) -> Message:
+        return {
+            "samples": timing["interleave"](self.clock, list(map(self.work, candidates)), repeats)
+        }
+
+
+@functools.cache
+def clock_for(on_gpu: bool) -> Any:
+    return timing["GpuClock" if on_gpu else "HostClock"]()
+
+
+def listen(descriptor: int, requests: "queue.Queue[Message]") -> None:
+    with open(descriptor) as lines:
+        for line in lines:
+            requests.put(json.loads(line))
+    os.killpg(0, signal.SIGKILL)  # the tuner is gone; do not outlive it, even in a hung candidate
+
+
+def serve(request_descriptor: int, reply_descriptor: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    sys.path[0] = os.getcwd()  # the project, in place of this script's directory
+    requests: queue.Queue[Message] = queue.Queue()
+    threading.Thread(target=listen, args=(request_descriptor, requests), daemon=True).start()
+    bench = None
+    with open(reply_descriptor, "w") as replies:
+        while request := requests.get():
+            try:
+                if request["do"] == "prepare":
+                    bench = None  # frees the last case's memory first
+                    tunable = request["tunable"]
+                    bench, reply = Bench(tunable, request["case"], clock_for(tunable["on_gpu"])), {}
+                else:
+                    reply = getattr(bench, request.pop("do"))(**request)
+            except Exception as error:
+                reply = {
+                    "error": f"{type(error).__name__}: {error}",
+                    "trace": traceback.format_exc(),
+                }
+            print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]))
