@@ -1,0 +1,61 @@
+"""The `build_ext` command: archfit builds its extensions, and the project's own class the rest."""
+
+from pathlib import Path
+from typing import Any
+
+from archfit.errors import reported
+from archfit.files import write_atomically
+from archfit.planning.inputs import Inputs
+from archfit.record import RECORD_FILE
+from archfit.source_files import source_files
+
+
+def build_ext_for(inputs: Inputs, base: Any) -> type:
+    config = inputs.project.config
+    ours = {extension.name for extension in config.extensions}
+
+    class build_ext(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
+        def run(self) -> None:
+            from archfit.build import build
+
+            with reported():
+                built = build(inputs)
+            self._binaries = built.binaries
+            left_out = ours - set(built.binaries)
+            if self.inplace:
+                for name in left_out:
+                    Path(self.get_ext_fullpath(name)).unlink(missing_ok=True)
+            self.extensions[:] = [e for e in self.extensions if e.name not in left_out]
+            super().run()
+            for paths in self._record_mapping().items():
+                for path in paths if self.inplace else paths[:1]:
+                    write_atomically(Path(path), built.record.encode())
+
+        def build_extension(self, extension: Any) -> None:
+            if extension.name in ours:
+                path = Path(self.get_ext_fullpath(extension.name))
+                write_atomically(path, self._binaries[extension.name], 0o755)
+            else:
+                super().build_extension(extension)
+
+        def _record_mapping(self) -> dict[str, str]:
+            """From its place in the wheel to its place beside the sources."""
+            if config.package is None:
+                return {}
+            sources = self.get_finalized_command("build_py").get_package_dir(config.package)
+            in_wheel = Path(self.build_lib, *config.package.split("."), RECORD_FILE)
+            return {str(in_wheel): str(Path(sources, RECORD_FILE))}
+
+        def get_outputs(self) -> list[str]:
+            return sorted({*super().get_outputs(), *self._record_mapping()})
+
+        def get_output_mapping(self) -> dict[str, str]:
+            return {
+                **super().get_output_mapping(),
+                **(self._record_mapping() if self.inplace else {}),
+            }
+
+        def get_source_files(self) -> list[str]:
+            return [*super().get_source_files(), *source_files(inputs.project)]
+
+    return build_ext

@@ -1,0 +1,181 @@
+"""The `archfit` command."""
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from archfit.compiling.store import KINDS, Store
+from archfit.console import say, show_table
+from archfit.errors import ArchfitError, reported
+from archfit.files import read_toml
+from archfit.lock import merge_locks, write_lock
+from archfit.planning.inputs import gather
+from archfit.planning.plan import make_blueprint, make_plan
+from archfit.planning.replay import lock_of
+from archfit.planning.requirements import build_requirements
+from archfit.planning.summary import announce, as_json
+from archfit.planning.units import units_of
+from archfit.project import Project
+from archfit.render import Renderer
+from archfit.settings import FIELDS, Given
+
+LOCK_FILE = "archfit.lock"
+Command = Callable[[argparse.Namespace, Given], int | None]
+
+
+def doctor(args: argparse.Namespace, given: Given) -> int:
+    """report GPUs, driver, torch, toolkits, compilers and limits, and how to mend conflicts"""
+    from archfit.doctor import diagnose
+
+    diagnosis = diagnose(args.project, given)
+    if args.json:
+        print(json.dumps(diagnosis.as_json(), indent=2))
+    else:
+        diagnosis.show()
+    return 0
+
+
+def plan(args: argparse.Namespace, given: Given) -> None:
+    """show every decision and its origin; compiles nothing"""
+    made = make_plan(gather(args.project, given))
+    if args.json:
+        print(json.dumps(as_json(made), indent=2))
+    else:
+        announce(made, sys.stdout)
+
+
+def render(args: argparse.Namespace, given: Given) -> None:
+    """write the rendered files; with --torch-version and --archs it needs no torch or toolkit"""
+    inputs = gather(args.project, given)
+    blueprint = make_blueprint(inputs) if inputs.settings.torch_version else make_plan(inputs)
+    for notice in inputs.notices:
+        say(notice)
+    print(*Renderer(blueprint).render(units_of(blueprint), args.out), sep="\n")
+
+
+def requirements(args: argparse.Namespace, given: Given) -> None:
+    """print what a build would ask for, to fill a wheelhouse or to equip a node"""
+    inputs = gather(args.project, given)
+    static = read_toml(inputs.project.root / "pyproject.toml").get("build-system", {})
+    print(*static.get("requires", ()), *build_requirements(inputs, args.all), sep="\n")
+
+
+def tune(args: argparse.Namespace, given: Given) -> None:
+    """measure the candidates, print the table and write the lock"""
+    from archfit.tuner.api import tune_project
+
+    report = tune_project(gather(args.project, given), args.ray)
+    show_table("archfit tune", *report.table(everything=args.all))
+    say(report.summary())
+    report.write_lock(args.out or args.project / LOCK_FILE)
+
+
+def lock(args: argparse.Namespace, given: Given) -> None:
+    """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
+    out = args.out or args.project / LOCK_FILE
+    if args.merge:
+        written = merge_locks(args.merge)
+    else:
+        inputs = gather(args.project, given)
+        if args.update and inputs.lock is None:
+            inputs = gather(inputs.project, {**given, "lock": out})
+        if args.update:
+            out = args.out or inputs.settings.lock
+        elif out.exists() and inputs.lock is None:
+            _refuse_to_lose_tuning(out)
+        made = make_plan(inputs, enforce_lock=not args.update)
+        made.require_installed()
+        announce(made)
+        written = lock_of(made)
+    write_lock(out, written)
+    say(f"wrote {out}")
+
+
+def _refuse_to_lose_tuning(path: Path) -> None:
+    if b'"choices"' in path.read_bytes():
+        raise ArchfitError(
+            f"{path} holds tuning, which a new lock would lose",
+            "keep it with --update, write elsewhere with --out, or delete the file",
+        )
+
+
+def cache(args: argparse.Namespace, given: Given) -> None:
+    """show or empty the object and tuning cache"""
+    pyproject = args.project / "pyproject.toml"
+    is_project = pyproject.is_file() and "archfit" in read_toml(pyproject).get("tool", {})
+    inputs = gather(args.project if is_project else Project(args.project), given)
+    store = Store(inputs.machine.cache_dir)
+    if args.action == "clean":
+        say(f"freed {store.trim(0) / 1e6:.1f} MB in {store.directory}")
+        return
+    sizes = {kind: [size for _, size, _ in store.files(kind)] for kind in KINDS}
+    rows = [(kind, str(len(found)), f"{sum(found) / 1e6:.1f}") for kind, found in sizes.items()]
+    title = f"{store.directory} (at most {inputs.settings.cache_size:g} GB)"
+    show_table(title, ("kind", "entries", "MB"), rows)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="archfit", description="Fits a CUDA extension to a machine."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Command) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            command.__name__, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        sub.set_defaults(command=command)
+        sub.add_argument("--project", type=Path, default=Path(), metavar="DIR", help="default: .")
+        group = sub.add_argument_group(
+            "settings", "A project's options go the same way: --KEY VALUE."
+        )
+        for key, setting in FIELDS.items():
+            group.add_argument(f"--{key}", dest=key, metavar="X", help=setting.metadata["meaning"])
+        return sub
+
+    for command in (doctor, plan):
+        add(command).add_argument("--json", action="store_true", help="print JSON")
+    add(render).add_argument("--out", type=Path, required=True, metavar="DIR")
+    add(requirements).add_argument(
+        "--all", action="store_true", help="also the torch and toolkit that this machine has"
+    )
+    tuning, locking = add(tune), add(lock)
+    tuning.add_argument("--ray", metavar="ADDRESS", help="spread the work over this Ray cluster")
+    tuning.add_argument("--all", action="store_true", help="list every candidate, not the winners")
+    for sub in (tuning, locking):
+        sub.add_argument(
+            "--out", type=Path, metavar="FILE", help=f"default: the project's {LOCK_FILE}"
+        )
+    mode = locking.add_mutually_exclusive_group()
+    mode.add_argument("--merge", type=Path, nargs="+", metavar="LOCK", help="join these locks")
+    mode.add_argument("--update", action="store_true", help="keep the tuning, take this torch")
+    add(cache).add_argument("action", choices=("info", "clean"))
+    return parser
+
+
+def _project_options(words: list[str]) -> dict[str, Any]:
+    options, remaining = {}, iter(words)
+    for word in remaining:
+        key, has_value, attached = word.removeprefix("--").partition("=")
+        value = attached if has_value else next(remaining, None)
+        if not word.startswith("--") or value is None:
+            raise ArchfitError(f"cannot use the argument {word!r}", "write settings as --KEY VALUE")
+        options[key] = value
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, rest = _parser().parse_known_args(argv)
+    # Unwinding ends the workers and compilers; a scheduler's SIGTERM would not.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with reported():
+            given = {key: value for key in FIELDS if (value := getattr(args, key))}
+            return args.command(args, {**given, **_project_options(rest)}) or 0
+    except KeyboardInterrupt:
+        say("interrupted; the same command resumes from the cache")
+        return 130

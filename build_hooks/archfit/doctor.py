@@ -1,0 +1,131 @@
+"""`archfit doctor`: every probe and every conflict, with a failed probe as one more finding."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from archfit.console import show_table
+from archfit.errors import ArchfitError
+from archfit.planning.choose_toolkit import choose_toolkit, toolkit_conflict
+from archfit.planning.choose_torch import driver_conflict
+from archfit.planning.inputs import Inputs, gather
+from archfit.planning.plan import make_plan
+from archfit.probes.compiler import Compiler
+from archfit.probes.toolkit import Toolkit
+from archfit.project import Project, load_project
+from archfit.settings import FIELDS, Given, variable_of
+
+T = TypeVar("T")
+
+
+@dataclass
+class Diagnosis:
+    facts: dict[str, Any] = field(default_factory=dict)
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    problems: list[dict[str, str]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def add(self, error: ArchfitError | None) -> None:
+        if error and (found := {"problem": error.problem, "mend": error.mend}) not in self.problems:
+            self.problems.append(found)
+
+    def attempt(self, probe: Callable[[], T]) -> T | None:
+        try:
+            return probe()
+        except ArchfitError as error:
+            self.add(error)
+            return None
+
+    def as_json(self) -> dict[str, Any]:
+        return {**self.facts, "problems": self.problems, "notices": self.notices}
+
+    def show(self) -> None:
+        show_table("archfit doctor", ("part", "found"), self.rows)
+        for notice in self.notices:
+            print(f"note: {notice}")
+        for found in self.problems:
+            print(f"problem: {ArchfitError(**found)}")
+        if not self.problems:
+            print("no problems found")
+
+
+def diagnose(root: Path, given: Given) -> Diagnosis:
+    diagnosis = Diagnosis()
+    pyproject = root / "pyproject.toml"
+    is_project = pyproject.is_file() and b"tool.archfit" in pyproject.read_bytes()
+    project = diagnosis.attempt(lambda: load_project(root)) if is_project else None
+    inputs = diagnosis.attempt(lambda: gather(project or Project(root.resolve()), given))
+    if inputs is None:  # a bad setting; the machine is still worth a look
+        inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None
+    _examine(diagnosis, inputs)
+    if project:
+        diagnosis.attempt(lambda: make_plan(inputs))
+    diagnosis.notices = list(dict.fromkeys(inputs.notices))
+    return diagnosis
+
+
+def _without_settings() -> dict[str, str]:
+    variables = {v for key, f in FIELDS.items() for v in (variable_of(key), *f.metadata["also"])}
+    return {name: value for name, value in os.environ.items() if name not in variables}
+
+
+def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
+    machine, facts, rows = inputs.machine, diagnosis.facts, diagnosis.rows
+
+    driver = diagnosis.attempt(lambda: machine.driver)
+    gpus = driver.gpus if driver else ()
+    facts["driver"] = driver and driver.version
+    facts["gpus"] = [{"name": gpu.name, "capability": str(gpu.target)} for gpu in gpus]
+    rows.append(("driver", f"for CUDA up to {facts['driver']}" if facts["driver"] else "none"))
+    rows += [(f"GPU {gpu.index}", str(gpu)) for gpu in gpus]
+    rows += [("GPU", f"none: {driver.absence}")] if driver and not gpus else []
+
+    torch = diagnosis.attempt(lambda: machine.torch)
+    facts["torch"] = torch and {
+        **asdict(torch.identity),
+        "version": torch.version,
+        "path": str(torch.root),
+    }
+    rows.append(
+        ("torch", f"{torch.identity} in {torch.root}" if torch else "none that can be read")
+    )
+    diagnosis.add(driver_conflict(facts["driver"], torch))
+    if torch and not torch.cuda and (gpus or torch.hip):
+        problem = f"torch {torch.version} is a {'ROCm' if torch.hip else 'CPU-only'} build"
+        diagnosis.add(ArchfitError(problem, "install a CUDA build of torch"))
+
+    facts["toolkits"] = [{"version": t.version, "nvcc": str(t.nvcc)} for t in machine.toolkits]
+    rows += [("toolkit", f"{t.version} in {t.root}") for t in machine.toolkits] or [
+        ("toolkit", "none")
+    ]
+    for toolkit in machine.toolkits:
+        diagnosis.add(toolkit_conflict(toolkit, None))
+    chosen, _ = diagnosis.attempt(lambda: choose_toolkit(inputs, torch)) or (None, "")
+
+    compiler = diagnosis.attempt(lambda: machine.compiler)
+    for_nvcc = diagnosis.attempt(lambda: machine.cuda_host_compiler)
+    compilers = list(dict.fromkeys(filter(None, (compiler, for_nvcc))))
+    facts["compilers"] = [{"version": c.version, "path": c.executable} for c in compilers]
+    rows += [("compiler", f"{c.version} at {c.executable}") for c in compilers]
+    if chosen and for_nvcc:
+        diagnosis.add(_compiler_conflict(chosen, for_nvcc))
+
+    limits, ninja = machine.limits, machine.tools.ninja
+    facts["limits"] = {"cpus": limits.cpus, "memory": limits.memory}
+    rows.append(("limits", f"{limits.cpus} cores, {limits.memory / 1e9:.1f} GB of memory"))
+    rows += [("ninja", str(ninja or "none")), ("cache", str(machine.cache_dir))]
+    if ninja is None:
+        diagnosis.add(ArchfitError("ninja was not found", "pip install ninja"))
+
+
+def _compiler_conflict(toolkit: Toolkit, compiler: Compiler) -> ArchfitError | None:
+    kind, _, version = compiler.version.partition(" ")
+    major = version.partition(".")[0]
+    if kind != "gcc" or not (toolkit.max_gcc and major.isdigit()) or int(major) <= toolkit.max_gcc:
+        return None
+    return ArchfitError(
+        f"nvcc {toolkit.version} accepts gcc up to {toolkit.max_gcc}, and this is {version}",
+        f"install g++-{toolkit.max_gcc} and set CUDAHOSTCXX to it",
+    )

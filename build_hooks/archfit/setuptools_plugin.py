@@ -1,0 +1,88 @@
+"""Attaches archfit to a setuptools distribution."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import setuptools
+
+from archfit.build_ext import build_ext_for
+from archfit.errors import reported
+from archfit.model import Extension
+from archfit.planning.choose_torch import choose_torch
+from archfit.planning.inputs import Inputs, gather
+from archfit.planning.requirements import local_label, runtime_dependencies
+from archfit.project import Project
+from archfit.settings import Given
+from archfit.setup_script import intercepted, is_intercepted, original_setup
+
+
+def setup(**arguments: Any) -> Any:
+    """`setuptools.setup` for a setup.py that is run directly, or by another backend."""
+    if is_intercepted():
+        return setuptools.setup(**arguments)
+    with reported(), attached({}, for_wheel=True):
+        return setuptools.setup(**arguments)
+
+
+@contextmanager
+def attached(given: Given, for_wheel: bool) -> Iterator[None]:
+    """Within it, `setuptools.setup` builds the current directory's project with archfit."""
+    inputs = gather(Path.cwd(), given)
+    # A new directory each time: files left by an earlier build would end up in the wheel.
+    with tempfile.TemporaryDirectory(prefix="archfit-") as build_base:
+
+        def setup_with_archfit(**arguments: Any) -> Any:
+            arguments = _with_archfit(inputs, arguments, for_wheel)
+            options = arguments["options"] = dict(arguments.get("options", {}))
+            options["build"] = {"build_base": build_base, **options.get("build", {})}
+            return original_setup(**arguments)
+
+        with intercepted(setup_with_archfit):
+            yield
+
+
+def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) -> dict[str, Any]:
+    project, label = inputs.project, inputs.settings.local_version if for_wheel else None
+    torch = None
+    if for_wheel and (project.dynamic_dependencies or label):
+        torch, _ = choose_torch(inputs)
+        inputs.notices.clear()  # the plan gives them again
+    base: Any = arguments.get("distclass", setuptools.Distribution)
+
+    class Distribution(base):  # type: ignore[misc]
+        def parse_config_files(self, *args: Any, **kwargs: Any) -> None:
+            super().parse_config_files(*args, **kwargs)
+            self.cmdclass["build_ext"] = build_ext_for(inputs, self.get_command_class("build_ext"))
+            if label and (text := local_label(label, torch)):
+                joint = "." if "+" in self.metadata.version else "+"
+                self.metadata.version = self._normalize_version(
+                    self.metadata.version + joint + text
+                )
+
+    others = [m for m in arguments.get("ext_modules") or () if not isinstance(m, Extension)]
+    # Placeholders tell setuptools that the wheel is binary, and where each module goes.
+    ours = [setuptools.Extension(extension.name, []) for extension in project.config.extensions]
+    added = {"distclass": Distribution, "ext_modules": [*others, *ours]}
+    if project.dynamic_dependencies:
+        given = arguments.get("install_requires") or ()
+        added["install_requires"] = [*given, *runtime_dependencies(project, torch)]
+    if not {"packages", "py_modules", "package_dir"} & set(arguments):
+        added |= _packages(project)
+    return {**arguments, **added}
+
+
+def _packages(project: Project) -> dict[str, Any]:
+    """Setuptools refuses to guess in a flat layout, where csrc and templates look like packages."""
+    root, config = project.root, project.config
+    if project.lists_packages or (root / "setup.cfg").exists():
+        return {}
+    names = [extension.name for extension in config.extensions if "." in extension.name]
+    tops = {name.partition(".")[0] for name in filter(None, [config.package, *names])}
+    if not any((root / top).is_dir() for top in tops) and any(root.glob("src/**/*.py")):
+        return {}
+    patterns = [pattern for top in sorted(tops) for pattern in (top, f"{top}.*")]
+    patterns += [] if tops else [project.name.replace("-", "_") + "*"]
+    return {"packages": setuptools.find_packages(str(root), include=patterns)}
