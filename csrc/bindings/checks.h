@@ -1,0 +1,40 @@
+// Argument checks for CUDA tensors. archfit_ops/_checks.py says the same for the others.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/problems.h"
+
+namespace archfit_ops {
+
+inline Dtype float_dtype(at::ScalarType dtype, const char* name) {
+  if (dtype == at::kBFloat16) return Dtype::kBfloat16;
+  if (dtype == at::kHalf) return Dtype::kFloat16;
+  TORCH_CHECK_TYPE(dtype == at::kFloat, name, " must be float32, float16 or bfloat16, not ", dtype);
+  return Dtype::kFloat32;
+}
+
+inline void check_int8(const at::Tensor& tensor, const char* name) {
+  TORCH_CHECK_TYPE(tensor.scalar_type() == at::kChar, name, " must be int8, not ",
+                   tensor.scalar_type(), "; make it with quantize_int8");
+}
+
+inline void check_device(const at::Tensor& tensor, const char* name, const at::Tensor& first) {
+  TORCH_CHECK_VALUE(tensor.device() == first.device(), name, " is on ", tensor.device(),
+                    " but the input is on ", first.device(), "; move them to one device");
+}
+
+inline void check_scale(const at::Tensor& scale, const char* name, at::IntArrayRef shape,
+                        const at::Tensor& first) {
+  check_device(scale, name, first);
+  TORCH_CHECK_TYPE(scale.scalar_type() == at::kFloat, name, " must be float32, not ",
+                   scale.scalar_type());
+  TORCH_CHECK_VALUE(scale.dim() == 0 || scale.sizes() == shape, name, " must have shape [] or ",
+                    shape, ", not ", scale.sizes());
+}
+
+inline at::IntArrayRef row_shape(const at::Tensor& tensor) {
+  return tensor.sizes().slice(0, std::max<int64_t>(tensor.dim() - 1, 0));
+}
+
+}  // namespace archfit_ops

@@ -1,0 +1,52 @@
+// Launching on a tensor's GPU and its current stream.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "bindings/dispatch.h"
+
+namespace archfit_ops {
+
+class Gpu {
+ public:
+  explicit Gpu(at::Device device) : device_(device), guard_(device) {
+    int major, minor;
+    const int index = device.index();
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index));
+    capability_ = major * 10 + minor;
+    if (quantize_kernels().serves(capability_)) return;  // every target has a quantizer
+
+    cudaDeviceProp properties;
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
+    TORCH_CHECK(false, "archfit-ops was built for ", built_targets(), ", which ", properties.name,
+                " (", major, ".", minor, ") cannot run. Build it again, in its checkout:\n",
+                "  pip install --force-reinstall --no-deps --no-cache-dir . -C archs=", major, ".",
+                minor);
+  }
+
+  int capability() const { return capability_; }
+
+  // Skips the dispatcher, to keep a call's host time down.
+  at::Tensor empty(at::IntArrayRef shape, at::ScalarType dtype,
+                   at::MemoryFormat format = at::MemoryFormat::Contiguous) const {
+    return at::detail::empty_cuda(shape, dtype, device_, format);
+  }
+
+  template <class Problem>
+  void launch(int (*kernel)(const Problem*, void*), const Problem& problem) const {
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device_.index());
+    C10_CUDA_CHECK(static_cast<cudaError_t>(kernel(&problem, stream)));
+  }
+
+ private:
+  at::Device device_;
+  c10::cuda::CUDAGuard guard_;
+  int capability_;
+};
+
+}  // namespace archfit_ops

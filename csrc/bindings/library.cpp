@@ -1,0 +1,21 @@
+// The operators' schemas. CUDA kernels register beside their bindings, the CPU's in Python.
+#include <torch/library.h>
+
+TORCH_LIBRARY(archfit_ops, m) {
+  const auto define = [&](const std::string& name, const char* signature) {
+    m.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+    // Integer results have no gradient; the layers supply their own.
+    m.impl(name.c_str(), c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  };
+  define("quantize", "(Tensor x, bool per_row) -> (Tensor, Tensor)");
+  define("quantize_plain", "(Tensor x, bool per_row) -> (Tensor, Tensor)");
+  define("dequantize", "(Tensor q, Tensor scale, ScalarType dtype) -> Tensor");
+  define("linear",
+         "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, ScalarType out_dtype)"
+         " -> Tensor");
+  define("conv2d",
+         "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, int[2] stride,"
+         " int[2] padding, int[2] dilation, ScalarType out_dtype) -> Tensor");
+  define("relu", "(Tensor x) -> (Tensor, Tensor)");
+  define("relu_backward", "(Tensor grad, Tensor mask) -> Tensor");
+}

@@ -1,0 +1,43 @@
+"""Loads the binary, once the running torch is known to be its own, and says what it holds."""
+
+import copy
+import importlib
+from typing import Any
+
+import torch
+
+try:
+    _record = importlib.import_module("archfit_ops._archfit")
+except ModuleNotFoundError as error:
+    raise ImportError("archfit_ops is not built; run `pip install .` in its checkout") from error
+
+_record.check()
+
+from archfit_ops import _C  # noqa: E402
+
+BUILD: dict[str, Any] = _record.BUILD
+reinstall_command = _record.reinstall_command
+
+
+def build_info() -> dict[str, Any]:
+    """The build record (targets, torch, toolkit, options, tuning), and each target's kernels."""
+    kernels = {
+        f"{number // 10}.{number % 10}": {
+            key: sorted(value) if isinstance(value, set) else value for key, value in built.items()
+        }
+        for number, built in _C.built_kernels().items()
+    }
+    return {**copy.deepcopy(BUILD), "kernels": kernels}
+
+
+def kernel_for(operator: str, *shape: int, capability: tuple[int, int] | None = None) -> str | None:
+    """The parameters of the kernel that a shape gets, or None if that GPU has none.
+
+    The shape is rows, columns for "quantize"; m, n, k for "linear"; and pixels, channels, filters,
+    taps for "conv". The capability defaults to the current GPU's.
+    """
+    lookups = {"quantize": _C.quantize_kernel, "linear": _C.linear_kernel, "conv": _C.conv_kernel}
+    if operator not in lookups:
+        raise ValueError(f"operator must be one of {', '.join(lookups)}, not {operator!r}")
+    major, minor = capability or torch.cuda.get_device_capability()
+    return lookups[operator](shape, major * 10 + minor)

@@ -1,0 +1,61 @@
+"""Completes the operators that the binary declares: fakes, CPU code, and errors for the rest."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from archfit_ops import _fakes, _plain
+from archfit_ops._build import BUILD, reinstall_command
+
+library = torch.library.Library("archfit_ops", "FRAGMENT")
+ops: Any = torch.ops.archfit_ops
+
+_ANY_DEVICE = "CompositeExplicitAutograd"  # a device's own kernel takes precedence
+_LAYER_THAT_NEEDS = {
+    "linear": "nn.Linear",
+    "conv2d": "nn.Conv2d",
+    "relu": "nn.ReLU",
+    "relu_backward": "nn.ReLU",
+}
+
+
+def _run_plain(name: str, *arguments: Any) -> Any:
+    """Checks the arguments, and gives the results the strides that the fake promises."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        promised = getattr(_fakes, name)(*arguments)
+        if isinstance(promised, tuple):
+            return getattr(_plain, name)(*arguments)
+        return promised.copy_(getattr(_plain, name)(*arguments)) if promised.numel() else promised
+
+
+def _refuse(name: str, first: torch.Tensor, *rest: Any) -> NoReturn:
+    devices = {a.device.type for a in (first, *rest) if isinstance(a, torch.Tensor)}
+    if "cuda" not in devices:
+        raise ValueError(f"archfit_ops runs on CUDA and CPU tensors, not on {', '.join(devices)}")
+    if not BUILD["cuda"]:
+        lack, setting = "CUDA", "cuda=on"
+    else:
+        lack = _LAYER_THAT_NEEDS[name]
+        setting = "ops=" + ",".join([*BUILD["options"]["ops"], lack])
+    raise RuntimeError(
+        f"archfit-ops was built without {lack}, so {name} has no CUDA kernel. "
+        f"Build it again:\n  {reinstall_command(setting)}"
+    )
+
+
+def register_fake(name: str, fake: Callable[..., Any]) -> None:
+    torch.library.register_fake(f"archfit_ops::{name}", fake, lib=library)
+
+
+for _name in ("quantize", "dequantize", *_LAYER_THAT_NEEDS):
+    register_fake(_name, getattr(_fakes, _name))
+    library.impl(_name, functools.partial(_run_plain, _name), "CPU")
+    library.impl(_name, functools.partial(_refuse, _name), _ANY_DEVICE)
+
+register_fake("quantize_plain", _fakes.quantize)
+library.impl("quantize_plain", functools.partial(_run_plain, "quantize"), _ANY_DEVICE)
+
+for _name in ("conv2d", "layer_norm", "batch_norm", "rms_norm"):
+    register_fake(f"{_name}_backward", getattr(_fakes, f"{_name}_backward"))

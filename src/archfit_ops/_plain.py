@@ -1,0 +1,90 @@
+"""The operators in plain torch. They define the arithmetic: the kernels give the same bits.
+
+This file imports nothing from its package, so that the tuner can load it before a build.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+SMALLEST_ABSMAX = 2.0**-120
+
+
+def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
+    values = x.contiguous().float()
+    if x.numel() == 0:
+        absmax = values.new_zeros(x.shape[:-1] if per_row else ())
+    else:
+        absmax = values.abs().amax(-1) if per_row else values.abs().max()
+    # A tensor, because torch may turn division by a Python number into a multiplication.
+    limit = torch.full_like(absmax, 127.0)
+    finite = absmax.isfinite()
+    usable = finite & (absmax >= SMALLEST_ABSMAX)
+    scale = torch.where(usable, absmax / limit, torch.where(finite, 0.0, torch.nan).float())
+    factor = torch.where(usable, limit / absmax, 0.0)
+    scaled = values * (factor.unsqueeze(-1) if per_row else factor)
+    return scaled.nan_to_num_(0.0).round_().to(torch.int8), scale
+
+
+def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (q.contiguous().float() * _along_rows(scale)).to(dtype).contiguous()
+
+
+def linear(
+    q: Tensor,
+    scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    sums = q.double() @ w_q.double().T
+    return _rescale(sums, _along_rows(scale), w_scale, bias, out_dtype).contiguous()
+
+
+def conv2d(
+    q: Tensor,
+    scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    out_dtype: torch.dtype,
+) -> Tensor:
+    sums = functional.conv2d(q.double(), w_q.double(), None, stride, padding, dilation)
+    pixels = sums.permute(0, 2, 3, 1).contiguous()
+    scaled = _rescale(pixels, scale.reshape(scale.numel(), 1, 1, 1), w_scale, bias, out_dtype)
+    return scaled.permute(0, 3, 1, 2)
+
+
+def relu(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    passed = ~(x <= 0)  # NaN passes
+    bits = functional.pad(passed.flatten().to(torch.uint8), (0, -x.numel() % 8)).view(-1, 8)
+    return torch.where(passed, x, 0.0), (bits << _bit_positions(x)).sum(-1, dtype=torch.uint8)
+
+
+def relu_backward(grad: Tensor, mask: Tensor) -> Tensor:
+    bits = (mask.unsqueeze(-1) >> _bit_positions(mask)) & 1
+    passed = bits.flatten()[: grad.numel()].view(grad.shape).bool()
+    return torch.where(passed, grad.contiguous(), 0.0)
+
+
+def _bit_positions(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def _along_rows(scale: Tensor) -> Tensor:
+    return scale.unsqueeze(-1) if scale.dim() else scale
+
+
+def _rescale(
+    sums: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    # float64 holds the int32 sums exactly; rounding undoes a library's FFT or Winograd noise.
+    y = sums.round_().to(torch.int32).float() * scale * w_scale
+    return (y if bias is None else y + bias.float()).to(dtype)

@@ -1,0 +1,136 @@
+"""Norms compute in floating point. In training they keep their input as int8."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from archfit_ops._operators import ops
+from archfit_ops.functional import dequantize_int8, is_channels_last, quantize_int8
+from archfit_ops.layers.activations import (
+    dequantize_samples,
+    needs_gradient,
+    only_wanted,
+    quantize_samples,
+)
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _as_used(parameter: Tensor | None, grad: Tensor) -> Tensor | None:
+    """Where autocast ran the forward pass in float32, it did so with a float32 parameter."""
+    return parameter.float() if parameter is not None and grad.dtype == torch.float32 else parameter
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any, eps: float
+    ) -> Tensor:
+        y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
+        ctx.save_for_backward(
+            *quantize_int8(x.flatten(-len(shape)), "row"), mean, rstd, weight, bias
+        )
+        ctx.shape = shape
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        q, scale, mean, rstd, weight, bias = ctx.saved_tensors
+        x, wanted = (
+            dequantize_int8(q, scale, grad.dtype).view(grad.shape),
+            list(ctx.needs_input_grad[:3]),
+        )
+        parameters = _as_used(weight, grad), _as_used(bias, grad)
+        gradients = ops.layer_norm_backward(grad, x, ctx.shape, mean, rstd, *parameters, wanted)
+        return *only_wanted(gradients, wanted), None, None
+
+
+class Int8LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and needs_gradient(input, self.weight, self.bias)):
+            return super().forward(input)
+        y: Tensor = _LayerNorm.apply(input, self.weight, self.bias, self.normalized_shape, self.eps)
+        return y
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, shape: Any, eps: float) -> Tensor:
+        rows = x.flatten(-len(shape))
+        length = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)
+        rstd = (length.square() / math.prod(shape) + eps).rsqrt()
+        ctx.save_for_backward(*quantize_int8(rows, "row"), rstd, weight)
+        ctx.shape = shape
+        return functional.rms_norm(x, shape, weight, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        q, scale, rstd, weight = ctx.saved_tensors
+        x, wanted = (
+            dequantize_int8(q, scale, grad.dtype).view(grad.shape),
+            list(ctx.needs_input_grad[:2]),
+        )
+        gradients = ops.rms_norm_backward(grad, x, ctx.shape, rstd, weight, wanted)
+        return *only_wanted(gradients, wanted), None, None
+
+
+class Int8RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and needs_gradient(x, self.weight)):
+            return super().forward(x)
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        y: Tensor = _RMSNorm.apply(x, self.weight, self.normalized_shape, eps)
+        return y
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        y, mean, rstd = torch.native_batch_norm(
+            x, weight, bias, running_mean, running_var, True, momentum, eps
+        )
+        ctx.channels_last, ctx.eps = is_channels_last(x), eps
+        ctx.save_for_backward(*quantize_samples(x, ctx.channels_last), mean, rstd, weight)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        q, scale, mean, rstd, weight = ctx.saved_tensors
+        x = dequantize_samples(q, scale, grad.dtype, ctx.channels_last)
+        wanted = list(ctx.needs_input_grad[:3])
+        gradients = ops.batch_norm_backward(grad, x, mean, rstd, weight, ctx.eps, wanted)
+        return *only_wanted(gradients, wanted), None, None, None, None
+
+
+class Int8BatchNorm2d(nn.BatchNorm2d):
+    def forward(self, input: Tensor) -> Tensor:
+        # An input that is empty, too small or not 4-D gets torch's own answer or error.
+        is_regular = input.dim() == 4 and input.numel() > input.shape[1]
+        if not (self.training and is_regular and needs_gradient(input, self.weight, self.bias)):
+            return super().forward(input)
+        momentum, statistics = self.momentum, (self.running_mean, self.running_var)
+        if not self.track_running_stats:
+            statistics = (None, None)
+        elif self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            momentum = 1 / float(self.num_batches_tracked) if momentum is None else momentum
+        y: Tensor = _BatchNorm.apply(
+            input, self.weight, self.bias, *statistics, momentum or 0.0, self.eps
+        )
+        return y

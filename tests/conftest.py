@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from archfit.probes.gpus import probe_driver
+from support.shell import STEERING_VARIABLES
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--installed",
+        action="store_true",
+        help="test the archfit_ops that is installed, instead of building one",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    if marked and not probe_driver(os.environ, 60).gpus:
+        for item in marked:
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """The user's settings must not steer the tests, nor the tests fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name in STEERING_VARIABLES or name.startswith("ARCHFIT_"):
+                patch.delenv(name)
+        patch.setenv("ARCHFIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield

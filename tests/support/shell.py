@@ -1,0 +1,65 @@
+"""Running commands, and making environments and checkouts for them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+PLUGIN = REPOSITORY / "build_hooks"
+STEERING_VARIABLES = (
+    "TORCH_CUDA_ARCH_LIST",
+    "FORCE_CUDA",
+    "MAX_JOBS",
+    "CUTLASS_DIR",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+    "PYTHONPATH",
+)
+
+
+def run(*command, cwd=None, env=None, status=0):
+    """Returns stdout and stderr as one text. `status=None` accepts any failure."""
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode != 0 if status is None else done.returncode == status, done.stdout[
+        -6000:
+    ]
+    return done.stdout
+
+
+def archfit(*arguments, env=None, **options):
+    environ = {"PYTHONPATH": PLUGIN, **(env or {})}
+    return run(sys.executable, "-m", "archfit", *arguments, env=environ, **options)
+
+
+def copy_sources(source, destination):
+    """What a fresh clone would hold."""
+    ignored = (".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "_archfit.py", "tests")
+    return Path(shutil.copytree(source, destination, ignore=shutil.ignore_patterns(*ignored)))
+
+
+class Environment:
+    """A new virtual environment. It borrows the tests' packages, since torch takes gigabytes."""
+
+    def __init__(self, path, borrow=True):
+        venv.create(path, with_pip=not borrow, symlinks=True)
+        self.path, self.python = path, path / "bin" / "python"
+        (self.site,) = path.glob("lib/python*/site-packages")
+        if borrow:
+            (self.site / "borrowed.pth").write_text(sysconfig.get_path("platlib") + "\n")
+
+    def pip(self, *arguments, **options):
+        return run(self.python, "-m", "pip", *arguments, **options)
+
+    def evaluate(self, code, **options):
+        return run(self.python, "-W", "ignore", "-c", code, cwd=self.path, **options).strip()

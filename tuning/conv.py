@@ -1,0 +1,47 @@
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tuning.problems import ConvProblem, Window, describe_output, plain, random_int8, scaling_inputs
+
+
+def _squarest(area: int) -> tuple[int, int]:
+    height = max(side for side in range(1, math.isqrt(area) + 1) if area % side == 0)
+    return height, area // height
+
+
+def inputs(pixels: int, channels: int, filters: int, taps: int) -> dict[str, Tensor]:
+    """A case names only what decides speed; this picks a batch of images that has it."""
+    channels = -(-channels // 16) * 16  # the binding pads them likewise
+    batch = max(
+        size for size in range(1, 129) if pixels % size == 0 and (pixels // size >= 49 or size == 1)
+    )
+    image, window = _squarest(pixels // batch), _squarest(taps)
+    # An even filter's "same" padding gives one pixel more, so its input has one less.
+    source = [max(side - (1 - taps % 2), 1) for side, taps in zip(image, window, strict=True)]
+    q, w_q = random_int8(batch, *source, channels), random_int8(filters, *window, channels)
+    out = [side + 1 - taps % 2 for side, taps in zip(source, window, strict=True)]
+    y = torch.full((batch, *out, filters), torch.nan, device="cuda", dtype=torch.bfloat16)
+    logical = {name: t.permute(0, 3, 1, 2) for name, t in (("q", q), ("w_q", w_q), ("y", y))}
+    return {**logical, **scaling_inputs(batch, filters)}
+
+
+def reference(y: Tensor, **operands: Tensor) -> dict[str, Tensor]:
+    padding = [taps // 2 for taps in operands["w_q"].shape[2:]]
+    geometry = {"stride": (1, 1), "padding": padding, "dilation": (1, 1)}
+    return {"y": plain.conv2d(**operands, **geometry, out_dtype=y.dtype)}
+
+
+def bind(
+    function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
+) -> Callable[[], int]:
+    output = describe_output(y, rows_per_scale=y.shape[2] * y.shape[3], **scaling)
+    windows = [
+        Window(q.shape[i], y.shape[i], w_q.shape[i], 1, w_q.shape[i] // 2, 1) for i in (2, 3)
+    ]
+    problem = ConvProblem(q.data_ptr(), w_q.data_ptr(), output, *q.shape[:2], len(w_q), *windows)
+    return functools.partial(function, ctypes.byref(problem), None)

@@ -1,0 +1,26 @@
+import ctypes
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tuning.problems import LinearProblem, describe_output, plain, random_int8, scaling_inputs
+
+
+def inputs(m: int, n: int, k: int) -> dict[str, Tensor]:
+    k = -(-k // 16) * 16  # the binding pads it likewise
+    y = torch.full((m, n), torch.nan, device="cuda", dtype=torch.bfloat16)
+    return {"q": random_int8(m, k), "w_q": random_int8(n, k), "y": y, **scaling_inputs(m, n)}
+
+
+def reference(y: Tensor, **operands: Tensor) -> dict[str, Tensor]:
+    return {"y": plain.linear(**operands, out_dtype=y.dtype)}
+
+
+def bind(
+    function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
+) -> Callable[[], int]:
+    output = describe_output(y, rows_per_scale=1, **scaling)
+    problem = LinearProblem(q.data_ptr(), w_q.data_ptr(), output, len(q), *w_q.shape)
+    return functools.partial(function, ctypes.byref(problem), None)

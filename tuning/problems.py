@@ -1,0 +1,73 @@
+"""ctypes mirrors of csrc/kernels/problems.h, and the package's plain torch operators."""
+
+import ctypes
+import runpy
+from ctypes import c_int32, c_int64, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+# By path: importing the package would need the build that is being tuned.
+plain = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[1] / "src" / "archfit_ops" / "_plain.py"))
+)
+
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class QuantizeProblem(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x q scale workspace"),
+        *_fields(c_int64, "rows columns"),
+        ("dtype", c_int32),
+    )
+
+
+class Output(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "data row_scale column_scale bias"),
+        *_fields(c_int32, "rows_per_scale column_scale_step dtype bias_dtype"),
+    )
+
+
+class LinearProblem(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "a w"), ("output", Output), *_fields(c_int32, "m n k"))
+
+
+class Window(ctypes.Structure):
+    _fields_ = _fields(c_int32, "input output filter stride padding dilation")
+
+
+class ConvProblem(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x w"),
+        ("output", Output),
+        *_fields(c_int32, "batch channels filters"),
+        *_fields(Window, "height width"),
+    )
+
+
+def describe_output(
+    out: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor, rows_per_scale: int
+) -> Output:
+    pointers = (tensor.data_ptr() for tensor in (out, scale, w_scale, bias))
+    return Output(*pointers, rows_per_scale, 1, DTYPE_CODES[out.dtype], DTYPE_CODES[bias.dtype])
+
+
+def random_int8(*shape: int) -> Tensor:
+    """Quantized normal data: a GPU's clock depends on the bits that it multiplies."""
+    return (torch.randn(shape, device="cuda") * 32).round().clamp(-128, 127).to(torch.int8)
+
+
+def scaling_inputs(rows: int, columns: int) -> dict[str, Tensor]:
+    return {
+        "scale": torch.rand(rows, device="cuda") * 0.01 + 0.001,
+        "w_scale": torch.rand(columns, device="cuda") * 0.01 + 0.001,
+        "bias": torch.randn(columns, device="cuda", dtype=torch.bfloat16),
+    }
