@@ -1,0 +1,131 @@
+"""Runs saved as CSV, and read back even after a trip through a spreadsheet."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from archfit.bench.suite import Result
+from archfit.errors import ArchfitError, unknown
+from archfit.files import read_text, write_atomically
+
+FORMAT = 1
+_KEY = ("suite", "mode", "case", "function")
+_NUMBERS = ("microseconds", "throughput", "peak_mb")
+_COLUMNS = ("format", "label", "device", "environment", *_KEY, *_NUMBERS, "skipped")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # a thousand and more, or one and a bit?
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", text).strip("-.")
+
+
+def folder_of(directory: Path, machine: Sequence[str]) -> Path:
+    return directory / _slug(" ".join(machine))
+
+
+def path_of(directory: Path, machine: Sequence[str], label: str) -> Path:
+    if not _slug(label) or "," in label:
+        raise ArchfitError(
+            f"the label {label!r} has no letter or digit, or has a comma", "choose another"
+        )
+    return folder_of(directory, machine) / f"{_slug(label)}.csv"
+
+
+def find(directory: Path, machine: Sequence[str], name: str) -> Path:
+    """A label saved for this device and environment, or the path of any saved run."""
+    if name.endswith(".csv") and Path(name).is_file():
+        return Path(name)
+    if (path := path_of(directory, machine, name)).is_file():
+        return path
+    raise unknown("saved run", name, (p.stem for p in path.parent.glob("*.csv")), str(path.parent))
+
+
+def _as_text(value: str) -> str:
+    """An apostrophe keeps a spreadsheet from taking it for a formula, a number or a date."""
+    return value if value[:1].isalpha() or not value else "'" + value
+
+
+def save(path: Path, label: str, machine: Sequence[str], results: Iterable[Result]) -> None:
+    """Rows that this run did not measure again stay in the file."""
+    rows = {result.key: result for result in (*(load(path) if path.exists() else ()), *results)}
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for result in rows.values():
+        numbers = ("" if (n := getattr(result, name)) is None else f"{n:.4f}" for name in _NUMBERS)
+        texts = map(_as_text, (*machine, *result.key))
+        writer.writerow((FORMAT, "'" + label, *texts, *numbers, _as_text(result.skipped)))
+    write_atomically(path, buffer.getvalue().encode())
+
+
+def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+    lines = read_text(path, or_else="cp1252").splitlines(keepends=True)
+    for start, line in enumerate(lines):  # a title or a "sep=" line may come first
+        for delimiter in ",;\t|":
+            header = [
+                cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter), [])
+            ]
+            if {*_KEY, "microseconds"} <= set(header):
+                reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+                cleaned = ([cell.strip().removeprefix("'") for cell in row] for row in reader)
+                return [
+                    (start + 1 + reader.line_num, dict(zip(header, row, strict=False)))
+                    for row in cleaned
+                    if any(row)
+                ]
+    raise ArchfitError(
+        f"{path} has no header with the columns {', '.join(_KEY)} and microseconds",
+        "name a CSV that --label wrote",
+    )
+
+
+def _decimal_mark(cells: Iterable[str]) -> str | None:
+    """The one that the file's unambiguous numbers use."""
+    marks = set()
+    for cell in cells:
+        separators = re.findall(r"[.,]", cell)
+        if separators and not _AMBIGUOUS.fullmatch(cell) and separators.count(separators[-1]) == 1:
+            marks.add(separators[-1])
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _number(cell: str, mark: str | None, where: str) -> float | None:
+    if not cell:
+        return None
+    mark = _decimal_mark([cell]) or mark
+    if mark is None and re.search(r"[.,]", cell):
+        raise ArchfitError(
+            f"{where}: {cell!r} could have a decimal mark or a thousands separator",
+            "save the numbers without thousands separators, and with two or four decimals",
+        )
+    grouping = r"[\s'’,]" if mark == "." else r"[\s'’.]"  # noqa: RUF001
+    try:
+        value = float(re.sub(grouping, "", cell).replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ArchfitError(
+            f"{where}: {cell!r} is not a measurement", "correct it, or save the run again"
+        )
+    return value
+
+
+def load(path: Path) -> list[Result]:
+    rows = _rows(path)
+    mark = _decimal_mark(row.get(name, "") for _, row in rows for name in _NUMBERS)
+    results = []
+    for line, row in rows:
+        where = f"{path}, line {line}"
+        if not (row.get("function") and (row.get("microseconds") or row.get("skipped"))):
+            raise ArchfitError(f"{where} has no function, or no time", "correct or remove that row")
+        if (_number(row.get("format", ""), mark, where) or FORMAT) > FORMAT:
+            raise ArchfitError(f"{where} has format {row['format']}", "upgrade archfit")
+        suite, mode, case, function = (row.get(name, "") for name in _KEY)
+        time, throughput, peak = (_number(row.get(name, ""), mark, where) for name in _NUMBERS)
+        results.append(
+            Result(suite, mode, case, function, time, throughput, peak, row.get("skipped", ""))
+        )
+    return results

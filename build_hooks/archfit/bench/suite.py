@@ -1,0 +1,50 @@
+"""What a benchmark declares, and what comes of running it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Case = Mapping[str, Any]
+# Takes a case's parameters, makes the inputs, and returns the call to time.
+Setup = Callable[..., Callable[[], Any]]
+
+
+class UnsupportedError(Exception):
+    """Raise it for a case that a function cannot do. The case is skipped and listed."""
+
+
+def product(**values: Iterable[Any]) -> list[dict[str, Any]]:
+    """Every combination of the parameters' values."""
+    return [
+        dict(zip(values, combination, strict=True))
+        for combination in itertools.product(*values.values())
+    ]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    cases: Sequence[Case]
+    functions: Mapping[str, Setup]
+    baselines: Mapping[str, Setup] = field(default_factory=dict)  # speed-ups refer to the first
+    work: Callable[..., float] | None = None  # a case's operations or bytes
+    unit: str = "TOPS"  # of `work`, in 10^12 a second
+    clock: str = "gpu"  # or "host": the time until the call returns
+    graph: bool = False  # always replay from a CUDA graph
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    mode: str
+    case: str
+    function: str
+    microseconds: float | None = None
+    throughput: float | None = None
+    peak_mb: float | None = None
+    skipped: str = ""  # why there is no time
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        return self.suite, self.mode, self.case, self.function

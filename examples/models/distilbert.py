@@ -1,0 +1,34 @@
+"""Converts a sentiment classifier and compares its logits with float32's, on real sentences.
+
+    pip install transformers
+    python examples/models/distilbert.py [FILE]
+
+The file has a sentence on each line. The default holds lines of public-domain books.
+"""
+
+import argparse
+from pathlib import Path
+
+from agreement import add_device_option, compare_with_float32
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument(
+        "file", nargs="?", type=Path, default=Path(__file__).with_name("sentences.txt")
+    )
+    add_device_option(parser)
+    args = parser.parse_args()
+    lines = args.file.read_text(encoding="utf-8-sig").splitlines()
+    sentences = [line for line in lines if line.strip() and not line.startswith("#")]
+    model = AutoModelForSequenceClassification.from_pretrained(NAME).to(args.device)
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    batch = tokenizer(sentences, padding=True, truncation=True, return_tensors="pt").to(args.device)
+    compare_with_float32(NAME, model, lambda: model(**batch).logits, limit=0.03)
+
+
+if __name__ == "__main__":
+    main()
