@@ -83,8 +83,9 @@ def read_lock(path: Path) -> Lock:
     try:
         lock = convert(Lock, document, "lock")
         parse_targets(" ".join(lock.targets), "its targets")
-        for text in filter(None, (lock.toolkit, lock.cutlass, lock.torch and lock.torch.version)):
-            parse_version(text)
+        torch = lock.torch.version if lock.torch else None
+        for release in filter(None, (lock.toolkit, lock.cutlass, torch)):
+            parse_version(release)
     except ArchfitError as error:
         raise ArchfitError(f"the lock {path} is damaged: {error.problem}", restore) from error
     return lock

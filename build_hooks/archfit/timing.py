@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -77,9 +78,9 @@ class GpuClock:
 
 def interleave(clock: Clock, works: Sequence[Work], repeats: int) -> list[list[float]]:
     """Each work's samples. They take turns, so that a drifting machine slows them all alike."""
-    count = len(works)
-    # The first round warms up. Each later one starts a place further on.
-    order = [(turn + repeat) % count for repeat in range(repeats + 1) for turn in range(count)]
+    # Shuffled, because a GPU's clock depends on what ran just before. The first round warms up.
+    count, shuffler = len(works), random.Random(0)
+    order = [index for _ in range(repeats + 1) for index in shuffler.sample(range(count), count)]
     samples: list[list[float]] = [[] for _ in works]
     for index, sample in zip(order, clock.measure([works[i] for i in order]), strict=True):
         samples[index].append(sample)

@@ -3,7 +3,8 @@
     pip install transformers
     python examples/models/distilbert.py [FILE]
 
-The file has a sentence on each line. The default holds lines of public-domain books.
+The file has a sentence on each line. The default, reviews.txt, holds film reviews, which are
+what the model was trained on; literature.txt holds lines of public-domain books.
 """
 
 import argparse
@@ -18,7 +19,7 @@ NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument(
-        "file", nargs="?", type=Path, default=Path(__file__).with_name("sentences.txt")
+        "file", nargs="?", type=Path, default=Path(__file__).with_name("reviews.txt")
     )
     add_device_option(parser)
     args = parser.parse_args()

@@ -78,7 +78,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
 
 def _skipped(model: nn.Module, skip: Skip | Iterable[Skip]) -> dict[nn.Module, str]:
     named = list(model.named_modules(remove_duplicate=False))
-    reasons = {}
+    reasons: dict[nn.Module, str] = {}
     for entry in [skip] if isinstance(skip, str | nn.Module | type) else skip:
         if isinstance(entry, type):
             found = [module for _, module in named if isinstance(module, entry)]
@@ -93,7 +93,7 @@ def _skipped(model: nn.Module, skip: Skip | Iterable[Skip]) -> dict[nn.Module, s
 
 
 def _read_directly(model: nn.Module) -> dict[nn.Module, str]:
-    reasons = {}
+    reasons: dict[nn.Module, str] = {}
     for parent in model.modules():
         if paths := weights_read_by(type(parent)):  # type: ignore[arg-type]
             reason = f"{type(parent).__name__} reads its weight directly"

@@ -85,4 +85,4 @@ def int8_conv2d(
 def _pair(value: int | Sequence[int], name: str) -> Sequence[int]:
     if isinstance(value, str):
         raise ValueError(f"{name} must be one integer or two, not {value!r}")
-    return value if isinstance(value, (tuple, list)) else (value, value)  # type: ignore[return-value]
+    return value if isinstance(value, (tuple, list)) else (value, value)

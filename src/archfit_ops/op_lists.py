@@ -21,7 +21,7 @@ def config_path() -> Path:
 
 def checked(ops: str | Iterable[str | type]) -> list[str]:
     """Names from names, comma-separated names or classes, all of them known and built."""
-    names = []
+    names: list[str] = []
     for op in [ops] if isinstance(ops, str | type) else ops:
         text = f"nn.{op.__name__}" if isinstance(op, type) else str(op)
         names += filter(None, map(str.strip, text.split(",")))

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from pathlib import Path
 
@@ -49,17 +50,45 @@ def copy_sources(source, destination):
 
 
 class Environment:
-    """A new virtual environment. It borrows the tests' packages, since torch takes gigabytes."""
+    """A new virtual environment. It can borrow the tests' packages, since torch takes gigabytes."""
 
     def __init__(self, path, borrow=True):
-        venv.create(path, with_pip=not borrow, symlinks=True)
+        venv.create(path, symlinks=True)
         self.path, self.python = path, path / "bin" / "python"
         (self.site,) = path.glob("lib/python*/site-packages")
         if borrow:
             (self.site / "borrowed.pth").write_text(sysconfig.get_path("platlib") + "\n")
 
     def pip(self, *arguments, **options):
-        return run(self.python, "-m", "pip", *arguments, **options)
+        return run(sys.executable, "-m", "pip", "--python", self.python, *arguments, **options)
 
     def evaluate(self, code, **options):
         return run(self.python, "-W", "ignore", "-c", code, cwd=self.path, **options).strip()
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def start(*command, cwd=None, env=None):
+    """In the background, with the plugin importable."""
+    environ = {**os.environ, "PYTHONPATH": str(PLUGIN), **(env or {})}
+    return subprocess.Popen(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environ,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )

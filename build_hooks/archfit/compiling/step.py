@@ -14,7 +14,8 @@ class Roots:
         self.directories = {f"/archfit/{name}": str(path) for name, path in directories.items()}
         self._names = {path: name for name, path in self.directories.items()}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-        self._pattern = re.compile(f"(?:{longest_first})(?=/|$)")
+        # A path starts a word, or follows -I, -L, = or a comma.
+        self._pattern = re.compile(f"(?:^|(?<=^-[IL])|(?<=[=,]))(?:{longest_first})(?=/|$)")
 
     def hide(self, text: str) -> str:
         return self._pattern.sub(lambda match: self._names[match[0]], text)

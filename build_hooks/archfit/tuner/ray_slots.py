@@ -1,6 +1,7 @@
 """Slots on a Ray cluster: an actor for each GPU, or each node, that minds one worker process."""
 
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -113,7 +114,7 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
         "py_modules": [str(Path(__file__).parents[1])],
     }
     try:
-        ray.init(address, runtime_env=runtime_env, logging_level="error", log_to_driver=False)
+        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ArchfitError(
             f"cannot use the Ray cluster at {address}: {error}",

@@ -1,0 +1,169 @@
+"""Small builds with the real nvcc."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import machine_code
+from support.builds import build, compiled, evaluate, script, unpacked, wheel_of
+from support.projects import answer_project, extension, write_project
+from support.shell import REPOSITORY, archfit, run
+
+ANSWER = "import demo; print(demo.ANSWER)"
+KERNEL = """
+    namespace { __global__ void name(const char** out) { *out = __FILE__; } }
+    void launch() { name<<<1, 1>>>(nullptr); }
+    """
+
+
+def cuda_project(root, extra="", code=KERNEL):
+    return answer_project(root, 'fallback-archs = ["8.0"]', extra, '"k.cu"', {"k.cu": code})
+
+
+def binary_of(project):
+    (binary,) = unpacked(project).rglob("*.so")
+    return binary
+
+
+def test_two_checkouts_with_empty_caches_give_the_same_wheel(tmp_path):
+    first, second = cuda_project(tmp_path / "one"), cuda_project(tmp_path / "two, with spaces")
+    archfit("lock", "--archs", "8.0;9.0+PTX", cwd=first)
+    for project in (first, second):
+        printed = build(project, lock=first / "archfit.lock", cache_dir=project / "its cache")
+        assert "k.cu" in compiled(printed)
+    assert wheel_of(first).read_bytes() == wheel_of(second).read_bytes()
+    assert "k.cu" in compiled(
+        build(first, {"NVCC_APPEND_FLAGS": "-lineinfo"}, lock="archfit.lock", cache_dir="its cache")
+    )
+
+
+def test_nvidias_wheels_are_a_whole_toolkit(tmp_path):
+    project = cuda_project(tmp_path)
+    assert "NVIDIA's wheels" in build(project, cuda_home="pip")
+    assert evaluate(project, ANSWER) == "42"
+    assert (
+        "RPATH" not in (dynamic := run("readelf", "-d", binary_of(project)))
+        and "RUNPATH" not in dynamic
+    )
+
+
+def test_a_host_compiler_that_nvcc_rejects_stops_before_any_real_source(tmp_path):
+    project = cuda_project(tmp_path / "p")
+    body = '[ "$1" = --version ] && exec echo g++ 99; exec g++ -U__GNUC__ -D__GNUC__=99 "$@"'
+    future = script(tmp_path / "g++", body)
+    printed = build(project, {"CXX": future}, status=2)
+    assert "unsupported GNU version" in printed and "set CUDAHOSTCXX" in printed
+    assert compiled(printed) == []
+    build(project, {"CUDAHOSTCXX": future}, status=2)
+
+
+def test_macros_and_openmp(tmp_path):
+    code = """
+        #include <omp.h>
+        #include <string>
+        static_assert(WITH_CUDA && _OPENMP && SUM(1, 2) == 3);
+        extern "C" const char* text() { return omp_get_max_threads() ? TEXT : ""; }
+        """
+    extra = """
+        openmp = true
+        cuda-macros = ["WITH_CUDA"]
+        define-macros = { TEXT = '''"a, $b 'c' \\"d\\""''', "SUM(a,b)" = "a + b" }
+        """
+    project = cuda_project(tmp_path, extra, code)
+    (project / "csrc" / "twin.cpp").write_text(code.replace("text()", "twin()"))
+    build(project)
+    call = (
+        "import ctypes, demo; c = ctypes.CDLL(demo._C.__file__);"
+        "c.text.restype = c.twin.restype = ctypes.c_char_p;"
+        "print(c.text().decode(), c.twin().decode())"
+    )
+    assert evaluate(project, call) == " ".join(["""a, $b 'c' "d\""""] * 2)
+
+
+def test_linking_the_driver_without_one(tmp_path, fake_driver):
+    code = '#include <cuda.h>\nextern "C" int start() { return cuInit(0); }'
+    project = cuda_project(tmp_path / "p", 'libraries = ["cuda"]', code)
+    if list(Path("/usr/lib").glob("*/libcuda.so*")):
+        pytest.skip("this machine has a driver")
+    printed = build(project, cuda_home="pip", status=2)
+    assert "no stub" in printed and compiled(printed) == []
+
+    nvcc = json.loads(archfit("plan", "--json", "--cuda-home", "pip", cwd=project))["toolkit"][
+        "nvcc"
+    ]
+    home = tmp_path / "toolkit"
+    run("cp", "-rs", Path(nvcc).parents[1], home)
+    (home / "bin" / "nvcc").unlink()
+    shutil.copy(nvcc, home / "bin")
+    (home / "lib" / "stubs").mkdir()
+    shutil.copy(fake_driver["LD_LIBRARY_PATH"] / "libcuda.so.1", home / "lib/stubs/libcuda.so")
+    build(project, cuda_home=home)
+    assert "libcuda.so" in run("readelf", "-d", binary_of(project))
+
+
+def test_the_templated_example(example):
+    project, title = example("templated"), 'say "hi"\n$HOME \\ é??/'
+    build(project, archs="8.6;9.0+PTX", title=title, radii=3)
+    code = (
+        "import json, stencil as s; print(json.dumps([s.TITLE, s.describe(), s.BUILD['options']]))"
+    )
+    assert json.loads(evaluate(project, code)) == [
+        title,
+        {"8.6": 512, "9.0": 512},
+        {"radii": [3], "title": title},
+    ]
+    kernels = machine_code.instructions(binary_of(project))
+    assert {arch: ["fence" in name for name in kernels[arch]] for arch in kernels} == {
+        "sm_86": [False],
+        "sm_90": [False],
+        "sm_90a": [True],
+    }
+    assert machine_code.embedded(binary_of(project), "ptx") == {"sm_90"}
+
+    assert "stencil._C is left out" in build(project, cuda="off")
+
+
+@pytest.mark.gpu
+def test_the_examples_run(example):
+    templated, conventional = example("templated", "t"), example("conventional", "c")
+    build(templated)
+    assert (
+        evaluate(templated, "import stencil; print(stencil.window_sum([1, 2, 3], 1))")
+        == "[3.0, 6.0, 5.0]"
+    )
+    build(conventional)
+    code = "import axpy, torch; x = torch.ones(2).cuda(); print(axpy.axpy(2, x, x).tolist())"
+    assert evaluate(conventional, code) == "[3.0, 3.0]"
+
+
+def test_kernels_that_would_misbehave_do_not_compile(tmp_path):
+    code = """
+        #include "device_config.h"
+        #include "kernels/classic/linear.cuh"
+        using namespace archfit_ops::classic;
+        static_assert(sizeof(Tiling<archfit::sm75::Target, Sm80, 64, 64, 64, 32, 32, 3>));
+        auto too_large = launch<Tiling<archfit::sm86::Target, Sm80, 128, 256, 128, 64, 64, 4>>;
+        """
+    table = 'cutlass = ">=4.2"' + extension('"k.cu"', f'include-dirs = ["{REPOSITORY / "csrc"}"]')
+    printed = build(write_project(tmp_path, table, {"k.cu": code}), archs="7.5;8.6", status=2)
+    assert "needs a newer GPU than the target" in printed
+    (log,) = tmp_path.glob("build/archfit/*/build.log")
+    assert "more shared memory than the target has" in log.read_text()
+
+
+def test_tuning_without_a_gpu_invents_nothing(tmp_path):
+    settings = (
+        "--tune",
+        "quick",
+        "--archs",
+        "9.0",
+        "--build-dir",
+        tmp_path,
+        "--out",
+        tmp_path / "l",
+    )
+    printed = archfit("tune", *settings, cwd=REPOSITORY, env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
+    assert "optimized_int keeps its defaults" in printed and "nothing could be measured" in printed
+    assert not (tmp_path / "l").exists()

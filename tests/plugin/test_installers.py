@@ -1,0 +1,223 @@
+"""Every way of installing. The project builds against a stand-in torch, which takes no time."""
+
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from support import fakes
+from support.builds import build, evaluate, wheel_of
+from support.projects import answer_project, write_project
+from support.shell import PLUGIN, REPOSITORY, Environment, archfit, run
+
+CHECK = "import demo; print(demo.ANSWER, demo.BUILD['torch']['version'])"
+UV = (sys.executable, "-m", "uv", "--no-config", "--no-cache")
+
+
+@pytest.fixture
+def project(tmp_path):
+    # The stand-in has no libraries to link to.
+    root = answer_project(tmp_path / "the project", 'torch = ">=2.4"\ntested-torch = ["2.9.0"]')
+    path = root / "pyproject.toml"
+    text = path.read_text()
+    for source in ('"csrc/*.cpp"', '"templates/ones.cpp.j2"'):
+        text = text.replace(source, f"{{ path = {source}, torch = false }}")
+    path.write_text(text)
+    return root
+
+
+@pytest.fixture
+def target(tmp_path):
+    """An environment with torch 2.10.0 and nothing else."""
+    environment = Environment(tmp_path / "the env", borrow=False)
+    fakes.install_torch(environment.site, "2.10.0+cu130")
+    return environment
+
+
+@pytest.fixture
+def index_with_torch(tmp_path, offline):
+    """Variables under which torch 2.9.0 can be fetched."""
+    site, wheel = tmp_path / "site", tmp_path / "torch-2.9.0-py3-none-any.whl"
+    fakes.install_torch(site, "2.9.0")
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for path in filter(lambda p: p.is_file(), site.rglob("*")):
+            archive.write(path, path.relative_to(site))
+        archive.writestr(
+            "torch-2.9.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"
+        )
+        archive.writestr("torch-2.9.0.dist-info/RECORD", "")
+    return {**offline, "PIP_FIND_LINKS": f"{offline['PIP_FIND_LINKS']} {tmp_path}"}
+
+
+def test_the_plugin_alone_needs_no_torch_and_no_compiler(tmp_path, offline):
+    environment = Environment(tmp_path / "env", borrow=False)
+    environment.pip("install", "archfit", env=offline)
+    command = environment.path / "bin" / "archfit"
+    assert "no C++ compiler" in run(command, "doctor", cwd=tmp_path, env={"PATH": ""})
+    settings = ("--project", REPOSITORY, "--torch-version", "2.4.1", "--archs", "9.0")
+    run(command, "render", "--out", tmp_path / "out", *settings, env={"PATH": ""})
+    assert "sm90" in (tmp_path / "out" / "device_config.h").read_text()
+
+
+def test_old_pip_builds_against_the_installed_torch(project, tmp_path, offline):
+    environment = Environment(tmp_path / "env", borrow=False)
+    fakes.install_torch(environment.site, "2.10.0+cu130")
+    environment.pip("install", "pip==23.2.1")
+    run(environment.python, "-m", "pip", "install", project, "-C", "ones=7", env=offline)
+    assert environment.evaluate(CHECK) == "47 2.10.0"
+
+    fakes.install_torch(environment.site, "2.11.0+cu130")
+    printed = environment.evaluate(CHECK, status=1)
+    assert "built for torch 2.10.0" in printed and "this is torch 2.11.0" in printed
+    assert f"--no-cache-dir '{project}'" in printed
+
+
+def test_without_isolation_or_activation(project, target, offline):
+    target.pip("install", "archfit", env=offline)
+    system = "/usr/bin:/bin"
+    printed = target.pip(
+        "install", "-v", "--no-build-isolation", project, env={**offline, "PATH": system}
+    )
+    assert "the build environment" in printed and target.evaluate(CHECK) == "42 2.10.0"
+    report = run(target.path / "bin" / "archfit", "doctor", env={"PATH": system})
+    assert str(target.path / "bin" / "ninja") in report
+
+
+def test_pips_venv_isolation(project, target, offline):
+    env = {**offline, "VIRTUAL_ENV": target.path}
+    printed = target.pip("install", "-v", "--use-feature=venv-isolation", project, env=env)
+    assert "found through VIRTUAL_ENV" in printed and target.evaluate(CHECK) == "42 2.10.0"
+
+
+def test_uv(project, target, offline):
+    env = {**offline, "VIRTUAL_ENV": target.path, "PATH": f"{target.path / 'bin'}:/usr/bin:/bin"}
+    run(*UV, "pip", "install", "--no-index", project, "-C", "ones=1", env=env)
+    assert target.evaluate(CHECK) == "41 2.10.0"
+
+
+def test_uvs_match_runtime(project, tmp_path, index_with_torch):
+    path = project / "pyproject.toml"
+    recipe = '[tool.uv.extra-build-dependencies]\ndemo = [{ requirement = "torch", match-runtime = true }]\n'
+    text = path.read_text().replace('dynamic = ["dependencies"]', 'dependencies = ["torch>=2.4"]')
+    path.write_text(text.replace('["2.9.0"]', '["2.14.1"]') + recipe)
+    links = index_with_torch["PIP_FIND_LINKS"].replace(" ", ",")
+    run(
+        sys.executable,
+        "-m",
+        "uv",
+        "--no-cache",
+        "sync",
+        "--no-index",
+        "--python",
+        sys.executable,
+        cwd=project,
+        env={"UV_FIND_LINKS": links},
+    )
+    assert run(project / ".venv/bin/python", "-c", CHECK).strip() == "42 2.9.0"
+    (metadata,) = project.glob(".venv/lib/*/site-packages/demo-*/METADATA")
+    assert "Requires-Dist: torch>=2.4" in metadata.read_text()
+
+
+def test_editable(project, target, offline):
+    target.pip("install", "-e", project, env=offline)
+    (project / "demo" / "later.py").write_text("")
+    assert target.evaluate(f"import demo.later; {CHECK}") == "42 2.10.0"
+    assert (project / "demo" / "_archfit.py").is_file()
+
+
+def test_with_no_torch_one_is_fetched_and_required(project, tmp_path, index_with_torch):
+    environment = Environment(tmp_path / "env", borrow=False)
+    environment.pip("install", project, env=index_with_torch)
+    assert environment.evaluate(CHECK) == "42 2.9.0"
+
+
+def test_python_m_build_and_then_its_sdist(project, target, offline):
+    settings = (f"-Cpython={target.python}", "-Clocal-version=auto")
+    run(sys.executable, "-m", "build", *settings, cwd=project, env=offline)
+    assert wheel_of(project).name.startswith("demo-1.0+cu130.torch2.10.0-")
+    with zipfile.ZipFile(wheel_of(project)) as wheel:
+        assert b"Requires-Dist: torch==2.10.0" in wheel.read(
+            "demo-1.0+cu130.torch2.10.0.dist-info/METADATA"
+        )
+    with tarfile.open(sdist := project / "dist" / "demo-1.0.tar.gz") as archive:
+        assert b"Requires-Dist: torch>=2.4" in archive.extractfile("demo-1.0/PKG-INFO").read()
+    target.pip("install", "--no-cache-dir", sdist, env=offline)
+    assert target.evaluate(CHECK) == "42 2.10.0"
+
+
+def test_a_git_url(project, target, offline):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "all")):
+        run("git", *command, cwd=project)
+    target.pip("install", "--no-cache-dir", f"git+{project.as_uri()}", env=offline)
+    assert target.evaluate(CHECK) == "42 2.10.0"
+
+
+def test_offline_from_what_requirements_lists(project, target, tmp_path, index_with_torch):
+    listed = archfit("requirements", "--all", "--python", target.python, cwd=project)
+    assert listed.split() == ["archfit", "torch==2.10.0"]
+    (tmp_path / "list").write_text(listed.replace("2.10.0", "2.9.0"))
+    target.pip("download", "-r", tmp_path / "list", "-d", tmp_path / "house", env=index_with_torch)
+    environment = Environment(tmp_path / "env", borrow=False)
+    environment.pip(
+        "install", project, env={"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path / "house"}
+    )
+    assert environment.evaluate(CHECK) == "42 2.9.0"
+
+
+def test_the_requirement_metadata_and_sdist_hooks_need_no_nvcc_or_gpu(example, fake_driver):
+    code = (
+        "import archfit.backend as b; print(b.get_requires_for_build_wheel());"
+        "b.prepare_metadata_for_build_wheel('.'); b.build_sdist('.')"
+    )
+    env = {
+        **fake_driver,
+        "FAKE_INIT": "crash",
+        "PYTHONPATH": PLUGIN,
+        "PATH": "",
+        "CUDA_HOME": "/none",
+    }
+    project = example("conventional")
+    assert run(sys.executable, "-c", code, cwd=project, env=env).count("[]\n") == 1
+    with tarfile.open(next(project.glob("*.tar.gz"))) as archive:
+        assert any(name.endswith("csrc/kernel.cu") for name in archive.getnames())
+
+
+def test_a_top_level_module_from_setup_py_beside_another_builder(tmp_path):
+    module = (REPOSITORY / "tests/fixtures/answer.cpp").read_text()
+    files = {
+        "top.cpp": module + "int answer() { return N; }",
+        "other/__init__.py": "",
+        "setup.py": """
+            import archfit, setuptools
+            ours = archfit.Extension("_C", ["top.cpp"], define_macros=[("N", 1)])
+            theirs = setuptools.Extension("other._C", ["top.cpp"], define_macros=[("N", "2")])
+            archfit.setup(ext_modules=[ours, theirs], packages=["other"])
+            """,
+    }
+    project, code = (
+        write_project(tmp_path, "", files),
+        "import _C, other._C as o; print(_C.ANSWER, o.ANSWER)",
+    )
+    build(project)
+    assert evaluate(project, code) == "1 2"
+    run(
+        sys.executable,
+        "setup.py",
+        "build_ext",
+        "--inplace",
+        cwd=project,
+        env={"PYTHONPATH": PLUGIN},
+    )
+    assert run(sys.executable, "-c", code, cwd=project).strip() == "1 2"
+
+
+def test_the_conventional_example_with_the_real_torch(example, tmp_path, offline):
+    environment = Environment(tmp_path / "env")
+    printed = environment.pip(
+        "install", "-v", example("conventional"), "-C", "archs=9.0", env=offline
+    )
+    assert "the environment being installed into" in printed
+    code = "import axpy, torch; print(axpy.axpy(2, torch.ones(2), torch.ones(2)).tolist())"
+    assert environment.evaluate(code) == "[3.0, 3.0]"

@@ -1,0 +1,66 @@
+"""Tuning on a local Ray cluster of three nodes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.shell import REPOSITORY, archfit, start, wait_until
+from support.tunables import doubling_project, logged, on_fake_gpus
+
+# Keep Ray on the loopback address, and stop it from looking for a cloud around it.
+LOCAL_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "disabled",
+}
+
+
+@pytest.fixture(scope="module")
+def address(fake_driver):
+    script, nodes = REPOSITORY / "tests/fixtures/ray_cluster.py", ["1=H100:9.0", "1=A10:8.6", "0"]
+    environ = {**os.environ, **LOCAL_ONLY, **{k: str(v) for k, v in fake_driver.items()}}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, script, *nodes], env=environ, **pipes) as cluster:
+        found = cluster.stdout.readline().strip()
+        assert found.startswith("127.0.0.1:")
+        yield found
+
+
+def test_a_killed_workers_case_runs_again(tmp_path, address):
+    sizes = [8, 16, 32, 64, 128, 256]
+    project = doubling_project(tmp_path, ("slow", "fast", "crash"), sizes)
+    (project / "hold-16").touch()
+    tuning = start(
+        sys.executable, "-m", "archfit", "tune", "--ray", address, cwd=project, env=LOCAL_ONLY
+    )
+    wait_until(
+        lambda: tuning.poll() is not None or 16 in [size for size, _, _ in logged(project)], 180
+    )
+    assert tuning.poll() is None, tuning.communicate()[0]
+    os.kill(next(actor for size, _, actor in logged(project) if size == 16), signal.SIGKILL)
+    (project / "hold-16").unlink()
+    printed = tuning.communicate()[0]
+    assert tuning.returncode == 0 and "lost a worker" in printed, printed
+    assert "2 ok, 1 run failed" in printed
+    assert len({actor for _, _, actor in logged(project)}) >= 3
+    choices = json.loads((project / "archfit.lock").read_text())["tuning"]["double"]["host"][
+        "choices"
+    ]
+    assert [(c["case"]["size"], c["params"]["kind"]) for c in choices] == [
+        (s, "fast") for s in sizes
+    ]
+
+
+def test_one_lock_covers_each_gpu_model(tmp_path, address):
+    project = on_fake_gpus(doubling_project(tmp_path))
+    archfit("tune", "--ray", address, cwd=project, env=LOCAL_ONLY)
+    lock = json.loads((project / "archfit.lock").read_text())
+    assert lock["targets"] == ["8.6", "9.0"]
+    assert {t: m["device"] for t, m in lock["tuning"]["double"].items()} == {
+        "8.6": "A10",
+        "9.0": "H100",
+    }

@@ -1,0 +1,49 @@
+"""Small projects, written for one test."""
+
+import textwrap
+
+from support.shell import REPOSITORY
+
+PROJECT = """
+[build-system]
+requires = ["archfit"]
+build-backend = "archfit.backend"
+
+[project]
+name = "demo"
+version = "1.0"
+dynamic = ["dependencies"]
+
+[tool.archfit]
+"""
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(textwrap.dedent(text))
+    return root
+
+
+def write_project(root, table, files=None):
+    """`table` is the text that follows [tool.archfit]."""
+    return write_files(root, {"pyproject.toml": PROJECT + textwrap.dedent(table), **(files or {})})
+
+
+def extension(sources, extra=""):
+    return f'\n[[tool.archfit.extensions]]\nname = "demo._C"\nsources = [{sources}]\n{extra}\n'
+
+
+def answer_project(root, table="", extra="", sources="", files=None):
+    """Its module demo._C has the constant ANSWER, from a header, a template and a source."""
+    usual = {
+        "demo/__init__.py": "from demo._archfit import BUILD, check\ncheck()\nfrom demo._C import ANSWER\n",
+        "csrc/module.cpp": (REPOSITORY / "tests" / "fixtures" / "answer.cpp").read_text(),
+        "csrc/answer.cpp": '#include "tens.h"\nint ones();\nint answer() { return TENS + ones(); }\n',
+        "include/tens.h": "#define TENS 40\n",
+        "templates/ones.cpp.j2": "int ones() { return {{ options.ones }}; }\n",
+    }
+    table = f'package = "demo"\noptions.ones = 2\n{table}\n'
+    listed = f'"csrc/*.cpp", "templates/ones.cpp.j2", {sources}'
+    extra = f'include-dirs = ["first", "include"]\n{extra}'
+    return write_project(root, table + extension(listed, extra), {**usual, **(files or {})})

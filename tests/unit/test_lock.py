@@ -1,0 +1,170 @@
+import json
+import resource
+import sys
+from dataclasses import replace
+
+import pytest
+
+from archfit.errors import ArchfitError
+from archfit.lock import Choice, Measured, merge_locks, read_lock, write_lock
+from archfit.planning.dispatch import tables_of
+from archfit.planning.fingerprint import source_hash
+from archfit.planning.plan import make_plan
+from archfit.planning.replay import lock_of
+from archfit.planning.requirements import build_requirements
+from archfit.probes.compiler import Compiler
+from archfit.targets import join
+from support import fakes
+from support.projects import extension, write_project
+from support.shell import PLUGIN, REPOSITORY, run
+
+FORMAT_1 = REPOSITORY / "tests" / "fixtures" / "format-1.lock"
+TABLE = """
+torch = ">=2.4"
+cutlass = ">=4.2"
+options.flavour = "plain"
+
+[tool.archfit.tunables.scale]
+template = "scale.cu.j2"
+inputs = "tuning:inputs"
+reference = "tuning:reference"
+cases = [{ size = 8 }]
+spaces = [{ parameters = { tile = [1, 96, 193] }, shared-memory = "tile * 1024" }]
+defaults = [{ params = { tile = 1 } }]
+""" + extension('{ path = "scale.cu.j2", for-each = "scale" }', 'include-dirs = ["csrc"]')
+FILES = {"scale.cu.j2": '#include "scale.cuh"', "csrc/scale.cuh": "// 1\n", "csrc/other.h": ""}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return write_project(tmp_path, TABLE, FILES)
+
+
+def tuned(project, target="9.0", tile=96, device="H100", name="archfit.lock"):
+    plan = fakes.plan(project, {"archs": target, "flavour": "spicy"})
+    measured = Measured(
+        device, source_hash(plan.project, "scale"), (Choice({"size": 8}, {"tile": tile}),)
+    )
+    write_lock(project / name, lock_of(replace(plan, tuning={"scale": {target: measured}})))
+    return project / name
+
+
+def chosen(plan):
+    return [table.candidates[0].params["tile"] for table in tables_of(plan, "scale")]
+
+
+def test_format_1_is_read_whole(tmp_path):
+    write_lock(tmp_path / "again.lock", lock := read_lock(FORMAT_1))
+    assert (tmp_path / "again.lock").read_bytes() == FORMAT_1.read_bytes()
+    assert (lock.torch.version, lock.toolkit) == ("2.11.0", "13.0.88")
+    assert lock.tuning["linear"]["9.0"].device == "NVIDIA H200"
+
+
+def test_replay_supplies_targets_options_and_choices(project):
+    lock = tuned(project)
+    plan = fakes.plan(project, {"lock": lock}, {"TORCH_CUDA_ARCH_LIST": "7.5"}, driver=None)
+    assert (join(plan.targets), plan.options, chosen(plan)) == ("9.0", {"flavour": "spicy"}, [96])
+    assert str(project) not in lock.read_text()
+    assert chosen(fakes.plan(project, {"archs": "9.0"})) == [1]  # read only when named
+
+
+def test_replay_supplies_the_versions_to_fetch(project):
+    inputs = fakes.inputs(
+        project, {"lock": tuned(project)}, torch=None, toolkits=(fakes.toolkit("13.2.51"),)
+    )
+    assert build_requirements(inputs) == [
+        "torch==2.14.1",
+        "cuda-toolkit[nvcc,cccl]==13.0.*",
+        "nvidia-cuda-nvcc==13.0.88",
+        "nvidia-cutlass==4.2.0.*",
+    ]
+
+
+def test_differences_are_listed_and_update_takes_them(project):
+    probes = {"torch": fakes.torch("2.16.0"), "toolkits": (fakes.toolkit("13.2.51"),)}
+    inputs = fakes.inputs(project, {"lock": tuned(project)}, **probes)
+    message = r"(?s)torch: 2\.14.*lock, 2\.16.*toolkit: 13\.0\.88.*13\.2\.51 here.*--update"
+    with pytest.raises(ArchfitError, match=message):
+        make_plan(inputs)
+    write_lock(project / "new.lock", lock_of(make_plan(inputs, enforce_lock=False)))
+    assert chosen(fakes.plan(project, {"lock": project / "new.lock"}, **probes)) == [96]
+
+
+def test_another_host_compiler_is_a_warning(project):
+    plan = fakes.plan(
+        project, {"lock": tuned(project)}, compiler=Compiler(("g++",), "gcc 13.3.0", "")
+    )
+    assert "gcc 13.3.0 and the lock's was gcc 12.2.0" in plan.notices[0]
+
+
+def test_only_the_kernels_own_sources_invalidate_it(project):
+    lock = tuned(project)
+    (project / "csrc/other.h").write_text("// unrelated")
+    (project / "csrc/scale.cuh").write_bytes(b"// 1\r\n")
+    (project / "pyproject.toml").write_text(
+        (project / "pyproject.toml").read_text().replace("1, 96, 193", "193, 2, 96, 1")
+    )
+    assert chosen(fakes.plan(project, {"lock": lock})) == [96]
+    (project / "csrc/scale.cuh").write_text("// 2\n")
+    with pytest.raises(
+        ArchfitError, match=r"(?s)other kernel sources.*scale on 9\.0.*archfit tune"
+    ):
+        fakes.plan(project, {"lock": lock})
+
+
+def test_a_tile_too_large_for_the_card_is_refused_when_building(project):
+    with pytest.raises(ArchfitError, match=r"needs 197632 bytes of shared memory; 8\.6 has 101376"):
+        chosen(fakes.plan(project, {"lock": tuned(project, "8.6", tile=193)}))
+
+
+def test_merging(project, capsys):
+    locks = [
+        tuned(project, "9.0", 193, "H100", "a"),
+        tuned(project, "8.6", 96, "A10", "b"),
+        tuned(project, "9.0", 1, "H200", "c"),
+    ]
+    write_lock(merged := project / "merged", merge_locks(locks))
+    assert "kept the first choices (H100)" in capsys.readouterr().err
+    assert chosen(fakes.plan(project, {"lock": merged})) == [96, 193]
+    assert chosen(fakes.plan(project, {"lock": merged, "archs": "9.0"})) == [193]
+    with pytest.raises(ArchfitError, match=r"covers only 8\.6, 9\.0"):
+        fakes.plan(project, {"lock": merged, "archs": "8.0"})
+    write_lock(locks[1], replace(read_lock(locks[1]), toolkit="13.2.51"))
+    with pytest.raises(ArchfitError, match=r"toolkit: 13\.0\.88 before, 13\.2\.51 in"):
+        merge_locks(locks)
+
+
+def test_a_bom_and_crlf_change_nothing(tmp_path):
+    (tmp_path / "l").write_bytes(b"\xef\xbb\xbf" + FORMAT_1.read_bytes().replace(b"\n", b"\r\n"))
+    assert read_lock(tmp_path / "l") == read_lock(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:200], "is damaged"),
+        (lambda text: "[]", "not an archfit lock"),
+        (lambda text: "[" * 10**5, "is damaged"),
+        (lambda text: text + " " * 2**22, "larger than the limit of 4 MiB"),
+        (lambda text: json.dumps({"format": 2, "new": 1}), r"(?s)has format 2.*upgrade archfit"),
+        (lambda text: text.replace('"choices"', '"choice"'), "is damaged: unknown key 'choice'"),
+        (lambda text: text.replace('"13.0.88"', "13"), r"is damaged: lock\.toolkit"),
+    ],
+)
+def test_damage(tmp_path, damage, message):
+    (tmp_path / "l").write_text(damage(FORMAT_1.read_text()))
+    with pytest.raises(ArchfitError, match=message):
+        read_lock(tmp_path / "l")
+
+
+def test_a_failed_write_leaves_the_old_lock_whole(tmp_path):
+    (tmp_path / "l").write_text("old")
+    code = (
+        f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (500, 500));"
+        f"from archfit.cli import main; main(['lock', '--merge', '{FORMAT_1}', '--out', 'l'])"
+    )
+    printed = run(
+        sys.executable, "-B", "-c", code, cwd=tmp_path, env={"PYTHONPATH": PLUGIN}, status=2
+    )
+    assert "cannot write the lock" in printed
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("l", "old")]

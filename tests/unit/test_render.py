@@ -1,0 +1,143 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+from archfit.errors import ArchfitError
+from archfit.planning.dispatch import tables_of
+from archfit.planning.units import units_of
+from archfit.record import record_text
+from archfit.render import Renderer
+from support import fakes
+from support.projects import extension, write_project
+from support.shell import REPOSITORY, archfit, run
+
+CUDA_12 = {"torch": fakes.torch("2.4.1+cu121"), "toolkits": (fakes.toolkit("12.1.105"),)}
+
+
+def rendered(plan, directory):
+    return {
+        path.name: path.read_text() for path in Renderer(plan).render(units_of(plan), directory)
+    }
+
+
+def test_the_header_has_each_cards_values_and_nothing_that_varies(project, tmp_path):
+    cards = fakes.driver("8.6", "9.0")
+    header = rendered(fakes.plan(project, driver=cards), tmp_path)["device_config.h"]
+    limits = re.findall(r"namespace archfit::(\w+) \{.*?max_shared_memory = (\d+)", header, re.S)
+    assert limits == [("sm86", "101376"), ("sm90", "232448")]
+    assert "#define ARCHFIT_HAS_SM90 1" in header
+    before = (tmp_path / "device_config.h").stat()
+    rendered(fakes.plan(project, {"archs": "9.0a;8.6"}, **CUDA_12), tmp_path)
+    assert (tmp_path / "device_config.h").stat().st_ino == before.st_ino
+
+
+def test_an_undefined_name_is_an_error_with_its_line(tmp_path):
+    write_project(tmp_path, extension('"a.cpp.j2"'), {"a.cpp.j2": "int x;\n{{ tagrets }}\n"})
+    with pytest.raises(ArchfitError, match=r"(?s)a\.cpp\.j2:2: 'tagrets' is undefined.*targets"):
+        rendered(fakes.plan(tmp_path), tmp_path / "out")
+
+
+def test_for_each_in_groups(tmp_path):
+    sources = '{ path = "a.cpp.j2", for-each = "sizes", group = 2 }'
+    write_project(tmp_path, "options.sizes = [1]" + extension(sources), {"a.cpp.j2": "{{ items }}"})
+    files = rendered(fakes.plan(tmp_path, {"sizes": "4,8,16"}), tmp_path / "out")
+    assert list(files.values())[1:] == ["[4, 8]", "[16]"]
+
+
+@pytest.mark.parametrize(
+    ("version", "calls"),
+    [
+        ("1.10.0", {"cudnn_convolution_backward"}),
+        ("1.11.0", {"convolution_backward"}),
+        ("2.8.0", {"convolution_backward"}),
+        ("2.9.0.dev20250902+cu128", {"convolution_backward", "_fused_rms_norm_backward"}),
+        ("2.12.1", {"convolution_backward", "_fused_rms_norm_backward"}),
+    ],
+)
+def test_the_backward_source_follows_torch(tmp_path, version, calls):
+    settings = ("--torch-version", version, "--archs", "8.0", "--project", REPOSITORY)
+    archfit("render", "--out", tmp_path, *settings, env={"PATH": "", "CUDA_HOME": "/nowhere"})
+    used = set(re.findall(r"at::(\w+_backward)\(", (tmp_path / "backward.cpp").read_text()))
+    assert used == calls | {"native_layer_norm_backward", "native_batch_norm_backward"}
+
+
+@pytest.mark.parametrize(
+    ("target", "family"),
+    [
+        ("7.0", "dp4a"),
+        ("7.5", "sm75"),
+        ("9.0", "sm90"),
+        *((target, "sm80") for target in ("8.0", "8.6", "8.9", "10.0", "10.3", "12.0", "12.1")),
+    ],
+)
+def test_the_family_of_each_generation(target, family):
+    plan = fakes.plan(REPOSITORY, {"archs": target}, **(CUDA_12 if target == "7.0" else {}))
+    (table,) = tables_of(plan, "linear")
+    assert {candidate.params["family"] for candidate in table.candidates} == {family}
+    assert bool(tables_of(plan, "conv")) == (family != "dp4a")
+
+
+def test_ptx_gets_kernels_that_later_gpus_can_run():
+    tables = tables_of(fakes.plan(REPOSITORY, {"archs": "9.0+PTX"}), "linear")
+    reached = [(t.reach.name, t.candidates[0].params["family"]) for t in tables]
+    assert reached == [("EXACT", "sm90"), ("ALL_LATER", "sm80")]
+
+
+@pytest.mark.parametrize(
+    ("ops", "kernels"),
+    [
+        ("nn.Linear,nn.ReLU", {"linear", "relu"}),
+        ("nn.Conv2d", {"linear", "conv", "unfold"}),
+        ("nn.LayerNorm", set()),
+    ],
+)
+def test_ops_leaves_out_kernels(ops, kernels):
+    units = units_of(fakes.plan(REPOSITORY, {"archs": "9.0", "ops": ops}))
+    names = " ".join(unit.name for unit in units if unit.suffix == ".cu")
+    assert set(re.findall("linear|conv|unfold|relu", names)) == kernels
+
+
+class TestRecord:
+    def write(self, project, tmp_path, given):
+        plan = fakes.plan(project, given)
+        (tmp_path / "_archfit.py").write_text(record_text(plan, Renderer(plan), ["demo._C"]))
+        return runpy.run_path(tmp_path / "_archfit.py")
+
+    def test_says_where_the_targets_came_from_and_keeps_text(self, project, tmp_path):
+        title = "a \"b\" 'c' $HOME\n{{ d }}\\"
+        build = self.write(project, tmp_path, {"title": title})["BUILD"]
+        assert (build["targets_from"], build["options"]["title"]) == ("fallback-archs", title)
+        assert str(tmp_path) not in repr(build) and "/site" not in repr(build)
+
+    @pytest.mark.parametrize(
+        ("running", "named"),
+        [
+            ({"version": "2.15.0+cu130"}, "2.15.0 (CUDA 13.0, C++11"),
+            ({"version": "2.14.1+cu126", "cuda": "12.6"}, "2.14.1 (CUDA 12.6, C++11"),
+            ({"cxx11_abi": False}, "2.14.1 (CUDA 13.0, pre-C++11"),
+        ],
+    )
+    def test_another_torch_is_an_import_error(self, project, tmp_path, running, named):
+        self.write(project, tmp_path, {})
+        check = (sys.executable, "-B", "-c", "import _archfit; _archfit.check()")
+        fakes.install_torch(tmp_path)
+        run(*check, cwd=tmp_path)
+        fakes.install_torch(tmp_path, **running)
+        printed = run(*check, cwd=tmp_path, status=1)
+        assert "ImportError: demo was built for torch 2.14.1 (CUDA 13.0, C++11 ABI)" in printed
+        assert named in printed and "--no-cache-dir" in printed
+
+    def test_which_cards_can_run_it(self, project, tmp_path, monkeypatch):
+        record = self.write(project, tmp_path, {"archs": "8.6;10.0a;12.0f"})
+        cards = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 1), (13, 0)]
+        assert list(filter(record["runs_on"], cards)) == [(8, 6), (8, 9), (10, 0), (12, 1)]
+
+        class Cuda:
+            get_device_capability = staticmethod(lambda _: (9, 0))
+            get_device_name = staticmethod(lambda _: "H100")
+
+        monkeypatch.setitem(sys.modules, "torch", type("torch", (), {"cuda": Cuda}))
+        with pytest.raises(RuntimeError, match=r"(?s)8\.6, 10\.0a, 12\.0f, which H100.*archs=9\.0"):
+            record["check_device"]()

@@ -1,0 +1,129 @@
+"""Toolkits, link flags and limits."""
+
+import pytest
+
+from archfit.compiling.commands import compile_step
+from archfit.compiling.linking import library_flags
+from archfit.errors import ArchfitError
+from archfit.model import Extension
+from archfit.planning.requirements import build_requirements
+from archfit.planning.units import units_of
+from archfit.probes import toolkit as toolkit_probe
+from archfit.probes.limits import Limits, probe_limits
+from archfit.probes.toolkit import find_toolkits, read_toolkit
+from support import fakes
+from support.projects import write_files
+
+HOPPER = {"archs": "9.0"}
+
+
+def test_cuda_home_that_was_appended_to(project, tmp_path):
+    home = fakes.install_toolkit(tmp_path / "cuda")
+    plan = fakes.plan(project, HOPPER, {"CUDA_HOME": f":{home}"})
+    assert plan.toolkit.root == home
+    assert f"CUDA_HOME is ':{home}'; using" in plan.notices[0]
+    with pytest.raises(ArchfitError, match="CUDA_HOME is ':/nowhere', which does not name"):
+        fakes.plan(project, HOPPER, {"CUDA_HOME": ":/nowhere"})
+
+
+@pytest.mark.parametrize("kind", ["link", "wrapper"])
+def test_nvcc_on_path_leads_to_the_real_toolkit(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(toolkit_probe, "SYSTEM_TOOLKITS", ())
+    home, front = fakes.install_toolkit(tmp_path / "cuda"), tmp_path / "local" / "bin" / "nvcc"
+    front.parent.mkdir(parents=True)
+    if kind == "link":
+        front.symlink_to(home / "bin" / "nvcc")
+    else:
+        front.write_text(f'#!/bin/sh\nexec {home}/bin/nvcc "$@"\n')
+        front.chmod(0o755)
+    assert [found.root for found in find_toolkits({"PATH": str(front.parent)}, [])] == [home]
+
+
+@pytest.mark.parametrize("prefix", ["", "targets/x86_64-linux/"], ids=["pip", "conda"])
+def test_layouts(project, tmp_path, monkeypatch, prefix):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    home = fakes.install_toolkit(tmp_path / "cuda", prefix=prefix)
+    plan = fakes.plan(project, {**HOPPER, "cuda-home": home})
+    assert str(home / prefix / "include") in compile_step(plan, units_of(plan)[0]).command
+    flags = library_flags(plan, Extension("x", ()), with_torch=True, with_cuda=True)
+    assert f"-L{home / prefix / 'lib'} -l:libcudart.so.13" in " ".join(flags)
+
+
+def test_nvcc_and_headers_of_different_releases(project, tmp_path):
+    mixed = read_toolkit(fakes.install_toolkit(tmp_path, "13.2.51") / "bin" / "nvcc", {})
+    probes = {"toolkits": (mixed,), "torch": fakes.torch(toolkit_pin="13.0.3")}
+    with pytest.raises(
+        ArchfitError, match=r"(?s)nvcc 13\.2\.51 with CUDA 13\.0 headers.*==13\.0\.3"
+    ):
+        fakes.plan(project, HOPPER, **probes)
+    assert "cuda-toolkit[nvcc,cccl]==13.0.3" in build_requirements(fakes.inputs(project, **probes))
+
+
+def test_the_toolkit_that_matches_torch_is_preferred(project):
+    twelve, later, exact = map(fakes.toolkit, ("12.8.93", "13.2.51", "13.0.88"))
+    assert fakes.plan(project, HOPPER, toolkits=(twelve, later, exact)).toolkit == exact
+    near = fakes.plan(project, HOPPER, toolkits=(twelve, later))
+    assert near.toolkit == later and "warning: nvcc is 13.2.51" in near.notices[0]
+    assert fakes.plan(project, HOPPER, toolkits=(twelve,)).missing == (
+        "cuda-toolkit[nvcc,cccl]==13.0.*",
+    )
+
+
+def test_another_major_stops_where_no_wheels_exist(project, tmp_path):
+    old = fakes.torch("2.4.1+cu121")
+    with pytest.raises(ArchfitError, match=r"needs a CUDA 12\.1 toolkit; found 13\.0\.88"):
+        fakes.plan(project, HOPPER, torch=old)
+    with pytest.raises(ArchfitError, match=r"is CUDA 13\.0\.88, but torch 2\.4\.1\+cu121 needs"):
+        fakes.plan(project, {**HOPPER, "cuda-home": fakes.install_toolkit(tmp_path)}, torch=old)
+    assert build_requirements(fakes.inputs(project, torch=old)) == ["nvidia-cutlass>=4.2"]
+
+
+def test_torch_free_sources_do_not_depend_on_torch(project):
+    def identities(torch):
+        plan = fakes.plan(project, HOPPER, torch=torch)
+        return [compile_step(plan, unit).identity for unit in units_of(plan)]
+
+    new, old = identities(fakes.torch()), identities(fakes.torch("2.11.0", cxx11_abi=False))
+    assert [a == b for a, b in zip(new, old, strict=True)] == [False, True, True, True]
+
+
+def test_both_compilers_get_torchs_standard(project, edit):
+    edit('"any.cu", torch = false', '"any.cu"')
+    plan = fakes.plan(project, HOPPER, {"CXXFLAGS": "-std=c++14"})
+    commands = (compile_step(plan, unit).command for unit in units_of(plan))
+    standards = [flag for command in commands for flag in command if flag.startswith("-std")]
+    assert standards == ["-std=c++20", "-std=c++20", "-std=c++17", "-std=c++17"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/job\n",
+            "sys/fs/cgroup/pod/job/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "16000000000",
+            "sys/fs/cgroup/pod/job/cpu.max": "550000 100000",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/1\n2:cpu,cpuacct:/docker/1\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "16000000000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "600000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_container_limits(tmp_path, monkeypatch, files):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
+    limits = probe_limits(
+        write_files(tmp_path, {"proc/meminfo": "MemAvailable: 900000000 kB", **files})
+    )
+    assert (limits.cpus, limits.memory) == (6, 16 * 10**9)
+
+
+def test_jobs_fit_in_memory_unless_they_are_named(project):
+    limits = Limits(96, 16 * 10**9)
+    assert fakes.plan(project, HOPPER, limits=limits).jobs == 2  # three sources of 5.6 GB
+    assert fakes.plan(project, {"archs": "8.0"}, limits=limits).jobs == 14
+    assert fakes.plan(project, HOPPER, limits=Limits(96, 10**9)).jobs == 1
+    assert fakes.plan(project, HOPPER, {"MAX_JOBS": "40"}, limits=limits).jobs == 40
