@@ -94,6 +94,13 @@ def test_int8_backward_sums_more_rows_than_int32_holds(ao, device):
     assert_near(step(ao.convert(copy.deepcopy(original), int8_backward=True), x), step(original, x))
 
 
+@pytest.mark.parametrize("name", ["linear", "conv", "layer norm", "rms norm", "batch norm", "relu"])
+def test_a_second_derivative_is_refused(ao, name):
+    _, converted, x = pair(ao, name, "cpu")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(converted(x.requires_grad_()).sum(), x, create_graph=True)
+
+
 def saved_bytes(layer, x):
     sizes = []
 

@@ -63,7 +63,9 @@ def test_a_broken_driver_stops_only_what_needs_it(plan, behaviour, message):
 
 
 def test_planning_imports_no_torch(example):
-    code = "import sys; from archfit.cli import main; main(['plan']); assert 'torch' not in sys.modules"
+    code = (
+        "import sys; import archfit.cli as c; c.main(['plan']); assert 'torch' not in sys.modules"
+    )
     printed = run(
         sys.executable, "-c", code, cwd=example("conventional"), env={"PYTHONPATH": PLUGIN}
     )

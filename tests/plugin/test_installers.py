@@ -98,7 +98,10 @@ def test_uv(project, target, offline):
 
 def test_uvs_match_runtime(project, tmp_path, index_with_torch):
     path = project / "pyproject.toml"
-    recipe = '[tool.uv.extra-build-dependencies]\ndemo = [{ requirement = "torch", match-runtime = true }]\n'
+    recipe = """
+        [tool.uv.extra-build-dependencies]
+        demo = [{ requirement = "torch", match-runtime = true }]
+        """
     text = path.read_text().replace('dynamic = ["dependencies"]', 'dependencies = ["torch>=2.4"]')
     path.write_text(text.replace('["2.9.0"]', '["2.14.1"]') + recipe)
     links = index_with_torch["PIP_FIND_LINKS"].replace(" ", ",")

@@ -11,7 +11,7 @@ import pytest
 from support.shell import REPOSITORY, archfit, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
 
-# Keep Ray on the loopback address, and stop it from looking for a cloud around it.
+# Keeps Ray to the loopback address.
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -37,9 +37,9 @@ def extension(sources, extra=""):
 def answer_project(root, table="", extra="", sources="", files=None):
     """Its module demo._C has the constant ANSWER, from a header, a template and a source."""
     usual = {
-        "demo/__init__.py": "from demo._archfit import BUILD, check\ncheck()\nfrom demo._C import ANSWER\n",
+        "demo/__init__.py": "from ._archfit import BUILD, check; check(); from ._C import ANSWER",
         "csrc/module.cpp": (REPOSITORY / "tests" / "fixtures" / "answer.cpp").read_text(),
-        "csrc/answer.cpp": '#include "tens.h"\nint ones();\nint answer() { return TENS + ones(); }\n',
+        "csrc/answer.cpp": '#include "tens.h"\nint ones(); int answer() { return TENS + ones(); }',
         "include/tens.h": "#define TENS 40\n",
         "templates/ones.cpp.j2": "int ones() { return {{ options.ones }}; }\n",
     }

@@ -1,6 +1,5 @@
 """How layers quantize what they are given, and restore it for the backward pass."""
 
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,11 +11,6 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     autocasts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocasts else x.dtype
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    # A list: torch.compile cannot trace a generator here in every release.
-    return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
 
 
 def quantize_samples(x: Tensor, channels_last: bool = True) -> tuple[Tensor, Tensor]:
@@ -33,7 +27,3 @@ def dequantize_samples(
     stored = q.permute(0, 2, 3, 1) if channels_last else q
     x = dequantize_int8(stored.flatten(1), scale, dtype).view(stored.shape)
     return x.permute(0, 3, 1, 2) if channels_last else x
-
-
-def only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    return [gradients[i] if wanted[i] else None for i in range(len(gradients))]

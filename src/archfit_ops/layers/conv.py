@@ -7,13 +7,8 @@ from torch.nn import functional
 from archfit_ops._operators import ops
 from archfit_ops.functional import is_channels_last
 from archfit_ops.layers import weights
-from archfit_ops.layers.activations import (
-    compute_dtype,
-    dequantize_samples,
-    needs_gradient,
-    only_wanted,
-    quantize_samples,
-)
+from archfit_ops.layers.activations import compute_dtype, dequantize_samples, quantize_samples
+from archfit_ops.layers.gradients import needs_gradient, only_wanted, wanted_gradients
 
 
 class _Conv2d(torch.autograd.Function):
@@ -33,10 +28,9 @@ class _Conv2d(torch.autograd.Function):
         return weights.conv2d(cached, q, scale, weight, bias, *geometry, dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, scale, weight = ctx.saved_tensors
-        x, wanted = dequantize_samples(q, scale, grad.dtype), list(ctx.needs_input_grad[:3])
+        x, wanted = dequantize_samples(q, scale, grad.dtype), wanted_gradients(ctx, 3)
         gradients = ops.conv2d_backward(grad, x, weight.to(grad.dtype), *ctx.geometry, wanted)
         return *only_wanted(gradients, wanted), None, None, None
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from archfit_ops._fakes import MAX_DEPTH
 from archfit_ops.functional import dequantize_int8, int8_linear, quantize_int8
 from archfit_ops.layers import weights
-from archfit_ops.layers.activations import compute_dtype, needs_gradient
+from archfit_ops.layers.activations import compute_dtype
+from archfit_ops.layers.gradients import needs_gradient, wanted_gradients
 
 
 def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
@@ -42,15 +43,14 @@ class _Linear(torch.autograd.Function):
         return weights.linear(cached, q, scale, weight, bias, dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
+        rows, wanted = grad.reshape(-1, grad.shape[-1]), wanted_gradients(ctx, 3)
         grad_x = grad_weight = None
-        if ctx.needs_input_grad[0]:
+        if wanted[0]:
             in_int8 = ctx.int8_backward and weight.shape[0] <= MAX_DEPTH
             grad_x = _int8_grad_input(grad, weight) if in_int8 else grad @ weight.to(grad.dtype)
-        if ctx.needs_input_grad[1]:
+        if wanted[1]:
             q, scale = saved[0].reshape(-1, weight.shape[1]), saved[1].reshape(-1)
             if ctx.int8_backward:
                 grad_weight = _int8_grad_weight(rows, q, scale)
@@ -59,7 +59,7 @@ class _Linear(torch.autograd.Function):
         return (
             grad_x,
             grad_weight,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            rows.sum(0) if wanted[2] else None,
             None,
             None,
             None,

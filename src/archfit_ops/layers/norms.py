@@ -5,17 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from archfit_ops._operators import ops
 from archfit_ops.functional import dequantize_int8, is_channels_last, quantize_int8
-from archfit_ops.layers.activations import (
-    dequantize_samples,
-    needs_gradient,
-    only_wanted,
-    quantize_samples,
-)
+from archfit_ops.layers.activations import dequantize_samples, quantize_samples
+from archfit_ops.layers.gradients import needs_gradient, only_wanted, wanted_gradients
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -38,12 +33,11 @@ class _LayerNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         q, scale, mean, rstd, weight, bias = ctx.saved_tensors
         x, wanted = (
             dequantize_int8(q, scale, grad.dtype).view(grad.shape),
-            list(ctx.needs_input_grad[:3]),
+            wanted_gradients(ctx, 3),
         )
         parameters = _as_used(weight, grad), _as_used(bias, grad)
         gradients = ops.layer_norm_backward(grad, x, ctx.shape, mean, rstd, *parameters, wanted)
@@ -69,12 +63,11 @@ class _RMSNorm(torch.autograd.Function):
         return functional.rms_norm(x, shape, weight, eps)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         q, scale, rstd, weight = ctx.saved_tensors
         x, wanted = (
             dequantize_int8(q, scale, grad.dtype).view(grad.shape),
-            list(ctx.needs_input_grad[:2]),
+            wanted_gradients(ctx, 2),
         )
         gradients = ops.rms_norm_backward(grad, x, ctx.shape, rstd, weight, wanted)
         return *only_wanted(gradients, wanted), None, None
@@ -109,11 +102,10 @@ class _BatchNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         q, scale, mean, rstd, weight = ctx.saved_tensors
         x = dequantize_samples(q, scale, grad.dtype, ctx.channels_last)
-        wanted = list(ctx.needs_input_grad[:3])
+        wanted = wanted_gradients(ctx, 3)
         gradients = ops.batch_norm_backward(grad, x, mean, rstd, weight, ctx.eps, wanted)
         return *only_wanted(gradients, wanted), None, None, None, None
 

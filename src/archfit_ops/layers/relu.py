@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from archfit_ops._operators import ops
 from archfit_ops.functional import is_channels_last
-from archfit_ops.layers.activations import needs_gradient
+from archfit_ops.layers.gradients import needs_gradient, wanted_gradients
 
 
 class _ReLU(torch.autograd.Function):
@@ -16,9 +16,9 @@ class _ReLU(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return ops.relu_backward(grad, ctx.saved_tensors[0])
+        (wanted,) = wanted_gradients(ctx, 1)
+        return ops.relu_backward(grad, ctx.saved_tensors[0]) if wanted else None
 
 
 class BitReLU(nn.ReLU):

@@ -1,0 +1,38 @@
+"""Which gradients a layer must prepare and return."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, which would
+# zero all before it. 2.11 is the earliest release that was seen to get it right.
+_COMPILER_LOSES_TRACK = torch.__version__ < "2.11"
+
+
+def _input_may_need_gradient() -> bool:
+    return _COMPILER_LOSES_TRACK and torch.compiler.is_compiling()
+
+
+def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or _input_may_need_gradient()
+    )
+
+
+def wanted_gradients(ctx: Any, count: int) -> list[bool]:
+    """Of the first `count` arguments: the input, then the parameters."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError(
+            "converted layers have no second derivative (create_graph=True); "
+            "leave them as they are with convert(model, skip=...)"
+        )
+    return [ctx.needs_input_grad[0] or _input_may_need_gradient(), *ctx.needs_input_grad[1:count]]
+
+
+def only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [gradients[i] if wanted[i] else None for i in range(len(gradients))]
