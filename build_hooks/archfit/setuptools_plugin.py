@@ -77,7 +77,8 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
 def _packages(project: Project) -> dict[str, Any]:
     """Setuptools refuses to guess in a flat layout, where csrc and templates look like packages."""
     root, config = project.root, project.config
-    if project.lists_packages or (root / "setup.cfg").exists():
+    legacy = root / "setup.cfg"  # every sdist has one, with no options in it
+    if project.lists_packages or (legacy.is_file() and b"[options" in legacy.read_bytes()):
         return {}
     names = [extension.name for extension in config.extensions if "." in extension.name]
     tops = {name.partition(".")[0] for name in filter(None, [config.package, *names])}

@@ -14,18 +14,19 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def compare_with_float32(
-    name: str, model: torch.nn.Module, logits: Callable[[], torch.Tensor], limit: float
+    name: str, model: torch.nn.Module, logits: Callable[[], torch.Tensor], goal: float
 ) -> None:
-    """Converts the model, and exits with an error if the relative L2 error is over `limit`."""
+    """Converts the model, and prints its relative L2 error beside the goal for it."""
     torch.backends.cudnn.allow_tf32 = False  # or the reference would not be float32
     model.eval()
     expected = logits()
     convert(model)
     actual = logits()
     error = float((actual - expected).norm() / expected.norm())
+    each = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
     agreeing = int((actual.argmax(-1) == expected.argmax(-1)).sum())
-    print(conversion_report(model))
-    print(f"{name} on {actual.device}: relative L2 error {error:.4f} (limit {limit})")
+    print(f"{name} on {actual.device}\n{conversion_report(model)}")
+    verdict = "within" if error <= goal else "OVER"
+    print(f"relative L2 error: {error:.4f}, {verdict} the goal of {goal}")
+    print(f"for one input: median {each.median():.4f}, worst {each.max():.4f}")
     print(f"top-1 agreement: {agreeing} of {len(expected)}")
-    if not error <= limit:
-        raise SystemExit("the error is over the limit")

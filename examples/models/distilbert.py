@@ -28,7 +28,7 @@ def main() -> None:
     model = AutoModelForSequenceClassification.from_pretrained(NAME).to(args.device)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     batch = tokenizer(sentences, padding=True, truncation=True, return_tensors="pt").to(args.device)
-    compare_with_float32(NAME, model, lambda: model(**batch).logits, limit=0.03)
+    compare_with_float32(NAME, model, lambda: model(**batch).logits, goal=0.03)
 
 
 if __name__ == "__main__":

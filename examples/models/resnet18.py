@@ -42,7 +42,7 @@ def main() -> None:
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     photos = [Image.open(path).convert("RGB") for path in args.photos or bundled_photos()]
     batch = torch.stack(list(map(transform, photos))).to(args.device)
-    compare_with_float32(NAME, model, lambda: model(batch), limit=0.06)
+    compare_with_float32(NAME, model, lambda: model(batch), goal=0.06)
 
 
 if __name__ == "__main__":

@@ -138,19 +138,22 @@ def test_the_examples_run(example):
     assert evaluate(conventional, code) == "[3.0, 3.0]"
 
 
-def test_kernels_that_would_misbehave_do_not_compile(tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("target", "tile", "message"),
+    [
+        ("75", "64, 64, 64, 32, 32, 3", "needs a newer GPU than the target"),
+        ("86", "128, 256, 128, 64, 64, 4", "more shared memory than the target has"),
+    ],
+)
+def test_kernels_that_would_misbehave_do_not_compile(tmp_path, target, tile, message):
+    code = f"""
         #include "device_config.h"
         #include "kernels/classic/linear.cuh"
         using namespace archfit_ops::classic;
-        static_assert(sizeof(Tiling<archfit::sm75::Target, Sm80, 64, 64, 64, 32, 32, 3>));
-        auto too_large = launch<Tiling<archfit::sm86::Target, Sm80, 128, 256, 128, 64, 64, 4>>;
+        auto kernel = launch<Tiling<archfit::sm{target}::Target, Sm80, {tile}>>;
         """
     table = 'cutlass = ">=4.2"' + extension('"k.cu"', f'include-dirs = ["{REPOSITORY / "csrc"}"]')
-    printed = build(write_project(tmp_path, table, {"k.cu": code}), archs="7.5;8.6", status=2)
-    assert "needs a newer GPU than the target" in printed
-    (log,) = tmp_path.glob("build/archfit/*/build.log")
-    assert "more shared memory than the target has" in log.read_text()
+    assert message in build(write_project(tmp_path, table, {"k.cu": code}), archs=target, status=2)
 
 
 def test_tuning_without_a_gpu_invents_nothing(tmp_path):

@@ -5,14 +5,15 @@ import tarfile
 import zipfile
 
 import pytest
+import uv
 
 from support import fakes
 from support.builds import build, evaluate, wheel_of
-from support.projects import answer_project, write_project
+from support.projects import answer_project, write_files, write_project
 from support.shell import PLUGIN, REPOSITORY, Environment, archfit, run
 
 CHECK = "import demo; print(demo.ANSWER, demo.BUILD['torch']['version'])"
-UV = (sys.executable, "-m", "uv", "--no-config", "--no-cache")
+UV = (uv.find_uv_bin(), "--no-cache")
 
 
 @pytest.fixture
@@ -96,27 +97,18 @@ def test_uv(project, target, offline):
     assert target.evaluate(CHECK) == "41 2.10.0"
 
 
-def test_uvs_match_runtime(project, tmp_path, index_with_torch):
+def test_uvs_match_runtime(project, tmp_path, wheelhouse, index_with_torch):
     path = project / "pyproject.toml"
-    recipe = """
-        [tool.uv.extra-build-dependencies]
-        demo = [{ requirement = "torch", match-runtime = true }]
+    recipe = f"""
+        [tool.uv]
+        extra-build-dependencies.demo = [{{ requirement = "torch", match-runtime = true }}]
+        index = [{{ url = "{tmp_path.as_uri()}", default = true }}]
         """
+    link = '<a href="../torch-2.9.0-py3-none-any.whl">torch-2.9.0-py3-none-any.whl</a>'
+    write_files(tmp_path, {"torch/index.html": link})
     text = path.read_text().replace('dynamic = ["dependencies"]', 'dependencies = ["torch>=2.4"]')
     path.write_text(text.replace('["2.9.0"]', '["2.14.1"]') + recipe)
-    links = index_with_torch["PIP_FIND_LINKS"].replace(" ", ",")
-    run(
-        sys.executable,
-        "-m",
-        "uv",
-        "--no-cache",
-        "sync",
-        "--no-index",
-        "--python",
-        sys.executable,
-        cwd=project,
-        env={"UV_FIND_LINKS": links},
-    )
+    run(*UV, "sync", "--offline", "-f", wheelhouse, "--python", sys.executable, cwd=project)
     assert run(project / ".venv/bin/python", "-c", CHECK).strip() == "42 2.9.0"
     (metadata,) = project.glob(".venv/lib/*/site-packages/demo-*/METADATA")
     assert "Requires-Dist: torch>=2.4" in metadata.read_text()

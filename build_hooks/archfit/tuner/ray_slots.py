@@ -118,7 +118,7 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ArchfitError(
             f"cannot use the Ray cluster at {address}: {error}",
-            "give the address that `ray start --head` printed",
+            "give the address that `ray start --head` printed, and its token if it has one",
         ) from error
     try:
         yield _answering(_start_slots(project))

@@ -1,6 +1,5 @@
 """How layers quantize what they are given, and restore it for the backward pass."""
 
-
 import torch
 from torch import Tensor
 
