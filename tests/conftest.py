@@ -18,7 +18,11 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--installed"):
+        for item in items:  # in parallel, each folder keeps to one process and its shared build
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not probe_driver(os.environ, 60).gpus:
         for item in marked:

@@ -3,10 +3,12 @@
 import json
 import signal
 import sys
+import time
 
 import pytest
 
 import archfit
+from archfit.lock import read_lock
 from support import shell
 from support.builds import build, compiled, evaluate, unpacked
 from support.shell import is_alive, start, wait_until
@@ -75,11 +77,16 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(tmp_path, stop):
     assert "would lose" in shell.archfit("lock", cwd=project, status=2)
 
 
-def test_cases_beyond_the_budget_keep_their_defaults(tmp_path, capsys):
-    report = archfit.tune(doubling_project(tmp_path, sizes=(8, 16, 32, 64)), tune_budget=0.6)
-    kinds = [choice.params["kind"] for choice in report.tuning["double"]["host"].choices]
-    assert (kinds[0], kinds[-1]) == ("fast", "slow")
-    assert "tune-budget ran out" in capsys.readouterr().err
+def test_cases_beyond_the_budget_keep_their_defaults(tmp_path):
+    project = doubling_project(tmp_path)
+    (project / "hold-8").touch()
+    tuning = start(sys.executable, "-m", "archfit", "tune", "--tune-budget", 5, cwd=project)
+    wait_until(lambda: 8 in [size for size, _, _ in logged(project)])
+    time.sleep(5)
+    (project / "hold-8").unlink()
+    assert "1 of 2 cases of double keep their defaults" in tuning.communicate()[0]
+    choices = read_lock(project / "archfit.lock").tuning["double"]["host"].choices
+    assert [choice.params["kind"] for choice in choices] == ["fast", "slow"]
 
 
 def test_a_broken_reference_is_the_users_error_not_the_candidates(tmp_path):
