@@ -1,12 +1,13 @@
 """The PEP 517 and PEP 660 backend: setuptools', with archfit attached and `-C` settings read."""
 
+import codecs
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from setuptools import build_meta
 
-from archfit.errors import reported
+from archfit.errors import ArchfitError, reported
 from archfit.planning.inputs import gather
 from archfit.planning.requirements import build_requirements
 from archfit.setuptools_plugin import attached
@@ -35,6 +36,11 @@ def _call(
     for_wheel: bool = True,
 ) -> str:
     with reported(), attached(_ours(config_settings), for_wheel):
+        if Path("pyproject.toml").read_bytes().startswith(codecs.BOM_UTF8):
+            raise ArchfitError(
+                "setuptools cannot read a pyproject.toml that starts with a byte-order mark",
+                "save it as UTF-8 without one",
+            )
         return hook(directory, config_settings)
 
 

@@ -4,7 +4,6 @@ import json
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from archfit.compiling.commands import compile_step, rendered_dir
 from archfit.compiling.linking import check_symbols, library_flags, link_step
@@ -12,7 +11,6 @@ from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Step
 from archfit.compiling.trial import try_toolchain
 from archfit.console import plain_table, say
-from archfit.errors import ArchfitError
 from archfit.files import write_if_changed
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan, make_plan
@@ -47,8 +45,7 @@ def build(inputs: Inputs) -> Built:
         rendered = renderer.render(units, rendered_dir(plan))
         for stale in set(rendered_dir(plan).iterdir()) - set(rendered):
             stale.unlink()
-        paths = _compile(runner, [unit for unit in units if unit.is_compiled], hide_source_path)
-        binaries = {name: path.read_bytes() for name, path in paths.items()}
+        binaries = _compile(runner, [unit for unit in units if unit.is_compiled], hide_source_path)
     for extension in plan.project.config.extensions:
         if extension.name not in binaries:
             say(f"{extension.name} is left out: nothing in it matches this build")
@@ -61,16 +58,11 @@ def build(inputs: Inputs) -> Built:
 
 def _check_prerequisites(plan: Plan) -> None:
     """What would otherwise fail only after the long compiles."""
-    if not (plan.tools.python_include / "Python.h").is_file():
-        raise ArchfitError(
-            f"Python's headers are not in {plan.tools.python_include}",
-            "install them (apt install python3-dev)",
-        )
     for extension in {extension.name: extension for extension, _ in plan.built_sources()}.values():
         library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
 
 
-def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[str, Path]:
+def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[str, bytes]:
     plan = runner.plan
     steps = [compile_step(plan, unit, hide_source_path) for unit in units]
     _write_compile_commands(plan, steps)
@@ -89,9 +81,12 @@ def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[
         )
         for index, members in enumerate(parts.values())
     ]
+    binaries = {}
     for members, outcome in zip(parts.values(), runner.run(links, "linked"), strict=True):
-        check_symbols(members[0][0].extension, outcome.printed)
-    return {name: plan.build_dir / link.output for name, link in zip(parts, links, strict=True)}
+        binary = (plan.build_dir / outcome.step.output).read_bytes()
+        check_symbols(members[0][0].extension, binary, outcome.printed)
+        binaries[members[0][0].extension.name] = binary
+    return binaries
 
 
 def _write_compile_commands(plan: Plan, steps: list[Step]) -> None:

@@ -1,11 +1,13 @@
 """The `build_ext` command: archfit builds its extensions, and the project's own class the rest."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.errors import reported
+from archfit.errors import ArchfitError, reported
 from archfit.files import write_atomically
 from archfit.planning.inputs import Inputs
+from archfit.python_packages import WHERE_IS_THE_CODE
 from archfit.record import RECORD_FILE
 from archfit.source_files import source_files
 
@@ -19,7 +21,13 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
             from archfit.build import build
 
             with reported():
-                built = build(inputs)
+                if config.package and config.package not in (self.distribution.packages or ()):
+                    raise ArchfitError(
+                        f"the package {config.package} is not among those that setuptools found",
+                        f"correct tool.archfit.package, or {WHERE_IS_THE_CODE}",
+                    )
+                named = replace(inputs.project, name=self.distribution.get_name())
+                built = build(replace(inputs, project=named))
             self._binaries = built.binaries
             left_out = ours - set(built.binaries)
             if self.inplace:

@@ -53,6 +53,8 @@ class Diagnosis:
 
 def diagnose(root: Path, given: Given) -> Diagnosis:
     diagnosis = Diagnosis()
+    if not root.is_dir():
+        raise ArchfitError(f"{root} is not a directory", "correct --project")
     pyproject = root / "pyproject.toml"
     is_project = pyproject.is_file() and b"tool.archfit" in pyproject.read_bytes()
     project = diagnosis.attempt(lambda: load_project(root)) if is_project else None
@@ -116,8 +118,7 @@ def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
     facts["limits"] = {"cpus": limits.cpus, "memory": limits.memory}
     rows.append(("limits", f"{limits.cpus} cores, {limits.memory / 1e9:.1f} GB of memory"))
     rows += [("ninja", str(ninja or "none")), ("cache", str(machine.cache_dir))]
-    if ninja is None:
-        diagnosis.add(ArchfitError("ninja was not found", "pip install ninja"))
+    diagnosis.add(machine.tools.lack())
 
 
 def _compiler_conflict(toolkit: Toolkit, compiler: Compiler) -> ArchfitError | None:

@@ -38,7 +38,13 @@ def suffix_of(path: str) -> str:
 
 def _macro(entry: object) -> object:
     if isinstance(entry, list | tuple) and len(entry) == 2:
-        return entry[0] if entry[1] is None else f"{entry[0]}={entry[1]}"
+        name, value = entry
+        if value is None or isinstance(value, str | int | float):
+            return (
+                name
+                if value is None
+                else f"{name}={int(value) if isinstance(value, bool) else value}"
+            )
     return entry
 
 

@@ -1,5 +1,7 @@
 """Loads a project from its pyproject.toml and, if it declares extensions there, its setup.py."""
 
+import glob
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,9 @@ from archfit.schema import convert, key_of
 from archfit.settings import KEYS
 from archfit.validation import validate
 
-CUDA_LIBRARIES = frozenset({"cuda", "cudart"})
+_CUDA_LIBRARY = re.compile(
+    r"(cu(da|dart|blas(Lt)?|dnn|fft|rand|solver|sparse(Lt)?)|nvrtc|nvJitLink|nccl)(_static)?"
+)
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,8 @@ class Project:
         if path.is_file():
             found = [path]
         else:
-            base = Path(path.anchor) if Path(source.path).is_absolute() else self.root
-            found = sorted(filter(Path.is_file, base.glob(str(path.relative_to(base)))))
+            matches = glob.glob(source.path, root_dir=self.root, recursive=True)
+            found = sorted(filter(Path.is_file, (self.root / match for match in matches)))
         if not found:
             raise ArchfitError(
                 f"the source {source.path!r} matches no file under {self.root}",
@@ -46,12 +50,20 @@ class Project:
         return [str(p.relative_to(self.root) if p.is_relative_to(self.root) else p) for p in found]
 
 
+def is_cuda_library(name: str) -> bool:
+    return bool(_CUDA_LIBRARY.fullmatch(name))
+
+
 def uses_cuda(extension: Extension) -> bool:
     parts: list[Source | Extension] = [extension, *extension.sources]
     return (
         any(part.when.get("cuda") or part.archs for part in parts)
         or any(suffix_of(source.path) == ".cu" for source in extension.sources)
-        or not CUDA_LIBRARIES.isdisjoint(extension.libraries)
+        or any(
+            is_cuda_library(name.removeprefix("-l"))
+            for name in (*extension.libraries, *extension.link_flags)
+        )
+        or bool(extension.cuda_macros)
     )
 
 
@@ -82,7 +94,7 @@ def load_project(root: Path) -> Project:
         metadata.get("name", config.package or root.name),
         _with_globs_expanded(Project(root, config=config)),
         settings,
-        dynamic_dependencies="dependencies" in metadata.get("dynamic", ()),
+        dynamic_dependencies=not metadata or "dependencies" in metadata.get("dynamic", ()),
         lists_packages=bool(
             {"packages", "py-modules", "package-dir"} & set(tools.get("setuptools", ()))
         ),

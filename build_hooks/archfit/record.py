@@ -9,7 +9,9 @@ from archfit.errors import ArchfitError
 from archfit.planning.candidates import evaluate
 from archfit.planning.dispatch import Table
 from archfit.planning.plan import Plan
+from archfit.planning.units import units_of
 from archfit.render import Renderer
+from archfit.targets import tidy
 
 RECORD_FILE = "_archfit.py"
 
@@ -22,13 +24,30 @@ def _choices(tables: Iterable[Table]) -> dict[str, Any]:
     return by_target
 
 
+def _settings_to_repeat(plan: Plan) -> dict[str, str]:
+    """What a rebuild must be told, to make the same thing for another torch."""
+    settings = {
+        name: ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        for name, value in plan.options.items()
+        if value != plan.project.config.options[name].default
+    }
+    if plan.settings.cuda == "off":
+        settings["cuda"] = "off"
+    elif plan.origins["targets"] in ("archs", "lock", "TORCH_CUDA_ARCH_LIST"):
+        settings["archs"] = ",".join(map(str, plan.targets))
+    return settings
+
+
 def record_text(plan: Plan, renderer: Renderer, extensions: Iterable[str]) -> str:
     context = renderer.context
+    compiled_for = [t for unit in units_of(plan) if unit.suffix == ".cu" for t in unit.targets]
     build: dict[str, Any] = {
         "project": plan.project.name,
         "cuda": plan.cuda,
         "targets": context["archs"],
         "targets_from": plan.origins["targets"],
+        "compiled_for": list(map(str, tidy(compiled_for) or plan.targets)),
+        "settings": _settings_to_repeat(plan),
         "torch": plan.torch and asdict(plan.torch.identity),
         "toolkit": plan.toolkit and {"version": plan.toolkit.version},
         "cutlass": plan.cutlass and {"version": plan.cutlass.version},

@@ -27,6 +27,8 @@ _OWN_TEMPLATES = Path(__file__).with_name("templates")
 
 def cpp_literal(value: object) -> str:
     """Any text stays text: all but harmless characters become octal escapes."""
+    if value is None:
+        return "nullptr"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -101,7 +103,9 @@ class Renderer:
     def text_of(self, template: str, context: Mapping[str, Any]) -> str:
         try:
             return self._jinja.get_template(template).render(context)
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+        except ArchfitError:
+            raise
+        except Exception as error:  # a template can call anything
             frames = traceback.extract_tb(error.__traceback__)
             places = [f"{f.filename}:{f.lineno}" for f in frames if f.filename.endswith(".j2")]
             what = f"no template {error}" if isinstance(error, jinja2.TemplateNotFound) else error

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -93,7 +94,7 @@ class Settings:
         "compilers at once; else what CPU and memory limits allow", _number(int), also=("MAX_JOBS",)
     )
     launcher: str | None = _setting("a compiler launcher, such as ccache or sccache")
-    build_dir: Path | None = _setting("rendered files, objects and log; else build/archfit", None)
+    build_dir: Path | None = _setting("where archfit/ holds objects and log; else build", None)
     cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)
     cache_size: float = _setting("the cache's bound in GB", _number(float), 5.0)
     driver_timeout: float = _setting("seconds to wait for the CUDA driver", _number(float), 30.0)
@@ -148,7 +149,7 @@ def resolve_settings(
             values[FIELDS[key].name] = parse(text, where)
         else:
             base = project.root if origin == PYPROJECT else cwd
-            values[FIELDS[key].name] = (base / Path(text).expanduser()).resolve()
+            values[FIELDS[key].name] = (base / os.path.expanduser(text)).resolve()
     return Settings(**values)
 
 

@@ -4,10 +4,14 @@ import os
 import runpy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import setuptools
+
+from archfit.errors import ArchfitError
+from archfit.model import Extension, Source
 
 original_setup: Callable[..., Any] = setuptools.setup
 
@@ -33,6 +37,13 @@ def arguments_of(script: Path) -> dict[str, Any]:
     try:
         with intercepted(arguments.update):
             runpy.run_path(str(script), run_name="__main__")
+    except TypeError as error:
+        if not str(error).startswith(("Extension.", "Source.")):
+            raise
+        keys = ", ".join(
+            field.name for field in fields(Source if "Source." in str(error) else Extension)
+        )
+        raise ArchfitError(f"{script}: {error}", f"it takes {keys}") from error
     finally:
         os.chdir(directory)
     return arguments

@@ -14,7 +14,8 @@ from archfit.model import Extension
 from archfit.planning.choose_torch import choose_torch
 from archfit.planning.inputs import Inputs, gather
 from archfit.planning.requirements import local_label, runtime_dependencies
-from archfit.project import Project
+from archfit.python_packages import discover
+from archfit.record import RECORD_FILE
 from archfit.settings import Given
 from archfit.setup_script import intercepted, is_intercepted, original_setup
 
@@ -44,6 +45,16 @@ def attached(given: Given, for_wheel: bool) -> Iterator[None]:
             yield
 
 
+def _sdist_without_record(base: Any) -> type:
+    """An editable install leaves one beside the sources."""
+
+    class sdist(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
+        def make_release_tree(self, base_dir: str, files: list[str]) -> None:
+            super().make_release_tree(base_dir, [f for f in files if Path(f).name != RECORD_FILE])
+
+    return sdist
+
+
 def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) -> dict[str, Any]:
     project, label = inputs.project, inputs.settings.local_version if for_wheel else None
     torch = None
@@ -56,6 +67,13 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
         def parse_config_files(self, *args: Any, **kwargs: Any) -> None:
             super().parse_config_files(*args, **kwargs)
             self.cmdclass["build_ext"] = build_ext_for(inputs, self.get_command_class("build_ext"))
+            self.cmdclass["sdist"] = _sdist_without_record(self.get_command_class("sdist"))
+            if project.dynamic_dependencies:
+                self.install_requires: list[str] = [
+                    *self.install_requires,
+                    *runtime_dependencies(project, torch),
+                ]
+                self._finalize_requires()
             if label and (text := local_label(label, torch)):
                 joint = "." if "+" in self.metadata.version else "+"
                 self.metadata.version = self._normalize_version(
@@ -66,24 +84,8 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
     # Placeholders tell setuptools that the wheel is binary, and where each module goes.
     ours = [setuptools.Extension(extension.name, []) for extension in project.config.extensions]
     added = {"distclass": Distribution, "ext_modules": [*others, *ours]}
-    if project.dynamic_dependencies:
-        given = arguments.get("install_requires") or ()
-        added["install_requires"] = [*given, *runtime_dependencies(project, torch)]
+    if project.dynamic_dependencies and "install_requires" not in arguments:
+        added["install_requires"] = []  # tells setuptools that someone supplies them
     if not {"packages", "py_modules", "package_dir"} & set(arguments):
-        added |= _packages(project)
+        added |= discover(project)
     return {**arguments, **added}
-
-
-def _packages(project: Project) -> dict[str, Any]:
-    """Setuptools refuses to guess in a flat layout, where csrc and templates look like packages."""
-    root, config = project.root, project.config
-    legacy = root / "setup.cfg"  # every sdist has one, with no options in it
-    if project.lists_packages or (legacy.is_file() and b"[options" in legacy.read_bytes()):
-        return {}
-    names = [extension.name for extension in config.extensions if "." in extension.name]
-    tops = {name.partition(".")[0] for name in filter(None, [config.package, *names])}
-    if not any((root / top).is_dir() for top in tops) and any(root.glob("src/**/*.py")):
-        return {}
-    patterns = [pattern for top in sorted(tops) for pattern in (top, f"{top}.*")]
-    patterns += [] if tops else [project.name.replace("-", "_") + "*"]
-    return {"packages": setuptools.find_packages(str(root), include=patterns)}

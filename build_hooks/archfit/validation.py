@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from archfit.errors import ArchfitError, unknown
-from archfit.model import Case, Config, Extension, Source, Tunable, suffix_of
+from archfit.model import Case, Config, Extension, Option, Source, Tunable, suffix_of
 from archfit.options import check_option
 from archfit.settings import KEYS
 from archfit.targets import Target, parse_target, parse_targets, select
@@ -13,6 +13,7 @@ from archfit.versions import parse_range, parse_version
 COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
 MAX_CASES = 1000
+_COMMAND_FLAGS = ("project", "out", "json", "help", "all", "ray", "merge", "update")
 
 
 def _require(holds: object, problem: str, mend: str) -> None:
@@ -35,7 +36,7 @@ def validate(config: Config, dynamic_dependencies: bool) -> None:
     )
     for name, option in config.options.items():
         _require(
-            name not in (*KEYS, "project", "out", "json", "help"),
+            name not in (*KEYS, *_COMMAND_FLAGS),
             f"the option {name!r} has the name of one of archfit's own",
             "rename the option",
         )
@@ -65,10 +66,9 @@ def _check_when(config: Config, when: Mapping[str, Any], where: str) -> None:
     for key, wanted in when.items():
         if key != "cuda" and key not in config.options:
             raise unknown("condition", key, ["cuda", *config.options], where)
-        choices = (True, False) if key == "cuda" else config.options[key].choices
+        option = config.options.get(key, Option(True))
         for value in wanted if isinstance(wanted, list) else [wanted]:
-            if choices and value not in choices:
-                raise unknown(f"value of {key}", value, map(str, choices), where)
+            check_option(key, option, [value] if isinstance(option.default, list) else value)
 
 
 def _check_extension(config: Config, extension: Extension) -> None:

@@ -42,7 +42,8 @@ def test_each_targets_machine_code_uses_its_int8_tensor_cores(install, ao):
             assert any(re.match(INT8_INSTRUCTION[built["family"]], op) for op in opcodes), arch
             assert built["family"] != "sm90" or any(op.startswith("UTMALDG") for op in opcodes)
         quantizers = code[arch.removesuffix("a")].items()
-        assert any("LDG.E.128" in ops for name, ops in quantizers if "quantize" in name), arch
+        loads = {op for name, ops in quantizers if "quantize" in name for op in ops}
+        assert any(op.startswith("LDG.E.128") for op in loads), arch
 
 
 def test_one_binary_picks_kernels_by_gpu_and_shape(ao):
@@ -67,7 +68,7 @@ def test_the_self_check(python):
 
 
 def test_a_fresh_clone_and_environment_run_no_compiler(install, tmp_path):
-    checkout = copy_sources(REPOSITORY, tmp_path / "another checkout")
+    checkout = copy_sources(install.checkout, tmp_path / "another checkout")
     assert "0 steps ran" in Environment(tmp_path / "env").pip(*BUILD_HERE, cwd=checkout)
 
 
@@ -136,7 +137,7 @@ def test_the_dockerfiles_commands(install, tmp_path):
     assert "type=cache,target=/root/.cache/archfit" in build
     environment, checkout = (
         Environment(tmp_path / "env"),
-        copy_sources(REPOSITORY, tmp_path / "src"),
+        copy_sources(install.checkout, tmp_path / "src"),
     )
     run(sys.executable, "-m", "archfit", "lock", cwd=checkout, env={"PYTHONPATH": "build_hooks"})
     for stage in (build, final):

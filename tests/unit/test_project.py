@@ -27,6 +27,9 @@ from support.shell import REPOSITORY
         ("sources =", 'nvcc-flags = ["-arch=sm_80"]\nsources =', "archfit does itself"),
         ('torch = ">=2.4"', 'torch = "2.4"', "write a range"),
         ('torch = ">=2.4"', "torch = ", "not valid TOML"),
+        ('layers = "a" }', 'fast = "true" }', "give a value like True"),
+        ('"binding.cpp"', '"."', "matches no file"),
+        ("sources =", "define-macros = { A = [1] }\nsources =", "make it a string"),
         ("fast = true", "jobs = 1", "one of archfit's own"),
     ],
 )
@@ -55,6 +58,12 @@ def test_setup_py_and_toml_give_the_same_extension(tmp_path):
     (declared,) = load_project(tmp_path / "toml").config.extensions
     assert [source.path for source in declared.sources] == list(files)[:3]
     assert load_project(tmp_path / "script").config.extensions == (declared,)
+
+
+def test_a_keyword_of_cudaextension_is_named(tmp_path):
+    script = 'import archfit; archfit.Extension("x", [], extra_compile_args={})'
+    with pytest.raises(ArchfitError, match=r"(?s)'extra_compile_args'.*cxx_flags"):
+        load_project(write_project(tmp_path, "", {"setup.py": script}))
 
 
 def test_precedence(project, edit):

@@ -129,9 +129,16 @@ class TestRecord:
         assert "ImportError: demo was built for torch 2.14.1 (CUDA 13.0, C++11 ABI)" in printed
         assert named in printed and "--no-cache-dir" in printed
 
+    def test_only_what_was_compiled_counts(self, project, edit, tmp_path):
+        edit('">=8.0"', '"8.9"')
+        record = self.write(project, tmp_path, {"archs": "8.0;9.0+PTX", "layers": "b"})
+        assert list(filter(record["runs_on"], [(8, 0), (9, 0), (12, 0)])) == [(9, 0)]
+        assert "-C layers=b" in record["reinstall_command"]()
+
     def test_which_cards_can_run_it(self, project, tmp_path, monkeypatch):
         record = self.write(project, tmp_path, {"archs": "8.6;10.0a;12.0f"})
         cards = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 1), (13, 0)]
+        assert "-C archs=8.6,10.0a,12.0f" in record["reinstall_command"]()
         assert list(filter(record["runs_on"], cards)) == [(8, 6), (8, 9), (10, 0), (12, 1)]
 
         class Cuda:

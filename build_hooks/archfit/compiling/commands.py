@@ -1,7 +1,9 @@
 """The compiler's command line for each unit."""
 
+import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 from archfit.compiling.step import Roots, Step
@@ -35,6 +37,17 @@ def tool_identity(plan: Plan, compiler: Compiler, flags: list[str]) -> list[str]
     if any("=native" in flag for flag in flags):
         identity.append(plan.limits.cpu_model)
     return identity
+
+
+def anchored(plan: Plan, flags: Iterable[str]) -> list[str]:
+    """Compilers run in the build directory, but a project's flags name paths from its root."""
+
+    def anchor(flag: str) -> str:
+        prefix = flag[:2] if flag.startswith(("-I", "-L")) else ""
+        path = plan.project.root / flag.removeprefix(prefix)
+        return f"{prefix}{path}" if flag != prefix and os.path.exists(path) else flag
+
+    return list(map(anchor, flags))
 
 
 def rendered_dir(plan: Plan) -> Path:
@@ -85,8 +98,9 @@ def _macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
 
 
 def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
+    ambient = plan.flags.c if unit.suffix == ".c" else plan.flags.cxx
     own = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if unit.extension.openmp else [])]
-    flags = [*own, *split_standard(plan.flags.cxx)[2], *unit.extension.cxx_flags]
+    flags = [*own, *split_standard(ambient)[2], *anchored(plan, unit.extension.cxx_flags)]
     flags += [f"-D{macro}" for macro in _macros(plan, unit, torch)]
     if unit.suffix == ".c":
         return ["-x", "c", *split_standard(flags)[2]]
@@ -98,7 +112,7 @@ def _nvcc_flags(
 ) -> tuple[list[str], dict[str, str]]:
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
     flags += ["-Xcompiler=-fopenmp"] if unit.extension.openmp else []
-    flags += [*plan.flags.nvcc, *unit.extension.nvcc_flags]
+    flags += [*plan.flags.nvcc, *anchored(plan, unit.extension.nvcc_flags)]
     # nvcc hands -D to a shell and splits it at commas; a header keeps any value as it is.
     awkward = []
     for macro in _macros(plan, unit, torch):
@@ -133,6 +147,8 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         f"objects/{_safe(unit.extension.name)}/{_safe(source.name)}.{digest_of(unit.name)[:6]}.o"
     )
     project_dirs = [(plan.project.root / d).resolve() for d in unit.extension.include_dirs]
+    if unit.source.is_template:  # it may include what lies beside it, as any source may
+        project_dirs.append((plan.project.root / unit.source.path).parent)
     directories, system_dirs = _system_headers(plan, unit, torch)
     roots = Roots(
         {

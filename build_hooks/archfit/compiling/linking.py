@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from archfit.compiling.commands import tool_identity
+from archfit.compiling.commands import anchored, tool_identity
 from archfit.compiling.step import Roots, Step
 from archfit.console import say
 from archfit.errors import ArchfitError
 from archfit.model import Extension
 from archfit.planning.plan import Plan
-from archfit.project import uses_cuda
+from archfit.project import is_cuda_library, uses_cuda
 
 _TORCH_LIBRARIES = ("c10", "torch", "torch_cpu", "torch_python")
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
@@ -49,17 +49,19 @@ def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda:
     cuda_dirs = list(toolkit.library_dirs) if toolkit else []
     cuda_dirs += plan.torch.nvidia_directories("lib") if toolkit and plan.torch else []
     flags = [f"-L{plan.project.root / directory}" for directory in extension.library_dirs]
-    names = list(extension.libraries)
-    for flag in extension.link_flags:
-        if re.fullmatch(r"-l\w+", flag):
-            names.append(flag[2:])
-        else:
+    # In their own order: --whole-archive and its kin apply to what follows them.
+    for flag in (
+        *anchored(plan, extension.link_flags),
+        *(f"-l{name}" for name in extension.libraries),
+        *plan.flags.link,
+    ):
+        name = flag.removeprefix("-l")
+        if name == flag or not is_cuda_library(name):
             flags.append(flag)
-    for name in names:
-        if name == "cuda":
-            flags += _driver_library(plan, extension) if toolkit else []
-        elif name != "cudart":
-            flags += _cuda_library(name, cuda_dirs) or [f"-l{name}"]
+        elif toolkit and name == "cuda":
+            flags += _driver_library(plan, extension)
+        elif toolkit:
+            flags += _cuda_library(name, cuda_dirs) or [flag]
     flags.append("-Wl,--as-needed")
     if torch and torch.root:
         libraries = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if toolkit else ())
@@ -85,9 +87,12 @@ def link_step(
         directories["toolkit"] = plan.toolkit.root
         identity.append(plan.toolkit.version)
     roots = Roots(directories)
-    flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols", *plan.flags.link]
+    flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols"]
     flags += [*(step.output for step in objects), "-o", output]
     flags += library_flags(plan, extension, with_torch, with_cuda)
+    names_inputs = any(
+        flag.startswith("-l") or flag.endswith((".a", ".o", ".so")) for flag in plan.flags.link
+    )
     return Step(
         label=extension.name,
         command=(*plan.compiler.command, *flags),
@@ -97,12 +102,19 @@ def link_step(
         identity=(*identity, *tool_identity(plan, plan.compiler, flags), *map(roots.hide, flags)),
         writes_depfile=False,
         # A library of the project's own may have changed unseen.
-        cacheable=not (extension.libraries or extension.link_flags),
+        cacheable=not (extension.libraries or extension.link_flags or names_inputs),
     )
 
 
-def check_symbols(extension: Extension, printed: str) -> None:
-    """Stops now what would otherwise be an undefined symbol at import."""
+def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
+    """Stops now what would otherwise fail at import."""
+    # With no entry point at all, it is a library for torch.ops.load_library or ctypes.
+    modules = {name.decode() for name in re.findall(rb"\0PyInit_(\w+)\0", binary)}
+    if modules and (wanted := extension.name.rpartition(".")[2]) not in modules:
+        raise ArchfitError(
+            f"{extension.name} could not be imported: its sources define the module {min(modules)}",
+            f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
+        )
     names = dict.fromkeys(first or second for first, second in _UNDEFINED.findall(printed))
     missing = [name for name in names if not name.startswith(("Py", "_Py"))]
     if cpp := [name for name in missing if re.search(r"::|\(| ", name)]:

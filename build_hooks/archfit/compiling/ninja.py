@@ -52,8 +52,7 @@ def _outcome(plan: Plan, step: Step) -> Outcome:
 
 def run_graph(plan: Plan, steps: Sequence[Step], jobs: int) -> Generator[Outcome, None, None]:
     """Closing the generator ends the compilers that are still running."""
-    if plan.tools.ninja is None:
-        raise ArchfitError("ninja was not found", "pip install ninja")
+    assert plan.tools.ninja, "open_runner has checked"
     for step in steps:
         # The cache has judged these by content; a leftover's age must not overrule it.
         for suffix in ("", ".status", ".d"):

@@ -1,6 +1,7 @@
 """Finds a step's output by the content of everything it read, wherever that lies now."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -52,7 +53,9 @@ class ObjectCache:
         for path, header, payload in self._store.entries("objects", self._key(step)):
             read = header["read"]
             unchanged = all(self._digest(step.roots.reveal(p)) == d for p, d in read.items())
-            if unchanged and header["namesakes"] == self._namesakes(step, read):
+            if unchanged and header["namesakes"] == self._namesakes(
+                step, [*read, *header["probed"]]
+            ):
                 write_atomically(self._build_dir / step.output, payload, header["mode"])
                 self._store.mark_used(path)
                 return str(header["printed"])
@@ -67,13 +70,33 @@ class ObjectCache:
         if None in read.values() or any(os.stat(path).st_ctime > started for path in dependencies):
             return
         output = self._build_dir / step.output
+        probed = sorted(
+            _probed_headers(
+                p for p in dependencies if p.startswith(tuple(map(str, step.header_dirs)))
+            )
+        )
         header = {
             "read": read,
-            "namesakes": self._namesakes(step, read),
+            "probed": probed,
+            "namesakes": self._namesakes(step, [*read, *probed]),
             "mode": output.stat().st_mode & 0o777,
             "printed": printed,
         }
-        self._store.put("objects", self._key(step), digest_of(read), header, output.read_bytes())
+        self._store.put(
+            "objects",
+            self._key(step),
+            digest_of(read, header["namesakes"]),
+            header,
+            output.read_bytes(),
+        )
+
+
+def _probed_headers(paths: Iterable[str]) -> set[str]:
+    """The names in these files' `__has_include`s. One that was absent is no dependency."""
+    pattern = r"""__has_include\s*\(\s*["<]([^">]+)"""
+    return {
+        name for p in paths for name in re.findall(pattern, Path(p).read_text(errors="replace"))
+    }
 
 
 def _may_hold_headers(folder: Path) -> bool:

@@ -17,8 +17,11 @@ from archfit.errors import ArchfitError
 from archfit.files import write_if_changed
 from archfit.planning.plan import Plan
 
+# Each tool's own words, at the start of a line: a quoted source line may say "out of memory" too.
 _OUT_OF_MEMORY = re.compile(
-    r"Killed signal terminated|died due to signal 9|^Killed$|out of memory|memory exhausted", re.M
+    r"^(\S+: fatal error: Killed signal|nvcc error .* died due to signal 9|Killed$"
+    r"|\S+: out of memory|(Catastrophic error|LLVM ERROR): out of memory|virtual memory exhausted)",
+    re.M,
 )
 _ERROR_LINE = re.compile(r"\b(error|fatal)\b[^:]*:|: cannot find |: not found")
 _KILLED = 137
@@ -108,6 +111,8 @@ class Runner:
 def open_runner(plan: Plan) -> Iterator[Runner]:
     """Takes the build directory for one build, and tidies up after it."""
     plan.require_installed()
+    if lack := plan.tools.lack():
+        raise lack
     plan.build_dir.mkdir(parents=True, exist_ok=True)
     with (plan.build_dir / ".lock").open("w") as lock:
         _wait_for(lambda mode: fcntl.flock(lock, mode), plan)

@@ -94,7 +94,10 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     asks_driver = targets_from == "gpus" or (cuda and settings.tune != "off")
     if asks_driver and (conflict := driver_conflict(machine.driver.version, torch)):
         inputs.notices.append(f"warning: {conflict}")
-    build_dir = inputs.project.root / "build" / "archfit" / machine.tools.python_abi
+    # Always a folder of its own, since builds empty parts of it.
+    build_dir = (
+        (settings.build_dir or inputs.project.root / "build") / "archfit" / machine.tools.python_abi
+    )
     plan = Plan(
         project=inputs.project,
         options=choose_options(inputs),
@@ -119,7 +122,7 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         gpus=machine.driver.gpus if asks_driver else (),
         environment=machine.environment,
         environ=machine.environ,
-        build_dir=settings.build_dir or build_dir,
+        build_dir=build_dir,
         cache_dir=machine.cache_dir,
         missing=tuple(missing),
     )

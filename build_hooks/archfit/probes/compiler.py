@@ -23,6 +23,7 @@ class Compiler:
 
 @dataclass(frozen=True)
 class AmbientFlags:
+    c: tuple[str, ...] = ()
     cxx: tuple[str, ...] = ()
     nvcc: tuple[str, ...] = ()
     link: tuple[str, ...] = ()
@@ -40,6 +41,7 @@ def probe_flags(environ: Mapping[str, str]) -> AmbientFlags:
         return tuple(word for v in variables for word in split_words(environ.get(v, ""), v))
 
     return AmbientFlags(
+        words("CPPFLAGS", "CFLAGS"),
         words("CPPFLAGS", "CXXFLAGS"),
         words("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
         words("LDFLAGS"),

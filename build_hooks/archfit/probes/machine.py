@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from archfit.errors import ArchfitError
 from archfit.probes.compiler import AmbientFlags, Compiler, probe_compiler, probe_flags
 from archfit.probes.cutlass import Cutlass, find_cutlass
 from archfit.probes.environments import Environment, find_environment, python_abi
@@ -26,6 +27,12 @@ class BuildTools:
     python_include: Path
     pybind11_include: Path | None
     ninja: Path | None
+
+    def lack(self) -> ArchfitError | None:
+        if not (self.python_include / "Python.h").is_file():
+            problem = f"Python's headers are not in {self.python_include}"
+            return ArchfitError(problem, "install them (apt install python3-dev)")
+        return None if self.ninja else ArchfitError("ninja was not found", "pip install ninja")
 
 
 def _package_directory(name: str) -> Path | None:
@@ -61,7 +68,7 @@ class Machine:
         return find_toolkits(self.environ, self._site_dirs)
 
     def toolkit_at(self, home: str) -> Toolkit | None:
-        return read_toolkit(Path(home).expanduser() / "bin" / "nvcc", self.environ)
+        return read_toolkit(Path(os.path.expanduser(home), "bin", "nvcc").absolute(), self.environ)
 
     @cached_property
     def cutlass(self) -> Cutlass | None:

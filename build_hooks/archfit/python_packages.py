@@ -1,0 +1,42 @@
+"""Finds the Python code of a flat layout, where csrc and templates confuse setuptools."""
+
+from typing import Any
+
+import setuptools
+from setuptools.discovery import FlatLayoutPackageFinder
+
+from archfit.errors import ArchfitError
+from archfit.project import Project
+from archfit.source_files import tuning_modules
+
+WHERE_IS_THE_CODE = (
+    "say where the Python code is, with packages or package-dir in [tool.setuptools]"
+)
+
+
+def discover(project: Project) -> dict[str, Any]:
+    """Arguments for `setup()`; none where setuptools knows or can tell by itself."""
+    root, config = project.root, project.config
+    legacy = root / "setup.cfg"  # every sdist has one, with no options in it
+    if project.lists_packages or (legacy.is_file() and b"[options" in legacy.read_bytes()):
+        return {}
+    names = [config.package, project.name.replace("-", "_"), *(e.name for e in config.extensions)]
+    tops = sorted({name.partition(".")[0] for name in filter(None, names)})
+    folders = [top for top in tops if any(root.glob(f"{top}/**/*.py"))]
+    modules = [top for top in tops if (root / f"{top}.py").is_file()]
+    if not (folders or modules) and any(root.glob("src/**/*.py")):
+        return {}
+
+    tuning = {file for name in config.tunables for file in tuning_modules(project, name)}
+    others = [
+        name
+        for name in setuptools.find_packages(str(root), FlatLayoutPackageFinder.DEFAULT_EXCLUDE)
+        if "." not in name and name not in folders and root / name / "__init__.py" not in tuning
+    ]
+    if others:
+        raise ArchfitError(
+            f"cannot tell whether {', '.join(others)} belongs in the wheel", WHERE_IS_THE_CODE
+        )
+    patterns = [pattern for top in folders for pattern in (top, f"{top}.*")]
+    packages = setuptools.find_namespace_packages(str(root), include=patterns) if folders else []
+    return {"packages": packages, "py_modules": modules}
