@@ -71,36 +71,25 @@ def tune(args: argparse.Namespace, given: Given) -> None:
     report = tune_project(gather(args.project, given), args.ray)
     show_table("archfit tune", *report.table(everything=args.all))
     say(report.summary())
-    report.write_lock(args.out or args.project / LOCK_FILE)
+    report.write_lock(args.out or args.project / LOCK_FILE, args.force)
 
 
 def lock(args: argparse.Namespace, given: Given) -> None:
     """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
-    out = args.out or args.project / LOCK_FILE
+    path = args.project / LOCK_FILE
     if args.merge:
         written = merge_locks(args.merge)
     else:
         inputs = gather(args.project, given)
-        if args.update and inputs.lock is None:
-            inputs = gather(inputs.project, {**given, "lock": out})
         if args.update:
-            out = args.out or inputs.settings.lock
-        elif out.exists() and inputs.lock is None:
-            _refuse_to_lose_tuning(out)
+            path = inputs.settings.lock or path
+            inputs = gather(inputs.project, {**given, "lock": path})
         made = make_plan(inputs, enforce_lock=not args.update)
         made.require_installed()
         announce(made)
         written = lock_of(made)
-    write_lock(out, written)
-    say(f"wrote {out}")
-
-
-def _refuse_to_lose_tuning(path: Path) -> None:
-    if b'"choices"' in path.read_bytes():
-        raise ArchfitError(
-            f"{path} holds tuning, which a new lock would lose",
-            "keep it with --update, write elsewhere with --out, or delete the file",
-        )
+    write_lock(args.out or path, written, args.force)
+    say(f"wrote {args.out or path}")
 
 
 def cache(args: argparse.Namespace, given: Given) -> None:
@@ -150,6 +139,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--out", type=Path, metavar="FILE", help=f"default: the project's {LOCK_FILE}"
         )
+        sub.add_argument("--force", action="store_true", help="even if that loses its tuning")
     mode = locking.add_mutually_exclusive_group()
     mode.add_argument("--merge", type=Path, nargs="+", metavar="LOCK", help="join these locks")
     mode.add_argument("--update", action="store_true", help="keep the tuning, take this torch")

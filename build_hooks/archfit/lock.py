@@ -67,7 +67,7 @@ class Lock:
 
 def read_lock(path: Path) -> Lock:
     text = read_text(path)
-    restore = "restore it from version control, or write it again with `archfit tune`"
+    restore = "restore it from version control, or write it again with `archfit tune --force`"
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -91,7 +91,30 @@ def read_lock(path: Path) -> Lock:
     return lock
 
 
-def write_lock(path: Path, lock: Lock) -> None:
+def _pairs(lock: Lock) -> set[str]:
+    return {f"{name} on {key}" for name, tables in lock.tuning.items() for key in tables}
+
+
+def _refuse_to_lose_tuning(path: Path, lock: Lock) -> None:
+    try:
+        lost = ", ".join(sorted(_pairs(read_lock(path)) - _pairs(lock)))
+    except ArchfitError:
+        lost = (
+            "a form that cannot be read"
+            if path.is_file() and b'"choices"' in path.read_bytes()
+            else ""
+        )
+    if lost:
+        raise ArchfitError(
+            f"{path} would lose its tuning ({lost})",
+            "write elsewhere with --out and join them with `archfit lock --merge`, "
+            "keep it with `archfit lock --update`, or overwrite it with --force",
+        )
+
+
+def write_lock(path: Path, lock: Lock, force: bool = False) -> None:
+    if not force:
+        _refuse_to_lose_tuning(path, lock)
     document = asdict(lock, dict_factory=lambda items: {key_of(k): v for k, v in items})
     try:
         write_atomically(path, (json.dumps(document, indent=1, sort_keys=True) + "\n").encode())

@@ -102,6 +102,7 @@ class Settings:
     tune_budget: float = _setting("seconds of timing for one GPU model", _number(float), 600.0)
     tune_samples: int | None = _setting("try this many candidates, not all", _number(int))
     tune_seed: int = _setting("the seed of that sample", _number(int, zero=True), 0)
+    retune: bool = _setting("on: measure again what the cache or the lock holds", parse_bool, False)
 
     options: Mapping[str, Any] = field(default_factory=dict)  # only those that were set
     origins: Mapping[str, str] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from archfit.versions import parse_range, parse_version
 COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
 MAX_CASES = 1000
-_COMMAND_FLAGS = ("project", "out", "json", "help", "all", "ray", "merge", "update")
+_COMMAND_FLAGS = ("project", "out", "json", "help", "all", "ray", "merge", "update", "force")
 
 
 def _require(holds: object, problem: str, mend: str) -> None:

@@ -39,5 +39,7 @@ def kernel_for(operator: str, *shape: int, capability: tuple[int, int] | None = 
     lookups = {"quantize": _C.quantize_kernel, "linear": _C.linear_kernel, "conv": _C.conv_kernel}
     if operator not in lookups:
         raise ValueError(f"operator must be one of {', '.join(lookups)}, not {operator!r}")
+    if capability is None and not torch.cuda.is_available():
+        raise ValueError("there is no GPU to ask; give one, as in capability=(9, 0)")
     major, minor = capability or torch.cuda.get_device_capability()
     return lookups[operator](shape, major * 10 + minor)

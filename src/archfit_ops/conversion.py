@@ -23,10 +23,16 @@ _REPORT = "_archfit_conversion_report"
 class ConversionReport:
     converted: dict[str, str] = field(default_factory=dict)  # a module's name, and its kind
     left: dict[str, str] = field(default_factory=dict)  # a module's name, and the reason
+    other_kinds: Counter[str] = field(default_factory=Counter)  # that hold parameters
 
     def __str__(self) -> str:
         kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(self.converted.values()).items())
-        lines = [f"converted: {kinds or 'nothing'}", f"left as they are: {len(self.left)}"]
+        others = ", ".join(f"{n} {kind}" for kind, n in self.other_kinds.most_common())
+        lines = [
+            f"converted: {kinds or 'nothing'}",
+            f"other kinds with parameters: {others or 'none'}",
+            f"left as they are: {len(self.left)}",
+        ]
         return "\n".join(
             lines + [f"  {name or '(model)'}: {why}" for name, why in self.left.items()]
         )
@@ -56,8 +62,12 @@ def convert(
     for name, module in model.named_modules():
         op = next((op for op, kind in kinds.items() if isinstance(module, kind)), None)
         if op is None:
+            if list(module.parameters(recurse=False)) and type(module) not in REPLACEMENTS.values():
+                report.other_kinds[type(module).__name__] += 1
             continue
         if reason := reasons.get(module) or _obstacle(module, kinds[op]):
+            if type(module) is REPLACEMENTS[kinds[op]]:  # by an earlier call
+                module.__class__ = kinds[op]
             report.left[name] = reason
             continue
         module.__class__ = REPLACEMENTS[kinds[op]]

@@ -42,7 +42,7 @@ def quantize_int8(x: Tensor, per: str = "tensor") -> tuple[Tensor, Tensor]:
 
 def dequantize_int8(q: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """`q * scale`, computed in float32 and rounded once to `dtype`."""
-    if scale.dim() == 0 and is_channels_last(q):
+    if is_channels_last(q) and scale.dim() == 0:
         return _dequantize(q.permute(0, 2, 3, 1), scale, dtype).permute(0, 3, 1, 2)
     return _dequantize(q, scale, dtype)
 

@@ -39,6 +39,8 @@ def test_the_report_lists_what_was_left_and_why(ao):
         "depthwise": "a grouped convolution",
     }
     assert type(model.borrowed) is nn.Linear
+    assert report.other_kinds == {"Embedding": 1, "MultiheadAttention": 1}
+    assert type(ao.convert(model, skip="head").head) is nn.Linear
     assert "2 nn.Linear" in str(report) and "depthwise: a grouped convolution" in str(report)
 
 

@@ -152,6 +152,33 @@ def test_weights_are_quantized_once_and_again_when_they_change(ao, device, name,
         assert len(calls) == 1
 
 
+@pytest.mark.parametrize("name", ["linear", "conv"])
+def test_a_fused_optimizer_in_evaluation_mode_is_noticed(ao, device, name):
+    _, layer, x = pair(ao, name, device)
+    layer.eval()(x).sum().backward()
+    torch.optim.AdamW(layer.parameters(), lr=0.5, fused=True).step()
+    assert_same(layer(x).detach(), copy.deepcopy(layer)(x).detach())
+
+
+def test_batch_norm_with_channels_of_very_different_sizes(ao, device):
+    original, converted, x = pair(ao, "batch norm", device)
+    x[:, 0] *= 1000
+    assert_near(step(converted, x), step(original, x))
+
+
+def test_rms_norm_keeps_torchs_default_eps(ao, device):
+    original, converted, x = pair(ao, "rms norm", device)
+    x = (x * 0.02).bfloat16()
+    assert_near(step(converted.bfloat16(), x), step(original.bfloat16(), x))
+
+
+def test_relu_keeps_any_layout_and_takes_any_dtype(ao, device):
+    original, converted, x = pair(ao, "relu", device)
+    for tensor in (x.transpose(1, 2), x.double(), x[0, 0, 0, 0]):
+        actual, expected = step(converted, tensor), step(original, tensor)
+        assert actual[0].stride() == expected[0].stride() and actual[1].equal(expected[1])
+
+
 def small_model(ao, device):
     layers = [nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.ReLU(True), nn.Flatten()]
     layers += [nn.Linear(32 * 49, 64), nn.LayerNorm(64), nn.RMSNorm(64)]

@@ -17,7 +17,9 @@ from support.tunables import doubling_project, logged, on_fake_gpus
 OUTCOMES = {
     "slow": "ok",
     "fast": "ok",
+    "vandal": "ok",  # it overwrites an input, which must not fail the next one
     "syntax": "compile failed",
+    "undefined": "compile failed",
     "crash": "run failed",
     "late crash": "run failed",
     "error code": "run failed",
@@ -87,6 +89,15 @@ def test_cases_beyond_the_budget_keep_their_defaults(tmp_path):
     assert "1 of 2 cases of double keep their defaults" in tuning.communicate()[0]
     choices = read_lock(project / "archfit.lock").tuning["double"]["host"].choices
     assert [choice.params["kind"] for choice in choices] == ["fast", "slow"]
+
+
+def test_a_failure_goes_with_its_case_and_a_lock_takes_more_shapes(tmp_path):
+    project = doubling_project(tmp_path, ("slow", "wrong when odd"))
+    archfit.tune(project).write_lock(lock := project / "archfit.lock")
+    path = project / "pyproject.toml"
+    path.write_text(path.read_text().replace("checks = [{ size = 7 }]", ""))
+    report = archfit.tune(project, lock=lock, cases={"double": [{"size": 100}]})
+    assert winners(report) == dict.fromkeys([8, 64, 100], "wrong when odd")
 
 
 def test_a_broken_reference_is_the_users_error_not_the_candidates(tmp_path):

@@ -29,12 +29,15 @@ TEMPLATE = """
       "error code": "return 7;",
       "wrong when odd": "size -= size % 2;",
       "idle": "return 0;",
+      "undefined": "void absent(); absent();",
+      "vandal": "usleep(9000);",
     } %}
     {% for candidate in candidates %}
     extern "C" int {{ candidate.symbol }}(const int* in, int* out, int64_t size) {
       puts("noise that must not disturb the tuner");
       {{ bodies[candidate.params.kind] }}
       for (int i = 0; i < size; ++i) out[i] = 2 * in[i];
+      {{ "*const_cast<int*>(in) = 0;" if candidate.params.kind == "vandal" }}
       return 0;
     }
     {% endfor %}
@@ -52,7 +55,8 @@ TUNING = """
         return {{"x": array("i", range(1, size + 1)), "out": array("i", [0] * size), "size": size}}
 
     def reference(x, out, size):
-        return {{"out": [2 * value for value in x]}}
+        out[:] = array("i", [2 * value for value in x])  # in place, as NumPy's out= would
+        return {{"out": out}}
     """
 
 

@@ -85,6 +85,12 @@ def test_regressions(bench):
     assert "now out of memory" in bench(*check, cost=None, status=1)
 
 
+def test_a_function_that_has_gone_is_a_regression(bench, tmp_path):
+    bench("--label", "old")
+    saved_file(tmp_path).write_text(saved_file(tmp_path).read_text().replace(",ours,", ",gone,", 1))
+    assert "gone is in old" in bench("--compare", "old", "--fail-if-regression", status=1)
+
+
 def test_nothing_to_compare_with_is_a_failure(bench):
     bench("--label", "old", "--fn", "peer")
     assert "add --compare" in bench("--fail-if-regression", status=2)

@@ -43,7 +43,9 @@ def project(tmp_path):
 def tuned(project, target="9.0", tile=96, device="H100", name="archfit.lock"):
     plan = fakes.plan(project, {"archs": target, "flavour": "spicy"})
     measured = Measured(
-        device, source_hash(plan.project, "scale"), (Choice({"size": 8}, {"tile": tile}),)
+        device,
+        source_hash(plan.project, "scale", plan.options),
+        (Choice({"size": 8}, {"tile": tile}),),
     )
     write_lock(project / name, lock_of(replace(plan, tuning={"scale": {target: measured}})))
     return project / name
@@ -110,6 +112,21 @@ def test_only_the_kernels_own_sources_invalidate_it(project):
         ArchfitError, match=r"(?s)other kernel sources.*scale on 9\.0.*archfit tune"
     ):
         fakes.plan(project, {"lock": lock})
+
+
+def test_an_option_that_the_template_reads_is_part_of_its_source(project):
+    assert chosen(fakes.plan(project, {"lock": tuned(project), "flavour": "mild"})) == [96]
+    (project / "scale.cu.j2").write_text("// {{ options.flavour }}")
+    with pytest.raises(ArchfitError, match="other kernel sources"):
+        fakes.plan(project, {"lock": tuned(project), "flavour": "mild"})
+
+
+def test_tuning_is_not_overwritten_unasked(project):
+    hopper, ampere = tuned(project), read_lock(tuned(project, "8.6", name="other"))
+    with pytest.raises(ArchfitError, match=r"would lose its tuning \(scale on 9\.0"):
+        write_lock(hopper, ampere)
+    write_lock(hopper, ampere, force=True)
+    assert read_lock(hopper) == ampere
 
 
 def test_a_tile_too_large_for_the_card_is_refused_when_building(project):

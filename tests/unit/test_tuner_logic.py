@@ -1,8 +1,10 @@
 """Search, decisions and scheduling, on made-up timings."""
 
+import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from archfit.errors import ArchfitError
@@ -14,6 +16,7 @@ from archfit.tuner.results import WRONG_RESULT, Trial, conclude
 from archfit.tuner.scheduler import spread
 from archfit.tuner.slots import SlotLostError
 from archfit.tuner.strategy import FINAL_REPEATS, CaseRun, search_set
+from archfit.tuner.worker import agrees
 
 CASE = {"size": 8}
 
@@ -45,7 +48,7 @@ class DriftingSlot:
 
     def call(self, request, timeout):
         if request["do"] != "time":
-            return {}
+            return {"seconds": 0} if request["do"] == "check" else {}
         self.rounds.append((len(request["candidates"]), request["repeats"]))
         works = [lambda c=c: self.costs[c["symbol"]] for c in request["candidates"]]
         return {"samples": interleave(self, works, request["repeats"])}
@@ -130,3 +133,19 @@ def test_a_lost_slots_jobs_run_elsewhere():
     assert sorted(done) == list(range(20))
     with pytest.raises(ArchfitError, match="every worker on fake is lost"):
         spread([lost], range(2), do)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "verdict"),
+    [
+        (1.0, math.inf, False),
+        (math.inf, math.inf, True),
+        (math.nan, math.nan, True),
+        (math.nan, 1.0, False),
+        (1.05, 1.0, True),
+        (np.int8(-128), np.int8(127), False),
+    ],
+)
+def test_comparing_with_a_tolerance(actual, expected, verdict):
+    with np.errstate(invalid="ignore"):
+        assert agrees(np.array([actual]), np.array([expected]), rtol=0.1, atol=0) == verdict

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from archfit.bench import saved_runs
-from archfit.bench.comparison import SavedRuns, compare, regressions
+from archfit.bench.comparison import SavedRuns, compare, regressions, vanished
 from archfit.bench.measure import Mode, gradients_for, machine, measure_case
 from archfit.bench.suite import Result, Setup, Suite
 from archfit.console import progress, say, show_table
@@ -75,6 +75,10 @@ def _run(suites: Sequence[Suite], args: argparse.Namespace) -> None:
     _check("function", args.fn, [name for s in suites for name in (*s.functions, *s.baselines)])
     if args.repeats < 1:
         raise ArchfitError(f"--repeats is {args.repeats}", "give 1 or more")
+    if not (args.atol >= 0 and args.rtol >= 0):
+        raise ArchfitError("--atol or --rtol is not a tolerance", "give 0 or more")
+    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise ArchfitError(f"--plot cannot write {args.plot}", "name a .png, .svg or .pdf file")
     if args.fail_if_regression and not args.compare:
         raise ArchfitError(
             "--fail-if-regression has nothing to compare with", "add --compare LABEL"
@@ -111,7 +115,7 @@ def _run(suites: Sequence[Suite], args: argparse.Namespace) -> None:
     if args.plot:
         plot(comparisons, args.plot, ", ".join(here))
     if args.fail_if_regression:
-        _fail_on_regression(own, saved, args)
+        _fail_on_regression(suites, own, saved, args)
 
 
 def _measure(suite: Suite, args: argparse.Namespace) -> list[Result]:
@@ -126,7 +130,7 @@ def _measure(suite: Suite, args: argparse.Namespace) -> list[Result]:
 
 
 def _fail_on_regression(
-    results: Sequence[Result], saved: SavedRuns, args: argparse.Namespace
+    suites: Sequence[Suite], results: Sequence[Result], saved: SavedRuns, args: argparse.Namespace
 ) -> None:
     compared, worse = regressions(results, saved, args.atol, args.rtol)
     if not compared:
@@ -134,6 +138,7 @@ def _fail_on_regression(
             f"nothing to compare with: no result of this run is in {', '.join(saved)}",
             "save the same suites, functions and mode with --label first",
         )
+    worse += vanished(suites, saved)
     for line in worse:
         say(f"regression: {line}")
     if worse:

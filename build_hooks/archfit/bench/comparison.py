@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from archfit.bench.suite import Result, Suite
 from archfit.console import Rows
+from archfit.planning.candidates import describe
 
 SavedRuns = Mapping[str, Sequence[Result]]
 
@@ -99,3 +100,20 @@ def regressions(
             elif now.microseconds > before.microseconds * (1 + relative) + absolute:
                 worse.append(f"{was}, now {now.microseconds:.1f} us")
     return compared, worse
+
+
+def vanished(suites: Sequence[Suite], saved: SavedRuns) -> list[str]:
+    """Saved results that these suites can no longer produce, and so would pass unchecked."""
+    known = {
+        suite.name: ({*suite.functions, *suite.baselines}, {describe(dict(c)) for c in suite.cases})
+        for suite in suites
+    }
+    return [
+        f"{' '.join(result.key)} is in {label}, but no longer in the suite"
+        for label, run in saved.items()
+        for result in run
+        if result.suite in known
+        and not (
+            result.function in known[result.suite][0] and result.case in known[result.suite][1]
+        )
+    ]

@@ -36,7 +36,7 @@ def path_of(directory: Path, machine: Sequence[str], label: str) -> Path:
 
 def find(directory: Path, machine: Sequence[str], name: str) -> Path:
     """A label saved for this device and environment, or the path of any saved run."""
-    if name.endswith(".csv") and Path(name).is_file():
+    if name.lower().endswith(".csv") and Path(name).is_file():
         return Path(name)
     if (path := path_of(directory, machine, name)).is_file():
         return path
@@ -55,7 +55,10 @@ def save(path: Path, label: str, machine: Sequence[str], results: Iterable[Resul
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow(_COLUMNS)
     for result in rows.values():
-        numbers = ("" if (n := getattr(result, name)) is None else f"{n:.4f}" for name in _NUMBERS)
+        numbers = (
+            "" if (n := getattr(result, name)) is None else f"{n:.4{'f' if n >= 0.01 else 'e'}}"
+            for name in _NUMBERS
+        )
         texts = map(_as_text, (*machine, *result.key))
         writer.writerow((FORMAT, "'" + label, *texts, *numbers, _as_text(result.skipped)))
     write_atomically(path, buffer.getvalue().encode())

@@ -33,6 +33,12 @@ class Suite:
     clock: str = "gpu"  # or "host": the time until the call returns
     graph: bool = False  # always replay from a CUDA graph
 
+    def __post_init__(self) -> None:
+        if self.clock not in ("gpu", "host"):
+            raise ValueError(f"clock must be 'gpu' or 'host', not {self.clock!r}")
+        if shared := set(self.functions) & set(self.baselines):
+            raise ValueError(f"{min(shared)!r} is both a function and a baseline; rename one")
+
 
 @dataclass(frozen=True)
 class Result:

@@ -106,6 +106,12 @@ def link_step(
     )
 
 
+def undefined_symbols(printed: str) -> list[str]:
+    """From the linker's warnings, less those that the interpreter supplies."""
+    names = dict.fromkeys(first or second for first, second in _UNDEFINED.findall(printed))
+    return [name for name in names if not name.startswith(("Py", "_Py"))]
+
+
 def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
     """Stops now what would otherwise fail at import."""
     # With no entry point at all, it is a library for torch.ops.load_library or ctypes.
@@ -115,8 +121,7 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
             f"{extension.name} could not be imported: its sources define the module {min(modules)}",
             f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
         )
-    names = dict.fromkeys(first or second for first, second in _UNDEFINED.findall(printed))
-    missing = [name for name in names if not name.startswith(("Py", "_Py"))]
+    missing = undefined_symbols(printed)
     if cpp := [name for name in missing if re.search(r"::|\(| ", name)]:
         raise ArchfitError(
             "\n  ".join([f"{extension.name} uses C++ symbols that nothing defines:", *cpp[:5]]),

@@ -1,10 +1,12 @@
 """The hash that ties a measurement to the kernel sources it was made on. It needs no compiler."""
 
+import codecs
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from archfit.files import digest_bytes, digest_of
 from archfit.model import Extension, Source
@@ -51,11 +53,15 @@ def included_files(project: Project, extension: Extension, starts: Iterable[str]
     return seen
 
 
-def source_hash(project: Project, name: str) -> str:
+def source_hash(project: Project, name: str, options: Mapping[str, Any]) -> str:
     extension, source = home_of(project, name)
-    contents = [
-        digest_bytes(path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+    texts = {
+        path: path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
         for path in included_files(project, extension, [source.path])
-    ]
+    }
     flags = extension.nvcc_flags if project.config.tunables[name].on_gpu else extension.cxx_flags
-    return digest_of(sorted(contents), flags, extension.define_macros)[:32]
+    reads_options = any(p.suffix == ".j2" and b"options" in text for p, text in texts.items())
+    contents = sorted(map(digest_bytes, texts.values()))
+    return digest_of(
+        contents, flags, extension.define_macros, *([options] if reads_options else [])
+    )[:32]

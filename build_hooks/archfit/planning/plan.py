@@ -98,12 +98,13 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     build_dir = (
         (settings.build_dir or inputs.project.root / "build") / "archfit" / machine.tools.python_abi
     )
+    options = choose_options(inputs)
     plan = Plan(
         project=inputs.project,
-        options=choose_options(inputs),
+        options=options,
         torch=torch,
         targets=targets,
-        tuning=locked_tuning(inputs, targets),
+        tuning=locked_tuning(inputs, targets, options),
         settings=settings,
         origins={
             "torch": torch_from,
@@ -136,8 +137,10 @@ def make_blueprint(inputs: Inputs) -> Blueprint:
     version = inputs.settings.torch_version
     torch = expected_torch(version) if version else choose_torch(inputs)[0]
     targets = choose_targets(inputs, None)[0] if choose_cuda(inputs, torch)[0] else ()
-    tuning = locked_tuning(inputs, targets)
-    return Blueprint(inputs.project, choose_options(inputs), torch, targets, tuning)
+    options = choose_options(inputs)
+    return Blueprint(
+        inputs.project, options, torch, targets, locked_tuning(inputs, targets, options)
+    )
 
 
 def _choose_cutlass(inputs: Inputs) -> Cutlass | None:

@@ -1,6 +1,8 @@
 """Between plans and locks: writing one, and holding a build to one."""
 
-from typing import TYPE_CHECKING
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from archfit.errors import ArchfitError
 from archfit.lock import FORMAT, HOST, Lock, Tuning, differences
@@ -26,7 +28,9 @@ def lock_of(plan: "Plan") -> Lock:
     )
 
 
-def locked_tuning(inputs: Inputs, targets: tuple[Target, ...]) -> Tuning:
+def locked_tuning(
+    inputs: Inputs, targets: tuple[Target, ...], options: Mapping[str, Any]
+) -> Tuning:
     """The lock's choices for these targets, provided that they were measured on these sources."""
     wanted = {HOST, *(str(target.plain) for target in targets)}
     tunables, tuning, stale = inputs.project.config.tunables, {}, []
@@ -35,7 +39,7 @@ def locked_tuning(inputs: Inputs, targets: tuple[Target, ...]) -> Tuning:
         if not kept:
             continue
         tuning[name] = kept
-        current = source_hash(inputs.project, name) if name in tunables else "absent"
+        current = source_hash(inputs.project, name, options) if name in tunables else "absent"
         for key, table in kept.items():
             if table.source != current or not table.choices:
                 stale.append(f"{name} on {key}: {table.source[:8]} in the lock, {current[:8]} here")
@@ -45,7 +49,7 @@ def locked_tuning(inputs: Inputs, targets: tuple[Target, ...]) -> Tuning:
         raise ArchfitError(
             "\n  ".join(["the lock was measured on other kernel sources:", *stale]),
             "tune again with `archfit tune` on each kind of GPU, "
-            "or check out the sources that the lock was made from",
+            "or check out the sources and options that the lock was made with",
         )
     return tuning
 
@@ -62,7 +66,7 @@ def check_against_lock(inputs: Inputs, lock: Lock, plan: "Plan") -> None:
         raise ArchfitError(
             "\n  ".join([f"this build differs from the lock {inputs.settings.lock}:", *found]),
             "install the lock's versions, or move the lock to these and keep its tuning: "
-            "archfit lock --update",
+            f"archfit lock --update --lock {shlex.quote(str(inputs.settings.lock))}",
         )
     if lock.compiler != here.compiler:
         inputs.notices.append(

@@ -44,6 +44,8 @@ def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = Non
         inputs = replace(inputs, settings=replace(inputs.settings, tune="full"))
     with contextlib.ExitStack() as stack:
         slots = None
+        if ray == "":
+            raise ArchfitError("--ray is empty", "give the cluster's address, or auto")
         if ray:
             from archfit.tuner.ray_slots import cluster_slots
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from archfit.compiling.commands import compile_step, rendered_dir
-from archfit.compiling.linking import link_step
+from archfit.compiling.linking import link_step, undefined_symbols
 from archfit.compiling.runner import Runner, first_error
 from archfit.planning.candidates import Candidate, Site, in_groups
 from archfit.planning.fingerprint import home_of
@@ -38,12 +38,17 @@ def compile_candidates(
         retries = []
         for (site, group), outcome in zip(groups, compiled, strict=True):
             last = outcome if outcome.status else next(linked)
-            if not last.status:
+            undefined = [] if last.status else undefined_symbols(last.printed)
+            if not last.status and not undefined:
                 libraries |= {c.symbol: plan.build_dir / last.step.output for c in group}
             elif len(group) > 1:  # each gets a file of its own, so that only the culprit fails
                 retries += [(site, [candidate]) for candidate in group]
             else:
-                detail = first_error(last.printed).partition("\n")[0]
+                detail = (
+                    f"nothing defines {undefined[0]}"
+                    if undefined
+                    else first_error(last.printed).partition("\n")[0]
+                )
                 failures[group[0].symbol] = Trial(COMPILE_FAILED, detail.rpartition("/")[2])
         groups = retries
     return libraries, failures

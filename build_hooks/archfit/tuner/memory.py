@@ -19,7 +19,7 @@ class Memory:
 
     def __init__(self, store: Store, plan: Plan, site: Site) -> None:
         self._store, self._site = store, site
-        self.source = source_hash(plan.project, site.name)
+        self.source = source_hash(plan.project, site.name, plan.options)
         tunable = site.tunable
         self._key = digest_of(
             site.name,
@@ -28,6 +28,7 @@ class Memory:
             plan.toolkit.version if plan.toolkit and tunable.on_gpu else plan.compiler.version,
             plan.cutlass.version if plan.cutlass else None,
             [digest_bytes(path.read_bytes()) for path in tuning_modules(plan.project, site.name)],
+            plan.flags.nvcc if tunable.on_gpu else plan.flags.cxx,
             [tunable.rtol, tunable.atol, tunable.timeout],
         )
 

@@ -58,9 +58,13 @@ def _compiled_candidates(request: Message) -> list[Message]:
     return [candidate for candidate in listed if candidate["library"]]
 
 
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2]
+
+
 class RaySlot:
     def __init__(self, node: str, with_gpu: bool) -> None:
-        self.model = ""
+        self.node, self.model = node, ""
         self.gpu: Gpu | None = None
         self._options = {
             "num_cpus": 0 if with_gpu else 1,
@@ -87,7 +91,7 @@ class RaySlot:
             reply: Any = ray.get(answer, timeout=timeout + _TRANSPORT_TIME)
         except RayError as error:
             self._end_actor()
-            raise SlotLostError from error
+            raise SlotLostError(_last_line(error)) from error
         self._sent |= unsent
         return dict(reply)
 
@@ -143,12 +147,17 @@ def _answering(slots: list[RaySlot]) -> list[Slot]:
         ray.wait(
             [slot.description for slot in slots], num_returns=len(slots), timeout=_START_TIMEOUT
         )
-    ready: list[Slot] = []
+    ready: list[RaySlot] = []
     for slot in slots:
         try:
             slot.model, slot.gpu = ray.get(slot.description, timeout=1)
             ready.append(slot)
         except RayError as error:
-            say(f"a Ray worker is busy or broken, and is left out: {str(error).splitlines()[-1]}")
+            say(f"a Ray worker is busy or broken, and is left out: {_last_line(error)}")
             slot.close()
-    return ready
+    if silent := {slot.node for slot in slots} - {slot.node for slot in ready}:
+        raise ArchfitError(
+            f"no worker answered on {len(silent)} node(s), so the lock could miss a GPU model",
+            "free one GPU on each node, or take those nodes out of the cluster",
+        )
+    return list(ready)

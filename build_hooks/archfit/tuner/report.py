@@ -77,8 +77,8 @@ class Report:
         names = ", ".join(dict.fromkeys(result.site.name for result in self.results))
         return f"tuned {names} in {self.seconds:.1f} s; candidates: {outcomes}"
 
-    def write_lock(self, path: str | Path) -> None:
-        write_lock(Path(path), lock_of(replace(self.plan, tuning=self.tuning)))
+    def write_lock(self, path: str | Path, force: bool = False) -> None:
+        write_lock(Path(path), lock_of(replace(self.plan, tuning=self.tuning)), force)
         say(f"wrote {path}")
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ COMPILE_FAILED = "compile failed"
 RUN_FAILED = "run failed"
 WRONG_RESULT = "wrong result"
 TIMED_OUT = "timed out"
+SKIPPED = "skipped"  # on this case, because it had failed on another
 
 _LEAST_GAIN = 0.01
 
@@ -54,7 +55,12 @@ class SiteResult:
 
 def failures_in(all_trials: Iterable[Trials]) -> Trials:
     """A candidate that fails on any case is out for all of them."""
-    return {s: trial for trials in all_trials for s, trial in trials.items() if trial.outcome != OK}
+    return {
+        s: trial
+        for trials in all_trials
+        for s, trial in trials.items()
+        if trial.outcome not in (OK, SKIPPED)
+    }
 
 
 def beats(challenger: Trial, holder: Trial) -> bool:
@@ -102,14 +108,15 @@ def conclude(
                     *list_failures(candidates, failures)[:5],
                 ]
             ),
-            "correct the template or the reference; the build log has the compiler's output",
+            "correct the template, the reference or the timeout; the build log has compile errors",
         )
     timed = [trials for _, trials in measured if trials]
     winner = vote(site, timed, sound) if site.tunable.vote and timed else None
     cases = []
     for case, trials in measured:
         default = site.default_for(case)
-        cases.append(CaseResult(case, trials, default, winner or pick(trials, sound, default)))
+        if trials or winner or default in sound:  # else the nearest timed case serves it
+            cases.append(CaseResult(case, trials, default, winner or pick(trials, sound, default)))
     return SiteResult(site, device, candidates, failures, cases)
 
 

@@ -26,11 +26,11 @@ def spread(slots: Sequence[Slot], jobs: Sequence[Job], do: Callable[[Slot, Job],
                 return
             try:
                 do(slot, job)
-            except SlotLostError:
+            except SlotLostError as loss:
                 losses[slot] += 1
                 waiting.append(job)
                 if not stopping.is_set():
-                    say(f"lost a worker on {slot.model}; its candidates will run again")
+                    say(f"lost a worker on {slot.model}, whose candidates will run again: {loss}")
             except Exception as error:
                 errors.append(error)
                 stopping.set()

@@ -19,7 +19,15 @@ from archfit.schema import convert
 from archfit.tuner.libraries import compile_candidates
 from archfit.tuner.memory import Memory
 from archfit.tuner.report import Report
-from archfit.tuner.results import SiteResult, Trials, conclude, failures_in, list_failures
+from archfit.tuner.results import (
+    SKIPPED,
+    SiteResult,
+    Trial,
+    Trials,
+    conclude,
+    failures_in,
+    list_failures,
+)
 from archfit.tuner.scheduler import spread
 from archfit.tuner.slots import LocalSlot, Slot
 from archfit.tuner.strategy import CaseRun, search_set
@@ -56,6 +64,16 @@ class Search:
     def failures(self) -> Trials:
         return failures_in(job.trials or {} for job in self.jobs)
 
+    def forget_unfounded_skips(self) -> None:
+        """A cached case may have skipped a candidate for failing on a case that is now gone."""
+        failures = self.failures()
+        for job in self.jobs:
+            trials = job.trials or {}
+            if any(t.outcome == SKIPPED and s not in failures for s, t in trials.items()):
+                job.trials = None
+                self.forget_unfounded_skips()
+                return
+
 
 def local_slots(plan: Plan) -> list[Slot]:
     where = plan.environment.python, plan.environment.variables, plan.project.root
@@ -76,9 +94,16 @@ def tune_plan(
     tuning = defaultdict(dict, {name: dict(tables) for name, tables in plan.tuning.items()})
     searches = []
     for site in _wanted_sites(plan):
+        locked = plan.tuning.get(site.name, {}).get(site.key)
+        kept = [choice.case for choice in locked.choices] if locked else []
+        added = [case for case in cases[site.name] if case not in kept]
+        if locked and not (added or plan.settings.retune):
+            continue
         memory = Memory(runner.store, plan, site)
         if own := _slots_for(site, slots):
-            searches.append(_open_search(plan, site, own, memory, cases[site.name]))
+            searches.append(_open_search(plan, site, own, memory, kept + added))
+        elif locked:
+            say(f"no {site.key} GPU to measure on: {site.name} keeps the lock's choices")
         elif cached := memory.last_winners():
             say(f"no {site.key} GPU: {site.name} takes the choices cached for {cached.device}")
             tuning[site.name][site.key] = cached
@@ -129,7 +154,6 @@ def _wanted_sites(plan: Plan) -> list[Site]:
         for name in plan.active_tunables()
         if plan.settings.tune in ("full", config.tunables[name].level)
         for site in sites_of(config, name, plan.targets)
-        if site.key not in plan.tuning.get(name, {})
     ]
 
 
@@ -147,9 +171,9 @@ def _open_search(
     search = Search(site, slots, memory, candidates)
     for timed, group in ((False, site.tunable.checks), (True, cases)):
         for case in group:
-            search.jobs.append(
-                Job(case, timed, memory.recall(search.device, case, timed, candidates))
-            )
+            known = memory.recall(search.device, case, timed, candidates)
+            search.jobs.append(Job(case, timed, None if plan.settings.retune else known))
+    search.forget_unfounded_skips()
     return search
 
 
@@ -167,7 +191,8 @@ def _run(
         def do(slot: Slot, job: Job) -> None:
             if job.timed and time.monotonic() > deadline:
                 return
-            out = search.failures() | {s: trial for s, trial in uncompiled.items() if s in symbols}
+            out = dict.fromkeys(search.failures(), Trial(SKIPPED))
+            out |= {symbol: trial for symbol, trial in uncompiled.items() if symbol in symbols}
             sound = [candidate for candidate in search.candidates if candidate.symbol not in out]
             run = CaseRun(slot, search.site, job.case, libraries)
             job.trials = out | (run.measure(sound) if job.timed else run.check(sound))

@@ -78,7 +78,7 @@ class WorkerProcess:
                 "error": ending,
                 "trace": self._printed.read()[-2000:].decode(errors="replace"),
             }
-        # After an error a CUDA context is spoilt, and a wrong result may have spoilt the inputs.
+        # An error spoils a CUDA context, and a wrong candidate may have written anywhere.
         if "error" in reply or "timeout" in reply or reply.get("wrong"):
             self.close()
         return reply

@@ -40,6 +40,7 @@ class CaseRun:
     def __init__(self, slot: Slot, site: Site, case: Case, libraries: Mapping[str, Path]) -> None:
         self._slot, self._site, self._case, self._libraries = slot, site, case, libraries
         self._prepared = False
+        self._seconds: dict[str, float] = {}  # that each candidate took when it was checked
 
     def _prepare(self) -> None:
         tunable = self._site.tunable
@@ -77,7 +78,12 @@ class CaseRun:
         for candidate in candidates:
             request = {"do": "check", "candidate": self._describe(candidate)}
             reply = self._call(request, self._site.tunable.timeout)
+            if isinstance(reply, Trial) and reply.outcome == RUN_FAILED:
+                reply = self._call(
+                    request, self._site.tunable.timeout
+                )  # the GPU may have been full
             trials[candidate.symbol] = reply if isinstance(reply, Trial) else Trial()
+            self._seconds[candidate.symbol] = 0 if isinstance(reply, Trial) else reply["seconds"]
         return trials
 
     def _time(self, candidates: Sequence[Candidate], repeats: int) -> Trials:
@@ -86,7 +92,8 @@ class CaseRun:
             "candidates": list(map(self._describe, candidates)),
             "repeats": repeats,
         }
-        reply = self._call(request, self._site.tunable.timeout * len(candidates))
+        expected = (repeats + 1) * sum(self._seconds[candidate.symbol] for candidate in candidates)
+        reply = self._call(request, self._site.tunable.timeout + 3 * expected)
         if not isinstance(reply, Trial):
             medians = map(median_and_error, reply["samples"])
             return {c.symbol: Trial(OK, "", *m) for c, m in zip(candidates, medians, strict=True)}

@@ -9,6 +9,8 @@ import ctypes
 import functools
 import importlib
 import json
+import math
+import numbers
 import os
 import queue
 import resource
@@ -16,6 +18,7 @@ import runpy
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -33,10 +36,10 @@ def load(import_path: str) -> Any:
 
 
 def as_c_argument(value: Any) -> Any:
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    if isinstance(value, float):
-        return ctypes.c_double(value)
+    if isinstance(value, numbers.Integral):
+        return ctypes.c_int64(int(value))
+    if isinstance(value, numbers.Real):
+        return ctypes.c_double(float(value))
     if hasattr(value, "data_ptr"):
         return ctypes.c_void_p(value.data_ptr())
     for interface in ("__cuda_array_interface__", "__array_interface__"):
@@ -47,15 +50,24 @@ def as_c_argument(value: Any) -> Any:
 
 def agrees(actual: Any, expected: Any, rtol: float, atol: float) -> bool:
     def close(a: Any, b: Any) -> Any:
-        return abs(a - b) <= atol + rtol * abs(b) if rtol or atol else a == b
+        same = (a == b) | ((a != a) & (b != b))
+        if not (rtol or atol):
+            return same
+        a, b = a * 1.0, b * 1.0  # small integers would wrap around
+        return same | ((abs(b) < math.inf) & (abs(a - b) <= atol + rtol * abs(b)))
 
     if hasattr(actual, "shape"):
         return tuple(actual.shape) == tuple(expected.shape) and bool(close(actual, expected).all())
     return len(actual) == len(expected) and all(map(close, actual, expected))
 
 
-def snapshot(value: Any) -> Any:
-    return value.clone() if hasattr(value, "clone") else copy.copy(value)
+def snapshot(values: Message) -> Message:
+    """Copies of the buffers among them."""
+    return {
+        name: value.clone() if hasattr(value, "clone") else copy.copy(value)
+        for name, value in values.items()
+        if hasattr(value, "__setitem__") and not isinstance(value, numbers.Number | dict)
+    }
 
 
 class Bench:
@@ -64,11 +76,24 @@ class Bench:
     def __init__(self, tunable: Message, case: Message, clock: Any) -> None:
         self.tunable, self.clock = tunable, clock
         self.inputs = load(tunable["inputs"])(**case)
-        self.expected = load(tunable["reference"])(**self.inputs)
-        if not self.expected:
-            raise ValueError("the reference returned no output to compare with")
-        self.untouched = {name: snapshot(self.inputs[name]) for name in self.expected}
+        if not isinstance(self.inputs, dict):
+            raise TypeError("inputs must return a dict of the arguments")
+        self.untouched = snapshot(self.inputs)
+        expected = load(tunable["reference"])(**self.inputs)
+        if not (isinstance(expected, dict) and expected and set(expected) <= set(self.untouched)):
+            raise TypeError(
+                f"reference must return a dict of outputs, among {list(self.untouched)}"
+            )
+        self.expected = {**expected, **snapshot(expected)}  # it may have written into the inputs
+        if not self._wrong(self.untouched):
+            raise ValueError("the outputs are right before anything ran; fill them differently")
         self.bind = load(tunable["bind"]) if tunable["bind"] else self._bind_in_order
+
+    def _wrong(self, outputs: Message) -> list[str]:
+        rtol, atol = self.tunable["rtol"], self.tunable["atol"]
+        return [
+            n for n, value in self.expected.items() if not agrees(outputs[n], value, rtol, atol)
+        ]
 
     def _bind_in_order(self, function: Any, **inputs: Any) -> Callable[[], int]:
         stream = [None] if self.tunable["on_gpu"] else []
@@ -87,19 +112,15 @@ class Bench:
         return checked
 
     def check(self, candidate: Message) -> Message:
-        for (
-            name,
-            value,
-        ) in self.untouched.items():  # or the last one's answer would pass for its own
+        for name, value in self.untouched.items():  # whatever ran last may have written anywhere
             self.inputs[name][... if hasattr(value, "shape") else slice(None)] = value
-        returned = self.work(candidate)()
+        work = self.work(candidate)
+        started = time.monotonic()
+        returned = work()
         self.clock.synchronize()
+        seconds = time.monotonic() - started
         outputs = {**self.inputs, **(returned if isinstance(returned, dict) else {})}
-        rtol, atol = self.tunable["rtol"], self.tunable["atol"]
-        wrong = [
-            n for n, value in self.expected.items() if not agrees(outputs[n], value, rtol, atol)
-        ]
-        return {"wrong": wrong}
+        return {"wrong": self._wrong(outputs), "seconds": seconds}
 
     def time(self, candidates: list[Message], repeats: int) -> Message:
         return {

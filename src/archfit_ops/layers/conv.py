@@ -31,6 +31,8 @@ class _Conv2d(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, scale, weight = ctx.saved_tensors
         x, wanted = dequantize_samples(q, scale, grad.dtype), wanted_gradients(ctx, 3)
+        if wanted[1]:
+            weights.about_to_change(weight)
         gradients = ops.conv2d_backward(grad, x, weight.to(grad.dtype), *ctx.geometry, wanted)
         return *only_wanted(gradients, wanted), None, None, None
 
@@ -49,7 +51,7 @@ class Int8Conv2d(weights.CachesWeight, nn.Conv2d):
             self.weight,
             self.bias,
             compute_dtype(input),
-            not self.training,
+            self._may_cache(),
         )
         x, padding = self._padded(input)
         geometry = (self.stride, padding, self.dilation)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from archfit_ops._fakes import FLOAT_DTYPES
 
 # While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, which would
 # zero all before it. 2.11 is the earliest release that was seen to get it right.
@@ -22,6 +24,11 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
         or (bias is not None and bias.requires_grad)
         or _input_may_need_gradient()
     )
+
+
+def saves_input(layer: nn.Module, x: Tensor, *parameters: Tensor | None) -> bool:
+    """For layers that change only what is kept. Without parameters they may meet any dtype."""
+    return layer.training and x.dtype in FLOAT_DTYPES and needs_gradient(x, *parameters)
 
 
 def wanted_gradients(ctx: Any, count: int) -> list[bool]:

@@ -51,6 +51,7 @@ class _Linear(torch.autograd.Function):
             in_int8 = ctx.int8_backward and weight.shape[0] <= MAX_DEPTH
             grad_x = _int8_grad_input(grad, weight) if in_int8 else grad @ weight.to(grad.dtype)
         if wanted[1]:
+            weights.about_to_change(weight)
             q, scale = saved[0].reshape(-1, weight.shape[1]), saved[1].reshape(-1)
             if ctx.int8_backward:
                 grad_weight = _int8_grad_weight(rows, q, scale)
@@ -76,7 +77,7 @@ class Int8Linear(weights.CachesWeight, nn.Linear):
             self.weight,
             self.bias,
             compute_dtype(input),
-            not self.training,
+            self._may_cache(),
         )
         if needs_gradient(input, weight, bias):
             y: Tensor = _Linear.apply(input, weight, bias, dtype, cached, self.int8_backward)

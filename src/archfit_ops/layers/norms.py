@@ -10,9 +10,13 @@ from torch.nn import functional
 from archfit_ops._operators import ops
 from archfit_ops.functional import dequantize_int8, is_channels_last, quantize_int8
 from archfit_ops.layers.activations import dequantize_samples, quantize_samples
-from archfit_ops.layers.gradients import needs_gradient, only_wanted, wanted_gradients
+from archfit_ops.layers.gradients import only_wanted, saves_input, wanted_gradients
 
 Gradients = tuple[Tensor | None, ...]
+
+# Early releases take RMSNorm's default eps from the input's dtype, and later ones from float32.
+_small = torch.tensor([0.01], dtype=torch.bfloat16, device="cpu")
+_DEFAULT_EPS_FOLLOWS_DTYPE = functional.rms_norm(_small, [1]).item() < 0.5
 
 
 def _as_used(parameter: Tensor | None, grad: Tensor) -> Tensor | None:
@@ -46,7 +50,7 @@ class _LayerNorm(torch.autograd.Function):
 
 class Int8LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and needs_gradient(input, self.weight, self.bias)):
+        if not saves_input(self, input, self.weight, self.bias):
             return super().forward(input)
         y: Tensor = _LayerNorm.apply(input, self.weight, self.bias, self.normalized_shape, self.eps)
         return y
@@ -75,9 +79,10 @@ class _RMSNorm(torch.autograd.Function):
 
 class Int8RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and needs_gradient(x, self.weight)):
+        if not saves_input(self, x, self.weight):
             return super().forward(x)
-        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        default = torch.finfo(x.dtype if _DEFAULT_EPS_FOLLOWS_DTYPE else torch.float32).eps
+        eps = default if self.eps is None else self.eps
         y: Tensor = _RMSNorm.apply(x, self.weight, self.normalized_shape, eps)
         return y
 
@@ -98,15 +103,20 @@ class _BatchNorm(torch.autograd.Function):
             x, weight, bias, running_mean, running_var, True, momentum, eps
         )
         ctx.channels_last, ctx.eps = is_channels_last(x), eps
-        ctx.save_for_backward(*quantize_samples(x, ctx.channels_last), mean, rstd, weight)
+        # Normalised, because the input's channels may differ too much to share a scale.
+        normalized = torch.addcmul((-mean.float() * rstd)[:, None, None], x, rstd[:, None, None])
+        ctx.save_for_backward(*quantize_samples(normalized, ctx.channels_last), rstd, weight)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        q, scale, mean, rstd, weight = ctx.saved_tensors
+        q, scale, rstd, weight = ctx.saved_tensors
         x = dequantize_samples(q, scale, grad.dtype, ctx.channels_last)
         wanted = wanted_gradients(ctx, 3)
-        gradients = ops.batch_norm_backward(grad, x, mean, rstd, weight, ctx.eps, wanted)
+        # x has mean 0 and variance 1; what is left of the normalisation goes into the weight.
+        statistics = torch.zeros_like(rstd), torch.ones_like(rstd)
+        gain = rstd if weight is None else rstd * weight
+        gradients = ops.batch_norm_backward(grad, x, *statistics, gain, ctx.eps, wanted)
         return *only_wanted(gradients, wanted), None, None, None, None
 
 
@@ -114,7 +124,7 @@ class Int8BatchNorm2d(nn.BatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
         # An input that is empty, too small or not 4-D gets torch's own answer or error.
         is_regular = input.dim() == 4 and input.numel() > input.shape[1]
-        if not (self.training and is_regular and needs_gradient(input, self.weight, self.bias)):
+        if not (is_regular and saves_input(self, input, self.weight, self.bias)):
             return super().forward(input)
         momentum, statistics = self.momentum, (self.running_mean, self.running_var)
         if not self.track_running_stats:

@@ -90,8 +90,19 @@ conv2d = _with_float_weight(
 )
 
 
+def about_to_change(weight: Tensor) -> None:
+    """Its gradient is being computed, so an optimizer may follow, even in evaluation mode."""
+    if not torch.compiler.is_compiling():
+        mark_stale(weight)
+
+
 class CachesWeight(torch.nn.Module):
     weight: Tensor
+
+    def _may_cache(self) -> bool:
+        # A compiled backward pass cannot call about_to_change.
+        compiles_training = torch.compiler.is_compiling() and torch.is_grad_enabled()
+        return not (self.training or (compiles_training and self.weight.requires_grad))
 
     def train(self, mode: bool = True) -> Any:
         mark_stale(self.weight)
