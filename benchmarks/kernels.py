@@ -159,6 +159,9 @@ OTHERS = shapes(
     (3000, 6144, 1536),
     (12000, 1280, 5120),
     (50000, 384, 384),
+    (48, 3584, 18944),
+    (1500, 7168, 2048),
+    (6000, 2304, 9216),
 )
 INT8, BF16 = {"int8": linear_int8}, {"bf16": linear_bf16}
 PEERS = {**BF16, "_int_mm": int_mm, "autotuned": int_mm_autotuned, "fp8": linear_fp8}

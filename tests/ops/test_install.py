@@ -53,7 +53,7 @@ def test_one_binary_picks_kernels_by_gpu_and_shape(ao):
     kernels = [ao.kernel_for("linear", 4096, 4096, 4096, capability=card) for card in cards]
     families = [kernel and kernel.split()[0].removeprefix("family=") for kernel in kernels]
     assert families == [None, "sm75", "sm80", "sm90", "sm80", "sm80", "sm80"]
-    assert "tile_m=64" in ao.kernel_for("linear", 3, 5000, 3000, capability=(9, 0))
+    assert "tile_m=64" in ao.kernel_for("linear", 3, 4000, 3000, capability=(9, 0))
 
 
 def test_the_self_check(python):

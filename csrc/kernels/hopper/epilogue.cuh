@@ -111,7 +111,6 @@ class Epilogue {
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int own_column(int i) { return threadIdx.x % kTileThreads + i * kTileThreads; }
 
   template <class T>

@@ -9,6 +9,8 @@
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/multiply.cuh"
 #include "kernels/hopper/operands.cuh"
+#include "kernels/hopper/split.cuh"
+#include "kernels/hopper/swapped_epilogue.cuh"
 
 namespace archfit_ops::hopper {
 
@@ -16,6 +18,7 @@ template <class Operand>
 struct Parameters {
   Operand left;
   CUtensorMap weights;
+  int weight_box_rows;
   Destination destination;
   TileOrder order;  // of clusters' tiles
 };
@@ -27,9 +30,16 @@ struct Schedule {
 
   __device__ static int rank() { return blockIdx.x % Tiling::kClusterSize; }
   __device__ static int rank_m() { return rank() % Tiling::kClusterM; }
-  __device__ static int rank_n() { return rank() / Tiling::kClusterM; }
+  __device__ static int rank_n() { return rank() / Tiling::kClusterM % Tiling::kClusterN; }
+  __device__ static bool takes_second_half() { return Tiling::kSplit && rank() == 1; }
   __device__ static int first() { return blockIdx.x / Tiling::kClusterSize; }
   __device__ static int step() { return gridDim.x / Tiling::kClusterSize; }
+
+  // This block's steps along the depth: how many it skips, and how many it takes.
+  __device__ static int2 share_of(int steps) {
+    const int first_half = Tiling::kSplit ? divide_up(steps, 2) : steps;
+    return takes_second_half() ? int2{first_half, steps - first_half} : int2{0, first_half};
+  }
 
   __device__ int2 corner(int index) const {
     const int2 tile = order[index];
@@ -44,7 +54,10 @@ __device__ void produce(const Parameters<Operand>& parameters, typename Tiling::
   // Each block of a cluster fetches its part of the operand that they share.
   const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
   const int b_part = schedule.rank_m() * (Tiling::kN / Tiling::kClusterM);
-  const int bytes = (parameters.left.box_rows * Tiling::kClusterN + Tiling::kN) * Tiling::kK;
+  const int bytes = (parameters.left.box_rows * Tiling::kClusterN +
+                     parameters.weight_box_rows * Tiling::kClusterM) *
+                    Tiling::kK;
+  const auto [skipped, steps] = schedule.share_of(parameters.left.steps);
   const uint64_t a_hint = cache_hint(parameters.order.columns == 1);
   const uint64_t b_hint = cache_hint(parameters.order.rows == 1);
 
@@ -52,7 +65,8 @@ __device__ void produce(const Parameters<Operand>& parameters, typename Tiling::
   for (int tile = schedule.first(); tile < parameters.order.count(); tile += schedule.step()) {
     const int2 corner = schedule.corner(tile);
     typename Operand::Cursor cursor(parameters.left, corner.x + a_part);
-    for (int step = 0; step < parameters.left.steps; ++step, cursor.advance(), slot.advance()) {
+    for (int step = 0; step < skipped; ++step) cursor.advance();
+    for (int step = 0; step < steps; ++step, cursor.advance(), slot.advance()) {
       auto& stage = shared.stages[slot.stage];
       auto* filled = reinterpret_cast<uint64_t*>(&shared.filled[slot.stage]);
       shared.emptied[slot.stage].wait(slot.phase ^ 1);
@@ -62,7 +76,7 @@ __device__ void produce(const Parameters<Operand>& parameters, typename Tiling::
                                   corner.y + b_part, cursor.weight_column(), b_hint);
     }
   }
-  if constexpr (Tiling::kClusterSize > 1) {
+  if constexpr (Tiling::kSharers > 1) {
     // The block must stay until its neighbour has stopped signalling its barriers.
     for (int i = 0; i < Tiling::kStages; ++i, slot.advance()) {
       shared.emptied[slot.stage].wait(slot.phase ^ 1);
@@ -72,11 +86,10 @@ __device__ void produce(const Parameters<Operand>& parameters, typename Tiling::
 
 template <class Tiling>
 __device__ void release(typename Tiling::Shared& shared, int stage) {
-  const unsigned lane = threadIdx.x % 32;
-  if constexpr (Tiling::kClusterSize == 1) {
-    if (lane == 0) shared.emptied[stage].arrive();
+  if constexpr (Tiling::kSharers == 1) {
+    if (lane() == 0) shared.emptied[stage].arrive();
   } else {
-    shared.emptied[stage].arrive(lane, lane < Tiling::kClusterSize);
+    shared.emptied[stage].arrive(lane(), lane() < Tiling::kSharers);
   }
 }
 
@@ -86,10 +99,11 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
   using cutlass::arch::NamedBarrier;
   constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerGroups;
   const Schedule<Tiling> schedule{parameters.order};
-  const int steps = parameters.left.steps, tiles = parameters.order.count();
+  const int steps = schedule.share_of(parameters.left.steps).y, tiles = parameters.order.count();
   const int turn = Tiling::kPingPong ? group : 0;
   const int first_row = Tiling::kPingPong ? 0 : group * Tiling::kGroupRows;
-  Epilogue<Tiling> epilogue(parameters.destination, shared, group, warp, kEpilogueBarrier + turn);
+  std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling>> epilogue(
+      parameters.destination, shared, group, warp, kEpilogueBarrier + turn);
 
   typename Tiling::Slot slot;
   slot.advance(turn * steps);
@@ -98,12 +112,15 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
   if (first >= tiles) return;
   auto upcoming = epilogue.fetch(schedule.corner(first));
   for (int tile = first; tile < tiles; tile += stride) {
+    const auto current = upcoming;
+    if (tile + stride < tiles) upcoming = epilogue.fetch(schedule.corner(tile + stride));
     // A barrier's phase is one bit, so a group must not wait on the ring before its turn.
     if (Tiling::kPingPong && tile != schedule.first()) {
       NamedBarrier::sync(kConsumerGroups * kGroupThreads, kTurnBarrier + group);
     }
 
     typename Tiling::Accumulators sums;
+    if constexpr (Tiling::kSplit) memset(sums, 0, sizeof sums);  // its share may be no step at all
     int previous = 0;
     pin(sums);
 #pragma unroll 1
@@ -120,12 +137,14 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
       }
       slot.advance(steps);
     }
-    const auto current = upcoming;
     epilogue.share(current);
-    if (tile + stride < tiles) upcoming = epilogue.fetch(schedule.corner(tile + stride));
     cute::warpgroup_wait<0>();
     pin(sums);
     release<Tiling>(shared, previous);
+    if constexpr (Tiling::kSplit) {
+      if (schedule.takes_second_half()) return PartialSums<Tiling>{shared.partial}.send(sums);
+      PartialSums<Tiling>{shared.partial}.add_to(sums);
+    }
     epilogue.store(current, sums);
   }
   epilogue.drain();
@@ -142,9 +161,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     cute::prefetch_tma_descriptor(&parameters.left.map);
     cute::prefetch_tma_descriptor(&parameters.weights);
     if (parameters.destination.mapped) cute::prefetch_tma_descriptor(&parameters.destination.map);
-  } else if (warp == 1 && threadIdx.x % 32 < Tiling::kStages) {
-    shared.filled[threadIdx.x % 32].init(1);
-    shared.emptied[threadIdx.x % 32].init(4 * Tiling::kGroupsPerTile * Tiling::kClusterSize);
+  } else if (warp == 1 && lane() < Tiling::kStages) {
+    shared.filled[lane()].init(1);
+    shared.emptied[lane()].init(4 * Tiling::kGroupsPerTile * Tiling::kSharers);
+    if (Tiling::kSplit && lane() == 0) PartialSums<Tiling>{shared.partial}.expect();
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -172,15 +192,23 @@ int launch(const typename Operand::Problem& problem, int band_rows, cudaStream_t
   const auto [m, n, k] = Operand::extents(problem);
   Parameters<Operand> parameters;
   ARCHFIT_OPS_TRY(parameters.left.describe(problem));
-  ARCHFIT_OPS_TRY(map_matrix(&parameters.weights, problem.w, 1, n, k,
-                             Tiling::kN / Tiling::kClusterM, Tiling::kK));
-  ARCHFIT_OPS_TRY(parameters.destination.describe(problem.output, m, n, Tiling::kN));
+  parameters.weight_box_rows = box_rows_for(n, Tiling::kN, Tiling::kClusterM);
+  ARCHFIT_OPS_TRY(
+      map_matrix(&parameters.weights, problem.w, 1, n, k, parameters.weight_box_rows, Tiling::kK));
+  if constexpr (Tiling::kSwap) {
+    parameters.destination = {{}, problem.output, n, m, false};
+  } else {
+    ARCHFIT_OPS_TRY(parameters.destination.describe(problem.output, m, n, Tiling::kN));
+  }
   parameters.order = {divide_up(m, kClusterRows), divide_up(n, Tiling::kN * Tiling::kClusterN),
                       divide_up(band_rows, kClusterRows)};
 
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  const int clusters = std::min(parameters.order.count(), multiprocessors / Tiling::kClusterSize);
+  // Split blocks have room for one exchange, so each pair takes one tile.
+  const int tiles = parameters.order.count();
+  const int clusters =
+      Tiling::kSplit ? tiles : std::min(tiles, multiprocessors / Tiling::kClusterSize);
 
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{dim3(clusters * Tiling::kClusterSize),
@@ -202,7 +230,8 @@ int launch(const typename Operand::Problem& problem, int band_rows, cudaStream_t
 }
 
 template <class Tiling>
-int launch(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
+int launch(LinearProblem problem, int band_rows, cudaStream_t stream) {
+  if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
   return launch<Tiling, MatrixOperand<Tiling>>(problem, band_rows, stream);
 }
 

@@ -13,6 +13,11 @@ struct Extents {
   int m, n, k;
 };
 
+// Zero-filling is slow, so a box ends with its matrix: what the other rows yield is never stored.
+inline int box_rows_for(int rows, int tile_rows, int sharers) {
+  return sharers == 1 ? std::min(rows, tile_rows) : tile_rows / sharers;
+}
+
 // What is read only once should not push anything else out of L2.
 __device__ inline uint64_t cache_hint(bool read_once) {
   using Hint = cute::TMA::CacheHintSm90;
@@ -41,9 +46,7 @@ struct MatrixOperand {
   static Extents extents(const Problem& problem) { return {problem.m, problem.n, problem.k}; }
 
   cudaError_t describe(const Problem& problem) {
-    // Rows past the matrix are not even zero-filled: what they yield is never stored.
-    box_rows = Tiling::kM / Tiling::kClusterN;
-    if (Tiling::kClusterN == 1 && problem.m < box_rows) box_rows = divide_up(problem.m, 8) * 8;
+    box_rows = box_rows_for(problem.m, Tiling::kM, Tiling::kClusterN);
     steps = divide_up(problem.k, Tiling::kK);
     return map_matrix(&map, problem.a, 1, problem.m, problem.k, box_rows, Tiling::kK);
   }

@@ -16,14 +16,22 @@ constexpr int kThreads = (1 + kConsumerGroups) * kGroupThreads;
 constexpr int kMmaRows = 64, kMmaDepth = 32, kWarpRows = 16;
 constexpr int kStagingBytes = kWarpRows * 128;
 
+__device__ inline int lane() { return threadIdx.x % 32; }
+
 // Two warpgroups multiply while a third loads. In ping-pong they take whole tiles in turn, so that
 // one's epilogue hides behind the other's products; otherwise each takes half the rows of a tile.
 // The blocks of a cluster multicast the operand that they share.
-template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_>
+//
+// For problems with few tiles, kSplit has two blocks sum half the depth each. For few rows, kSwap
+// computes the transpose, since a tile can be 16 wide but no less than 64 high.
+template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_,
+          bool kSplit_, bool kSwap_>
 struct Tiling {
   static constexpr int kM = kM_, kN = kN_, kK = kK_;
   static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_;
-  static constexpr int kClusterSize = kClusterM * kClusterN;
+  static constexpr int kSharers = kClusterM * kClusterN;
+  static constexpr bool kSplit = kSplit_, kSwap = kSwap_;
+  static constexpr int kClusterSize = kSharers * (kSplit ? 2 : 1);
   static constexpr bool kPingPong = kPingPong_;
   static constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumerGroups;
   static constexpr int kTilesAtOnce = kConsumerGroups / kGroupsPerTile;
@@ -32,7 +40,8 @@ struct Tiling {
 
   static_assert(Target::compute_capability == 90, "WGMMA exists on Hopper alone");
   static_assert(kK == 64 || kK == 128, "a row of a tile is one swizzle span");
-  static_assert(kGroupRows % kMmaRows == 0 && kM <= 256 && kN % 32 == 0 && kN <= 256);
+  static_assert(kGroupRows % kMmaRows == 0 && kM <= 256 && kN % (kSwap ? 16 : 32) == 0 &&
+                kN <= 256);
   static_assert(kClusterSize <= 2, "larger clusters leave multiprocessors idle");
   static_assert(kMmasPerGroup * kN / 2 <= 192, "the accumulators must fit in registers");
 
@@ -45,10 +54,14 @@ struct Tiling {
   struct Staging {
     uint8_t buffers[kConsumerGroups * 4][2][kStagingBytes];
   };
+  struct Partial {
+    uint4 sums[kSplit ? kM * kN / 4 : 1];
+    cutlass::arch::ClusterTransactionBarrier arrived;
+  };
 
   static constexpr int kMaxStages = 16;
   static constexpr int kStages = std::min<int>(
-      kMaxStages, (Target::max_shared_memory - sizeof(Staging) -
+      kMaxStages, (Target::max_shared_memory - sizeof(Staging) - sizeof(Partial) -
                    kTilesAtOnce * kN * sizeof(ColumnTerms) - 2 * kMaxStages * sizeof(uint64_t)) /
                       sizeof(Stage));
   static_assert(kStages >= 2, "this tile needs more shared memory than the target has");
@@ -56,6 +69,7 @@ struct Tiling {
   struct Shared {
     Stage stages[kStages];
     Staging staging;
+    Partial partial;
     ColumnTerms columns[kTilesAtOnce][kN];
     cutlass::arch::ClusterTransactionBarrier filled[kStages];
     cutlass::arch::ClusterBarrier emptied[kStages];
