@@ -6,6 +6,7 @@ The current environment needs torch and what `archfit requirements` lists.
 """
 
 import argparse
+import json
 import os
 import re
 import resource
@@ -87,8 +88,16 @@ def conventional(work: Path, args: argparse.Namespace) -> Iterator[Row]:
     ours, theirs = (clone(REPOSITORY / "examples/conventional", work / name) for name in "ab")
     (theirs / "pyproject.toml").unlink()
     (theirs / "setup.py").write_text(TORCH_SETUP)
+    # torch's own search is misled by an nvcc that is a wrapper script.
+    _, planned = timed(sys.executable, "-m", "archfit", "plan", "--json", cwd=ours)
+    home = str(Path(json.loads(planned)["toolkit"]["nvcc"]).parents[1])
     torch_seconds, _ = timed(
-        sys.executable, "setup.py", "bdist_wheel", cwd=theirs, TORCH_CUDA_ARCH_LIST="9.0"
+        sys.executable,
+        "setup.py",
+        "bdist_wheel",
+        cwd=theirs,
+        TORCH_CUDA_ARCH_LIST="9.0",
+        CUDA_HOME=home,
     )
     yield ratio("conventional example, cold", build(ours)[0], torch_seconds, "torch's builder")
 

@@ -6,7 +6,9 @@ import re
 import pytest
 
 from archfit.bench import Suite, UnsupportedError, main, measure, product, saved_runs
+from archfit.bench.suite import Result
 from archfit.errors import ArchfitError
+from support.shell import REPOSITORY
 
 
 class ScriptedClock:
@@ -142,3 +144,12 @@ def test_a_doubtful_number_is_not_guessed(tmp_path, cell, message):
 def test_plot(bench, tmp_path):
     bench("--plot", "out/plot.png")
     assert (tmp_path / "out" / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_format_1_is_read_whole():
+    path = REPOSITORY / "tests" / "fixtures" / "format-1.csv"
+    results = saved_runs.load(path)
+    assert len(results) == len(path.read_text().splitlines()) - 1
+    assert results[0] == Result(
+        "linear", "forward graph", "m=32 n=4096 k=4096", "int8", 12.736, 84.3076, 0.2621
+    )
