@@ -75,11 +75,11 @@ def test_dependency_files(names, separator, colon):
     assert parse_depfile(separator.join([f"out.o{colon}", *escaped]) + "\n\nphony.h:\n") == names
 
 
-@given(st.lists(st.sampled_from(["work", "work2", "env", "a b"]), min_size=1, max_size=4))
+@given(st.lists(st.sampled_from(["src", "src2", "env", "a b"]), min_size=1, max_size=4))
 def test_hidden_roots_come_back(parts):
     roots, path = (
-        Roots({"project": Path("/work"), "site": Path("/work/env")}),
+        Roots({"project": Path("/src"), "site": Path("/src/env")}),
         "/" + "/".join(parts),
     )
     assert roots.reveal(roots.hide(path)) == path
-    assert roots.hide(path).startswith("/archfit/") == (parts[0] == "work")
+    assert roots.hide(path).startswith("/archfit/") == (parts[0] == "src")

@@ -28,12 +28,12 @@ def plot(comparisons: Sequence[Comparison], path: Path, caption: str) -> None:
             speedups = [comparison.speedup(name, case) or math.nan for case in cases]
             peaks = [(results[case].peak_mb or 0) if case in results else 0 for case in cases]
             speed.bar_label(
-                speed.barh(places, speedups, thickness, label=name),
+                speed.barh(places, speedups, thickness),
                 fmt="%.2f",
                 fontsize=7,
                 padding=2,
             )
-            memory.barh(places, peaks, thickness, label=name)
+            memory.barh(places, peaks, thickness)
         speed.axvline(1, color="gray", linewidth=0.8)
         speed.set_yticks(range(len(cases)), cases)
         speed.invert_yaxis()
@@ -41,6 +41,13 @@ def plot(comparisons: Sequence[Comparison], path: Path, caption: str) -> None:
             title=comparison.title.partition(":")[0], xlabel=f"speed-up over {comparison.reference}"
         )
         memory.set_xlabel("peak MB")
-        memory.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        # Explicit labels, or a name that starts with an underscore is left out.
+        memory.legend(
+            memory.containers,
+            list(comparison.columns),
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            frameon=False,
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
