@@ -6,6 +6,7 @@ from archfit.compiling.commands import compile_step
 from archfit.compiling.linking import library_flags
 from archfit.errors import ArchfitError
 from archfit.model import Extension
+from archfit.planning.plan import make_plan
 from archfit.planning.requirements import build_requirements
 from archfit.planning.units import units_of
 from archfit.probes import toolkit as toolkit_probe
@@ -76,6 +77,22 @@ def test_another_major_stops_where_no_wheels_exist(project, tmp_path):
     with pytest.raises(ArchfitError, match=r"is CUDA 13\.0\.88, but torch 2\.4\.1\+cu121 needs"):
         fakes.plan(project, {**HOPPER, "cuda-home": fakes.install_toolkit(tmp_path)}, torch=old)
     assert build_requirements(fakes.inputs(project, torch=old)) == ["nvidia-cutlass>=4.2"]
+
+
+def test_cutlass_dir_replaces_the_wheel(project, tmp_path):
+    def inputs(minor):
+        numbers = {"MAJOR": 4, "MINOR": minor, "PATCH": 0}
+        header = "".join(f"#define CUTLASS_{part} {n}\n" for part, n in numbers.items())
+        write_files(tmp_path / "cutlass", {"include/cutlass/version.h": header})
+        made = fakes.inputs(project, HOPPER, {"CUTLASS_DIR": str(tmp_path / "cutlass")})
+        del made.machine.cutlass  # so that it is probed
+        return made
+
+    assert build_requirements(inputs(3)) == []
+    plan = make_plan(inputs(3))
+    assert str(tmp_path / "cutlass/include") in compile_step(plan, units_of(plan)[-1]).command
+    with pytest.raises(ArchfitError, match=r"found CUTLASS 4\.1\.0 .* needs >=4\.2"):
+        make_plan(inputs(1))
 
 
 def test_torch_free_sources_do_not_depend_on_torch(project):
