@@ -10,6 +10,9 @@ from archfit.compiling.step import Step, dependencies_of
 from archfit.compiling.store import Store
 from archfit.files import digest_bytes, digest_of, write_atomically
 
+# Raise it whenever an entry's header changes: other releases of archfit share the cache.
+_ENTRY_LAYOUT = 1
+
 
 class ObjectCache:
     def __init__(self, store: Store, build_dir: Path) -> None:
@@ -44,7 +47,9 @@ class ObjectCache:
         return sorted(set(map(step.roots.hide, paths)))
 
     def _key(self, step: Step) -> str:
-        return digest_of(step.identity, [self._digest(str(path)) for path in step.inputs])
+        return digest_of(
+            _ENTRY_LAYOUT, step.identity, [self._digest(str(path)) for path in step.inputs]
+        )
 
     def restore(self, step: Step) -> str | None:
         """Puts the output in place, and returns what the compiler printed; None on a miss."""
