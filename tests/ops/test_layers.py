@@ -101,6 +101,13 @@ def test_a_second_derivative_is_refused(ao, name):
         torch.autograd.grad(converted(x.requires_grad_()).sum(), x, create_graph=True)
 
 
+@pytest.mark.parametrize("name", ["linear", "conv"])
+def test_a_forward_mode_derivative_is_refused(ao, name):
+    _, converted, x = pair(ao, name, "cpu")
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(converted.requires_grad_(False), (x,), (x,))
+
+
 def saved_bytes(layer, x):
     sizes = []
 
@@ -153,11 +160,15 @@ def test_weights_are_quantized_once_and_again_when_they_change(ao, device, name,
 
 
 @pytest.mark.parametrize("name", ["linear", "conv"])
-def test_a_fused_optimizer_in_evaluation_mode_is_noticed(ao, device, name):
+def test_a_fused_optimizer_in_evaluation_mode_is_noticed(ao, device, name, monkeypatch):
     _, layer, x = pair(ao, name, device)
     layer.eval()(x).sum().backward()
+    layer(x)  # must not pass the weight off as up to date
     torch.optim.AdamW(layer.parameters(), lr=0.5, fused=True).step()
+    layer.zero_grad()
     assert_same(layer(x).detach(), copy.deepcopy(layer)(x).detach())
+    monkeypatch.delattr(ao.layers.weights, "quantize_weight")  # and it is cached again
+    layer(x)
 
 
 def test_batch_norm_with_channels_of_very_different_sizes(ao, device):

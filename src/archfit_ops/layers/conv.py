@@ -8,7 +8,12 @@ from archfit_ops._operators import ops
 from archfit_ops.functional import is_channels_last
 from archfit_ops.layers import weights
 from archfit_ops.layers.activations import compute_dtype, dequantize_samples, quantize_samples
-from archfit_ops.layers.gradients import needs_gradient, only_wanted, wanted_gradients
+from archfit_ops.layers.gradients import (
+    needs_gradient,
+    only_wanted,
+    refuse_forward_mode,
+    wanted_gradients,
+)
 
 
 class _Conv2d(torch.autograd.Function):
@@ -53,6 +58,7 @@ class Int8Conv2d(weights.CachesWeight, nn.Conv2d):
             compute_dtype(input),
             self._may_cache(),
         )
+        refuse_forward_mode(input, weight, bias)
         x, padding = self._padded(input)
         geometry = (self.stride, padding, self.dilation)
         y: Tensor

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from archfit_ops._fakes import FLOAT_DTYPES
 
@@ -24,6 +25,18 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
         or (bias is not None and bias.requires_grad)
         or _input_may_need_gradient()
     )
+
+
+def refuse_forward_mode(*tensors: Tensor | None) -> None:
+    """The int8 operators would drop a tangent without a word."""
+    if torch.compiler.is_compiling():
+        return
+    for tensor in tensors:
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise RuntimeError(
+                "converted layers have no forward-mode derivative (jvp, jacfwd); "
+                "leave them as they are with convert(model, skip=...)"
+            )
 
 
 def saves_input(layer: nn.Module, x: Tensor, *parameters: Tensor | None) -> bool:

@@ -7,7 +7,7 @@ from archfit_ops._fakes import MAX_DEPTH
 from archfit_ops.functional import dequantize_int8, int8_linear, quantize_int8
 from archfit_ops.layers import weights
 from archfit_ops.layers.activations import compute_dtype
-from archfit_ops.layers.gradients import needs_gradient, wanted_gradients
+from archfit_ops.layers.gradients import needs_gradient, refuse_forward_mode, wanted_gradients
 
 
 def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
@@ -79,6 +79,7 @@ class Int8Linear(weights.CachesWeight, nn.Linear):
             compute_dtype(input),
             self._may_cache(),
         )
+        refuse_forward_mode(input, weight, bias)
         if needs_gradient(input, weight, bias):
             y: Tensor = _Linear.apply(input, weight, bias, dtype, cached, self.int8_backward)
             return y

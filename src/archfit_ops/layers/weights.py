@@ -23,6 +23,7 @@ class _Entry:
     q: Tensor
     scale: Tensor
     version: int | None
+    awaits_step: bool = False  # an optimizer may yet change the weight unseen
 
 
 _cache: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], _Entry]] = weakref.WeakKeyDictionary()
@@ -46,14 +47,19 @@ def cached_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
         q, scale = quantize_weight(weight.detach())
         if entry is not None:  # in place, because a CUDA graph may hold these addresses
             q, scale = entry.q.copy_(q), entry.scale.copy_(scale)
-    views[view] = _Entry(q, scale, version)
+    awaits_step = entry is not None and entry.awaits_step and _has_gradient(weight)
+    views[view] = _Entry(q, scale, None if awaits_step else version, awaits_step)
     return q, scale
 
 
-def mark_stale(weight: Tensor) -> None:
+def _has_gradient(weight: Tensor) -> bool:
+    return weight.is_leaf and weight.grad is not None
+
+
+def mark_stale(weight: Tensor, awaits_step: bool = False) -> None:
     """For changes that torch does not count: through `.data`, or by a fused optimizer."""
     for entry in _cache.get(weight.untyped_storage(), {}).values():
-        entry.version = None
+        entry.version, entry.awaits_step = None, awaits_step
 
 
 def _with_float_weight(name: str, rest: str) -> Callable[..., Tensor]:
@@ -93,7 +99,7 @@ conv2d = _with_float_weight(
 def about_to_change(weight: Tensor) -> None:
     """Its gradient is being computed, so an optimizer may follow, even in evaluation mode."""
     if not torch.compiler.is_compiling():
-        mark_stale(weight)
+        mark_stale(weight, awaits_step=True)
 
 
 class CachesWeight(torch.nn.Module):
