@@ -36,18 +36,21 @@ def target(tmp_path):
     return environment
 
 
-@pytest.fixture
-def index_with_torch(tmp_path, offline):
-    """Variables under which torch 2.9.0 can be fetched."""
-    site, wheel = tmp_path / "site", tmp_path / "torch-2.9.0-py3-none-any.whl"
-    fakes.install_torch(site, "2.9.0")
+def publish_torch(index, version):
+    site, wheel = index / f"site-{version}", index / f"torch-{version}-py3-none-any.whl"
+    fakes.install_torch(site, version)
     with zipfile.ZipFile(wheel, "w") as archive:
         for path in filter(lambda p: p.is_file(), site.rglob("*")):
             archive.write(path, path.relative_to(site))
-        archive.writestr(
-            "torch-2.9.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"
-        )
-        archive.writestr("torch-2.9.0.dist-info/RECORD", "")
+        info = f"torch-{version}.dist-info"
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{info}/RECORD", "")
+
+
+@pytest.fixture
+def index_with_torch(tmp_path, offline):
+    """Variables under which torch 2.9.0 can be fetched."""
+    publish_torch(tmp_path, "2.9.0")
     return {**offline, "PIP_FIND_LINKS": f"{offline['PIP_FIND_LINKS']} {tmp_path}"}
 
 
@@ -112,6 +115,26 @@ def test_uvs_match_runtime(project, tmp_path, wheelhouse, index_with_torch):
     assert run(project / ".venv/bin/python", "-c", CHECK).strip() == "42 2.9.0"
     (metadata,) = project.glob(".venv/lib/*/site-packages/demo-*/METADATA")
     assert "Requires-Dist: torch>=2.4" in metadata.read_text()
+
+
+def test_uv_sync_follows_a_torch_upgrade_and_an_edit(project, tmp_path, wheelhouse):
+    """With dynamic dependencies, and with uv's cache, which is where stale builds come from."""
+    path, app = project / "pyproject.toml", tmp_path / "app"
+    path.write_text(path.read_text() + '[tool.uv]\ncache-keys = [{ file = "include/**" }]')
+    manifest = """
+        project = { name = "app", version = "1", dependencies = ["demo", "torch==VERSION"] }
+        [tool.uv]
+        sources.demo = { path = "../the project" }
+        extra-build-dependencies.demo = ["torch==VERSION"]
+        """
+    for version, tens in (("2.10.0", 40), ("2.11.0", 40), ("2.11.0", 50)):
+        publish_torch(tmp_path, version)
+        write_files(app, {"pyproject.toml": manifest.replace("VERSION", version)})
+        if tens != 40:
+            write_files(project, {"include/tens.h": f"#define TENS {tens}\n"})
+        sources = ("--no-index", "-f", wheelhouse, "-f", tmp_path, "--cache-dir", tmp_path / "uv")
+        run(UV[0], "sync", *sources, "--python", sys.executable, cwd=app)
+        assert run(app / ".venv/bin/python", "-c", CHECK).strip() == f"{tens + 2} {version}"
 
 
 def test_editable(project, target, offline):
