@@ -1,7 +1,7 @@
 """The lock file: everything a build must agree on to give the same wheel."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class TorchIdentity:
 class Choice:
     case: Case
     params: Params
+    timed: bool = True  # if not, the budget ran out first; a lock holds the key only then
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Measured:
     device: str  # the GPU or CPU model
     source: str  # the hash of the kernel sources that were timed
     choices: tuple[Choice, ...]
+
+    @property
+    def timed_cases(self) -> list[Case]:
+        return [choice.case for choice in self.choices if choice.timed]
 
 
 Tuning = dict[str, dict[str, Measured]]  # by tunable, then by capability or HOST
@@ -91,13 +96,21 @@ def read_lock(path: Path) -> Lock:
     return lock
 
 
-def _pairs(lock: Lock) -> set[str]:
-    return {f"{name} on {key}" for name, tables in lock.tuning.items() for key in tables}
+def _losses(old: Lock, new: Lock) -> Iterator[str]:
+    for name, tables in old.tuning.items():
+        for key, before in tables.items():
+            after = new.tuning.get(name, {}).get(key)
+            if after is None:
+                yield f"{name} on {key}"
+            elif after.device != before.device:
+                yield f"{name} on {key}, measured on {before.device} and now on {after.device}"
+            elif lost := [case for case in before.timed_cases if case not in after.timed_cases]:
+                yield f"{name} on {key}, {len(lost)} of its cases, such as {json.dumps(lost[0])}"
 
 
 def _refuse_to_lose_tuning(path: Path, lock: Lock) -> None:
     try:
-        lost = ", ".join(sorted(_pairs(read_lock(path)) - _pairs(lock)))
+        lost = "; ".join(_losses(read_lock(path), lock))
     except ArchfitError:
         lost = (
             "a form that cannot be read"
@@ -108,14 +121,19 @@ def _refuse_to_lose_tuning(path: Path, lock: Lock) -> None:
         raise ArchfitError(
             f"{path} would lose its tuning ({lost})",
             "write elsewhere with --out and join them with `archfit lock --merge`, "
-            "keep it with `archfit lock --update`, or overwrite it with --force",
+            "keep it with `archfit tune --lock` or `archfit lock --update`, "
+            "or overwrite it with --force",
         )
+
+
+def _as_table(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key_of(name): value for name, value in fields if (name, value) != ("timed", True)}
 
 
 def write_lock(path: Path, lock: Lock, force: bool = False) -> None:
     if not force:
         _refuse_to_lose_tuning(path, lock)
-    document = asdict(lock, dict_factory=lambda items: {key_of(k): v for k, v in items})
+    document = asdict(lock, dict_factory=_as_table)
     try:
         write_atomically(path, (json.dumps(document, indent=1, sort_keys=True) + "\n").encode())
     except OSError as error:

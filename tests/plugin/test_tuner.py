@@ -79,7 +79,7 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(tmp_path, stop):
     assert "would lose" in shell.archfit("lock", cwd=project, status=2)
 
 
-def test_cases_beyond_the_budget_keep_their_defaults(tmp_path):
+def test_cases_beyond_the_budget_keep_their_defaults_until_the_next_run(tmp_path):
     project = doubling_project(tmp_path)
     (project / "hold-8").touch()
     tuning = start(sys.executable, "-m", "archfit", "tune", "--tune-budget", 5, cwd=project)
@@ -88,7 +88,8 @@ def test_cases_beyond_the_budget_keep_their_defaults(tmp_path):
     (project / "hold-8").unlink()
     assert "1 of 2 cases of double keep their defaults" in tuning.communicate()[0]
     choices = read_lock(project / "archfit.lock").tuning["double"]["host"].choices
-    assert [choice.params["kind"] for choice in choices] == ["fast", "slow"]
+    assert [(c.params["kind"], c.timed) for c in choices] == [("fast", True), ("slow", False)]
+    assert winners(archfit.tune(project, lock=project / "archfit.lock")) == {8: "fast", 64: "fast"}
 
 
 def test_a_failure_goes_with_its_case_and_a_lock_takes_more_shapes(tmp_path):

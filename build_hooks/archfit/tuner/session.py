@@ -97,7 +97,7 @@ def tune_plan(
         locked = plan.tuning.get(site.name, {}).get(site.key)
         kept = [choice.case for choice in locked.choices] if locked else []
         added = [case for case in cases[site.name] if case not in kept]
-        if locked and not (added or plan.settings.retune):
+        if locked and locked.timed_cases == kept + added and not plan.settings.retune:
             continue
         memory = Memory(runner.store, plan, site)
         if own := _slots_for(site, slots):
@@ -125,7 +125,10 @@ def tune_plan(
             spent[search.device] += time.monotonic() - began
             if result := _conclude(search):
                 results.append(result)
-                choices = tuple(Choice(found.case, found.chosen.params) for found in result.cases)
+                choices = tuple(
+                    Choice(found.case, found.chosen.params, bool(found.trials))
+                    for found in result.cases
+                )
                 measured = Measured(search.device, search.memory.source, choices)
                 search.memory.remember_winners(measured)
                 tuning[search.site.name][search.site.key] = measured
