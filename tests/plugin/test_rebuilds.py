@@ -50,6 +50,14 @@ def test_exactly_what_changed_is_rebuilt(project, tmp_path):
     assert compiled(build(project, {"CXX": newer})) == EVERYTHING
 
 
+def test_a_new_header_is_seen_in_a_directory_that_a_flag_names(tmp_path):
+    project = answer_project(tmp_path / "p", extra='cxx-flags = ["-Iflag"]', files={"flag/a.h": ""})
+    build(project)
+    write_files(project, {"flag/tens.h": "#define TENS 70\n"})
+    build(project)
+    assert evaluate(project, ANSWER) == "72"
+
+
 def test_another_checkout_runs_no_compiler_and_gives_the_same_wheel(project, tmp_path):
     build(project)
     other = answer_project(tmp_path / "elsewhere")
@@ -71,6 +79,19 @@ def test_a_compile_error_ends_the_output_with_the_logs_path(project):
 def test_a_missing_definition_stops_the_build_not_the_import(project):
     (project / "templates/ones.cpp.j2").write_text("")
     assert "C++ symbols that nothing defines:\n  ones()" in build(project, status=2)
+
+
+@pytest.mark.parametrize(
+    ("extra", "files", "cause"),
+    [
+        ("", {"csrc/twice.cpp": "int ones() { return 1; }"}, "multiple definition of `ones()'"),
+        ('link-flags = ["-Wl,--bogus"]', {}, "'--bogus'"),
+        ('link-flags = ["-Wl,--version-script=absent.map"]', {}, "absent.map"),
+    ],
+)
+def test_a_link_error_names_its_cause(tmp_path, extra, files, cause):
+    printed = build(answer_project(tmp_path / "p", extra=extra, files=files), status=2)
+    assert cause in printed.partition("demo._C failed:")[2]
 
 
 def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(project, tmp_path):

@@ -13,6 +13,8 @@ from archfit.planning.plan import make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
 from archfit.probes.compiler import Compiler
+from archfit.project import load_project
+from archfit.source_files import source_files
 from archfit.targets import join
 from support import fakes
 from support.projects import extension, write_project
@@ -114,6 +116,38 @@ def test_only_the_kernels_own_sources_invalidate_it(project):
         fakes.plan(project, {"lock": lock})
 
 
+@pytest.mark.parametrize(
+    ("setting", "header"),
+    [
+        ('nvcc-flags = ["-Icsrc"]', "scale.cuh"),
+        ('nvcc-flags = ["-isystem", "csrc"]', "scale.cuh"),
+        ('nvcc-flags = ["-include", "csrc/other.h"]', "other.h"),
+    ],
+)
+def test_a_header_named_through_a_flag_is_part_of_the_source(project, edit, setting, header):
+    edit('include-dirs = ["csrc"]', setting)
+    lock = tuned(project)
+    assert f"csrc/{header}" in source_files(load_project(project))
+    (project / "csrc" / header).write_text("// 2\n")
+    with pytest.raises(ArchfitError, match="other kernel sources"):
+        fakes.plan(project, {"lock": lock})
+
+
+@pytest.mark.parametrize(
+    "setting", ['cuda-macros = ["A"]', 'define-macros = ["A"]', "openmp = true"]
+)
+def test_what_changes_the_compilers_flags_is_part_of_the_source(project, edit, setting):
+    lock = tuned(project)
+    edit("include-dirs", f"{setting}\ninclude-dirs")
+    with pytest.raises(ArchfitError, match="other kernel sources"):
+        fakes.plan(project, {"lock": lock})
+
+
+def test_the_source_hash_never_changes(project):
+    """Another value would make every stored lock stale."""
+    assert source_hash(load_project(project), "scale", {}) == "51a8f99a0449b55c3475bab082039d83"
+
+
 def test_an_option_that_the_template_reads_is_part_of_its_source(project):
     assert chosen(fakes.plan(project, {"lock": tuned(project), "flavour": "mild"})) == [96]
     (project / "scale.cu.j2").write_text("// {{ options.flavour }}")
@@ -127,6 +161,22 @@ def test_tuning_is_not_overwritten_unasked(project):
         write_lock(hopper, ampere)
     write_lock(hopper, ampere, force=True)
     assert read_lock(hopper) == ampere
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device": "H200"}, "measured on H100 and now on H200"),
+        ({"choices": (Choice({"size": 9}, {"tile": 1}),)}, 'such as {"size": 8}'),
+        ({"choices": (Choice({"size": 8}, {"tile": 1}, timed=False),)}, "1 of its cases"),
+    ],
+)
+def test_nor_is_a_case_or_another_models_tuning(project, change, message):
+    old = read_lock(path := tuned(project))
+    new = replace(old, tuning={"scale": {"9.0": replace(old.tuning["scale"]["9.0"], **change)}})
+    with pytest.raises(ArchfitError, match=message):
+        write_lock(path, new)
+    assert read_lock(path) == old
 
 
 def test_a_tile_too_large_for_the_card_is_refused_when_building(project):

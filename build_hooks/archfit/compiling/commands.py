@@ -1,14 +1,13 @@
 """The compiler's command line for each unit."""
 
-import os
 import re
 import shlex
-from collections.abc import Iterable
 from pathlib import Path
 
 from archfit.compiling.step import Roots, Step
 from archfit.errors import ArchfitError
 from archfit.files import digest_of
+from archfit.flag_paths import anchored, header_directories
 from archfit.planning.plan import Plan
 from archfit.planning.standard import least_standard, split_standard, with_standard
 from archfit.planning.units import Unit, memory_of
@@ -37,17 +36,6 @@ def tool_identity(plan: Plan, compiler: Compiler, flags: list[str]) -> list[str]
     if any("=native" in flag for flag in flags):
         identity.append(plan.limits.cpu_model)
     return identity
-
-
-def anchored(plan: Plan, flags: Iterable[str]) -> list[str]:
-    """Compilers run in the build directory, but a project's flags name paths from its root."""
-
-    def anchor(flag: str) -> str:
-        prefix = flag[:2] if flag.startswith(("-I", "-L")) else ""
-        path = plan.project.root / flag.removeprefix(prefix)
-        return f"{prefix}{path}" if flag != prefix and os.path.exists(path) else flag
-
-    return list(map(anchor, flags))
 
 
 def rendered_dir(plan: Plan) -> Path:
@@ -100,7 +88,11 @@ def _macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
 def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     ambient = plan.flags.c if unit.suffix == ".c" else plan.flags.cxx
     own = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if unit.extension.openmp else [])]
-    flags = [*own, *split_standard(ambient)[2], *anchored(plan, unit.extension.cxx_flags)]
+    flags = [
+        *own,
+        *split_standard(ambient)[2],
+        *anchored(plan.project.root, unit.extension.cxx_flags),
+    ]
     flags += [f"-D{macro}" for macro in _macros(plan, unit, torch)]
     if unit.suffix == ".c":
         return ["-x", "c", *split_standard(flags)[2]]
@@ -112,7 +104,7 @@ def _nvcc_flags(
 ) -> tuple[list[str], dict[str, str]]:
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
     flags += ["-Xcompiler=-fopenmp"] if unit.extension.openmp else []
-    flags += [*plan.flags.nvcc, *anchored(plan, unit.extension.nvcc_flags)]
+    flags += [*plan.flags.nvcc, *anchored(plan.project.root, unit.extension.nvcc_flags)]
     # nvcc hands -D to a shell and splits it at commas; a header keeps any value as it is.
     awkward = []
     for macro in _macros(plan, unit, torch):
@@ -149,6 +141,8 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     project_dirs = [(plan.project.root / d).resolve() for d in unit.extension.include_dirs]
     if unit.source.is_template:  # it may include what lies beside it, as any source may
         project_dirs.append((plan.project.root / unit.source.path).parent)
+    own_flags = unit.extension.nvcc_flags if unit.suffix == ".cu" else unit.extension.cxx_flags
+    flag_dirs = [d.resolve() for d in header_directories(plan.project.root, own_flags)]
     directories, system_dirs = _system_headers(plan, unit, torch)
     roots = Roots(
         {
@@ -188,7 +182,9 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         inputs=(source,),
         roots=roots,
         identity=(*identity, *tool_identity(plan, compiler, flags), *map(roots.hide, flags)),
-        header_dirs=tuple(dict.fromkeys([source.parent, rendered_dir(plan), *project_dirs])),
+        header_dirs=tuple(
+            dict.fromkeys([source.parent, rendered_dir(plan), *project_dirs, *flag_dirs])
+        ),
         side_files=side_files,
         memory=memory_of(plan, unit),
     )

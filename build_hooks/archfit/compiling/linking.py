@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from archfit.compiling.commands import anchored, tool_identity
+from archfit.compiling.commands import tool_identity
 from archfit.compiling.step import Roots, Step
 from archfit.console import say
 from archfit.errors import ArchfitError
+from archfit.flag_paths import anchored
 from archfit.model import Extension
 from archfit.planning.plan import Plan
 from archfit.project import is_cuda_library, uses_cuda
@@ -51,7 +52,7 @@ def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda:
     flags = [f"-L{plan.project.root / directory}" for directory in extension.library_dirs]
     # In their own order: --whole-archive and its kin apply to what follows them.
     for flag in (
-        *anchored(plan, extension.link_flags),
+        *anchored(plan.project.root, extension.link_flags),
         *(f"-l{name}" for name in extension.libraries),
         *plan.flags.link,
     ):

@@ -14,11 +14,11 @@ class Roots:
         self.directories = {f"/archfit/{name}": str(path) for name, path in directories.items()}
         self._names = {path: name for name, path in self.directories.items()}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-        # A path starts a word, or follows -I, -L, = or a comma.
-        self._pattern = re.compile(f"(?:^|(?<=^-[IL])|(?<=[=,]))(?:{longest_first})(?=/|$)")
+        # A path starts a word, or follows an option such as -I, = or a comma.
+        self._pattern = re.compile(f"(^|^-[IL]|^-i[a-z]+|[=,])({longest_first})(?=/|$)")
 
     def hide(self, text: str) -> str:
-        return self._pattern.sub(lambda match: self._names[match[0]], text)
+        return self._pattern.sub(lambda match: match[1] + self._names[match[2]], text)
 
     def reveal(self, hidden: str) -> str:
         name = "/".join(hidden.split("/", 3)[:3])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.files import digest_bytes, digest_of
+from archfit.flag_paths import forced_headers, header_directories
 from archfit.model import Extension, Source
 from archfit.project import Project
 
@@ -37,9 +38,12 @@ def included_files(project: Project, extension: Extension, starts: Iterable[str]
         Path(path).name.removesuffix(".j2"): root / path
         for path in (DEVICE_CONFIG_TEMPLATE, *(s.path for s in extension.sources if s.is_template))
     }
-    search = [root / directory for directory in extension.include_dirs]
+    flags = (*extension.cxx_flags, *extension.nvcc_flags)
+    search = [*(root / d for d in extension.include_dirs), *header_directories(root, flags)]
     seen: set[Path] = set()
     pending = [root / start for start in starts]
+    forced = (d / name for name in forced_headers(flags) for d in (root, *search))
+    pending += [path for path in forced if path.is_relative_to(root)]
     while pending:
         path = Path(os.path.normpath(pending.pop()))
         if path in seen or not path.is_file():
@@ -48,7 +52,7 @@ def included_files(project: Project, extension: Extension, starts: Iterable[str]
         text = path.read_text(errors="replace")
         for name in _INCLUDE.findall(text):
             places = (path.parent / name, rendered.get(name), *(d / name for d in search))
-            pending += [place for place in places if place and place.is_file()][:1]
+            pending += filter(None, places)  # every namesake: the order depends on the compiler
         pending += [root / name for name in _JINJA_INCLUDE.findall(text)]
     return seen
 
@@ -62,6 +66,6 @@ def source_hash(project: Project, name: str, options: Mapping[str, Any]) -> str:
     flags = extension.nvcc_flags if project.config.tunables[name].on_gpu else extension.cxx_flags
     reads_options = any(p.suffix == ".j2" and b"options" in text for p, text in texts.items())
     contents = sorted(map(digest_bytes, texts.values()))
-    return digest_of(
-        contents, flags, extension.define_macros, *([options] if reads_options else [])
-    )[:32]
+    # Locks hold this hash, so what a project does not use must add nothing to it.
+    extras = (reads_options and options, extension.cuda_macros, extension.openmp and "openmp")
+    return digest_of(contents, flags, extension.define_macros, *filter(None, extras))[:32]
