@@ -160,15 +160,22 @@ def test_weights_are_quantized_once_and_again_when_they_change(ao, device, name,
 
 
 @pytest.mark.parametrize("name", ["linear", "conv"])
-def test_a_fused_optimizer_in_evaluation_mode_is_noticed(ao, device, name, monkeypatch):
+@pytest.mark.parametrize("training", [False, True])
+def test_a_fused_optimizer_is_noticed(ao, device, name, training):
     _, layer, x = pair(ao, name, device)
-    layer.eval()(x).sum().backward()
-    layer(x)  # must not pass the weight off as up to date
+    layer.train(training)(x).sum().backward()
+    layer.eval()(x)  # caches the weight that the step is about to change
     torch.optim.AdamW(layer.parameters(), lr=0.5, fused=True).step()
-    layer.zero_grad()
     assert_same(layer(x).detach(), copy.deepcopy(layer)(x).detach())
-    monkeypatch.delattr(ao.layers.weights, "quantize_weight")  # and it is cached again
-    layer(x)
+
+
+def test_watching_optimizers_leaves_other_parameters_alone(ao):
+    _, layer, x = pair(ao, "linear", "cpu")
+    layer.eval()(x)
+    sparse = nn.Parameter(torch.eye(2).to_sparse())
+    sparse.grad = sparse.detach().clone()
+    torch.optim.SGD([sparse, nn.UninitializedParameter()], lr=0.5).step()
+    assert sparse.to_dense().tolist() == [[0.5, 0], [0, 0.5]]
 
 
 def test_batch_norm_with_channels_of_very_different_sizes(ao, device):

@@ -29,8 +29,6 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
 
 def refuse_forward_mode(*tensors: Tensor | None) -> None:
     """The int8 operators would drop a tangent without a word."""
-    if torch.compiler.is_compiling():
-        return
     for tensor in tensors:
         if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
             raise RuntimeError(

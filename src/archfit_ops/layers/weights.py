@@ -4,6 +4,7 @@ They belong to the weight's storage, not to a module, so tied weights share one 
 dict or pickle holds it.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from archfit_ops import _fakes
 from archfit_ops._operators import library, ops, register_fake
@@ -23,7 +25,6 @@ class _Entry:
     q: Tensor
     scale: Tensor
     version: int | None
-    awaits_step: bool = False  # an optimizer may yet change the weight unseen
 
 
 _cache: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], _Entry]] = weakref.WeakKeyDictionary()
@@ -47,19 +48,30 @@ def cached_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
         q, scale = quantize_weight(weight.detach())
         if entry is not None:  # in place, because a CUDA graph may hold these addresses
             q, scale = entry.q.copy_(q), entry.scale.copy_(scale)
-    awaits_step = entry is not None and entry.awaits_step and _has_gradient(weight)
-    views[view] = _Entry(q, scale, None if awaits_step else version, awaits_step)
+    views[view] = _Entry(q, scale, version)
+    _watch_optimizers()
     return q, scale
 
 
-def _has_gradient(weight: Tensor) -> bool:
-    return weight.is_leaf and weight.grad is not None
-
-
-def mark_stale(weight: Tensor, awaits_step: bool = False) -> None:
+def mark_stale(weight: Tensor) -> None:
     """For changes that torch does not count: through `.data`, or by a fused optimizer."""
     for entry in _cache.get(weight.untyped_storage(), {}).values():
-        entry.version, entry.awaits_step = None, awaits_step
+        entry.version = None
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling() or not _cache:
+        return
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            has_storage = weight.layout == torch.strided and (weight.is_cuda or weight.is_cpu)
+            if has_storage and weight.grad is not None:
+                mark_stale(weight)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _with_float_weight(name: str, rest: str) -> Callable[..., Tensor]:
@@ -99,7 +111,7 @@ conv2d = _with_float_weight(
 def about_to_change(weight: Tensor) -> None:
     """Its gradient is being computed, so an optimizer may follow, even in evaluation mode."""
     if not torch.compiler.is_compiling():
-        mark_stale(weight, awaits_step=True)
+        mark_stale(weight)
 
 
 class CachesWeight(torch.nn.Module):
