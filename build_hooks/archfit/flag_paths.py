@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 # gcc's spellings, then nvcc's. The path is attached, with or without "=", or is the next word.
-_HEADER_DIRECTORY = "-I|-isystem|-iquote|-idirafter|--include-path|--system-include"
+_HEADER_DIRECTORY = (
+    "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--system-include"
+)
 _FORCED_HEADER = "-include|-imacros|--pre-include"
 _ATTACHED = re.compile(f"((?:{_HEADER_DIRECTORY}|{_FORCED_HEADER}|-L|-T)=?)?(.*)", re.S)
 # Not any word after -Wl: an -rpath or a -soname must stay as it is written.

@@ -96,33 +96,39 @@ def read_lock(path: Path) -> Lock:
     return lock
 
 
-def _losses(old: Lock, new: Lock) -> Iterator[str]:
+def _losses(old: Lock, new: Lock) -> Iterator[tuple[str, str]]:
+    """Each with the way to avoid it."""
     for name, tables in old.tuning.items():
         for key, before in tables.items():
             after = new.tuning.get(name, {}).get(key)
             if after is None:
-                yield f"{name} on {key}"
+                yield (
+                    f"{name} on {key}",
+                    "write elsewhere with --out and join them with `archfit lock --merge`, "
+                    "keep it with `archfit lock --update`",
+                )
             elif after.device != before.device:
-                yield f"{name} on {key}, measured on {before.device} and now on {after.device}"
+                yield (
+                    f"{name} on {key}, measured on {before.device} and now on {after.device}",
+                    "keep a lock for each model with --out",
+                )
             elif lost := [case for case in before.timed_cases if case not in after.timed_cases]:
-                yield f"{name} on {key}, {len(lost)} of its cases, such as {json.dumps(lost[0])}"
+                yield (
+                    f"{name} on {key}, {len(lost)} of its cases, such as {json.dumps(lost[0])}",
+                    "time those cases too, with --tune-cases and enough --tune-budget",
+                )
 
 
 def _refuse_to_lose_tuning(path: Path, lock: Lock) -> None:
     try:
-        lost = "; ".join(_losses(read_lock(path), lock))
+        losses = dict(_losses(read_lock(path), lock))
     except ArchfitError:
-        lost = (
-            "a form that cannot be read"
-            if path.is_file() and b'"choices"' in path.read_bytes()
-            else ""
-        )
-    if lost:
+        was_tuned = path.is_file() and b'"choices"' in path.read_bytes()
+        losses = {"a form that cannot be read": "write elsewhere with --out"} if was_tuned else {}
+    if losses:
         raise ArchfitError(
-            f"{path} would lose its tuning ({lost})",
-            "write elsewhere with --out and join them with `archfit lock --merge`, "
-            "keep it with `archfit tune --lock` or `archfit lock --update`, "
-            "or overwrite it with --force",
+            f"{path} would lose its tuning ({'; '.join(losses)})",
+            ", ".join([*dict.fromkeys(losses.values()), "or overwrite it with --force"]),
         )
 
 

@@ -166,9 +166,12 @@ def test_tuning_is_not_overwritten_unasked(project):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"device": "H200"}, "measured on H100 and now on H200"),
+        ({"device": "H200"}, r"(?s)measured on H100 and now on H200.*--out"),
         ({"choices": (Choice({"size": 9}, {"tile": 1}),)}, 'such as {"size": 8}'),
-        ({"choices": (Choice({"size": 8}, {"tile": 1}, timed=False),)}, "1 of its cases"),
+        (
+            {"choices": (Choice({"size": 8}, {"tile": 1}, timed=False),)},
+            r"(?s)1 of its cases.*--tune-cases",
+        ),
     ],
 )
 def test_nor_is_a_case_or_another_models_tuning(project, change, message):

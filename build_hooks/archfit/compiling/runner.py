@@ -33,7 +33,8 @@ def first_error(printed: str) -> str:
     lines = printed.strip().splitlines()
     start = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
     if lines and _LINK_FAILED.search(lines[start]):  # the linker gave the cause before that
-        lines, start = [line for line in lines if not _LINKER_ASIDE.search(line)], 0
+        causes = [line for line in lines[:start] if not _LINKER_ASIDE.search(line)]
+        lines, start = causes or lines, 0
     return "\n".join(line[:400] for line in lines[start : start + 4])
 
 
