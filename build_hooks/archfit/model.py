@@ -144,6 +144,11 @@ class Tunable:
     def dimensions(self) -> tuple[str, ...]:
         return tuple(self.cases[0])
 
+    @property
+    def import_paths(self) -> list[str]:
+        paths = (self.inputs, self.reference, self.bind, *(space.python for space in self.spaces))
+        return list(filter(None, paths))
+
 
 @dataclass(frozen=True)
 class Config:

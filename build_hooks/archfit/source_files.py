@@ -8,9 +8,8 @@ from archfit.project import Project
 
 def tuning_modules(project: Project, name: str) -> list[Path]:
     """The Python files of the packages or modules that a tunable's functions lie in."""
-    tunable = project.config.tunables[name]
-    paths = [tunable.inputs, tunable.reference, tunable.bind, *(s.python for s in tunable.spaces)]
-    tops = {path.partition(":")[0].partition(".")[0] for path in filter(None, paths)}
+    paths = project.config.tunables[name].import_paths
+    tops = {path.partition(":")[0].partition(".")[0] for path in paths}
     patterns = (pattern for top in tops for pattern in (f"{top}.py", f"{top}/**/*.py"))
     return sorted(file for pattern in patterns for file in project.root.glob(pattern))
 

@@ -136,8 +136,7 @@ def _check_tunable(config: Config, name: str, tunable: Tunable) -> None:
         check_cases(name, tunable, default.cases)
     for space in tunable.spaces:
         _check_archs(config, space.archs)
-    functions = [tunable.inputs, tunable.reference, tunable.bind]
-    for function in filter(None, [*functions, *(space.python for space in tunable.spaces)]):
+    for function in tunable.import_paths:
         _require(
             function.count(":") == 1,
             f"{function!r} in the tunable {name} is not an import path",

@@ -46,6 +46,11 @@ def major_minor(version: str) -> tuple[int, int]:
     return parsed.major, parsed.minor
 
 
+def cuda_release(number: int | None) -> str | None:
+    """12.4 from 12040, as the driver and the headers write it."""
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+
 def cxx_standard_for(torch_version: str) -> int:
     return 20 if satisfies(torch_version, ">=2.12") else 17
 

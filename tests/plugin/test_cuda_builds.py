@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import machine_code
-from support.builds import build, compiled, evaluate, script, unpacked, wheel_of
+from support.builds import binary_of, build, compiled, evaluate, script, wheel_of
 from support.projects import answer_project, extension, write_project
 from support.shell import REPOSITORY, archfit, run
 
@@ -20,11 +20,6 @@ KERNEL = """
 
 def cuda_project(root, extra="", code=KERNEL):
     return answer_project(root, 'fallback-archs = ["8.0"]', extra, '"k.cu"', {"k.cu": code})
-
-
-def binary_of(project):
-    (binary,) = unpacked(project).rglob("*.so")
-    return binary
 
 
 def test_two_checkouts_with_empty_caches_give_the_same_wheel(tmp_path):

@@ -6,16 +6,10 @@ import pytest
 
 from support import fakes
 from support.builds import build, compiled, evaluate, wheel_of
-from support.projects import answer_project, write_files
+from support.projects import answer_project, edit_project, write_files
 from support.shell import Environment, run
 
 ANSWER = "import demo; print(demo.ANSWER)"
-
-
-def edit(project, old, new):
-    path = project / "pyproject.toml"
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def test_all_the_python_code_is_found_or_the_build_stops(tmp_path):
@@ -24,7 +18,7 @@ def test_all_the_python_code_is_found_or_the_build_stops(tmp_path):
     with zipfile.ZipFile(wheel_of(project)) as wheel:
         code = {name for name in wheel.namelist() if name.endswith(".py")}
     assert code == {"demo/__init__.py", "demo/_archfit.py", "demo/ops/a.py"}
-    edit(project, 'package = "demo"', 'package = "dmeo"')
+    edit_project(project, 'package = "demo"', 'package = "dmeo"')
     assert "package dmeo is not among" in build(project, status=2)
     write_files(project, {"helper/__init__.py": ""})
     assert "whether helper belongs" in build(project, status=2)
@@ -32,12 +26,12 @@ def test_all_the_python_code_is_found_or_the_build_stops(tmp_path):
 
 def test_the_torch_pin_joins_dependencies_from_a_file(tmp_path):
     project = answer_project(tmp_path / "p", 'torch = ">=2.4"', files={"needs.txt": "numpy\n"})
-    edit(
+    edit_project(
         project,
         "[tool.archfit]",
         '[tool.setuptools.dynamic]\ndependencies.file = "needs.txt"\n[tool.archfit]',
     )
-    edit(
+    edit_project(
         project,
         '"csrc/*.cpp", "templates/ones.cpp.j2"',
         '{ path = "templates/*.j2", torch = false }',
@@ -103,7 +97,7 @@ def test_the_build_directory_may_hold_the_users_files(tmp_path):
 
 
 def test_a_module_of_another_name_stops_the_build(tmp_path):
-    edit(project := answer_project(tmp_path), "demo._C", "demo.core")
+    edit_project(project := answer_project(tmp_path), "demo._C", "demo.core")
     assert "its sources define the module _C" in build(project, status=2)
 
 

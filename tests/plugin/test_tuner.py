@@ -10,7 +10,7 @@ import pytest
 import archfit
 from archfit.lock import read_lock
 from support import shell
-from support.builds import build, compiled, evaluate, unpacked
+from support.builds import binary_of, build, compiled, evaluate
 from support.shell import is_alive, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
 
@@ -117,8 +117,9 @@ def test_only_the_winners_reach_the_wheel_and_the_lock_replays_them(example):
     )
     tuned = evaluate(project, code).split("|")
     assert tuned[2] == "[2.0, 1.0, 4.0, 3.0]"
-    (binary,) = unpacked(project).rglob("*.so")
-    assert shell.run("nm", "-D", binary).count(" T product_host_") == len(set(tuned[:2]))
+    assert shell.run("nm", "-D", binary_of(project)).count(" T product_host_") == len(
+        set(tuned[:2])
+    )
 
     shell.archfit("tune", cwd=project)
     choices = json.loads((project / "archfit.lock").read_text())["tuning"]["product"]["host"][

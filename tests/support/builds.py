@@ -36,6 +36,11 @@ def unpacked(project):
     return project / "dist" / "unpacked"
 
 
+def binary_of(project):
+    (binary,) = unpacked(project).rglob("*.so")
+    return binary
+
+
 def evaluate(project, code):
     """Runs code beside the built wheel's contents."""
     return run(sys.executable, "-B", "-W", "ignore", "-c", code, cwd=unpacked(project)).strip()

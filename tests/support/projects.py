@@ -30,6 +30,12 @@ def write_project(root, table, files=None):
     return write_files(root, {"pyproject.toml": PROJECT + textwrap.dedent(table), **(files or {})})
 
 
+def edit_project(root, old, new):
+    path = root / "pyproject.toml"
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
 def extension(sources, extra=""):
     return f'\n[[tool.archfit.extensions]]\nname = "demo._C"\nsources = [{sources}]\n{extra}\n'
 

@@ -1,6 +1,8 @@
+import functools
+
 import pytest
 
-from support.projects import extension, write_project
+from support.projects import edit_project, extension, write_project
 
 TABLE = """
 package = "demo"
@@ -27,9 +29,4 @@ def project(tmp_path):
 
 @pytest.fixture
 def edit(project):
-    def replace(old, new):
-        path = project / "pyproject.toml"
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
-
-    return replace
+    return functools.partial(edit_project, project)

@@ -124,9 +124,9 @@ class TestHiddenEnvironments:
     def _inside_a_build_environment(self, tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "prefix", "/cache/builds-v0/.tmp1")
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-        self.full, self.bare = (Environment(tmp_path / name) for name in (".venv", "bare"))
-        for environment in (self.full, self.bare):
-            (environment.site / "borrowed.pth").unlink()
+        self.full, self.bare = (
+            Environment(tmp_path / name, borrow=False) for name in (".venv", "bare")
+        )
         self.torch = fakes.install_torch(self.full.site).resolve()
 
     @pytest.mark.parametrize("hint", ["VIRTUAL_ENV", "CONDA_PREFIX", "PATH", ".venv"])

@@ -38,6 +38,11 @@ def python_abi() -> str:
     return str(sysconfig.get_config_var("SOABI"))
 
 
+def package_directory(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent.resolve() if spec and spec.origin else None
+
+
 def _outside_isolation(environ: Mapping[str, str]) -> dict[str, str]:
     """pip hides the target's packages from the build with these two variables."""
     isolated = "pip-build-env-" in environ.get("PYTHONPATH", "")
@@ -75,8 +80,7 @@ def find_environment(python: str | None, environ: Mapping[str, str], root: Path)
     """The first environment with a torch; else the build's own, with none."""
     if python:
         return _named(python, environ)
-    spec = importlib.util.find_spec("torch")
-    torch = Path(spec.origin).parent.resolve() if spec and spec.origin else None
+    torch = package_directory("torch")
     own = Environment(sys.executable, environ, "the build environment", torch, python_abi())
     if torch:
         return own

@@ -9,6 +9,7 @@ from pathlib import Path
 from archfit.errors import ArchfitError
 from archfit.process import run
 from archfit.targets import Target
+from archfit.versions import cuda_release
 
 _NO_GPU = {34: "the driver is a stub", 100: "the driver sees no GPU"}
 _MEANINGS = {803: ": the driver library does not match the kernel module"}
@@ -47,8 +48,7 @@ def probe_driver(environ: Mapping[str, str], timeout: float) -> Driver:
     answer = json.loads(finished.stdout.splitlines()[-1])
     if not answer["loaded"]:
         return Driver(absence="no CUDA driver is installed")
-    number, status = answer["version"], answer.get("status")
-    version = f"{number // 1000}.{number % 1000 // 10}" if number else None
+    version, status = cuda_release(answer["version"]), answer.get("status")
     if status and status not in _NO_GPU:
         raise ArchfitError(
             f"cannot list the GPUs: {answer['call']} failed with CUDA error {status}"

@@ -1,6 +1,5 @@
 """All probes behind one object. Each runs when first asked, so unused ones cost nothing."""
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 from archfit.errors import ArchfitError
 from archfit.probes.compiler import AmbientFlags, Compiler, probe_compiler, probe_flags
 from archfit.probes.cutlass import Cutlass, find_cutlass
-from archfit.probes.environments import Environment, find_environment, python_abi
+from archfit.probes.environments import Environment, find_environment, package_directory, python_abi
 from archfit.probes.gpus import Driver, probe_driver
 from archfit.probes.limits import Limits, probe_limits
 from archfit.probes.toolkit import Toolkit, find_toolkits, read_toolkit
@@ -33,11 +32,6 @@ class BuildTools:
             problem = f"Python's headers are not in {self.python_include}"
             return ArchfitError(problem, "install them (apt install python3-dev)")
         return None if self.ninja else ArchfitError("ninja was not found", "pip install ninja")
-
-
-def _package_directory(name: str) -> Path | None:
-    spec = importlib.util.find_spec(name)
-    return Path(spec.origin).parent.resolve() if spec and spec.origin else None
 
 
 class Machine:
@@ -94,7 +88,7 @@ class Machine:
 
     @cached_property
     def tools(self) -> BuildTools:
-        pybind11 = _package_directory("pybind11")
+        pybind11 = package_directory("pybind11")
         return BuildTools(
             python_abi(),
             Path(sysconfig.get_path("include")).resolve(),
@@ -105,7 +99,7 @@ class Machine:
     def _find_ninja(self) -> Path | None:
         # Its wheel's own first: an environment that is not activated is not on PATH.
         places = [sysconfig.get_path("scripts"), self.environ.get("PATH", "")]
-        if package := _package_directory("ninja"):
+        if package := package_directory("ninja"):
             beside = [package / "data/bin", *(up / "bin" for up in package.parents[:4])]
             places[:0] = map(str, beside)
         found = shutil.which("ninja", path=os.pathsep.join(places))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from archfit.process import run
+from archfit.versions import cuda_release
 
 SYSTEM_TOOLKITS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda")
 
@@ -76,7 +77,7 @@ def _number_in(header: Path, pattern: str) -> int | None:
 
 def _headers_version(include: Path) -> str | None:
     number = _number_in(include / "cuda_runtime_api.h", r"#define\s+CUDART_VERSION\s+(\d+)")
-    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+    return cuda_release(number)
 
 
 def find_toolkits(environ: Mapping[str, str], site_dirs: Iterable[Path]) -> tuple[Toolkit, ...]:

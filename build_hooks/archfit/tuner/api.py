@@ -12,6 +12,7 @@ from archfit.planning.inputs import Inputs, gather
 from archfit.planning.plan import make_plan
 from archfit.planning.summary import announce
 from archfit.probes.gpus import Driver
+from archfit.project import load_project
 from archfit.schema import key_of
 from archfit.tuner.report import Report
 from archfit.tuner.session import ExtraCases, tune_plan
@@ -29,9 +30,10 @@ def tune(
     `cases` adds shapes, by tunable. `ray` is a cluster's address. The other keywords are settings
     and options, with `_` for `-`.
     """
-    options = gather(Path(project), {}).project.config.options
+    loaded = load_project(Path(project))
+    options = loaded.config.options
     given = {name if name in options else key_of(name): value for name, value in settings.items()}
-    return tune_project(gather(Path(project), given), ray, cases)
+    return tune_project(gather(loaded, given), ray, cases)
 
 
 def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = None) -> Report:
