@@ -3,12 +3,14 @@
 import json
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from archfit.tuner.ray_slots import Minder
 from support.shell import REPOSITORY, archfit, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
 
@@ -66,3 +68,24 @@ def test_one_lock_covers_each_gpu_model(tmp_path, address):
         "8.6": "A10",
         "9.0": "H100",
     }
+
+
+def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):
+    copy = tmp_path / "copy"
+    monkeypatch.chdir(doubling_project(copy))
+    shutil.rmtree(copy)
+    doubling_project(copy)
+    minder = Minder()
+    tunable = {
+        "inputs": "tuning:inputs",
+        "reference": "tuning:reference",
+        "bind": None,
+        "rtol": 0,
+        "atol": 0,
+        "on_gpu": False,
+    }
+    try:
+        assert minder.call({"do": "prepare", "tunable": tunable, "case": {"size": 8}}, 60, {}) == {}
+    finally:
+        minder._worker.close()
+    assert [size for size, _, _ in logged(copy)] == [8]

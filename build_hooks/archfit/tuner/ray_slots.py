@@ -27,11 +27,19 @@ _START_TIMEOUT = 120
 _TRANSPORT_TIME = 60  # on top of a request's own limit
 
 
+def _project_copy() -> Path:
+    """The working directory, even if it was replaced, which makes `Path.cwd` fail.
+
+    Nodes on one machine share the copy, and each deletes it and unpacks it again as it starts.
+    """
+    return Path(os.readlink("/proc/self/cwd").removesuffix(" (deleted)"))
+
+
 class Minder:
     """Runs on the node, in Ray's copy of the project."""
 
     def __init__(self) -> None:
-        self._worker = WorkerProcess(sys.executable, dict(os.environ), Path.cwd())
+        self._worker = WorkerProcess(sys.executable, dict(os.environ), _project_copy())
         # Unnamed files leave nothing behind, however this process ends.
         self._files = contextlib.ExitStack()
         self._paths: dict[str, str] = {}
@@ -116,6 +124,8 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
         "working_dir": str(project.root),
         "excludes": ["/build", ".git", ".venv", "*.so", "*.whl"],
         "py_modules": [str(Path(__file__).parents[1])],
+        # Only nodes with slots unpack it, so none replaces it once all have answered.
+        "config": {"eager_install": False},
     }
     try:
         ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=False)
