@@ -70,6 +70,17 @@ def test_one_lock_covers_each_gpu_model(tmp_path, address):
     }
 
 
+def test_a_project_too_large_to_send_is_refused_with_its_mend(tmp_path, address):
+    project = doubling_project(tmp_path)
+    (project / "weights.bin").write_bytes(bytes(8 << 20))
+    small_messages = {**LOCAL_ONLY, "RAY_max_grpc_message_size": 4 << 20}
+    printed = archfit("tune", "--ray", address, cwd=project, env=small_messages, status=2)
+    assert "exceeds the maximum size" in printed and "Traceback" not in printed
+    (project / ".rayignore").write_text("weights.bin")
+    archfit("tune", "--ray", address, cwd=project, env=small_messages)
+    assert (project / "archfit.lock").exists()
+
+
 def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):
     copy = tmp_path / "copy"
     monkeypatch.chdir(doubling_project(copy))

@@ -18,7 +18,7 @@ from archfit.tuner.slots import Message, Slot, SlotLostError, WorkerProcess
 
 try:
     import ray
-    from ray.exceptions import RayError
+    from ray.exceptions import RayError, RuntimeEnvSetupError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as error:
     raise ArchfitError("--ray needs Ray", "pip install './build_hooks[ray]'") from error
@@ -129,6 +129,12 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
     }
     try:
         ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=False)
+    except RuntimeEnvSetupError as error:
+        ray.shutdown()
+        raise ArchfitError(
+            f"cannot send the project to the Ray cluster: {_last_line(error)}",
+            f"list what tuning does not need, such as data, in {project.root / '.rayignore'}",
+        ) from error
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ArchfitError(
             f"cannot use the Ray cluster at {address}: {error}",
