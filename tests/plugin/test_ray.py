@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,14 +25,20 @@ LOCAL_ONLY = {
 
 
 @pytest.fixture(scope="module")
-def address(fake_driver):
+def cluster(fake_driver):
+    """Its address, and the directory that holds each node's files."""
     script, nodes = REPOSITORY / "tests/fixtures/ray_cluster.py", ["1=H100:9.0", "1=A10:8.6", "0"]
     environ = {**os.environ, **LOCAL_ONLY, **{k: str(v) for k, v in fake_driver.items()}}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, script, *nodes], env=environ, **pipes) as cluster:
-        found = cluster.stdout.readline().strip()
+    with subprocess.Popen([sys.executable, script, *nodes], env=environ, **pipes) as process:
+        found, _, directory = process.stdout.readline().strip().partition(" ")
         assert found.startswith("127.0.0.1:")
-        yield found
+        yield found, Path(directory)
+
+
+@pytest.fixture
+def address(cluster):
+    return cluster[0]
 
 
 def test_a_killed_workers_case_runs_again(tmp_path, address):
@@ -59,7 +66,8 @@ def test_a_killed_workers_case_runs_again(tmp_path, address):
     ]
 
 
-def test_one_lock_covers_each_gpu_model(tmp_path, address):
+def test_one_lock_covers_each_gpu_model(tmp_path, cluster):
+    address, nodes = cluster
     project = on_fake_gpus(doubling_project(tmp_path))
     archfit("tune", "--ray", address, cwd=project, env=LOCAL_ONLY)
     lock = json.loads((project / "archfit.lock").read_text())
@@ -68,6 +76,8 @@ def test_one_lock_covers_each_gpu_model(tmp_path, address):
         "8.6": "A10",
         "9.0": "H100",
     }
+    # Nothing waits for the node without a GPU, so it must not unpack over a neighbour's copy.
+    assert [any((nodes / n).rglob("double.cu.j2")) for n in ("node-1", "node-2")] == [True, False]
 
 
 def test_a_project_too_large_to_send_is_refused_with_its_mend(tmp_path, address):
@@ -76,9 +86,17 @@ def test_a_project_too_large_to_send_is_refused_with_its_mend(tmp_path, address)
     small_messages = {**LOCAL_ONLY, "RAY_max_grpc_message_size": 4 << 20}
     printed = archfit("tune", "--ray", address, cwd=project, env=small_messages, status=2)
     assert "exceeds the maximum size" in printed and "Traceback" not in printed
-    (project / ".rayignore").write_text("weights.bin")
+    assert str(project / ".gitignore") in printed.partition("fix:")[2]
+    (project / ".gitignore").write_text("weights.bin")
     archfit("tune", "--ray", address, cwd=project, env=small_messages)
     assert (project / "archfit.lock").exists()
+
+
+def test_another_failed_upload_is_not_blamed_on_size(tmp_path, address):
+    failing = {**LOCAL_ONLY, "RAY_RUNTIME_ENV_FAIL_UPLOAD_FOR_TESTING": "1"}
+    project = doubling_project(tmp_path)
+    printed = archfit("tune", "--ray", address, cwd=project, env=failing, status=2)
+    assert "Failed to store package" in printed and "ray status" in printed.partition("fix:")[2]
 
 
 def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):

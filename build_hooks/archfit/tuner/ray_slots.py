@@ -131,9 +131,12 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
         ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR, log_to_driver=False)
     except RuntimeEnvSetupError as error:
         ray.shutdown()
+        cause = str(error.error_message).partition("\n")[0]
         raise ArchfitError(
-            f"cannot send the project to the Ray cluster: {_last_line(error)}",
-            f"list what tuning does not need, such as data, in {project.root / '.rayignore'}",
+            f"cannot send the project to the Ray cluster: {cause}",
+            f"list what tuning does not need, such as data, in {project.root / '.gitignore'}"
+            if "exceeds the maximum size" in cause
+            else "check the cluster with `ray status`, and try again",
         ) from error
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ArchfitError(
