@@ -83,9 +83,9 @@ def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[
     ]
     binaries = {}
     for members, outcome in zip(parts.values(), runner.run(links, "linked"), strict=True):
-        binary = (plan.build_dir / outcome.step.output).read_bytes()
-        check_symbols(members[0][0].extension, binary, outcome.printed)
-        binaries[members[0][0].extension.name] = binary
+        extension = members[0][0].extension
+        binaries[extension.name] = (plan.build_dir / outcome.step.output).read_bytes()
+        check_symbols(extension, binaries[extension.name], outcome.printed)
     return binaries
 
 

@@ -39,12 +39,10 @@ def suffix_of(path: str) -> str:
 def _macro(entry: object) -> object:
     if isinstance(entry, list | tuple) and len(entry) == 2:
         name, value = entry
-        if value is None or isinstance(value, str | int | float):
-            return (
-                name
-                if value is None
-                else f"{name}={int(value) if isinstance(value, bool) else value}"
-            )
+        if value is None:
+            return name
+        if isinstance(value, str | int | float):
+            return f"{name}={int(value) if isinstance(value, bool) else value}"
     return entry
 
 

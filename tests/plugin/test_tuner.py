@@ -11,6 +11,7 @@ import archfit
 from archfit.lock import read_lock
 from support import shell
 from support.builds import binary_of, build, compiled, evaluate
+from support.projects import edit_project
 from support.shell import is_alive, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
 
@@ -95,8 +96,7 @@ def test_cases_beyond_the_budget_keep_their_defaults_until_the_next_run(tmp_path
 def test_a_failure_goes_with_its_case_and_a_lock_takes_more_shapes(tmp_path):
     project = doubling_project(tmp_path, ("slow", "wrong when odd"))
     archfit.tune(project).write_lock(lock := project / "archfit.lock")
-    path = project / "pyproject.toml"
-    path.write_text(path.read_text().replace("checks = [{ size = 7 }]", ""))
+    edit_project(project, "checks = [{ size = 7 }]", "")
     report = archfit.tune(project, lock=lock, cases={"double": [{"size": 100}]})
     assert winners(report) == dict.fromkeys([8, 64, 100], "wrong when odd")
 

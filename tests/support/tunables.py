@@ -1,6 +1,6 @@
 """A host tunable whose candidates misbehave in every way."""
 
-from support.projects import write_project
+from support.projects import edit_project, write_project
 
 TABLE = """
 [tool.archfit.tunables.double]
@@ -68,8 +68,7 @@ def doubling_project(root, kinds=("slow", "fast"), sizes=(8, 64)):
 
 def on_fake_gpus(project):
     """Makes it a GPU tunable. It still runs on the host, so the stand-in driver will do."""
-    path = project / "pyproject.toml"
-    path.write_text(path.read_text().replace("double.cpp.j2", "double.cu.j2"))
+    edit_project(project, "double.cpp.j2", "double.cu.j2")
     (project / "double.cpp.j2").rename(project / "double.cu.j2")
     return project
 

@@ -101,13 +101,11 @@ def test_another_host_compiler_is_a_warning(project):
     assert "gcc 13.3.0 and the lock's was gcc 12.2.0" in plan.notices[0]
 
 
-def test_only_the_kernels_own_sources_invalidate_it(project):
+def test_only_the_kernels_own_sources_invalidate_it(project, edit):
     lock = tuned(project)
     (project / "csrc/other.h").write_text("// unrelated")
     (project / "csrc/scale.cuh").write_bytes(b"// 1\r\n")
-    (project / "pyproject.toml").write_text(
-        (project / "pyproject.toml").read_text().replace("1, 96, 193", "193, 2, 96, 1")
-    )
+    edit("1, 96, 193", "193, 2, 96, 1")
     assert chosen(fakes.plan(project, {"lock": lock})) == [96]
     (project / "csrc/scale.cuh").write_text("// 2\n")
     with pytest.raises(

@@ -174,8 +174,10 @@ def _open_search(
     search = Search(site, slots, memory, candidates)
     for timed, group in ((False, site.tunable.checks), (True, cases)):
         for case in group:
-            known = memory.recall(search.device, case, timed, candidates)
-            search.jobs.append(Job(case, timed, None if plan.settings.retune else known))
+            job = Job(case, timed, None)
+            if not plan.settings.retune:
+                job.trials = memory.recall(search.device, case, timed, candidates)
+            search.jobs.append(job)
     search.forget_unfounded_skips()
     return search
 
