@@ -101,6 +101,13 @@ def test_a_failure_goes_with_its_case_and_a_lock_takes_more_shapes(tmp_path):
     assert winners(report) == dict.fromkeys([8, 64, 100], "wrong when odd")
 
 
+def test_retune_measures_what_the_cache_and_the_lock_hold(tmp_path):
+    project = doubling_project(tmp_path)
+    archfit.tune(project).write_lock(lock := project / "archfit.lock")
+    archfit.tune(project, lock=lock, retune=True)
+    assert [size for size, _, _ in logged(project)] == [7, 8, 64] * 2
+
+
 def test_a_broken_reference_is_the_users_error_not_the_candidates(tmp_path):
     project = doubling_project(tmp_path)
     (project / "tuning.py").write_text("import absent_module")
