@@ -6,7 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.problems import ConvProblem, Window, describe_output, plain, random_int8, scaling_inputs
+from tuning.problems import (
+    ConvProblem,
+    Window,
+    describe_output,
+    random_int8,
+    reference_ops,
+    scaling_inputs,
+)
 
 
 def _squarest(area: int) -> tuple[int, int]:
@@ -33,7 +40,7 @@ def inputs(pixels: int, channels: int, filters: int, taps: int) -> dict[str, Ten
 def reference(y: Tensor, **operands: Tensor) -> dict[str, Tensor]:
     padding = [taps // 2 for taps in operands["w_q"].shape[2:]]
     geometry = {"stride": (1, 1), "padding": padding, "dilation": (1, 1)}
-    return {"y": plain.conv2d(**operands, **geometry, out_dtype=y.dtype)}
+    return {"y": reference_ops.conv2d(**operands, **geometry, out_dtype=y.dtype)}
 
 
 def bind(

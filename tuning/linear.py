@@ -5,7 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.problems import LinearProblem, describe_output, plain, random_int8, scaling_inputs
+from tuning.problems import (
+    LinearProblem,
+    describe_output,
+    random_int8,
+    reference_ops,
+    scaling_inputs,
+)
 
 
 def inputs(m: int, n: int, k: int) -> dict[str, Tensor]:
@@ -15,7 +21,7 @@ def inputs(m: int, n: int, k: int) -> dict[str, Tensor]:
 
 
 def reference(y: Tensor, **operands: Tensor) -> dict[str, Tensor]:
-    return {"y": plain.linear(**operands, out_dtype=y.dtype)}
+    return {"y": reference_ops.linear(**operands, out_dtype=y.dtype)}
 
 
 def bind(

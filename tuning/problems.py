@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 # By path: importing the package would need the build that is being tuned.
-plain = SimpleNamespace(
-    **runpy.run_path(str(Path(__file__).parents[1] / "src" / "archfit_ops" / "_plain.py"))
+reference_ops = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[1] / "src" / "archfit_ops" / "_reference.py"))
 )
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.problems import DTYPE_CODES, QuantizeProblem, plain
+from tuning.problems import DTYPE_CODES, QuantizeProblem, reference_ops
 
 _WORKSPACE_WORDS = 4096
 
@@ -31,7 +31,7 @@ def activation_inputs(batch: int) -> dict[str, Tensor]:
 
 def reference(x: Tensor, **outputs: Tensor) -> dict[str, Tensor]:
     """Also the plain candidate: this is the code that runs when it wins."""
-    q, scale = plain.quantize(x, per_row=len(x) > 1)
+    q, scale = reference_ops.quantize(x, per_row=len(x) > 1)
     return {"q": q, "scale": scale.reshape(-1)}
 
 

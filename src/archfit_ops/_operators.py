@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from archfit_ops import _fakes, _plain
+from archfit_ops import _fakes, _reference
 from archfit_ops._build import BUILD, reinstall_command
 
 library = torch.library.Library("archfit_ops", "FRAGMENT")
@@ -21,13 +21,15 @@ _LAYER_THAT_NEEDS = {
 }
 
 
-def _run_plain(name: str, *arguments: Any) -> Any:
+def _run_reference(name: str, *arguments: Any) -> Any:
     """Checks the arguments, and gives the results the strides that the fake promises."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         promised = getattr(_fakes, name)(*arguments)
         if isinstance(promised, tuple):
-            return getattr(_plain, name)(*arguments)
-        return promised.copy_(getattr(_plain, name)(*arguments)) if promised.numel() else promised
+            return getattr(_reference, name)(*arguments)
+        return (
+            promised.copy_(getattr(_reference, name)(*arguments)) if promised.numel() else promised
+        )
 
 
 def _refuse(name: str, first: torch.Tensor, *rest: Any) -> NoReturn:
@@ -51,11 +53,11 @@ def register_fake(name: str, fake: Callable[..., Any]) -> None:
 
 for _name in ("quantize", "dequantize", *_LAYER_THAT_NEEDS):
     register_fake(_name, getattr(_fakes, _name))
-    library.impl(_name, functools.partial(_run_plain, _name), "CPU")
+    library.impl(_name, functools.partial(_run_reference, _name), "CPU")
     library.impl(_name, functools.partial(_refuse, _name), _ANY_DEVICE)
 
 register_fake("quantize_plain", _fakes.quantize)
-library.impl("quantize_plain", functools.partial(_run_plain, "quantize"), _ANY_DEVICE)
+library.impl("quantize_plain", functools.partial(_run_reference, "quantize"), _ANY_DEVICE)
 
 for _name in ("conv2d", "layer_norm", "batch_norm", "rms_norm"):
     register_fake(f"{_name}_backward", getattr(_fakes, f"{_name}_backward"))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from archfit_ops import _plain
+from archfit_ops import _reference
 from archfit_ops._build import BUILD
 from archfit_ops.functional import dequantize_int8, int8_conv2d, int8_linear, quantize_int8
 
@@ -19,7 +19,7 @@ def self_check(device: torch.device) -> Iterator[tuple[str, bool]]:
 
     def sample(*shape: int) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
         values = torch.randn(shape, generator=generator)
-        return values, _plain.quantize(values, per_row=len(shape) == 2)
+        return values, _reference.quantize(values, per_row=len(shape) == 2)
 
     def moved(*tensors: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.to(device) for tensor in tensors]
@@ -31,12 +31,12 @@ def self_check(device: torch.device) -> Iterator[tuple[str, bool]]:
 
     if {"nn.Linear", "nn.Conv2d"} & set(BUILD["options"]["ops"]):
         y = int8_linear(q, scale, w_int8[0].to(device), w_int8[1].to(device), None, torch.float32)
-        exact = _plain.linear(*x_int8, *w_int8, None, torch.float32)
+        exact = _reference.linear(*x_int8, *w_int8, None, torch.float32)
         yield "int8_linear", y.cpu().equal(exact) and _is_near(y, x @ w.T)
 
     if "nn.Conv2d" in BUILD["options"]["ops"]:
         (x, x_int8), (w, w_int8) = sample(2, 40, 9, 11), sample(24, 40, 3, 3)
         q, scale, w_q, w_scale = moved(*x_int8, *w_int8)
         y = int8_conv2d(q, scale, w_q, w_scale, out_dtype=torch.float32)
-        exact = _plain.conv2d(*x_int8, *w_int8, None, (1, 1), (0, 0), (1, 1), torch.float32)
+        exact = _reference.conv2d(*x_int8, *w_int8, None, (1, 1), (0, 0), (1, 1), torch.float32)
         yield "int8_conv2d", y.cpu().equal(exact) and _is_near(y, torch.conv2d(x, w))

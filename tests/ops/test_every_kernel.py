@@ -25,7 +25,7 @@ def test_linear(ao, extra_columns):
         operands = q, random_scale(m, device="cuda"), w_q, random_scale(n, device="cuda")
         for dtype in (torch.bfloat16, torch.float32):
             arguments = (*operands, torch.randn(n, device="cuda"), dtype)
-            assert ao.int8_linear(*arguments).equal(ao._plain.linear(*arguments)), (m, n, k)
+            assert ao.int8_linear(*arguments).equal(ao._reference.linear(*arguments)), (m, n, k)
 
 
 def test_conv(ao):
@@ -37,4 +37,4 @@ def test_conv(ao):
         w_q = random_int8(filters, channels, 3, 3, device="cuda")
         scales = random_scale(len(q), device="cuda"), random_scale(filters, device="cuda")
         arguments = (q, scales[0], w_q, scales[1], None, (1, 1), (1, 1), (1, 1), torch.float16)
-        assert_same(ao.int8_conv2d(*arguments), ao._plain.conv2d(*arguments))
+        assert_same(ao.int8_conv2d(*arguments), ao._reference.conv2d(*arguments))

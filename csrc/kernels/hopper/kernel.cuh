@@ -68,18 +68,18 @@ __device__ void produce(const Parameters<Operand>& parameters, typename Tiling::
     for (int step = 0; step < skipped; ++step) cursor.advance();
     for (int step = 0; step < steps; ++step, cursor.advance(), slot.advance()) {
       auto& stage = shared.stages[slot.stage];
-      auto* filled = reinterpret_cast<uint64_t*>(&shared.filled[slot.stage]);
-      shared.emptied[slot.stage].wait(slot.phase ^ 1);
-      shared.filled[slot.stage].arrive_and_expect_tx(bytes);
-      cursor.load(filled, stage.a + a_part * Tiling::kK, a_hint);
-      load_box<Tiling::kClusterM>(parameters.weights, filled, stage.b + b_part * Tiling::kK,
+      auto* full = reinterpret_cast<uint64_t*>(&shared.full[slot.stage]);
+      shared.empty[slot.stage].wait(slot.phase ^ 1);
+      shared.full[slot.stage].arrive_and_expect_tx(bytes);
+      cursor.load(full, stage.a + a_part * Tiling::kK, a_hint);
+      load_box<Tiling::kClusterM>(parameters.weights, full, stage.b + b_part * Tiling::kK,
                                   corner.y + b_part, cursor.weight_column(), b_hint);
     }
   }
   if constexpr (Tiling::kSharers > 1) {
     // The block must stay until its neighbour has stopped signalling its barriers.
     for (int i = 0; i < Tiling::kStages; ++i, slot.advance()) {
-      shared.emptied[slot.stage].wait(slot.phase ^ 1);
+      shared.empty[slot.stage].wait(slot.phase ^ 1);
     }
   }
 }
@@ -87,9 +87,9 @@ __device__ void produce(const Parameters<Operand>& parameters, typename Tiling::
 template <class Tiling>
 __device__ void release(typename Tiling::Shared& shared, int stage) {
   if constexpr (Tiling::kSharers == 1) {
-    if (lane() == 0) shared.emptied[stage].arrive();
+    if (lane() == 0) shared.empty[stage].arrive();
   } else {
-    shared.emptied[stage].arrive(lane(), lane() < Tiling::kSharers);
+    shared.empty[stage].arrive(lane(), lane() < Tiling::kSharers);
   }
 }
 
@@ -125,7 +125,7 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
     pin(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, slot.advance()) {
-      shared.filled[slot.stage].wait(slot.phase);
+      shared.full[slot.stage].wait(slot.phase);
       multiply<Tiling>(shared.stages[slot.stage], first_row, sums, step > 0);
       cute::warpgroup_wait<1>();
       if (step > 0) release<Tiling>(shared, previous);
@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     cute::prefetch_tma_descriptor(&parameters.weights);
     if (parameters.destination.mapped) cute::prefetch_tma_descriptor(&parameters.destination.map);
   } else if (warp == 1 && lane() < Tiling::kStages) {
-    shared.filled[lane()].init(1);
-    shared.emptied[lane()].init(4 * Tiling::kGroupsPerTile * Tiling::kSharers);
+    shared.full[lane()].init(1);
+    shared.empty[lane()].init(4 * Tiling::kGroupsPerTile * Tiling::kSharers);
     if (Tiling::kSplit && lane() == 0) PartialSums<Tiling>{shared.partial}.expect();
     cutlass::arch::fence_barrier_init();
   }

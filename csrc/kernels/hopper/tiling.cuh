@@ -71,8 +71,8 @@ struct Tiling {
     Staging staging;
     Partial partial;
     ColumnTerms columns[kTilesAtOnce][kN];
-    cutlass::arch::ClusterTransactionBarrier filled[kStages];
-    cutlass::arch::ClusterBarrier emptied[kStages];
+    cutlass::arch::ClusterTransactionBarrier full[kStages];
+    cutlass::arch::ClusterBarrier empty[kStages];
   };
 
   // A position in the ring of stages.

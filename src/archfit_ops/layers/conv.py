@@ -7,13 +7,13 @@ from torch.nn import functional
 from archfit_ops._operators import ops
 from archfit_ops.functional import is_channels_last
 from archfit_ops.layers import weights
-from archfit_ops.layers.activations import compute_dtype, dequantize_samples, quantize_samples
 from archfit_ops.layers.gradients import (
     needs_gradient,
     only_wanted,
     refuse_forward_mode,
     wanted_gradients,
 )
+from archfit_ops.layers.quantize_inputs import compute_dtype, dequantize_samples, quantize_samples
 
 
 class _Conv2d(torch.autograd.Function):

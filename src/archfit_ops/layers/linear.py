@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from archfit_ops._fakes import MAX_DEPTH
 from archfit_ops.functional import dequantize_int8, int8_linear, quantize_int8
 from archfit_ops.layers import weights
-from archfit_ops.layers.activations import compute_dtype
 from archfit_ops.layers.gradients import needs_gradient, refuse_forward_mode, wanted_gradients
+from archfit_ops.layers.quantize_inputs import compute_dtype
 
 
 def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:

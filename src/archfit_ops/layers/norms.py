@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from archfit_ops._operators import ops
 from archfit_ops.functional import dequantize_int8, is_channels_last, quantize_int8
-from archfit_ops.layers.activations import dequantize_samples, quantize_samples
 from archfit_ops.layers.gradients import only_wanted, saves_input, wanted_gradients
+from archfit_ops.layers.quantize_inputs import dequantize_samples, quantize_samples
 
 Gradients = tuple[Tensor | None, ...]
 

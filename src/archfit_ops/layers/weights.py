@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from archfit_ops import _fakes
 from archfit_ops._operators import library, ops, register_fake
 from archfit_ops.functional import quantize_int8
-from archfit_ops.layers.activations import quantize_samples
+from archfit_ops.layers.quantize_inputs import quantize_samples
 
 
 @dataclass
