@@ -30,7 +30,7 @@ def activation_inputs(batch: int) -> dict[str, Tensor]:
 
 
 def reference(x: Tensor, **outputs: Tensor) -> dict[str, Tensor]:
-    """Also the plain candidate: this is the code that runs when it wins."""
+    """Also the plain-torch candidate of optimized_int, which runs this code if it wins."""
     q, scale = reference_ops.quantize(x, per_row=len(x) > 1)
     return {"q": q, "scale": scale.reshape(-1)}
 

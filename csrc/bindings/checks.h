@@ -1,4 +1,4 @@
-// Argument checks for CUDA tensors. archfit_ops/_fakes.py says the same for the others.
+// Argument checks for CUDA tensors. archfit_ops/_fakes.py makes the same checks for the others.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -58,7 +58,7 @@ class Scaling {
     scale_ = scale.contiguous(), w_scale_ = w_scale.contiguous();
   }
 
-  // For the rows that begin with those of scale number `first`.
+  // Describes an output whose first row uses row scale number `first`.
   Output into(void* data, int64_t first, int64_t rows_per_scale) const {
     const bool single = scale_.numel() == 1;
     return {data,

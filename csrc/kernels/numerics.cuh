@@ -36,7 +36,7 @@ struct alignas(8) ColumnTerms {
   float scale, bias;
 };
 
-// Column terms as they lie in memory. Converting them at once would wait for the loads.
+// A column's scale and bias as loaded. Converting the bias right away would stall on the load.
 struct RawTerms {
   float scale = 0.0f;
   uint32_t bias = 0;
@@ -51,7 +51,7 @@ struct RawTerms {
   }
 
   __device__ ColumnTerms convert(const Output& output) const {
-    if (output.bias == nullptr) return {scale, -0.0f};  // changes nothing, not even a zero's sign
+    if (output.bias == nullptr) return {scale, -0.0f};  // adding -0 changes no value
     if (output.bias_dtype == Dtype::kFloat16) return {scale, to_float(__ushort_as_half(bias))};
     return {scale, __uint_as_float(output.bias_dtype == Dtype::kFloat32 ? bias : bias << 16)};
   }

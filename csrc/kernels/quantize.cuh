@@ -32,7 +32,8 @@ __device__ inline uint32_t warp_max(uint32_t value) {
 #endif
 }
 
-// Over threadIdx.x. Call it once in a kernel: nothing guards the reuse of its shared memory.
+// The maximum over threadIdx.x. Call it once in a kernel: nothing guards the reuse of its shared
+// memory.
 __device__ inline uint32_t row_max(uint32_t value) {
   __shared__ uint32_t of_warp[32];
   value = warp_max(value);
@@ -139,7 +140,7 @@ __global__ void __launch_bounds__(1024) short_rows(const QuantizeProblem problem
   for (int64_t batch = 1; batch < batches; ++batch) row.store(batch, row.load(batch), quantizer);
 }
 
-// Each block leaves its own maximum, so the workspace needs neither clearing nor atomics.
+// Each block writes its own maximum, so the workspace needs neither clearing nor atomics.
 template <class Config, class Row>
 __global__ void __launch_bounds__(Config::kThreads)
     long_rows_absmax(const QuantizeProblem problem, int blocks_per_row) {

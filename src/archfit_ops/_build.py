@@ -1,4 +1,4 @@
-"""Loads the binary, once the running torch is known to be its own, and says what it holds."""
+"""Checks that the binary was built for the running torch, loads it, and describes it."""
 
 import copy
 import importlib

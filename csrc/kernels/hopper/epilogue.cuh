@@ -53,7 +53,7 @@ class Epilogue {
   static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
 
  public:
-  // This thread's share of what a tile's outputs need.
+  // The scales and biases that this thread loads for one tile.
   struct Tile {
     int row, column;
     RawTerms terms[kColumnsPerThread];
@@ -83,9 +83,10 @@ class Epilogue {
     return tile;
   }
 
-  // Hands the tile's column terms to all its threads.
+  // Puts the tile's column scales and biases in shared memory, for all its threads to read.
   __device__ void share(const Tile& tile) {
-    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);  // the last tile's terms are spent
+    // Wait until every thread has read the previous tile's scales.
+    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
       if (own_column(i) < Tiling::kN) columns_[own_column(i)] = tile.terms[i].convert(to_.output);
@@ -105,7 +106,7 @@ class Epilogue {
     }
   }
 
-  // Shared memory must outlive the stores that read it.
+  // Waits for the TMA stores, which read shared memory and so must end before the block does.
   __device__ void drain() const {
     if (lane() == 0) cute::tma_store_wait<0>();
   }

@@ -20,7 +20,7 @@ struct Parameters {
   CUtensorMap weights;
   int weight_box_rows;
   Destination destination;
-  TileOrder order;  // of clusters' tiles
+  TileOrder order;  // counts one tile for each cluster
 };
 
 // This block's share of the tiles.
@@ -35,7 +35,7 @@ struct Schedule {
   __device__ static int first() { return blockIdx.x / Tiling::kClusterSize; }
   __device__ static int step() { return gridDim.x / Tiling::kClusterSize; }
 
-  // This block's steps along the depth: how many it skips, and how many it takes.
+  // Of the steps along K, how many this block skips and how many it then runs.
   __device__ static int2 share_of(int steps) {
     const int first_half = Tiling::kSplit ? divide_up(steps, 2) : steps;
     return takes_second_half() ? int2{first_half, steps - first_half} : int2{0, first_half};
@@ -114,13 +114,14 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
   for (int tile = first; tile < tiles; tile += stride) {
     const auto current = upcoming;
     if (tile + stride < tiles) upcoming = epilogue.fetch(schedule.corner(tile + stride));
-    // A barrier's phase is one bit, so a group must not wait on the ring before its turn.
+    // A barrier's phase is one bit, so a warpgroup that waited early could mistake an older
+    // phase for its own.
     if (Tiling::kPingPong && tile != schedule.first()) {
       NamedBarrier::sync(kConsumerGroups * kGroupThreads, kTurnBarrier + group);
     }
 
     typename Tiling::Accumulators sums;
-    if constexpr (Tiling::kSplit) memset(sums, 0, sizeof sums);  // its share may be no step at all
+    if constexpr (Tiling::kSplit) memset(sums, 0, sizeof sums);  // this block may run no step
     int previous = 0;
     pin(sums);
 #pragma unroll 1
@@ -205,7 +206,7 @@ int launch(const typename Operand::Problem& problem, int band_rows, cudaStream_t
 
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  // Split blocks have room for one exchange, so each pair takes one tile.
+  // With split-K, shared memory holds one exchange of sums, so each pair takes one tile.
   const int tiles = parameters.order.count();
   const int clusters =
       Tiling::kSplit ? tiles : std::min(tiles, multiprocessors / Tiling::kClusterSize);

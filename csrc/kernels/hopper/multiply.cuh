@@ -9,7 +9,7 @@
 
 namespace archfit_ops::hopper {
 
-// A depth-major tile whose rows are one swizzle span wide. Addresses count 16-byte units.
+// A K-major tile whose rows are one swizzle span wide. Addresses count 16-byte units.
 template <int kRowBytes>
 __device__ uint64_t describe_tile(const void* tile) {
   using cute::SM90::GMMA::LayoutType;

@@ -13,7 +13,8 @@ struct Extents {
   int m, n, k;
 };
 
-// Zero-filling is slow, so a box ends with its matrix: what the other rows yield is never stored.
+// TMA is slow to zero-fill, so the box is no taller than the matrix. The tile's remaining rows then
+// hold stale data, but their outputs are never stored.
 inline int box_rows_for(int rows, int tile_rows, int sharers) {
   return sharers == 1 ? std::min(rows, tile_rows) : tile_rows / sharers;
 }

@@ -5,7 +5,7 @@
 
 namespace archfit_ops::hopper {
 
-// Each thread meets the thread of the same number in the other block.
+// Each thread exchanges with the thread that has the same index in the other block.
 template <class Tiling>
 class PartialSums {
   static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;

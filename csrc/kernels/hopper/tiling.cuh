@@ -22,7 +22,7 @@ __device__ inline int lane() { return threadIdx.x % 32; }
 // one's epilogue hides behind the other's products; otherwise each takes half the rows of a tile.
 // The blocks of a cluster multicast the operand that they share.
 //
-// For problems with few tiles, kSplit has two blocks sum half the depth each. For few rows, kSwap
+// For problems with few tiles, kSplit has two blocks sum half of K each. For few rows, kSwap
 // computes the transpose, since a tile can be 16 wide but no less than 64 high.
 template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_,
           bool kSplit_, bool kSwap_>

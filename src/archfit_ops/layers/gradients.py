@@ -11,11 +11,11 @@ from archfit_ops._fakes import FLOAT_DTYPES
 
 # While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, which would
 # zero all before it. 2.11 is the earliest release that was seen to get it right.
-_COMPILER_LOSES_TRACK = torch.__version__ < "2.11"
+_COMPILER_DROPS_REQUIRES_GRAD = torch.__version__ < "2.11"
 
 
 def _input_may_need_gradient() -> bool:
-    return _COMPILER_LOSES_TRACK and torch.compiler.is_compiling()
+    return _COMPILER_DROPS_REQUIRES_GRAD and torch.compiler.is_compiling()
 
 
 def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
@@ -28,7 +28,7 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
 
 
 def refuse_forward_mode(*tensors: Tensor | None) -> None:
-    """The int8 operators would drop a tangent without a word."""
+    """The int8 operators would silently drop a tangent."""
     for tensor in tensors:
         if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
             raise RuntimeError(
@@ -38,12 +38,12 @@ def refuse_forward_mode(*tensors: Tensor | None) -> None:
 
 
 def saves_input(layer: nn.Module, x: Tensor, *parameters: Tensor | None) -> bool:
-    """For layers that change only what is kept. Without parameters they may meet any dtype."""
+    """Whether a norm or ReLU should save its input in compact form. It may be given any dtype."""
     return layer.training and x.dtype in FLOAT_DTYPES and needs_gradient(x, *parameters)
 
 
 def wanted_gradients(ctx: Any, count: int) -> list[bool]:
-    """Of the first `count` arguments: the input, then the parameters."""
+    """Which of the first `count` arguments (the input, then the parameters) need a gradient."""
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         raise RuntimeError(
             "converted layers have no second derivative (create_graph=True); "

@@ -19,7 +19,7 @@ _small = torch.tensor([0.01], dtype=torch.bfloat16, device="cpu")
 _DEFAULT_EPS_FOLLOWS_DTYPE = functional.rms_norm(_small, [1]).item() < 0.5
 
 
-def _as_used(parameter: Tensor | None, grad: Tensor) -> Tensor | None:
+def _in_forward_dtype(parameter: Tensor | None, grad: Tensor) -> Tensor | None:
     """Where autocast ran the forward pass in float32, it did so with a float32 parameter."""
     return parameter.float() if parameter is not None and grad.dtype == torch.float32 else parameter
 
@@ -43,7 +43,7 @@ class _LayerNorm(torch.autograd.Function):
             dequantize_int8(q, scale, grad.dtype).view(grad.shape),
             wanted_gradients(ctx, 3),
         )
-        parameters = _as_used(weight, grad), _as_used(bias, grad)
+        parameters = _in_forward_dtype(weight, grad), _in_forward_dtype(bias, grad)
         gradients = ops.layer_norm_backward(grad, x, ctx.shape, mean, rstd, *parameters, wanted)
         return *only_wanted(gradients, wanted), None, None
 
