@@ -10,6 +10,8 @@ TORCH_LIBRARY(archfit_ops, m) {
   define("quantize", "(Tensor x, bool per_row) -> (Tensor, Tensor)");
   define("quantize_plain", "(Tensor x, bool per_row) -> (Tensor, Tensor)");
   define("dequantize", "(Tensor q, Tensor scale, ScalarType dtype) -> Tensor");
+  define("quantize_rotated", "(Tensor x) -> (Tensor, Tensor)");
+  define("dequantize_rotated", "(Tensor q, Tensor scale, ScalarType dtype) -> Tensor");
   define("linear",
          "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, ScalarType out_dtype)"
          " -> Tensor");

@@ -8,7 +8,13 @@ namespace {
 
 using at::Tensor;
 
-std::tuple<Tensor, Tensor> quantize(const Tensor& x, bool per_row) {
+void check_rotatable(const Tensor& tensor, const char* name) {
+  TORCH_CHECK_VALUE(tensor.dim() > 0, name, " needs a dimension to have rows");
+  TORCH_CHECK_VALUE(tensor.size(-1) <= kMaxRotatedRow, name, " has rows of ", tensor.size(-1),
+                    "; split them into parts of at most 2^30");
+}
+
+std::tuple<Tensor, Tensor> run_quantize(const Tensor& x, bool per_row, bool rotate) {
   const Dtype dtype = float_dtype(x.scalar_type(), "x");
   TORCH_CHECK_VALUE(!per_row || x.dim() > 0, "x needs a dimension to have rows");
   const Gpu gpu(x.device());
@@ -19,16 +25,19 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& x, bool per_row) {
 
   const int64_t rows = scale.numel(), columns = x.numel() / rows;
   TORCH_CHECK_VALUE(rows <= INT32_MAX, "x has ", rows, " rows; split it into parts of under 2^31");
-  const Tensor workspace =
-      columns > kMaxShortRow ? gpu.empty({rows + kQuantizeWorkspace}, at::kInt) : Tensor();
+  const Tensor workspace = !rotate && columns > kMaxShortRow
+                               ? gpu.empty({rows + kQuantizeWorkspace}, at::kInt)
+                               : Tensor();
   auto* words = workspace.defined() ? static_cast<uint32_t*>(workspace.data_ptr()) : nullptr;
-  gpu.launch(quantize_kernels().find({rows, columns}, gpu.capability())->kernel,
+  gpu.launch(rotate ? archfit_ops_quantize_rotated
+                    : quantize_kernels().find({rows, columns}, gpu.capability())->kernel,
              {dense.const_data_ptr(), q.data_ptr<int8_t>(), scale.data_ptr<float>(), words, rows,
               columns, dtype});
   return {q, scale};
 }
 
-Tensor dequantize(const Tensor& q, const Tensor& scale, at::ScalarType out_dtype) {
+Tensor run_dequantize(decltype(archfit_ops_dequantize) kernel, const Tensor& q, const Tensor& scale,
+                      at::ScalarType out_dtype) {
   check_int8(q, "q");
   check_scale(scale, "scale", row_shape(q), q);
   const Dtype dtype = float_dtype(out_dtype, "dtype");
@@ -36,10 +45,28 @@ Tensor dequantize(const Tensor& q, const Tensor& scale, at::ScalarType out_dtype
   const Tensor dense = q.contiguous(), scales = scale.contiguous();
   Tensor x = gpu.empty(q.sizes(), out_dtype);
   if (x.numel() == 0) return x;
-  gpu.launch(archfit_ops_dequantize,
-             {dense.const_data_ptr<int8_t>(), scales.const_data_ptr<float>(), x.data_ptr(),
-              scale.numel(), q.numel() / scale.numel(), dtype});
+  gpu.launch(kernel, {dense.const_data_ptr<int8_t>(), scales.const_data_ptr<float>(), x.data_ptr(),
+                      scale.numel(), q.numel() / scale.numel(), dtype});
   return x;
+}
+
+std::tuple<Tensor, Tensor> quantize(const Tensor& x, bool per_row) {
+  return run_quantize(x, per_row, /*rotate=*/false);
+}
+
+std::tuple<Tensor, Tensor> quantize_rotated(const Tensor& x) {
+  check_rotatable(x, "x");
+  return run_quantize(x, /*per_row=*/true, /*rotate=*/true);
+}
+
+Tensor dequantize(const Tensor& q, const Tensor& scale, at::ScalarType out_dtype) {
+  return run_dequantize(archfit_ops_dequantize, q, scale, out_dtype);
+}
+
+Tensor dequantize_rotated(const Tensor& q, const Tensor& scale, at::ScalarType out_dtype) {
+  check_rotatable(q, "q");
+  check_scale(scale, "scale", row_shape(q), q);
+  return run_dequantize(archfit_ops_dequantize_rotated, q, scale.expand(row_shape(q)), out_dtype);
 }
 
 }  // namespace
@@ -47,6 +74,8 @@ Tensor dequantize(const Tensor& q, const Tensor& scale, at::ScalarType out_dtype
 TORCH_LIBRARY_IMPL(archfit_ops, CUDA, m) {
   m.impl("quantize", quantize);
   m.impl("dequantize", dequantize);
+  m.impl("quantize_rotated", quantize_rotated);
+  m.impl("dequantize_rotated", dequantize_rotated);
 }
 
 }  // namespace archfit_ops

@@ -16,6 +16,9 @@ constexpr int64_t kMaxShortRow = 32768;
 // Longer rows need `rows + kQuantizeWorkspace` words.
 constexpr int64_t kQuantizeWorkspace = 4096;
 
+// Leaves the rotating kernels' 32-bit columns room to round up to a block of threads.
+constexpr int64_t kMaxRotatedRow = int64_t{1} << 30;
+
 // Per-tensor quantization is the case of one row.
 struct QuantizeProblem {
   const void* x;
@@ -91,6 +94,9 @@ using ConvKernel = int(const ConvProblem*, void* stream);
 
 extern "C" {
 int archfit_ops_dequantize(const DequantizeProblem*, void* stream);
+// These two take a scale for each row, no workspace, and at most kMaxRotatedRow columns.
+int archfit_ops_quantize_rotated(const QuantizeProblem*, void* stream);
+int archfit_ops_dequantize_rotated(const DequantizeProblem*, void* stream);
 int archfit_ops_unfold(const UnfoldProblem*, void* stream);
 int archfit_ops_relu(const ReluProblem*, void* stream);
 int archfit_ops_relu_backward(const ReluProblem*, void* stream);

@@ -3,76 +3,10 @@
 
 #include <algorithm>
 
+#include "kernels/absmax.cuh"
 #include "kernels/launch.cuh"
-#include "kernels/numerics.cuh"
 
 namespace archfit_ops::quantize {
-
-// Magnitudes are compared as bit patterns, where NaN is the largest and so cannot get lost.
-constexpr uint32_t kInfinityBits = 0x7f800000;
-constexpr uint32_t kSmallestAbsmaxBits = (127 - 120) << 23;
-
-template <class T, int kWidth>
-__device__ uint32_t absmax_bits(uint32_t largest, const Packed<T, kWidth>& vector) {
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    largest = max(largest, __float_as_uint(to_float(vector.items[i])) & 0x7fffffff);
-  }
-  return largest;
-}
-
-__device__ inline uint32_t warp_max(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(~0u, value);
-#else
-  for (int offset = 16; offset > 0; offset /= 2) {
-    value = max(value, __shfl_xor_sync(~0u, value, offset));
-  }
-  return value;
-#endif
-}
-
-// The maximum over threadIdx.x. Call it once in a kernel: nothing guards the reuse of its shared
-// memory.
-__device__ inline uint32_t row_max(uint32_t value) {
-  __shared__ uint32_t of_warp[32];
-  value = warp_max(value);
-  if (blockDim.x == 32) return value;
-  const unsigned lane = threadIdx.x % 32;
-  if (lane == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_max(lane < blockDim.x / 32 ? of_warp[lane] : 0);
-}
-
-class Quantizer {
- public:
-  __device__ explicit Quantizer(uint32_t absmax) : absmax_(absmax) {
-    const bool usable = absmax >= kSmallestAbsmaxBits && absmax < kInfinityBits;
-    factor_ = __fdiv_rn(127.0f, __uint_as_float(absmax));
-    mask_ = usable ? 0xff : 0;
-  }
-
-  __device__ float scale() const {
-    if (absmax_ >= kInfinityBits) return __uint_as_float(0x7fc00000);
-    return mask_ ? __fdiv_rn(__uint_as_float(absmax_), 127.0f) : 0.0f;
-  }
-
-  template <class T, int kWidth>
-  __device__ Packed<int8_t, kWidth> operator()(const Packed<T, kWidth>& vector) const {
-    Packed<int8_t, kWidth> result;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      // Adding 1.5 * 2^23 rounds half to even into the low byte, faster than a conversion.
-      const float sum = __fadd_rn(__fmul_rn(to_float(vector.items[i]), factor_), 12582912.0f);
-      result.items[i] = static_cast<int8_t>(__float_as_uint(sum) & mask_);
-    }
-    return result;
-  }
-
- private:
-  uint32_t absmax_, mask_;
-  float factor_;
-};
 
 // One row as vectors, of which a thread handles kLoads at a time.
 template <class T, int kWidth, int kLoads>

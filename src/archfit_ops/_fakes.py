@@ -74,6 +74,16 @@ def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return q.new_empty(q.shape, dtype=dtype)
 
 
+def quantize_rotated(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(x, per_row=True)
+
+
+def dequantize_rotated(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if q.dim() == 0:
+        raise ValueError("q needs a dimension to have rows")
+    return dequantize(q, scale, dtype)
+
+
 def linear(
     q: Tensor,
     scale: Tensor,

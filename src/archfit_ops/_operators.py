@@ -13,6 +13,7 @@ library = torch.library.Library("archfit_ops", "FRAGMENT")
 ops: Any = torch.ops.archfit_ops
 
 _ANY_DEVICE = "CompositeExplicitAutograd"  # a device's own kernel takes precedence
+_IN_EVERY_BUILD = ("quantize", "dequantize", "quantize_rotated", "dequantize_rotated")
 _LAYER_THAT_NEEDS = {
     "linear": "nn.Linear",
     "conv2d": "nn.Conv2d",
@@ -51,7 +52,7 @@ def register_fake(name: str, fake: Callable[..., Any]) -> None:
     torch.library.register_fake(f"archfit_ops::{name}", fake, lib=library)
 
 
-for _name in ("quantize", "dequantize", *_LAYER_THAT_NEEDS):
+for _name in (*_IN_EVERY_BUILD, *_LAYER_THAT_NEEDS):
     register_fake(_name, getattr(_fakes, _name))
     library.impl(_name, functools.partial(_run_reference, _name), "CPU")
     library.impl(_name, functools.partial(_refuse, _name), _ANY_DEVICE)

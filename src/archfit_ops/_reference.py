@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 SMALLEST_ABSMAX = 2.0**-120
+ROTATION_BLOCK = 64
 
 
 def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
@@ -30,6 +31,53 @@ def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
 
 def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (q.contiguous().float() * _along_rows(scale)).to(dtype).contiguous()
+
+
+def quantize_rotated(x: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(rotate(x), per_row=True)
+
+
+def dequantize_rotated(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return unrotate(dequantize(q, scale, torch.float32)).to(dtype)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """An orthogonal map of the last dimension, in float32, that spreads an outlier over a block."""
+    return _blockwise(x.float() * _signed_norms(x))
+
+
+def unrotate(x: Tensor) -> Tensor:
+    return _blockwise(x.float()) * _signed_norms(x)
+
+
+def _runs_of_blocks(columns: int) -> list[tuple[int, int]]:
+    """(length, block size): the whole blocks, then the rest in falling powers of two."""
+    rest = columns % ROTATION_BLOCK
+    smaller = [(size, size) for size in (32, 16, 8, 4, 2, 1) if rest & size]
+    return [(columns - rest, ROTATION_BLOCK), *smaller]
+
+
+def _signed_norms(x: Tensor) -> Tensor:
+    # Without the signs, a row's mean would pile up in the first column of every block.
+    columns = torch.arange(x.shape[-1], device=x.device)
+    pairs = columns & (columns >> 1)
+    signs = 1 - 2 * ((pairs ^ (pairs >> 2) ^ (pairs >> 4)) & 1)
+    runs = _runs_of_blocks(x.shape[-1])
+    return signs * torch.cat(
+        [x.new_full((length,), size**-0.5, dtype=torch.float32) for length, size in runs]
+    )
+
+
+def _blockwise(x: Tensor) -> Tensor:
+    """Multiplies each block by Sylvester's Hadamard matrix, as butterflies of rising stride."""
+    runs, parts = _runs_of_blocks(x.shape[-1]), []
+    for part, (length, size) in zip(x.split([n for n, _ in runs], -1), runs):  # noqa: B905
+        for stride in (1, 2, 4, 8, 16, 32):
+            if stride < size:
+                a, b = part.unflatten(-1, (length // (2 * stride), 2, stride)).unbind(-2)
+                part = torch.stack([a + b, a - b], -2).flatten(-3)
+        parts.append(part)
+    return torch.cat(parts, -1)
 
 
 def linear(

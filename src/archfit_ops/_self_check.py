@@ -40,3 +40,8 @@ def self_check(device: torch.device) -> Iterator[tuple[str, bool]]:
         y = int8_conv2d(q, scale, w_q, w_scale, out_dtype=torch.float32)
         exact = _reference.conv2d(*x_int8, *w_int8, None, (1, 1), (0, 0), (1, 1), torch.float32)
         yield "int8_conv2d", y.cpu().equal(exact) and _is_near(y, torch.conv2d(x, w))
+
+    x, _ = sample(77, 224)
+    q, scale = quantize_int8(x.to(device), "row", rotate=True)
+    same_bits = q.cpu().equal(_reference.quantize_rotated(x)[0])
+    yield "rotation", same_bits and _is_near(dequantize_int8(q, scale, rotate=True), x)

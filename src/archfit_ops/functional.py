@@ -12,6 +12,8 @@ _quantize: Callable[[Tensor, bool], tuple[Tensor, Tensor]] = (
     ops.quantize_plain if BUILD["cuda"] and not BUILD["optimized_int"] else ops.quantize
 ).default
 _dequantize: Callable[..., Tensor] = ops.dequantize.default
+_quantize_rotated: Callable[[Tensor], tuple[Tensor, Tensor]] = ops.quantize_rotated.default
+_dequantize_rotated: Callable[..., Tensor] = ops.dequantize_rotated.default
 _linear: Callable[..., Tensor] = ops.linear.default
 _conv2d: Callable[..., Tensor] = ops.conv2d.default
 
@@ -24,24 +26,36 @@ def is_channels_last(x: Tensor) -> bool:
     )
 
 
-def quantize_int8(x: Tensor, per: str = "tensor") -> tuple[Tensor, Tensor]:
+def quantize_int8(x: Tensor, per: str = "tensor", *, rotate: bool = False) -> tuple[Tensor, Tensor]:
     """Returns `q, scale`, with `scale = absmax / 127` and `q = round(x * (127 / absmax))`.
 
     `per="row"` takes the maximum over the last dimension, and gives a scale of `x.shape[:-1]`.
     Where it is below 2**-120, `q` and `scale` are 0; where it is not finite, `scale` is NaN.
+
+    `rotate=True` first applies a block Hadamard rotation to each row, which spreads outliers.
+    The product of two rotated operands approximates that of the originals.
     """
     if per == "row":
-        return _quantize(x, True)
+        return _quantize_rotated(x) if rotate else _quantize(x, True)
     if per != "tensor":
         raise ValueError(f"per must be 'tensor' or 'row', not {per!r}")
+    if rotate:
+        raise ValueError("rotate=True works on rows; add per='row'")
     if not is_channels_last(x):
         return _quantize(x, False)
     q, scale = _quantize(x.permute(0, 2, 3, 1), False)
     return q.permute(0, 3, 1, 2), scale
 
 
-def dequantize_int8(q: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`q * scale`, computed in float32 and rounded once to `dtype`."""
+def dequantize_int8(
+    q: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32, *, rotate: bool = False
+) -> Tensor:
+    """`q * scale`, computed in float32 and rounded once to `dtype`.
+
+    `rotate=True` also undoes the rotation of `quantize_int8(x, "row", rotate=True)`.
+    """
+    if rotate:
+        return _dequantize_rotated(q, scale, dtype)
     if is_channels_last(q) and scale.dim() == 0:
         return _dequantize(q.permute(0, 2, 3, 1), scale, dtype).permute(0, 3, 1, 2)
     return _dequantize(q, scale, dtype)

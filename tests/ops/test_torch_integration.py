@@ -25,6 +25,8 @@ def examples(device):
         "quantize": (x.T, True),
         "quantize_plain": (x, False),
         "dequantize": (q, scale, torch.float16),
+        "quantize_rotated": (x.T,),
+        "dequantize_rotated": (q, scale, torch.float16),
         "linear": (q, scale, w_q, w_scale, floats(7), torch.bfloat16),
         "conv2d": (image, scale, filters, w_scale, None, *geometry, torch.float32),
         "cached_linear": (q, scale, w_q.float(), None, torch.float32),
@@ -131,6 +133,10 @@ class TestOver2To31Elements:
             whole, end = ao.quantize_int8(x, per), ao.quantize_int8(x[-2:], per)
             assert_same(whole[0][-2:], end[0])
             assert_same(ao.dequantize_int8(*whole, x.dtype)[-2:], ao.dequantize_int8(*end, x.dtype))
+        whole, end = (ao.quantize_int8(rows, "row", rotate=True) for rows in (x, x[-2:]))
+        assert_same(whole[0][-2:], end[0])
+        restored = [ao.dequantize_int8(*pair, x.dtype, rotate=True)[-2:] for pair in (whole, end)]
+        assert_same(*restored)
         assert_same(torch.ops.archfit_ops.relu(x)[0][-2:], x[-2:].relu())
 
     def test_linear(self, ao):

@@ -37,6 +37,41 @@ def quantize(x, per):
     return torch.from_numpy(q), torch.from_numpy(scale)
 
 
+def _blocks(columns):
+    """(start, size) of each Hadamard block."""
+    start = 0
+    while start < columns:
+        size = min(64, 1 << ((columns - start).bit_length() - 1))
+        yield start, size
+        start += size
+
+
+def _sign(column):
+    return (-1) ** sum((column >> shift) & 3 == 3 for shift in (0, 2, 4))
+
+
+def rotate(x):
+    """In float32, in the order that docs/ops.md gives."""
+    values = array(x).copy()
+    for start, size in _blocks(x.shape[-1]):
+        block, index = values[..., start : start + size], np.arange(size)
+        block *= np.float32([_sign(start + i) / size**0.5 for i in range(size)])
+        for stride in (1 << level for level in range(size.bit_length() - 1)):
+            other = block[..., index ^ stride]
+            block[...] = np.where(index & stride, other - block, block + other)
+    return torch.from_numpy(values)
+
+
+def rotation_matrix(columns):
+    """R, in float64, such that a rotated row is x @ R."""
+    matrix = torch.zeros(columns, columns, dtype=torch.float64)
+    for start, size in _blocks(columns):
+        for i in range(size):
+            row = [(-1) ** (i & j).bit_count() * _sign(start + i) / size**0.5 for j in range(size)]
+            matrix[start + i, start : start + size] = torch.tensor(row, dtype=torch.float64)
+    return matrix
+
+
 def _rescale(sums, scale, w_scale, bias, dtype):
     y = sums.astype(np.float32) * scale * array(w_scale)
     return torch.from_numpy(y if bias is None else y + array(bias)).to(dtype)
