@@ -12,7 +12,7 @@ from archfit_ops._build import BUILD, reinstall_command
 library = torch.library.Library("archfit_ops", "FRAGMENT")
 ops: Any = torch.ops.archfit_ops
 
-_ANY_DEVICE = "CompositeExplicitAutograd"  # a device's own kernel takes precedence
+ANY_DEVICE = "CompositeExplicitAutograd"  # a device's own kernel takes precedence
 _IN_EVERY_BUILD = ("quantize", "dequantize", "quantize_rotated", "dequantize_rotated")
 _LAYER_THAT_NEEDS = {
     "linear": "nn.Linear",
@@ -55,10 +55,10 @@ def register_fake(name: str, fake: Callable[..., Any]) -> None:
 for _name in (*_IN_EVERY_BUILD, *_LAYER_THAT_NEEDS):
     register_fake(_name, getattr(_fakes, _name))
     library.impl(_name, functools.partial(_run_reference, _name), "CPU")
-    library.impl(_name, functools.partial(_refuse, _name), _ANY_DEVICE)
+    library.impl(_name, functools.partial(_refuse, _name), ANY_DEVICE)
 
 register_fake("quantize_plain", _fakes.quantize)
-library.impl("quantize_plain", functools.partial(_run_reference, "quantize"), _ANY_DEVICE)
+library.impl("quantize_plain", functools.partial(_run_reference, "quantize"), ANY_DEVICE)
 
 for _name in ("conv2d", "layer_norm", "batch_norm", "rms_norm"):
     register_fake(f"{_name}_backward", getattr(_fakes, f"{_name}_backward"))

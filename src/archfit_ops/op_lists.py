@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from archfit_ops._build import BUILD, reinstall_command
-from archfit_ops.layers import REPLACEMENTS
+from archfit_ops.models.kinds import TORCH_KINDS
 
-KINDS = {f"nn.{kind.__name__}": kind for kind in REPLACEMENTS}
+KINDS = [kind.op for kind in TORCH_KINDS]
 BUILT: list[str] = BUILD["options"]["ops"]
 _RESET = "python -m archfit_ops ops --reset"
 

@@ -1,12 +1,16 @@
 import copy
 import io
 import json
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
+from support.references import relative_error
 from support.shell import run
+
+pytestmark = pytest.mark.filterwarnings("ignore:only .* parameters are in int8 layers")
 
 
 class Tangle(nn.Module):
@@ -31,17 +35,87 @@ def test_the_report_lists_what_was_left_and_why(ao):
     model = Tangle()
     assert ao.convert(model) is model
     report = ao.conversion_report(model)
-    assert list(report.converted) == ["head", "body.0", "body.1", "body.2"]
+    assert list(report.converted) == ["body.0", "body.1", "body.2", "borrowed"]
     assert report.left == {
+        "head": "an output head",
         "attention.out_proj": "MultiheadAttention reads its weight directly",
-        "borrowed": "Tangle reads its weight directly",
         "wide": "its parameters are torch.float64",
         "depthwise": "a grouped convolution",
     }
-    assert type(model.borrowed) is nn.Linear
     assert report.other_kinds == {"Embedding": 1, "MultiheadAttention": 1}
-    assert type(ao.convert(model, skip="head").head) is nn.Linear
-    assert "2 nn.Linear" in str(report) and "depthwise: a grouped convolution" in str(report)
+    total = sum(parameter.numel() for parameter in model.parameters())
+    assert report.share == (2 * 17 * 16 + 2 * 16) / total
+    assert "2 nn.Linear" in str(report)
+    assert f"depthwise: a grouped convolution ({40 / total:.1%})" in str(report)
+
+
+def test_the_report_is_true_for_the_model_as_it_is(ao):
+    model = ao.convert(Tangle(), include="head")
+    ao.convert(model, "nn.Linear", skip="borrowed", include="head")
+    assert type(model.borrowed) is nn.Linear
+    model.extra = nn.Linear(4, 4)
+    report = ao.conversion_report(nn.Sequential(model))
+    assert list(report.converted) == ["0.head", "0.body.0", "0.body.1", "0.body.2"]
+    assert report.left["0.borrowed"] == "skipped" and "did not reach" in report.left["0.extra"]
+    with pytest.raises(ValueError, match="has no report"):
+        ao.conversion_report(Tangle())
+
+
+@pytest.mark.parametrize("verb", ["convert", "freeze"])
+def test_a_warning_says_when_little_is_int8(ao, verb):
+    def model():
+        layers = {"tokens": nn.Embedding(200, 16), "a": nn.Linear(16, 16), "b": nn.Linear(16, 64)}
+        return nn.ModuleDict(layers)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        getattr(ao, verb)(model())
+        getattr(ao, verb)(model(), skip="a")
+    experts = model()
+    experts["experts"] = nn.ParameterList([torch.zeros(64, 16, 64)])
+    with pytest.warns(UserWarning, match=r"(?s)only 1.9% .*1 ParameterList \(93.5%\)"):
+        getattr(ao, verb)(experts)
+
+
+class Timm(nn.ModuleDict):
+    def get_classifier(self):
+        return self["fc"]
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "outputs"),
+    [
+        (nn.ModuleDict, "lm_head", 8),
+        (nn.ModuleDict, "classifier", 8),
+        (nn.ModuleDict, "to_vocabulary", 50),
+        (Timm, "fc", 8),
+    ],
+)
+@pytest.mark.parametrize("verb", ["convert", "freeze"])
+def test_a_head_stays_in_float_unless_included(ao, verb, make, name, outputs):
+    layers = {"tokens": nn.Embedding(50, 16), "body": nn.Linear(16, 50)}
+    model = getattr(ao, verb)(make({**layers, name: nn.Linear(50, outputs)}))
+    assert ao.conversion_report(model).left == {name: "an output head"}
+    assert list(ao.conversion_report(getattr(ao, verb)(model, include=name)).converted) == [
+        "body",
+        name,
+    ]
+
+
+@pytest.mark.parametrize("verb", ["convert", "freeze"])
+@torch.no_grad()
+def test_an_encoder_runs_its_int8_layers_in_evaluation(ao, device, verb):
+    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).to(device), torch.randn(2, 5, 64, device=device)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+    expected = model(x, src_key_padding_mask=padding)
+    in_training = getattr(ao, verb)(model)(x, src_key_padding_mask=padding)
+    assert "layers.1.linear2" in ao.conversion_report(model).converted
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        in_evaluation = model.eval()(x, src_key_padding_mask=padding)
+    assert sum(event.name == "archfit_ops::linear" for event in profile.events()) == 4
+    assert relative_error(in_evaluation, in_training) < 0.005
+    assert 0 < relative_error(in_evaluation, expected) < 0.01
 
 
 def test_subclasses_keep_their_own_forward(ao):
@@ -81,10 +155,10 @@ def test_state_dicts_and_pickles_go_both_ways(ao):
     ("options", "converted"),
     [
         ({"ops": ["nn.ReLU", nn.LayerNorm]}, ["body.1", "body.2"]),
-        ({"ops": "nn.Linear", "skip": "head"}, ["body.0"]),
+        ({"ops": "nn.Linear", "skip": "borrowed"}, ["body.0"]),
         ({"ops": []}, []),
-        ({"skip": ["body"]}, ["head"]),
-        ({"skip": ["*.0", nn.ReLU]}, ["head", "body.2"]),
+        ({"skip": ["body"], "include": "*"}, ["head", "borrowed"]),
+        ({"skip": ["*.0", nn.ReLU]}, ["body.2", "borrowed"]),
     ],
 )
 def test_ops_and_skip(ao, options, converted):
@@ -97,7 +171,9 @@ def test_mistakes_change_nothing(ao):
         ao.convert(model, ["nn.Linear", "nn.Conv3d"])
     with pytest.raises(ValueError, match="'haed', which matches nothing"):
         ao.convert(model, skip=["haed"])
-    assert type(model.head) is nn.Linear
+    with pytest.raises(ValueError, match="include has 'haed'"):
+        ao.convert(model, include="haed")
+    assert type(model.borrowed) is nn.Linear
 
 
 def test_the_default_can_be_changed_afterwards(ao, python, tmp_path, monkeypatch):

@@ -13,6 +13,10 @@ LAYERS = {
     "conv": (lambda: nn.Conv2d(32, 24, 3, stride=2, padding=1), IMAGE),
     "conv same": (lambda: nn.Conv2d(32, 24, (2, 3), padding="same", bias=False), IMAGE),
     "conv reflect": (lambda: nn.Conv2d(32, 24, 3, padding=1, padding_mode="reflect"), IMAGE[1:]),
+    "conv replicate": (
+        lambda: nn.Conv2d(32, 8, 3, padding=(1, 2), padding_mode="replicate"),
+        IMAGE,
+    ),
     "layer norm": (lambda: nn.LayerNorm((7, 96)), (4, 7, 96)),
     "bare layer norm": (lambda: nn.LayerNorm(96, elementwise_affine=False), (4, 7, 96)),
     "rms norm": (lambda: nn.RMSNorm(96), (4, 7, 96)),
@@ -43,7 +47,8 @@ def step(layer, x, autocast=False):
     if not isinstance(layer, nn.ReLU):  # whose backward pass needs its output as it was
         y += 1  # as a residual connection does
     weights = torch.arange(y.numel(), device=x.device).view(y.shape).sin()
-    return [y, *torch.autograd.grad((y * weights).sum(), [x, *layer.parameters()])]
+    trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+    return [y, *torch.autograd.grad((y * weights).sum(), [x, *trained])]
 
 
 def assert_near(actual, expected, tolerance=0.025):
@@ -109,10 +114,10 @@ def test_a_forward_mode_derivative_is_refused(ao, name):
 
 
 def saved_bytes(layer, x):
-    sizes = []
+    sizes, own = [], {tensor.data_ptr() for tensor in (*layer.parameters(), *layer.buffers())}
 
     def note(tensor):
-        if not isinstance(tensor, nn.Parameter):
+        if tensor.data_ptr() not in own:
             sizes.append(tensor.nbytes)
         return tensor
 
@@ -135,47 +140,107 @@ def test_a_sample_does_not_depend_on_its_batch(ao, device, name):
     assert_same(converted(x)[:1], converted(x[:1]))
 
 
-@pytest.mark.parametrize("name", ["linear", "conv"])
-def test_weights_are_quantized_once_and_again_when_they_change(ao, device, name, monkeypatch):
-    original, layer, x = pair(ao, name, device)
-    weights, calls = ao.layers.weights, []
-    quantize = weights.quantize_weight
-    monkeypatch.setattr(weights, "quantize_weight", lambda w: calls.append(1) or quantize(w))
-    changes = [
-        lambda: layer.eval(),
-        lambda: layer.weight.mul_(2),
-        lambda: layer.load_state_dict(original.state_dict()),
-        lambda: setattr(layer.weight, "data", -layer.weight.data),
-        lambda: (layer.weight.data.mul_(3), layer.eval()),
-    ]
-    for change in changes:
-        with torch.no_grad():
-            change()
-            expected = copy.deepcopy(layer).train()(x)
-        calls.clear()
-        with torch.inference_mode():
-            assert_same(layer(x), expected)
-        assert_same(layer(x).detach(), expected)
-        assert len(calls) == 1
-
-
-@pytest.mark.parametrize("name", ["linear", "conv"])
-@pytest.mark.parametrize("training", [False, True])
-def test_a_fused_optimizer_is_noticed(ao, device, name, training):
-    _, layer, x = pair(ao, name, device)
-    layer.train(training)(x).sum().backward()
-    layer.eval()(x)  # caches the weight that the step is about to change
+def fused_step(layer):
+    for parameter in layer.parameters():
+        parameter.grad = torch.randn_like(parameter)
     torch.optim.AdamW(layer.parameters(), lr=0.5, fused=True).step()
-    assert_same(layer(x).detach(), copy.deepcopy(layer)(x).detach())
 
 
-def test_watching_optimizers_leaves_other_parameters_alone(ao):
-    _, layer, x = pair(ao, "linear", "cpu")
-    layer.eval()(x)
-    sparse = nn.Parameter(torch.eye(2).to_sparse())
-    sparse.grad = sparse.detach().clone()
-    torch.optim.SGD([sparse, nn.UninitializedParameter()], lr=0.5).step()
-    assert sparse.to_dense().tolist() == [[0.5, 0], [0, 0.5]]
+def from_vector(layer):
+    vector = nn.utils.parameters_to_vector(layer.parameters())
+    vector.normal_()
+    nn.utils.vector_to_parameters(vector, layer.parameters())
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "through data": lambda layer: layer.weight.data.add_(1),
+    "new data": lambda layer: setattr(layer.weight, "data", -layer.weight.data),
+    "through its storage": lambda layer: layer.weight.untyped_storage().fill_(0),
+    "state dict": lambda layer: layer.load_state_dict(
+        {k: -v for k, v in layer.state_dict().items()}
+    ),
+    "vector": from_vector,
+    "fused optimizer": fused_step,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["linear", "conv"])
+@torch.no_grad()
+def test_evaluation_uses_the_current_weights(ao, device, name, change):
+    original, layer, x = pair(ao, name, device)
+    for _ in range(2):
+        layer.eval()(x)
+        CHANGES[change](layer)
+        original.load_state_dict(layer.state_dict())
+        assert_same(layer(x), ao.convert(copy.deepcopy(original))(x))
+
+
+@torch.no_grad()
+def test_compiled_layers_use_their_own_parametrized_weights(ao):
+    model = ao.convert(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))).eval()
+    for layer in model:
+        nn.utils.parametrizations.weight_norm(layer)
+    compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), torch.randn(4, 32)
+    for _ in range(2):
+        assert_same(compiled(x), model(x))
+        model[0].parametrizations.weight.original1.data.normal_()
+
+
+def test_the_cached_operators_of_old_exported_programs_use_the_current_weights(ao, device):
+    weight, x = torch.randn(8, 32, device=device), torch.randn(4, 32, device=device)
+    q, scale = ao.quantize_int8(x, "row")
+    for _ in range(2):
+        y = torch.ops.archfit_ops.cached_linear(q, scale, weight, None, torch.bfloat16)
+        assert_same(y, ao.int8_linear(q, scale, *ao.quantize_int8(weight, "row")))
+        weight.data.normal_()
+
+
+@pytest.mark.parametrize("name", ["linear", "conv"])
+def test_a_weight_without_a_gradient_needs_no_saved_input(ao, device, name):
+    original, converted, x = pair(ao, name, device)
+    for layer in (original, converted):
+        layer.weight.requires_grad_(False)
+    assert saved_bytes(converted, x) == 0
+    assert_near(step(converted, x), step(original, x))
+
+
+@pytest.mark.parametrize("int8_backward", [False, True])
+def test_rotation_lowers_the_error_of_outputs_and_gradients(ao, device, int8_backward):
+    original, rotated, x = pair(ao, "linear", device, rotate=True, int8_backward=int8_backward)
+    assert_near(step(rotated, x), step(original, x))
+    x[..., 3] *= 100
+    unrotated = ao.convert(copy.deepcopy(original), int8_backward=int8_backward)
+    ordinary = torch.arange(96, device=device) != 3
+    expected = step(original, x)[2][:, ordinary]
+    errors = [relative_error(step(m, x)[2][:, ordinary], expected) for m in (rotated, unrotated)]
+    assert errors[0] < 0.5 * errors[1]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("mode", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("name", [name for name in LAYERS if name.startswith(("linear", "conv"))])
+def test_a_frozen_layer_follows_the_original(ao, device, name, rotate, mode):
+    original, _, x = pair(ao, name, device)
+    if mode == "bfloat16":
+        original, x = original.bfloat16(), x.bfloat16()
+    original.weight.requires_grad_(False)
+    frozen, autocast = ao.freeze(copy.deepcopy(original), rotate=rotate), mode == "autocast"
+    actual = step(frozen, x, autocast)
+    assert_near(actual, step(original, x, autocast), 0.04)
+    assert_same(actual[0], step(ao.convert(original, rotate=rotate), x, autocast)[0])
+    assert saved_bytes(frozen, x) == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_frozen_convolution_keeps_the_memory_format_of_its_weight(ao, device, layout):
+    original, _, x = pair(ao, "conv", device)
+    moved_after = ao.freeze(copy.deepcopy(original)).to(memory_format=layout)
+    moved_before = ao.freeze(copy.deepcopy(original.to(memory_format=layout)))
+    assert moved_after(x).stride() == moved_before(x).stride() == original(x).stride()
+    assert moved_after.weight_int8.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_batch_norm_with_channels_of_very_different_sizes(ao, device):
@@ -216,7 +281,7 @@ def test_a_compiled_model_sees_changed_weights(ao, device):
     model, x = small_model(ao, device)
     compiled = torch.compile(model.eval(), fullgraph=True)
     before = compiled(x)
-    model[4].weight.normal_()
+    model[4].weight.data.normal_()
     assert relative_error(compiled(x), model(x)) < 0.01 < relative_error(before, model(x))
 
 
@@ -224,12 +289,11 @@ def test_a_compiled_model_sees_changed_weights(ao, device):
 @torch.no_grad()
 def test_a_model_replays_in_a_cuda_graph(ao):
     model, x = small_model(ao, "cuda")
-    model.eval()(x)
+    model.eval()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = model(x)
     x.normal_()
-    model[4].weight.normal_()
-    expected = model(x)  # refreshes the quantized weights where the graph reads them
+    model[4].weight.data.normal_()
     graph.replay()
-    assert_same(y, expected)
+    assert_same(y, model(x))

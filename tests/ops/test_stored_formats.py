@@ -1,7 +1,10 @@
-"""What earlier releases wrote must open, and give the answers that it gave then."""
+"""What users have stored must open in every later release, and give the answers it gave."""
 
+import pytest
 import torch
+from torch import nn
 
+from support.references import assert_same
 from support.shell import REPOSITORY
 
 FIXTURES = REPOSITORY / "tests" / "fixtures"
@@ -20,3 +23,22 @@ def test_a_converted_model_pickled_by_release_0_1(ao):
 
     model.train()(saved["input"]).square().sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_frozen_state_dict_of_format_1(ao, device, rotate):
+    saved = torch.load(FIXTURES / "frozen-format-1.pt", weights_only=True)
+    case = saved["rotated" if rotate else "unrotated"]
+    with torch.device("meta"):
+        model = nn.Sequential(
+            nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(72, 103), nn.Linear(103, 4)
+        )
+    ao.freeze(model, rotate=rotate).load_state_dict(case["state"], assign=True)
+    assert_same(model.to(device)(saved["input"].to(device)), case["output"])
+    torch.testing.assert_close(model.cpu().state_dict(), case["state"], rtol=0, atol=0)
+
+
+def test_a_pickled_frozen_model(ao):
+    saved = torch.load(FIXTURES / "frozen-pickle-1.pt", weights_only=False)
+    assert_same(saved["model"](saved["input"]), saved["output"])
+    assert ao.conversion_report(saved["model"]).frozen == {"0", "2", "3"}

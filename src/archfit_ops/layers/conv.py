@@ -5,15 +5,37 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit_ops._operators import ops
-from archfit_ops.functional import is_channels_last
-from archfit_ops.layers import weights
+from archfit_ops.functional import int8_conv2d, is_channels_last
+from archfit_ops.layers.frozen import Frozen
 from archfit_ops.layers.gradients import (
     needs_gradient,
     only_wanted,
-    refuse_forward_mode,
+    refuse_unsupported,
     wanted_gradients,
 )
-from archfit_ops.layers.quantize_inputs import compute_dtype, dequantize_samples, quantize_samples
+from archfit_ops.layers.quantize_inputs import (
+    compute_dtype,
+    dequantize_samples,
+    dequantize_weight,
+    quantize_samples,
+    quantize_weight,
+)
+
+Geometry = tuple[Any, Any, Any]  # stride, padding, dilation
+
+
+def _convolve(
+    q: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    w_scale: Tensor | None,
+    bias: Tensor | None,
+    geometry: Geometry,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The weight is int8 if it comes with a scale, and otherwise is quantized here."""
+    w_q, w_scale = quantize_weight(weight) if w_scale is None else (weight, w_scale)
+    return int8_conv2d(q, scale, w_q, w_scale, bias, *geometry, dtype)
 
 
 class _Conv2d(torch.autograd.Function):
@@ -23,56 +45,87 @@ class _Conv2d(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        geometry: tuple[Any, ...],
+        w_scale: Tensor | None,
+        geometry: Geometry,
         dtype: torch.dtype,
-        cached: bool,
     ) -> Tensor:
         q, scale = quantize_samples(x)
-        ctx.save_for_backward(q, scale, weight)
-        ctx.geometry = geometry
-        return weights.conv2d(cached, q, scale, weight, bias, *geometry, dtype)
+        ctx.save_for_backward(weight, w_scale, *((q, scale) if weight.requires_grad else ()))
+        ctx.geometry, ctx.shape = geometry, x.shape
+        return _convolve(q, scale, weight, w_scale, bias, geometry, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, scale, weight = ctx.saved_tensors
-        x, wanted = dequantize_samples(q, scale, grad.dtype), wanted_gradients(ctx, 3)
-        if wanted[1]:
-            weights.about_to_change(weight)
+        (weight, w_scale, *saved), wanted = ctx.saved_tensors, wanted_gradients(ctx, 3)
+        if saved:
+            x = dequantize_samples(saved[0], saved[1], grad.dtype)
+        else:  # only the weight's gradient reads the input's values
+            batch, channels, height, width = ctx.shape
+            x = grad.new_empty((batch, height, width, channels)).permute(0, 3, 1, 2)
+        if w_scale is not None:
+            weight = dequantize_weight(weight, w_scale, grad.dtype)
         gradients = ops.conv2d_backward(grad, x, weight.to(grad.dtype), *ctx.geometry, wanted)
         return *only_wanted(gradients, wanted), None, None, None
 
 
-class Int8Conv2d(weights.CachesWeight, nn.Conv2d):
-    """Convolves in int8, and keeps its input as int8 for the backward pass."""
+class _PadFromEdges(torch.autograd.Function):
+    """torch's own reflection and replication keep their whole input, only to know its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sides: list[int], mode: str) -> Tensor:
+        ctx.shape, ctx.sides, ctx.mode = x.shape, sides, mode
+        return functional.pad(x, sides, mode)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        arguments = grad.contiguous(), grad.new_empty(ctx.shape), ctx.sides
+        if ctx.mode == "reflect":
+            return torch.ops.aten.reflection_pad2d_backward(*arguments), None, None
+        return torch.ops.aten.replication_pad2d_backward(*arguments), None, None
+
+
+def _padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
+    """The kernel pads evenly and with zeros; any other padding is applied here."""
+    left, right, top, bottom = layer._reversed_padding_repeated_twice
+    if layer.padding_mode == "zeros" and left == right and top == bottom:
+        return x, (top, left)
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    if mode in ("reflect", "replicate") and needs_gradient(x):
+        return _PadFromEdges.apply(x, [left, right, top, bottom], mode), (0, 0)
+    return functional.pad(x, (left, right, top, bottom), mode), (0, 0)
+
+
+def _forward(
+    layer: nn.Conv2d, input: Tensor, weight: Tensor, w_scale: Tensor | None, channels_last: bool
+) -> Tensor:
+    if input.dim() == 3:
+        return _forward(layer, input.unsqueeze(0), weight, w_scale, channels_last).squeeze(0)
+    if input.dim() != 4:
+        raise ValueError(f"the input must be [N, C, H, W] or [C, H, W], not {list(input.shape)}")
+    bias, dtype = layer.bias, compute_dtype(input)
+    refuse_unsupported(input, weight, bias)
+    x, padding = _padded(layer, input)
+    geometry = (layer.stride, padding, layer.dilation)
+    y: Tensor
+    if needs_gradient(x, weight, bias):
+        y = _Conv2d.apply(x, weight, bias, w_scale, geometry, dtype)
+    else:
+        y = _convolve(*quantize_samples(x), weight, w_scale, bias, geometry, dtype)
+    # The layout that torch would give, which a later `.view` relies on.
+    return y if channels_last or is_channels_last(input) else y.contiguous()
+
+
+class Int8Conv2d(nn.Conv2d):
+    """Convolves in int8, and keeps its input as int8 if its weight needs a gradient."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() == 3:
-            return self.forward(input.unsqueeze(0)).squeeze(0)
-        if input.dim() != 4:
-            raise ValueError(
-                f"the input must be [N, C, H, W] or [C, H, W], not {list(input.shape)}"
-            )
-        weight, bias, dtype, cached = (
-            self.weight,
-            self.bias,
-            compute_dtype(input),
-            self._may_cache(),
-        )
-        refuse_forward_mode(input, weight, bias)
-        x, padding = self._padded(input)
-        geometry = (self.stride, padding, self.dilation)
-        y: Tensor
-        if needs_gradient(x, weight, bias):
-            y = _Conv2d.apply(x, weight, bias, geometry, dtype, cached)
-        else:
-            y = weights.conv2d(cached, *quantize_samples(x), weight, bias, *geometry, dtype)
-        # The layout that torch would give, which a later `.view` relies on.
-        return y if is_channels_last(input) or is_channels_last(weight) else y.contiguous()
+        weight = self.weight
+        return _forward(self, input, weight, None, is_channels_last(weight))
 
-    def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        """The kernel pads evenly and with zeros; any other padding is applied here."""
-        left, right, top, bottom = self._reversed_padding_repeated_twice
-        if self.padding_mode == "zeros" and left == right and top == bottom:
-            return x, (top, left)
-        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        return functional.pad(x, (left, right, top, bottom), mode), (0, 0)
+
+class FrozenConv2d(Frozen, nn.Conv2d):  # type: ignore[override]
+    """Holds its weight as int8 only, and keeps no input for the backward pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        w_scale = self.weight_scale.view(-1)
+        return _forward(self, input, self.weight_int8, w_scale, self.channels_last)

@@ -27,13 +27,20 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
     )
 
 
-def refuse_forward_mode(*tensors: Tensor | None) -> None:
-    """The int8 operators would silently drop a tangent."""
+def refuse_unsupported(*tensors: Tensor | None) -> None:
+    """The int8 operators have no sharding rules, and would silently drop a tangent."""
     for tensor in tensors:
-        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+        if tensor is None:
+            continue
+        if hasattr(tensor, "device_mesh"):
             raise RuntimeError(
-                "converted layers have no forward-mode derivative (jvp, jacfwd); "
-                "leave them as they are with convert(model, skip=...)"
+                "int8 layers do not support tensor parallelism (DTensor operands); use FSDP or "
+                "DDP, or leave the sharded layers in float with skip=..."
+            )
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise RuntimeError(
+                "int8 layers have no forward-mode derivative (jvp, jacfwd); "
+                "leave them in float with skip=..."
             )
 
 
@@ -46,8 +53,8 @@ def wanted_gradients(ctx: Any, count: int) -> list[bool]:
     """Which of the first `count` arguments (the input, then the parameters) need a gradient."""
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         raise RuntimeError(
-            "converted layers have no second derivative (create_graph=True); "
-            "leave them as they are with convert(model, skip=...)"
+            "int8 layers have no second derivative (create_graph=True); "
+            "leave them in float with skip=..."
         )
     return [ctx.needs_input_grad[0] or _input_may_need_gradient(), *ctx.needs_input_grad[1:count]]
 

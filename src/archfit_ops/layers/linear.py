@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from archfit_ops._fakes import MAX_DEPTH
+from archfit_ops._reference import unrotate
 from archfit_ops.functional import dequantize_int8, int8_linear, quantize_int8
-from archfit_ops.layers import weights
-from archfit_ops.layers.gradients import needs_gradient, refuse_forward_mode, wanted_gradients
-from archfit_ops.layers.quantize_inputs import compute_dtype
+from archfit_ops.layers.frozen import Frozen
+from archfit_ops.layers.gradients import needs_gradient, refuse_unsupported, wanted_gradients
+from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
 
 
 def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
@@ -16,14 +17,15 @@ def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
     )
 
 
-def _int8_grad_weight(grad: Tensor, q: Tensor, scale: Tensor) -> Tensor:
+def _int8_grad_weight(grad: Tensor, q: Tensor, scale: Tensor, rotate: bool) -> Tensor:
     # The sum runs over rows, so their scales must go inside it, into the gradient.
     scaled, one = grad * scale.unsqueeze(-1), scale.new_ones(())
     parts = [
         int8_linear(*quantize_int8(g.T, "row"), x.T, one, None, torch.float32)
         for g, x in zip(scaled.split(MAX_DEPTH), q.split(MAX_DEPTH))  # noqa: B905
     ]
-    return sum(parts[1:], parts[0])
+    total = sum(parts[1:], parts[0])
+    return unrotate(total) if rotate else total
 
 
 class _Linear(torch.autograd.Function):
@@ -34,13 +36,13 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        cached: bool,
+        rotate: bool,
         int8_backward: bool,
     ) -> Tensor:
-        q, scale = quantize_int8(x, "row")
+        q, scale = quantize_int8(x, "row", rotate=rotate)
         ctx.save_for_backward(weight, *((q, scale) if weight.requires_grad else ()))
-        ctx.int8_backward = int8_backward
-        return weights.linear(cached, q, scale, weight, bias, dtype)
+        ctx.rotate, ctx.int8_backward = rotate, int8_backward
+        return int8_linear(q, scale, *quantize_weight(weight, rotate), bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -51,36 +53,75 @@ class _Linear(torch.autograd.Function):
             in_int8 = ctx.int8_backward and weight.shape[0] <= MAX_DEPTH
             grad_x = _int8_grad_input(grad, weight) if in_int8 else grad @ weight.to(grad.dtype)
         if wanted[1]:
-            weights.about_to_change(weight)
             q, scale = saved[0].reshape(-1, weight.shape[1]), saved[1].reshape(-1)
             if ctx.int8_backward:
-                grad_weight = _int8_grad_weight(rows, q, scale)
+                grad_weight = _int8_grad_weight(rows, q, scale, ctx.rotate)
             else:
-                grad_weight = rows.T @ dequantize_int8(q, scale, grad.dtype)
-        return (
-            grad_x,
-            grad_weight,
-            rows.sum(0) if wanted[2] else None,
-            None,
-            None,
-            None,
-        )
+                grad_weight = rows.T @ dequantize_int8(q, scale, grad.dtype, rotate=ctx.rotate)
+        return grad_x, grad_weight, rows.sum(0) if wanted[2] else None, None, None, None
 
 
-class Int8Linear(weights.CachesWeight, nn.Linear):
+def converted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, rotate: bool, int8_backward: bool
+) -> Tensor:
+    """Quantizes the weight on every call, since no cache can see every way to change it."""
+    refuse_unsupported(x, weight, bias)
+    dtype = compute_dtype(x)
+    if needs_gradient(x, weight, bias):
+        y: Tensor = _Linear.apply(x, weight, bias, dtype, rotate, int8_backward)
+        return y
+    operands = *quantize_int8(x, "row", rotate=rotate), *quantize_weight(weight, rotate)
+    return int8_linear(*operands, bias, dtype)
+
+
+class Int8Linear(nn.Linear):
     """Multiplies in int8, and keeps its input as int8 for the backward pass."""
 
+    rotate = False
     int8_backward = False
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, dtype, cached = (
-            self.weight,
-            self.bias,
-            compute_dtype(input),
-            self._may_cache(),
-        )
-        refuse_forward_mode(input, weight, bias)
-        if needs_gradient(input, weight, bias):
-            y: Tensor = _Linear.apply(input, weight, bias, dtype, cached, self.int8_backward)
-            return y
-        return weights.linear(cached, *quantize_int8(input, "row"), weight, bias, dtype)
+        return converted_linear(input, self.weight, self.bias, self.rotate, self.int8_backward)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        w_q: Tensor,
+        w_scale: Tensor,
+        dtype: torch.dtype,
+        rotate: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(w_q, w_scale)
+        ctx.rotate = rotate
+        return int8_linear(*quantize_int8(x, "row", rotate=rotate), w_q, w_scale, bias, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (w_q, w_scale), wanted = ctx.saved_tensors, wanted_gradients(ctx, 2)
+        grad_x = grad_bias = None
+        if wanted[0]:
+            grad_x = grad @ dequantize_int8(w_q, w_scale, grad.dtype, rotate=ctx.rotate)
+        if wanted[1]:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
+        return grad_x, grad_bias, None, None, None, None
+
+
+def frozen_linear(layer: Frozen, x: Tensor) -> Tensor:
+    w_q, w_scale, bias = layer.weight_int8, layer.weight_scale.view(-1), layer.bias
+    refuse_unsupported(x, bias)
+    dtype = compute_dtype(x)
+    if needs_gradient(x, bias):
+        y: Tensor = _FrozenLinear.apply(x, bias, w_q, w_scale, dtype, layer.rotate)
+        return y
+    return int8_linear(*quantize_int8(x, "row", rotate=layer.rotate), w_q, w_scale, bias, dtype)
+
+
+class FrozenLinear(Frozen, nn.Linear):  # type: ignore[misc, override]
+    """Holds its weight as int8 only, and keeps no input for the backward pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return frozen_linear(self, input)

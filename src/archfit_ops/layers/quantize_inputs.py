@@ -26,3 +26,16 @@ def dequantize_samples(
     stored = q.permute(0, 2, 3, 1) if channels_last else q
     x = dequantize_int8(stored.flatten(1), scale, dtype).view(stored.shape)
     return x.permute(0, 3, 1, 2) if channels_last else x
+
+
+def quantize_weight(weight: Tensor, rotate: bool = False) -> tuple[Tensor, Tensor]:
+    """One scale for each output. Only a matrix is rotated."""
+    if weight.dim() == 4:
+        return quantize_samples(weight)
+    return quantize_int8(weight, "row", rotate=rotate)
+
+
+def dequantize_weight(q: Tensor, scale: Tensor, dtype: torch.dtype, rotate: bool = False) -> Tensor:
+    if q.dim() == 4:
+        return dequantize_samples(q, scale, dtype)
+    return dequantize_int8(q, scale, dtype, rotate=rotate)

@@ -1,0 +1,100 @@
+"""The state dict of a frozen layer, format 1, and the checks on loading it. See docs/formats.md."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archfit_ops._reference import ROTATION_BLOCK
+
+FORMAT = 1
+ROTATION = (FORMAT, ROTATION_BLOCK)  # the value of `weight_rotation`
+_KEYS = ("weight", "weight_scale", "weight_rotation")
+
+
+def is_quantization_entry(name: str) -> bool:
+    """Whether it describes a layer's weight, or how its input is quantized, in any scheme."""
+    return name.startswith(("weight", "input_scale", "input_zero_point"))
+
+
+def problem_with_kind(entries: Mapping[str, Tensor], rotate: bool) -> str | None:
+    """Why a frozen layer cannot take these, judged by their names and dtypes."""
+    if "weight" in entries and entries["weight"].dtype != torch.int8:
+        return (
+            f"the layer is frozen, but its weight here is {entries['weight'].dtype}; "
+            "load a float checkpoint first, and freeze afterwards"
+        )
+    if unknown := [name for name in entries if name not in _KEYS]:
+        return (
+            f"it has {unknown[0]}, which format {FORMAT} lacks; "
+            "it is from another int8 scheme, or needs a later archfit-ops"
+        )
+    if absent := [name for name in _KEYS[:2] if name not in entries]:
+        return f"it has no {absent[0]}; a frozen layer's entries must be loaded together"
+    if ("weight_rotation" in entries) != rotate:
+        saved, here = ("unrotated", "rotated") if rotate else ("rotated", "unrotated")
+        return (
+            f"its weight is {saved}, but the layer is {here}; "
+            f"load it into freeze(model, rotate={not rotate})"
+        )
+    return None
+
+
+def problem_with_values(entries: Mapping[str, Tensor], shape: torch.Size) -> str | None:
+    """Why entries of the right kind do not fit a layer whose int8 weight has this shape."""
+    for name, expected in (("weight", list(shape)), ("weight_scale", [shape[0], 1])):
+        if list(entries[name].shape) != expected:
+            return f"its {name} is {list(entries[name].shape)}, but the layer's is {expected}"
+    rotation = entries.get("weight_rotation")
+    if rotation is not None and not rotation.is_meta and rotation.tolist() != list(ROTATION):
+        return (
+            f"its weight_rotation is {rotation.tolist()}, and this release knows {list(ROTATION)}; "
+            "upgrade archfit-ops"
+        )
+    return None
+
+
+def check_state_dict(model: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
+    """Raises if any layer would get a weight of the wrong kind, before anything has been loaded.
+
+    Listing the keys as missing or unexpected would not do, since `strict=False` lets those pass.
+    """
+    by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in state_dict.items():
+        layer_name, _, name = key.rpartition(".")
+        if isinstance(value, Tensor) and is_quantization_entry(name):
+            by_layer[layer_name][name] = value
+    for name, layer in model.named_modules(prefix=prefix.rstrip("."), remove_duplicate=False):
+        if name in by_layer and (problem := _problem(layer, by_layer[name])):
+            raise RuntimeError(f"cannot load {name or 'the layer'}: {problem}")
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    return "weight_int8" in layer._buffers
+
+
+def _problem(layer: Any, entries: Mapping[str, Tensor]) -> str | None:
+    if _is_frozen(layer):
+        shape = layer.weight_int8.shape
+        return problem_with_kind(entries, layer.rotate) or problem_with_values(entries, shape)
+    saved, own = entries.get("weight"), layer._parameters.get("weight")
+    if saved is None or own is None or saved.dtype != torch.int8 or not own.is_floating_point():
+        return None
+    return (
+        "its weight is int8, but the layer is not frozen; "
+        "freeze the model first, with the same skip and include as when it was saved"
+    )
+
+
+def _load_hook(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    if not _is_frozen(module):  # which checks for itself, before its hooks run
+        check_state_dict(module, state_dict, prefix)
+
+
+def check_when_loading(module: nn.Module) -> None:
+    """Without this, torch would copy integers into a float weight as they are."""
+    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
+    if _load_hook not in hooks:
+        module._register_load_state_dict_pre_hook(_load_hook, with_module=True)

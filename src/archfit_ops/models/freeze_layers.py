@@ -1,0 +1,87 @@
+"""Which layers can give up their float weight, and the exchange itself."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from archfit_ops.functional import is_channels_last
+from archfit_ops.layers.frozen_format import ROTATION
+from archfit_ops.layers.quantize_inputs import quantize_weight
+from archfit_ops.models.kinds import change_class
+from archfit_ops.models.report import NOT_IN_OPS
+from archfit_ops.models.selection import Layer, Patterns, select
+from archfit_ops.op_lists import BUILT
+
+_BUFFERS = ("weight_int8", "weight_scale", "weight_rotation")
+
+
+def select_for_freezing(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
+    layers = select(model, skip, include)
+    dispatched = any("_hf_hook" in vars(module) for module in model.modules())
+    for layer in layers:
+        weight = layer.module._parameters.get("weight")
+        if not layer.kind.frozen:
+            layer.reason = NOT_IN_OPS
+        elif layer.reason:
+            continue
+        elif layer.kind.op not in BUILT:
+            layer.reason = f"archfit-ops was built without {layer.kind.op}"
+        elif weight is None:
+            layer.reason = "a hook computes its weight"
+        elif type(weight) is not nn.Parameter:
+            layer.reason = f"its weight is a {type(weight).__name__}"
+        elif weight.is_meta and dispatched:
+            layer.reason = "its weight is offloaded"
+
+    # A float copy that something else holds would stay, and could drift from the int8 one.
+    chosen = {(layer.module, "weight") for layer in layers if layer.reason is None}
+    float_users = {
+        id(parameter): name or "the model"
+        for name, module in model.named_modules()
+        for key, parameter in module._parameters.items()
+        if (module, key) not in chosen
+    }
+    for layer in layers:
+        if layer.reason is None and (user := float_users.get(id(layer.module.weight))):
+            layer.reason = f"its weight is tied to {user}, which stays in float"
+    return layers
+
+
+def by_shared_weight(layers: list[Layer]) -> list[list[Layer]]:
+    """The layers to freeze, with those that can share one int8 weight grouped together."""
+    groups = defaultdict(list)
+    for layer in layers:
+        if layer.reason is None:
+            groups[id(layer.module.weight), layer.kind].append(layer)
+    return list(groups.values())
+
+
+def check_finite(name: str, weight: Tensor) -> None:
+    """One bad value would turn its whole row into NaN, with no float copy to go back to."""
+    if weight.is_meta or weight.numel() == 0:
+        return
+    if not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(
+            f"the weight of {name or 'the model'} has NaN or infinite values; fix it or skip the "
+            "layer. A model that is only there to load a checkpoint should be made on 'meta'"
+        )
+
+
+@torch.inference_mode(False)  # so that the buffers can later be saved for a backward pass
+def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None = None) -> None:
+    """Everything that can fail, such as running out of memory, comes before the first change."""
+    weight, kind = group[0].module.weight.detach(), group[0].kind
+    assert kind.frozen is not None
+    rotate = rotate and kind.is_linear
+    moved = weight if device is None else weight.to(device)
+    w_q, w_scale = quantize_weight(moved.T if kind.frozen.transposed else moved, rotate)
+    for layer in group:
+        module = layer.module
+        marker = w_q.new_tensor(ROTATION, dtype=torch.int32) if rotate else None
+        del module.weight
+        change_class(module, kind.frozen)
+        for name, buffer in zip(_BUFFERS, (w_q, w_scale[:, None], marker), strict=True):
+            module.register_buffer(name, buffer)
+        module.rotate, module.float_dtype = rotate, weight.dtype
+        module.channels_last = is_channels_last(weight)

@@ -1,0 +1,124 @@
+"""What share of a model is int8, and why the rest is not. It is read off the model as it is now."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from archfit_ops.layers import Frozen
+from archfit_ops.models.kinds import is_int8, kind_of
+from archfit_ops.models.selection import ADAPTER, HEAD, SKIPPED, Layer
+
+NOT_IN_OPS = "not in ops"
+_REASON = "_archfit_reason"
+_STORED_REPORT = "_archfit_conversion_report"  # on models that release 0.1 converted and pickled
+_INT8, _EMBEDDINGS = "int8", "embeddings"
+_NAMES_SHOWN = 3
+
+
+@dataclass(repr=False)
+class ConversionReport:
+    converted: dict[str, str] = field(default_factory=dict)  # an int8 module's name, and its kind
+    left: dict[str, str] = field(default_factory=dict)  # a module's name, and the reason
+    other_kinds: Counter[str] = field(default_factory=Counter)  # that hold parameters
+    frozen: set[str] = field(default_factory=set)  # those of `converted` that have no float weight
+    # Numbers of parameters: under "int8", under each reason, and under each of the other kinds.
+    parameters: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def share(self) -> float:
+        """The fraction of the model's parameters that belong to converted or frozen layers."""
+        return self._share_of(_INT8)
+
+    def _share_of(self, group: str) -> float:
+        return self.parameters[group] / max(self.parameters.total(), 1)
+
+    def _kinds(self, frozen: bool) -> str:
+        kinds = Counter(k for name, k in self.converted.items() if (name in self.frozen) == frozen)
+        return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+
+    def __repr__(self) -> str:
+        lines = [f"in int8 layers: {self.share:.1%} of {self.parameters.total():,} parameters"]
+        if self.frozen:
+            lines.append(f"frozen: {self._kinds(frozen=True)}")
+        if self._kinds(frozen=False) or not self.frozen:
+            lines.append(f"converted: {self._kinds(frozen=False) or 'nothing'}")
+        others = sorted(self.other_kinds, key=self._share_of, reverse=True)
+        listed = ", ".join(f"{self.other_kinds[k]} {k} ({self._share_of(k):.1%})" for k in others)
+        lines.append(f"other kinds with parameters: {listed or 'none'}")
+        lines.append(f"left as they are: {len(self.left)}")
+        by_reason = defaultdict(list)
+        for name, reason in self.left.items():
+            by_reason[reason].append(name or "(model)")
+        for reason, names in by_reason.items():
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            shown = ", ".join(names[:_NAMES_SHOWN]) + more
+            lines.append(f"  {shown}: {reason} ({self._share_of(reason):.1%})")
+        return "\n".join(lines)
+
+
+def record_reasons(layers: Iterable[Layer]) -> None:
+    """Notes each reason on its module, where it survives renaming, wrapping and pickling."""
+    for layer in layers:
+        setattr(layer.module, _REASON, layer.reason)
+
+
+def conversion_report(model: nn.Module) -> ConversionReport:
+    """Which layers are int8, their share of the parameters, and why others are not. Print it."""
+    known = [module for module in model.modules() if kind_of(module)]
+    seen = any(is_int8(module) or _REASON in vars(module) for module in known)
+    if known and not seen and not hasattr(model, _STORED_REPORT):
+        raise ValueError("this model has no report; pass one that was given to convert or freeze")
+    return _survey(model)[0]
+
+
+def warn_if_little_is_int8(model: nn.Module) -> None:
+    report, groups = _survey(model)
+    wanted = groups.total() - groups[SKIPPED] - groups[NOT_IN_OPS]
+    body = wanted - groups[_EMBEDDINGS] - groups[HEAD] - groups[ADAPTER]
+    if groups[_INT8] < max(body / 2, wanted / 10):
+        warnings.warn(
+            f"only {report.share:.1%} of the model's parameters are in int8 layers, "
+            f"so expect little gain:\n{report}",
+            stacklevel=3,
+        )
+
+
+def _own_parameters(module: nn.Module) -> Iterator[Tensor]:
+    yield from module.parameters(recurse=False)
+    if isinstance(module, Frozen):
+        yield module.weight_int8
+    if isinstance(parametrizations := getattr(module, "parametrizations", None), nn.Module):
+        yield from parametrizations.parameters()
+
+
+def _survey(model: nn.Module) -> tuple[ConversionReport, Counter[str]]:
+    """The report, and the numbers of parameters grouped by why they are or are not int8."""
+    report, causes = ConversionReport(), Counter[str]()
+    stored = getattr(model, _STORED_REPORT, report).left
+    counted: set[int] = set()
+    # A tied parameter counts once: as int8 if one of its layers is, else with its first module.
+    for name, module in sorted(model.named_modules(), key=lambda pair: not is_int8(pair[1])):
+        kind, own = kind_of(module), list(_own_parameters(module))
+        reason = vars(module).get(_REASON, stored.get(name)) or "convert or freeze did not reach it"
+        if kind and is_int8(module):
+            group = cause = _INT8
+            report.converted[name] = kind.name
+            if isinstance(module, Frozen):
+                report.frozen.add(name)
+        elif kind and reason != NOT_IN_OPS:
+            group = cause = report.left[name] = reason
+        elif any(id(parameter) not in counted for parameter in own):
+            group = type(module).__name__
+            report.other_kinds[group] += 1
+            is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            cause = NOT_IN_OPS if kind else _EMBEDDINGS if is_embedding else group
+        else:
+            continue
+        count = sum(parameter.numel() for parameter in own if id(parameter) not in counted)
+        counted.update(map(id, own))
+        report.parameters[group] += count
+        causes[cause] += count
+    return report, causes

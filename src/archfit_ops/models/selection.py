@@ -1,0 +1,145 @@
+"""Which layers of a model stay in float, and why."""
+
+import contextlib
+import fnmatch
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from archfit_ops._fakes import FLOAT_DTYPES, MAX_DEPTH
+from archfit_ops.layers import Frozen
+from archfit_ops.models.kinds import Kind, kind_of, runs_own_forward
+
+Pattern = str | nn.Module | type[nn.Module]
+Patterns = Pattern | Iterable[Pattern]
+
+SKIPPED = "skipped"
+HEAD = "an output head"
+ADAPTER = "an adapter"
+_HEAD_WORDS = {"head", "heads", "classifier", "score", "logits", "outputs", "predictor"}
+
+
+@dataclass
+class Layer:
+    name: str
+    module: Any
+    kind: Kind
+    reason: str | None  # why it stays in float
+
+
+def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
+    """Every module that is of a known kind and is not frozen. Changes nothing."""
+    skipped, included = _matching(model, skip, "skip"), _matching(model, include, "include")
+    by_default = dict.fromkeys(_heads(model), HEAD) | dict.fromkeys(_adapters(model), ADAPTER)
+    bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    selected = []
+    for name, module in model.named_modules():
+        kind = kind_of(module)
+        if kind is None or isinstance(module, Frozen):
+            continue
+        reason: str | None
+        if module in skipped:
+            reason = SKIPPED
+        elif module in bypassed:
+            reason = "MultiheadAttention reads its weight directly"
+        elif kind.frozen and module in by_default and module not in included:
+            reason = by_default[module]
+        else:
+            reason = _obstacle(module, kind)
+        selected.append(Layer(name, module, kind, reason))
+    return selected
+
+
+def check_is_model(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, not {type(model).__name__}")
+
+
+def _matching(model: nn.Module, patterns: Patterns, argument: str) -> set[nn.Module]:
+    """The modules that match, and all their children."""
+    named = list(model.named_modules(remove_duplicate=False))
+    matched: set[nn.Module] = set()
+    for entry in [patterns] if isinstance(patterns, str | nn.Module | type) else patterns:
+        if isinstance(entry, type):
+            found = [module for _, module in named if isinstance(module, entry)]
+        elif isinstance(entry, str):
+            found = [m for name, m in named if name == entry or fnmatch.fnmatchcase(name, entry)]
+        else:
+            found = [module for _, module in named if module is entry]
+        if not found and not isinstance(entry, type):
+            raise ValueError(
+                f"{argument} has {entry!r}, which matches nothing in model.named_modules()"
+            )
+        matched.update(child for module in found for child in module.modules())
+    return matched
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[._]", name.lower()))
+
+
+def _heads(model: nn.Module) -> Iterator[nn.Module]:
+    """A head's error goes straight into the logits, and its gradient has extreme outliers."""
+    for name, module in model.named_modules():
+        for getter in ("get_output_embeddings", "get_classifier"):  # transformers' and timm's
+            if hasattr(type(module), getter):
+                with contextlib.suppress(NotImplementedError):
+                    found = getattr(module, getter)()
+                    for head in found if isinstance(found, tuple) else [found]:
+                        yield from head.modules() if isinstance(head, nn.Module) else ()
+        if name.rpartition(".")[2] == "lm_head":
+            yield from module.modules()
+
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    adapters = set(_adapters(model))
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module not in adapters
+    }
+    tables = {id(weight) for m in embeddings for weight in m.parameters()}
+    yield from (m for m in linears.values() if tables & set(map(id, m.parameters())))
+    if linears:
+        name, last = linears.popitem()
+        # A vocabulary as large as the model's width could be a coincidence.
+        vocabularies = {m.num_embeddings for m in embeddings if m.num_embeddings != m.embedding_dim}
+        if _words(name) & _HEAD_WORDS or last.out_features in vocabularies:
+            yield last
+
+
+def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """They are too narrow to gain from int8, and they are what is being trained."""
+    for name, module in model.named_modules():
+        if "lora" in _words(name.rpartition(".")[2]) and not _wraps_base_layer(module):
+            yield from module.modules()
+        for attribute in getattr(type(module), "adapter_layer_names", ()):  # peft's wrappers
+            if isinstance(adapter := getattr(module, attribute, None), nn.Module):
+                yield from adapter.modules()
+
+
+def _wraps_base_layer(module: nn.Module) -> bool:
+    return any("base" in _words(name) for name, _ in module.named_children())
+
+
+def _obstacle(module: Any, kind: Kind) -> str | None:
+    if parametrize.is_parametrized(module):
+        return "it is parametrized"
+    if type(module) not in (kind.original, kind.converted):
+        return f"{type(module).__name__} is a subclass, which may compute something else"
+    if not runs_own_forward(module):
+        return "its forward method has been replaced"
+    if getattr(module, "groups", 1) != 1:
+        return "a grouped convolution"
+    for parameter in module.parameters():
+        if parameter.dtype not in FLOAT_DTYPES:
+            return f"its parameters are {parameter.dtype}"
+    if kind.frozen:
+        depth = module.nx if kind.name == "Conv1D" else math.prod(module.weight.shape[1:])
+        if depth > MAX_DEPTH:
+            return f"a sum of over {MAX_DEPTH} products could overflow int32"
+    return None

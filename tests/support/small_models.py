@@ -1,0 +1,37 @@
+"""Small models with random weights, for the tests of the int8 layers."""
+
+import torch
+from torch import nn
+
+
+def image_model():
+    layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(72, 40), nn.LayerNorm(40), nn.Linear(40, 8, bias=False))
+
+
+def images(device="cpu"):
+    return torch.randn(4, 3, 5, 5, device=device)
+
+
+def transformers_model(family, **changes):
+    """It needs transformers, but no download."""
+    import transformers
+
+    shared = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    shared |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    auto, settings = {
+        "llama": (transformers.AutoModelForCausalLM, {"intermediate_size": 160}),
+        "gpt2": (transformers.AutoModelForCausalLM, {"n_positions": 32}),
+        "t5": (transformers.AutoModelForSeq2SeqLM, {"d_ff": 160, "decoder_start_token_id": 0}),
+    }[family]
+    config = transformers.AutoConfig.for_model(family, **(shared | settings | changes))
+    return auto.from_config(config).eval()
+
+
+def tokens():
+    return torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def logits(model, device="cpu"):
+    return model(input_ids=tokens().to(device), labels=tokens().to(device)).logits
