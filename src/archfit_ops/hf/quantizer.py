@@ -1,0 +1,174 @@
+"""The transformers quantizer: freezes each weight as it is read, or loads int8 ones as they are."""
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from archfit_ops.hf.checkpoint import int8_layers
+from archfit_ops.layers import Frozen, frozen_format
+from archfit_ops.models.finishing import finish
+from archfit_ops.models.freeze_layers import check_finite, freeze_group, select_for_freezing
+from archfit_ops.models.report import warn_if_little_is_int8
+from archfit_ops.models.saved_config import QUANT_METHOD, update_saved_config
+from archfit_ops.models.selection import Layer
+
+
+def _names(patterns: str | Iterable[str], argument: str) -> list[str]:
+    names = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} takes module names and glob patterns here, not {names!r}")
+    return names
+
+
+@register_quantization_config(QUANT_METHOD)
+class Int8Config(QuantizationConfigMixin):
+    """For `from_pretrained(name, quantization_config=Int8Config())`, with `freeze`'s arguments."""
+
+    def __init__(
+        self,
+        skip: str | Iterable[str] = (),
+        rotate: bool = True,
+        *,
+        include: str | Iterable[str] = (),
+    ) -> None:
+        self.quant_method = QUANT_METHOD  # type: ignore[assignment]
+        self.format = frozen_format.FORMAT
+        self.skip, self.include = _names(skip, "skip"), _names(include, "include")
+        self.rotate = rotate
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        arguments = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        if (saved := arguments.pop("format", frozen_format.FORMAT)) != frozen_format.FORMAT:
+            raise ValueError(
+                f"this checkpoint has format {saved}, and this release reads format "
+                f"{frozen_format.FORMAT}; upgrade archfit-ops"
+            )
+        return super().from_dict(  # type: ignore[no-untyped-call]
+            arguments, return_unused_kwargs, **kwargs
+        )
+
+
+class _FreezeOnLoad(ConversionOps):
+    def __init__(self, layers: dict[str, Layer], rotate: bool) -> None:
+        self.layers, self.rotate = layers, rotate
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
+        """Returns the tensors that transformers must still put in place."""
+        for key in input_dict.keys() & self.layers.keys():
+            layer, loaded = self.layers[key], input_dict[key]
+            weight = loaded[0] if isinstance(loaded, list) else loaded
+            if weight.shape != layer.module.weight.shape or not weight.is_floating_point():
+                raise ValueError(
+                    f"{key} is {weight.dtype} {list(weight.shape)} in the checkpoint, but the "
+                    f"model needs float {list(layer.module.weight.shape)}; "
+                    "fix the config, or skip the layer"
+                )
+            check_finite(layer.name, weight)
+            layer.module.weight = nn.Parameter(weight)
+            freeze_group([layer], self.rotate)
+            kwargs["missing_keys"].discard(key)
+        return {key: value for key, value in input_dict.items() if key not in self.layers}
+
+
+@register_quantizer(QUANT_METHOD)
+class Int8Quantizer(HfQuantizer):
+    quantization_config: Int8Config
+    _selection: list[Layer]
+    _layers: dict[str, Layer]  # those to freeze, by the key of their weight
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **kwargs: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                "device_map offloads part of the model to the CPU or the disk, which frozen layers "
+                "do not support; give it more GPU memory, or load it in float and use convert"
+            )
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
+        config = self.quantization_config
+        if self.pre_quantized:
+            layers = select_for_freezing(model, (), include="*")
+            _make_empty_frozen_layers(model, layers, checkpoint_files)
+        else:
+            layers = select_for_freezing(model, config.skip, config.include)
+            tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+            for layer in layers:  # transformers ties weights only after loading
+                if layer.reason is None and f"{layer.name}.weight" in tied:
+                    layer.reason = "its weight is tied"
+        self._selection = layers
+        self._layers = {f"{layer.name}.weight": layer for layer in layers if layer.reason is None}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self._layers
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return 1 if param_name in self._layers else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _FreezeOnLoad(self._layers, self.quantization_config.rotate)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        for layer in self._layers.values():
+            if isinstance(layer.module, Frozen):
+                _finish_loading(layer)
+            else:
+                layer.reason = "the checkpoint has no weight for it"
+        finish(model, self._selection)
+        self._selection, self._layers = [], {}  # the model keeps its quantizer
+        update_saved_config(model)
+        warn_if_little_is_int8(model)
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def _make_empty_frozen_layers(model: Any, layers: list[Layer], files: Sequence[str] | None) -> None:
+    """The checkpoint's own tensors decide, since the names in a config may not be this model's."""
+    if not files:
+        raise ValueError("an int8 checkpoint is read from files; pass its name, not a state_dict")
+    saved, by_name = int8_layers(model, files), {layer.name: layer for layer in layers}
+    for name, entries in saved.items():
+        layer, rotate = by_name.get(name), "weight_rotation" in entries
+        if layer is None or layer.reason:
+            kind = type(model.get_submodule(name)).__name__
+            why = layer.reason if layer else "only Linear and Conv2d have an int8 form"
+            raise ValueError(f"the checkpoint has {name}, a {kind}, in int8, but {why}")
+        entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
+        if problem := frozen_format.problem_with_kind(entries, rotate):
+            raise ValueError(f"cannot load {name}: {problem}")
+        # transformers keeps some layers, such as T5's `wo`, wider than the rest.
+        for pattern, dtype in model._get_dtype_plan(layer.module.weight.dtype).items():
+            if fnmatch.fnmatchcase(f"{name}.weight", f"*{pattern}*"):
+                layer.module.to(dtype)
+        freeze_group([layer], rotate)
+    for layer in layers:
+        if layer.reason is None and layer.name not in saved:
+            layer.reason = "the checkpoint has it in float"
+
+
+def _finish_loading(layer: Layer) -> None:
+    module = layer.module
+    module.weight_scale = module.weight_scale.float()
+    buffers = dict(module.named_buffers(), weight=module.weight_int8)
+    if problem := frozen_format.problem_with_values(buffers, module.weight_int8.shape):
+        raise ValueError(f"cannot load {layer.name}: {problem}")

@@ -1,0 +1,170 @@
+"""from_pretrained and save_pretrained, also against the real compressed-tensors package."""
+
+import importlib
+import json
+
+import pytest
+import torch
+
+from support.references import assert_same, relative_error
+from support.small_models import logits, transformers_model
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+CausalLM = transformers.AutoModelForCausalLM
+
+
+@pytest.fixture
+def hf(ao):
+    return importlib.import_module("archfit_ops.hf")
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def edit_quantization_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config["quantization_config"])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def assert_same_state(actual, expected):
+    torch.testing.assert_close(
+        actual.state_dict(), expected.state_dict(), rtol=0, atol=0, check_device=False
+    )
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+def test_it_loads_as_int8_and_stays_so(ao, hf, device, tmp_path, family, dtype, rotate):
+    original = transformers_model(family)
+    load, place = type(original).from_pretrained, {"dtype": dtype, "device_map": device}
+    folder, skip = saved(original, tmp_path / "float"), "*.0.*.[oc]*"
+    expected = ao.freeze(load(folder, **place), skip, rotate)
+    model = load(folder, quantization_config=hf.Int8Config(skip, rotate), **place)
+    folder = saved(model, tmp_path / "int8", max_shard_size="20KB")
+    twins = [model, hf.from_pretrained(type(original), folder, **place)]
+    for twin in [*twins, load(folder, **place)] if rotate else twins:
+        assert_same_state(twin, expected)
+        assert_same(logits(twin, device), logits(expected, device))
+
+
+def test_each_weight_is_frozen_before_the_next_is_read(ao, hf, tmp_path, monkeypatch):
+    in_memory, convert = [], hf.quantizer._FreezeOnLoad.convert
+
+    def counting(self, *arguments, **keywords):
+        result = convert(self, *arguments, **keywords)
+        blocks = keywords["model"].model.layers
+        in_memory.append(sum(p.dim() == 2 and not p.is_meta for p in blocks.parameters()))
+        return result
+
+    monkeypatch.setattr(hf.quantizer._FreezeOnLoad, "convert", counting)
+    loaded = hf.from_pretrained(CausalLM, saved(transformers_model("llama"), tmp_path))
+    assert in_memory == [0] * 14
+    assert loaded.generate(torch.tensor([[5]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
+
+
+def test_what_freeze_made_reloads_also_under_another_head(ao, hf, tmp_path):
+    model = ao.freeze(transformers_model("llama"), skip="*.up_proj")
+    assert_same_state(CausalLM.from_pretrained(saved(model, tmp_path)), model)
+    assert_same_state(transformers.AutoModel.from_pretrained(tmp_path), model.model)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert_same_state(classifier.model, model.model)
+    assert type(classifier.score) is torch.nn.Linear
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("weight_scale", None, "no weight_scale"),
+        ("weight", None, "no weight;"),
+        ("weight", torch.ones(160, 64), "its weight here is torch.float32"),
+        ("weight_rotation", torch.tensor([2, 64], dtype=torch.int32), "upgrade archfit-ops"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(ao, hf, tmp_path, key, value, message):
+    file = saved(ao.freeze(transformers_model("llama")), tmp_path) / "model.safetensors"
+    state = safetensors.load(file.read_bytes()) | {f"model.layers.1.mlp.up_proj.{key}": value}
+    safetensors.save_file({k: v for k, v in state.items() if v is not None}, file)
+    with pytest.raises(ValueError, match=rf"model\.layers\.1\.mlp\.up_proj: .*{message}"):
+        CausalLM.from_pretrained(tmp_path)
+
+
+def test_a_later_format_and_offloading_are_refused(ao, hf, tmp_path):
+    saved(ao.freeze(transformers_model("llama")), tmp_path)
+    with pytest.raises(ValueError, match="offloads part of the model"):
+        CausalLM.from_pretrained(tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
+    edit_quantization_config(tmp_path, lambda config: config.update(format=2))
+    with pytest.raises(ValueError, match=r"format 2.*upgrade archfit-ops"):
+        CausalLM.from_pretrained(tmp_path)
+
+
+def written_by_compressed_tensors(model, folder, scheme="W8A8"):
+    library = pytest.importorskip("compressed_tensors")
+    quantization = library.quantization
+    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):  # the range that its calibration uses, with -128
+            layer.weight_scale.data.copy_(layer.weight.abs().amax(1, keepdim=True) / 127.5)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    compressor.update_config(saved(model, folder))
+    return folder
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_compressed_tensors_checkpoint_runs_without_expanding(ao, hf, device, tmp_path, dtype):
+    original = transformers_model("llama").to(dtype)
+    expected = logits(original)
+    written_by_compressed_tensors(original, tmp_path)
+    model = hf.from_pretrained(CausalLM, tmp_path, device_map=device, use_cache=False)
+    assert not model.config.use_cache and len(ao.conversion_report(model).frozen) == 14
+    stored, key = (
+        safetensors.load_file(tmp_path / "model.safetensors"),
+        "model.layers.0.mlp.up_proj",
+    )
+    assert stored[f"{key}.weight"].min() == -128
+    assert_same(model.state_dict()[f"{key}.weight"], stored[f"{key}.weight"])
+    actual = logits(model, device).cpu()
+    assert relative_error(actual, expected) < 0.02
+    assert relative_error(actual, logits(CausalLM.from_pretrained(tmp_path))) < 0.02
+
+
+def test_compressed_tensors_runs_what_an_unrotated_model_saves(ao, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = ao.freeze(transformers_model("llama"), skip="*.1.mlp", rotate=False)
+    theirs, info = CausalLM.from_pretrained(saved(model, tmp_path), output_loading_info=True)
+    assert type(theirs.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    assert relative_error(logits(theirs), logits(model)) < 0.01
+
+
+def group(config):
+    return config["config_groups"]["group_0"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c.update(quant_method="gptq"), "quant_method=gptq"),
+        (lambda c: c.update(format="pack-quantized"), "format=pack-quantized"),
+        (lambda c: c.update(kv_cache_scheme={"num_bits": 8}), "a kv_cache_scheme"),
+        (lambda c: c.update(transform_config={"config_groups": {}}), "a transform_config"),
+        (lambda c: c.update(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (lambda c: group(c).update(input_activations=None), "unquantized input_activations"),
+        (lambda c: group(c)["weights"].update(num_bits=4), "weights with num_bits=4"),
+        (lambda c: group(c)["weights"].update(type="float"), "weights with type=float"),
+        (lambda c: group(c)["weights"].update(strategy="group"), "weights with strategy=group"),
+        (lambda c: group(c)["input_activations"].update(dynamic=False), "dynamic=False"),
+        (lambda c: group(c)["input_activations"].update(symmetric=False), "symmetric=False"),
+    ],
+)
+def test_another_scheme_is_refused_by_name(ao, hf, tmp_path, change, message):
+    saved(ao.freeze(transformers_model("llama"), rotate=False), tmp_path)
+    edit_quantization_config(tmp_path, change)
+    with pytest.raises(ValueError, match=f"cannot run .*{message}"):
+        hf.from_pretrained(CausalLM, tmp_path)
