@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit.bench import Suite, UnsupportedError, main, product
-from archfit_ops import convert, int8_conv2d, int8_linear, quantize_int8
+from archfit_ops import convert, freeze, int8_conv2d, int8_linear, quantize_int8
 
 Call = Callable[[], Any]
 
@@ -163,8 +163,11 @@ OTHERS = shapes(
     (1500, 7168, 2048),
     (6000, 2304, 9216),
 )
+# Widths of real models, then two that are no multiple of 32.
+ROTATED_WIDTHS = (576, 768, 2560, 4096, 8192, 11008, 14336, 18944, 28672, 4304, 4099)
 INT8, BF16 = {"int8": linear_int8}, {"bf16": linear_bf16}
 PEERS = {**BF16, "_int_mm": int_mm, "autotuned": int_mm_autotuned, "fp8": linear_fp8}
+LAYERS = {"frozen": layer(freeze), "int8": layer(convert)}
 CONV = {"int8": conv_int8}, {"cudnn": conv_cudnn}, conv_operations
 
 SUITES = [
@@ -181,10 +184,10 @@ SUITES = [
     Suite(
         "layer",
         LARGE,
-        {"int8": layer(convert), "int8-backward": layer(lambda m: convert(m, int8_backward=True))},
+        {**LAYERS, "int8-backward": layer(lambda m: convert(m, int8_backward=True))},
         {"bf16": layer(lambda module: module)},
     ),
-    Suite("small-layer", SMALL, {"int8": layer(convert)}, {"bf16": layer(lambda m: m)}, graph=True),
+    Suite("small-layer", SMALL, LAYERS, {"bf16": layer(lambda m: m)}, graph=True),
     Suite(
         "quantize-tensor",
         product(batch=[64, 128, 192, 256, 320]),
@@ -203,6 +206,18 @@ SUITES = [
         product(rows=[8192], columns=[8192]),
         {"int8": on_rows(lambda x: quantize_int8(x, "row"))},
         {"copy": copy_moving(row_bytes), "compiled": on_rows(eager_quantize_rows, compile=True)},
+        row_bytes,
+        "TB/s",
+        graph=True,
+    ),
+    Suite(
+        "quantize-rotated",
+        shapes("rows columns", *((2**26 // k, k) for k in ROTATED_WIDTHS)),
+        {
+            "rotated": on_rows(lambda x: quantize_int8(x, "row", rotate=True)),
+            "unrotated": on_rows(lambda x: quantize_int8(x, "row")),
+        },
+        {"copy": copy_moving(row_bytes)},
         row_bytes,
         "TB/s",
         graph=True,

@@ -1,4 +1,4 @@
-"""Whole models in bf16 and converted, eager and compiled: python benchmarks/models.py"""
+"""Whole models in bf16, frozen and converted, eager and compiled: python benchmarks/models.py"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit.bench import Suite, main, product
-from archfit_ops import convert
+from archfit_ops import convert, freeze
 
 Build = Callable[..., tuple[nn.Module, Tensor]]
+Prepare = Callable[[nn.Module], nn.Module]
 
 
 class LlamaBlock(nn.Module):
@@ -44,12 +45,12 @@ def resnet(batch: int) -> tuple[nn.Module, Tensor]:
     return model, torch.randn(batch, 3, 224, 224).contiguous(memory_format=torch.channels_last)
 
 
-def variant(build: Build, int8: bool, compiled: bool) -> Callable[..., Callable[[], Any]]:
+def variant(build: Build, prepare: Prepare, compiled: bool) -> Callable[..., Callable[[], Any]]:
     def setup(**case: int) -> Callable[[], Any]:
         with torch.device("cuda"):
             model, x = build(**case)
         model, x = model.bfloat16().train(torch.is_grad_enabled()), x.bfloat16()
-        model = convert(model) if int8 else model
+        model = prepare(model)
         run = torch.compile(model, dynamic=False) if compiled else model
         return lambda: run(x)
 
@@ -57,13 +58,14 @@ def variant(build: Build, int8: bool, compiled: bool) -> Callable[..., Callable[
 
 
 def suite(name: str, build: Build, **values: list[int]) -> Suite:
-    def pair(prefix: str, int8: bool) -> dict[str, Any]:
+    def pair(prefix: str, prepare: Prepare) -> dict[str, Any]:
         return {
-            prefix: variant(build, int8, False),
-            f"{prefix}-compiled": variant(build, int8, True),
+            prefix: variant(build, prepare, False),
+            f"{prefix}-compiled": variant(build, prepare, True),
         }
 
-    return Suite(name, product(**values), pair("int8", True), pair("bf16", False))
+    functions = pair("frozen", freeze) | pair("int8", convert)
+    return Suite(name, product(**values), functions, pair("bf16", lambda model: model))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""How far a converted model's logits are from the original's."""
+"""How far a frozen model's logits are from the original's."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from archfit_ops import conversion_report, convert
+from archfit_ops import conversion_report, freeze
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
@@ -14,13 +14,17 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def compare_with_float32(
-    name: str, model: torch.nn.Module, logits: Callable[[], torch.Tensor], goal: float
+    name: str,
+    model: torch.nn.Module,
+    logits: Callable[[], torch.Tensor],
+    goal: float,
+    skip: Sequence[str] = (),
 ) -> None:
-    """Converts the model, and prints its relative L2 error beside the goal for it."""
+    """Freezes the model, and prints its relative L2 error beside the goal for it."""
     torch.backends.cudnn.allow_tf32 = False  # or the reference would not be float32
     model.eval()
     expected = logits()
-    convert(model)
+    freeze(model, skip)
     actual = logits()
     error = float((actual - expected).norm() / expected.norm())
     each = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)

@@ -1,4 +1,4 @@
-"""Converts a sentiment classifier and compares its logits with float32's, on real sentences.
+"""Freezes a sentiment classifier and compares its logits with float32's, on real sentences.
 
     pip install transformers
     python examples/models/distilbert.py [FILE]

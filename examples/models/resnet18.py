@@ -1,4 +1,4 @@
-"""Converts a pretrained ResNet-18 and compares its logits with float32's, on real photographs.
+"""Freezes a pretrained ResNet-18 and compares its logits with float32's, on real photographs.
 
     pip install timm scikit-image
     python examples/models/resnet18.py [PHOTO ...]
@@ -12,25 +12,10 @@ from pathlib import Path
 import timm
 import torch
 from agreement import add_device_option, compare_with_float32
+from photos import bundled_photos
 from PIL import Image
 
 NAME = "timm/resnet18.a1_in1k"
-BUNDLED = (
-    "astronaut.png",
-    "chelsea.png",
-    "coffee.png",
-    "rocket.jpg",
-    "camera.png",
-    "coins.png",
-    "motorcycle_left.png",
-    "brick.png",
-)
-
-
-def bundled_photos() -> list[Path]:
-    import skimage
-
-    return [Path(skimage.__file__).parent / "data" / name for name in BUNDLED]
 
 
 def main() -> None:
