@@ -163,7 +163,7 @@ OTHERS = shapes(
     (1500, 7168, 2048),
     (6000, 2304, 9216),
 )
-# Widths of real models, then two that are no multiple of 32.
+# Widths of real models, then one that is no multiple of 32, and an odd one.
 ROTATED_WIDTHS = (576, 768, 2560, 4096, 8192, 11008, 14336, 18944, 28672, 4304, 4099)
 INT8, BF16 = {"int8": linear_int8}, {"bf16": linear_bf16}
 PEERS = {**BF16, "_int_mm": int_mm, "autotuned": int_mm_autotuned, "fp8": linear_fp8}
@@ -217,7 +217,8 @@ SUITES = [
             "rotated": on_rows(lambda x: quantize_int8(x, "row", rotate=True)),
             "unrotated": on_rows(lambda x: quantize_int8(x, "row")),
         },
-        {"copy": copy_moving(row_bytes)},
+        # One size for all, within 0.1% of each: in a graph, copies of odd sizes are much slower.
+        {"copy": copy_moving(lambda rows, columns: 3 * 2**26)},
         row_bytes,
         "TB/s",
         graph=True,

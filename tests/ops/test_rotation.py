@@ -5,7 +5,7 @@ from support import references
 from support.references import FLOATS, assert_same, relative_error
 
 # Each of the kernel's chunk sizes: with a short last block, with rows that share a warp, with a
-# block to a row, and with rows too long for the registers.
+# block to a row, with more rows than blocks, and with rows too long for the registers.
 SHAPES = [
     (1,),
     (300, 3),
@@ -15,11 +15,15 @@ SHAPES = [
     (300, 96),
     (2, 70, 576),
     (37, 1000),
+    (300, 48),
+    (37, 4304),
+    (120001, 32),
+    (3001, 130),
     (5, 4096),
     (5, 4099),
-    (140, 16416),
+    (530, 16416),
     (2, 9001),
-    (2, 33000),
+    (2, 33008),
     (2, 70016),
 ]
 
@@ -78,7 +82,7 @@ def test_views(ao, device, view):
     assert_same(ao.dequantize_int8(q, half, rotate=True), ao._reference.unrotate(q.cpu() * 0.5))
 
 
-@pytest.mark.parametrize("columns", [7, 72, 128])
+@pytest.mark.parametrize("columns", [7, 80, 128])
 def test_special_rows_keep_to_themselves(ao, device, columns):
     x = torch.zeros(6, columns, device=device)
     x[:, -1] = torch.tensor([0, 2.0**-125, torch.inf, torch.nan, -3e38, 2])

@@ -1,0 +1,194 @@
+// Rotates rows and quantizes them, with no pass over memory beyond the quantizer's own.
+#include <algorithm>
+
+#include "kernels/absmax.cuh"
+#include "kernels/chunks.cuh"
+#include "kernels/launch.cuh"
+
+namespace archfit_ops {
+namespace {
+
+using namespace hadamard;
+using quantize::Quantizer;
+
+// Keeps NaN, as quantize::absmax_bits does, in half the instructions where the GPU can.
+template <int kItems>
+__device__ uint32_t absmax_bits(uint32_t largest, const Packed<float, kItems>& chunk) {
+#if __CUDA_ARCH__ >= 800
+  float value = __uint_as_float(largest);
+#pragma unroll
+  for (float item : chunk.items) asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(fabsf(item)));
+  return __float_as_uint(value);
+#else
+  return quantize::absmax_bits(largest, chunk);
+#endif
+}
+
+template <int kItems>
+__device__ void store_quantized(int8_t* row, int column, int end, const Quantizer& quantizer,
+                                const Packed<float, kItems>& values) {
+  if constexpr (kItems > 2) {
+    using Words = Packed<uint32_t, kItems / 4>;
+    if (column < end) *reinterpret_cast<Words*>(row + column) = quantizer.as_words(values);
+  } else {
+    store(row, column, end, quantizer(values));
+  }
+}
+
+// How a block's threads are spread over rows. A warp may span several rows, so that no lanes idle
+// on widths such as 576 or 768.
+struct Layout {
+  static constexpr int kUsualThreads = 128, kMostRows = 32;
+
+  int threads_per_row, rows_per_block;
+};
+
+// The maximum over the threads of each of a block's rows, with one barrier a call. Three sets of
+// slots take turns, so one can be cleared while a slow warp still reads the previous one.
+class RowMaximum {
+ public:
+  __device__ explicit RowMaximum(int row_in_block)
+      : row_(row_in_block), lanes_(__match_any_sync(~0u, row_in_block)) {
+    clear(0);
+    __syncthreads();
+  }
+
+  __device__ uint32_t operator()(uint32_t value) {
+    uint32_t* slot = slots(turn_) + row_;
+#if __CUDA_ARCH__ >= 800
+    value = __reduce_max_sync(lanes_, value);
+    if (threadIdx.x % 32 == __ffs(lanes_) - 1) atomicMax(slot, value);
+#else
+    atomicMax(slot, value);
+#endif
+    turn_ = turn_ == 2 ? 0 : turn_ + 1;
+    clear(turn_);
+    __syncthreads();
+    return *slot;
+  }
+
+ private:
+  __device__ static uint32_t* slots(int turn) {
+    __shared__ uint32_t sets[3][Layout::kMostRows];
+    return sets[turn];
+  }
+
+  __device__ static void clear(int turn) {
+    if (threadIdx.x < Layout::kMostRows) slots(turn)[threadIdx.x] = 0;
+  }
+
+  int row_, turn_ = 0;
+  uint32_t lanes_;
+};
+
+// For rows that fit in a block's registers, kChunks chunks to a thread. A block loads its next rows
+// while it computes. Threads without a row take part with zeros, as shuffles need the whole warp.
+template <class T, int kItems, int kChunks, int kMostThreads>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    quantize_short_rows(const QuantizeProblem problem, const Layout layout) {
+  release_dependent_launch();
+  const int row_in_block = threadIdx.x / layout.threads_per_row, columns = problem.columns;
+  const int first = threadIdx.x % layout.threads_per_row * kItems;
+  const int step = layout.threads_per_row * kItems;
+  const uint32_t rows = problem.rows, stride = gridDim.x * layout.rows_per_block;
+  const auto end_of = [&](uint32_t row) {
+    return row_in_block < layout.rows_per_block && row < rows ? columns : 0;
+  };
+  RawChunk<T, kItems> loaded[kChunks];
+  const auto load_row = [&](uint32_t row) {
+    const T* x = static_cast<const T*>(problem.x) + int64_t{row} * columns;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) loaded[i].read(x, first + i * step, end_of(row));
+  };
+
+  uint32_t first_row = blockIdx.x * layout.rows_per_block;
+  load_row(first_row + row_in_block);
+  RowMaximum row_maximum(row_in_block);
+#pragma unroll 1
+  for (; first_row < rows; first_row += stride) {
+    const uint32_t row = first_row + row_in_block;
+    Chunk<kItems> chunks[kChunks];
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) chunks[i] = loaded[i].widen();
+    load_row(row + stride);
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      chunks[i].rotate(first + i * step, columns);
+      largest = absmax_bits(largest, chunks[i].values);
+    }
+
+    const Quantizer quantizer(row_maximum(largest));
+    int8_t* q = problem.q + int64_t{row} * columns;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      store_quantized(q, first + i * step, end_of(row), quantizer, chunks[i].values);
+    }
+    if (first == 0 && end_of(row) > 0) problem.scale[row] = quantizer.scale();
+  }
+}
+
+// For longer rows: a block reads its row twice.
+template <class T, int kItems>
+__global__ void __launch_bounds__(1024) quantize_long_rows(const QuantizeProblem problem) {
+  release_dependent_launch();
+  const int columns = problem.columns, first = threadIdx.x * kItems, step = blockDim.x * kItems;
+  const T* x = static_cast<const T*>(problem.x) + int64_t{blockIdx.x} * columns;
+  int8_t* q = problem.q + int64_t{blockIdx.x} * columns;
+  const auto chunk_at = [&](int column) {
+    RawChunk<T, kItems> loaded;
+    loaded.read(x, column, columns);
+    Chunk<kItems> chunk = loaded.widen();
+    chunk.rotate(column, columns);
+    return chunk.values;
+  };
+  uint32_t largest = 0;
+#pragma unroll 1
+  for (int start = 0; start < columns; start += step) {
+    largest = absmax_bits(largest, chunk_at(start + first));
+  }
+  const Quantizer quantizer(quantize::row_max(largest));
+  if (first == 0) problem.scale[blockIdx.x] = quantizer.scale();
+#pragma unroll 1
+  for (int start = 0; start < columns; start += step) {
+    store_quantized(q, start + first, columns, quantizer, chunk_at(start + first));
+  }
+}
+
+template <class T, int kItems, int kChunks, int kMostThreads>
+cudaError_t launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
+  const int needed = divide_up<int>(problem.columns, kBlock * kChunks) * Chunk<kItems>::kLanes;
+  if (needed > kMostThreads) {
+    quantize_long_rows<T, kItems><<<problem.rows, 1024, 0, stream>>>(problem);
+    return cudaGetLastError();
+  }
+  const int threads_per_row = std::max(needed, Layout::kUsualThreads / Layout::kMostRows);
+  const Layout layout{threads_per_row, std::max(Layout::kUsualThreads / threads_per_row, 1)};
+  const int threads = divide_up(threads_per_row * layout.rows_per_block, 32) * 32;
+  int multiprocessors;
+  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
+  const int64_t resident = multiprocessors * (kMostThreads / threads);
+  const int blocks = std::min(divide_up<int64_t>(problem.rows, layout.rows_per_block), resident);
+  quantize_short_rows<T, kItems, kChunks, kMostThreads>
+      <<<blocks, threads, 0, stream>>>(problem, layout);
+  return cudaGetLastError();
+}
+
+}  // namespace
+
+int archfit_ops_quantize_rotated(const QuantizeProblem* problem, void* stream) {
+  return with_dtype(problem->dtype, [&](auto tag) {
+    using T = decltype(tag);
+    // The most threads that leave each enough registers: a spill costs a fifth of the speed.
+    constexpr bool kNarrow = sizeof(T) == 2;
+    const auto fits = [&](int items) {
+      return problem->columns % items == 0 && is_aligned(problem->x, 16);
+    };
+    auto launch = launch_quantize<T, 2, 4, 1024>;
+    if (fits(16)) launch = launch_quantize < T, 16, 2, kNarrow ? 768 : 512 > ;
+    if (fits(32)) launch = launch_quantize < T, 32, 1, kNarrow ? 896 : 512 > ;
+    return launch(*problem, static_cast<cudaStream_t>(stream));
+  });
+}
+
+}  // namespace archfit_ops
