@@ -67,7 +67,7 @@ def main() -> None:
 
     # The adapter can stay as it is, beside the frozen weights. Merging needs the float ones.
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_embedding_layers=False)
         in_float = AutoModelForCausalLM.from_pretrained(args.model, **place)
         model = freeze(PeftModel.from_pretrained(in_float, folder).merge_and_unload())
     print(f"merged and frozen again: loss {loss_on(model, held_out):.3f}")

@@ -67,6 +67,20 @@ def test_each_weight_is_frozen_before_the_next_is_read(ao, hf, tmp_path, monkeyp
     assert loaded.generate(torch.tensor([[5]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
 
 
+@pytest.mark.parametrize("prepare", ["float", "frozen"])
+def test_transformers_reserves_gpu_memory_for_int8_weights(ao, hf, tmp_path, monkeypatch, prepare):
+    modeling, reserved = transformers.modeling_utils, []
+
+    def count_as_for_a_gpu(model, places, quantizer):
+        reserved.extend(modeling.get_total_byte_count(model, places, quantizer).values())
+
+    monkeypatch.setattr(modeling, "caching_allocator_warmup", count_as_for_a_gpu)
+    model = transformers_model("llama")
+    saved(ao.freeze(model) if prepare == "frozen" else model, tmp_path)
+    held = hf.from_pretrained(CausalLM, tmp_path, device_map="cpu").get_memory_footprint()
+    assert reserved == [pytest.approx(held, rel=0.05)]
+
+
 def test_what_freeze_made_reloads_also_under_another_head(ao, hf, tmp_path):
     model = ao.freeze(transformers_model("llama"), skip="*.up_proj")
     assert_same_state(CausalLM.from_pretrained(saved(model, tmp_path)), model)

@@ -1,6 +1,5 @@
 """The transformers quantizer: freezes each weight as it is read, or loads int8 ones as they are."""
 
-import fnmatch
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from archfit_ops.hf.checkpoint import int8_layers
+from archfit_ops.hf.checkpoint import Int8Slots, make_slots
 from archfit_ops.layers import Frozen, frozen_format
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.freeze_layers import check_finite, freeze_group, select_for_freezing
@@ -83,6 +82,7 @@ class _FreezeOnLoad(ConversionOps):
 class Int8Quantizer(HfQuantizer):
     quantization_config: Int8Config
     _selection: list[Layer]
+    _slots: Sequence[Int8Slots] = ()
     _layers: dict[str, Layer]  # those to freeze, by the key of their weight
 
     def validate_environment(self, *_: Any, device_map: Any = None, **kwargs: Any) -> None:
@@ -99,7 +99,7 @@ class Int8Quantizer(HfQuantizer):
         config = self.quantization_config
         if self.pre_quantized:
             layers = select_for_freezing(model, (), include="*")
-            _make_empty_frozen_layers(model, layers, checkpoint_files)
+            self._slots = make_slots(model, layers, checkpoint_files)
         else:
             layers = select_for_freezing(model, config.skip, config.include)
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
@@ -110,7 +110,7 @@ class Int8Quantizer(HfQuantizer):
         self._layers = {f"{layer.name}.weight": layer for layer in layers if layer.reason is None}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self._layers
+        return not self.pre_quantized and param_name in self._layers
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return 1 if param_name in self._layers else param.element_size()
@@ -119,13 +119,13 @@ class Int8Quantizer(HfQuantizer):
         return _FreezeOnLoad(self._layers, self.quantization_config.rotate)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        for slots in self._slots:
+            slots.freeze()
         for layer in self._layers.values():
-            if isinstance(layer.module, Frozen):
-                _finish_loading(layer)
-            else:
+            if not isinstance(layer.module, Frozen):
                 layer.reason = "the checkpoint has no weight for it"
         finish(model, self._selection)
-        self._selection, self._layers = [], {}  # the model keeps its quantizer
+        self._selection, self._slots, self._layers = [], (), {}  # the model keeps its quantizer
         update_saved_config(model)
         warn_if_little_is_int8(model)
         return model
@@ -140,35 +140,3 @@ class Int8Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def _make_empty_frozen_layers(model: Any, layers: list[Layer], files: Sequence[str] | None) -> None:
-    """The checkpoint's own tensors decide, since the names in a config may not be this model's."""
-    if not files:
-        raise ValueError("an int8 checkpoint is read from files; pass its name, not a state_dict")
-    saved, by_name = int8_layers(model, files), {layer.name: layer for layer in layers}
-    for name, entries in saved.items():
-        layer, rotate = by_name.get(name), "weight_rotation" in entries
-        if layer is None or layer.reason:
-            kind = type(model.get_submodule(name)).__name__
-            why = layer.reason if layer else "only Linear and Conv2d have an int8 form"
-            raise ValueError(f"the checkpoint has {name}, a {kind}, in int8, but {why}")
-        entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
-        if problem := frozen_format.problem_with_kind(entries, rotate):
-            raise ValueError(f"cannot load {name}: {problem}")
-        # transformers keeps some layers, such as T5's `wo`, wider than the rest.
-        for pattern, dtype in model._get_dtype_plan(layer.module.weight.dtype).items():
-            if fnmatch.fnmatchcase(f"{name}.weight", f"*{pattern}*"):
-                layer.module.to(dtype)
-        freeze_group([layer], rotate)
-    for layer in layers:
-        if layer.reason is None and layer.name not in saved:
-            layer.reason = "the checkpoint has it in float"
-
-
-def _finish_loading(layer: Layer) -> None:
-    module = layer.module
-    module.weight_scale = module.weight_scale.float()
-    buffers = dict(module.named_buffers(), weight=module.weight_int8)
-    if problem := frozen_format.problem_with_values(buffers, module.weight_int8.shape):
-        raise ValueError(f"cannot load {layer.name}: {problem}")

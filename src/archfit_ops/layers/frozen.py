@@ -12,7 +12,7 @@ from archfit_ops.layers.frozen_weight import FrozenWeight, refuse_write
 from archfit_ops.layers.quantize_inputs import dequantize_weight
 
 
-def _in_kernel_layout(w_q: Tensor) -> Tensor:
+def in_kernel_layout(w_q: Tensor) -> Tensor:
     layout = torch.channels_last if w_q.dim() == 4 else torch.contiguous_format
     return w_q.detach().contiguous(memory_format=layout)
 
@@ -49,17 +49,9 @@ class Frozen(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif isinstance(value, FrozenWeight) and value.source is self.weight_int8:
-            pass  # peft assigns a layer its own weight when it unwraps it
-        elif isinstance(value, Tensor) and self._can_store(value):  # as transformers' loader does
-            self.weight_int8 = _in_kernel_layout(value)
-        else:
+        # peft assigns a layer its own weight when it unwraps it.
+        elif not (isinstance(value, FrozenWeight) and value.source is self.weight_int8):
             refuse_write()
-
-    def _can_store(self, w_q: Tensor) -> bool:
-        """Only an empty layer takes integers without their scales."""
-        empty = self.weight_int8
-        return empty.is_meta and w_q.dtype == torch.int8 and w_q.shape == empty.shape
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":
@@ -100,7 +92,7 @@ class Frozen(nn.Module):
         frozen_format.check_state_dict(self, state_dict, prefix)
         w_q, scale_key = state_dict.pop(prefix + "weight", None), prefix + "weight_scale"
         if w_q is not None:
-            state_dict[prefix + "weight_int8"] = _in_kernel_layout(w_q)
+            state_dict[prefix + "weight_int8"] = in_kernel_layout(w_q)
             state_dict[scale_key] = state_dict[scale_key].detach().float()
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, *rest

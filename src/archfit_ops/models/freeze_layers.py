@@ -13,8 +13,6 @@ from archfit_ops.models.report import NOT_IN_OPS
 from archfit_ops.models.selection import Layer, Patterns, select
 from archfit_ops.op_lists import BUILT
 
-_BUFFERS = ("weight_int8", "weight_scale", "weight_rotation")
-
 
 def select_for_freezing(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     layers = select(model, skip, include)
@@ -77,11 +75,23 @@ def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None =
     moved = weight if device is None else weight.to(device)
     w_q, w_scale = quantize_weight(moved.T if kind.frozen.transposed else moved, rotate)
     for layer in group:
-        module = layer.module
-        marker = w_q.new_tensor(ROTATION, dtype=torch.int32) if rotate else None
-        del module.weight
-        change_class(module, kind.frozen)
-        for name, buffer in zip(_BUFFERS, (w_q, w_scale[:, None], marker), strict=True):
-            module.register_buffer(name, buffer)
-        module.rotate, module.float_dtype = rotate, weight.dtype
-        module.channels_last = is_channels_last(weight)
+        make_frozen(layer, w_q, w_scale[:, None], rotate, weight.dtype, is_channels_last(weight))
+
+
+def make_frozen(
+    layer: Layer,
+    w_q: Tensor,
+    w_scale: Tensor,
+    rotate: bool,
+    float_dtype: torch.dtype,
+    channels_last: bool = False,
+) -> None:
+    module, frozen = layer.module, layer.kind.frozen
+    assert frozen is not None
+    marker = w_q.new_tensor(ROTATION, dtype=torch.int32) if rotate else None
+    del module.weight
+    change_class(module, frozen)
+    module.register_buffer("weight_int8", w_q)
+    module.register_buffer("weight_scale", w_scale)
+    module.register_buffer("weight_rotation", marker)
+    module.rotate, module.float_dtype, module.channels_last = rotate, float_dtype, channels_last
