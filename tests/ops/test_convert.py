@@ -128,6 +128,13 @@ def test_subclasses_keep_their_own_forward(ao):
     assert "subclass" in ao.conversion_report(model).left["0"]
 
 
+@pytest.mark.parametrize("verb", ["convert", "freeze"])
+def test_a_lazy_layer_is_left_to_take_its_shape(ao, verb):
+    model = getattr(ao, verb)(nn.Sequential(nn.LazyLinear(4), nn.Linear(4, 4)))
+    assert list(ao.conversion_report(model).converted) == ["1"]
+    assert model(torch.ones(2, 3)).shape == (2, 4)
+
+
 def test_parameters_ties_and_hooks_survive(ao):
     model, calls = Tangle(), []
     parameters = list(map(id, model.parameters()))

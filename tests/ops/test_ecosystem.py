@@ -10,7 +10,7 @@ from torch import nn
 
 from support.references import assert_same, relative_error
 from support.shell import run
-from support.small_models import logits, tokens, transformers_model
+from support.small_models import image_model, images, logits, tokens, transformers_model
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -152,6 +152,16 @@ def test_merging_is_refused_with_the_way_that_works(ao, tmp_path, family, safe_m
     model.save_pretrained(tmp_path)
     merged = peft.PeftModel.from_pretrained(original, tmp_path).merge_and_unload()
     assert relative_error(logits(ao.freeze(merged)), tuned) < 0.05
+
+
+def test_lora_on_a_frozen_convolution(ao):
+    model = peft.get_peft_model(
+        ao.freeze(image_model()), peft.LoraConfig(target_modules=["0", "3"])
+    )
+    model(images()).square().sum().backward()
+    trained = [name for name, p in model.named_parameters() if p.grad is not None and p.grad.any()]
+    assert trained == [f"base_model.model.{i}.lora_B.default.weight" for i in (0, 3)]
+    assert set(ao.conversion_report(model).left.values()) == {"an adapter"}
 
 
 def test_an_adapter_can_be_taken_off_again(ao):

@@ -252,7 +252,6 @@ def test_compiles_to_one_graph(ao, device):
         assert relative_error(compiled(x), model(x)) < 0.01
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="docs/ops.md: export needs torch 2.6")
 @pytest.mark.parametrize("strict", [False, True])
 def test_exports_with_int8_weights(ao, device, strict):
     model, x = ao.freeze(image_model().to(device)), images(device)

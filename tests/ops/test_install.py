@@ -23,7 +23,8 @@ def test_it_is_built_against_the_torch_that_was_there(install, ao):
     assert not list(install.environment.site.glob("torch*"))
     release = torch.__version__.partition("+")[0]
     (metadata,) = install.environment.site.glob("archfit_ops-*/METADATA")
-    assert re.findall("Requires-Dist: (.*)", metadata.read_text()) == [f"torch=={release}"]
+    required = re.findall("Requires-Dist: (.*)", metadata.read_text())
+    assert [line for line in required if "extra ==" not in line] == [f"torch=={release}"]
     info = ao.build_info()
     assert info["torch"]["version"] == release and info["optimized_int"] is True
     if not torch.cuda.is_available():

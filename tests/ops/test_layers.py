@@ -263,6 +263,7 @@ def test_relu_keeps_any_layout_and_takes_any_dtype(ao, device):
 
 
 def small_model(ao, device):
+    torch.compiler.reset()  # or another test's Sequential would make this one's shapes dynamic
     layers = [nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.ReLU(True), nn.Flatten()]
     layers += [nn.Linear(32 * 49, 64), nn.LayerNorm(64), nn.RMSNorm(64)]
     return ao.convert(nn.Sequential(*layers).to(device)), torch.randn(IMAGE, device=device)

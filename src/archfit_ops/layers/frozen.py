@@ -31,6 +31,12 @@ class Frozen(nn.Module):
     channels_last: bool
     transposed = False
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """peft makes a convolution's adapter with `type(layer)(...)`, and needs a float layer."""
+        if args or kwargs:  # pickle and copy pass none
+            return cls.__bases__[-1](*args, **kwargs)
+        return super().__new__(cls)
+
     @property
     def weight(self) -> Tensor:
         w_q, w_scale, dtype = self.weight_int8, self.weight_scale, self.float_dtype

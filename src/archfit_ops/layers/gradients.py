@@ -32,7 +32,7 @@ def refuse_unsupported(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is None:
             continue
-        if hasattr(tensor, "device_mesh"):
+        if type(tensor).__name__ == "DTensor":  # whose module is slow to import
             raise RuntimeError(
                 "int8 layers do not support tensor parallelism (DTensor operands); use FSDP or "
                 "DDP, or leave the sharded layers in float with skip=..."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from archfit_ops.layers import Frozen
 from archfit_ops.models.kinds import is_int8, kind_of
-from archfit_ops.models.selection import ADAPTER, HEAD, SKIPPED, Layer
+from archfit_ops.models.selection import ADAPTER, HEAD, SKIPPED, Layer, adapters_in
 
 NOT_IN_OPS = "not in ops"
 _REASON = "_archfit_reason"
@@ -87,7 +87,7 @@ def warn_if_little_is_int8(model: nn.Module) -> None:
 
 
 def _own_parameters(module: nn.Module) -> Iterator[Tensor]:
-    yield from module.parameters(recurse=False)
+    yield from (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
     if isinstance(module, Frozen):
         yield module.weight_int8
     if isinstance(parametrizations := getattr(module, "parametrizations", None), nn.Module):
@@ -98,11 +98,13 @@ def _survey(model: nn.Module) -> tuple[ConversionReport, Counter[str]]:
     """The report, and the numbers of parameters grouped by why they are or are not int8."""
     report, causes = ConversionReport(), Counter[str]()
     stored = getattr(model, _STORED_REPORT, report).left
+    adapters = set(adapters_in(model))
     counted: set[int] = set()
     # A tied parameter counts once: as int8 if one of its layers is, else with its first module.
     for name, module in sorted(model.named_modules(), key=lambda pair: not is_int8(pair[1])):
         kind, own = kind_of(module), list(_own_parameters(module))
-        reason = vars(module).get(_REASON, stored.get(name)) or "convert or freeze did not reach it"
+        unrecorded = ADAPTER if module in adapters else "convert or freeze did not reach it"
+        reason = vars(module).get(_REASON, stored.get(name)) or unrecorded
         if kind and is_int8(module):
             group = cause = _INT8
             report.converted[name] = kind.name

@@ -35,7 +35,7 @@ class Layer:
 def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     """Every module that is of a known kind and is not frozen. Changes nothing."""
     skipped, included = _matching(model, skip, "skip"), _matching(model, include, "include")
-    by_default = dict.fromkeys(_heads(model), HEAD) | dict.fromkeys(_adapters(model), ADAPTER)
+    by_default = dict.fromkeys(_heads(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     selected = []
     for name, module in model.named_modules():
@@ -96,7 +96,7 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
             yield from module.modules()
 
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    adapters = set(_adapters(model))
+    adapters = set(adapters_in(model))
     linears = {
         name: module
         for name, module in model.named_modules()
@@ -112,7 +112,7 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
             yield last
 
 
-def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+def adapters_in(model: nn.Module) -> Iterator[nn.Module]:
     """They are too narrow to gain from int8, and they are what is being trained."""
     for name, module in model.named_modules():
         if "lora" in _words(name.rpartition(".")[2]) and not _wraps_base_layer(module):
