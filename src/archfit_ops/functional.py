@@ -1,4 +1,4 @@
-"""The public operators. They carry no gradient; for training, see `convert`."""
+"""The public operators. They carry no gradient; for that, see `convert` and `freeze`."""
 
 from collections.abc import Callable, Sequence
 
