@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.references import assert_same, relative_error
+from support.shell import run
 from support.small_models import logits, transformers_model
 
 transformers = pytest.importorskip("transformers")
@@ -88,6 +89,17 @@ def test_what_freeze_made_reloads_also_under_another_head(ao, hf, tmp_path):
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
     assert_same_state(classifier.model, model.model)
     assert type(classifier.score) is torch.nn.Linear
+
+
+def test_a_process_that_froze_a_model_can_reload_it(python, tmp_path):
+    saved(transformers_model("llama"), tmp_path / "float")
+    code = """if True:
+        from archfit_ops import freeze
+        from transformers import LlamaForCausalLM
+        freeze(LlamaForCausalLM.from_pretrained("float")).save_pretrained("int8")
+        print(LlamaForCausalLM.from_pretrained("int8").model.layers[0].mlp.up_proj)
+        """
+    assert "FrozenLinear" in run(python, "-c", code, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

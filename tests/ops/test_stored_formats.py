@@ -19,7 +19,8 @@ def test_a_converted_model_pickled_by_release_0_1(ao):
     report = ao.conversion_report(model)
     assert list(report.converted) == ["0", "1", "2", "5", "6", "7"]
     assert report.left == {"3": "a grouped convolution", "8": "skipped"}
-    assert "3: a grouped convolution" in str(report)
+    for printed in (report, model._archfit_conversion_report):
+        assert "3: a grouped convolution" in str(printed)
 
     model.train()(saved["input"]).square().sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())

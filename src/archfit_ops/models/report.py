@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,6 +27,10 @@ class ConversionReport:
     frozen: set[str] = field(default_factory=set)  # those of `converted` that have no float weight
     # Numbers of parameters: under "int8", under each reason, and under each of the other kinds.
     parameters: Counter[str] = field(default_factory=Counter)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1 pickled only the first three fields."""
+        vars(self).update(vars(ConversionReport(**state)))
 
     @property
     def share(self) -> float:

@@ -1,5 +1,6 @@
 """The `quantization_config` that tells a reader of `save_pretrained`'s files that they are int8."""
 
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,8 @@ def update_saved_config(model: nn.Module) -> None:
             is_standard = all(type(m) is FrozenLinear and not m.rotate for m in frozen)
             own = {"quant_method": QUANT_METHOD, "format": FORMAT}
             pretrained.config.quantization_config = _standard(pretrained) if is_standard else own
+            if importlib.util.find_spec("transformers.core_model_loading"):  # version 5
+                importlib.import_module(QUANT_METHOD)  # so that this process can load what it saves
 
 
 def _outermost_pretrained(module: nn.Module) -> Iterator[Any]:
