@@ -82,7 +82,7 @@ class RowMaximum {
 };
 
 // For rows that fit in a block's registers, kChunks chunks to a thread. A block loads its next rows
-// while it computes. Threads without a row take part with zeros, as shuffles need the whole warp.
+// while it computes. Threads without a row still take part, as shuffles need the whole warp.
 template <class T, int kItems, int kChunks, int kMostThreads>
 __global__ void __launch_bounds__(kMostThreads, 1)
     quantize_short_rows(const QuantizeProblem problem, const Layout layout) {
@@ -179,14 +179,15 @@ cudaError_t launch_quantize(const QuantizeProblem& problem, cudaStream_t stream)
 int archfit_ops_quantize_rotated(const QuantizeProblem* problem, void* stream) {
   return with_dtype(problem->dtype, [&](auto tag) {
     using T = decltype(tag);
-    // The most threads that leave each enough registers: a spill costs a fifth of the speed.
-    constexpr bool kNarrow = sizeof(T) == 2;
+    // For each chunk size, the most threads that do not spill registers, which costs about a fifth.
+    constexpr int kThreadsFor16 = sizeof(T) == 2 ? 768 : 512;
+    constexpr int kThreadsFor32 = sizeof(T) == 2 ? 896 : 512;
     const auto fits = [&](int items) {
       return problem->columns % items == 0 && is_aligned(problem->x, 16);
     };
     auto launch = launch_quantize<T, 2, 4, 1024>;
-    if (fits(16)) launch = launch_quantize < T, 16, 2, kNarrow ? 768 : 512 > ;
-    if (fits(32)) launch = launch_quantize < T, 32, 1, kNarrow ? 896 : 512 > ;
+    if (fits(16)) launch = launch_quantize<T, 16, 2, kThreadsFor16>;
+    if (fits(32)) launch = launch_quantize<T, 32, 1, kThreadsFor32>;
     return launch(*problem, static_cast<cudaStream_t>(stream));
   });
 }

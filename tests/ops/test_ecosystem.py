@@ -194,6 +194,15 @@ def test_offloaded_weights_are_not_mistaken_for_a_model_on_meta(ao, tmp_path):
     assert_same(logits(model), expected)
 
 
+def test_accelerate_loads_a_frozen_checkpoint_or_raises(ao, tmp_path):
+    saved, model, file = ao.freeze(image_model()), ao.freeze(image_model()), str(tmp_path / "a.bin")
+    torch.save(saved.state_dict(), file)
+    accelerate.load_checkpoint_in_model(model, file)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="named weight"):
+        accelerate.load_checkpoint_in_model(model, file, device_map={"": "cpu"})
+
+
 def test_a_frozen_model_can_be_dispatched(ao, tmp_path):
     model = ao.freeze(transformers_model("llama"))
     expected = logits(model)

@@ -16,6 +16,8 @@ _KEYS = ("weight", "weight_scale", "weight_rotation")
 
 def is_quantization_entry(name: str) -> bool:
     """Whether it describes a layer's weight, or how its input is quantized, in any scheme."""
+    if name == "weight_int8":  # the layer's own buffer, which torch's set_model_state_dict adds
+        return False
     return name.startswith(("weight", "input_scale", "input_zero_point"))
 
 
@@ -89,6 +91,7 @@ def _problem(layer: Any, entries: Mapping[str, Tensor]) -> str | None:
 
 
 def _load_hook(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Pickled models name this function, so it must keep its name and module."""
     if not _is_frozen(module):  # which checks for itself, before its hooks run
         check_state_dict(module, state_dict, prefix)
 
