@@ -22,7 +22,7 @@ import venv
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from archfit.console import show_table
+from archfit.support.console import show_table
 
 REPOSITORY = Path(__file__).parents[1]
 Row = tuple[str, str, str, str]

@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from archfit.errors import ArchfitError
-    from archfit.model import Extension, Source
-    from archfit.setuptools_plugin import setup
+    from archfit.config.declarations import Extension, Source
+    from archfit.packaging_.distribution import setup
+    from archfit.support.errors import ArchfitError
     from archfit.tuner.api import tune
 
 __all__ = ["ArchfitError", "Extension", "Source", "setup", "tune"]
 
 # Loaded on demand: tuning workers import this package where its dependencies may be absent.
 _HOMES = {
-    "ArchfitError": "errors",
-    "Extension": "model",
-    "Source": "model",
-    "setup": "setuptools_plugin",
+    "ArchfitError": "support.errors",
+    "Extension": "config.declarations",
+    "Source": "config.declarations",
+    "setup": "packaging_.distribution",
     "tune": "tuner.api",
 }
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from setuptools import build_meta
 
-from archfit.errors import ArchfitError, reported
+from archfit.packaging_.distribution import attached
+from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.inputs import gather
 from archfit.planning.requirements import build_requirements
-from archfit.setuptools_plugin import attached
-from archfit.wheel_file import normalize_wheel
+from archfit.support.errors import ArchfitError, reported
 
 ConfigSettings = Mapping[str, Any] | None
 

@@ -9,16 +9,16 @@ from archfit.compiling.commands import compile_step, rendered_dir
 from archfit.compiling.linking import check_symbols, library_flags, link_step
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Step
-from archfit.compiling.trial import try_toolchain
-from archfit.console import plain_table, say
-from archfit.files import write_if_changed
+from archfit.compiling.toolchain_check import try_toolchain
+from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan, make_plan
 from archfit.planning.summary import announce, rows_of
 from archfit.planning.units import Unit, units_of
-from archfit.project import uses_cuda
-from archfit.record import record_text
-from archfit.render import Renderer
+from archfit.rendering.record import record_text
+from archfit.rendering.renderer import Renderer
+from archfit.support.console import plain_table, say
+from archfit.support.files import write_if_changed
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.store import KINDS, Store
-from archfit.console import say, show_table
-from archfit.errors import ArchfitError, reported
-from archfit.files import read_toml
-from archfit.lock import merge_locks, write_lock
+from archfit.config.lock import merge_locks, write_lock
+from archfit.config.project import Project
+from archfit.config.settings import FIELDS, Given
 from archfit.planning.inputs import gather
 from archfit.planning.plan import make_blueprint, make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
 from archfit.planning.summary import announce, as_json
 from archfit.planning.units import units_of
-from archfit.project import Project
-from archfit.render import Renderer
-from archfit.settings import FIELDS, Given
+from archfit.rendering.renderer import Renderer
+from archfit.support.console import say, show_table
+from archfit.support.errors import ArchfitError, reported
+from archfit.support.files import read_toml
 
 LOCK_FILE = "archfit.lock"
 Command = Callable[[argparse.Namespace, Given], int | None]

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from archfit.console import show_table
-from archfit.errors import ArchfitError
+from archfit.config.project import Project, load_project
+from archfit.config.settings import FIELDS, Given, variable_of
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_conflict
 from archfit.planning.choose_torch import driver_conflict
 from archfit.planning.inputs import Inputs, gather
 from archfit.planning.plan import make_plan
 from archfit.probes.compiler import Compiler
 from archfit.probes.toolkit import Toolkit
-from archfit.project import Project, load_project
-from archfit.settings import FIELDS, Given, variable_of
+from archfit.support.console import show_table
+from archfit.support.errors import ArchfitError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import archfit
-from archfit.lock import read_lock
+from archfit.config.lock import read_lock
 from support import shell
 from support.builds import binary_of, build, compiled, evaluate
 from support.projects import edit_project

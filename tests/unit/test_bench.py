@@ -7,7 +7,7 @@ import pytest
 
 from archfit.bench import Suite, UnsupportedError, main, measure, product, saved_runs
 from archfit.bench.suite import Result
-from archfit.errors import ArchfitError
+from archfit.support.errors import ArchfitError
 from support.shell import REPOSITORY
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from archfit.compiling.step import Roots
-from archfit.flag_paths import anchored, header_directories
+from archfit.config.flag_paths import anchored, header_directories
 
 
 @pytest.mark.parametrize(

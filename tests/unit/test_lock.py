@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from archfit.errors import ArchfitError
-from archfit.lock import Choice, Measured, merge_locks, read_lock, write_lock
+from archfit.config.lock import Choice, Measured, merge_locks, read_lock, write_lock
+from archfit.config.project import load_project
+from archfit.gpu.targets import join
 from archfit.planning.dispatch import tables_of
 from archfit.planning.fingerprint import source_hash
 from archfit.planning.plan import make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
+from archfit.planning.source_files import source_files
 from archfit.probes.compiler import Compiler
-from archfit.project import load_project
-from archfit.source_files import source_files
-from archfit.targets import join
+from archfit.support.errors import ArchfitError
 from support import fakes
 from support.projects import extension, write_project
 from support.shell import PLUGIN, REPOSITORY, run

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from archfit.compiling.step import Roots, parse_depfile
-from archfit.errors import ArchfitError
-from archfit.model import Config, Option
-from archfit.project import Project
-from archfit.settings import KEYS, resolve_settings, variable_of
-from archfit.targets import Target, parse_targets
-from archfit.versions import Gate, parse_version, satisfies
+from archfit.config.declarations import Config, Option
+from archfit.config.project import Project
+from archfit.config.settings import KEYS, resolve_settings, variable_of
+from archfit.gpu.targets import Target, parse_targets
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import Gate, parse_version, satisfies
 
 targets = st.builds(
     Target, st.integers(10, 14), st.integers(0, 9), st.sampled_from(["", "a", "f"]), st.booleans()

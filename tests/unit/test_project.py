@@ -2,10 +2,10 @@
 
 import pytest
 
-from archfit.errors import ArchfitError
+from archfit.config.project import load_project
+from archfit.config.settings import FIELDS
 from archfit.planning.units import units_of
-from archfit.project import load_project
-from archfit.settings import FIELDS
+from archfit.support.errors import ArchfitError
 from support import fakes
 from support.projects import extension, write_project
 from support.shell import REPOSITORY

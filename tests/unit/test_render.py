@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from archfit.errors import ArchfitError
 from archfit.planning.dispatch import tables_of
 from archfit.planning.units import units_of
-from archfit.record import record_text
-from archfit.render import Renderer
+from archfit.rendering.record import record_text
+from archfit.rendering.renderer import Renderer
+from archfit.support.errors import ArchfitError
 from support import fakes
 from support.projects import extension, write_project
 from support.shell import REPOSITORY, archfit, run

@@ -1,8 +1,8 @@
 import pytest
 
-from archfit.errors import ArchfitError
+from archfit.gpu.targets import gencode_flags, join, parse_targets
 from archfit.planning.units import units_of
-from archfit.targets import gencode_flags, join, parse_targets
+from archfit.support.errors import ArchfitError
 from support import fakes
 
 PRESET = "5.2 6.0 7.0 7.5 8.0 9.0+PTX"

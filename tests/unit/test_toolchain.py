@@ -4,14 +4,14 @@ import pytest
 
 from archfit.compiling.commands import compile_step
 from archfit.compiling.linking import library_flags
-from archfit.errors import ArchfitError
-from archfit.model import Extension
+from archfit.config.declarations import Extension
 from archfit.planning.plan import make_plan
 from archfit.planning.requirements import build_requirements
 from archfit.planning.units import units_of
 from archfit.probes import toolkit as toolkit_probe
 from archfit.probes.limits import Limits, probe_limits
 from archfit.probes.toolkit import find_toolkits, read_toolkit
+from archfit.support.errors import ArchfitError
 from support import fakes
 from support.projects import write_files
 

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from archfit.errors import ArchfitError
+from archfit.config.project import load_project
 from archfit.planning.requirements import build_requirements, local_label, runtime_dependencies
 from archfit.planning.standard import with_standard
 from archfit.planning.units import units_of
 from archfit.probes.environments import find_environment
 from archfit.probes.torch import read_torch
-from archfit.project import load_project
+from archfit.support.errors import ArchfitError
 from support import fakes
 from support.shell import Environment
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from archfit.errors import ArchfitError
-from archfit.model import Config, Default, Space, Tunable, Vote
+from archfit.config.declarations import Config, Default, Space, Tunable, Vote
+from archfit.gpu.targets import Target
 from archfit.planning.candidates import Site
-from archfit.targets import Target
-from archfit.timing import interleave
+from archfit.support.errors import ArchfitError
+from archfit.support.timing import interleave
 from archfit.tuner.results import WRONG_RESULT, Trial, conclude
 from archfit.tuner.scheduler import spread
 from archfit.tuner.slots import SlotLostError

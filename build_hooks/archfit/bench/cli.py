@@ -8,8 +8,8 @@ from archfit.bench import saved_runs
 from archfit.bench.comparison import SavedRuns, compare, regressions, vanished
 from archfit.bench.measure import Mode, gradients_for, machine, measure_case
 from archfit.bench.suite import Result, Setup, Suite
-from archfit.console import progress, say, show_table
-from archfit.errors import ArchfitError, reported, unknown
+from archfit.support.console import progress, say, show_table
+from archfit.support.errors import ArchfitError, reported, unknown
 
 
 def _names(text: str) -> list[str]:

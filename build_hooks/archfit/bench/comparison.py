@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from archfit.bench.suite import Result, Suite
-from archfit.console import Rows
 from archfit.planning.candidates import describe
+from archfit.support.console import Rows
 
 SavedRuns = Mapping[str, Sequence[Result]]
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from archfit.bench.suite import Case, Result, Setup, Suite, UnsupportedError
-from archfit.errors import ArchfitError
 from archfit.planning.candidates import describe
 from archfit.probes.limits import probe_limits
-from archfit.timing import Clock, GpuClock, HostClock, interleave
+from archfit.support.errors import ArchfitError
+from archfit.support.timing import Clock, GpuClock, HostClock, interleave
 
 
 @dataclass(frozen=True)

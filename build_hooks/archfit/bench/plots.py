@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from archfit.bench.comparison import Comparison
-from archfit.errors import ArchfitError
+from archfit.support.errors import ArchfitError
 
 try:
     from matplotlib.figure import Figure

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from archfit.bench.suite import Result
-from archfit.errors import ArchfitError, unknown
-from archfit.files import read_text, write_atomically
+from archfit.support.errors import ArchfitError, unknown
+from archfit.support.files import read_text, write_atomically
 
 FORMAT = 1
 _KEY = ("suite", "mode", "case", "function")

@@ -5,18 +5,18 @@ import shlex
 from pathlib import Path
 
 from archfit.compiling.step import Roots, Step
-from archfit.errors import ArchfitError
-from archfit.files import digest_of
-from archfit.flag_paths import anchored, header_directories
+from archfit.config.flag_paths import anchored, header_directories
+from archfit.config.project import uses_cuda
+from archfit.gpu.targets import gencode_flags, join
 from archfit.planning.plan import Plan
 from archfit.planning.standard import least_standard, split_standard, with_standard
 from archfit.planning.units import Unit, memory_of
 from archfit.probes.compiler import Compiler
 from archfit.probes.toolkit import Toolkit
 from archfit.probes.torch import Torch
-from archfit.project import uses_cuda
-from archfit.targets import gencode_flags, join
-from archfit.versions import major_minor
+from archfit.support.errors import ArchfitError
+from archfit.support.files import digest_of
+from archfit.support.versions import major_minor
 
 _OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")

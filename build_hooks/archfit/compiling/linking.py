@@ -6,12 +6,12 @@ from pathlib import Path
 
 from archfit.compiling.commands import tool_identity
 from archfit.compiling.step import Roots, Step
-from archfit.console import say
-from archfit.errors import ArchfitError
-from archfit.flag_paths import anchored
-from archfit.model import Extension
+from archfit.config.declarations import Extension
+from archfit.config.flag_paths import anchored
+from archfit.config.project import is_cuda_library, uses_cuda
 from archfit.planning.plan import Plan
-from archfit.project import is_cuda_library, uses_cuda
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
 
 _TORCH_LIBRARIES = ("c10", "torch", "torch_cpu", "torch_python")
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")

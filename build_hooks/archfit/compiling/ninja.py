@@ -6,9 +6,9 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 from archfit.compiling.step import Step
-from archfit.errors import ArchfitError
-from archfit.files import write_if_changed
 from archfit.planning.plan import Plan
+from archfit.support.errors import ArchfitError
+from archfit.support.files import write_if_changed
 
 _MARK = "archfit-finished "
 # They are already on the command lines, where the cache can see them.

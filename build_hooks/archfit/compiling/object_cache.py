@@ -8,7 +8,7 @@ from pathlib import Path
 
 from archfit.compiling.step import Step, dependencies_of
 from archfit.compiling.store import Store
-from archfit.files import digest_bytes, digest_of, write_atomically
+from archfit.support.files import digest_bytes, digest_of, write_atomically
 
 # Raise it whenever an entry's header changes: other releases of archfit share the cache.
 _ENTRY_LAYOUT = 1

@@ -12,10 +12,10 @@ from archfit.compiling.ninja import Outcome, run_graph
 from archfit.compiling.object_cache import ObjectCache
 from archfit.compiling.step import Step
 from archfit.compiling.store import Store
-from archfit.console import progress, say
-from archfit.errors import ArchfitError
-from archfit.files import write_if_changed
 from archfit.planning.plan import Plan
+from archfit.support.console import progress, say
+from archfit.support.errors import ArchfitError
+from archfit.support.files import write_if_changed
 
 # Each tool's own words, at the start of a line: a quoted source line may say "out of memory" too.
 _OUT_OF_MEMORY = re.compile(

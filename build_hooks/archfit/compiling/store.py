@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from archfit.console import say
-from archfit.files import PARTIAL_SUFFIX, digest_bytes, write_atomically
+from archfit.support.console import say
+from archfit.support.files import PARTIAL_SUFFIX, digest_bytes, write_atomically
 
 KINDS = ("objects", "tuning")
 _DIGEST_LENGTH = 64

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from archfit.errors import ArchfitError
-from archfit.lock import Tuning
-from archfit.model import Extension, Source, suffix_of
-from archfit.options import check_option, holds
+from archfit.config.declarations import Extension, Source, suffix_of
+from archfit.config.lock import Tuning
+from archfit.config.options import check_option, holds
+from archfit.config.project import Project
+from archfit.gpu.targets import Target
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch
-from archfit.project import Project
-from archfit.targets import Target
+from archfit.support.errors import ArchfitError
 
 
 @dataclass(frozen=True)

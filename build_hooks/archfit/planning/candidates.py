@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import jinja2
 
-from archfit.errors import ArchfitError
-from archfit.files import digest_of
-from archfit.hardware import hardware_of
-from archfit.lock import HOST, Choice
-from archfit.model import Case, Config, Params, Space, Tunable
-from archfit.targets import Target
+from archfit.config.declarations import Case, Config, Params, Space, Tunable
+from archfit.config.lock import HOST, Choice
+from archfit.gpu.hardware import hardware_of
+from archfit.gpu.targets import Target
+from archfit.support.errors import ArchfitError
+from archfit.support.files import digest_of
 
 MAX_COMBINATIONS = 100_000
 T = TypeVar("T")

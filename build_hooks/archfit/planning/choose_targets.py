@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from archfit.errors import ArchfitError
-from archfit.hardware import hardware_of
+from archfit.config.settings import PYPROJECT
+from archfit.gpu.hardware import hardware_of
+from archfit.gpu.targets import Target, join, parse_target, parse_targets, split_list, tidy
 from archfit.planning.inputs import Inputs
 from archfit.probes.toolkit import Toolkit
-from archfit.settings import PYPROJECT
-from archfit.targets import Target, join, parse_target, parse_targets, split_list, tidy
-from archfit.versions import major_minor
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import major_minor
 
 _FIRST_CUDA_WITH_SUFFIX = {"": (0, 0), "a": (12, 0), "f": (12, 9)}
 

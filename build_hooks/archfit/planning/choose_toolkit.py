@@ -2,11 +2,11 @@
 
 import os
 
-from archfit.errors import ArchfitError
 from archfit.planning.inputs import Inputs
 from archfit.probes.toolkit import Toolkit
 from archfit.probes.torch import Torch
-from archfit.versions import major_minor
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import major_minor
 
 FIRST_CUDA_WITH_WHEELS = 13
 WHEELS_ONLY = "pip"  # the value of cuda-home that ignores installed toolkits

@@ -1,9 +1,9 @@
 """Which torch a build is for, and whether it uses CUDA."""
 
-from archfit.errors import ArchfitError
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch, expected_torch
-from archfit.versions import major_minor, parse_version, satisfies
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import major_minor, parse_version, satisfies
 
 
 def version_to_fetch(inputs: Inputs) -> str | None:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from archfit.hardware import hardware_of
-from archfit.lock import Choice
-from archfit.model import Case
+from archfit.config.declarations import Case
+from archfit.config.lock import Choice
+from archfit.gpu.hardware import hardware_of
+from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.candidates import Candidate, Site, sites_of
-from archfit.targets import Target
 
 
 class Reach(IntEnum):

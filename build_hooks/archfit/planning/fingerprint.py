@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.files import digest_bytes, digest_of
-from archfit.flag_paths import forced_headers, header_directories
-from archfit.model import Extension, Source
-from archfit.project import Project
+from archfit.config.declarations import Extension, Source
+from archfit.config.flag_paths import forced_headers, header_directories
+from archfit.config.project import Project
+from archfit.support.files import digest_bytes, digest_of
 
 DEVICE_CONFIG_TEMPLATE = "templates/device_config.h.j2"
 _INCLUDE = re.compile(r"""#\s*include\s*["<]([^">\n]+)[">]""")

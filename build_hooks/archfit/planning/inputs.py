@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from archfit.lock import Lock, read_lock
+from archfit.config.lock import Lock, read_lock
+from archfit.config.project import Project, load_project
+from archfit.config.settings import Given, Settings, resolve_settings
 from archfit.probes.machine import Machine
-from archfit.project import Project, load_project
-from archfit.settings import Given, Settings, resolve_settings
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from archfit.errors import ArchfitError
+from archfit.config.settings import Settings
 from archfit.planning.blueprint import Blueprint, choose_options
 from archfit.planning.choose_targets import choose_targets
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_wheels
@@ -23,8 +23,8 @@ from archfit.probes.limits import Limits
 from archfit.probes.machine import BuildTools
 from archfit.probes.toolkit import Toolkit
 from archfit.probes.torch import expected_torch
-from archfit.settings import Settings
-from archfit.versions import satisfies
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import satisfies
 
 _RESERVED_GB = 0.5  # for the installer, archfit and ninja
 

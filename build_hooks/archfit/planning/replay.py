@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from archfit.errors import ArchfitError
-from archfit.lock import FORMAT, HOST, Lock, Tuning, differences
+from archfit.config.lock import FORMAT, HOST, Lock, Tuning, differences
+from archfit.config.validation import check_cases
+from archfit.gpu.targets import Target
 from archfit.planning.fingerprint import source_hash
 from archfit.planning.inputs import Inputs
-from archfit.targets import Target
-from archfit.validation import check_cases
+from archfit.support.errors import ArchfitError
 
 if TYPE_CHECKING:
     from archfit.planning.plan import Plan

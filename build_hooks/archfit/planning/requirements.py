@@ -1,10 +1,10 @@
 """What a build asks its installer for, and what the wheel then requires."""
 
+from archfit.config.project import Project
 from archfit.planning.choose_toolkit import best_installed, names_a_toolkit, toolkit_wheels
 from archfit.planning.choose_torch import version_to_fetch
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch, expected_torch
-from archfit.project import Project
 
 
 def build_requirements(inputs: Inputs, everything: bool = False) -> list[str]:

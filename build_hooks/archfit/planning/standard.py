@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from archfit.probes.torch import Torch
-from archfit.versions import cxx_standard_for
+from archfit.support.versions import cxx_standard_for
 
 # Fixed, so that the objects of torch-free sources outlive a torch upgrade.
 TORCH_FREE_STANDARD = 17

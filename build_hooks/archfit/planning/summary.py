@@ -3,10 +3,10 @@
 import sys
 from typing import Any, TextIO
 
-from archfit.console import say, show_table
+from archfit.gpu.targets import join
 from archfit.planning.plan import Plan
 from archfit.planning.units import units_of
-from archfit.targets import join
+from archfit.support.console import say, show_table
 
 
 def as_json(plan: Plan) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from archfit.files import digest_of
-from archfit.model import Extension, Source, suffix_of
+from archfit.config.declarations import Extension, Source, suffix_of
+from archfit.config.validation import COMPILED_SUFFIXES
+from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.candidates import Candidate, Site, in_groups
 from archfit.planning.dispatch import tables_of
-from archfit.targets import Target
-from archfit.validation import COMPILED_SUFFIXES
+from archfit.support.files import digest_of
 
 
 @dataclass(frozen=True)

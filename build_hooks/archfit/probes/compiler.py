@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from archfit.errors import ArchfitError
-from archfit.process import run
+from archfit.support.errors import ArchfitError
+from archfit.support.processes import run
 
 
 @dataclass(frozen=True)

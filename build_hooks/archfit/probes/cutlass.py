@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.errors import ArchfitError
+from archfit.support.errors import ArchfitError
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.errors import ArchfitError
-from archfit.process import run
+from archfit.support.errors import ArchfitError
+from archfit.support.processes import run
 
 # The temporary environments of pip's venv-isolation, of `python -m build` and of uv.
 _BUILD_ENVIRONMENT = re.compile(r"/(pip-build-env-|build-env-|builds-v\d+/)")

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.errors import ArchfitError
-from archfit.process import run
-from archfit.targets import Target
-from archfit.versions import cuda_release
+from archfit.gpu.targets import Target
+from archfit.support.errors import ArchfitError
+from archfit.support.processes import run
+from archfit.support.versions import cuda_release
 
 _NO_GPU = {34: "the driver is a stub", 100: "the driver sees no GPU"}
 _MEANINGS = {803: ": the driver library does not match the kernel module"}

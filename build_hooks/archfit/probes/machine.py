@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from archfit.errors import ArchfitError
+from archfit.config.settings import Settings
 from archfit.probes.compiler import AmbientFlags, Compiler, probe_compiler, probe_flags
 from archfit.probes.cutlass import Cutlass, find_cutlass
 from archfit.probes.environments import Environment, find_environment, package_directory, python_abi
@@ -17,7 +17,7 @@ from archfit.probes.gpus import Driver, probe_driver
 from archfit.probes.limits import Limits, probe_limits
 from archfit.probes.toolkit import Toolkit, find_toolkits, read_toolkit
 from archfit.probes.torch import Torch, read_torch
-from archfit.settings import Settings
+from archfit.support.errors import ArchfitError
 
 
 @dataclass(frozen=True)

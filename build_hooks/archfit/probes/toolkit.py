@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.process import run
-from archfit.versions import cuda_release
+from archfit.support.processes import run
+from archfit.support.versions import cuda_release
 
 SYSTEM_TOOLKITS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda")
 

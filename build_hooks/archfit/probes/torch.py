@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.errors import ArchfitError
-from archfit.lock import TorchIdentity
-from archfit.versions import expected_cuda, parse_version, satisfies
+from archfit.config.lock import TorchIdentity
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import expected_cuda, parse_version, satisfies
 
 # The mangled name of a function that takes a std::string shows the C++ ABI.
 _STRING_ARGUMENT = rb"_ZN3c106detail14torchCheckFailEPKcS2_jRK(NSt7__cxx11|Ss)"

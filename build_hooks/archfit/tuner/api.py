@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.runner import open_runner
-from archfit.compiling.trial import try_toolchain
-from archfit.errors import ArchfitError
+from archfit.compiling.toolchain_check import try_toolchain
+from archfit.config.from_table import key_of
+from archfit.config.project import load_project
 from archfit.planning.inputs import Inputs, gather
 from archfit.planning.plan import make_plan
 from archfit.planning.summary import announce
 from archfit.probes.gpus import Driver
-from archfit.project import load_project
-from archfit.schema import key_of
+from archfit.support.errors import ArchfitError
 from archfit.tuner.report import Report
 from archfit.tuner.session import ExtraCases, tune_plan
 

@@ -9,7 +9,7 @@ from archfit.compiling.runner import Runner, first_error
 from archfit.planning.candidates import Candidate, Site, in_groups
 from archfit.planning.fingerprint import home_of
 from archfit.planning.units import candidate_unit, units_of
-from archfit.render import Renderer
+from archfit.rendering.renderer import Renderer
 from archfit.tuner.results import COMPILE_FAILED, Trial, Trials
 
 

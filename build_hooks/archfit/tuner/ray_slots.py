@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from archfit.console import say
-from archfit.errors import ArchfitError
+from archfit.config.project import Project
 from archfit.probes.gpus import Gpu, probe_driver
 from archfit.probes.limits import probe_limits
-from archfit.project import Project
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
 from archfit.tuner.slots import Message, Slot, SlotLostError, WorkerProcess
 
 try:

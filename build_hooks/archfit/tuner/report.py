@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from archfit.console import Rows, plain_table, say
-from archfit.lock import Tuning, write_lock
+from archfit.config.lock import Tuning, write_lock
 from archfit.planning.candidates import describe
 from archfit.planning.plan import Plan
 from archfit.planning.replay import lock_of
+from archfit.support.console import Rows, plain_table, say
 from archfit.tuner.results import OK, SiteResult, Trial
 
 

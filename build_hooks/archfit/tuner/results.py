@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from archfit.errors import ArchfitError
-from archfit.model import Case
+from archfit.config.declarations import Case
 from archfit.planning.candidates import Candidate, Site, describe
+from archfit.support.errors import ArchfitError
 
 OK = "ok"
 COMPILE_FAILED = "compile failed"

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from archfit.console import say
-from archfit.errors import ArchfitError
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
 from archfit.tuner.slots import Slot, SlotLostError
 
 Job = TypeVar("Job")

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from archfit.compiling.runner import Runner
-from archfit.console import progress, say
-from archfit.errors import unknown
-from archfit.files import digest_of, read_toml
-from archfit.lock import Choice, Measured
-from archfit.model import Case
+from archfit.config.declarations import Case
+from archfit.config.from_table import convert
+from archfit.config.lock import Choice, Measured
+from archfit.config.validation import check_cases
 from archfit.planning.candidates import Candidate, Site, describe, sites_of
 from archfit.planning.plan import Plan
-from archfit.schema import convert
+from archfit.support.console import progress, say
+from archfit.support.errors import unknown
+from archfit.support.files import digest_of, read_toml
 from archfit.tuner.libraries import compile_candidates
-from archfit.tuner.memory import Memory
+from archfit.tuner.measurement_cache import Memory
 from archfit.tuner.report import Report
 from archfit.tuner.results import (
     SKIPPED,
@@ -31,7 +32,6 @@ from archfit.tuner.results import (
 from archfit.tuner.scheduler import spread
 from archfit.tuner.slots import LocalSlot, Slot
 from archfit.tuner.strategy import CaseRun, search_set
-from archfit.validation import check_cases
 
 ExtraCases = Mapping[str, Sequence[Case]]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from archfit.probes.gpus import Gpu
-from archfit.process import describe_exit, kill_group
+from archfit.support.processes import describe_exit, kill_group
 
 Message = dict[str, Any]
 

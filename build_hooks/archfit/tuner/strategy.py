@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from archfit.errors import ArchfitError
-from archfit.model import Case
+from archfit.config.declarations import Case
 from archfit.planning.candidates import Candidate, Site, describe
-from archfit.timing import median_and_error
+from archfit.support.errors import ArchfitError
+from archfit.support.timing import median_and_error
 from archfit.tuner.results import OK, RUN_FAILED, TIMED_OUT, WRONG_RESULT, Trial, Trials
 from archfit.tuner.slots import Message, Slot
 

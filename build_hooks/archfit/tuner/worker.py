@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 # By path: putting archfit's directory on sys.path could shadow this environment's packages.
-timing = runpy.run_path(str(Path(__file__).parents[1] / "timing.py"))
+timing = runpy.run_path(str(Path(__file__).parents[1] / "support" / "timing.py"))
 
 Message = dict[str, Any]
 

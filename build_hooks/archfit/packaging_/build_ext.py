@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.errors import ArchfitError, reported
-from archfit.files import write_atomically
+from archfit.packaging_.python_packages import WHERE_IS_THE_CODE
 from archfit.planning.inputs import Inputs
-from archfit.python_packages import WHERE_IS_THE_CODE
-from archfit.record import RECORD_FILE
-from archfit.source_files import source_files
+from archfit.planning.source_files import source_files
+from archfit.rendering.record import RECORD_FILE
+from archfit.support.errors import ArchfitError, reported
+from archfit.support.files import write_atomically
 
 
 def build_ext_for(inputs: Inputs, base: Any) -> type:

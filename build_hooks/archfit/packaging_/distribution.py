@@ -8,16 +8,16 @@ from typing import Any
 
 import setuptools
 
-from archfit.build_ext import build_ext_for
-from archfit.errors import reported
-from archfit.model import Extension
+from archfit.config.declarations import Extension
+from archfit.config.settings import Given
+from archfit.config.setup_script import intercepted, is_intercepted, original_setup
+from archfit.packaging_.build_ext import build_ext_for
+from archfit.packaging_.python_packages import discover
 from archfit.planning.choose_torch import choose_torch
 from archfit.planning.inputs import Inputs, gather
 from archfit.planning.requirements import local_label, runtime_dependencies
-from archfit.python_packages import discover
-from archfit.record import RECORD_FILE
-from archfit.settings import Given
-from archfit.setup_script import intercepted, is_intercepted, original_setup
+from archfit.rendering.record import RECORD_FILE
+from archfit.support.errors import reported
 
 
 def setup(**arguments: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import setuptools
 from setuptools.discovery import FlatLayoutPackageFinder
 
-from archfit.errors import ArchfitError
-from archfit.project import Project
-from archfit.source_files import tuning_modules
+from archfit.config.project import Project
+from archfit.planning.source_files import tuning_modules
+from archfit.support.errors import ArchfitError
 
 WHERE_IS_THE_CODE = (
     "say where the Python code is, with packages or package-dir in [tool.setuptools]"

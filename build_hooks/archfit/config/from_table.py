@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from archfit.errors import ArchfitError, unknown
+from archfit.support.errors import ArchfitError, unknown
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from archfit.errors import ArchfitError
+from archfit.support.errors import ArchfitError
 
 # The CUDA of PyPI's torch wheel, from each release on.
 _PYPI_CUDA = {

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from archfit.config.project import Project
 from archfit.planning.fingerprint import DEVICE_CONFIG_TEMPLATE, home_of, included_files
-from archfit.project import Project
 
 
 def tuning_modules(project: Project, name: str) -> list[Path]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import setuptools
 
-from archfit.errors import ArchfitError
-from archfit.model import Extension, Source
+from archfit.config.declarations import Extension, Source
+from archfit.support.errors import ArchfitError
 
 original_setup: Callable[..., Any] = setuptools.setup
 

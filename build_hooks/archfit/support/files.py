@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from archfit.errors import ArchfitError
+from archfit.support.errors import ArchfitError
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from archfit.errors import ArchfitError, unknown
-from archfit.files import read_text, read_toml
-from archfit.model import Config, Extension, Source, suffix_of
-from archfit.schema import convert, key_of
-from archfit.settings import KEYS
-from archfit.validation import validate
+from archfit.config.declarations import Config, Extension, Source, suffix_of
+from archfit.config.from_table import convert, key_of
+from archfit.config.settings import KEYS
+from archfit.config.validation import validate
+from archfit.support.errors import ArchfitError, unknown
+from archfit.support.files import read_text, read_toml
 
 _CUDA_LIBRARY = re.compile(
     r"(cu(da|dart|blas(Lt)?|dnn|fft|rand|solver|sparse(Lt)?)|nvrtc|nvJitLink|nccl)(_static)?"
@@ -121,7 +121,7 @@ def _declared_in_setup_py(root: Path) -> tuple[Extension, ...]:
     script = root / "setup.py"
     if not script.is_file() or "archfit" not in read_text(script):
         return ()
-    from archfit.setup_script import arguments_of  # imports setuptools, which is slow
+    from archfit.config.setup_script import arguments_of  # imports setuptools, which is slow
 
     return tuple(
         convert(Extension, module, f"setup.py's extension {module.name}")

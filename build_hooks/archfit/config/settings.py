@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from archfit.errors import ArchfitError, unknown
-from archfit.options import parse_bool, parse_option
-from archfit.schema import key_of
-from archfit.versions import parse_version
+from archfit.config.from_table import key_of
+from archfit.config.options import parse_bool, parse_option
+from archfit.support.errors import ArchfitError, unknown
+from archfit.support.versions import parse_version
 
 if TYPE_CHECKING:
-    from archfit.project import Project
+    from archfit.config.project import Project
 
 Parser = Callable[[str, str], Any]
 Given = Mapping[str, Any]

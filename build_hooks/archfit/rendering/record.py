@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from archfit.errors import ArchfitError
+from archfit.gpu.targets import tidy
 from archfit.planning.candidates import evaluate
 from archfit.planning.dispatch import Table
 from archfit.planning.plan import Plan
 from archfit.planning.units import units_of
-from archfit.render import Renderer
-from archfit.targets import tidy
+from archfit.rendering.renderer import Renderer
+from archfit.support.errors import ArchfitError
 
 RECORD_FILE = "_archfit.py"
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from archfit.errors import ArchfitError, unknown
-from archfit.model import Option
+from archfit.config.declarations import Option
+from archfit.support.errors import ArchfitError, unknown
 
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from archfit.errors import ArchfitError, unknown
-from archfit.model import Case, Config, Extension, Option, Source, Tunable, suffix_of
-from archfit.options import check_option
-from archfit.settings import KEYS
-from archfit.targets import Target, parse_target, parse_targets, select
-from archfit.versions import parse_range, parse_version
+from archfit.config.declarations import Case, Config, Extension, Option, Source, Tunable, suffix_of
+from archfit.config.options import check_option
+from archfit.config.settings import KEYS
+from archfit.gpu.targets import Target, parse_target, parse_targets, select
+from archfit.support.errors import ArchfitError, unknown
+from archfit.support.versions import parse_range, parse_version
 
 COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from archfit.targets import Target
+from archfit.gpu.targets import Target
 
 # Bytes that one block may opt in to.
 _SHARED_MEMORY = {

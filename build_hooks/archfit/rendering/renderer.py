@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 
 import jinja2
 
-from archfit.errors import ArchfitError
-from archfit.files import read_text, write_if_changed
-from archfit.hardware import hardware_of
+from archfit.gpu.hardware import hardware_of
+from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.candidates import describe
 from archfit.planning.dispatch import tables_of
 from archfit.planning.fingerprint import DEVICE_CONFIG_TEMPLATE
 from archfit.planning.units import Unit
-from archfit.targets import Target
-from archfit.versions import Gate
+from archfit.support.errors import ArchfitError
+from archfit.support.files import read_text, write_if_changed
+from archfit.support.versions import Gate
 
 DEVICE_CONFIG = "device_config.h"
 _OWN_TEMPLATES = Path(__file__).with_name("templates")

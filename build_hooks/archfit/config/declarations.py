@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from archfit.targets import Target, select
+from archfit.gpu.targets import Target, select
 
 Params = dict[str, Any]
 Case = dict[str, int]

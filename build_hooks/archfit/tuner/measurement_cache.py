@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from archfit.compiling.store import Store
-from archfit.files import digest_bytes, digest_of
-from archfit.lock import Choice, Measured
-from archfit.model import Case
+from archfit.config.declarations import Case
+from archfit.config.lock import Choice, Measured
 from archfit.planning.candidates import Candidate, Site
 from archfit.planning.fingerprint import source_hash
 from archfit.planning.plan import Plan
-from archfit.source_files import tuning_modules
+from archfit.planning.source_files import tuning_modules
+from archfit.support.files import digest_bytes, digest_of
 from archfit.tuner.results import Trial, Trials
 
 

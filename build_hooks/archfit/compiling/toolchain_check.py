@@ -3,10 +3,10 @@
 from archfit.compiling.commands import compile_step, rendered_dir
 from archfit.compiling.linking import link_step
 from archfit.compiling.runner import Runner
-from archfit.console import say
-from archfit.files import write_if_changed
-from archfit.model import Extension, Source
+from archfit.config.declarations import Extension, Source
 from archfit.planning.units import Unit
+from archfit.support.console import say
+from archfit.support.files import write_if_changed
 
 _NAME = "toolchain_trial.cu"
 _SOURCE = """\

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from archfit.errors import ArchfitError
+from archfit.support.errors import ArchfitError
 
 MAX_TARGETS = 32
 MAX_LIST_LENGTH = 4096

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from archfit.console import say
-from archfit.errors import ArchfitError
-from archfit.files import read_text, write_atomically
-from archfit.model import Case, Params
-from archfit.schema import convert, key_of
-from archfit.targets import Target, parse_targets, tidy
-from archfit.versions import parse_version
+from archfit.config.declarations import Case, Params
+from archfit.config.from_table import convert, key_of
+from archfit.gpu.targets import Target, parse_targets, tidy
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+from archfit.support.files import read_text, write_atomically
+from archfit.support.versions import parse_version
 
 FORMAT = 1
 HOST = "host"  # stands for the target where a tunable runs on the CPU

@@ -5,7 +5,7 @@ import stat
 import zipfile
 from pathlib import Path
 
-from archfit.files import write_atomically
+from archfit.support.files import write_atomically
 
 _EARLIEST_ZIP_TIME = (1980, 1, 1, 0, 0, 0)
 

@@ -1,0 +1,1 @@
+"""What the project and the user say: pyproject.toml, setup.py, settings and the lock."""

@@ -1,0 +1,1 @@
+"""GPU targets, what each offers, and which code runs on which GPU."""

@@ -1,0 +1,1 @@
+"""The setuptools glue. The underscore keeps it apart from the `packaging` library."""

@@ -1,0 +1,1 @@
+"""What every other part uses, and nothing about GPUs or projects."""
