@@ -9,7 +9,7 @@ from archfit.compiling.commands import compile_step, rendered_dir
 from archfit.compiling.linking import check_symbols, library_flags, link_step
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Step
-from archfit.compiling.toolchain_check import try_toolchain
+from archfit.compiling.toolchain_check import check_toolchain
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan, make_plan
@@ -34,7 +34,7 @@ def build(inputs: Inputs) -> Built:
     with open_runner(plan) as runner:
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         _check_prerequisites(plan)
-        hide_source_path = try_toolchain(runner)
+        hide_source_path = check_toolchain(runner)
         if plan.settings.tune != "off":
             from archfit.tuner.session import tune_plan
 

@@ -28,7 +28,7 @@ Command = Callable[[argparse.Namespace, Given], int | None]
 
 
 def doctor(args: argparse.Namespace, given: Given) -> int:
-    """report GPUs, driver, torch, toolkits, compilers and limits, and how to mend conflicts"""
+    """report GPUs, driver, torch, toolkits, compilers and limits, and how to fix conflicts"""
     from archfit.doctor import diagnose
 
     diagnosis = diagnose(args.project, given)

@@ -24,12 +24,12 @@ T = TypeVar("T")
 class Diagnosis:
     facts: dict[str, Any] = field(default_factory=dict)
     rows: list[tuple[str, str]] = field(default_factory=list)
-    problems: list[dict[str, str]] = field(default_factory=list)
+    problems: list[ArchfitError] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     def add(self, error: ArchfitError | None) -> None:
-        if error and (found := {"problem": error.problem, "mend": error.mend}) not in self.problems:
-            self.problems.append(found)
+        if error and str(error) not in map(str, self.problems):
+            self.problems.append(error)
 
     def attempt(self, probe: Callable[[], T]) -> T | None:
         try:
@@ -39,14 +39,16 @@ class Diagnosis:
             return None
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.facts, "problems": self.problems, "notices": self.notices}
+        # "mend" is the fix; scripts read it under that key.
+        problems = [{"problem": error.problem, "mend": error.fix} for error in self.problems]
+        return {**self.facts, "problems": problems, "notices": self.notices}
 
     def show(self) -> None:
         show_table("archfit doctor", ("part", "found"), self.rows)
         for notice in self.notices:
             print(f"note: {notice}")
-        for found in self.problems:
-            print(f"problem: {ArchfitError(**found)}")
+        for error in self.problems:
+            print(f"problem: {error}")
         if not self.problems:
             print("no problems found")
 
@@ -118,7 +120,7 @@ def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
     facts["limits"] = {"cpus": limits.cpus, "memory": limits.memory}
     rows.append(("limits", f"{limits.cpus} cores, {limits.memory / 1e9:.1f} GB of memory"))
     rows += [("ninja", str(ninja or "none")), ("cache", str(machine.cache_dir))]
-    diagnosis.add(machine.tools.lack())
+    diagnosis.add(machine.tools.missing_tool())
 
 
 def _compiler_conflict(toolkit: Toolkit, compiler: Compiler) -> ArchfitError | None:

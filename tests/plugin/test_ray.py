@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from archfit.tuner.ray_slots import Minder
+from archfit.tuner.ray_slots import WorkerActor
 from support.shell import REPOSITORY, archfit, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
 
@@ -80,7 +80,7 @@ def test_one_lock_covers_each_gpu_model(tmp_path, cluster):
     assert [any((nodes / n).rglob("double.cu.j2")) for n in ("node-1", "node-2")] == [True, False]
 
 
-def test_a_project_too_large_to_send_is_refused_with_its_mend(tmp_path, address):
+def test_a_project_too_large_to_send_is_refused_with_its_fix(tmp_path, address):
     project = doubling_project(tmp_path)
     (project / "weights.bin").write_bytes(bytes(8 << 20))
     small_messages = {**LOCAL_ONLY, "RAY_max_grpc_message_size": 4 << 20}
@@ -104,7 +104,7 @@ def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(doubling_project(copy))
     shutil.rmtree(copy)
     doubling_project(copy)
-    minder = Minder()
+    minder = WorkerActor()
     tunable = {
         "inputs": "tuning:inputs",
         "reference": "tuning:reference",

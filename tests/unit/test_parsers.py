@@ -12,7 +12,7 @@ from archfit.config.project import Project
 from archfit.config.settings import KEYS, resolve_settings, variable_of
 from archfit.gpu.targets import Target, parse_targets
 from archfit.support.errors import ArchfitError
-from archfit.support.versions import Gate, parse_version, satisfies
+from archfit.support.versions import ComparableVersion, parse_version, satisfies
 
 targets = st.builds(
     Target, st.integers(10, 14), st.integers(0, 9), st.sampled_from(["", "a", "f"]), st.booleans()
@@ -47,8 +47,15 @@ def test_any_target_text_parses_stably_or_is_refused(text):
 @given(releases, releases, st.sampled_from(["", "+cu128", ".dev20250902+cu128", "a0+git1", "rc1"]))
 def test_versions_compare_by_release(ours, theirs, suffix):
     version, bound = ".".join(map(str, ours)) + suffix, ".".join(map(str, theirs))
-    assert satisfies(version, f">={bound}") == (Gate(version) >= bound) == (ours >= theirs)
-    assert (Gate(version) > bound, Gate(version) <= bound) == (ours > theirs, ours <= theirs)
+    assert (
+        satisfies(version, f">={bound}")
+        == (ComparableVersion(version) >= bound)
+        == (ours >= theirs)
+    )
+    assert (ComparableVersion(version) > bound, ComparableVersion(version) <= bound) == (
+        ours > theirs,
+        ours <= theirs,
+    )
 
 
 @given(st.text())

@@ -9,7 +9,7 @@ import pytest
 
 from archfit.config.declarations import Config, Default, Space, Tunable, Vote
 from archfit.gpu.targets import Target
-from archfit.planning.candidates import Site
+from archfit.planning.candidates import TunableOnTarget
 from archfit.support.errors import ArchfitError
 from archfit.support.timing import interleave
 from archfit.tuner.results import WRONG_RESULT, Trial, conclude
@@ -21,10 +21,12 @@ from archfit.tuner.worker import agrees
 CASE = {"size": 8}
 
 
-def site_with(values, target=(8, 6), **changes):
+def tunable_with(values, target=(8, 6), **changes):
     space = Space({"tile": tuple(values)}, constraints=("tile != 13",), shared_memory="tile * 1024")
     tunable = Tunable("t.cu.j2", "m:i", "m:r", (CASE,), (space,), (Default({"tile": 1}),))
-    return Site(Config(tunables={"t": replace(tunable, **changes)}), "t", (Target(*target),))
+    return TunableOnTarget(
+        Config(tunables={"t": replace(tunable, **changes)}), "t", (Target(*target),)
+    )
 
 
 def tiles(candidates):
@@ -36,8 +38,8 @@ class DriftingSlot:
 
     model = "fake"
 
-    def __init__(self, site, cost):
-        self.costs = {c.symbol: cost(c.params["tile"]) for c in site.candidates()}
+    def __init__(self, on_target, cost):
+        self.costs = {c.symbol: cost(c.params["tile"]) for c in on_target.candidates()}
         self.noise, self.rounds = random.Random(1), []
 
     def measure(self, works):
@@ -54,29 +56,29 @@ class DriftingSlot:
         return {"samples": interleave(self, works, request["repeats"])}
 
 
-def winner(site, cost):
-    slot, candidates = DriftingSlot(site, cost), search_set(site, None, 0)
-    trials = CaseRun(slot, site, CASE, dict.fromkeys(slot.costs)).measure(candidates)
-    return conclude(site, "fake", candidates, {}, [(CASE, trials)]).cases[0].chosen.params[
+def winner(on_target, cost):
+    slot, candidates = DriftingSlot(on_target, cost), search_set(on_target, None, 0)
+    trials = CaseRun(slot, on_target, CASE, dict.fromkeys(slot.costs)).measure(candidates)
+    return conclude(on_target, "fake", candidates, {}, [(CASE, trials)]).cases[0].chosen.params[
         "tile"
     ], slot.rounds
 
 
 def test_constraints_and_the_targets_limits_drop_candidates():
-    assert tiles(site_with([1, 13, 99, 193]).candidates()) == [1, 99]
-    assert tiles(site_with([1, 13, 99, 193], target=(9, 0)).candidates()) == [1, 99, 193]
+    assert tiles(tunable_with([1, 13, 99, 193]).candidates()) == [1, 99]
+    assert tiles(tunable_with([1, 13, 99, 193], target=(9, 0)).candidates()) == [1, 99, 193]
 
 
 def test_a_sample_is_seeded_ignores_order_and_has_the_default():
-    sample = tiles(search_set(site_with(range(1, 90)), 5, seed=3))
+    sample = tiles(search_set(tunable_with(range(1, 90)), 5, seed=3))
     assert len(sample) == 6 and sample[0] == 1
-    assert tiles(search_set(site_with(range(89, 0, -1)), 5, seed=3)) == sample
-    assert tiles(search_set(site_with(range(1, 90)), 5, seed=4)) != sample
+    assert tiles(search_set(tunable_with(range(89, 0, -1)), 5, seed=3)) == sample
+    assert tiles(search_set(tunable_with(range(1, 90)), 5, seed=4)) != sample
 
 
 def test_limits():
     def wide(count):
-        return site_with(
+        return tunable_with(
             [],
             spaces=(Space({"tile": (1,), "a": (*range(count),), "b": (*range(count),)}),),
             defaults=(),
@@ -89,19 +91,19 @@ def test_limits():
 
 
 def test_halving_finds_the_fastest_on_a_drifting_gpu():
-    tile, rounds = winner(site_with(range(1, 42)), lambda tile: 60 if tile == 27 else 100 + tile)
+    tile, rounds = winner(tunable_with(range(1, 42)), lambda tile: 60 if tile == 27 else 100 + tile)
     assert tile == 27
     assert [count for count, _ in rounds] == [40, 20, 10, 5] and rounds[-1][1] == FINAL_REPEATS
 
 
 def test_the_default_stays_unless_the_gain_beats_the_noise():
-    assert winner(site_with([1, 2]), lambda tile: 100 - tile)[0] == 1
+    assert winner(tunable_with([1, 2]), lambda tile: 100 - tile)[0] == 1
 
 
 @pytest.mark.parametrize(("wins", "expected"), [(5, 1), (4, 1), (3, 2)])
 def test_a_vote_needs_its_share_of_the_cases(wins, expected):
-    site = site_with([1, 2], vote=Vote({"tile": 2}, 0.8))
-    ours, baseline = candidates = site.candidates()
+    on_target = tunable_with([1, 2], vote=Vote({"tile": 2}, 0.8))
+    ours, baseline = candidates = on_target.candidates()
     measured = [
         (
             {"size": i + 1},
@@ -113,16 +115,16 @@ def test_a_vote_needs_its_share_of_the_cases(wins, expected):
         for i in range(5)
     ]
     assert (
-        tiles(c.chosen for c in conclude(site, "fake", candidates, {}, measured).cases)
+        tiles(c.chosen for c in conclude(on_target, "fake", candidates, {}, measured).cases)
         == [expected] * 5
     )
     failures = {ours.symbol: Trial(WRONG_RESULT)}
-    assert conclude(site, "fake", candidates, failures, measured).cases[0].chosen == baseline
+    assert conclude(on_target, "fake", candidates, failures, measured).cases[0].chosen == baseline
 
 
 def test_a_lost_slots_jobs_run_elsewhere():
-    site, done = site_with([1]), []
-    good, lost = DriftingSlot(site, float), DriftingSlot(site, float)
+    on_target, done = tunable_with([1]), []
+    good, lost = DriftingSlot(on_target, float), DriftingSlot(on_target, float)
 
     def do(slot, job):
         if slot is lost:

@@ -53,11 +53,11 @@ class Runner:
         with self.log.open("a", errors="replace") as log:
             log.write(text + "\n")
 
-    def failure(self, outcome: Outcome, mend: str = "") -> ArchfitError:
+    def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
         if _ran_out_of_memory(outcome):
-            error, mend = "it ran out of memory even alone", "give the machine or container more"
-        return ArchfitError(f"{outcome.step.label} failed:\n{error}\n  full log: {self.log}", mend)
+            error, fix = "it ran out of memory even alone", "give the machine or container more"
+        return ArchfitError(f"{outcome.step.label} failed:\n{error}\n  full log: {self.log}", fix)
 
     def run(self, steps: Sequence[Step], verb: str) -> list[Outcome]:
         """Raises at the first failure."""
@@ -116,8 +116,8 @@ class Runner:
 def open_runner(plan: Plan) -> Iterator[Runner]:
     """Takes the build directory for one build, and tidies up after it."""
     plan.require_installed()
-    if lack := plan.tools.lack():
-        raise lack
+    if error := plan.tools.missing_tool():
+        raise error
     plan.build_dir.mkdir(parents=True, exist_ok=True)
     with (plan.build_dir / ".lock").open("w") as lock:
         _wait_for(lambda mode: fcntl.flock(lock, mode), plan)

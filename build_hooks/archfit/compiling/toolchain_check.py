@@ -16,7 +16,7 @@ __global__ void archfit_trial(__half* out) { *out = __float2half(1.0f); }
 """
 
 
-def try_toolchain(runner: Runner) -> bool:
+def check_toolchain(runner: Runner) -> bool:
     """Raises if nvcc cannot build. Returns whether it can keep source paths out of symbols."""
     plan = runner.plan
     if plan.toolkit is None:
@@ -24,7 +24,7 @@ def try_toolchain(runner: Runner) -> bool:
     write_if_changed(rendered_dir(plan) / _NAME, _SOURCE)
     extension = Extension("toolchain-trial", ())
     unit = Unit(extension, Source(f"{_NAME}.j2", torch=False, memory=0.3), plan.targets[:1])
-    mend = (
+    fix = (
         f"nvcc {plan.toolkit.version} does not work with {plan.cuda_host_compiler.version} here: "
         "set CUDAHOSTCXX (or CXX) to a compiler that it supports, and see `archfit doctor`"
     )
@@ -36,7 +36,7 @@ def try_toolchain(runner: Runner) -> bool:
             (outcome,) = runner.attempt([link], None)
             break
     if outcome.status:
-        raise runner.failure(outcome, mend)
+        raise runner.failure(outcome, fix)
     if not hide_source_path:
         say("this nvcc puts source paths into symbols, so wheels from two checkouts will differ")
     return hide_source_path

@@ -35,7 +35,7 @@ class TorchIdentity:
 class Choice:
     case: Case
     params: Params
-    timed: bool = True  # if not, the budget ran out first; a lock holds the key only then
+    timed: bool = True  # false if the budget ran out first; only then is the key written
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def read_lock(path: Path) -> Lock:
 
 
 def _losses(old: Lock, new: Lock) -> Iterator[tuple[str, str]]:
-    """Each with the way to avoid it."""
+    """Yields each loss of tuning, and how to keep it."""
     for name, tables in old.tuning.items():
         for key, before in tables.items():
             after = new.tuning.get(name, {}).get(key)

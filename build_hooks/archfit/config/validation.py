@@ -16,9 +16,9 @@ MAX_CASES = 1000
 _COMMAND_FLAGS = ("project", "out", "json", "help", "all", "ray", "merge", "update", "force")
 
 
-def _require(holds: object, problem: str, mend: str) -> None:
+def _require(holds: object, problem: str, fix: str) -> None:
     if not holds:
-        raise ArchfitError(problem, mend)
+        raise ArchfitError(problem, fix)
 
 
 def validate(config: Config, dynamic_dependencies: bool) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.packaging_.python_packages import WHERE_IS_THE_CODE
+from archfit.packaging_.python_packages import NAME_THE_PACKAGES
 from archfit.planning.inputs import Inputs
 from archfit.planning.source_files import source_files
 from archfit.rendering.record import RECORD_FILE
@@ -24,7 +24,7 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
                 if config.package and config.package not in (self.distribution.packages or ()):
                     raise ArchfitError(
                         f"the package {config.package} is not among those that setuptools found",
-                        f"correct tool.archfit.package, or {WHERE_IS_THE_CODE}",
+                        f"correct tool.archfit.package, or {NAME_THE_PACKAGES}",
                     )
                 named = replace(inputs.project, name=self.distribution.get_name())
                 built = build(replace(inputs, project=named))

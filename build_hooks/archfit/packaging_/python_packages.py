@@ -9,7 +9,7 @@ from archfit.config.project import Project
 from archfit.planning.source_files import tuning_modules
 from archfit.support.errors import ArchfitError
 
-WHERE_IS_THE_CODE = (
+NAME_THE_PACKAGES = (
     "say where the Python code is, with packages or package-dir in [tool.setuptools]"
 )
 
@@ -35,7 +35,7 @@ def discover(project: Project) -> dict[str, Any]:
     ]
     if others:
         raise ArchfitError(
-            f"cannot tell whether {', '.join(others)} belongs in the wheel", WHERE_IS_THE_CODE
+            f"cannot tell whether {', '.join(others)} belongs in the wheel", NAME_THE_PACKAGES
         )
     patterns = [pattern for top in folders for pattern in (top, f"{top}.*")]
     packages = setuptools.find_namespace_packages(str(root), include=patterns) if folders else []

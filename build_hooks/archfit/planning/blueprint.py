@@ -1,4 +1,4 @@
-"""What is built, whatever compiles it: all that rendering needs."""
+"""The part of a plan that rendering needs. It names no compiler or toolkit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Blueprint:
         ]
 
     def active_tunables(self) -> list[str]:
-        """All but those whose every source is left out."""
+        """Every tunable, except those whose sources are all left out."""
         config = self.project.config
         listed = {source.for_each for e in config.extensions for source in e.sources}
         built = {source.for_each for _, source in self.built_sources()}

@@ -51,7 +51,7 @@ def nearest(case: Case, rows: Iterable[T], case_of: Callable[[T], Case]) -> T:
 
 @dataclass(frozen=True)
 class Candidate:
-    symbol: str  # follows from the parameters, so that no reordering changes its meaning
+    symbol: str  # made from the parameters, so reordering a space does not change it
     params: Params = field(compare=False)
     archs: tuple[Target, ...] = field(compare=False)  # what it is compiled as
     space: int = field(compare=False)
@@ -59,7 +59,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Site:
+class TunableOnTarget:
     """One tunable on one compute capability, or on the host."""
 
     config: Config
@@ -78,11 +78,11 @@ class Site:
     def key(self) -> str:
         return str(self.target or HOST)
 
-    def _serves(self, archs: tuple[str, ...]) -> bool:
+    def _matches(self, archs: tuple[str, ...]) -> bool:
         return not self.targets or bool(self.config.select(archs, self.targets))
 
     def _spaces(self) -> list[Space]:
-        return [space for space in self.tunable.spaces if self._serves(space.archs)]
+        return [space for space in self.tunable.spaces if self._matches(space.archs)]
 
     def _make(self, space: Space, params: Params) -> Candidate:
         place = f"sm{self.target.number}" if self.target else HOST
@@ -142,19 +142,22 @@ class Site:
         return self._make(space, params)
 
     def defaults(self, portable: bool = False) -> list[Choice]:
-        """Of the first `archs` that serves; with `portable`, the first that needs no suffix."""
-        serving = [
+        """Defaults from the first `archs` that matches this target.
+
+        With `portable`, those that need an `a` or `f` target are passed over.
+        """
+        matching = [
             default
             for default in self.tunable.defaults
-            if self._serves(default.archs)
+            if self._matches(default.archs)
             and not (
                 portable and any(t.suffix for t in self.config.select(default.archs, self.targets))
             )
         ]
         return [
             Choice(case, default.params)
-            for default in serving
-            if default.archs == serving[0].archs
+            for default in matching
+            if default.archs == matching[0].archs
             for case in default.cases or self.tunable.cases[:1]
         ]
 
@@ -162,15 +165,17 @@ class Site:
         return self.candidate(nearest(case, self.defaults(), lambda choice: choice.case).params)
 
 
-def sites_of(config: Config, name: str, targets: Sequence[Target]) -> list[Site]:
-    """Where the tunable has defaults, and so a kernel."""
+def on_each_target(config: Config, name: str, targets: Sequence[Target]) -> list[TunableOnTarget]:
+    """Skips targets for which the tunable has no default, and so no kernel."""
     groups = [tuple(g) for _, g in itertools.groupby(sorted(targets), lambda t: t.capability)]
-    sites = (Site(config, name, g) for g in (groups if config.tunables[name].on_gpu else [()]))
-    return [site for site in sites if site.defaults()]
+    found = (
+        TunableOnTarget(config, name, g) for g in (groups if config.tunables[name].on_gpu else [()])
+    )
+    return [on_target for on_target in found if on_target.defaults()]
 
 
 def in_groups(candidates: Iterable[Candidate], size: int) -> list[list[Candidate]]:
-    """Those that need compiling, in files of one space each, whatever order they come in."""
+    """Splits the compiled candidates into files. A file holds candidates of one space only."""
     ordered = sorted({c for c in candidates if not c.python}, key=lambda c: (c.space, c.symbol))
     groups = []
     for _, same_space in itertools.groupby(ordered, lambda candidate: candidate.space):

@@ -22,14 +22,14 @@ def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> tuple[tuple[Targe
         if refusal is None:
             kept.append(target)
         elif origin in ("archs", "lock"):
-            raise ArchfitError(f"cannot build for {target}: {refusal.problem}", refusal.mend)
+            raise ArchfitError(f"cannot build for {target}: {refusal.problem}", refusal.fix)
         else:
             refusals.append((target, refusal))
     reasons = [f"{target} ({refusal.problem})" for target, refusal in refusals]
     if not kept:
         raise ArchfitError(
             f"no target from {origin} can be built: {'; '.join(reasons) or 'there is none'}",
-            refusals[-1][1].mend if refusals else "name targets, as in -C archs=9.0",
+            refusals[-1][1].fix if refusals else "name targets, as in -C archs=9.0",
         )
     inputs.notices.extend(f"left out {reason}" for reason in reasons)
     inputs.notices.extend(

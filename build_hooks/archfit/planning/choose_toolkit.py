@@ -107,12 +107,12 @@ def _named(inputs: Inputs) -> Toolkit:
     # People append to it as if it were PATH, or name bin or nvcc itself.
     parts = (part.strip("\"' ").rstrip("/") for part in literal.split(os.pathsep))
     homes = (part.removesuffix("/nvcc").removesuffix("/bin") for part in parts if part)
-    evident = {t.root: t for t in map(inputs.machine.toolkit_at, homes) if t}
-    if len(evident) != 1:
+    found = {t.root: t for t in map(inputs.machine.toolkit_at, homes) if t}
+    if len(found) != 1:
         raise ArchfitError(
             f"{origin} is {literal!r}, which does not name one toolkit (a directory with bin/nvcc)",
             "correct it, or unset it and let archfit find a toolkit",
         )
-    (toolkit,) = evident.values()
+    (toolkit,) = found.values()
     inputs.notices.append(f"{origin} is {literal!r}; using the toolkit in {toolkit.root}")
     return toolkit

@@ -9,7 +9,7 @@ from archfit.config.lock import Choice
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
-from archfit.planning.candidates import Candidate, Site, sites_of
+from archfit.planning.candidates import Candidate, TunableOnTarget, on_each_target
 
 
 class Reach(IntEnum):
@@ -37,13 +37,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    site: Site
+    on_target: TunableOnTarget
     rows: tuple[Row, ...]
     measured_on: str | None = None
 
     @property
     def capability(self) -> int:
-        return self.site.target.number if self.site.target else 0
+        return self.on_target.target.number if self.on_target.target else 0
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -54,39 +54,45 @@ class Table:
         return min(reach_of(candidate.archs) for candidate in self.candidates)
 
 
-def _table(site: Site, choices: Iterable[Choice], measured_on: str | None = None) -> Table:
+def _table(
+    on_target: TunableOnTarget, choices: Iterable[Choice], measured_on: str | None = None
+) -> Table:
     # Keys and rows in one order, so that a lock renders the same text as the run that wrote it.
     rows = [
         Row(
-            {key: choice.case[key] for key in site.tunable.dimensions},
-            site.candidate(choice.params),
+            {key: choice.case[key] for key in on_target.tunable.dimensions},
+            on_target.candidate(choice.params),
         )
         for choice in choices
     ]
-    return Table(site, tuple(sorted(rows, key=lambda row: tuple(row.case.values()))), measured_on)
+    return Table(
+        on_target, tuple(sorted(rows, key=lambda row: tuple(row.case.values()))), measured_on
+    )
 
 
-def _serves_other_gpus(site: Site) -> bool:
-    if site.target is None or (reach := reach_of(site.targets)) == Reach.EXACT:
+def _serves_other_gpus(on_target: TunableOnTarget) -> bool:
+    if on_target.target is None or (reach := reach_of(on_target.targets)) == Reach.EXACT:
         return False
-    later = (Target(site.target.major, minor) for minor in range(site.target.minor + 1, 10))
+    later = (
+        Target(on_target.target.major, minor) for minor in range(on_target.target.minor + 1, 10)
+    )
     return reach == Reach.ALL_LATER or any(hardware_of(target).known for target in later)
 
 
 def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
-    """A table for each target. Where its kernels reach fewer GPUs than the target, a second."""
+    """One table for each target, and a second for later GPUs that cannot run its kernels."""
     if name not in blueprint.active_tunables():
         return []
     tables = []
-    for site in sites_of(blueprint.project.config, name, blueprint.targets):
-        measured = blueprint.tuning.get(name, {}).get(site.key)
+    for on_target in on_each_target(blueprint.project.config, name, blueprint.targets):
+        measured = blueprint.tuning.get(name, {}).get(on_target.key)
         table = (
-            _table(site, measured.choices, measured.device)
+            _table(on_target, measured.choices, measured.device)
             if measured
-            else _table(site, site.defaults())
+            else _table(on_target, on_target.defaults())
         )
         tables.append(table)
-        falls_short = table.reach < reach_of(site.targets) and _serves_other_gpus(site)
-        if falls_short and (portable := site.defaults(portable=True)):
-            tables.append(_table(site, portable))
+        falls_short = table.reach < reach_of(on_target.targets) and _serves_other_gpus(on_target)
+        if falls_short and (portable := on_target.defaults(portable=True)):
+            tables.append(_table(on_target, portable))
     return tables

@@ -10,7 +10,7 @@ from archfit.config.declarations import Extension, Source, suffix_of
 from archfit.config.validation import COMPILED_SUFFIXES
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
-from archfit.planning.candidates import Candidate, Site, in_groups
+from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
 from archfit.planning.dispatch import tables_of
 from archfit.support.files import digest_of
 
@@ -41,12 +41,12 @@ class Unit:
 
 
 def candidate_unit(
-    extension: Extension, source: Source, site: Site, group: Sequence[Candidate]
+    extension: Extension, source: Source, on_target: TunableOnTarget, group: Sequence[Candidate]
 ) -> Unit:
     tag = group[0].symbol
     if len(group) > 1:
         tag = f"{tag.rpartition('_')[0]}_{digest_of(*(c.symbol for c in group))[:10]}"
-    context = {"tunable": site.name, "target": site.target, "candidates": group}
+    context = {"tunable": on_target.name, "target": on_target.target, "candidates": group}
     return Unit(extension, source, group[0].archs, tag, context)
 
 
@@ -60,14 +60,16 @@ def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Itera
             context = {"items": items, **({} if source.group else {"item": items[0]})}
             yield Unit(extension, source, targets, digest_of(items)[:10], context)
     else:
-        for _, same_site in itertools.groupby(tables_of(blueprint, name), lambda t: t.site.key):
-            tables = list(same_site)
-            site = tables[0].site
-            if site.target and not any(site.target == target.plain for target in targets):
+        for _, same_target in itertools.groupby(
+            tables_of(blueprint, name), lambda t: t.on_target.key
+        ):
+            tables = list(same_target)
+            on_target = tables[0].on_target
+            if on_target.target and not any(on_target.target == target.plain for target in targets):
                 continue
             winners = (candidate for table in tables for candidate in table.candidates)
-            for group in in_groups(winners, source.group or site.tunable.group):
-                yield candidate_unit(extension, source, site, group)
+            for group in in_groups(winners, source.group or on_target.tunable.group):
+                yield candidate_unit(extension, source, on_target, group)
 
 
 def units_of(blueprint: Blueprint) -> list[Unit]:

@@ -13,7 +13,7 @@ from archfit.support.versions import cuda_release
 
 _NO_GPU = {34: "the driver is a stub", 100: "the driver sees no GPU"}
 _MEANINGS = {803: ": the driver library does not match the kernel module"}
-_MEND = "repair the driver (try nvidia-smi), or name the targets, as in -C archs=9.0"
+_FIX = "repair the driver (try nvidia-smi), or name the targets, as in -C archs=9.0"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def probe_driver(environ: Mapping[str, str], timeout: float) -> Driver:
     script = Path(__file__).with_name("driver_query.py")
     finished = run([sys.executable, "-I", "-S", script], environ, timeout)
     if finished.failure:
-        raise ArchfitError(f"cannot list the GPUs: the CUDA driver {finished.failure}", _MEND)
+        raise ArchfitError(f"cannot list the GPUs: the CUDA driver {finished.failure}", _FIX)
     answer = json.loads(finished.stdout.splitlines()[-1])
     if not answer["loaded"]:
         return Driver(absence="no CUDA driver is installed")
@@ -53,7 +53,7 @@ def probe_driver(environ: Mapping[str, str], timeout: float) -> Driver:
         raise ArchfitError(
             f"cannot list the GPUs: {answer['call']} failed with CUDA error {status}"
             + _MEANINGS.get(status, ""),
-            _MEND,
+            _FIX,
         )
     gpus = tuple(Gpu(**gpu) for gpu in answer["gpus"])
     return Driver(gpus, version, "" if gpus else _NO_GPU[status or 100])

@@ -27,7 +27,7 @@ class BuildTools:
     pybind11_include: Path | None
     ninja: Path | None
 
-    def lack(self) -> ArchfitError | None:
+    def missing_tool(self) -> ArchfitError | None:
         if not (self.python_include / "Python.h").is_file():
             problem = f"Python's headers are not in {self.python_include}"
             return ArchfitError(problem, "install them (apt install python3-dev)")

@@ -81,7 +81,7 @@ def _headers_version(include: Path) -> str | None:
 
 
 def find_toolkits(environ: Mapping[str, str], site_dirs: Iterable[Path]) -> tuple[Toolkit, ...]:
-    """Every toolkit that can be found, the most evident first."""
+    """Every toolkit that can be found, those on PATH first."""
     candidates = [Path(d, "nvcc") for d in environ.get("PATH", "").split(os.pathsep) if d]
     roots = [Path(environ["CONDA_PREFIX"])] if environ.get("CONDA_PREFIX") else []
     roots += [root for pattern in SYSTEM_TOOLKITS for root in sorted(Path("/").glob(pattern))]

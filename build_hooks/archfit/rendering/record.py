@@ -20,7 +20,9 @@ def _choices(tables: Iterable[Table]) -> dict[str, Any]:
     by_target: dict[str, Any] = {}
     for table in tables:
         choices = [{"case": row.case, "params": row.candidate.params} for row in table.rows]
-        by_target.setdefault(table.site.key, {"measured_on": table.measured_on, "choices": choices})
+        by_target.setdefault(
+            table.on_target.key, {"measured_on": table.measured_on, "choices": choices}
+        )
     return by_target
 
 

@@ -19,7 +19,7 @@ from archfit.planning.fingerprint import DEVICE_CONFIG_TEMPLATE
 from archfit.planning.units import Unit
 from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text, write_if_changed
-from archfit.support.versions import Gate
+from archfit.support.versions import ComparableVersion
 
 DEVICE_CONFIG = "device_config.h"
 _OWN_TEMPLATES = Path(__file__).with_name("templates")
@@ -40,8 +40,9 @@ def cpp_literal(value: object) -> str:
     return '"' + "".join(escaped) + '"'
 
 
-def _fail(problem: str, mend: str = "") -> NoReturn:
-    raise ArchfitError(problem, mend)
+def _fail(problem: str, fix: str = "", *, mend: str = "") -> NoReturn:
+    """Templates may name the second argument either way."""
+    raise ArchfitError(problem, fix or mend)
 
 
 class Renderer:
@@ -90,7 +91,9 @@ class Renderer:
             "archs": list(map(str, blueprint.targets)),
             "torch": torch
             and SimpleNamespace(
-                version=Gate(torch.identity.version), cuda=torch.cuda, cxx11_abi=torch.cxx11_abi
+                version=ComparableVersion(torch.identity.version),
+                cuda=torch.cuda,
+                cxx11_abi=torch.cxx11_abi,
             ),
             "extensions": list(dict.fromkeys(extension.name for extension, _ in built)),
             "sources": [source.path for _, source in built],

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 
 
 class ArchfitError(Exception):
-    """Something the user can mend: what was found and needed, then how to mend it."""
+    """Something the user can fix: what was found and needed, then how to fix it."""
 
-    def __init__(self, problem: str, mend: str = "") -> None:
-        super().__init__(problem, mend)
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(problem, fix)
         self.problem = problem
-        self.mend = mend
+        self.fix = fix
 
     def __str__(self) -> str:
-        return f"{self.problem}\n  fix: {self.mend}" if self.mend else self.problem
+        return f"{self.problem}\n  fix: {self.fix}" if self.fix else self.problem
 
 
 def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> ArchfitError:
@@ -32,14 +32,14 @@ def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> A
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """Ends the program with status 2 and a message, not a traceback, on what a user can mend."""
+    """Ends the program with status 2 and a message, not a traceback, on what a user can fix."""
     try:
         yield
     except ArchfitError as error:
         message = str(error)
     except OSError as error:
-        mend = "make room on that disk" if error.errno == errno.ENOSPC else "check that path"
-        message = str(ArchfitError(str(error), mend))
+        fix = "make room on that disk" if error.errno == errno.ENOSPC else "check that path"
+        message = str(ArchfitError(str(error), fix))
     else:
         return
     sys.stdout.flush()  # an installer merges both streams, and the error belongs at the end

@@ -66,7 +66,7 @@ def expected_cuda(torch_version: str) -> str | None:
     return matches[-1] if matches else None
 
 
-class Gate(str):
+class ComparableVersion(str):
     """A version that templates compare by release: `torch.version >= "2.9"`."""
 
     __slots__ = ()

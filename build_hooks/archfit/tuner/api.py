@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.runner import open_runner
-from archfit.compiling.toolchain_check import try_toolchain
+from archfit.compiling.toolchain_check import check_toolchain
 from archfit.config.from_table import key_of
 from archfit.config.project import load_project
 from archfit.planning.inputs import Inputs, gather
@@ -57,7 +57,7 @@ def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = Non
         plan = make_plan(inputs)
         announce(plan)
         runner = stack.enter_context(open_runner(plan))
-        report = tune_plan(runner, try_toolchain(runner), slots, cases)
+        report = tune_plan(runner, check_toolchain(runner), slots, cases)
     if not report.tuning:
         raise ArchfitError(
             "nothing could be measured, so there is nothing to lock",

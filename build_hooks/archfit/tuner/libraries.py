@@ -6,7 +6,7 @@ from pathlib import Path
 from archfit.compiling.commands import compile_step, rendered_dir
 from archfit.compiling.linking import link_step, undefined_symbols
 from archfit.compiling.runner import Runner, first_error
-from archfit.planning.candidates import Candidate, Site, in_groups
+from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
 from archfit.planning.fingerprint import home_of
 from archfit.planning.units import candidate_unit, units_of
 from archfit.rendering.renderer import Renderer
@@ -14,7 +14,9 @@ from archfit.tuner.results import COMPILE_FAILED, Trial, Trials
 
 
 def compile_candidates(
-    runner: Runner, wanted: Sequence[tuple[Site, Sequence[Candidate]]], hide_source_path: bool
+    runner: Runner,
+    wanted: Sequence[tuple[TunableOnTarget, Sequence[Candidate]]],
+    hide_source_path: bool,
 ) -> tuple[dict[str, Path], Trials]:
     """Each candidate's library by its symbol, and those that have none."""
     plan, renderer = runner.plan, Renderer(runner.plan)
@@ -22,10 +24,15 @@ def compile_candidates(
     libraries: dict[str, Path] = {}
     failures: Trials = {}
     groups = [
-        (site, g) for site, candidates in wanted for g in in_groups(candidates, site.tunable.group)
+        (on_target, g)
+        for on_target, candidates in wanted
+        for g in in_groups(candidates, on_target.tunable.group)
     ]
     while groups:
-        units = [candidate_unit(*home_of(plan.project, site.name), site, g) for site, g in groups]
+        units = [
+            candidate_unit(*home_of(plan.project, on_target.name), on_target, g)
+            for on_target, g in groups
+        ]
         renderer.render([*headers, *units], rendered_dir(plan))
         steps = [compile_step(plan, unit, hide_source_path) for unit in units]
         compiled = runner.attempt(steps, "compiled candidates in")
@@ -36,13 +43,13 @@ def compile_candidates(
         ]
         linked = iter(runner.attempt(links, None))
         retries = []
-        for (site, group), outcome in zip(groups, compiled, strict=True):
+        for (on_target, group), outcome in zip(groups, compiled, strict=True):
             last = outcome if outcome.status else next(linked)
             undefined = [] if last.status else undefined_symbols(last.printed)
             if not last.status and not undefined:
                 libraries |= {c.symbol: plan.build_dir / last.step.output for c in group}
             elif len(group) > 1:  # each gets a file of its own, so that only the culprit fails
-                retries += [(site, [candidate]) for candidate in group]
+                retries += [(on_target, [candidate]) for candidate in group]
             else:
                 detail = (
                     f"nothing defines {undefined[0]}"

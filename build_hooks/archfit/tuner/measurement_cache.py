@@ -6,7 +6,7 @@ from dataclasses import asdict
 from archfit.compiling.store import Store
 from archfit.config.declarations import Case
 from archfit.config.lock import Choice, Measured
-from archfit.planning.candidates import Candidate, Site
+from archfit.planning.candidates import Candidate, TunableOnTarget
 from archfit.planning.fingerprint import source_hash
 from archfit.planning.plan import Plan
 from archfit.planning.source_files import tuning_modules
@@ -14,27 +14,32 @@ from archfit.support.files import digest_bytes, digest_of
 from archfit.tuner.results import Trial, Trials
 
 
-class Memory:
+class MeasurementCache:
     """What is known about one tunable on one target, with these sources and this toolkit."""
 
-    def __init__(self, store: Store, plan: Plan, site: Site) -> None:
-        self._store, self._site = store, site
-        self.source = source_hash(plan.project, site.name, plan.options)
-        tunable = site.tunable
+    def __init__(self, store: Store, plan: Plan, on_target: TunableOnTarget) -> None:
+        self._store, self._on_target = store, on_target
+        self.source = source_hash(plan.project, on_target.name, plan.options)
+        tunable = on_target.tunable
         self._key = digest_of(
-            site.name,
-            site.key,
+            on_target.name,
+            on_target.key,
             self.source,
             plan.toolkit.version if plan.toolkit and tunable.on_gpu else plan.compiler.version,
             plan.cutlass.version if plan.cutlass else None,
-            [digest_bytes(path.read_bytes()) for path in tuning_modules(plan.project, site.name)],
+            [
+                digest_bytes(path.read_bytes())
+                for path in tuning_modules(plan.project, on_target.name)
+            ],
             plan.flags.nvcc if tunable.on_gpu else plan.flags.cxx,
             [tunable.rtol, tunable.atol, tunable.timeout],
         )
 
     def _case_key(self, device: str, case: Case, timed: bool) -> str:
         # The default is part of it: only the default is sure to meet the winner in the final.
-        return digest_of(self._key, device, case, timed and self._site.default_for(case).symbol)
+        return digest_of(
+            self._key, device, case, timed and self._on_target.default_for(case).symbol
+        )
 
     def recall(
         self, device: str, case: Case, timed: bool, candidates: Sequence[Candidate]

@@ -1,4 +1,4 @@
-"""Slots on a Ray cluster: an actor for each GPU, or each node, that minds one worker process."""
+"""Slots on a Ray cluster: an actor for each GPU, or each node, that runs one worker process."""
 
 import contextlib
 import logging
@@ -35,8 +35,8 @@ def _project_copy() -> Path:
     return Path(os.readlink("/proc/self/cwd").removesuffix(" (deleted)"))
 
 
-class Minder:
-    """Runs on the node, in Ray's copy of the project."""
+class WorkerActor:
+    """Passes requests to a worker on its node, in Ray's copy of the project."""
 
     def __init__(self) -> None:
         self._worker = WorkerProcess(sys.executable, dict(os.environ), _project_copy())
@@ -86,7 +86,7 @@ class RaySlot:
 
     def _start(self) -> Any:
         self._sent.clear()
-        return ray.remote(Minder).options(**self._options).remote()
+        return ray.remote(WorkerActor).options(**self._options).remote()
 
     def call(self, request: Message, timeout: float) -> Message:
         if self._closed:

@@ -12,13 +12,13 @@ from archfit.planning.candidates import describe
 from archfit.planning.plan import Plan
 from archfit.planning.replay import lock_of
 from archfit.support.console import Rows, plain_table, say
-from archfit.tuner.results import OK, SiteResult, Trial
+from archfit.tuner.results import OK, TargetResult, Trial
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     plan: Plan
-    results: Sequence[SiteResult]
+    results: Sequence[TargetResult]
     tuning: Tuning  # these results' winners, beside what was locked or cached
     seconds: float
 
@@ -26,7 +26,7 @@ class Report:
         """One for each candidate on each case, as `pandas.DataFrame` takes them."""
         return [
             {
-                "tunable": result.site.name,
+                "tunable": result.on_target.name,
                 "device": result.device,
                 "case": found.case,
                 "params": candidate.params,
@@ -56,7 +56,7 @@ class Report:
                     trial = trials.get(candidate.symbol, Trial("not timed"))
                     time = trial.microseconds
                     rows.append((
-                        f"{result.site.name} on {result.site.key}",
+                        f"{result.on_target.name} on {result.on_target.key}",
                         describe(found.case),
                         describe(candidate.params),
                         f"{time:.1f}" if time else "",
@@ -74,7 +74,7 @@ class Report:
         if not counts:
             return "nothing was measured"
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-        names = ", ".join(dict.fromkeys(result.site.name for result in self.results))
+        names = ", ".join(dict.fromkeys(result.on_target.name for result in self.results))
         return f"tuned {names} in {self.seconds:.1f} s; candidates: {outcomes}"
 
     def write_lock(self, path: str | Path, force: bool = False) -> None:

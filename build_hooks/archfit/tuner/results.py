@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from archfit.config.declarations import Case
-from archfit.planning.candidates import Candidate, Site, describe
+from archfit.planning.candidates import Candidate, TunableOnTarget, describe
 from archfit.support.errors import ArchfitError
 
 OK = "ok"
@@ -13,7 +13,7 @@ COMPILE_FAILED = "compile failed"
 RUN_FAILED = "run failed"
 WRONG_RESULT = "wrong result"
 TIMED_OUT = "timed out"
-SKIPPED = "skipped"  # on this case, because it had failed on another
+SKIPPED = "skipped"  # not run on this case, because it had failed on another
 
 _LEAST_GAIN = 0.01
 
@@ -26,7 +26,7 @@ class Trial:
     detail: str = ""
     microseconds: float | None = None
     error: float = 0.0  # the standard error of that median
-    rounds: int = 0  # of halving that it took part in
+    rounds: int = 0  # how many rounds of timing it reached
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -45,8 +45,8 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
-class SiteResult:
-    site: Site
+class TargetResult:
+    on_target: TunableOnTarget
     device: str
     candidates: Sequence[Candidate]
     failures: Trials
@@ -71,53 +71,57 @@ def beats(challenger: Trial, holder: Trial) -> bool:
     return holder.microseconds - challenger.microseconds > noise
 
 
-def pick(trials: Trials, sound: Sequence[Candidate], default: Candidate) -> Candidate:
+def pick(trials: Trials, passing: Sequence[Candidate], default: Candidate) -> Candidate:
     """The fastest, unless its gain over the default is noise."""
-    best = min(sound, key=lambda candidate: trials.get(candidate.symbol, Trial()).rank)
-    if default not in sound:
+    best = min(passing, key=lambda candidate: trials.get(candidate.symbol, Trial()).rank)
+    if default not in passing:
         return best
     return best if trials and beats(trials[best.symbol], trials[default.symbol]) else default
 
 
-def vote(site: Site, timed: Sequence[Trials], sound: Sequence[Candidate]) -> Candidate:
+def vote(
+    on_target: TunableOnTarget, timed: Sequence[Trials], passing: Sequence[Candidate]
+) -> Candidate:
     """The one that is faster than the baseline most often, if that is often enough."""
-    rule = site.tunable.vote
+    rule = on_target.tunable.vote
     assert rule
-    baseline = site.candidate(rule.baseline)
-    if baseline not in sound:
-        return sound[0]
-    wins = {c: sum(t[c.symbol].rank < t[baseline.symbol].rank for t in timed) for c in sound}
+    baseline = on_target.candidate(rule.baseline)
+    if baseline not in passing:
+        return passing[0]
+    wins = {c: sum(t[c.symbol].rank < t[baseline.symbol].rank for t in timed) for c in passing}
     best = max(wins, key=wins.__getitem__)
     return best if wins[best] / len(timed) >= rule.share else baseline
 
 
 def conclude(
-    site: Site,
+    on_target: TunableOnTarget,
     device: str,
     candidates: Sequence[Candidate],
     failures: Trials,
     measured: Sequence[tuple[Case, Trials]],
-) -> SiteResult:
+) -> TargetResult:
     """A case with no trials was not reached in time, and keeps its default."""
-    sound = [candidate for candidate in candidates if candidate.symbol not in failures]
-    if not sound:
+    passing = [candidate for candidate in candidates if candidate.symbol not in failures]
+    if not passing:
         raise ArchfitError(
             "\n  ".join(
                 [
-                    f"every candidate of {site.name} failed:",
+                    f"every candidate of {on_target.name} failed:",
                     *list_failures(candidates, failures)[:5],
                 ]
             ),
             "correct the template, the reference or the timeout; the build log has compile errors",
         )
     timed = [trials for _, trials in measured if trials]
-    winner = vote(site, timed, sound) if site.tunable.vote and timed else None
+    winner = vote(on_target, timed, passing) if on_target.tunable.vote and timed else None
     cases = []
     for case, trials in measured:
-        default = site.default_for(case)
-        if trials or winner or default in sound:  # else the nearest timed case serves it
-            cases.append(CaseResult(case, trials, default, winner or pick(trials, sound, default)))
-    return SiteResult(site, device, candidates, failures, cases)
+        default = on_target.default_for(case)
+        if trials or winner or default in passing:  # else the nearest timed case serves it
+            cases.append(
+                CaseResult(case, trials, default, winner or pick(trials, passing, default))
+            )
+    return TargetResult(on_target, device, candidates, failures, cases)
 
 
 def list_failures(candidates: Iterable[Candidate], failures: Mapping[str, Trial]) -> list[str]:

@@ -12,17 +12,17 @@ from archfit.config.declarations import Case
 from archfit.config.from_table import convert
 from archfit.config.lock import Choice, Measured
 from archfit.config.validation import check_cases
-from archfit.planning.candidates import Candidate, Site, describe, sites_of
+from archfit.planning.candidates import Candidate, TunableOnTarget, describe, on_each_target
 from archfit.planning.plan import Plan
 from archfit.support.console import progress, say
 from archfit.support.errors import unknown
 from archfit.support.files import digest_of, read_toml
 from archfit.tuner.libraries import compile_candidates
-from archfit.tuner.measurement_cache import Memory
+from archfit.tuner.measurement_cache import MeasurementCache
 from archfit.tuner.report import Report
 from archfit.tuner.results import (
     SKIPPED,
-    SiteResult,
+    TargetResult,
     Trial,
     Trials,
     conclude,
@@ -47,9 +47,9 @@ class Job:
 class Search:
     """One tunable on one model of device."""
 
-    site: Site
+    on_target: TunableOnTarget
     slots: list[Slot]
-    memory: Memory
+    cache: MeasurementCache
     candidates: list[Candidate]
     jobs: list[Job] = field(default_factory=list)
 
@@ -64,14 +64,14 @@ class Search:
     def failures(self) -> Trials:
         return failures_in(job.trials or {} for job in self.jobs)
 
-    def forget_unfounded_skips(self) -> None:
-        """A cached case may have skipped a candidate for failing on a case that is now gone."""
+    def redo_skipped_cases(self) -> None:
+        """Measures a case again if it skipped a candidate for a failure that no longer counts."""
         failures = self.failures()
         for job in self.jobs:
             trials = job.trials or {}
             if any(t.outcome == SKIPPED and s not in failures for s, t in trials.items()):
                 job.trials = None
-                self.forget_unfounded_skips()
+                self.redo_skipped_cases()
                 return
 
 
@@ -93,25 +93,29 @@ def tune_plan(
     cases = _all_cases(plan, extra_cases or {})
     tuning = defaultdict(dict, {name: dict(tables) for name, tables in plan.tuning.items()})
     searches = []
-    for site in _wanted_sites(plan):
-        locked = plan.tuning.get(site.name, {}).get(site.key)
+    for on_target in _to_tune(plan):
+        locked = plan.tuning.get(on_target.name, {}).get(on_target.key)
         kept = [choice.case for choice in locked.choices] if locked else []
-        added = [case for case in cases[site.name] if case not in kept]
+        added = [case for case in cases[on_target.name] if case not in kept]
         if locked and locked.timed_cases == kept + added and not plan.settings.retune:
             continue
-        memory = Memory(runner.store, plan, site)
-        if own := _slots_for(site, slots):
-            searches.append(_open_search(plan, site, own, memory, kept + added))
+        cache = MeasurementCache(runner.store, plan, on_target)
+        if own := _slots_for(on_target, slots):
+            searches.append(_open_search(plan, on_target, own, cache, kept + added))
         elif locked:
-            say(f"no {site.key} GPU to measure on: {site.name} keeps the lock's choices")
-        elif cached := memory.last_winners():
-            say(f"no {site.key} GPU: {site.name} takes the choices cached for {cached.device}")
-            tuning[site.name][site.key] = cached
+            say(f"no {on_target.key} GPU to measure on: {on_target.name} keeps the lock's choices")
+        elif cached := cache.last_winners():
+            say(
+                f"no {on_target.key} GPU: {on_target.name} takes the choices cached for {cached.device}"
+            )
+            tuning[on_target.name][on_target.key] = cached
         else:
-            say(f"no {site.key} GPU to measure on: {site.name} keeps its defaults")
+            say(f"no {on_target.key} GPU to measure on: {on_target.name} keeps its defaults")
     results = []
     try:
-        unfinished = [(search.site, search.candidates) for search in searches if search.pending]
+        unfinished = [
+            (search.on_target, search.candidates) for search in searches if search.pending
+        ]
         libraries, uncompiled = compile_candidates(runner, unfinished, hide_source_path)
         spent: dict[str, float] = defaultdict(float)
         for search in searches:
@@ -129,9 +133,9 @@ def tune_plan(
                     Choice(found.case, found.chosen.params, bool(found.trials))
                     for found in result.cases
                 )
-                measured = Measured(search.device, search.memory.source, choices)
-                search.memory.remember_winners(measured)
-                tuning[search.site.name][search.site.key] = measured
+                measured = Measured(search.device, search.cache.source, choices)
+                search.cache.remember_winners(measured)
+                tuning[search.on_target.name][search.on_target.key] = measured
     finally:
         for slot in slots:
             slot.close()
@@ -150,35 +154,41 @@ def _all_cases(plan: Plan, extra: ExtraCases) -> dict[str, list[Case]]:
     return cases
 
 
-def _wanted_sites(plan: Plan) -> list[Site]:
+def _to_tune(plan: Plan) -> list[TunableOnTarget]:
     config = plan.project.config
     return [
-        site
+        on_target
         for name in plan.active_tunables()
         if plan.settings.tune in ("full", config.tunables[name].level)
-        for site in sites_of(config, name, plan.targets)
+        for on_target in on_each_target(config, name, plan.targets)
     ]
 
 
-def _slots_for(site: Site, slots: Sequence[Slot]) -> list[Slot]:
-    fitting = [slot for slot in slots if (slot.gpu.target if slot.gpu else None) == site.target]
+def _slots_for(on_target: TunableOnTarget, slots: Sequence[Slot]) -> list[Slot]:
+    fitting = [
+        slot for slot in slots if (slot.gpu.target if slot.gpu else None) == on_target.target
+    ]
     for model in dict.fromkeys(slot.model for slot in fitting if slot.model != fitting[0].model):
-        say(f"{site.name} is measured on {fitting[0].model}; {model} shares its choices")
+        say(f"{on_target.name} is measured on {fitting[0].model}; {model} shares its choices")
     return [slot for slot in fitting if slot.model == fitting[0].model]
 
 
 def _open_search(
-    plan: Plan, site: Site, slots: list[Slot], memory: Memory, cases: list[Case]
+    plan: Plan,
+    on_target: TunableOnTarget,
+    slots: list[Slot],
+    cache: MeasurementCache,
+    cases: list[Case],
 ) -> Search:
-    candidates = search_set(site, plan.settings.tune_samples, plan.settings.tune_seed)
-    search = Search(site, slots, memory, candidates)
-    for timed, group in ((False, site.tunable.checks), (True, cases)):
+    candidates = search_set(on_target, plan.settings.tune_samples, plan.settings.tune_seed)
+    search = Search(on_target, slots, cache, candidates)
+    for timed, group in ((False, on_target.tunable.checks), (True, cases)):
         for case in group:
             job = Job(case, timed, None)
             if not plan.settings.retune:
-                job.trials = memory.recall(search.device, case, timed, candidates)
+                job.trials = cache.recall(search.device, case, timed, candidates)
             search.jobs.append(job)
-    search.forget_unfounded_skips()
+    search.redo_skipped_cases()
     return search
 
 
@@ -190,7 +200,7 @@ def _run(
     symbols = {candidate.symbol for candidate in search.candidates}
     reporting = threading.Lock()
     with progress(
-        f"measured {search.site.name} on {search.device}:", len(search.pending)
+        f"measured {search.on_target.name} on {search.device}:", len(search.pending)
     ) as report:
 
         def do(slot: Slot, job: Job) -> None:
@@ -198,19 +208,19 @@ def _run(
                 return
             out = dict.fromkeys(search.failures(), Trial(SKIPPED))
             out |= {symbol: trial for symbol, trial in uncompiled.items() if symbol in symbols}
-            sound = [candidate for candidate in search.candidates if candidate.symbol not in out]
-            run = CaseRun(slot, search.site, job.case, libraries)
-            job.trials = out | (run.measure(sound) if job.timed else run.check(sound))
-            search.memory.remember(search.device, job.case, job.timed, job.trials)
+            passing = [candidate for candidate in search.candidates if candidate.symbol not in out]
+            run = CaseRun(slot, search.on_target, job.case, libraries)
+            job.trials = out | (run.measure(passing) if job.timed else run.check(passing))
+            search.cache.remember(search.device, job.case, job.timed, job.trials)
             with reporting:
                 report(describe(job.case))
 
-        for timed in (False, True):  # the checks first, so that the wrong are never timed
+        for timed in (False, True):  # verify before timing
             spread(search.slots, [job for job in search.pending if job.timed == timed], do)
 
 
-def _conclude(search: Search) -> SiteResult | None:
-    name, timed = search.site.name, [job for job in search.jobs if job.timed]
+def _conclude(search: Search) -> TargetResult | None:
+    name, timed = search.on_target.name, [job for job in search.jobs if job.timed]
     if late := len(search.pending):
         say(f"tune-budget ran out: {late} of {len(timed)} cases of {name} keep their defaults")
     if late == len(timed):
@@ -218,4 +228,4 @@ def _conclude(search: Search) -> SiteResult | None:
     for line in list_failures(search.candidates, search.failures()):
         say(f"{name}: {line}")
     measured = [(job.case, job.trials or {}) for job in timed]
-    return conclude(search.site, search.device, search.candidates, search.failures(), measured)
+    return conclude(search.on_target, search.device, search.candidates, search.failures(), measured)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from archfit.config.declarations import Case
-from archfit.planning.candidates import Candidate, Site, describe
+from archfit.planning.candidates import Candidate, TunableOnTarget, describe
 from archfit.support.errors import ArchfitError
 from archfit.support.timing import median_and_error
 from archfit.tuner.results import OK, RUN_FAILED, TIMED_OUT, WRONG_RESULT, Trial, Trials
@@ -19,16 +19,20 @@ FIRST_REPEATS, FINAL_REPEATS = 5, 31
 _PREPARE_TIMEOUT = 600
 
 
-def search_set(site: Site, samples: int | None, seed: int) -> list[Candidate]:
-    """Every candidate or a seeded sample, and always those that the others must beat."""
-    fixed = [site.candidate(choice.params) for choice in site.defaults()]
-    fixed += [site.candidate(site.tunable.vote.baseline)] if site.tunable.vote else []
-    others = sorted(set(site.candidates()) - set(fixed), key=lambda candidate: candidate.symbol)
+def search_set(on_target: TunableOnTarget, samples: int | None, seed: int) -> list[Candidate]:
+    """Every candidate or a seeded sample, plus the defaults and the vote's baseline."""
+    fixed = [on_target.candidate(choice.params) for choice in on_target.defaults()]
+    fixed += (
+        [on_target.candidate(on_target.tunable.vote.baseline)] if on_target.tunable.vote else []
+    )
+    others = sorted(
+        set(on_target.candidates()) - set(fixed), key=lambda candidate: candidate.symbol
+    )
     if samples is not None and samples < len(others):
         others = random.Random(seed).sample(others, samples)
     if len(others) > MAX_CANDIDATES:
         raise ArchfitError(
-            f"{site.name} has {len(others)} candidates; the limit is {MAX_CANDIDATES}",
+            f"{on_target.name} has {len(others)} candidates; the limit is {MAX_CANDIDATES}",
             "add constraints, or try a sample of them with tune-samples",
         )
     return list(dict.fromkeys(fixed + others))
@@ -37,19 +41,21 @@ def search_set(site: Site, samples: int | None, seed: int) -> list[Candidate]:
 class CaseRun:
     """One case on one slot."""
 
-    def __init__(self, slot: Slot, site: Site, case: Case, libraries: Mapping[str, Path]) -> None:
-        self._slot, self._site, self._case, self._libraries = slot, site, case, libraries
+    def __init__(
+        self, slot: Slot, on_target: TunableOnTarget, case: Case, libraries: Mapping[str, Path]
+    ) -> None:
+        self._slot, self._on_target, self._case, self._libraries = slot, on_target, case, libraries
         self._prepared = False
-        self._seconds: dict[str, float] = {}  # that each candidate took when it was checked
+        self._seconds: dict[str, float] = {}  # how long each candidate took when it was checked
 
     def _prepare(self) -> None:
-        tunable = self._site.tunable
+        tunable = self._on_target.tunable
         keys = ("inputs", "reference", "bind", "rtol", "atol", "on_gpu")
         described = {key: getattr(tunable, key) for key in keys}
         request = {"do": "prepare", "tunable": described, "case": self._case}
         if reply := self._slot.call(request, _PREPARE_TIMEOUT):
             raise ArchfitError(
-                f"cannot set up {self._site.name} for {describe(self._case)}: "
+                f"cannot set up {self._on_target.name} for {describe(self._case)}: "
                 f"{reply.get('error') or reply['timeout']}\n{reply.get('trace', '')}".strip(),
                 f"check {tunable.inputs} and {tunable.reference}, and what they import",
             )
@@ -77,11 +83,10 @@ class CaseRun:
         trials = {}
         for candidate in candidates:
             request = {"do": "check", "candidate": self._describe(candidate)}
-            reply = self._call(request, self._site.tunable.timeout)
+            reply = self._call(request, self._on_target.tunable.timeout)
             if isinstance(reply, Trial) and reply.outcome == RUN_FAILED:
-                reply = self._call(
-                    request, self._site.tunable.timeout
-                )  # the GPU may have been full
+                # Once more: another program may have filled the GPU's memory.
+                reply = self._call(request, self._on_target.tunable.timeout)
             trials[candidate.symbol] = reply if isinstance(reply, Trial) else Trial()
             self._seconds[candidate.symbol] = 0 if isinstance(reply, Trial) else reply["seconds"]
         return trials
@@ -93,7 +98,7 @@ class CaseRun:
             "repeats": repeats,
         }
         expected = (repeats + 1) * sum(self._seconds[candidate.symbol] for candidate in candidates)
-        reply = self._call(request, self._site.tunable.timeout + 3 * expected)
+        reply = self._call(request, self._on_target.tunable.timeout + 3 * expected)
         if not isinstance(reply, Trial):
             medians = map(median_and_error, reply["samples"])
             return {c.symbol: Trial(OK, "", *m) for c, m in zip(candidates, medians, strict=True)}
@@ -105,18 +110,22 @@ class CaseRun:
         return alone | (self._time(rest, repeats) if 0 < len(rest) < len(candidates) else {})
 
     def measure(self, candidates: Sequence[Candidate]) -> Trials:
-        trials, default = self.check(candidates), self._site.default_for(self._case)
-        field, rounds = [c for c in candidates if trials[c.symbol].outcome == OK], 0
-        while field:
-            is_final = len(field) <= FINALISTS + 1 or self._site.tunable.vote is not None
+        trials, default = self.check(candidates), self._on_target.default_for(self._case)
+        remaining, rounds = [c for c in candidates if trials[c.symbol].outcome == OK], 0
+        while remaining:
+            is_final = len(remaining) <= FINALISTS + 1 or self._on_target.tunable.vote is not None
             rounds += 1
             repeats = FINAL_REPEATS if is_final else FIRST_REPEATS + 2 * (rounds - 1)
-            timed = self._time(field, repeats)
+            timed = self._time(remaining, repeats)
             trials |= {symbol: replace(trial, rounds=rounds) for symbol, trial in timed.items()}
             if is_final:
                 break
-            field = [candidate for candidate in field if trials[candidate.symbol].outcome == OK]
-            field.sort(key=lambda candidate: trials[candidate.symbol].rank)
-            kept = max(FINALISTS, math.ceil(len(field) / 2))
-            field = field[:kept] + [candidate for candidate in field[kept:] if candidate == default]
+            remaining = [
+                candidate for candidate in remaining if trials[candidate.symbol].outcome == OK
+            ]
+            remaining.sort(key=lambda candidate: trials[candidate.symbol].rank)
+            kept = max(FINALISTS, math.ceil(len(remaining) / 2))
+            remaining = remaining[:kept] + [
+                candidate for candidate in remaining[kept:] if candidate == default
+            ]
         return trials
