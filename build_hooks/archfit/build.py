@@ -12,7 +12,8 @@ from archfit.compiling.step import Step
 from archfit.compiling.toolchain_check import check_toolchain
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
-from archfit.planning.plan import Plan, make_plan
+from archfit.planning.plan import Plan
+from archfit.planning.planner import make_plan
 from archfit.planning.summary import announce, rows_of
 from archfit.planning.units import Unit, units_of
 from archfit.rendering.record import record_text

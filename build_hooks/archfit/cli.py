@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.store import KINDS, Store
+from archfit.config.loading import is_project
 from archfit.config.lock import merge_locks, write_lock
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given
 from archfit.planning.inputs import gather
-from archfit.planning.plan import make_blueprint, make_plan
+from archfit.planning.planner import make_blueprint, make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
 from archfit.planning.summary import announce, as_json
@@ -94,9 +95,7 @@ def lock(args: argparse.Namespace, given: Given) -> None:
 
 def cache(args: argparse.Namespace, given: Given) -> None:
     """show or empty the object and tuning cache"""
-    pyproject = args.project / "pyproject.toml"
-    is_project = pyproject.is_file() and "archfit" in read_toml(pyproject).get("tool", {})
-    inputs = gather(args.project if is_project else Project(args.project), given)
+    inputs = gather(args.project if is_project(args.project) else Project(args.project), given)
     store = Store(inputs.machine.cache_dir)
     if args.action == "clean":
         say(f"freed {store.trim(0) / 1e6:.1f} MB in {store.directory}")

@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from archfit.config.project import Project, load_project
+from archfit.config.loading import is_project, load_project
+from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, variable_of
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_conflict
 from archfit.planning.choose_torch import driver_conflict
 from archfit.planning.inputs import Inputs, gather
-from archfit.planning.plan import make_plan
+from archfit.planning.planner import make_plan
 from archfit.probes.compiler import Compiler
 from archfit.probes.toolkit import Toolkit
 from archfit.support.console import show_table
@@ -57,9 +58,7 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     diagnosis = Diagnosis()
     if not root.is_dir():
         raise ArchfitError(f"{root} is not a directory", "correct --project")
-    pyproject = root / "pyproject.toml"
-    is_project = pyproject.is_file() and b"tool.archfit" in pyproject.read_bytes()
-    project = diagnosis.attempt(lambda: load_project(root)) if is_project else None
+    project = diagnosis.attempt(lambda: load_project(root) if is_project(root) else None)
     inputs = diagnosis.attempt(lambda: gather(project or Project(root.resolve()), given))
     if inputs is None:  # a bad setting; the machine is still worth a look
         inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from archfit.planning.inputs import gather
-from archfit.planning.plan import make_plan
+from archfit.planning.planner import make_plan
 from archfit.probes.compiler import Compiler
 from archfit.probes.cutlass import Cutlass
 from archfit.probes.environments import Environment

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from archfit.config.loading import load_project
 from archfit.config.lock import Choice, Measured, merge_locks, read_lock, write_lock
-from archfit.config.project import load_project
 from archfit.gpu.targets import join
 from archfit.planning.dispatch import tables_of
 from archfit.planning.fingerprint import source_hash
-from archfit.planning.plan import make_plan
+from archfit.planning.planner import make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
 from archfit.planning.source_files import source_files

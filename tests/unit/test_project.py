@@ -2,7 +2,7 @@
 
 import pytest
 
-from archfit.config.project import load_project
+from archfit.config.loading import load_project
 from archfit.config.settings import FIELDS
 from archfit.planning.units import units_of
 from archfit.support.errors import ArchfitError

@@ -5,7 +5,7 @@ import pytest
 from archfit.compiling.commands import compile_step
 from archfit.compiling.linking import library_flags
 from archfit.config.declarations import Extension
-from archfit.planning.plan import make_plan
+from archfit.planning.planner import make_plan
 from archfit.planning.requirements import build_requirements
 from archfit.planning.units import units_of
 from archfit.probes import toolkit as toolkit_probe

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from archfit.config.project import load_project
+from archfit.config.loading import load_project
 from archfit.planning.requirements import build_requirements, local_label, runtime_dependencies
 from archfit.planning.standard import with_standard
 from archfit.planning.units import units_of

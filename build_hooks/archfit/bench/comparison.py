@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from archfit.bench.suite import Result, Suite
-from archfit.planning.candidates import describe
-from archfit.support.console import Rows
+from archfit.support.console import Rows, describe
 
 SavedRuns = Mapping[str, Sequence[Result]]
 

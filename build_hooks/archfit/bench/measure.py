@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from archfit.bench.suite import Case, Result, Setup, Suite, UnsupportedError
-from archfit.planning.candidates import describe
 from archfit.probes.limits import probe_limits
+from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 from archfit.support.timing import Clock, GpuClock, HostClock, interleave
 

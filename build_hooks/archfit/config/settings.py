@@ -7,15 +7,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from archfit.config.from_table import key_of
 from archfit.config.options import parse_bool, parse_option
+from archfit.config.project import Project
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.versions import parse_version
-
-if TYPE_CHECKING:
-    from archfit.config.project import Project
 
 Parser = Callable[[str, str], Any]
 Given = Mapping[str, Any]
@@ -120,7 +118,7 @@ def variable_of(key: str) -> str:
 
 
 def resolve_settings(
-    project: "Project", given: Given, environ: Mapping[str, str], cwd: Path
+    project: Project, given: Given, environ: Mapping[str, str], cwd: Path
 ) -> Settings:
     """`given` holds what `-C` or the command line said. Its relative paths start at `cwd`."""
     options = project.config.options

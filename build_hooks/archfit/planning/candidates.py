@@ -13,6 +13,7 @@ from archfit.config.declarations import Case, Config, Params, Space, Tunable
 from archfit.config.lock import HOST, Choice
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
+from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_of
 
@@ -36,10 +37,6 @@ def evaluate(expression: str, **names: Any) -> Any:
             f"write a Jinja expression of {', '.join(names)}",
         ) from error
     return value
-
-
-def describe(values: Params | Case) -> str:
-    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def nearest(case: Case, rows: Iterable[T], case_of: Callable[[T], Case]) -> T:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from archfit.config.loading import load_project
 from archfit.config.lock import Lock, read_lock
-from archfit.config.project import Project, load_project
+from archfit.config.project import Project
 from archfit.config.settings import Given, Settings, resolve_settings
 from archfit.probes.machine import Machine
 

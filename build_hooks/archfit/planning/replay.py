@@ -2,20 +2,18 @@
 
 import shlex
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from archfit.config.lock import FORMAT, HOST, Lock, Tuning, differences
 from archfit.config.validation import check_cases
 from archfit.gpu.targets import Target
 from archfit.planning.fingerprint import source_hash
 from archfit.planning.inputs import Inputs
+from archfit.planning.plan import Plan
 from archfit.support.errors import ArchfitError
 
-if TYPE_CHECKING:
-    from archfit.planning.plan import Plan
 
-
-def lock_of(plan: "Plan") -> Lock:
+def lock_of(plan: Plan) -> Lock:
     return Lock(
         FORMAT,
         tuple(map(str, plan.targets)),
@@ -54,7 +52,7 @@ def locked_tuning(
     return tuning
 
 
-def check_against_lock(inputs: Inputs, lock: Lock, plan: "Plan") -> None:
+def check_against_lock(inputs: Inputs, lock: Lock, plan: Plan) -> None:
     here = lock_of(plan)
     unknowable = () if plan.cuda and not plan.missing else ("toolkit", "cutlass")
     found = [

@@ -13,10 +13,10 @@ import jinja2
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
-from archfit.planning.candidates import describe
 from archfit.planning.dispatch import tables_of
 from archfit.planning.fingerprint import DEVICE_CONFIG_TEMPLATE
 from archfit.planning.units import Unit
+from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text, write_if_changed
 from archfit.support.versions import ComparableVersion

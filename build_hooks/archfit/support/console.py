@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -11,6 +11,10 @@ Rows = Sequence[Sequence[str]]
 
 def say(message: str) -> None:
     print(f"archfit: {message}", file=sys.stderr, flush=True)
+
+
+def describe(values: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def _is_terminal(stream: TextIO) -> bool:

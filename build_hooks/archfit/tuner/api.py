@@ -8,9 +8,9 @@ from typing import Any
 from archfit.compiling.runner import open_runner
 from archfit.compiling.toolchain_check import check_toolchain
 from archfit.config.from_table import key_of
-from archfit.config.project import load_project
+from archfit.config.loading import load_project
 from archfit.planning.inputs import Inputs, gather
-from archfit.planning.plan import make_plan
+from archfit.planning.planner import make_plan
 from archfit.planning.summary import announce
 from archfit.probes.gpus import Driver
 from archfit.support.errors import ArchfitError

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from archfit.config.lock import Tuning, write_lock
-from archfit.planning.candidates import describe
 from archfit.planning.plan import Plan
 from archfit.planning.replay import lock_of
-from archfit.support.console import Rows, plain_table, say
+from archfit.support.console import Rows, describe, plain_table, say
 from archfit.tuner.results import OK, TargetResult, Trial
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from archfit.config.declarations import Case
-from archfit.planning.candidates import Candidate, TunableOnTarget, describe
+from archfit.planning.candidates import Candidate, TunableOnTarget
+from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 
 OK = "ok"

@@ -12,9 +12,9 @@ from archfit.config.declarations import Case
 from archfit.config.from_table import convert
 from archfit.config.lock import Choice, Measured
 from archfit.config.validation import check_cases
-from archfit.planning.candidates import Candidate, TunableOnTarget, describe, on_each_target
+from archfit.planning.candidates import Candidate, TunableOnTarget, on_each_target
 from archfit.planning.plan import Plan
-from archfit.support.console import progress, say
+from archfit.support.console import describe, progress, say
 from archfit.support.errors import unknown
 from archfit.support.files import digest_of, read_toml
 from archfit.tuner.libraries import compile_candidates

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from archfit.config.declarations import Case
-from archfit.planning.candidates import Candidate, TunableOnTarget, describe
+from archfit.planning.candidates import Candidate, TunableOnTarget
+from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 from archfit.support.timing import median_and_error
 from archfit.tuner.results import OK, RUN_FAILED, TIMED_OUT, WRONG_RESULT, Trial, Trials

@@ -1,0 +1,86 @@
+"""Loads a project from its pyproject.toml and, if it declares extensions there, its setup.py."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from archfit.config.declarations import Config, Extension, Source
+from archfit.config.from_table import convert, key_of
+from archfit.config.project import Project
+from archfit.config.settings import KEYS
+from archfit.config.validation import validate
+from archfit.support.errors import ArchfitError, unknown
+from archfit.support.files import read_text, read_toml
+
+
+def _read_pyproject(root: Path) -> dict[str, Any]:
+    path = root / "pyproject.toml"
+    return read_toml(path) if path.is_file() else {}
+
+
+def is_project(root: Path) -> bool:
+    """Whether the folder's pyproject.toml has a [tool.archfit] table."""
+    tools = _read_pyproject(root).get("tool")
+    return isinstance(tools, dict) and isinstance(tools.get("archfit"), dict)
+
+
+def load_project(root: Path) -> Project:
+    root = root.resolve()
+    if not is_project(root):
+        raise ArchfitError(
+            f"{root} has no pyproject.toml with a [tool.archfit] table",
+            "run in the project's directory, or name it with --project",
+        )
+    document = _read_pyproject(root)
+    tools = document["tool"]
+    table = dict(tools["archfit"])
+    settings = {key: table.pop(key) for key in KEYS if key in table}
+    config_keys = list(map(key_of, vars(Config())))
+    for key in table:
+        if key not in config_keys:
+            raise unknown("key", key, [*config_keys, *KEYS], "tool.archfit")
+    tunables = convert(dict[str, Any], table.get("tunables", {}), "tool.archfit.tunables")
+    files = {name: root / value for name, value in tunables.items() if isinstance(value, str)}
+    table["tunables"] = {**tunables, **{name: read_toml(file) for name, file in files.items()}}
+    config = convert(Config, table, "tool.archfit")
+    config = replace(config, extensions=config.extensions + _declared_in_setup_py(root))
+    metadata = document.get("project", {})
+    project = Project(
+        root,
+        metadata.get("name", config.package or root.name),
+        _with_globs_expanded(Project(root, config=config)),
+        settings,
+        dynamic_dependencies=not metadata or "dependencies" in metadata.get("dynamic", ()),
+        lists_packages=bool(
+            {"packages", "py-modules", "package-dir"} & set(tools.get("setuptools", ()))
+        ),
+        tunable_files=tuple(files.values()),
+    )
+    validate(project.config, project.dynamic_dependencies)
+    return project
+
+
+def _with_globs_expanded(project: Project) -> Config:
+    def expand(extension: Extension) -> Extension:
+        sources: dict[tuple[str, str | None], Source] = {}
+        for source in extension.sources:
+            for path in project.files_of(source):
+                # An entry that names a file beats a glob that also matches it.
+                if path == source.path or (path, source.for_each) not in sources:
+                    sources[path, source.for_each] = replace(source, path=path)
+        return replace(extension, sources=tuple(sources.values()))
+
+    return replace(project.config, extensions=tuple(map(expand, project.config.extensions)))
+
+
+def _declared_in_setup_py(root: Path) -> tuple[Extension, ...]:
+    script = root / "setup.py"
+    if not script.is_file() or "archfit" not in read_text(script):
+        return ()
+    from archfit.config.setup_script import arguments_of  # imports setuptools, which is slow
+
+    return tuple(
+        convert(Extension, module, f"setup.py's extension {module.name}")
+        for module in arguments_of(script).get("ext_modules") or ()
+        if isinstance(module, Extension)
+    )
