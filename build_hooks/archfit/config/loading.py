@@ -1,5 +1,6 @@
 """Loads a project from its pyproject.toml and, if it declares extensions there, its setup.py."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,9 @@ def _with_globs_expanded(project: Project) -> Config:
 
 def _declared_in_setup_py(root: Path) -> tuple[Extension, ...]:
     script = root / "setup.py"
-    if not script.is_file() or "archfit" not in read_text(script):
+    text = read_text(script) if script.is_file() else ""
+    passes_nothing = set(re.findall(r"setup\((.)", text, re.S)) == {")"}
+    if "archfit" not in text or passes_nothing:
         return ()
     from archfit.config.setup_script import arguments_of  # imports setuptools, which is slow
 
