@@ -81,8 +81,8 @@ def test_the_family_of_each_generation(target, family):
 
 def test_ptx_gets_kernels_that_later_gpus_can_run():
     tables = tables_of(fakes.plan(REPOSITORY, {"archs": "9.0+PTX"}), "linear")
-    reached = [(t.reach.name, t.candidates[0].params["family"]) for t in tables]
-    assert reached == [("EXACT", "sm90"), ("ALL_LATER", "sm80")]
+    reached = [(90 in t.reach, 120 in t.reach, t.candidates[0].params["family"]) for t in tables]
+    assert reached == [(True, False, "sm90"), (True, True, "sm80")]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from archfit.gpu.targets import Target, select
+from archfit.gpu.patterns import select
+from archfit.gpu.targets import Target
 
 Params = dict[str, Any]
 Case = dict[str, int]
@@ -166,7 +167,7 @@ class Config:
     extensions: tuple[Extension, ...] = ()
 
     def select(self, archs: tuple[str, ...], targets: tuple[Target, ...]) -> tuple[Target, ...]:
-        """Like `targets.select`, where a pattern may also be the name of a family."""
+        """Like `patterns.select`, where a pattern may also be the name of a family."""
         patterns = [pattern for name in archs for pattern in self.families.get(name, (name,))]
         return select(patterns, targets) if patterns or not archs else ()
 

@@ -6,7 +6,8 @@ from typing import Any
 from archfit.config.declarations import Case, Config, Extension, Option, Source, Tunable, suffix_of
 from archfit.config.options import check_option
 from archfit.config.settings import KEYS
-from archfit.gpu.targets import Target, parse_target, parse_targets, select
+from archfit.gpu.patterns import select
+from archfit.gpu.targets import Target, parse_target, parse_targets
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.versions import parse_range, parse_version
 

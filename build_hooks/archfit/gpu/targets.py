@@ -1,6 +1,5 @@
-"""GPU targets, lists of them as people write them, and the `archs` patterns that select them."""
+"""GPU targets, and lists of them as people write them."""
 
-import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -31,13 +30,6 @@ _NAMED = {
     "rubin": "10.7+PTX",
 }
 _TOKEN = re.compile(r"(?:sm_?)?([1-9]\d{0,2})(?:\.(\d))?([af]?)(\+ptx)?", re.ASCII)
-_COMPARISONS = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    "==": operator.eq,
-    ">": operator.gt,
-    "<": operator.lt,
-}
 
 
 @dataclass(frozen=True, order=True)
@@ -111,31 +103,6 @@ def tidy(targets: Iterable[Target]) -> tuple[Target, ...]:
 
 def join(targets: Iterable[Target]) -> str:
     return ", ".join(map(str, targets))
-
-
-def select(patterns: Sequence[str], targets: Iterable[Target]) -> tuple[Target, ...]:
-    """What a source marked `patterns` is compiled as. No patterns select everything."""
-    if not patterns:
-        return tuple(targets)
-    found = (next(filter(None, (_match(p, target) for p in patterns)), None) for target in targets)
-    return tidy(filter(None, found))
-
-
-def _match(pattern: str, target: Target) -> Target | None:
-    where = f"the archs pattern {pattern!r}"
-    if not pattern.lstrip().startswith(tuple(_COMPARISONS)):
-        named = replace(parse_target(pattern, where), ptx=False)
-        if named.suffix == "f":
-            return named if named.major == target.major and named.minor <= target.minor else None
-        if named.capability != target.capability:
-            return None
-        return named if named.suffix else target
-    verdicts = []
-    for clause in map(str.strip, pattern.split(",")):
-        sign = next((sign for sign in _COMPARISONS if clause.startswith(sign)), "==")
-        bound = parse_target(clause.removeprefix(sign), where)
-        verdicts.append(_COMPARISONS[sign](target.capability, bound.capability))
-    return target if all(verdicts) else None
 
 
 def gencode_flags(targets: Sequence[Target]) -> list[str]:

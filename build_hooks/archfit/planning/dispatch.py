@@ -2,31 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum
 
 from archfit.config.declarations import Case
 from archfit.config.lock import Choice
+from archfit.gpu.compatibility import Reach, reach_of
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.candidates import Candidate, TunableOnTarget, on_each_target
 
 
-class Reach(IntEnum):
-    """Which GPUs can run a target's code. Mirrored in archfit/dispatch.h."""
-
-    EXACT = 0
-    SAME_MAJOR = 1
-    ALL_LATER = 2
-
-
-def reach_of(targets: Iterable[Target]) -> Reach:
-    def one(target: Target) -> Reach:
-        if target.suffix == "a":
-            return Reach.EXACT
-        return Reach.ALL_LATER if target.ptx and not target.suffix else Reach.SAME_MAJOR
-
-    return max(map(one, targets), default=Reach.ALL_LATER)
+def _last_gpu(spellings: Iterable[Target]) -> int:
+    """The newest GPU that code compiled for all of these can run on. Host code has no limit."""
+    return max((reach_of(target).last for target in spellings), default=Reach().last)
 
 
 @dataclass(frozen=True)
@@ -51,7 +39,7 @@ class Table:
 
     @property
     def reach(self) -> Reach:
-        return min(reach_of(candidate.archs) for candidate in self.candidates)
+        return Reach(self.capability, min(_last_gpu(c.archs) for c in self.candidates))
 
 
 def _table(
@@ -70,13 +58,13 @@ def _table(
     )
 
 
-def _serves_other_gpus(on_target: TunableOnTarget) -> bool:
-    if on_target.target is None or (reach := reach_of(on_target.targets)) == Reach.EXACT:
-        return False
-    later = (
-        Target(on_target.target.major, minor) for minor in range(on_target.target.minor + 1, 10)
+def _misses_later_gpus(table: Table) -> bool:
+    """Whether the build's target reaches GPUs that the table's kernels do not."""
+    missed = Reach(table.reach.last + 1, _last_gpu(table.on_target.targets))
+    numbers = range(missed.first, missed.last + 1)
+    return any(
+        missed.is_open_ended or hardware_of(Target(*divmod(number, 10))).known for number in numbers
     )
-    return reach == Reach.ALL_LATER or any(hardware_of(target).known for target in later)
 
 
 def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
@@ -92,7 +80,6 @@ def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
             else _table(on_target, on_target.defaults())
         )
         tables.append(table)
-        falls_short = table.reach < reach_of(on_target.targets) and _serves_other_gpus(on_target)
-        if falls_short and (portable := on_target.defaults(portable=True)):
+        if _misses_later_gpus(table) and (portable := on_target.defaults(portable=True)):
             tables.append(_table(on_target, portable))
     return tables

@@ -2,9 +2,10 @@
 
 import pprint
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
+from archfit.gpu.compatibility import reach_of
 from archfit.gpu.targets import tidy
 from archfit.planning.candidates import evaluate
 from archfit.planning.dispatch import Table
@@ -42,13 +43,14 @@ def _settings_to_repeat(plan: Plan) -> dict[str, str]:
 
 def record_text(plan: Plan, renderer: Renderer, extensions: Iterable[str]) -> str:
     context = renderer.context
-    compiled_for = [t for unit in units_of(plan) if unit.suffix == ".cu" for t in unit.targets]
+    of_kernels = tidy(t for unit in units_of(plan) if unit.suffix == ".cu" for t in unit.targets)
+    compiled_for = of_kernels or plan.targets
     build: dict[str, Any] = {
         "project": plan.project.name,
         "cuda": plan.cuda,
         "targets": context["archs"],
         "targets_from": plan.origins["targets"],
-        "compiled_for": list(map(str, tidy(compiled_for) or plan.targets)),
+        "compiled_for": list(map(str, compiled_for)),
         "settings": _settings_to_repeat(plan),
         "torch": plan.torch and asdict(plan.torch.identity),
         "toolkit": plan.toolkit and {"version": plan.toolkit.version},
@@ -62,4 +64,8 @@ def record_text(plan: Plan, renderer: Renderer, extensions: Iterable[str]) -> st
         if key in build:
             raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
         build[key] = evaluate(expression, **context)
-    return renderer.text_of("archfit/record.py.j2", {"build": pprint.pformat(build, width=100)})
+    values = {
+        "build": pprint.pformat(build, width=100),
+        "runs_on": [astuple(reach_of(target)) for target in compiled_for],
+    }
+    return renderer.text_of("archfit/record.py.j2", values)

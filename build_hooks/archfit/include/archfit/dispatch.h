@@ -10,9 +10,6 @@
 
 namespace archfit {
 
-// Which GPUs can run a table's kernels.
-enum class Reach { kExact, kSameMajor, kAllLater };
-
 template <class Function, int kDimensions>
 class Dispatch {
  public:
@@ -28,14 +25,11 @@ class Dispatch {
   };
 
   struct Table {
-    int capability;  // 90 for 9.0; 0 on the host
-    Reach reach;
+    int capability;       // 90 for 9.0; 0 on the host
+    int last_capability;  // the newest GPU that can run its kernels
     std::vector<Row> rows;
 
-    bool serves(int gpu) const {
-      if (reach == Reach::kExact) return gpu == capability;
-      return gpu >= capability && (reach == Reach::kAllLater || gpu / 10 == capability / 10);
-    }
+    bool serves(int gpu) const { return capability <= gpu && gpu <= last_capability; }
 
     // Nearest by ratios, so that 32 is as far from 64 as 4096 from 8192.
     const Row& nearest(const Shape& shape) const {

@@ -1,0 +1,41 @@
+"""The `archs` patterns with which a project says what a source is compiled for."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from archfit.gpu.compatibility import reach_of
+from archfit.gpu.targets import Target, parse_target, tidy
+
+_COMPARISONS = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+
+
+def select(patterns: Sequence[str], targets: Iterable[Target]) -> tuple[Target, ...]:
+    """What a source marked `patterns` is compiled as. No patterns select everything."""
+    if not patterns:
+        return tuple(targets)
+    found = (next(filter(None, (_match(p, target) for p in patterns)), None) for target in targets)
+    return tidy(filter(None, found))
+
+
+def _match(pattern: str, target: Target) -> Target | None:
+    where = f"the archs pattern {pattern!r}"
+    if not pattern.lstrip().startswith(tuple(_COMPARISONS)):
+        named = replace(parse_target(pattern, where), ptx=False)
+        if named.suffix == "f":
+            return named if target.number in reach_of(named) else None
+        if named.capability != target.capability:
+            return None
+        return named if named.suffix else target
+    verdicts = []
+    for clause in map(str.strip, pattern.split(",")):
+        sign = next((sign for sign in _COMPARISONS if clause.startswith(sign)), "==")
+        bound = parse_target(clause.removeprefix(sign), where)
+        verdicts.append(_COMPARISONS[sign](target.capability, bound.capability))
+    return target if all(verdicts) else None
