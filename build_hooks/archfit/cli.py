@@ -53,7 +53,7 @@ def render(args: argparse.Namespace, given: Given) -> None:
     """write the rendered files; with --torch-version and --archs it needs no torch or toolkit"""
     inputs = gather(args.project, given)
     blueprint = make_blueprint(inputs) if inputs.settings.torch_version else make_plan(inputs)
-    for notice in inputs.notices:
+    for notice in blueprint.notices:
         say(notice)
     print(*Renderer(blueprint).render(units_of(blueprint), args.out), sep="\n")
 

@@ -63,9 +63,8 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     if inputs is None:  # a bad setting; the machine is still worth a look
         inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None
     _examine(diagnosis, inputs)
-    if project:
-        diagnosis.attempt(lambda: make_plan(inputs))
-    diagnosis.notices = list(dict.fromkeys(inputs.notices))
+    if project and (plan := diagnosis.attempt(lambda: make_plan(inputs))):
+        diagnosis.notices = list(dict.fromkeys([*diagnosis.notices, *plan.notices]))
     return diagnosis
 
 
@@ -105,15 +104,16 @@ def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
     ]
     for toolkit in machine.toolkits:
         diagnosis.add(toolkit_conflict(toolkit, None))
-    chosen, _ = diagnosis.attempt(lambda: choose_toolkit(inputs, torch)) or (None, "")
+    chosen = diagnosis.attempt(lambda: choose_toolkit(inputs, torch))
+    diagnosis.notices += chosen.notices if chosen else ()
 
     compiler = diagnosis.attempt(lambda: machine.compiler)
     for_nvcc = diagnosis.attempt(lambda: machine.cuda_host_compiler)
     compilers = list(dict.fromkeys(filter(None, (compiler, for_nvcc))))
     facts["compilers"] = [{"version": c.version, "path": c.executable} for c in compilers]
     rows += [("compiler", f"{c.version} at {c.executable}") for c in compilers]
-    if chosen and for_nvcc:
-        diagnosis.add(_compiler_conflict(chosen, for_nvcc))
+    if chosen and chosen.value and for_nvcc:
+        diagnosis.add(_compiler_conflict(chosen.value, for_nvcc))
 
     limits, ninja = machine.limits, machine.tools.ninja
     facts["limits"] = {"cpus": limits.cpus, "memory": limits.memory}

@@ -144,3 +144,13 @@ def test_jobs_fit_in_memory_unless_they_are_named(project):
     assert fakes.plan(project, {"archs": "8.0"}, limits=limits).jobs == 14
     assert fakes.plan(project, HOPPER, limits=Limits(96, 10**9)).jobs == 1
     assert fakes.plan(project, HOPPER, {"MAX_JOBS": "40"}, limits=limits).jobs == 40
+
+
+def test_the_plan_is_a_value(project, tmp_path):
+    home = fakes.install_toolkit(tmp_path / "cuda")
+    inputs = fakes.inputs(project, environ={"CUDA_HOME": f":{home}"})
+    plan = make_plan(inputs)
+    assert len(plan.notices) == 2 and make_plan(inputs) == plan
+    flags = library_flags(plan, Extension("x", ()), with_torch=True, with_cuda=True)
+    (home / "lib" / "libcudart.so.13").unlink()
+    assert library_flags(plan, Extension("x", ()), with_torch=True, with_cuda=True) == flags

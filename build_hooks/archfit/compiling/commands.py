@@ -60,14 +60,12 @@ def _system_headers(
         directories += plan.cutlass.include_dirs
     if with_cuda and plan.toolkit and plan.toolkit.include:
         roots["toolkit"] = plan.toolkit.root
-        if unit.suffix != ".cu" and plan.toolkit.include != Path("/usr/include"):
-            directories += filter(
-                Path.is_dir, [plan.toolkit.include, plan.toolkit.include / "cccl"]
-            )
+        if unit.suffix != ".cu":
+            directories += plan.toolkit.host_include_dirs
         if torch and torch.root:
             # Last, so that they supply cuBLAS and its kin but never the runtime's headers.
             roots["nvidia"] = torch.root.parent / "nvidia"
-            directories += torch.nvidia_directories("include")
+            directories += torch.nvidia_include_dirs
     return roots, [*directories, plan.tools.python_include]
 
 

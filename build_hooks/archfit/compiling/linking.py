@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from archfit.compiling.commands import tool_identity
 from archfit.compiling.step import Roots, Step
@@ -10,6 +9,7 @@ from archfit.config.declarations import Extension
 from archfit.config.flag_paths import anchored
 from archfit.config.project import is_cuda_library, uses_cuda
 from archfit.planning.plan import Plan
+from archfit.probes.libraries import DRIVER
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
@@ -18,25 +18,11 @@ _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
 _UNDEFINED = re.compile(r"undefined (?:reference to [`'‘](.+)['’]|symbol: (.+))$", re.M)  # noqa: RUF001
 
 
-def _cuda_library(name: str, directories: Sequence[Path]) -> list[str]:
-    """NVIDIA's wheels have libcublas.so.13 but no libcublas.so."""
-    for directory in directories:
-        if (directory / f"lib{name}.so").exists() or (directory / f"lib{name}.a").exists():
-            return [f"-L{directory}", f"-l{name}"]
-        if versioned := sorted(directory.glob(f"lib{name}.so.[0-9]*")):
-            return [f"-L{directory}", f"-l:{versioned[0].name}"]
-    return []
-
-
-def _driver_library(plan: Plan, extension: Extension) -> list[str]:
-    own = plan.toolkit.library_dirs if plan.toolkit else ()
-    places = [*(directory / "stubs" for directory in own), *own]
-    places += [plan.project.root / directory for directory in extension.library_dirs]
-    for variable in ("LIBRARY_PATH", "LD_LIBRARY_PATH"):
-        places += map(Path, filter(None, plan.environ.get(variable, "").split(":")))
-    places += [Path("/usr/lib64"), Path("/usr/lib/wsl/lib"), *Path("/usr/lib").glob("*-linux-gnu")]
-    if flags := _cuda_library("cuda", places):
-        return flags
+def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
+    if library := plan.cuda_libraries.get(name):
+        return [f"-L{library.directory}", library.flag]
+    if name != DRIVER:
+        return [f"-l{name}"]
     raise ArchfitError(
         f"{extension.name} links -lcuda, but there is no driver and the toolkit has no stub of it",
         "install the stub (cuda-driver-dev in apt and conda-forge; NVIDIA's wheels have none), "
@@ -47,8 +33,6 @@ def _driver_library(plan: Plan, extension: Extension) -> list[str]:
 def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda: bool) -> list[str]:
     torch = plan.torch if with_torch else None
     toolkit = plan.toolkit if with_cuda else None
-    cuda_dirs = list(toolkit.library_dirs) if toolkit else []
-    cuda_dirs += plan.torch.nvidia_directories("lib") if toolkit and plan.torch else []
     flags = [f"-L{plan.project.root / directory}" for directory in extension.library_dirs]
     # In their own order: --whole-archive and its kin apply to what follows them.
     for flag in (
@@ -59,10 +43,8 @@ def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda:
         name = flag.removeprefix("-l")
         if name == flag or not is_cuda_library(name):
             flags.append(flag)
-        elif toolkit and name == "cuda":
-            flags += _driver_library(plan, extension)
         elif toolkit:
-            flags += _cuda_library(name, cuda_dirs) or [flag]
+            flags += _cuda_library(plan, extension, name)
     flags.append("-Wl,--as-needed")
     if torch and torch.root:
         libraries = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if toolkit else ())
@@ -70,7 +52,7 @@ def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda:
     if toolkit:
         # With torch, share the runtime that it has loaded; without, depend on none.
         runtime = "cudart" if torch else "cudart_static"
-        flags += [*(_cuda_library(runtime, cuda_dirs) or [f"-l{runtime}"]), "-ldl", "-lrt"]
+        flags += [*_cuda_library(plan, extension, runtime), "-ldl", "-lrt"]
     return [*flags, "-pthread", *(["-fopenmp"] if extension.openmp else [])]
 
 

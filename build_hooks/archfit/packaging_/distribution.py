@@ -59,8 +59,7 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
     project, label = inputs.project, inputs.settings.local_version if for_wheel else None
     torch = None
     if for_wheel and (project.dynamic_dependencies or label):
-        torch, _ = choose_torch(inputs)
-        inputs.notices.clear()  # the plan gives them again
+        torch = choose_torch(inputs).value
     base: Any = arguments.get("distclass", setuptools.Distribution)
 
     class Distribution(base):  # type: ignore[misc]

@@ -9,6 +9,7 @@ from archfit.config.lock import Tuning
 from archfit.config.options import check_option, holds
 from archfit.config.project import Project
 from archfit.gpu.targets import Target
+from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch
 from archfit.support.errors import ArchfitError
@@ -21,6 +22,7 @@ class Blueprint:
     torch: Torch | None
     targets: tuple[Target, ...]  # empty without CUDA
     tuning: Tuning  # what was measured, now or for the lock; the rest takes its defaults
+    notices: tuple[str, ...]
 
     @property
     def cuda(self) -> bool:
@@ -58,7 +60,7 @@ class Blueprint:
         ]
 
 
-def choose_options(inputs: Inputs) -> dict[str, Any]:
+def choose_options(inputs: Inputs) -> Decision[dict[str, Any]]:
     declared = inputs.project.config.options
     locked = inputs.lock.options if inputs.lock else {}
     for name, value in locked.items():
@@ -68,7 +70,10 @@ def choose_options(inputs: Inputs) -> dict[str, Any]:
                 "use this project's lock, or write a new one with `archfit lock`",
             )
         check_option(name, declared[name], value)
-        if inputs.settings.options.get(name, value) != value:
-            inputs.notices.append(f"the option {name} overrides the lock's value, {value!r}")
+    notices = tuple(
+        f"the option {name} overrides the lock's value, {value!r}"
+        for name, value in locked.items()
+        if inputs.settings.options.get(name, value) != value
+    )
     defaults = {name: option.default for name, option in declared.items()}
-    return {**defaults, **locked, **inputs.settings.options}
+    return Decision({**defaults, **locked, **inputs.settings.options}, notices=notices)

@@ -3,21 +3,25 @@
 from dataclasses import replace
 
 from archfit.config.settings import PYPROJECT
+from archfit.gpu.compatibility import reach_of
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target, join, parse_target, parse_targets, split_list, tidy
+from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.toolkit import Toolkit
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import major_minor
 
+Targets = Decision[tuple[Target, ...]]
+
 _FIRST_CUDA_WITH_SUFFIX = {"": (0, 0), "a": (12, 0), "f": (12, 9)}
 
 
-def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> tuple[tuple[Target, ...], str]:
-    """The targets and their origin. Without a toolkit, only the project limits them."""
-    wanted, origin = _wanted(inputs, toolkit)
-    kept, refusals = [], []
-    for target in wanted:
+def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
+    """Without a toolkit, only the project limits them."""
+    wanted = _wanted(inputs, toolkit)
+    origin, kept, refusals = wanted.origin, [], []
+    for target in wanted.value:
         refusal = _refusal(inputs, toolkit, target)
         if refusal is None:
             kept.append(target)
@@ -31,51 +35,55 @@ def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> tuple[tuple[Targe
             f"no target from {origin} can be built: {'; '.join(reasons) or 'there is none'}",
             refusals[-1][1].fix if refusals else "name targets, as in -C archs=9.0",
         )
-    inputs.notices.extend(f"left out {reason}" for reason in reasons)
-    inputs.notices.extend(
+    left_out = (f"left out {reason}" for reason in reasons)
+    cautious = (
         f"{target} is newer than archfit's table; building with cautious limits"
         for target in kept
         if not hardware_of(target).known
     )
-    return tidy(kept), origin
+    return Decision(tidy(kept), origin, (*wanted.notices, *left_out, *cautious))
 
 
-def _wanted(inputs: Inputs, toolkit: Toolkit | None) -> tuple[tuple[Target, ...], str]:
+def _wanted(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
     text, origin = inputs.settings.archs, inputs.settings.origin("archs")
     lock = inputs.lock if inputs.lock and inputs.lock.targets else None
     if lock and (not text or origin in ("TORCH_CUDA_ARCH_LIST", PYPROJECT)):
-        return lock.parsed_targets, "lock"
+        return Decision(lock.parsed_targets, "lock")
     if text and split_list(text, origin):
         named = _named(inputs, toolkit, text, origin)
         if lock:
-            named = _subset_of_lock(named, lock.parsed_targets)
-        return named, origin if origin == "TORCH_CUDA_ARCH_LIST" else "archs"
+            _require_subset_of_lock(named.value, lock.parsed_targets)
+        return named
     if inputs.machine.driver.gpus:
-        return _visible(inputs, toolkit), "gpus"
+        return _visible(inputs, toolkit)
     absence, fallback = inputs.machine.driver.absence, inputs.project.config.fallback_archs
     if not fallback:
         raise ArchfitError(
             f"nothing names a target: {absence}, and the project has no fallback-archs",
             "name targets, as in -C archs=9.0 or TORCH_CUDA_ARCH_LIST=9.0",
         )
-    inputs.notices.append(
+    notice = (
         f"{absence}, so building for the fallback list; naming one target (-C archs=9.0) is quicker"
     )
-    return parse_targets(" ".join(fallback), "fallback-archs"), "fallback-archs"
+    return Decision(
+        parse_targets(" ".join(fallback), "fallback-archs"), "fallback-archs", (notice,)
+    )
 
 
-def _named(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> tuple[Target, ...]:
+def _named(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> Targets:
     tokens = split_list(text, origin)
     words = {token.lower() for token in tokens}
     rest = " ".join(token for token in tokens if token.lower() not in ("native", "all"))
     targets = list(parse_targets(rest, origin))
+    notices: tuple[str, ...] = ()
     if "native" in words:
         if not inputs.machine.driver.gpus:
             raise ArchfitError(
                 f"{origin} says native, but {inputs.machine.driver.absence}",
                 "name the targets instead, as in 9.0",
             )
-        targets += _visible(inputs, toolkit)
+        visible = _visible(inputs, toolkit)
+        targets, notices = [*targets, *visible.value], visible.notices
     if "all" in words:
         if toolkit is None:
             raise ArchfitError(
@@ -83,32 +91,29 @@ def _named(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> t
             )
         offered = (Target(*divmod(number, 10)) for number in toolkit.capabilities)
         targets += [target for target in offered if not _refusal(inputs, toolkit, target)]
-    return tidy(targets)
+    return Decision(tidy(targets), origin if origin == "TORCH_CUDA_ARCH_LIST" else "archs", notices)
 
 
-def _subset_of_lock(named: tuple[Target, ...], locked: tuple[Target, ...]) -> tuple[Target, ...]:
+def _require_subset_of_lock(named: tuple[Target, ...], locked: tuple[Target, ...]) -> None:
     outside = [target for target in named if target.plain not in {t.plain for t in locked}]
     if outside:
         raise ArchfitError(
             f"archs names {join(outside)}, but the lock covers only {join(locked)}",
             "pick among the lock's targets, or add these with `archfit lock --merge`",
         )
-    return named
 
 
-def _visible(inputs: Inputs, toolkit: Toolkit | None) -> tuple[Target, ...]:
-    targets = []
+def _visible(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
+    targets, notices = [], []
     for gpu in {gpu.target: gpu for gpu in inputs.machine.driver.gpus}.values():
         target = gpu.target
         older = [n for n in toolkit.capabilities if n <= target.number] if toolkit else []
         if toolkit and older and max(older) != target.number:
             nearest = Target(*divmod(max(older), 10))
-            target = replace(nearest, ptx=nearest.major != target.major)
-            inputs.notices.append(
-                f"nvcc {toolkit.version} predates {gpu}; building {target} for it"
-            )
+            target = replace(nearest, ptx=target.number not in reach_of(nearest))
+            notices.append(f"nvcc {toolkit.version} predates {gpu}; building {target} for it")
         targets.append(target)
-    return tidy(targets)
+    return Decision(tidy(targets), "gpus", tuple(notices))
 
 
 def _refusal(inputs: Inputs, toolkit: Toolkit | None, target: Target) -> ArchfitError | None:

@@ -2,6 +2,7 @@
 
 import os
 
+from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.toolkit import Toolkit
 from archfit.probes.torch import Torch
@@ -55,14 +56,16 @@ def best_installed(inputs: Inputs, torch: Torch | None) -> Toolkit | None:
     )
 
 
-def choose_toolkit(inputs: Inputs, torch: Torch | None) -> tuple[Toolkit | None, str]:
-    """The toolkit and where it comes from; None if it is still to be fetched."""
+def choose_toolkit(inputs: Inputs, torch: Torch | None) -> Decision[Toolkit | None]:
+    """None if it is still to be fetched."""
+    notices: tuple[str, ...] = ()
     if names_a_toolkit(inputs):
-        toolkit, origin = _named(inputs), inputs.settings.origin("cuda-home")
+        named = _named(inputs)
+        toolkit, origin, notices = named.value, named.origin, named.notices
     elif found := best_installed(inputs, torch):
         toolkit, origin = found, "NVIDIA's wheels" if found.from_wheels else "installed"
     elif toolkit_wheels(inputs, torch):
-        return None, "to be fetched"
+        return Decision(None, "to be fetched")
     else:
         wanted = (torch.cuda if torch else None) or (inputs.lock.toolkit if inputs.lock else "")
         others = ", ".join(f"{t.version} in {t.root}" for t in inputs.machine.toolkits)
@@ -74,11 +77,11 @@ def choose_toolkit(inputs: Inputs, torch: Torch | None) -> tuple[Toolkit | None,
     if conflict := toolkit_conflict(toolkit, torch):
         raise conflict
     if torch and not _same_minor(toolkit, torch):
-        inputs.notices.append(
+        notices += (
             f"warning: nvcc is {toolkit.version} and torch was built with CUDA {torch.cuda}; "
-            "a different minor version usually works"
+            "a different minor version usually works",
         )
-    return toolkit, origin
+    return Decision(toolkit, origin, notices)
 
 
 def toolkit_conflict(toolkit: Toolkit, torch: Torch | None) -> ArchfitError | None:
@@ -100,10 +103,10 @@ def toolkit_conflict(toolkit: Toolkit, torch: Torch | None) -> ArchfitError | No
     )
 
 
-def _named(inputs: Inputs) -> Toolkit:
+def _named(inputs: Inputs) -> Decision[Toolkit]:
     literal, origin = inputs.settings.cuda_home or "", inputs.settings.origin("cuda-home")
     if toolkit := inputs.machine.toolkit_at(literal):
-        return toolkit
+        return Decision(toolkit, origin)
     # People append to it as if it were PATH, or name bin or nvcc itself.
     parts = (part.strip("\"' ").rstrip("/") for part in literal.split(os.pathsep))
     homes = (part.removesuffix("/nvcc").removesuffix("/bin") for part in parts if part)
@@ -114,5 +117,5 @@ def _named(inputs: Inputs) -> Toolkit:
             "correct it, or unset it and let archfit find a toolkit",
         )
     (toolkit,) = found.values()
-    inputs.notices.append(f"{origin} is {literal!r}; using the toolkit in {toolkit.root}")
-    return toolkit
+    notice = f"{origin} is {literal!r}; using the toolkit in {toolkit.root}"
+    return Decision(toolkit, origin, (notice,))

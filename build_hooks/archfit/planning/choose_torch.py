@@ -1,5 +1,6 @@
 """Which torch a build is for, and whether it uses CUDA."""
 
+from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch, expected_torch
 from archfit.support.errors import ArchfitError
@@ -12,13 +13,13 @@ def version_to_fetch(inputs: Inputs) -> str | None:
     return inputs.settings.torch_version or locked or tested
 
 
-def choose_torch(inputs: Inputs) -> tuple[Torch | None, str]:
-    """The torch and where it comes from. One that is still to be fetched has no root."""
+def choose_torch(inputs: Inputs) -> Decision[Torch | None]:
+    """A torch that is still to be fetched has no root."""
     supported = inputs.project.config.torch
     if supported is None:
-        return None, "the project needs none"
+        return Decision(None, "the project needs none")
     torch, environment = inputs.machine.torch, inputs.machine.environment
-    origin = environment.origin
+    origin, notices = environment.origin, []
     if torch is None:
         version = version_to_fetch(inputs)
         if version is None or inputs.settings.python:
@@ -29,13 +30,13 @@ def choose_torch(inputs: Inputs) -> tuple[Torch | None, str]:
             )
         torch, origin = expected_torch(version), "to be fetched"
     elif environment.guessed:
-        inputs.notices.append(
+        notices.append(
             f"the installer hides its environment; using torch {torch.version} of {origin}. "
             "Name another with -C python=PATH"
         )
     asked = inputs.settings.torch_version
     if asked and parse_version(asked).public != torch.identity.version:
-        inputs.notices.append(f"torch-version={asked} is not used: {torch.version} is installed")
+        notices.append(f"torch-version={asked} is not used: {torch.version} is installed")
     if torch.hip:
         raise ArchfitError(
             f"torch {torch.version} is a ROCm build, which archfit does not support",
@@ -46,20 +47,24 @@ def choose_torch(inputs: Inputs) -> tuple[Torch | None, str]:
             f"found torch {torch.version} ({origin}); {inputs.project.name} needs torch{supported}",
             f"pip install 'torch{supported}'",
         )
-    return torch, origin
+    return Decision(torch, origin, tuple(notices))
 
 
-def choose_cuda(inputs: Inputs, torch: Torch | None) -> tuple[bool, str]:
+def _without_cuda(reason: str) -> Decision[bool]:
+    return Decision(False, reason, (f"CUDA sources are left out: {reason}",))
+
+
+def choose_cuda(inputs: Inputs, torch: Torch | None) -> Decision[bool]:
     """Whether CUDA sources are built, and why."""
     settings, lock = inputs.settings, inputs.lock
     if not inputs.project.uses_cuda:
-        return False, "the project has no CUDA source"
+        return Decision(False, "the project has no CUDA source")
     if settings.cuda == "off":
-        return False, "cuda=off"
+        return _without_cuda("cuda=off")
     if lock and not lock.targets and settings.cuda == "auto":
-        return False, "the lock has no targets"
+        return _without_cuda("the lock has no targets")
     if torch is None or torch.cuda:
-        return True, settings.origin("cuda")
+        return Decision(True, settings.origin("cuda"))
     if settings.cuda == "on":
         demand = f"{settings.origin('cuda')} asks for CUDA"
     elif settings.archs and settings.origin("archs") != "TORCH_CUDA_ARCH_LIST":
@@ -69,7 +74,7 @@ def choose_cuda(inputs: Inputs, torch: Torch | None) -> tuple[bool, str]:
     elif gpus := inputs.machine.driver.gpus:
         demand = f"this machine has a GPU, {gpus[0]}"
     else:
-        return False, f"torch {torch.version} is CPU-only"
+        return _without_cuda(f"torch {torch.version} is CPU-only")
     raise ArchfitError(
         f"torch {torch.version} is CPU-only, but {demand}",
         "install a CUDA build of torch, or build without CUDA: -C cuda=off",

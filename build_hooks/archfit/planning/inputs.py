@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from archfit.config.loading import load_project
@@ -18,7 +18,6 @@ class Inputs:
     settings: Settings
     machine: Machine
     lock: Lock | None
-    notices: list[str] = field(default_factory=list)  # the decisions add to it
 
 
 def gather(

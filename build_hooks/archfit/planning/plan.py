@@ -13,6 +13,7 @@ from archfit.probes.compiler import AmbientFlags, Compiler
 from archfit.probes.cutlass import Cutlass
 from archfit.probes.environments import Environment
 from archfit.probes.gpus import Gpu
+from archfit.probes.libraries import Library
 from archfit.probes.limits import Limits
 from archfit.probes.machine import BuildTools
 from archfit.probes.toolkit import Toolkit
@@ -27,6 +28,7 @@ class Plan(Blueprint):
     origins: Mapping[str, str]  # of torch, cuda, targets and toolkit
     toolkit: Toolkit | None
     cutlass: Cutlass | None
+    cuda_libraries: Mapping[str, Library]  # those that were found, by the name after -l
     compiler: Compiler
     cuda_host_compiler: Compiler
     launcher: tuple[str, ...]
@@ -39,7 +41,6 @@ class Plan(Blueprint):
     build_dir: Path
     cache_dir: Path
     missing: tuple[str, ...]  # requirements that are not installed
-    notices: tuple[str, ...] = ()
 
     @property
     def cxx_standard(self) -> int:

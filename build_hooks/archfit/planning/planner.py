@@ -6,6 +6,7 @@ from archfit.planning.blueprint import Blueprint, choose_options
 from archfit.planning.choose_targets import choose_targets
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_wheels
 from archfit.planning.choose_torch import choose_cuda, choose_torch, driver_conflict
+from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
 from archfit.planning.replay import check_against_lock, locked_tuning
@@ -20,44 +21,45 @@ from archfit.support.versions import satisfies
 
 def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     settings, machine = inputs.settings, inputs.machine
-    torch, torch_from = choose_torch(inputs)
-    cuda, cuda_from = choose_cuda(inputs, torch)
-    toolkit, toolkit_from = choose_toolkit(inputs, torch) if cuda else (None, "not needed")
-    targets, targets_from = choose_targets(inputs, toolkit) if cuda else ((), cuda_from)
-    if inputs.project.uses_cuda and not cuda:
-        inputs.notices.append(f"CUDA sources are left out: {cuda_from}")
+    torch = choose_torch(inputs)
+    cuda = choose_cuda(inputs, torch.value)
+    toolkit = choose_toolkit(inputs, torch.value) if cuda.value else Decision(None, "not needed")
+    targets = choose_targets(inputs, toolkit.value) if cuda.value else Decision((), cuda.origin)
+    options = choose_options(inputs)
+    notices = _notices(torch, cuda, toolkit, targets, options)
 
-    wants_cutlass = cuda and inputs.project.config.cutlass is not None
+    wants_cutlass = cuda.value and inputs.project.config.cutlass is not None
     cutlass = _choose_cutlass(inputs) if wants_cutlass else None
-    missing = [f"torch=={torch.version}"] if torch and torch.root is None else []
-    missing += toolkit_wheels(inputs, torch) if cuda and toolkit is None else []
+    missing = [f"torch=={torch.value.version}"] if torch.value and not torch.value.root else []
+    missing += toolkit_wheels(inputs, torch.value) if cuda.value and not toolkit.value else []
     missing += [cutlass_wheel(inputs)] if wants_cutlass and cutlass is None else []
 
-    asks_driver = targets_from == "gpus" or (cuda and settings.tune != "off")
-    if asks_driver and (conflict := driver_conflict(machine.driver.version, torch)):
-        inputs.notices.append(f"warning: {conflict}")
+    asks_driver = targets.origin == "gpus" or (cuda.value and settings.tune != "off")
+    if asks_driver and (conflict := driver_conflict(machine.driver.version, torch.value)):
+        notices += (f"warning: {conflict}",)
     # Always a folder of its own, since builds empty parts of it.
     build_dir = (
         (settings.build_dir or inputs.project.root / "build") / "archfit" / machine.tools.python_abi
     )
-    options = choose_options(inputs)
     plan = Plan(
         project=inputs.project,
-        options=options,
-        torch=torch,
-        targets=targets,
-        tuning=locked_tuning(inputs, targets, options),
+        options=options.value,
+        torch=torch.value,
+        targets=targets.value,
+        tuning=locked_tuning(inputs, targets.value, options.value),
+        notices=notices,
         settings=settings,
         origins={
-            "torch": torch_from,
-            "cuda": cuda_from,
-            "targets": targets_from,
-            "toolkit": toolkit_from,
+            "torch": torch.origin,
+            "cuda": cuda.origin,
+            "targets": targets.origin,
+            "toolkit": toolkit.origin,
         },
-        toolkit=toolkit,
+        toolkit=toolkit.value,
         cutlass=cutlass,
+        cuda_libraries=machine.cuda_libraries(inputs.project, toolkit.value, torch.value),
         compiler=machine.compiler,
-        cuda_host_compiler=machine.cuda_host_compiler if cuda else machine.compiler,
+        cuda_host_compiler=machine.cuda_host_compiler if cuda.value else machine.compiler,
         launcher=split_words(settings.launcher or "", "launcher"),
         flags=machine.flags,
         tools=machine.tools,
@@ -70,19 +72,29 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         missing=tuple(missing),
     )
     if inputs.lock and enforce_lock:
-        check_against_lock(inputs, inputs.lock, plan)
-    return replace(plan, notices=(*inputs.notices, *_raised_standards(plan)))
+        notices += check_against_lock(inputs, inputs.lock, plan)
+    return replace(plan, notices=(*notices, *_raised_standards(plan)))
 
 
 def make_blueprint(inputs: Inputs) -> Blueprint:
     """For `torch-version` as it is given, installed or not, and for any toolkit."""
     version = inputs.settings.torch_version
-    torch = expected_torch(version) if version else choose_torch(inputs)[0]
-    targets = choose_targets(inputs, None)[0] if choose_cuda(inputs, torch)[0] else ()
+    torch = Decision(expected_torch(version)) if version else choose_torch(inputs)
+    cuda = choose_cuda(inputs, torch.value)
+    targets = choose_targets(inputs, None) if cuda.value else Decision(())
     options = choose_options(inputs)
     return Blueprint(
-        inputs.project, options, torch, targets, locked_tuning(inputs, targets, options)
+        inputs.project,
+        options.value,
+        torch.value,
+        targets.value,
+        locked_tuning(inputs, targets.value, options.value),
+        _notices(torch, cuda, targets, options),
     )
+
+
+def _notices(*decisions: Decision[object]) -> tuple[str, ...]:
+    return tuple(notice for decision in decisions for notice in decision.notices)
 
 
 def _choose_cutlass(inputs: Inputs) -> Cutlass | None:

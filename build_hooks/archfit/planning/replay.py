@@ -52,7 +52,8 @@ def locked_tuning(
     return tuning
 
 
-def check_against_lock(inputs: Inputs, lock: Lock, plan: Plan) -> None:
+def check_against_lock(inputs: Inputs, lock: Lock, plan: Plan) -> tuple[str, ...]:
+    """Raises at a difference that matters, and returns notices about the others."""
     here = lock_of(plan)
     unknowable = () if plan.cuda and not plan.missing else ("toolkit", "cutlass")
     found = [
@@ -66,8 +67,9 @@ def check_against_lock(inputs: Inputs, lock: Lock, plan: Plan) -> None:
             "install the lock's versions, or move the lock to these and keep its tuning: "
             f"archfit lock --update --lock {shlex.quote(str(inputs.settings.lock))}",
         )
-    if lock.compiler != here.compiler:
-        inputs.notices.append(
-            f"warning: the host compiler is {here.compiler} and the lock's was {lock.compiler}; "
-            "the wheel's bytes will differ"
-        )
+    if lock.compiler == here.compiler:
+        return ()
+    return (
+        f"warning: the host compiler is {here.compiler} and the lock's was {lock.compiler}; "
+        "the wheel's bytes will differ",
+    )

@@ -12,10 +12,7 @@ from archfit.support.errors import ArchfitError
 class Cutlass:
     root: Path
     version: str
-
-    @property
-    def include_dirs(self) -> list[Path]:
-        return [d for d in (self.root / "include", self.root / "tools/util/include") if d.is_dir()]
+    include_dirs: tuple[Path, ...] = ()
 
 
 def _read(root: Path) -> Cutlass | None:
@@ -23,7 +20,9 @@ def _read(root: Path) -> Cutlass | None:
     if not header.is_file():
         return None
     numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) +(\d+)", header.read_text())
-    return Cutlass(root.resolve(), ".".join(numbers)) if numbers else None
+    root = root.resolve()
+    include_dirs = filter(Path.is_dir, (root / "include", root / "tools/util/include"))
+    return Cutlass(root, ".".join(numbers), tuple(include_dirs)) if numbers else None
 
 
 def find_cutlass(named: Path | None, site_dirs: Iterable[Path]) -> Cutlass | None:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from archfit.config.project import Project
 from archfit.config.settings import Settings
 from archfit.probes.compiler import AmbientFlags, Compiler, probe_compiler, probe_flags
 from archfit.probes.cutlass import Cutlass, find_cutlass
 from archfit.probes.environments import Environment, find_environment, package_directory, python_abi
 from archfit.probes.gpus import Driver, probe_driver
+from archfit.probes.libraries import Library, find_cuda_libraries
 from archfit.probes.limits import Limits, probe_limits
 from archfit.probes.toolkit import Toolkit, find_toolkits, read_toolkit
 from archfit.probes.torch import Torch, read_torch
@@ -67,6 +69,13 @@ class Machine:
     @cached_property
     def cutlass(self) -> Cutlass | None:
         return find_cutlass(self._settings.cutlass_dir, self._site_dirs)
+
+    def cuda_libraries(
+        self, project: Project, toolkit: Toolkit | None, torch: Torch | None
+    ) -> dict[str, Library]:
+        if toolkit is None:
+            return {}
+        return find_cuda_libraries(project, toolkit, torch, self.flags.link, self.environ)
 
     @cached_property
     def compiler(self) -> Compiler:

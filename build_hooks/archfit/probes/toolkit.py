@@ -23,6 +23,7 @@ class Toolkit:
     library_dirs: tuple[Path, ...] = ()
     fingerprint: str = ""  # tells apart mixes of NVIDIA's wheels with one nvcc
     max_gcc: int | None = None
+    host_include_dirs: tuple[Path, ...] = ()  # what nvcc adds by itself, and g++ must be told
 
     @property
     def nvcc(self) -> Path:
@@ -67,7 +68,14 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         tuple(dict.fromkeys(d.resolve() for d in libraries if d.is_dir())),
         " ".join(str(part.stat().st_size) for part in parts if part.is_file()),
         _number_in(include / "crt" / "host_config.h", r"#if __GNUC__ > (\d+)") if include else None,
+        _host_include_dirs(include),
     )
+
+
+def _host_include_dirs(include: Path | None) -> tuple[Path, ...]:
+    if include is None or include == Path("/usr/include"):
+        return ()
+    return tuple(filter(Path.is_dir, (include, include / "cccl")))
 
 
 def _number_in(header: Path, pattern: str) -> int | None:

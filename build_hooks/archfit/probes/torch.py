@@ -24,14 +24,13 @@ class Torch:
     hip: str | None = None
     toolkit_pin: str | None = None  # the release of NVIDIA's cuda-toolkit wheels that it requires
     pybind11_macros: tuple[str, ...] = ()
+    # Of the NVIDIA wheels that are installed beside it.
+    nvidia_include_dirs: tuple[Path, ...] = ()
+    nvidia_library_dirs: tuple[Path, ...] = ()
 
     @property
     def identity(self) -> TorchIdentity:
         return TorchIdentity(parse_version(self.version).public, self.cuda, self.cxx11_abi)
-
-    def nvidia_directories(self, kind: str) -> list[Path]:
-        """The `include` or `lib` directories of the NVIDIA wheels installed beside it."""
-        return sorted((self.root.parent / "nvidia").glob(f"*/{kind}")) if self.root else []
 
 
 def expected_torch(version: str) -> Torch:
@@ -62,6 +61,8 @@ def read_torch(root: Path) -> Torch:
         values.get("hip"),
         _toolkit_pin(root),
         tuple(f'PYBIND11_{name}="{tag}"' for name, tag in zip(names, tags, strict=False)),
+        tuple(sorted(root.parent.glob("nvidia/*/include"))),
+        tuple(sorted(root.parent.glob("nvidia/*/lib"))),
     )
 
 
