@@ -1,5 +1,6 @@
 """Attaches archfit to a setuptools distribution."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ from archfit.planning.inputs import Inputs, gather
 from archfit.planning.requirements import local_label, runtime_dependencies
 from archfit.rendering.record import RECORD_FILE
 from archfit.support.errors import reported
+from archfit.support.files import write_atomically
+
+_MAKING_A_WHEEL = {"bdist_wheel", "editable_wheel"}
 
 
 def setup(**arguments: Any) -> Any:
@@ -32,17 +36,30 @@ def setup(**arguments: Any) -> Any:
 def attached(given: Given, for_wheel: bool) -> Iterator[None]:
     """Within it, `setuptools.setup` builds the current directory's project with archfit."""
     inputs = gather(Path.cwd(), given)
-    # A new directory each time: files left by an earlier build would end up in the wheel.
-    with tempfile.TemporaryDirectory(prefix="archfit-") as build_base:
+    # A new directory each time: what another build wrote would end up in the wheel.
+    with tempfile.TemporaryDirectory(prefix="archfit-") as own_folder:
 
         def setup_with_archfit(**arguments: Any) -> Any:
             arguments = _with_archfit(inputs, arguments, for_wheel)
             options = arguments["options"] = dict(arguments.get("options", {}))
-            options["build"] = {"build_base": build_base, **options.get("build", {})}
+            options["build"] = {"build_base": own_folder, **options.get("build", {})}
+            if _MAKING_A_WHEEL.intersection(arguments.get("script_args", sys.argv)):
+                _copy_file_lists(inputs.project.root, Path(own_folder))
+                options["egg_info"] = {"egg_base": own_folder, **options.get("egg_info", {})}
             return original_setup(**arguments)
 
         with intercepted(setup_with_archfit):
             yield
+
+
+def _copy_file_lists(root: Path, egg_base: Path) -> None:
+    """In an unpacked sdist, setuptools learns from this list which data files to install."""
+    if (root / "PKG-INFO").is_file():
+        for listing in (
+            *root.glob("*.egg-info/SOURCES.txt"),
+            *root.glob("*/*.egg-info/SOURCES.txt"),
+        ):
+            write_atomically(egg_base / listing.parent.name / listing.name, listing.read_bytes())
 
 
 def _sdist_without_record(base: Any) -> type:
