@@ -16,6 +16,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="test the archfit_ops that is installed, instead of building one",
     )
+    parser.addoption(
+        "--seeds", type=int, default=1, help="how many random sequences of changes to try"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "sequence" in metafunc.fixturenames:
+        metafunc.parametrize("sequence", range(metafunc.config.getoption("--seeds")))
 
 
 @pytest.hookimpl(tryfirst=True)

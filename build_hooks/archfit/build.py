@@ -5,11 +5,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from archfit.compiling.commands import compile_step, rendered_dir
+from archfit.compiling.commands import compile_step
 from archfit.compiling.linking import check_symbols, library_flags, link_step
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Step
 from archfit.compiling.toolchain_check import check_toolchain
+from archfit.compiling.view import OBJECTS
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
@@ -43,8 +44,8 @@ def build(inputs: Inputs) -> Built:
             say(report.summary())
             plan = replace(plan, tuning=report.tuning)
         renderer, units = Renderer(plan), units_of(plan)
-        rendered = renderer.render(units, rendered_dir(plan))
-        for stale in set(rendered_dir(plan).iterdir()) - set(rendered):
+        rendered = renderer.render(units, runner.rendered)
+        for stale in set(runner.rendered.iterdir()) - set(rendered):
             stale.unlink()
         binaries = _compile(runner, [unit for unit in units if unit.is_compiled], hide_source_path)
     for extension in plan.project.config.extensions:
@@ -66,7 +67,7 @@ def _check_prerequisites(plan: Plan) -> None:
 def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[str, bytes]:
     plan = runner.plan
     steps = [compile_step(plan, unit, hide_source_path) for unit in units]
-    _write_compile_commands(plan, steps)
+    _write_compile_commands(runner, steps)
     runner.run(steps, "compiled")
 
     parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
@@ -77,7 +78,7 @@ def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[
             plan,
             members[0][0].extension,
             [step for _, step in members],
-            f"objects/extension{index}.so",
+            f"{OBJECTS}/extension{index}.so",
             with_torch=any(unit.source.torch for unit, _ in members),
         )
         for index, members in enumerate(parts.values())
@@ -85,19 +86,19 @@ def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[
     binaries = {}
     for members, outcome in zip(parts.values(), runner.run(links, "linked"), strict=True):
         extension = members[0][0].extension
-        binaries[extension.name] = (plan.build_dir / outcome.step.output).read_bytes()
+        binaries[extension.name] = runner.real_path(outcome.step.output).read_bytes()
         check_symbols(extension, binaries[extension.name], outcome.printed)
     return binaries
 
 
-def _write_compile_commands(plan: Plan, steps: list[Step]) -> None:
+def _write_compile_commands(runner: Runner, steps: list[Step]) -> None:
     entries = [
         {
-            "directory": str(plan.build_dir),
-            "file": str(step.inputs[0]),
-            "output": step.output,
-            "arguments": step.command[len(plan.launcher) :],
+            "directory": str(runner.plan.project.root),
+            "file": str(runner.real_path(step.inputs[0])),
+            "output": str(runner.real_path(step.output)),
+            "arguments": list(map(runner.view.reveal, step.command)),
         }
         for step in steps
     ]
-    write_if_changed(plan.build_dir / "compile_commands.json", json.dumps(entries, indent=1))
+    write_if_changed(runner.folder / "compile_commands.json", json.dumps(entries, indent=1))

@@ -115,11 +115,11 @@ def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
     if chosen and chosen.value and for_nvcc:
         diagnosis.add(_compiler_conflict(chosen.value, for_nvcc))
 
-    limits, ninja = machine.limits, machine.tools.ninja
+    limits = machine.limits
     facts["limits"] = {"cpus": limits.cpus, "memory": limits.memory}
     rows.append(("limits", f"{limits.cpus} cores, {limits.memory / 1e9:.1f} GB of memory"))
-    rows += [("ninja", str(ninja or "none")), ("cache", str(machine.cache_dir))]
-    diagnosis.add(machine.tools.missing_tool())
+    rows.append(("cache", str(machine.cache_dir)))
+    diagnosis.add(machine.tools.missing_headers())
 
 
 def _compiler_conflict(toolkit: Toolkit, compiler: Compiler) -> ArchfitError | None:

@@ -1,6 +1,7 @@
 """Small builds with the real nvcc."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -22,16 +23,16 @@ def cuda_project(root, extra="", code=KERNEL):
     return answer_project(root, 'fallback-archs = ["8.0"]', extra, '"k.cu"', {"k.cu": code})
 
 
-def test_two_checkouts_with_empty_caches_give_the_same_wheel(tmp_path):
-    first, second = cuda_project(tmp_path / "one"), cuda_project(tmp_path / "two, with spaces")
+@pytest.mark.parametrize("flags", ["", "-lineinfo -g"])
+def test_two_checkouts_with_empty_caches_give_the_same_wheel(tmp_path, flags):
+    first, second = cuda_project(tmp_path / "one"), cuda_project(tmp_path / "O'Brien, 2")
     archfit("lock", "--archs", "8.0;9.0+PTX", cwd=first)
+    os.utime(second / "k.cu", (0, 0))
     for project in (first, second):
-        printed = build(project, lock=first / "archfit.lock", cache_dir=project / "its cache")
-        assert "k.cu" in compiled(printed)
+        settings = {"lock": first / "archfit.lock", "cache_dir": project / "its cache"}
+        assert "k.cu" in compiled(build(project, {"NVCC_APPEND_FLAGS": flags}, **settings))
     assert wheel_of(first).read_bytes() == wheel_of(second).read_bytes()
-    assert "k.cu" in compiled(
-        build(first, {"NVCC_APPEND_FLAGS": "-lineinfo"}, lock="archfit.lock", cache_dir="its cache")
-    )
+    assert (b".nv_debug_line_sass" in binary_of(first).read_bytes()) == bool(flags)
 
 
 def test_nvidias_wheels_are_a_whole_toolkit(tmp_path):

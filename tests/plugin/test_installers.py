@@ -84,8 +84,6 @@ def test_without_isolation_or_activation(project, target, offline):
         "install", "-v", "--no-build-isolation", project, env={**offline, "PATH": system}
     )
     assert "the build environment" in printed and target.evaluate(CHECK) == "42 2.10.0"
-    report = run(target.path / "bin" / "archfit", "doctor", env={"PATH": system})
-    assert str(target.path / "bin" / "ninja") in report
 
 
 def test_pips_venv_isolation(project, target, offline):

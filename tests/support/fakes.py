@@ -44,7 +44,7 @@ def inputs(root, given=None, environ=None, **probes):
         "torch": torch(),
         "toolkits": (toolkit(),),
         "cutlass": Cutlass(Path("/site/cutlass"), "4.2.0"),
-        "compiler": Compiler(("g++",), "gcc 12.2.0", "12.2.0"),
+        "compiler": Compiler(("g++",), "gcc 12.2.0"),
         "limits": Limits(8, 64 * 10**9),
     }
     vars(made.machine).update({**usual, **probes})

@@ -95,9 +95,7 @@ def test_differences_are_listed_and_update_takes_them(project):
 
 
 def test_another_host_compiler_is_a_warning(project):
-    plan = fakes.plan(
-        project, {"lock": tuned(project)}, compiler=Compiler(("g++",), "gcc 13.3.0", "")
-    )
+    plan = fakes.plan(project, {"lock": tuned(project)}, compiler=Compiler(("g++",), "gcc 13.3.0"))
     assert "gcc 13.3.0 and the lock's was gcc 12.2.0" in plan.notices[0]
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from archfit.compiling.step import Roots, parse_depfile
 from archfit.config.declarations import Config, Option
 from archfit.config.project import Project
 from archfit.config.settings import KEYS, resolve_settings, variable_of
@@ -18,7 +17,6 @@ targets = st.builds(
     Target, st.integers(10, 14), st.integers(0, 9), st.sampled_from(["", "a", "f"]), st.booleans()
 )
 releases = st.tuples(st.integers(1, 3), st.integers(0, 20), st.integers(0, 3))
-paths = st.text("ab /.#$:é-", min_size=1).filter(lambda path: not path.endswith(":"))
 PROJECT = Project(
     Path("/project"), config=Config(options={"title": Option(""), "sizes": Option([1])})
 )
@@ -74,19 +72,3 @@ def test_a_setting_means_the_same_by_either_door(key, text):
         return repr({**values, "origins": None})
 
     assert outcome({key: text}, {}) == outcome({}, {variable_of(key): text})
-
-
-@given(st.lists(paths), st.sampled_from([" ", " \\\n  ", " \\\r\n"]), st.sampled_from([":", " :"]))
-def test_dependency_files(names, separator, colon):
-    escaped = [n.replace("$", "$$").replace(" ", "\\ ").replace("#", "\\#") for n in names]
-    assert parse_depfile(separator.join([f"out.o{colon}", *escaped]) + "\n\nphony.h:\n") == names
-
-
-@given(st.lists(st.sampled_from(["src", "src2", "env", "a b"]), min_size=1, max_size=4))
-def test_hidden_roots_come_back(parts):
-    roots, path = (
-        Roots({"project": Path("/src"), "site": Path("/src/env")}),
-        "/" + "/".join(parts),
-    )
-    assert roots.reveal(roots.hide(path)) == path
-    assert roots.hide(path).startswith("/archfit/") == (parts[0] == "src")

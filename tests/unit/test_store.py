@@ -11,7 +11,7 @@ def test_the_least_recently_used_objects_go_first(tmp_path):
         store.put(kind, key * 64, "v", {}, bytes(1000))
         ((path, _, _),) = store.entries(kind, key * 64)
         os.utime(path, (age, age))
-    store.mark_used(next(store.entries("objects", "b" * 64))[0])
+    store.mark_used(next(store.entries("objects", "b" * 64)))
     store.trim(2500)
     assert [key for kind, key in keys if list(store.entries(kind, key * 64))] == ["a", "b"]
 

@@ -45,9 +45,9 @@ def test_layouts(project, tmp_path, monkeypatch, prefix):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     home = fakes.install_toolkit(tmp_path / "cuda", prefix=prefix)
     plan = fakes.plan(project, {**HOPPER, "cuda-home": home})
-    assert str(home / prefix / "include") in compile_step(plan, units_of(plan)[0]).command
+    assert f".archfit/toolkit/{prefix}include" in compile_step(plan, units_of(plan)[0]).command
     flags = library_flags(plan, Extension("x", ()), with_torch=True, with_cuda=True)
-    assert f"-L{home / prefix / 'lib'} -l:libcudart.so.13" in " ".join(flags)
+    assert f"-L.archfit/toolkit/{prefix}lib -l:libcudart.so.13" in " ".join(flags)
 
 
 def test_nvcc_and_headers_of_different_releases(project, tmp_path):
@@ -90,17 +90,18 @@ def test_cutlass_dir_replaces_the_wheel(project, tmp_path):
 
     assert build_requirements(inputs(3)) == []
     plan = make_plan(inputs(3))
-    assert str(tmp_path / "cutlass/include") in compile_step(plan, units_of(plan)[-1]).command
+    assert plan.cutlass.root == tmp_path / "cutlass"
+    assert ".archfit/cutlass/include" in compile_step(plan, units_of(plan)[-1]).command
     with pytest.raises(ArchfitError, match=r"found CUTLASS 4\.1\.0 .* needs >=4\.2"):
         make_plan(inputs(1))
 
 
 def test_torch_free_sources_do_not_depend_on_torch(project):
-    def identities(torch):
+    def steps(torch):
         plan = fakes.plan(project, HOPPER, torch=torch)
-        return [compile_step(plan, unit).identity for unit in units_of(plan)]
+        return [compile_step(plan, unit) for unit in units_of(plan)]
 
-    new, old = identities(fakes.torch()), identities(fakes.torch("2.11.0", cxx11_abi=False))
+    new, old = steps(fakes.torch()), steps(fakes.torch("2.11.0", cxx11_abi=False))
     assert [a == b for a, b in zip(new, old, strict=True)] == [False, True, True, True]
 
 

@@ -1,1 +1,1 @@
-"""From a plan to binaries: commands, the cache, and a ninja graph for what it lacks."""
+"""From a plan to binaries: the commands, where they run, and the cache of their results."""

@@ -1,11 +1,13 @@
 """The compiler's command line for each unit."""
 
 import re
-import shlex
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Literal
 
-from archfit.compiling.step import Roots, Step
-from archfit.config.flag_paths import anchored, header_directories
+from archfit.compiling.line_info import records_file_times, stand_in_for
+from archfit.compiling.step import Step, scratch_of
+from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, in_view
+from archfit.config.flags import with_header_paths
 from archfit.config.project import uses_cuda
 from archfit.gpu.targets import gencode_flags, join
 from archfit.planning.plan import Plan
@@ -18,8 +20,7 @@ from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_of
 from archfit.support.versions import major_minor
 
-_OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
-_SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
+_READ_BY_A_SHELL = '$`"\\\n'
 # As torch's own builder defines them: its half types clash with CUDA's conversions.
 _TORCH_NVCC_MACROS = (
     "__CUDA_NO_HALF_OPERATORS__",
@@ -29,44 +30,22 @@ _TORCH_NVCC_MACROS = (
 )
 
 
-def tool_identity(plan: Plan, compiler: Compiler, flags: list[str]) -> list[str]:
-    """What the command line does not show. Paths of tools are left out: their versions count."""
-    identity = [compiler.version, compiler.banner, *(w for w in compiler.command if w[0] == "-")]
-    identity += [plan.environ.get(variable, "") for variable in _SEARCH_VARIABLES]
-    if any("=native" in flag for flag in flags):
-        identity.append(plan.limits.cpu_model)
-    return identity
-
-
-def rendered_dir(plan: Plan) -> Path:
-    return plan.build_dir / "rendered"
-
-
-def _system_headers(
-    plan: Plan, unit: Unit, torch: Torch | None
-) -> tuple[dict[str, Path], list[Path]]:
-    """The roots that the unit sees, and the directories of other people's headers in them."""
-    roots = {"python": plan.tools.python_include}
-    directories = []
+def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
+    """The folders of other people's headers that the unit sees."""
+    folders = []
     with_cuda = plan.toolkit and (uses_cuda(unit.extension) or unit.suffix == ".cu")
     if torch and torch.root:
-        roots["torch"] = torch.root
-        directories += [torch.root / "include", torch.root / "include/torch/csrc/api/include"]
+        folders += [torch.root / "include", torch.root / "include/torch/csrc/api/include"]
     elif plan.tools.pybind11_include:  # a source that sees torch must use torch's own copy
-        roots["pybind11"] = plan.tools.pybind11_include
-        directories.append(plan.tools.pybind11_include)
+        folders.append(plan.tools.pybind11_include)
     if with_cuda and plan.cutlass:
-        roots["cutlass"] = plan.cutlass.root
-        directories += plan.cutlass.include_dirs
+        folders += plan.cutlass.include_dirs
     if with_cuda and plan.toolkit and plan.toolkit.include:
-        roots["toolkit"] = plan.toolkit.root
         if unit.suffix != ".cu":
-            directories += plan.toolkit.host_include_dirs
-        if torch and torch.root:
-            # Last, so that they supply cuBLAS and its kin but never the runtime's headers.
-            roots["nvidia"] = torch.root.parent / "nvidia"
-            directories += torch.nvidia_include_dirs
-    return roots, [*directories, plan.tools.python_include]
+            folders += plan.toolkit.host_include_dirs
+        if torch:  # last, so that they supply cuBLAS and its kin but never the runtime's headers
+            folders += torch.nvidia_include_dirs
+    return [*folders, plan.tools.python_include]
 
 
 def _macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
@@ -83,14 +62,17 @@ def _macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     return macros
 
 
+def _for_stable_paths(compiler: Compiler) -> list[str]:
+    """gcc would swap a system header's path in the view for its real one, where that is shorter."""
+    return ["-fno-canonical-system-headers"] if compiler.kind == "gcc" else []
+
+
 def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     ambient = plan.flags.c if unit.suffix == ".c" else plan.flags.cxx
     own = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if unit.extension.openmp else [])]
-    flags = [
-        *own,
-        *split_standard(ambient)[2],
-        *anchored(plan.project.root, unit.extension.cxx_flags),
-    ]
+    # clang warns of -I and -D when it is given preprocessed text.
+    own += _for_stable_paths(plan.compiler) or ["-Qunused-arguments"]
+    flags = [*own, *split_standard(ambient)[2], *unit.extension.cxx_flags]
     flags += [f"-D{macro}" for macro in _macros(plan, unit, torch)]
     if unit.suffix == ".c":
         return ["-x", "c", *split_standard(flags)[2]]
@@ -100,9 +82,10 @@ def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
 def _nvcc_flags(
     plan: Plan, unit: Unit, torch: Torch | None, output: str
 ) -> tuple[list[str], dict[str, str]]:
+    """The flags, and the files that they need written."""
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
     flags += ["-Xcompiler=-fopenmp"] if unit.extension.openmp else []
-    flags += [*plan.flags.nvcc, *anchored(plan.project.root, unit.extension.nvcc_flags)]
+    flags += [*plan.flags.nvcc, *unit.extension.nvcc_flags]
     # nvcc hands -D to a shell and splits it at commas; a header keeps any value as it is.
     awkward = []
     for macro in _macros(plan, unit, torch):
@@ -113,12 +96,19 @@ def _nvcc_flags(
             awkward.append(f"#define {name} {value if has_value else 1}\n")
     side_files = {f"{output}.macros.h": "".join(awkward)} if awkward else {}
     flags += [word for name in side_files for word in ("-include", name)]
+    if not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in flags):
+        host = plan.cuda_host_compiler.executable
+        if records_file_times(flags):
+            host, script = stand_in_for(host, output)
+            side_files[host] = script
+        flags += ["-ccbin", host]
+        flags += [f"-Xcompiler={flag}" for flag in _for_stable_paths(plan.cuda_host_compiler)]
     return with_standard(flags, least_standard(torch)), side_files
 
 
 def _reproducible_flags(toolkit: Toolkit, output: str, hide_source_path: bool) -> list[str]:
     """Without these, the process id and the source's directory end up in symbol names."""
-    flags = ["--objdir-as-tempdir"]
+    flags = ["--keep"]  # the cache reads the preprocessed files too
     if major_minor(toolkit.version) >= (13, 0):
         flags.append(f"--frandom-seed={int(digest_of(output)[:7], 16)}")
     if hide_source_path:
@@ -127,71 +117,56 @@ def _reproducible_flags(toolkit: Toolkit, output: str, hide_source_path: bool) -
 
 
 def _safe(name: str) -> str:
-    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:100]
 
 
 def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
+    root, extension = plan.project.root, unit.extension
     torch = plan.torch if unit.source.torch else None
-    source = (rendered_dir(plan) if unit.source.is_template else plan.project.root) / unit.name
-    output = (
-        f"objects/{_safe(unit.extension.name)}/{_safe(source.name)}.{digest_of(unit.name)[:6]}.o"
+    source = (
+        f"{RENDERED}/{unit.name}" if unit.source.is_template else in_view(plan, root / unit.name)
     )
-    project_dirs = [(plan.project.root / d).resolve() for d in unit.extension.include_dirs]
+    tag = digest_of(extension.name, source)[:8]
+    output = f"{OBJECTS}/{_safe(extension.name)}/{_safe(PurePath(source).name)}.{tag}.o"
+    own = [root / folder for folder in extension.include_dirs]
     if unit.source.is_template:  # it may include what lies beside it, as any source may
-        project_dirs.append((plan.project.root / unit.source.path).parent)
-    own_flags = unit.extension.nvcc_flags if unit.suffix == ".cu" else unit.extension.cxx_flags
-    flag_dirs = [d.resolve() for d in header_directories(plan.project.root, own_flags)]
-    directories, system_dirs = _system_headers(plan, unit, torch)
-    roots = Roots(
-        {
-            "project": plan.project.root,
-            "build": plan.build_dir,
-            "plugin": _OWN_HEADERS,
-            **directories,
-        }
-    )
+        own.append((root / unit.source.path).parent)
+    own_folders = [RENDERED, *(in_view(plan, folder) for folder in (*own, OWN_HEADERS))]
+    system_folders = [in_view(plan, folder) for folder in _system_headers(plan, unit, torch)]
+    kind: Literal["c", "c++", "cuda"]
     if unit.suffix == ".cu":
         assert plan.toolkit, "a plan with targets and nothing missing has a toolkit"
-        _refuse_shell_characters([source, *project_dirs, *system_dirs, plan.build_dir])
-        compiler = plan.cuda_host_compiler
+        kind, tool = "cuda", [in_view(plan, plan.toolkit.nvcc)]
         flags, side_files = _nvcc_flags(plan, unit, torch, output)
+        if not {"-keep", "--keep"} & set(flags) or not any("-keep-dir" in f for f in flags):
+            flags.append(f"--keep-dir={scratch_of(output)}")
         flags += _reproducible_flags(plan.toolkit, output, hide_source_path)
-        identity = [plan.toolkit.version, plan.toolkit.fingerprint]
-        # A response file spares these paths nvcc's two rounds of unquoting.
-        side_files[f"{output}.rsp"] = shlex.join(roots.prefix_map_flags())
-        tool = [str(plan.toolkit.nvcc), f"-Xcompiler=@{output}.rsp"]
-        if not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in flags):
-            tool += ["-ccbin", compiler.executable]
+        real_source = plan.build_dir / unit.name if unit.source.is_template else root / unit.name
+        _refuse_characters(_READ_BY_A_SHELL, [str(real_source), plan.cuda_host_compiler.executable])
+        _refuse_characters(_READ_BY_A_SHELL + "',", [*own_folders, *system_folders])
     else:
-        compiler, flags, side_files, identity = (
-            plan.compiler,
-            _host_flags(plan, unit, torch),
-            {},
-            [],
-        )
-        tool = [*compiler.command, *roots.prefix_map_flags()]
-    flags += [f"-I{directory}" for directory in (rendered_dir(plan), *project_dirs, _OWN_HEADERS)]
-    flags += [word for directory in system_dirs for word in ("-isystem", str(directory))]
-    flags += ["-MD", "-MF", f"{output}.d", "-c", str(source), "-o", output]
+        kind, tool = "c" if unit.suffix == ".c" else "c++", list(plan.compiler.command)
+        flags, side_files = _host_flags(plan, unit, torch), {}
+    flags = with_header_paths(flags, lambda p: in_view(plan, Path(p)) if p.startswith("/") else p)
+    flags += [f"-I{folder}" for folder in own_folders]
+    flags += [word for folder in system_folders for word in ("-isystem", folder)]
     return Step(
         label=unit.name + (f" for {join(unit.targets)}" if unit.suffix == ".cu" else ""),
-        command=(*plan.launcher, *tool, *flags),
-        output=output,
+        kind=kind,
+        tool=tuple(tool),
+        flags=tuple(flags),
         inputs=(source,),
-        roots=roots,
-        identity=(*identity, *tool_identity(plan, compiler, flags), *map(roots.hide, flags)),
-        header_dirs=tuple(
-            dict.fromkeys([source.parent, rendered_dir(plan), *project_dirs, *flag_dirs])
-        ),
+        output=output,
         side_files=side_files,
         memory=memory_of(plan, unit),
     )
 
 
-def _refuse_shell_characters(paths: list[Path]) -> None:
+def _refuse_characters(characters: str, paths: list[str]) -> None:
     for path in paths:
-        if character := re.search(r'[$`"\\]', str(path)):
+        if found := next((c for c in path if c in characters), None):
             raise ArchfitError(
-                f"nvcc passes paths through a shell, so it cannot use the {character[0]} in {path}",
+                f"nvcc splits paths and passes them to a shell, so it cannot use the {found!r} "
+                f"in {path}",
                 "move it to a path without that character",
             )

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from archfit.compiling.commands import tool_identity
-from archfit.compiling.step import Roots, Step
+from archfit.compiling.step import Step
+from archfit.compiling.view import in_view
 from archfit.config.declarations import Extension
-from archfit.config.flag_paths import anchored
 from archfit.config.project import is_cuda_library, uses_cuda
 from archfit.planning.plan import Plan
 from archfit.probes.libraries import DRIVER
@@ -20,7 +19,7 @@ _UNDEFINED = re.compile(r"undefined (?:reference to [`'‘](.+)['’]|symbol: (.
 
 def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
     if library := plan.cuda_libraries.get(name):
-        return [f"-L{library.directory}", library.flag]
+        return [f"-L{in_view(plan, library.directory)}", library.flag]
     if name != DRIVER:
         return [f"-l{name}"]
     raise ArchfitError(
@@ -33,10 +32,10 @@ def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
 def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda: bool) -> list[str]:
     torch = plan.torch if with_torch else None
     toolkit = plan.toolkit if with_cuda else None
-    flags = [f"-L{plan.project.root / directory}" for directory in extension.library_dirs]
+    flags = [f"-L{in_view(plan, plan.project.root / d)}" for d in extension.library_dirs]
     # In their own order: --whole-archive and its kin apply to what follows them.
     for flag in (
-        *anchored(plan.project.root, extension.link_flags),
+        *extension.link_flags,
         *(f"-l{name}" for name in extension.libraries),
         *plan.flags.link,
     ):
@@ -48,7 +47,7 @@ def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda:
     flags.append("-Wl,--as-needed")
     if torch and torch.root:
         libraries = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if toolkit else ())
-        flags += [f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in libraries)]
+        flags += [f"-L{in_view(plan, torch.root / 'lib')}", *(f"-l{name}" for name in libraries)]
     if toolkit:
         # With torch, share the runtime that it has loaded; without, depend on none.
         runtime = "cudart" if torch else "cudart_static"
@@ -59,34 +58,11 @@ def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda:
 def link_step(
     plan: Plan, extension: Extension, objects: Sequence[Step], output: str, with_torch: bool
 ) -> Step:
-    directories = {"project": plan.project.root, "build": plan.build_dir}
-    identity = []
-    has_cuda_objects = any(step.inputs[0].suffix == ".cu" for step in objects)
-    with_cuda = has_cuda_objects or uses_cuda(extension)
-    if with_torch and plan.torch and plan.torch.root:
-        directories["site"] = plan.torch.root.parent
-        identity.append(f"{plan.torch.version} {plan.torch.identity}")
-    if with_cuda and plan.toolkit:
-        directories["toolkit"] = plan.toolkit.root
-        identity.append(plan.toolkit.version)
-    roots = Roots(directories)
+    with_cuda = any(step.kind == "cuda" for step in objects) or uses_cuda(extension)
     flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols"]
-    flags += [*(step.output for step in objects), "-o", output]
     flags += library_flags(plan, extension, with_torch, with_cuda)
-    names_inputs = any(
-        flag.startswith("-l") or flag.endswith((".a", ".o", ".so")) for flag in plan.flags.link
-    )
-    return Step(
-        label=extension.name,
-        command=(*plan.compiler.command, *flags),
-        output=output,
-        inputs=tuple(plan.build_dir / step.output for step in objects),
-        roots=roots,
-        identity=(*identity, *tool_identity(plan, plan.compiler, flags), *map(roots.hide, flags)),
-        writes_depfile=False,
-        # A library of the project's own may have changed unseen.
-        cacheable=not (extension.libraries or extension.link_flags or names_inputs),
-    )
+    inputs = tuple(step.output for step in objects)
+    return Step(extension.name, "link", plan.compiler.command, tuple(flags), inputs, output)
 
 
 def undefined_symbols(printed: str) -> list[str]:

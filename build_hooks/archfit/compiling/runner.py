@@ -1,53 +1,55 @@
-"""Brings steps' outputs into the build directory: from the cache, or else by running them."""
+"""Brings steps' outputs into the build folder, side by side: from the cache, or by running them."""
 
 import contextlib
-import fcntl
-import re
+import os
 import shlex
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
-from archfit.compiling.ninja import Outcome, run_graph
-from archfit.compiling.object_cache import ObjectCache
-from archfit.compiling.step import Step
+from archfit.compiling.build_folder import claim_folder
+from archfit.compiling.cached_link import link
+from archfit.compiling.context import CannotKeyError, Context
+from archfit.compiling.cuda_compile import compile_cuda, cuda_headers
+from archfit.compiling.diagnostics import first_error, ran_out_of_memory
+from archfit.compiling.file_digests import FileDigests
+from archfit.compiling.host_compile import compile_host, host_headers
+from archfit.compiling.step import Outcome, Step
 from archfit.compiling.store import Store
+from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
 from archfit.planning.plan import Plan
 from archfit.support.console import progress, say
 from archfit.support.errors import ArchfitError
-from archfit.support.files import write_if_changed
+from archfit.support.files import write_atomically
+from archfit.support.processes import Finished, Lifeline
 
-# Each tool's own words, at the start of a line: a quoted source line may say "out of memory" too.
-_OUT_OF_MEMORY = re.compile(
-    r"^(\S+: fatal error: Killed signal|nvcc error .* died due to signal 9|Killed$"
-    r"|\S+: out of memory|(Catastrophic error|LLVM ERROR): out of memory|virtual memory exhausted)",
-    re.M,
-)
-_ERROR_LINE = re.compile(r"\b(error|fatal)\b[^:]*:|: cannot find |: not found")
-_LINK_FAILED = re.compile(r"ld returned \d+ exit status|linker command failed")
-_LINKER_ASIDE = re.compile(r"warning: |: in function |more undefined references")
-_KILLED = 137
+T = TypeVar("T")
 
-
-def first_error(printed: str) -> str:
-    lines = printed.strip().splitlines()
-    start = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
-    if lines and _LINK_FAILED.search(lines[start]):  # the linker gave the cause before that
-        causes = [line for line in lines[:start] if not _LINKER_ASIDE.search(line)]
-        lines, start = causes or lines, 0
-    return "\n".join(line[:400] for line in lines[start : start + 4])
-
-
-def _ran_out_of_memory(outcome: Outcome) -> bool:
-    return outcome.status == _KILLED or bool(_OUT_OF_MEMORY.search(outcome.printed))
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")  # already on the command lines
+_OWN_VARIABLES = {
+    "PWD": "/proc/self/cwd",  # compilers record this name for their directory, not the real one
+    "TMPDIR": OBJECTS,  # nvcc cannot cope with a space in it
+    "LC_ALL": "C",
+    "MAKEFLAGS": "",
+}
+_PERFORM = {"c": compile_host, "c++": compile_host, "cuda": compile_cuda, "link": link}
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, folder: Path, view: View) -> None:
+        self.plan, self.folder, self.view = plan, folder, view
         self.store = Store(plan.cache_dir)
-        self.log = plan.build_dir / "build.log"
+        self.log = folder / "build.log"
+        self.rendered = self.real_path(RENDERED)
         self.ran = self.reused = 0
+        self._digests = FileDigests()
+        self._answers: dict[object, Finished] = {}
+
+    def real_path(self, name: str) -> Path:
+        return self.plan.project.root / self.view.reveal(name)
 
     def note(self, text: str) -> None:
         with self.log.open("a", errors="replace") as log:
@@ -55,9 +57,36 @@ class Runner:
 
     def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
-        if _ran_out_of_memory(outcome):
+        if ran_out_of_memory(outcome):
             error, fix = "it ran out of memory even alone", "give the machine or container more"
         return ArchfitError(f"{outcome.step.label} failed:\n{error}\n  full log: {self.log}", fix)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[Context]:
+        environ = {k: v for k, v in self.plan.environ.items() if k not in _FLAG_VARIABLES}
+        with Lifeline() as lifeline:
+            yield Context(
+                self.view,
+                environ | _OWN_VARIABLES,
+                self.plan.launcher,
+                self.store,
+                self._digests,
+                self._answers,
+                lifeline,
+            )
+
+    @contextlib.contextmanager
+    def _side_by_side(
+        self, work: Callable[[Context, Step], T], steps: Sequence[Step], jobs: int
+    ) -> Iterator[Iterator[T]]:
+        """Yields the results as they come. Leaving early ends the compilers that still run."""
+        with self.context() as context, ThreadPoolExecutor(jobs) as pool:
+            try:
+                futures = [pool.submit(_prepared, work, context, step) for step in steps]
+                yield (future.result() for future in as_completed(futures))
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+                context.lifeline.cut()
 
     def run(self, steps: Sequence[Step], verb: str) -> list[Outcome]:
         """Raises at the first failure."""
@@ -71,73 +100,93 @@ class Runner:
         self, steps: Sequence[Step], verb: str | None, stop_at_failure: bool = False
     ) -> list[Outcome]:
         """Returns each failure as a value. Without a verb, it shows no progress."""
-        cache = ObjectCache(self.store, self.plan.build_dir)
         done: dict[str, Outcome] = {}
-        for step in steps:
-            for name, text in step.side_files.items():
-                write_if_changed(self.plan.build_dir / name, text)
-            if (printed := cache.restore(step)) is not None:
-                done[step.output] = Outcome(step, 0, printed)
-                self.note(f"# from the cache: {step.label}")
-        self.reused += len(done)
         # The heaviest are the slowest too, so they start first.
-        misses = sorted((s for s in steps if s.output not in done), key=lambda s: -s.memory)
-        if misses:
-            with progress(verb, len(misses)) as report:
-                for outcome in self._execute(misses, cache, stop_at_failure):
-                    done[outcome.step.output] = outcome
-                    report(outcome.step.label + (" (failed)" if outcome.status else ""))
-        return [done[step.output] for step in steps if step.output in done]
-
-    def _execute(
-        self, steps: list[Step], cache: ObjectCache, stop_at_failure: bool
-    ) -> Iterator[Outcome]:
+        waiting = sorted(steps, key=lambda step: -step.memory)
         jobs = self.plan.jobs_for(step.memory for step in steps)
-        while steps:
-            jobs, killed, started = min(jobs, len(steps)), [], time.time()
-            with contextlib.closing(run_graph(self.plan, steps, jobs)) as outcomes:
-                for outcome in outcomes:
-                    self.ran += 1
-                    self.note(f"$ {shlex.join(outcome.step.command)}\n{outcome.printed}")
-                    if outcome.status and jobs > 1 and _ran_out_of_memory(outcome):
-                        killed.append(outcome.step)
-                        continue
-                    if not outcome.status:
-                        cache.publish(outcome.step, outcome.printed, started)
-                    yield outcome
-                    if outcome.status and stop_at_failure:
-                        return
-            steps, jobs = killed, max(1, min(jobs // 2, len(killed)))
-            if killed:
-                say(f"{killed[0].label} was killed for memory; trying again with {jobs} at once")
+        with progress(verb, len(steps)) as report:
+            while waiting:
+                jobs, killed = min(jobs, len(waiting)), []
+                with self._side_by_side(_perform, waiting, jobs) as outcomes:
+                    for outcome in map(self._record, outcomes):
+                        step = outcome.step
+                        if outcome.status and jobs > 1 and ran_out_of_memory(outcome):
+                            killed.append(step)
+                            continue
+                        done[step.output] = outcome
+                        ending = " (failed)" if outcome.status else ""
+                        report(None if outcome.reused else step.label + ending)
+                        if outcome.status and stop_at_failure:
+                            return [outcome]
+                waiting, jobs = killed, max(1, min(jobs // 2, len(killed)))
+                if killed:
+                    label = killed[0].label
+                    say(f"{label} was killed for memory; trying again with {jobs} at once")
+        return [done[step.output] for step in steps]
+
+    def _record(self, outcome: Outcome) -> Outcome:
+        outcome = replace(outcome, printed=self.view.reveal(outcome.printed))
+        step = outcome.step
+        if outcome.reused:
+            self.reused += 1
+            self.note(f"# from the cache: {step.label}")
+            return outcome
+        self.ran += 1
+        self.note(f"$ {shlex.join(map(self.view.reveal, step.command))}\n{outcome.printed}")
+        if outcome.not_cached and not outcome.status:
+            notice = f"{step.label} is not cached: {self.view.reveal(outcome.not_cached)}"
+            self.note(f"# {notice}")
+            say(notice)
+        return outcome
+
+    def headers_read(self, steps: Sequence[Step]) -> set[str]:
+        """What these sources include now, by their names in the view. It compiles nothing."""
+        headers: set[str] = set()
+        jobs = self.plan.jobs_for(step.memory for step in steps)
+        with self._side_by_side(_headers, steps, jobs) as results:
+            for found in results:
+                if isinstance(found, Outcome):
+                    raise self.failure(self._record(found))
+                headers |= found
+        return headers
+
+
+def _prepared(work: Callable[[Context, Step], T], context: Context, step: Step) -> T:
+    output, scratch = (Path(context.view.path(name)) for name in (step.output, step.scratch))
+    output.unlink(missing_ok=True)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    for name, text in step.side_files.items():
+        mode = 0o755 if text.startswith("#!") else None
+        write_atomically(Path(context.view.path(name)), os.fsencode(text), mode)
+    return work(context, step)
+
+
+def _perform(context: Context, step: Step) -> Outcome:
+    outcome = _PERFORM[step.kind](context, step)
+    if not outcome.not_cached:  # else it may hold files that the project's flags asked for
+        shutil.rmtree(context.view.path(step.scratch), ignore_errors=True)
+    return outcome
+
+
+def _headers(context: Context, step: Step) -> set[str] | Outcome:
+    try:
+        return (cuda_headers if step.kind == "cuda" else host_headers)(context, step)
+    except CannotKeyError as reason:
+        return Outcome(step, 1, f"error: {reason}")
 
 
 @contextlib.contextmanager
 def open_runner(plan: Plan) -> Iterator[Runner]:
-    """Takes the build directory for one build, and tidies up after it."""
+    """Takes a build folder for one build, and tidies up after it."""
     plan.require_installed()
-    if error := plan.tools.missing_tool():
+    if error := plan.tools.missing_headers():
         raise error
-    plan.build_dir.mkdir(parents=True, exist_ok=True)
-    with (plan.build_dir / ".lock").open("w") as lock:
-        _wait_for(lambda mode: fcntl.flock(lock, mode), plan)
-        runner = Runner(plan)
+    with claim_folder(plan.build_dir) as folder, open_view(plan, folder) as view:
+        runner = Runner(plan, folder, view)
         runner.log.write_text("")
-        # Nothing here is trusted: what is still good comes back from the cache.
-        shutil.rmtree(plan.build_dir / "objects", ignore_errors=True)
         try:
             yield runner
         finally:
-            shutil.rmtree(plan.build_dir / "tmp", ignore_errors=True)
             if runner.ran:
                 runner.store.trim(plan.settings.cache_size * 1e9)
-
-
-def _wait_for(lock: Callable[[int], None], plan: Plan) -> None:
-    try:
-        lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        say(f"waiting for another build in {plan.build_dir}")
-        lock(fcntl.LOCK_EX)
-    except OSError:
-        say(f"{plan.build_dir} cannot be locked; give builds that run together a build-dir each")

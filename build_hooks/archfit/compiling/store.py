@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from archfit.support.console import say
 from archfit.support.files import PARTIAL_SUFFIX, digest_bytes, write_atomically
@@ -17,6 +17,12 @@ from archfit.support.files import PARTIAL_SUFFIX, digest_bytes, write_atomically
 KINDS = ("objects", "tuning")
 _DIGEST_LENGTH = 64
 _ABANDONED_AFTER = 3600  # seconds
+
+
+class Entry(NamedTuple):
+    path: Path
+    header: Any
+    payload: bytes
 
 
 class Store:
@@ -32,27 +38,40 @@ class Store:
     def _folder(self, kind: str, key: str) -> Path:
         return self.directory / f"{kind}-v1" / key[:2] / key[2:40]
 
-    def entries(self, kind: str, key: str) -> Iterator[tuple[Path, Any, bytes]]:
-        """The path, header and payload of each variant under this key, newest first."""
-        for _, _, path in sorted(_files(self._folder(kind, key), "[!.]*"), reverse=True):
-            try:
-                data = path.read_bytes()
-            except FileNotFoundError:  # another build evicted it
-                continue
-            except OSError as error:
-                self._complain(f"cannot be read ({error.strerror}); building without it")
-                continue
-            if digest_bytes(data[_DIGEST_LENGTH:]).encode() != data[:_DIGEST_LENGTH]:
-                self._complain("has damaged entries; building without them")
-                with contextlib.suppress(OSError):
-                    path.unlink()
-                continue
-            header, _, payload = data[_DIGEST_LENGTH:].partition(b"\n")
-            yield path, json.loads(header), payload
+    def _read(self, path: Path) -> Entry | None:
+        try:
+            data = path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            self._complain(f"cannot be read ({error.strerror}); building without it")
+            return None
+        if digest_bytes(data[_DIGEST_LENGTH:]).encode() != data[:_DIGEST_LENGTH]:
+            self._complain("has damaged entries; building without them")
+            with contextlib.suppress(OSError):
+                path.unlink()
+            return None
+        header, _, payload = data[_DIGEST_LENGTH:].partition(b"\n")
+        return Entry(path, json.loads(header), payload)
 
-    def mark_used(self, path: Path) -> None:
+    def _variants(self, kind: str, key: str) -> list[Path]:
+        return [path for _, _, path in sorted(_files(self._folder(kind, key), "[!.]*"))][::-1]
+
+    def has(self, kind: str, key: str) -> bool:
+        return bool(self._variants(kind, key))
+
+    def entries(self, kind: str, key: str) -> Iterator[Entry]:
+        """Each variant under this key, newest first."""
+        return filter(None, map(self._read, self._variants(kind, key)))
+
+    def get(self, kind: str, key: str, variant: str) -> Entry | None:
+        if entry := self._read(self._folder(kind, key) / variant[:40]):
+            self.mark_used(entry)
+        return entry
+
+    def mark_used(self, entry: Entry) -> None:
         with contextlib.suppress(OSError):
-            os.utime(path)
+            os.utime(entry.path)
 
     def put(self, kind: str, key: str, variant: str, header: object, payload: bytes = b"") -> None:
         body = json.dumps(header).encode() + b"\n" + payload

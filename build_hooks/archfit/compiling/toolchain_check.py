@@ -1,8 +1,9 @@
 """A tiny compile and link, so that a toolchain that cannot work says so before the long ones."""
 
-from archfit.compiling.commands import compile_step, rendered_dir
+from archfit.compiling.commands import compile_step
 from archfit.compiling.linking import link_step
 from archfit.compiling.runner import Runner
+from archfit.compiling.view import OBJECTS
 from archfit.config.declarations import Extension, Source
 from archfit.planning.units import Unit
 from archfit.support.console import say
@@ -21,7 +22,7 @@ def check_toolchain(runner: Runner) -> bool:
     plan = runner.plan
     if plan.toolkit is None:
         return False
-    write_if_changed(rendered_dir(plan) / _NAME, _SOURCE)
+    write_if_changed(runner.rendered / _NAME, _SOURCE)
     extension = Extension("toolchain-trial", ())
     unit = Unit(extension, Source(f"{_NAME}.j2", torch=False, memory=0.3), plan.targets[:1])
     fix = (
@@ -32,11 +33,12 @@ def check_toolchain(runner: Runner) -> bool:
         step = compile_step(plan, unit, hide_source_path)
         (outcome,) = runner.attempt([step], None)
         if not outcome.status:
-            link = link_step(plan, extension, [step], "objects/trial.so", with_torch=False)
+            link = link_step(plan, extension, [step], f"{OBJECTS}/trial.so", with_torch=False)
             (outcome,) = runner.attempt([link], None)
             break
     if outcome.status:
         raise runner.failure(outcome, fix)
+    (runner.rendered / _NAME).unlink()
     if not hide_source_path:
         say("this nvcc puts source paths into symbols, so wheels from two checkouts will differ")
     return hide_source_path

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.config.declarations import Extension, Source
-from archfit.config.flag_paths import forced_headers, header_directories
+from archfit.config.flags import forced_headers, header_folders
 from archfit.config.project import Project
 from archfit.support.files import digest_bytes, digest_of
 
@@ -39,7 +39,9 @@ def included_files(project: Project, extension: Extension, starts: Iterable[str]
         for path in (DEVICE_CONFIG_TEMPLATE, *(s.path for s in extension.sources if s.is_template))
     }
     flags = (*extension.cxx_flags, *extension.nvcc_flags)
-    search = [*(root / d for d in extension.include_dirs), *header_directories(root, flags)]
+    # Only the project's own: a folder such as /usr/include differs from machine to machine.
+    in_flags = [root / d for d in header_folders(flags) if (root / d).is_relative_to(root)]
+    search = [*(root / d for d in extension.include_dirs), *in_flags]
     seen: set[Path] = set()
     pending = [root / start for start in starts]
     forced = (d / name for name in forced_headers(flags) for d in (root, *search))

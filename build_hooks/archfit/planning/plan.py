@@ -19,7 +19,7 @@ from archfit.probes.machine import BuildTools
 from archfit.probes.toolkit import Toolkit
 from archfit.support.errors import ArchfitError
 
-_RESERVED_GB = 0.5  # for the installer, archfit and ninja
+_RESERVED_GB = 0.5  # for the installer and archfit
 
 
 @dataclass(frozen=True)

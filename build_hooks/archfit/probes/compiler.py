@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from archfit.support.errors import ArchfitError
@@ -13,12 +13,19 @@ from archfit.support.processes import run
 class Compiler:
     command: tuple[str, ...]
     version: str  # "gcc 12.2.0"
-    banner: str  # tells apart distributions' builds of one version
 
     @property
     def executable(self) -> str:
         """Without a launcher before it or flags after it, as nvcc wants it."""
-        return [word for word in self.command if not word.startswith("-")][-1]
+        return self.command[_first_flag(self.command) - 1]
+
+    @property
+    def kind(self) -> str:
+        return self.version.partition(" ")[0]
+
+
+def _first_flag(words: Sequence[str]) -> int:
+    return next((i for i, word in enumerate(words) if word.startswith(("-", "@"))), len(words))
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,8 @@ def probe_compiler(environ: Mapping[str, str], variable: str = "CXX") -> Compile
         raise ArchfitError(
             "no C++ compiler was found on PATH", "install g++ (apt install g++), or set CXX"
         )
-    command = tuple(word if word.startswith("-") else which(word) or word for word in words)
+    programs = _first_flag(words)
+    command = (*(which(word) or word for word in words[:programs]), *words[programs:])
     banner = run([*command, "--version"], {**environ, "LC_ALL": "C"})
     if banner.failure or not banner.stdout:
         raise ArchfitError(
@@ -71,4 +79,4 @@ def probe_compiler(environ: Mapping[str, str], variable: str = "CXX") -> Compile
     first_line = banner.stdout.splitlines()[0]
     kind = "clang" if "clang" in first_line else "gcc"
     number = run([*command, "-dumpfullversion", "-dumpversion"], environ).stdout.strip()
-    return Compiler(command, f"{kind} {number}", first_line.partition(" ")[2])
+    return Compiler(command, f"{kind} {number}")

@@ -1,7 +1,6 @@
 """All probes behind one object. Each runs when first asked, so unused ones cost nothing."""
 
 import os
-import shutil
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -27,13 +26,12 @@ class BuildTools:
     python_abi: str
     python_include: Path
     pybind11_include: Path | None
-    ninja: Path | None
 
-    def missing_tool(self) -> ArchfitError | None:
+    def missing_headers(self) -> ArchfitError | None:
         if not (self.python_include / "Python.h").is_file():
             problem = f"Python's headers are not in {self.python_include}"
             return ArchfitError(problem, "install them (apt install python3-dev)")
-        return None if self.ninja else ArchfitError("ninja was not found", "pip install ninja")
+        return None
 
 
 class Machine:
@@ -102,17 +100,7 @@ class Machine:
             python_abi(),
             Path(sysconfig.get_path("include")).resolve(),
             pybind11 / "include" if pybind11 else None,
-            self._find_ninja(),
         )
-
-    def _find_ninja(self) -> Path | None:
-        # Its wheel's own first: an environment that is not activated is not on PATH.
-        places = [sysconfig.get_path("scripts"), self.environ.get("PATH", "")]
-        if package := package_directory("ninja"):
-            beside = [package / "data/bin", *(up / "bin" for up in package.parents[:4])]
-            places[:0] = map(str, beside)
-        found = shutil.which("ninja", path=os.pathsep.join(places))
-        return Path(found) if found else None
 
     @cached_property
     def cache_dir(self) -> Path:

@@ -21,7 +21,6 @@ class Toolkit:
     include: Path | None = None
     headers_version: str | None = None
     library_dirs: tuple[Path, ...] = ()
-    fingerprint: str = ""  # tells apart mixes of NVIDIA's wheels with one nvcc
     max_gcc: int | None = None
     host_include_dirs: tuple[Path, ...] = ()  # what nvcc adds by itself, and g++ must be told
 
@@ -57,7 +56,6 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         includes.append(Path("/usr/include"))
         libraries.append(Path(f"/usr/lib/{machine}-linux-gnu"))
     include = next((d.resolve() for d in includes if (d / "cuda_runtime_api.h").is_file()), None)
-    parts = (root / "bin" / "ptxas", root / "nvvm" / "bin" / "cicc")
     listed = run([real, "--list-gpu-code"], environ).stdout
     return Toolkit(
         root,
@@ -66,7 +64,6 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         include,
         _headers_version(include) if include else None,
         tuple(dict.fromkeys(d.resolve() for d in libraries if d.is_dir())),
-        " ".join(str(part.stat().st_size) for part in parts if part.is_file()),
         _number_in(include / "crt" / "host_config.h", r"#if __GNUC__ > (\d+)") if include else None,
         _host_include_dirs(include),
     )

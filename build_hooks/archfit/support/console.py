@@ -47,18 +47,22 @@ def show_table(title: str, header: Sequence[str], rows: Rows, stream: TextIO | N
 
 
 @contextmanager
-def progress(verb: str | None, total: int) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call with the name of each finished item. Silent without a verb."""
+def progress(verb: str | None, total: int) -> Iterator[Callable[[str | None], None]]:
+    """Yields a function to call with each finished item's name, or None to count it silently.
+
+    Without a verb, nothing is shown.
+    """
     if verb is None:
         yield lambda item: None
         return
     if not _is_terminal(sys.stderr):
         done = 0
 
-        def report(item: str) -> None:
+        def report(item: str | None) -> None:
             nonlocal done
             done += 1
-            say(f"[{done}/{total}] {verb} {item}")
+            if item is not None:
+                say(f"[{done}/{total}] {verb} {item}")
 
         yield report
         return
@@ -68,4 +72,4 @@ def progress(verb: str | None, total: int) -> Iterator[Callable[[str], None]]:
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=total)
-        yield lambda item: bar.update(task, advance=1, description=f"{verb} {item}")
+        yield lambda item: bar.update(task, advance=1, description=item and f"{verb} {item}")

@@ -1,4 +1,4 @@
-"""The one wrapper for short child processes."""
+"""Runs child processes so that none outlives archfit, however archfit ends."""
 
 import contextlib
 import os
@@ -8,17 +8,51 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+# Runs a command in a process group of its own, beside a watcher that reads the lifeline from
+# standard input and kills the group when it closes. What the command leaves running ends too.
+_WATCHED = """
+exec 3<&0 </dev/null
+{ read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 &
+"$@" 3<&-
+status=$?
+trap '' TERM; kill -TERM 0; kill -KILL $! 2>/dev/null; wait $! 2>/dev/null
+exit $status
+"""
+_SIGNALLED = 128  # a shell adds this to the number of the signal that ended a command
+KILLED = _SIGNALLED + signal.SIGKILL
+
+
+class Lifeline:
+    """A pipe that children wait on. The kernel closes it even if this process is killed."""
+
+    def __init__(self) -> None:
+        self.for_children, own = os.pipe()
+        self._own_end = open(own, "wb")  # noqa: SIM115
+
+    def cut(self) -> None:
+        """Ends the commands that run on it, and any that start later."""
+        self._own_end.close()
+
+    def __enter__(self) -> "Lifeline":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cut()
+        os.close(self.for_children)
+
 
 @dataclass(frozen=True)
 class Finished:
     stdout: str = ""
     stderr: str = ""
     failure: str = ""  # empty on success; else completes "the program ..."
+    status: int = 0
 
 
 def describe_exit(code: int) -> str:
-    if code < 0:
-        return f"crashed with signal {-code} ({signal.strsignal(-code)})"
+    number = -code if code < 0 else code - _SIGNALLED
+    if 0 < number < signal.NSIG:
+        return f"crashed with signal {number} ({signal.strsignal(number)})"
     return f"exited with status {code}"
 
 
@@ -31,27 +65,49 @@ def kill_group(child: "subprocess.Popen[str] | subprocess.Popen[bytes]") -> None
         child.wait(5)
 
 
-def run(command: Sequence[str | Path], env: Mapping[str, str], timeout: float = 60) -> Finished:
+def run(
+    command: Sequence[str | Path],
+    env: Mapping[str, str],
+    timeout: float | None = 60,
+    cwd: str | Path = "/",
+    lifeline: Lifeline | None = None,
+) -> Finished:
     """Runs a command. A failure of any kind is a value."""
-    try:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd="/",
-            env=env,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        )
-    except OSError as error:
-        return Finished(failure=f"could not be started ({error.strerror})")
-    try:
-        stdout, stderr = child.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
-        return Finished(failure=f"gave no answer within {timeout:g} s")
-    finally:
-        if child.returncode is None:
-            kill_group(child)
-    return Finished(stdout, stderr, describe_exit(child.returncode) if child.returncode else "")
+    with contextlib.nullcontext(lifeline) if lifeline else Lifeline() as line:
+        try:
+            child = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHED, "sh", *command],
+                stdin=line.for_children,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=cwd,
+                env=env,
+                text=True,
+                errors="surrogateescape",
+                start_new_session=True,
+            )
+        except OSError as error:
+            failure = f"could not be started ({error.strerror})"
+            return Finished("", f"error: {command[0]} {failure}", failure, 1)
+        try:
+            stdout, stderr = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            return Finished(failure=f"gave no answer within {timeout:g} s", status=1)
+        finally:
+            if child.returncode is None:
+                kill_group(child)
+    status = child.returncode
+    return Finished(stdout, stderr, describe_exit(status) if status else "", status)
+
+
+def remove_when_cut(directory: Path, lifeline: Lifeline) -> "subprocess.Popen[bytes]":
+    """Starts a process that removes the directory, which a killed archfit could not do itself."""
+    return subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r _; rm -rf -- "$1"', "sh", directory],
+        stdin=lifeline.for_children,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env={"PATH": os.pathsep.join([os.environ.get("PATH", ""), os.defpath])},
+        start_new_session=True,
+    )

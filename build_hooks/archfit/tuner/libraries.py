@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from archfit.compiling.commands import compile_step, rendered_dir
+from archfit.compiling.commands import compile_step
+from archfit.compiling.diagnostics import first_error
 from archfit.compiling.linking import link_step, undefined_symbols
-from archfit.compiling.runner import Runner, first_error
+from archfit.compiling.runner import Runner
 from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
 from archfit.planning.fingerprint import home_of
 from archfit.planning.units import candidate_unit, units_of
@@ -33,7 +34,7 @@ def compile_candidates(
             candidate_unit(*home_of(plan.project, on_target.name), on_target, g)
             for on_target, g in groups
         ]
-        renderer.render([*headers, *units], rendered_dir(plan))
+        renderer.render([*headers, *units], runner.rendered)
         steps = [compile_step(plan, unit, hide_source_path) for unit in units]
         compiled = runner.attempt(steps, "compiled candidates in")
         links = [
@@ -47,7 +48,7 @@ def compile_candidates(
             last = outcome if outcome.status else next(linked)
             undefined = [] if last.status else undefined_symbols(last.printed)
             if not last.status and not undefined:
-                libraries |= {c.symbol: plan.build_dir / last.step.output for c in group}
+                libraries |= {c.symbol: runner.real_path(last.step.output) for c in group}
             elif len(group) > 1:  # each gets a file of its own, so that only the culprit fails
                 retries += [(on_target, [candidate]) for candidate in group]
             else:

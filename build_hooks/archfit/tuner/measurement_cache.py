@@ -45,9 +45,10 @@ class MeasurementCache:
         self, device: str, case: Case, timed: bool, candidates: Sequence[Candidate]
     ) -> Trials | None:
         """Only a run that covered all these candidates: times from two runs do not compare."""
-        for path, stored, _ in self._store.entries("tuning", self._case_key(device, case, timed)):
+        for entry in self._store.entries("tuning", self._case_key(device, case, timed)):
+            stored = entry.header
             if all(candidate.symbol in stored for candidate in candidates):
-                self._store.mark_used(path)
+                self._store.mark_used(entry)
                 return {c.symbol: Trial(**stored[c.symbol]) for c in candidates}
         return None
 

@@ -1,0 +1,54 @@
+"""Gives each running build a folder of its own. A build that runs alone always gets the same."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+
+def _take(lock: IO[str], owner: Path) -> bool:
+    """The lock shows whether a build on this host is alive; `owner` speaks for other hosts.
+
+    Cluster file systems often have no locks, or locks that hold on one node only.
+    """
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_locked = True
+    except BlockingIOError:
+        return False
+    except OSError:
+        is_locked = False
+    try:
+        with owner.open("x") as file:
+            file.write(socket.gethostname())
+    except FileExistsError:
+        with contextlib.suppress(FileNotFoundError):
+            return is_locked and owner.read_text() == socket.gethostname()  # it was killed
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def claim_folder(usual: Path) -> Iterator[Path]:
+    """`usual`, or while other builds hold that, the first free one of `usual-2`, `usual-3`..."""
+    for number in itertools.count(1):
+        folder = usual if number == 1 else usual.with_name(f"{usual.name}-{number}")
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("a") as lock:
+            if not _take(lock, folder / ".owner"):
+                continue
+            try:
+                # Nothing here is trusted: what is still good comes back from the cache.
+                for part in map(folder.joinpath, ("rendered", "objects")):
+                    if os.path.lexists(part):
+                        shutil.rmtree(part)
+                    part.mkdir()
+                yield folder
+            finally:
+                (folder / ".owner").unlink(missing_ok=True)
+            return

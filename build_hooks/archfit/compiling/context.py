@@ -1,0 +1,50 @@
+"""What every step of one batch shares: the view, the environment, the cache and the lifeline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from archfit.compiling.file_digests import FileDigests
+from archfit.compiling.step import Outcome, Step
+from archfit.compiling.store import Store
+from archfit.compiling.view import View
+from archfit.support.files import write_atomically
+from archfit.support.processes import Finished, Lifeline, run
+
+
+class CannotKeyError(Exception):
+    """A result may depend on something that no key covers. The message says what."""
+
+
+@dataclass(frozen=True)
+class Context:
+    view: View
+    environ: Mapping[str, str]
+    launcher: tuple[str, ...]
+    store: Store
+    digests: FileDigests
+    answers: dict[object, Finished]  # to questions that many steps ask of a tool
+    lifeline: Lifeline
+
+    def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
+        environ = {**self.environ, **(variables or {})}
+        return run(command, environ, None, self.view.directory, self.lifeline)
+
+    def compile(self, step: Step) -> Outcome:
+        done = self.run([*self.launcher, *step.command])
+        return Outcome(step, done.status, done.stdout + done.stderr)
+
+    def digest(self, name: str) -> str | None:
+        return self.digests.of(self.view.path(name))
+
+    def restore(self, step: Step, key: str, variant: str) -> Outcome | None:
+        """Puts the step's output in place, if the cache has it."""
+        if entry := self.store.get("objects", key, variant):
+            write_atomically(Path(self.view.path(step.output)), entry.payload, entry.header["mode"])
+            return Outcome(step, 0, entry.header["printed"], reused=True)
+        return None
+
+    def publish(self, outcome: Outcome, key: str, variant: str, **more: object) -> None:
+        output = Path(self.view.path(outcome.step.output))
+        header = {"mode": output.stat().st_mode & 0o777, "printed": outcome.printed, **more}
+        self.store.put("objects", key, variant, header, output.read_bytes())

@@ -1,0 +1,29 @@
+"""Finds the cause in what a compiler or linker printed."""
+
+import re
+
+from archfit.compiling.step import Outcome
+from archfit.support.processes import KILLED
+
+# Each tool's own words, at the start of a line: a quoted source line may say "out of memory" too.
+_OUT_OF_MEMORY = re.compile(
+    r"^(\S+: fatal error: Killed signal|nvcc error .* died due to signal 9|Killed$"
+    r"|\S+: out of memory|(Catastrophic error|LLVM ERROR): out of memory|virtual memory exhausted)",
+    re.M,
+)
+_ERROR_LINE = re.compile(r"\b(error|fatal)\b[^:]*:|: cannot find |: not found")
+_LINK_FAILED = re.compile(r"ld returned \d+ exit status|linker command failed")
+_LINKER_ASIDE = re.compile(r"warning: |: in function |more undefined references")
+
+
+def first_error(printed: str) -> str:
+    lines = printed.strip().splitlines()
+    start = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
+    if lines and _LINK_FAILED.search(lines[start]):  # the linker gave the cause before that
+        causes = [line for line in lines[:start] if not _LINKER_ASIDE.search(line)]
+        lines, start = causes or lines, 0
+    return "\n".join(line[:400] for line in lines[start : start + 4])
+
+
+def ran_out_of_memory(outcome: Outcome) -> bool:
+    return outcome.status == KILLED or bool(_OUT_OF_MEMORY.search(outcome.printed))

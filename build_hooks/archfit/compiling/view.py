@@ -1,0 +1,94 @@
+"""The directory that compilers run in: the project's root, rebuilt from symbolic links.
+
+A relative path means there what it means in the project. Whatever else differs between checkouts
+and environments, such as torch or the build folder, has a fixed name under `.archfit/`. So
+commands, preprocessed text and binaries hold no path of this machine, and need no rewriting.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from archfit.planning.plan import Plan
+from archfit.support.processes import Lifeline, remove_when_cut
+
+OUTSIDE = ".archfit"
+BUILD = f"{OUTSIDE}/build"
+RENDERED = f"{BUILD}/rendered"
+OBJECTS = f"{BUILD}/objects"
+OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
+# Starts each path in line information: see line_info.py.
+LINE_INFO_ROOT = "/archfit/"
+
+
+def _roots(plan: Plan) -> dict[str, Path]:
+    torch = plan.torch and plan.torch.root
+    roots = {
+        "plugin": OWN_HEADERS,
+        "python": plan.tools.python_include,
+        "pybind11": plan.tools.pybind11_include,
+        "torch": torch,
+        "nvidia": torch and torch.parent / "nvidia",
+        "toolkit": plan.toolkit and plan.toolkit.root,
+        "cutlass": plan.cutlass and plan.cutlass.root,
+    }
+    return {f"{OUTSIDE}/{name}": path for name, path in roots.items() if path}
+
+
+def in_view(plan: Plan, path: Path) -> str:
+    """The name of a path in the view. One that lies under no known root stays as it is."""
+    roots = {**_roots(plan), ".": plan.project.root}
+    holders = [name for name, root in roots.items() if path.is_relative_to(root)]
+    if not holders:
+        return str(path)
+    innermost = max(holders, key=lambda name: len(roots[name].parts))
+    name = str(innermost / path.relative_to(roots[innermost]))
+    return f"./{name}" if name.startswith(("-", "@")) else name
+
+
+class View:
+    def __init__(self, directory: Path, links: Mapping[str, Path]) -> None:
+        self.directory = directory
+        self._links = links
+        names = "|".join(map(re.escape, links))
+        self._named = re.compile(rf"({names})(?![\w.])")
+
+    def path(self, name: str) -> str:
+        """For this process to open what a compiler calls `name`."""
+        return os.path.join(self.directory, name)
+
+    def reveal(self, text: str) -> str:
+        """With real paths in place of the fixed names, for people and their editors."""
+        text = re.sub(rf"(?<![\w/.]){LINE_INFO_ROOT}", "", text)
+        return self._named.sub(lambda match: str(self._links[match[1]]), text)
+
+
+def _mirror(root: Path, top: Path) -> Path:
+    """Rebuilds the root's parents too, so that `../` leads where it does from the root."""
+    for folder, inner in zip(
+        [*reversed(root.parents), root], [*root.parts[1:], OUTSIDE], strict=True
+    ):
+        with contextlib.suppress(PermissionError):  # others' home directories may not be listed
+            for name in set(os.listdir(folder)) - {inner}:
+                os.symlink(os.path.join(folder, name), os.path.join(top, name))
+        top /= inner
+        top.mkdir()
+    return top.parent
+
+
+@contextlib.contextmanager
+def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
+    # Not in the build folder: tools that follow links would walk the project for ever.
+    top = Path(tempfile.mkdtemp(prefix="archfit-view-"))
+    with Lifeline() as lifeline, remove_when_cut(top, lifeline):
+        try:
+            directory = _mirror(plan.project.root, top)
+            links = {**_roots(plan), BUILD: build_folder}
+            for name, target in links.items():
+                (directory / name).symlink_to(target)
+            yield View(directory, links)
+        finally:
+            lifeline.cut()

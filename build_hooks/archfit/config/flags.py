@@ -1,0 +1,33 @@
+"""Finds the headers and header folders that compiler flags name."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+# gcc's spellings, then nvcc's. The path is attached, with or without "=", or is the next word.
+_FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--system-include"
+_FORCED = "-include|-imacros|--pre-include"
+
+
+def _paths(options: str, flags: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """The index of each word that ends with such a path, and the path."""
+    for index, flag in enumerate(flags):
+        if match := re.fullmatch(f"(?:{options})=?(.*)", flag):
+            if match[1]:
+                yield index, match[1]
+            elif index + 1 < len(flags):
+                yield index + 1, flags[index + 1]
+
+
+def header_folders(flags: Sequence[str]) -> list[str]:
+    return [path for _, path in _paths(_FOLDER, flags)]
+
+
+def forced_headers(flags: Sequence[str]) -> list[str]:
+    return [path for _, path in _paths(_FORCED, flags)]
+
+
+def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> list[str]:
+    changed = list(flags)
+    for index, path in _paths(f"{_FOLDER}|{_FORCED}", flags):
+        changed[index] = flags[index].removesuffix(path) + change(path)
+    return changed
