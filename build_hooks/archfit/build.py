@@ -1,26 +1,31 @@
-"""The one way through: plan, tune, render, compile, record."""
+"""The one way through: plan, tune, render, record, compile."""
 
 import json
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from archfit.compiling.commands import compile_step
 from archfit.compiling.linking import check_symbols, library_flags, link_step
 from archfit.compiling.runner import Runner, open_runner
-from archfit.compiling.step import Step
+from archfit.compiling.step import Outcome, Step
 from archfit.compiling.toolchain_check import check_toolchain
 from archfit.compiling.view import OBJECTS
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
 from archfit.planning.planner import make_plan
+from archfit.planning.replay import refuse_stale
 from archfit.planning.summary import announce, rows_of
 from archfit.planning.units import Unit, units_of
 from archfit.rendering.record import record_text
-from archfit.rendering.renderer import Renderer
 from archfit.support.console import plain_table, say
 from archfit.support.files import write_if_changed
+from archfit.tuner.lock_review import apply_review
+from archfit.tuner.report import Report
+from archfit.tuner.session import tune_plan
+from archfit.tuner.slots import Slot, local_slots
+from archfit.tuner.verification import verify_as_shipped
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,17 @@ def build(inputs: Inputs) -> Built:
     with open_runner(plan) as runner:
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         _check_prerequisites(plan)
-        hide_source_path = check_toolchain(runner)
-        if plan.settings.tune != "off":
-            from archfit.tuner.session import tune_plan
-
-            report = tune_plan(runner, hide_source_path)
-            say(report.summary())
-            plan = replace(plan, tuning=report.tuning)
-        renderer, units = Renderer(plan), units_of(plan)
-        rendered = renderer.render(units, runner.rendered)
-        for stale in set(runner.rendered.iterdir()) - set(rendered):
-            stale.unlink()
-        binaries = _compile(runner, [unit for unit in units if unit.is_compiled], hide_source_path)
+        check_toolchain(runner)
+        with local_slots(plan) as slots:
+            apply_review(runner, slots)
+            report = None if plan.settings.tune == "off" else _tune(runner, slots)
+            runner.render(runner.plan, units_of(runner.plan))
+            record = record_text(runner.plan)
+            units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
+            compiled = _compile(runner, units)
+            if report:
+                verify_as_shipped(runner, report, units, compiled, slots)
+        binaries = _link(runner, units, [outcome.step for outcome in compiled])
     for extension in plan.project.config.extensions:
         if extension.name not in binaries:
             say(f"{extension.name} is left out: nothing in it matches this build")
@@ -55,7 +59,7 @@ def build(inputs: Inputs) -> Built:
         f"built {', '.join(binaries) or 'nothing'} in {time.monotonic() - started:.1f} s: "
         f"{runner.ran} steps ran, {runner.reused} came from the cache"
     )
-    return Built(binaries, record_text(plan, renderer, binaries))
+    return Built(binaries, record)
 
 
 def _check_prerequisites(plan: Plan) -> None:
@@ -64,12 +68,22 @@ def _check_prerequisites(plan: Plan) -> None:
         library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
 
 
-def _compile(runner: Runner, units: list[Unit], hide_source_path: bool) -> dict[str, bytes]:
-    plan = runner.plan
-    steps = [compile_step(plan, unit, hide_source_path) for unit in units]
-    _write_compile_commands(runner, steps)
-    runner.run(steps, "compiled")
+def _tune(runner: Runner, slots: Sequence[Slot]) -> Report:
+    report = tune_plan(runner, slots)
+    say(report.summary())
+    refuse_stale(report.still_stale, runner.plan.settings)
+    runner.plan = replace(runner.plan, tuning=report.tuning, stale=())
+    return report
 
+
+def _compile(runner: Runner, units: list[Unit]) -> list[Outcome]:
+    steps = list(map(runner.step_for, units))
+    _write_compile_commands(runner, steps)
+    return runner.run(steps, "compiled")
+
+
+def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> dict[str, bytes]:
+    plan = runner.plan
     parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
     for unit, step in zip(units, steps, strict=True):
         parts[unit.extension.name].append((unit, step))

@@ -5,15 +5,18 @@ import json
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from archfit.compiling.store import KINDS, Store
 from archfit.config.loading import is_project
-from archfit.config.lock import merge_locks, write_lock
+from archfit.config.lock_merging import merge_locks
+from archfit.config.lock_writing import LOCK_FILE, require_lock_or_nothing, write_lock
 from archfit.config.project import Project
-from archfit.config.settings import FIELDS, Given
-from archfit.planning.inputs import gather
+from archfit.config.settings import FIELDS, PYPROJECT, Given
+from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
+from archfit.planning.plan import Plan
 from archfit.planning.planner import make_blueprint, make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
@@ -24,8 +27,22 @@ from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError, reported
 from archfit.support.files import read_toml
 
-LOCK_FILE = "archfit.lock"
 Command = Callable[[argparse.Namespace, Given], int | None]
+
+
+def _anywhere(args: argparse.Namespace, given: Given) -> Inputs:
+    """For commands that need no project, but heed its settings where there is one."""
+    project = args.project if is_project(args.project) else Project(args.project)
+    return gather(project, given, with_lock=False)
+
+
+def _plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
+    made = make_plan(inputs, enforce_lock)
+    if not (made.tuning or made.stale):
+        return made
+    from archfit.tuner.lock_review import review_without_building
+
+    return review_without_building(made, enforce_lock)
 
 
 def doctor(args: argparse.Namespace, given: Given) -> int:
@@ -42,7 +59,7 @@ def doctor(args: argparse.Namespace, given: Given) -> int:
 
 def plan(args: argparse.Namespace, given: Given) -> None:
     """show every decision and its origin; compiles nothing"""
-    made = make_plan(gather(args.project, given))
+    made = _plan(gather(args.project, given))
     if args.json:
         print(json.dumps(as_json(made), indent=2))
     else:
@@ -52,7 +69,7 @@ def plan(args: argparse.Namespace, given: Given) -> None:
 def render(args: argparse.Namespace, given: Given) -> None:
     """write the rendered files; with --torch-version and --archs it needs no torch or toolkit"""
     inputs = gather(args.project, given)
-    blueprint = make_blueprint(inputs) if inputs.settings.torch_version else make_plan(inputs)
+    blueprint = make_blueprint(inputs) if inputs.settings.torch_version else _plan(inputs)
     for notice in blueprint.notices:
         say(notice)
     print(*Renderer(blueprint).render(units_of(blueprint), args.out), sep="\n")
@@ -60,42 +77,56 @@ def render(args: argparse.Namespace, given: Given) -> None:
 
 def requirements(args: argparse.Namespace, given: Given) -> None:
     """print what a build would ask for, to fill a wheelhouse or to equip a node"""
-    inputs = gather(args.project, given)
+    inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))  # `tune` comes later
     static = read_toml(inputs.project.root / "pyproject.toml").get("build-system", {})
     print(*static.get("requires", ()), *build_requirements(inputs, args.all), sep="\n")
+
+
+def _named_by_project(inputs: Inputs) -> Path | None:
+    return inputs.settings.lock if inputs.settings.origin("lock") == PYPROJECT else None
+
+
+def _to_write_lock(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
+    inputs = gather(args.project, given, with_lock=False)
+    out = args.out or _named_by_project(inputs) or args.project / LOCK_FILE
+    require_lock_or_nothing(out)  # now, not after an hour of measuring
+    return to_rewrite_lock(inputs, out, args.force), out
 
 
 def tune(args: argparse.Namespace, given: Given) -> None:
     """measure the candidates, print the table and write the lock"""
     from archfit.tuner.api import tune_project
 
-    report = tune_project(gather(args.project, given), args.ray)
+    inputs, out = _to_write_lock(args, given)
+    report = tune_project(inputs, args.ray)
     show_table("archfit tune", *report.table(everything=args.all))
     say(report.summary())
-    report.write_lock(args.out or args.project / LOCK_FILE, args.force)
+    report.write_lock(out, args.force)
 
 
 def lock(args: argparse.Namespace, given: Given) -> None:
     """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
-    path = args.project / LOCK_FILE
     if args.merge:
-        written = merge_locks(args.merge)
+        out = args.out or _named_by_project(_anywhere(args, given)) or args.project / LOCK_FILE
+        write_lock(out, merge_locks(args.merge), args.force)
     else:
-        inputs = gather(args.project, given)
         if args.update:
-            path = inputs.settings.lock or path
-            inputs = gather(inputs.project, {**given, "lock": path})
-        made = make_plan(inputs, enforce_lock=not args.update)
+            inputs = gather(args.project, given, with_lock=False)
+            path = inputs.settings.lock or args.project / LOCK_FILE
+            inputs = replace(gather(inputs.project, {**given, "lock": path}), rewrites_lock=True)
+            out = args.out or path
+        else:
+            inputs, out = _to_write_lock(args, given)
+        made = _plan(inputs, enforce_lock=not args.update)
         made.require_installed()
         announce(made)
-        written = lock_of(made)
-    write_lock(args.out or path, written, args.force)
-    say(f"wrote {args.out or path}")
+        write_lock(out, lock_of(made), args.force, [stale.table for stale in made.stale])
+    say(f"wrote {out}")
 
 
 def cache(args: argparse.Namespace, given: Given) -> None:
     """show or empty the object and tuning cache"""
-    inputs = gather(args.project if is_project(args.project) else Project(args.project), given)
+    inputs = _anywhere(args, given)
     store = Store(inputs.machine.cache_dir)
     if args.action == "clean":
         say(f"freed {store.trim(0) / 1e6:.1f} MB in {store.directory}")

@@ -17,6 +17,7 @@ from archfit.probes.compiler import Compiler
 from archfit.probes.toolkit import Toolkit
 from archfit.support.console import show_table
 from archfit.support.errors import ArchfitError
+from archfit.tuner.lock_review import review_without_building
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     if inputs is None:  # a bad setting; the machine is still worth a look
         inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None
     _examine(diagnosis, inputs)
-    if project and (plan := diagnosis.attempt(lambda: make_plan(inputs))):
+    if project and (plan := diagnosis.attempt(lambda: review_without_building(make_plan(inputs)))):
         diagnosis.notices = list(dict.fromkeys([*diagnosis.notices, *plan.notices]))
     return diagnosis
 

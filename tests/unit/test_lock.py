@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 
 from archfit.config.loading import load_project
-from archfit.config.lock import Choice, Measured, merge_locks, read_lock, write_lock
+from archfit.config.lock import Choice, Measured, read_lock
+from archfit.config.lock_merging import merge_locks
+from archfit.config.lock_writing import write_lock
 from archfit.gpu.targets import join
 from archfit.planning.dispatch import tables_of
-from archfit.planning.fingerprint import source_hash
+from archfit.planning.format_1 import source_hash
 from archfit.planning.planner import make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
@@ -211,8 +213,7 @@ def test_a_bom_and_crlf_change_nothing(tmp_path):
         (lambda text: text[:200], "is damaged"),
         (lambda text: "[]", "not an archfit lock"),
         (lambda text: "[" * 10**5, "is damaged"),
-        (lambda text: text + " " * 2**22, "larger than the limit of 4 MiB"),
-        (lambda text: json.dumps({"format": 2, "new": 1}), r"(?s)has format 2.*upgrade archfit"),
+        (lambda text: json.dumps({"format": 3, "new": 1}), r"(?s)has format 3.*upgrade archfit"),
         (lambda text: text.replace('"choices"', '"choice"'), "is damaged: unknown key 'choice'"),
         (lambda text: text.replace('"13.0.88"', "13"), r"is damaged: lock\.toolkit"),
     ],
@@ -224,7 +225,7 @@ def test_damage(tmp_path, damage, message):
 
 
 def test_a_failed_write_leaves_the_old_lock_whole(tmp_path):
-    (tmp_path / "l").write_text("old")
+    (tmp_path / "l").write_text(old := FORMAT_1.read_text() + " ")
     code = (
         f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (500, 500));"
         f"from archfit.cli import main; main(['lock', '--merge', '{FORMAT_1}', '--out', 'l'])"
@@ -233,4 +234,53 @@ def test_a_failed_write_leaves_the_old_lock_whole(tmp_path):
         sys.executable, "-B", "-c", code, cwd=tmp_path, env={"PYTHONPATH": PLUGIN}, status=2
     )
     assert "cannot write the lock" in printed
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("l", "old")]
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("l", old)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("shared-memory", 'constraints = ["tile != 96"], shared-memory', "breaks the constraint"),
+        ("1, 96, 193", "1, 193", "tile=96 is in no space"),
+        ("size = 8", "rows = 8", "dimensions"),
+    ],
+)
+def test_a_choice_that_the_project_no_longer_allows_is_stale(project, edit, old, new, reason):
+    lock = tuned(project)
+    edit(old, new)
+    with pytest.raises(ArchfitError, match=rf"(?s)scale on 9\.0: .*{reason}.*tune --lock"):
+        fakes.plan(project, {"lock": lock})
+    plan = fakes.plan(project, {"lock": lock, "tune": "full"})
+    assert chosen(plan) == [1] and lock_of(plan).tuning == read_lock(lock).tuning
+
+
+def test_whatever_is_written_can_be_read(project):
+    params = {f"parameter_{i}": i for i in range(10)}
+    table = Measured("H100", "0", tuple(Choice({"size": n + 1}, params) for n in range(1000)))
+    tuning = {name: dict.fromkeys("123456", table) for name in "abc"}
+    large = replace(read_lock(FORMAT_1), tuning=tuning)
+    write_lock(project / "large", large)
+    assert (project / "large").stat().st_size > 4 << 20 and read_lock(project / "large") == large
+    many = replace(large, targets=tuple(f"{8 + n // 10}.{n % 10}" for n in range(33)))
+    with pytest.raises(ArchfitError, match="33 targets"):
+        write_lock(project / "many", many)
+
+
+@pytest.mark.parametrize("name", ["pyproject.toml", "uv.lock", "package.json", "binary"])
+def test_what_is_no_lock_is_never_overwritten(project, name):
+    texts = {"uv.lock": b"version = 1", "package.json": b'{"format": 1}', "binary": b"\xff\0"}
+    if name in texts:
+        (project / name).write_bytes(texts[name])
+    before = (project / name).read_bytes()
+    with pytest.raises(ArchfitError, match="is not an archfit lock"):
+        write_lock(project / name, read_lock(FORMAT_1), force=True)
+    assert (project / name).read_bytes() == before
+
+
+def test_a_linked_lock_is_written_through(project):
+    real = tuned(project, name="real")
+    real.chmod(0o664)
+    (link := project / "link").symlink_to(real)
+    write_lock(link, replace(read_lock(link), compiler="gcc 99"))
+    assert link.is_symlink() and read_lock(real).compiler == "gcc 99"
+    assert real.stat().st_mode & 0o777 == 0o664

@@ -102,7 +102,7 @@ def test_ops_leaves_out_kernels(ops, kernels):
 class TestRecord:
     def write(self, project, tmp_path, given):
         plan = fakes.plan(project, given)
-        (tmp_path / "_archfit.py").write_text(record_text(plan, Renderer(plan), ["demo._C"]))
+        (tmp_path / "_archfit.py").write_text(record_text(plan))
         return runpy.run_path(tmp_path / "_archfit.py")
 
     def test_says_where_the_targets_came_from_and_keeps_text(self, project, tmp_path):

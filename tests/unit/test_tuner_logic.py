@@ -12,6 +12,7 @@ from archfit.gpu.targets import Target
 from archfit.planning.candidates import TunableOnTarget
 from archfit.support.errors import ArchfitError
 from archfit.support.timing import interleave
+from archfit.tuner.libraries import Library
 from archfit.tuner.results import WRONG_RESULT, Trial, conclude
 from archfit.tuner.scheduler import spread
 from archfit.tuner.slots import SlotLostError
@@ -58,7 +59,9 @@ class DriftingSlot:
 
 def winner(on_target, cost):
     slot, candidates = DriftingSlot(on_target, cost), search_set(on_target, None, 0)
-    trials = CaseRun(slot, on_target, CASE, dict.fromkeys(slot.costs)).measure(candidates)
+    trials = CaseRun(
+        slot, on_target, CASE, dict.fromkeys(slot.costs, Library(None, "", ()))
+    ).measure(candidates)
     return conclude(on_target, "fake", candidates, {}, [(CASE, trials)]).cases[0].chosen.params[
         "tile"
     ], slot.rounds

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from archfit.compiling.context import CannotKeyError, Context
 from archfit.compiling.file_digests import Watch, stamp_of
 from archfit.compiling.view import OBJECTS
+from archfit.config.flags import possible_files
 from archfit.support.files import digest_of
 from archfit.support.processes import Finished
 
@@ -57,13 +58,12 @@ class Identity:
         if flag := next(filter(_UNKEYABLE.match, words), None):
             raise CannotKeyError(f"{flag} makes it read or write files that the cache cannot see")
         self._words += words
-        parts = {part for word in words for part in (word, *re.split("[=,]", word))}
-        names = {part.removeprefix("@") for part in parts} - {*ignoring, *self._files}
+        names = possible_files(words) - {*ignoring, *self._files}
         path = self._context.view.path
         files = sorted(name for name in names if os.path.isfile(path(name)))
         self._hash(files, self._files)
         for name in files:
-            if f"@{name}" in parts:  # a response file may name more
+            if any(f"@{name}" in word for word in words):  # a response file may name more
                 with open(path(name), errors="surrogateescape") as file:
                     self.add_words(file.read().split(), ignoring)
 

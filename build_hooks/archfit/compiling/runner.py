@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from archfit.compiling.build_folder import claim_folder
 from archfit.compiling.cached_link import link
+from archfit.compiling.commands import compile_step
 from archfit.compiling.context import CannotKeyError, Context
 from archfit.compiling.cuda_compile import compile_cuda, cuda_headers
 from archfit.compiling.diagnostics import first_error, ran_out_of_memory
@@ -20,7 +21,10 @@ from archfit.compiling.host_compile import compile_host, host_headers
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.store import Store
 from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
+from archfit.planning.blueprint import Blueprint
 from archfit.planning.plan import Plan
+from archfit.planning.units import Unit
+from archfit.rendering.renderer import Renderer
 from archfit.support.console import progress, say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
@@ -45,11 +49,21 @@ class Runner:
         self.log = folder / "build.log"
         self.rendered = self.real_path(RENDERED)
         self.ran = self.reused = 0
+        self.hides_source_path = True  # until the toolchain check finds that nvcc cannot
         self._digests = FileDigests()
         self._answers: dict[object, Finished] = {}
 
     def real_path(self, name: str) -> Path:
         return self.plan.project.root / self.view.reveal(name)
+
+    def render(self, blueprint: Blueprint, units: Iterable[Unit]) -> None:
+        """Leaves nothing else in the rendered folder, where it could hide a project's header."""
+        written = Renderer(blueprint).render(units, self.rendered)
+        for other in set(self.rendered.iterdir()) - set(written):
+            other.unlink()
+
+    def step_for(self, unit: Unit) -> Step:
+        return compile_step(self.plan, unit, self.hides_source_path)
 
     def note(self, text: str) -> None:
         with self.log.open("a", errors="replace") as log:

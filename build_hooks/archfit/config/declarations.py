@@ -143,6 +143,9 @@ class Tunable:
     def dimensions(self) -> tuple[str, ...]:
         return tuple(self.cases[0])
 
+    def is_case(self, case: Case) -> bool:
+        return set(case) == set(self.dimensions) and min(case.values(), default=0) > 0
+
     @property
     def import_paths(self) -> list[str]:
         paths = (self.inputs, self.reference, self.bind, *(space.python for space in self.spaces))

@@ -1,7 +1,7 @@
-"""Finds the headers and header folders that compiler flags name."""
+"""Finds the files and folders that compiler flags name."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 # gcc's spellings, then nvcc's. The path is attached, with or without "=", or is the next word.
 _FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--system-include"
@@ -31,3 +31,8 @@ def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> lis
     for index, path in _paths(f"{_FOLDER}|{_FORCED}", flags):
         changed[index] = flags[index].removesuffix(path) + change(path)
     return changed
+
+
+def possible_files(words: Iterable[str]) -> set[str]:
+    """Every part of these words that could name a file, as in `@a` or `-Wl,--script=a`."""
+    return {part.removeprefix("@") for word in words for part in (word, *re.split("[=,]", word))}

@@ -112,7 +112,7 @@ def check_cases(name: str, tunable: Tunable, cases: Iterable[Case]) -> None:
     )
     for case in cases:
         _require(
-            set(case) == set(tunable.dimensions) and min(case.values(), default=0) > 0,
+            tunable.is_case(case),
             f"{case} is not a case of the tunable {name}",
             f"give a positive integer for each of {', '.join(tunable.dimensions)}",
         )

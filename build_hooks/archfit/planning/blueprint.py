@@ -62,18 +62,22 @@ class Blueprint:
 
 def choose_options(inputs: Inputs) -> Decision[dict[str, Any]]:
     declared = inputs.project.config.options
-    locked = inputs.lock.options if inputs.lock else {}
-    for name, value in locked.items():
-        if name not in declared:
-            raise ArchfitError(
-                f"the lock sets the option {name!r}, which {inputs.project.name} does not have",
-                "use this project's lock, or write a new one with `archfit lock`",
-            )
-        check_option(name, declared[name], value)
-    notices = tuple(
-        f"the option {name} overrides the lock's value, {value!r}"
-        for name, value in locked.items()
-        if inputs.settings.options.get(name, value) != value
-    )
+    locked, notices = {}, []
+    for name, value in (inputs.lock.options if inputs.lock else {}).items():
+        try:
+            if name not in declared:
+                raise ArchfitError(
+                    f"the lock sets the option {name!r}, which {inputs.project.name} does not have",
+                    "use this project's lock, or bring this one up to date: archfit lock --update",
+                )
+            check_option(name, declared[name], value)
+        except ArchfitError as error:
+            if not inputs.rewrites_lock:
+                raise
+            notices.append(f"dropped from the lock: {error.problem}")
+            continue
+        locked[name] = value
+        if inputs.settings.options.get(name, value) != value:
+            notices.append(f"the option {name} overrides the lock's value, {value!r}")
     defaults = {name: option.default for name, option in declared.items()}
-    return Decision({**defaults, **locked, **inputs.settings.options}, notices=notices)
+    return Decision({**defaults, **locked, **inputs.settings.options}, notices=tuple(notices))

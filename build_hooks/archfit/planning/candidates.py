@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -27,11 +27,13 @@ def _compile(expression: str) -> Callable[..., Any]:
     return environment.compile_expression(expression, undefined_to_none=False)
 
 
-def evaluate(expression: str, **names: Any) -> Any:
+def evaluate(expression: str, names: Mapping[str, Any]) -> Any:
     try:
-        value = _compile(expression)(**names)
+        value = _compile(expression)(names)
         bool(value)  # an undefined name raises only when it is used
-    except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
+    except ArchfitError:
+        raise
+    except Exception as error:  # an expression can call anything
         raise ArchfitError(
             f"cannot evaluate {expression!r}: {error}",
             f"write a Jinja expression of {', '.join(names)}",
@@ -94,7 +96,11 @@ class TunableOnTarget:
     def _excess(self, space: Space, params: Params) -> str | None:
         if not (space.shared_memory and self.target):
             return None
-        needed = evaluate(space.shared_memory, **params)
+        needed = evaluate(space.shared_memory, params)
+        if not isinstance(needed, int | float):
+            raise ArchfitError(
+                f"the shared-memory of {self.name} is {needed!r:.80}", "make it a number of bytes"
+            )
         limit = hardware_of(self.target).max_shared_memory
         return (
             f"{needed} bytes of shared memory; {self.target} has {limit}"
@@ -102,10 +108,36 @@ class TunableOnTarget:
             else None
         )
 
+    def _objection(self, space: Space, params: Params) -> str | None:
+        hardware = hardware_of(self.target) if self.target else None
+        for rule in space.constraints:
+            if not evaluate(rule, {"target": hardware, **params}):
+                return f"breaks the constraint {rule!r}"
+        excess = self._excess(space, params)
+        return excess and f"needs {excess}"
+
+    def always_tried(self) -> list[Params]:
+        """The defaults and the vote's baseline, which need not lie within a space's values."""
+        vote = self.tunable.vote
+        return [*(choice.params for choice in self.defaults()), *([vote.baseline] if vote else [])]
+
+    def why_no_candidate(self, params: Params) -> str | None:
+        """Why the tuner would not try these parameters today."""
+        if params in self.always_tried():
+            return None
+        objections = [
+            self._objection(space, params)
+            for space in self._spaces()
+            if set(params) == set(space.parameters)
+            and all(params[key] in values for key, values in space.parameters.items())
+        ]
+        if None in objections:
+            return None
+        return f"{describe(params)} {objections[0] if objections else 'is in no space'}"
+
     def candidates(self) -> list[Candidate]:
         """All that meet their constraints and the target's limits."""
         found = []
-        hardware = hardware_of(self.target) if self.target else None
         for space in self._spaces():
             if (count := math.prod(map(len, space.parameters.values()))) > MAX_COMBINATIONS:
                 raise ArchfitError(
@@ -115,10 +147,7 @@ class TunableOnTarget:
                 )
             for values in itertools.product(*space.parameters.values()):
                 params = dict(zip(space.parameters, values, strict=True))
-                allowed = all(
-                    evaluate(rule, target=hardware, **params) for rule in space.constraints
-                )
-                if allowed and not self._excess(space, params):
+                if not self._objection(space, params):
                     found.append(self._make(space, params))
         return list(dict.fromkeys(found))
 

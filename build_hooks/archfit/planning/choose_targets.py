@@ -51,7 +51,7 @@ def _wanted(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
         return Decision(lock.parsed_targets, "lock")
     if text and split_list(text, origin):
         named = _named(inputs, toolkit, text, origin)
-        if lock:
+        if lock and not inputs.rewrites_lock:
             _require_subset_of_lock(named.value, lock.parsed_targets)
         return named
     if inputs.machine.driver.gpus:

@@ -1,15 +1,17 @@
 """What a plan is made from."""
 
+import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from archfit.config.loading import load_project
 from archfit.config.lock import Lock, read_lock
 from archfit.config.project import Project
-from archfit.config.settings import Given, Settings, resolve_settings
+from archfit.config.settings import PYPROJECT, Given, Settings, resolve_settings
 from archfit.probes.machine import Machine
+from archfit.support.errors import ArchfitError
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,29 @@ class Inputs:
     settings: Settings
     machine: Machine
     lock: Lock | None
+    rewrites_lock: bool = False  # then the lock is only a starting point
 
 
 def gather(
-    project: Project | Path, given: Given, environ: Mapping[str, str] | None = None
+    project: Project | Path,
+    given: Given,
+    environ: Mapping[str, str] | None = None,
+    with_lock: bool = True,
 ) -> Inputs:
     environ = os.environ if environ is None else environ
     if not isinstance(project, Project):
         project = load_project(project)
     settings = resolve_settings(project, given, environ, Path.cwd())
-    lock = read_lock(settings.lock) if settings.lock else None
+    lock = read_lock(settings.lock) if settings.lock and with_lock else None
     return Inputs(project, settings, Machine(settings, environ, project.root), lock)
+
+
+def to_rewrite_lock(inputs: Inputs, out: Path | None = None, force: bool = False) -> Inputs:
+    """Adds the named lock, unless it is the one still to be written, or to be written anew."""
+    path, lock = inputs.settings.lock, None
+    is_output = path is not None and out is not None and path == out.resolve()
+    may_be_absent = is_output or inputs.settings.origin("lock") == PYPROJECT
+    if path and (path.exists() or not may_be_absent):
+        with contextlib.suppress(*([ArchfitError] if is_output and force else [])):
+            lock = read_lock(path)
+    return replace(inputs, lock=lock, rewrites_lock=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from archfit.config.lock import Measured
 from archfit.config.settings import Settings
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.standard import least_standard
@@ -23,7 +24,22 @@ _RESERVED_GB = 0.5  # for the installer and archfit
 
 
 @dataclass(frozen=True)
+class Stale:
+    """One of the lock's tables that must not be built."""
+
+    name: str
+    key: str  # the capability, or "host"
+    table: Measured
+    reason: str
+    is_gone: bool = False  # there is nothing to measure again
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.key}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Plan(Blueprint):
+    stale: tuple[Stale, ...]  # left out of `tuning`
     settings: Settings
     origins: Mapping[str, str]  # of torch, cuda, targets and toolkit
     toolkit: Toolkit | None

@@ -9,7 +9,7 @@ from archfit.planning.choose_torch import choose_cuda, choose_torch, driver_conf
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
-from archfit.planning.replay import check_against_lock, locked_tuning
+from archfit.planning.replay import check_against_lock, locked_tuning, refuse_stale
 from archfit.planning.requirements import cutlass_wheel
 from archfit.planning.standard import split_standard
 from archfit.probes.compiler import split_words
@@ -27,6 +27,9 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     targets = choose_targets(inputs, toolkit.value) if cuda.value else Decision((), cuda.origin)
     options = choose_options(inputs)
     notices = _notices(torch, cuda, toolkit, targets, options)
+    tuning, stale = locked_tuning(inputs, targets.value, options.value)
+    if enforce_lock and settings.tune == "off":
+        refuse_stale(stale, settings)
 
     wants_cutlass = cuda.value and inputs.project.config.cutlass is not None
     cutlass = _choose_cutlass(inputs) if wants_cutlass else None
@@ -46,7 +49,8 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         options=options.value,
         torch=torch.value,
         targets=targets.value,
-        tuning=locked_tuning(inputs, targets.value, options.value),
+        tuning=tuning,
+        stale=stale,
         notices=notices,
         settings=settings,
         origins={
@@ -83,12 +87,14 @@ def make_blueprint(inputs: Inputs) -> Blueprint:
     cuda = choose_cuda(inputs, torch.value)
     targets = choose_targets(inputs, None) if cuda.value else Decision(())
     options = choose_options(inputs)
+    tuning, stale = locked_tuning(inputs, targets.value, options.value)
+    refuse_stale(stale, inputs.settings)
     return Blueprint(
         inputs.project,
         options.value,
         torch.value,
         targets.value,
-        locked_tuning(inputs, targets.value, options.value),
+        tuning,
         _notices(torch, cuda, targets, options),
     )
 

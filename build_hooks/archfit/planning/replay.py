@@ -1,55 +1,83 @@
 """Between plans and locks: writing one, and holding a build to one."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from archfit.config.lock import FORMAT, HOST, Lock, Tuning, differences
-from archfit.config.validation import check_cases
+from archfit.config.lock import HOST, Lock, Measured, Tuning, differences
+from archfit.config.project import Project
+from archfit.config.settings import Settings
 from archfit.gpu.targets import Target
-from archfit.planning.fingerprint import source_hash
+from archfit.planning.candidates import TunableOnTarget, on_each_target
+from archfit.planning.format_1 import source_hash
 from archfit.planning.inputs import Inputs
-from archfit.planning.plan import Plan
+from archfit.planning.plan import Plan, Stale
 from archfit.support.errors import ArchfitError
 
 
 def lock_of(plan: Plan) -> Lock:
+    """A stale table that nothing has replaced stays in it, for a machine that can measure it."""
+    tuning = {name: dict(tables) for name, tables in plan.tuning.items()}
+    for stale in plan.stale:
+        if not stale.is_gone:
+            tuning.setdefault(stale.name, {}).setdefault(stale.key, stale.table)
     return Lock(
-        FORMAT,
         tuple(map(str, plan.targets)),
         plan.torch.identity if plan.torch else None,
         plan.toolkit.version if plan.toolkit else None,
         plan.cutlass.version if plan.cutlass else None,
         plan.compiler.version,
         dict(plan.options),
-        plan.tuning,
+        tuning,
     )
+
+
+def _why_stale(
+    project: Project, options: Mapping[str, Any], on_target: TunableOnTarget, table: Measured
+) -> str | None:
+    """What can be told without a compiler. tuner/lock_review.py does the rest."""
+    if table.files is None and table.source != source_hash(project, on_target.name, options):
+        return "its sources or flags changed"
+    if not table.choices or not all(on_target.tunable.is_case(c.case) for c in table.choices):
+        return "its cases do not have the tunable's dimensions"
+    reasons = (on_target.why_no_candidate(params) for params in table.winners)
+    return next(filter(None, reasons), None)
 
 
 def locked_tuning(
     inputs: Inputs, targets: tuple[Target, ...], options: Mapping[str, Any]
-) -> Tuning:
-    """The lock's choices for these targets, provided that they were measured on these sources."""
-    wanted = {HOST, *(str(target.plain) for target in targets)}
-    tunables, tuning, stale = inputs.project.config.tunables, {}, []
+) -> tuple[Tuning, tuple[Stale, ...]]:
+    """The lock's tables for these targets: those that the project still allows, and the others."""
+    config, stale = inputs.project.config, []
+    tuning: Tuning = {}
     for name, tables in (inputs.lock.tuning if inputs.lock else {}).items():
-        kept = {key: table for key, table in tables.items() if key in wanted}
-        if not kept:
-            continue
-        tuning[name] = kept
-        current = source_hash(inputs.project, name, options) if name in tunables else "absent"
-        for key, table in kept.items():
-            if table.source != current or not table.choices:
-                stale.append(f"{name} on {key}: {table.source[:8]} in the lock, {current[:8]} here")
+        for key, table in tables.items():
+            spellings = tuple(target for target in targets if str(target.plain) == key)
+            if not spellings and key != HOST:
+                continue
+            on_target = TunableOnTarget(config, name, spellings)
+            if name not in config.tunables or on_target not in on_each_target(
+                config, name, targets
+            ):
+                stale.append(
+                    Stale(name, key, table, "the project no longer tunes it", is_gone=True)
+                )
+            elif reason := _why_stale(inputs.project, options, on_target, table):
+                stale.append(Stale(name, key, table, reason))
             else:
-                check_cases(name, tunables[name], (choice.case for choice in table.choices))
+                tuning.setdefault(name, {})[key] = table
+    return tuning, tuple(stale)
+
+
+def refuse_stale(stale: Sequence[Stale], settings: Settings) -> None:
     if stale:
+        lock = shlex.quote(str(settings.lock))
+        problem = "the lock is stale; it was measured on other kernel sources, or by other rules:"
         raise ArchfitError(
-            "\n  ".join(["the lock was measured on other kernel sources:", *stale]),
-            "tune again with `archfit tune` on each kind of GPU, "
+            "\n  ".join([problem, *map(str, stale)]),
+            f"on each of those targets, run: archfit tune --lock {lock} --out {lock}; "
             "or check out the sources and options that the lock was made with",
         )
-    return tuning
 
 
 def check_against_lock(inputs: Inputs, lock: Lock, plan: Plan) -> tuple[str, ...]:

@@ -80,6 +80,10 @@ def units_of(blueprint: Blueprint) -> list[Unit]:
     ]
 
 
+def rendered_headers(blueprint: Blueprint) -> list[Unit]:
+    return [unit for unit in units_of(blueprint) if not unit.is_compiled]
+
+
 def memory_of(blueprint: Blueprint, unit: Unit) -> float:
     """The GB that compiling it takes: as declared, or as measured on sources of its kind."""
     if unit.source.memory:

@@ -14,8 +14,6 @@ from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.support.errors import ArchfitError
 
-RECORD_FILE = "_archfit.py"
-
 
 def _choices(tables: Iterable[Table]) -> dict[str, Any]:
     by_target: dict[str, Any] = {}
@@ -41,9 +39,10 @@ def _settings_to_repeat(plan: Plan) -> dict[str, str]:
     return settings
 
 
-def record_text(plan: Plan, renderer: Renderer, extensions: Iterable[str]) -> str:
+def record_text(plan: Plan) -> str:
+    renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
     context = renderer.context
-    of_kernels = tidy(t for unit in units_of(plan) if unit.suffix == ".cu" for t in unit.targets)
+    of_kernels = tidy(t for unit in units if unit.suffix == ".cu" for t in unit.targets)
     compiled_for = of_kernels or plan.targets
     build: dict[str, Any] = {
         "project": plan.project.name,
@@ -57,13 +56,13 @@ def record_text(plan: Plan, renderer: Renderer, extensions: Iterable[str]) -> st
         "cutlass": plan.cutlass and {"version": plan.cutlass.version},
         "compiler": plan.compiler.version,
         "options": dict(plan.options),
-        "extensions": list(extensions),
+        "extensions": list(dict.fromkeys(unit.extension.name for unit in units)),
         "tuning": {name: _choices(tables) for name, tables in context["tuning"].items()},
     }
     for key, expression in plan.project.config.record.items():
         if key in build:
             raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
-        build[key] = evaluate(expression, **context)
+        build[key] = evaluate(expression, context)
     values = {
         "build": pprint.pformat(build, width=100),
         "runs_on": [astuple(reach_of(target)) for target in compiled_for],

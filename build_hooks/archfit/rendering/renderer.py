@@ -14,7 +14,7 @@ from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.dispatch import tables_of
-from archfit.planning.fingerprint import DEVICE_CONFIG_TEMPLATE
+from archfit.planning.source_files import DEVICE_CONFIG_TEMPLATE
 from archfit.planning.units import Unit
 from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
@@ -22,6 +22,7 @@ from archfit.support.files import read_text, write_if_changed
 from archfit.support.versions import ComparableVersion
 
 DEVICE_CONFIG = "device_config.h"
+_OWN_DEVICE_CONFIG = f"archfit/{DEVICE_CONFIG}.j2"
 _OWN_TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -117,10 +118,21 @@ class Renderer:
                 f"correct the template; it can use {', '.join(sorted(context))}",
             ) from error
 
+    def added_to_device_config(self) -> list[str]:
+        """The lines that the project's own template adds to archfit's."""
+        own = set(self.text_of(_OWN_DEVICE_CONFIG, self._device_context).splitlines())
+        return [line for line in self.texts(())[DEVICE_CONFIG].splitlines() if line not in own]
+
     def render(self, units: Iterable[Unit], directory: Path) -> list[Path]:
-        """Writes device_config.h and the units that are templates."""
+        texts = self.texts(units)
+        for name, text in texts.items():
+            write_if_changed(directory / name, text)
+        return [directory / name for name in texts]
+
+    def texts(self, units: Iterable[Unit]) -> dict[str, str]:
+        """device_config.h and the units that are templates, by file name."""
         is_extended = (self._blueprint.project.root / DEVICE_CONFIG_TEMPLATE).is_file()
-        header = DEVICE_CONFIG_TEMPLATE if is_extended else f"archfit/{DEVICE_CONFIG}.j2"
+        header = DEVICE_CONFIG_TEMPLATE if is_extended else _OWN_DEVICE_CONFIG
         texts = {DEVICE_CONFIG: self.text_of(header, self._device_context)}
         for unit in units:
             if not unit.source.is_template or unit.source.path == header:
@@ -134,6 +146,4 @@ class Renderer:
                     f"{unit.source.path} and another template both render to {unit.name}",
                     "rename one of them",
                 )
-        for name, text in texts.items():
-            write_if_changed(directory / name, text)
-        return [directory / name for name in texts]
+        return texts

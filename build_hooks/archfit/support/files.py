@@ -1,5 +1,6 @@
 """Reading what people saved, and writing so that no half-written file is ever seen."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -16,19 +17,28 @@ else:
     import tomli as tomllib
 
 MAX_TEXT_BYTES = 4 << 20
+MAX_STORED_BYTES = 256 << 20  # for locks and benchmark results, which archfit writes itself
 PARTIAL_SUFFIX = ".partial"
 
 
-def read_text(path: Path, or_else: str | None = None) -> str:
+def require_file_or_nothing(path: Path) -> None:
+    """Reading a pipe could wait for ever, and replacing a device would break it."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        kind = "a directory" if os.path.isdir(path) else "a pipe or a device"
+        raise ArchfitError(f"{path} is {kind}", "name a regular file")
+
+
+def read_text(path: Path, or_else: str | None = None, limit: int = MAX_TEXT_BYTES) -> str:
     """A file's text, whatever its byte-order mark and line ends. `or_else` is for non-Unicode."""
+    require_file_or_nothing(path)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            data = file.read(min(limit, path.stat().st_size) + 1)
     except OSError as error:
         raise ArchfitError(f"cannot read {path}: {error.strerror}", "check the path") from error
-    if len(data) > MAX_TEXT_BYTES:
+    if len(data) > limit:
         raise ArchfitError(
-            f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB",
+            f"{path} is larger than the limit of {limit >> 20} MiB",
             "check that it is the file you meant",
         )
     try:
@@ -43,7 +53,7 @@ def read_text(path: Path, or_else: str | None = None) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         table: dict[str, Any] = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise ArchfitError(f"{path} is not valid TOML: {error}", "correct that line") from error
     return table
 
@@ -61,6 +71,18 @@ def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
         partial.unlink(missing_ok=True)
 
 
+def replace_stored_file(path: Path, text: str) -> None:
+    """For a file that the user keeps: a link to it and its permissions stay as they are."""
+    data, real = text.encode(errors="backslashreplace"), Path(os.path.realpath(path))
+    if len(data) > MAX_STORED_BYTES:
+        raise ArchfitError(
+            f"{path} would be larger than the limit of {MAX_STORED_BYTES >> 20} MiB",
+            "split it into several files",
+        )
+    require_file_or_nothing(real)
+    write_atomically(real, data, real.stat().st_mode & 0o777 if real.exists() else None)
+
+
 def write_if_changed(path: Path, text: str) -> None:
     data = text.encode(errors="surrogateescape")
     if not path.is_file() or path.read_bytes() != data:
@@ -69,6 +91,11 @@ def write_if_changed(path: Path, text: str) -> None:
 
 def digest_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def digest_source(path: Path) -> str:
+    """The same whatever line ends and byte-order mark a checkout gave the file."""
+    return digest_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
 
 
 def digest_of(*values: object) -> str:

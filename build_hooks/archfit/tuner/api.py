@@ -9,13 +9,16 @@ from archfit.compiling.runner import open_runner
 from archfit.compiling.toolchain_check import check_toolchain
 from archfit.config.from_table import key_of
 from archfit.config.loading import load_project
-from archfit.planning.inputs import Inputs, gather
+from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
 from archfit.planning.planner import make_plan
+from archfit.planning.replay import refuse_stale
 from archfit.planning.summary import announce
 from archfit.probes.gpus import Driver
 from archfit.support.errors import ArchfitError
+from archfit.tuner.lock_review import apply_review
 from archfit.tuner.report import Report
 from archfit.tuner.session import ExtraCases, tune_plan
+from archfit.tuner.slots import local_slots
 
 
 def tune(
@@ -33,7 +36,7 @@ def tune(
     loaded = load_project(Path(project))
     options = loaded.config.options
     given = {name if name in options else key_of(name): value for name, value in settings.items()}
-    return tune_project(gather(loaded, given), ray, cases)
+    return tune_project(to_rewrite_lock(gather(loaded, given, with_lock=False)), ray, cases)
 
 
 def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = None) -> Report:
@@ -57,8 +60,13 @@ def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = Non
         plan = make_plan(inputs)
         announce(plan)
         runner = stack.enter_context(open_runner(plan))
-        report = tune_plan(runner, check_toolchain(runner), slots, cases)
+        check_toolchain(runner)
+        slots = stack.enter_context(local_slots(plan)) if slots is None else slots
+        apply_review(runner, slots)
+        report = tune_plan(runner, slots, cases)
     if not report.tuning:
+        refuse_stale(report.still_stale, plan.settings)
+    if not report.tuning and not plan.stale:
         raise ArchfitError(
             "nothing could be measured, so there is nothing to lock",
             "tune on a machine with one of the target GPUs, or lock the defaults: archfit lock",

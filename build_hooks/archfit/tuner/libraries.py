@@ -1,62 +1,106 @@
 """Compiles candidates into shared libraries that a worker can load."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from archfit.compiling.commands import compile_step
 from archfit.compiling.diagnostics import first_error
+from archfit.compiling.identity import shared_libraries
 from archfit.compiling.linking import link_step, undefined_symbols
 from archfit.compiling.runner import Runner
+from archfit.compiling.step import Outcome, Step
+from archfit.compiling.view import OBJECTS
 from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
-from archfit.planning.fingerprint import home_of
-from archfit.planning.units import candidate_unit, units_of
-from archfit.rendering.renderer import Renderer
+from archfit.planning.source_files import home_of
+from archfit.planning.units import Unit, candidate_unit, rendered_headers
+from archfit.support.files import digest_of
 from archfit.tuner.results import COMPILE_FAILED, Trial, Trials
 
+Group = tuple[TunableOnTarget, Sequence[Candidate]]  # candidates that share a file
 
-def compile_candidates(
-    runner: Runner,
-    wanted: Sequence[tuple[TunableOnTarget, Sequence[Candidate]]],
-    hide_source_path: bool,
-) -> tuple[dict[str, Path], Trials]:
-    """Each candidate's library by its symbol, and those that have none."""
-    plan, renderer = runner.plan, Renderer(runner.plan)
-    headers = [unit for unit in units_of(plan) if not unit.is_compiled]
-    libraries: dict[str, Path] = {}
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    digest: str  # of the binary, and of the libraries that it loads
+    candidates: Sequence[Candidate]
+
+
+Libraries = Mapping[str, Library]  # by each of its candidates' symbols
+
+
+def _link_step(runner: Runner, unit: Unit, compiled: Step) -> Step:
+    """Exports the candidates alone: libraries in one process would share a template's statics."""
+    step = link_step(runner.plan, unit.extension, [compiled], f"{compiled.output}.so", False)
+    if any("-version-script" in flag for flag in step.flags):  # ld takes only one
+        return step
+    script = f"{step.output}.map"
+    symbols = "".join(f"{candidate.symbol}; " for candidate in unit.context["candidates"])
+    return replace(
+        step,
+        flags=(*step.flags, f"-Wl,--version-script={script}"),
+        side_files={script: f"{{ global: {symbols}local: *; }};\n"},
+    )
+
+
+def _library_or_error(runner: Runner, unit: Unit, last: Outcome) -> Library | str:
+    if last.status:
+        return first_error(last.printed).partition("\n")[0].rpartition("/")[2]
+    if undefined := undefined_symbols(last.printed):
+        return f"nothing defines {undefined[0]}"
+    built = runner.real_path(last.step.output)
+    with runner.context() as context:
+        loaded = shared_libraries(context, str(built))
+        digest = digest_of(*map(context.digest, (str(built), *loaded)))
+    # Named by content, since a worker that has loaded a path never reads it again.
+    path = runner.real_path(f"{OBJECTS}/{digest[:32]}.so")
+    os.replace(built, path)
+    return Library(path, digest, unit.context["candidates"])
+
+
+def link_libraries(runner: Runner, pairs: Sequence[tuple[Unit, Outcome]]) -> list[Library | str]:
+    """For each compiled unit of candidates, its library or else the error."""
+    links = [_link_step(runner, unit, done.step) for unit, done in pairs if not done.status]
+    linked = iter(runner.attempt(links, None))
+    return [
+        _library_or_error(runner, u, done if done.status else next(linked)) for u, done in pairs
+    ]
+
+
+def compile_groups(runner: Runner, groups: Sequence[Group]) -> list[Library | str]:
+    plan = runner.plan
+    units = [candidate_unit(*home_of(plan.project, t.name), t, group) for t, group in groups]
+    runner.render(plan, [*rendered_headers(plan), *units])
+    compiled = runner.attempt(list(map(runner.step_for, units)), "compiled candidates in")
+    return link_libraries(runner, list(zip(units, compiled, strict=True)))
+
+
+def compile_candidates(runner: Runner, wanted: Sequence[Group]) -> tuple[Libraries, Trials]:
+    """Each candidate's library, and those that have none."""
+    libraries: dict[str, Library] = {}
     failures: Trials = {}
-    groups = [
-        (on_target, g)
+    groups: list[Group] = [
+        (on_target, group)
         for on_target, candidates in wanted
-        for g in in_groups(candidates, on_target.tunable.group)
+        for group in in_groups(candidates, on_target.tunable.group)
     ]
     while groups:
-        units = [
-            candidate_unit(*home_of(plan.project, on_target.name), on_target, g)
-            for on_target, g in groups
-        ]
-        renderer.render([*headers, *units], runner.rendered)
-        steps = [compile_step(plan, unit, hide_source_path) for unit in units]
-        compiled = runner.attempt(steps, "compiled candidates in")
-        links = [
-            link_step(plan, unit.extension, [step], f"{step.output}.so", with_torch=False)
-            for unit, step, outcome in zip(units, steps, compiled, strict=True)
-            if not outcome.status
-        ]
-        linked = iter(runner.attempt(links, None))
-        retries = []
-        for (on_target, group), outcome in zip(groups, compiled, strict=True):
-            last = outcome if outcome.status else next(linked)
-            undefined = [] if last.status else undefined_symbols(last.printed)
-            if not last.status and not undefined:
-                libraries |= {c.symbol: runner.real_path(last.step.output) for c in group}
+        retries: list[Group] = []
+        for (on_target, group), result in zip(groups, compile_groups(runner, groups), strict=True):
+            if isinstance(result, Library):
+                libraries |= {candidate.symbol: result for candidate in group}
             elif len(group) > 1:  # each gets a file of its own, so that only the culprit fails
                 retries += [(on_target, [candidate]) for candidate in group]
             else:
-                detail = (
-                    f"nothing defines {undefined[0]}"
-                    if undefined
-                    else first_error(last.printed).partition("\n")[0]
-                )
-                failures[group[0].symbol] = Trial(COMPILE_FAILED, detail.rpartition("/")[2])
+                failures[group[0].symbol] = Trial(COMPILE_FAILED, result)
         groups = retries
     return libraries, failures
+
+
+def come_out_the_same(
+    runner: Runner, on_target: TunableOnTarget, digests: Mapping[str, Sequence[Candidate]]
+) -> bool:
+    """Whether these groups of candidates, compiled now, give libraries with these digests."""
+    results = compile_groups(runner, [(on_target, group) for group in digests.values()])
+    return [isinstance(result, Library) and result.digest for result in results] == list(digests)

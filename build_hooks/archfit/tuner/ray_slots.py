@@ -143,10 +143,10 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
             f"cannot use the Ray cluster at {address}: {error}",
             "give the address that `ray start --head` printed, and its token if it has one",
         ) from error
-    try:
-        yield _answering(_start_slots(project))
-    finally:
-        ray.shutdown()
+    with contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        slots = _answering(_start_slots(project))
+        yield [stack.enter_context(contextlib.closing(slot)) for slot in slots]
 
 
 def _start_slots(project: Project) -> list[RaySlot]:

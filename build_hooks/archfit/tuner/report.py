@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from archfit.config.lock import Tuning, write_lock
-from archfit.planning.plan import Plan
+from archfit.config.lock import Tuning
+from archfit.config.lock_writing import write_lock
+from archfit.planning.plan import Plan, Stale
 from archfit.planning.replay import lock_of
 from archfit.support.console import Rows, describe, plain_table, say
 from archfit.tuner.results import OK, TargetResult, Trial
@@ -20,6 +21,11 @@ class Report:
     results: Sequence[TargetResult]
     tuning: Tuning  # these results' winners, beside what was locked or cached
     seconds: float
+
+    @property
+    def still_stale(self) -> list[Stale]:
+        stale = (old for old in self.plan.stale if not old.is_gone)
+        return [old for old in stale if old.key not in self.tuning.get(old.name, {})]
 
     def records(self) -> list[dict[str, Any]]:
         """One for each candidate on each case, as `pandas.DataFrame` takes them."""
@@ -77,7 +83,8 @@ class Report:
         return f"tuned {names} in {self.seconds:.1f} s; candidates: {outcomes}"
 
     def write_lock(self, path: str | Path, force: bool = False) -> None:
-        write_lock(Path(path), lock_of(replace(self.plan, tuning=self.tuning)), force)
+        lock = lock_of(replace(self.plan, tuning=self.tuning))
+        write_lock(Path(path), lock, force, [stale.table for stale in self.plan.stale])
         say(f"wrote {path}")
 
     def __repr__(self) -> str:

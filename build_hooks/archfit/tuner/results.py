@@ -52,6 +52,7 @@ class TargetResult:
     candidates: Sequence[Candidate]
     failures: Trials
     cases: Sequence[CaseResult]
+    binaries: frozenset[str] = frozenset()  # the digests of the winners' libraries
 
 
 def failures_in(all_trials: Iterable[Trials]) -> Trials:

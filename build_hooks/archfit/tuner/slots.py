@@ -6,10 +6,12 @@ import os
 import select
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from archfit.planning.candidates import TunableOnTarget
+from archfit.planning.plan import Plan
 from archfit.probes.gpus import Gpu
 from archfit.support.processes import describe_exit, kill_group
 
@@ -116,3 +118,20 @@ class LocalSlot:
     def close(self) -> None:
         self._closed = True
         self._worker.interrupt()
+
+
+def slots_for(on_target: TunableOnTarget, slots: Sequence[Slot]) -> list[Slot]:
+    return [slot for slot in slots if (slot.gpu.target if slot.gpu else None) == on_target.target]
+
+
+@contextlib.contextmanager
+def local_slots(plan: Plan) -> Iterator[list[Slot]]:
+    """This machine's CPU, and the GPUs that the plan knows. No worker starts until it is needed."""
+    where = plan.environment.python, plan.environment.variables, plan.project.root
+    slots: list[Slot] = [LocalSlot(*where, gpu.name, gpu) for gpu in plan.gpus]
+    slots.append(LocalSlot(*where, plan.limits.cpu_model, None))
+    try:
+        yield slots
+    finally:
+        for slot in slots:
+            slot.close()

@@ -2,15 +2,15 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from archfit.config.declarations import Case
 from archfit.planning.candidates import Candidate, TunableOnTarget
 from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 from archfit.support.timing import median_and_error
+from archfit.tuner.libraries import Libraries
 from archfit.tuner.results import OK, RUN_FAILED, TIMED_OUT, WRONG_RESULT, Trial, Trials
 from archfit.tuner.slots import Message, Slot
 
@@ -22,10 +22,7 @@ _PREPARE_TIMEOUT = 600
 
 def search_set(on_target: TunableOnTarget, samples: int | None, seed: int) -> list[Candidate]:
     """Every candidate or a seeded sample, plus the defaults and the vote's baseline."""
-    fixed = [on_target.candidate(choice.params) for choice in on_target.defaults()]
-    fixed += (
-        [on_target.candidate(on_target.tunable.vote.baseline)] if on_target.tunable.vote else []
-    )
+    fixed = list(map(on_target.candidate, on_target.always_tried()))
     others = sorted(
         set(on_target.candidates()) - set(fixed), key=lambda candidate: candidate.symbol
     )
@@ -43,7 +40,7 @@ class CaseRun:
     """One case on one slot."""
 
     def __init__(
-        self, slot: Slot, on_target: TunableOnTarget, case: Case, libraries: Mapping[str, Path]
+        self, slot: Slot, on_target: TunableOnTarget, case: Case, libraries: Libraries
     ) -> None:
         self._slot, self._on_target, self._case, self._libraries = slot, on_target, case, libraries
         self._prepared = False
@@ -77,7 +74,7 @@ class CaseRun:
         return reply
 
     def _describe(self, candidate: Candidate) -> Message:
-        library = None if candidate.python else str(self._libraries[candidate.symbol])
+        library = None if candidate.python else str(self._libraries[candidate.symbol].path)
         return {"symbol": candidate.symbol, "library": library, "python": candidate.python}
 
     def check(self, candidates: Sequence[Candidate]) -> Trials:

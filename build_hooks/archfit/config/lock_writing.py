@@ -1,0 +1,94 @@
+"""Writes a lock without losing tuning, or any file that is not a lock."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from archfit.config.lock import Lock, Measured, lock_text, parse_lock
+from archfit.gpu.targets import parse_targets
+from archfit.support.errors import ArchfitError
+from archfit.support.files import (
+    MAX_STORED_BYTES,
+    read_text,
+    replace_stored_file,
+    require_file_or_nothing,
+)
+
+LOCK_FILE = "archfit.lock"
+# Keys are sorted, so these come first, even in a lock that is cut short or has merge conflicts.
+_START_OF_A_LOCK = re.compile(r'"compiler":.*"cutlass":.*"format":', re.S)
+
+
+def _is_lock(text: str) -> bool:
+    try:
+        return {"format", "targets", "compiler"} <= set(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        return bool(_START_OF_A_LOCK.search(text[:1000]))
+
+
+def require_lock_or_nothing(path: Path) -> str:
+    """Returns the text of the lock that is there, if any."""
+    require_file_or_nothing(path)
+    text = read_text(path, "latin-1", MAX_STORED_BYTES) if path.exists() else ""
+    if text.strip() and path.resolve().name != LOCK_FILE and not _is_lock(text):
+        raise ArchfitError(
+            f"{path} is not an archfit lock, so archfit will not overwrite it",
+            "name another file with --out, or remove this one",
+        )
+    return text
+
+
+def _losses(old: Lock, new: Lock, stale: Collection[Measured]) -> Iterator[tuple[str, str]]:
+    """Yields each loss of tuning, and how to keep it."""
+    for name, tables in old.tuning.items():
+        for key, before in tables.items():
+            if before in stale:
+                continue
+            after = new.tuning.get(name, {}).get(key)
+            if after is None:
+                yield (
+                    f"{name} on {key}",
+                    "write elsewhere with --out and join them with `archfit lock --merge`, "
+                    "keep it with `archfit lock --update` or `archfit tune --lock`",
+                )
+            elif after.device != before.device:
+                yield (
+                    f"{name} on {key}, measured on {before.device} and now on {after.device}",
+                    "keep a lock for each model with --out",
+                )
+            elif lost := [case for case in before.timed_cases if case not in after.timed_cases]:
+                yield (
+                    f"{name} on {key}, {len(lost)} of its cases, such as {json.dumps(lost[0])}",
+                    "time those cases too, with --lock or --tune-cases and enough --tune-budget",
+                )
+
+
+def _refuse_to_lose_tuning(path: Path, text: str, lock: Lock, stale: Collection[Measured]) -> None:
+    try:
+        losses = dict(_losses(parse_lock(text, path), lock, stale))
+    except ArchfitError:
+        was_tuned = '"choices"' in text
+        losses = {"a form that cannot be read": "write elsewhere with --out"} if was_tuned else {}
+    if losses:
+        raise ArchfitError(
+            f"{path} would lose its tuning ({'; '.join(losses)})",
+            ", ".join([*dict.fromkeys(losses.values()), "or overwrite it with --force"]),
+        )
+
+
+def write_lock(
+    path: Path, lock: Lock, force: bool = False, stale: Collection[Measured] = ()
+) -> None:
+    """Replacing the `stale` tables is no loss."""
+    old_text = require_lock_or_nothing(path)
+    if not force:
+        _refuse_to_lose_tuning(path, old_text, lock, stale)
+    parse_targets(" ".join(lock.targets), "the new lock")  # merging can pass the reader's limit
+    try:
+        replace_stored_file(path, lock_text(lock))
+    except OSError as error:
+        raise ArchfitError(
+            f"cannot write the lock {path}: {error.strerror}; any lock there is unchanged",
+            "make room there, or name another file with --out",
+        ) from error

@@ -1,0 +1,107 @@
+"""What a lock records about its winners' sources, to tell later whether they are still the same.
+
+A lock outlives its toolkit and host compiler, so it cannot hold the hash of a binary. It holds
+what the real preprocessor read for those winners on that target, less the toolchain's own headers.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+from archfit.compiling.runner import Runner
+from archfit.compiling.view import OUTSIDE, RENDERED
+from archfit.config.flags import possible_files
+from archfit.config.lock import Choice, Measured
+from archfit.config.project import Project
+from archfit.gpu.targets import tidy
+from archfit.planning.candidates import TunableOnTarget, in_groups
+from archfit.planning.source_files import home_of, tuning_code
+from archfit.planning.units import Unit, candidate_unit, rendered_headers
+from archfit.rendering.renderer import DEVICE_CONFIG, Renderer
+from archfit.support.files import digest_of, digest_source
+
+_HASH_LENGTH = 32
+_SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
+
+
+def reference_hash(project: Project, name: str) -> str:
+    """Of all that decides whether a candidate's result counts as right."""
+    tunable = project.config.tunables[name]
+    code = sorted(map(digest_source, tuning_code(project, name)))
+    functions = (tunable.inputs, tunable.reference, tunable.bind)
+    return digest_of(code, functions, tunable.rtol, tunable.atol)[:_HASH_LENGTH]
+
+
+def _toolchain_folders(runner: Runner) -> list[Path]:
+    plan = runner.plan
+    folders: list[str | Path | None] = []
+    with runner.context() as context:
+        for compiler in {plan.compiler.executable, plan.cuda_host_compiler.executable}:
+            command = [compiler, "-x", "c++", "-E", "-v", os.devnull]
+            printed = context.run(command, dict.fromkeys(_SEARCH_VARIABLES, "")).stderr
+            folders += re.findall(r"^ (.+)", printed.partition("#include <...>")[2], re.M)
+    folders += [plan.toolkit.include] if plan.toolkit else []
+    folders += [plan.cutlass.root] if plan.cutlass else []
+    return [Path(folder).resolve() for folder in filter(None, folders)]
+
+
+def _file_hashes(runner: Runner, names: Iterable[str]) -> dict[str, str]:
+    """A file outside the project goes by its last name: a lock holds no path of a machine."""
+    toolchain = _toolchain_folders(runner)
+    digests: dict[str, set[str]] = {}
+    for name in names:
+        path = Path(runner.view.path(name))
+        is_toolchains = name.startswith(f"{OUTSIDE}/") or (
+            os.path.isabs(name) and any(map(path.resolve().is_relative_to, toolchain))
+        )
+        if not is_toolchains and os.path.isfile(path):
+            shown = PurePath(name).name if os.path.isabs(name) else os.path.normpath(name)
+            digests.setdefault(shown, set()).add(digest_source(path))
+    return {name: digest_of(*sorted(found))[:_HASH_LENGTH] for name, found in digests.items()}
+
+
+def table_for(
+    runner: Runner, on_target: TunableOnTarget, device: str, choices: Sequence[Choice]
+) -> Measured:
+    """A lock's table for these choices, with the sources as they are now."""
+    table, tunable = Measured(device, "", tuple(choices)), on_target.tunable
+    # As if built alone, so that merging locks or picking some of their targets changes nothing.
+    alone = replace(on_target, targets=tidy(replace(t, ptx=False) for t in on_target.targets))
+    plan = replace(
+        runner.plan,
+        targets=alone.targets or runner.plan.targets,
+        tuning={alone.name: {alone.key: table}},
+    )
+    extension, source = home_of(plan.project, alone.name)
+
+    def units(group: int) -> list[Unit]:
+        groups = in_groups(map(alone.candidate, table.winners), group)
+        return [candidate_unit(extension, source, alone, members) for members in groups]
+
+    headers, grouped = rendered_headers(plan), units(tunable.group)
+    runner.render(plan, [*headers, *grouped])
+    read = runner.headers_read(list(map(runner.step_for, grouped)))
+
+    rendered = {PurePath(name).name for name in read if name.startswith(RENDERED)}
+    texts = Renderer(plan).texts([*(h for h in headers if h.name in rendered), *units(1)])
+    # archfit's own part of that header changes between releases, and must not age a lock.
+    added = Renderer(replace(plan, targets=alone.targets)).added_to_device_config()
+    texts[DEVICE_CONFIG] = "\n".join(added) if DEVICE_CONFIG in rendered else ""
+    flags = extension.nvcc_flags if tunable.on_gpu else extension.cxx_flags
+    macros = (*extension.define_macros, *(extension.cuda_macros if plan.cuda else ()))
+    return replace(
+        table,
+        source=digest_of(sorted(texts.values()), flags, macros, extension.openmp)[:_HASH_LENGTH],
+        files=_file_hashes(runner, {*read, *possible_files(flags)}),
+    )
+
+
+def what_changed(locked: Measured, now: Measured) -> str | None:
+    before, after = locked.files or {}, now.files or {}
+    changed = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
+    if not changed and locked.source == now.source:
+        return None
+    more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
+    return f"{', '.join(changed[:3]) + more or 'its template or flags'} changed"
