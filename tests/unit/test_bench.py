@@ -153,3 +153,37 @@ def test_format_1_is_read_whole():
     assert results[0] == Result(
         "linear", "forward graph", "m=32 n=4096 k=4096", "int8", 12.736, 84.3076, 0.2621
     )
+
+
+def test_labels_that_make_one_file_name_are_both_kept(bench):
+    bench("--label", "tile<64", cost=500)
+    assert "unknown saved run" in bench("--compare", "tile>64", status=2)
+    bench("--label", "tile>64", cost=4001)
+    printed = bench("--compare", "tile<64,tile>64")
+    assert re.search(r"500\.0 \(4\.00x\) +4001\.0 \(0\.50x\)", printed)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (" kind", "\u00a0kind"),
+        (" kind", " \u200b kind"),
+        ("peak_mb", "Peak MB"),
+        ("demo", "demo\u00a0"),
+    ],
+)
+def test_other_spaces_and_spellings_read_the_same(bench, tmp_path, old, new):
+    bench("--label", "a", cost=100)
+    path = saved_file(tmp_path)
+    path.write_text(path.read_text().replace(old, new))
+    assert "100.0 us in a" in bench("--compare", "a", "--fail-if-regression", status=1)
+    assert "no longer" not in bench("--compare", "a", "--fail-if-regression", cost=100)
+
+
+@pytest.mark.parametrize(
+    ("new", "message"), [("Memory (MB)", "no column peak_mb"), ("throughput", "two columns")]
+)
+def test_a_column_that_cannot_be_told_is_named(bench, tmp_path, new, message):
+    bench("--label", "a")
+    saved_file(tmp_path).write_text(saved_file(tmp_path).read_text().replace("peak_mb", new))
+    assert message in bench("--compare", "a", status=2)

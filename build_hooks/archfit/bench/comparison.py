@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from archfit.bench.suite import Result, Suite
+from archfit.bench.suite import Result, Suite, tidy
 from archfit.support.console import Rows, describe
 
 SavedRuns = Mapping[str, Sequence[Result]]
@@ -72,11 +72,11 @@ def compare(suite: Suite, results: Sequence[Result], saved: SavedRuns) -> Compar
         columns.setdefault(result.function, {})[result.case] = result
     own = [name for name in columns if name in suite.functions]
     reference = next((name for name in suite.baselines if name in columns), next(iter(columns)))
-    keys = {result.key for result in results if result.function in own}
+    by_key = {result.key: result for result in results if result.function in own}
     for label, run in saved.items():
-        for result in run:
-            if result.key in keys:
-                columns.setdefault(f"{result.function} [{label}]", {})[result.case] = result
+        for before in run:
+            if now := by_key.get(before.key):
+                columns.setdefault(f"{now.function} [{label}]", {})[now.case] = before
     title = f"{suite.name}, {results[0].mode}: microseconds, and speed-up over {reference}"
     return Comparison(title, suite.unit, columns, own, reference)
 
@@ -104,15 +104,15 @@ def regressions(
 def vanished(suites: Sequence[Suite], saved: SavedRuns) -> list[str]:
     """Saved results that these suites can no longer produce, and so would pass unchecked."""
     known = {
-        suite.name: ({*suite.functions, *suite.baselines}, {describe(dict(c)) for c in suite.cases})
+        (tidy(suite.name), tidy(describe(case)), tidy(function))
         for suite in suites
+        for case in suite.cases
+        for function in (*suite.functions, *suite.baselines)
     }
+    names = {tidy(suite.name) for suite in suites}
     return [
-        f"{' '.join(result.key)} is in {label}, but no longer in the suite"
+        f"{suite} {mode} {case} {function} is in {label}, but no longer in the suite"
         for label, run in saved.items()
-        for result in run
-        if result.suite in known
-        and not (
-            result.function in known[result.suite][0] and result.case in known[result.suite][1]
-        )
+        for suite, mode, case, function in (result.key for result in run)
+        if suite in names and (suite, case, function) not in known
     ]

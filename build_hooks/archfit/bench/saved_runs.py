@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from archfit.bench.suite import Result
+from archfit.bench.suite import Result, tidy
 from archfit.support.errors import ArchfitError, unknown
-from archfit.support.files import read_text, write_atomically
+from archfit.support.files import MAX_STORED_BYTES, digest_of, read_text, replace_stored_file
 
 FORMAT = 1
 _KEY = ("suite", "mode", "case", "function")
@@ -26,12 +26,22 @@ def folder_of(directory: Path, machine: Sequence[str]) -> Path:
     return directory / _slug(" ".join(machine))
 
 
-def path_of(directory: Path, machine: Sequence[str], label: str) -> Path:
+def _plain_path(directory: Path, machine: Sequence[str], label: str) -> Path:
     if not _slug(label) or "," in label:
         raise ArchfitError(
             f"the label {label!r} has no letter or digit, or has a comma", "choose another"
         )
     return folder_of(directory, machine) / f"{_slug(label)}.csv"
+
+
+def path_of(directory: Path, machine: Sequence[str], label: str) -> Path:
+    """Labels such as `tile<64` and `tile>64` make one file name; the later one gets a suffix."""
+    plain = _plain_path(directory, machine, label)
+    suffixed = plain.with_stem(f"{plain.stem}-{digest_of(label)[:8]}")
+    saved = {tidy(row.get("label", "")) for _, row in _rows(plain)} if plain.exists() else set()
+    # A file that was copied or renamed holds a label that makes another name.
+    is_taken = any(_slug(other) == plain.stem and other != tidy(label) for other in saved)
+    return suffixed if is_taken or suffixed.exists() else plain
 
 
 def find(directory: Path, machine: Sequence[str], name: str) -> Path:
@@ -40,6 +50,8 @@ def find(directory: Path, machine: Sequence[str], name: str) -> Path:
         return Path(name)
     if (path := path_of(directory, machine, name)).is_file():
         return path
+    if (plain := _plain_path(directory, machine, name)).stem == name and plain.is_file():
+        return plain
     raise unknown("saved run", name, (p.stem for p in path.parent.glob("*.csv")), str(path.parent))
 
 
@@ -61,17 +73,36 @@ def save(path: Path, label: str, machine: Sequence[str], results: Iterable[Resul
         )
         texts = map(_as_text, (*machine, *result.key))
         writer.writerow((FORMAT, "'" + label, *texts, *numbers, _as_text(result.skipped)))
-    write_atomically(path, buffer.getvalue().encode())
+    replace_stored_file(path, buffer.getvalue())
+
+
+def _column(heading: str) -> str:
+    """`Peak MB` and `peak-mb` are still peak_mb."""
+    letters = re.sub(r"[\W_]", "", heading).lower()
+    return next((name for name in _COLUMNS if name.replace("_", "") == letters), heading.strip())
+
+
+def _check_header(path: Path, header: Sequence[str]) -> None:
+    lacking = [name for name in _COLUMNS if name not in header]
+    others = [name for name in header if name and name not in _COLUMNS]
+    if lacking and others:
+        raise ArchfitError(
+            f"{path} has no column {lacking[0]}, and an unknown one, {others[0]!r}",
+            f"head the columns as --label did: {', '.join(_COLUMNS)}",
+        )
+    if twice := [name for name in _COLUMNS if header.count(name) > 1]:
+        raise ArchfitError(f"{path} has two columns named {twice[0]}", "rename or remove one")
 
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
-    lines = read_text(path, or_else="cp1252").splitlines(keepends=True)
-    for start, line in enumerate(lines):  # a title or a "sep=" line may come first
-        for delimiter in ",;\t|":
-            header = [
-                cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter), [])
-            ]
-            if {*_KEY, "microseconds"} <= set(header):
+    lines = io.StringIO(read_text(path, "cp1252", MAX_STORED_BYTES), newline="").readlines()
+    try:
+        for start, line in enumerate(lines):  # a title or a "sep=" line may come first
+            for delimiter in ",;\t|":
+                header = list(map(_column, next(csv.reader([line], delimiter=delimiter), [])))
+                if not {*_KEY, "microseconds"} <= set(header):
+                    continue
+                _check_header(path, header)
                 reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
                 cleaned = ([cell.strip().removeprefix("'") for cell in row] for row in reader)
                 return [
@@ -79,6 +110,8 @@ def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
                     for row in cleaned
                     if any(row)
                 ]
+    except csv.Error as error:
+        raise ArchfitError(f"{path} is no CSV: {error}", "name one that --label wrote") from error
     raise ArchfitError(
         f"{path} has no header with the columns {', '.join(_KEY)} and microseconds",
         "name a CSV that --label wrote",

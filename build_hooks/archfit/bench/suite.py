@@ -1,6 +1,7 @@
 """What a benchmark declares, and what comes of running it."""
 
 import itertools
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,12 @@ class Suite:
             raise ValueError(f"{min(shared)!r} is both a function and a baseline; rename one")
 
 
+def tidy(name: str) -> str:
+    """With plain single spaces, whatever a spreadsheet or a web page has made of them."""
+    visible = "".join(c for c in name if unicodedata.category(c) != "Cf")
+    return " ".join(visible.split())
+
+
 @dataclass(frozen=True)
 class Result:
     suite: str
@@ -53,4 +60,4 @@ class Result:
 
     @property
     def key(self) -> tuple[str, str, str, str]:
-        return self.suite, self.mode, self.case, self.function
+        return tidy(self.suite), tidy(self.mode), tidy(self.case), tidy(self.function)
