@@ -1,6 +1,5 @@
 """The PEP 517 and PEP 660 backend: setuptools', with archfit attached and `-C` settings read."""
 
-import codecs
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from archfit.packaging_.distribution import attached
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.inputs import gather
 from archfit.planning.requirements import build_requirements
-from archfit.support.errors import ArchfitError, reported
+from archfit.support.errors import reported
 
 ConfigSettings = Mapping[str, Any] | None
 
@@ -36,11 +35,6 @@ def _call(
     for_wheel: bool = True,
 ) -> str:
     with reported(), attached(_ours(config_settings), for_wheel):
-        if Path("pyproject.toml").read_bytes().startswith(codecs.BOM_UTF8):
-            raise ArchfitError(
-                "setuptools cannot read a pyproject.toml that starts with a byte-order mark",
-                "save it as UTF-8 without one",
-            )
         return hook(directory, config_settings)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.store import KINDS, Store
-from archfit.config.loading import is_project
+from archfit.config.loading import is_project, require_installable
 from archfit.config.lock_merging import merge_locks
 from archfit.config.lock_writing import LOCK_FILE, require_lock_or_nothing, write_lock
 from archfit.config.project import Project
@@ -25,7 +25,6 @@ from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError, reported
-from archfit.support.files import read_toml
 
 Command = Callable[[argparse.Namespace, Given], int | None]
 
@@ -60,6 +59,7 @@ def doctor(args: argparse.Namespace, given: Given) -> int:
 def plan(args: argparse.Namespace, given: Given) -> None:
     """show every decision and its origin; compiles nothing"""
     made = _plan(gather(args.project, given))
+    require_installable(args.project)
     if args.json:
         print(json.dumps(as_json(made), indent=2))
     else:
@@ -72,14 +72,13 @@ def render(args: argparse.Namespace, given: Given) -> None:
     blueprint = make_blueprint(inputs) if inputs.settings.torch_version else _plan(inputs)
     for notice in blueprint.notices:
         say(notice)
-    print(*Renderer(blueprint).render(units_of(blueprint), args.out), sep="\n")
+    print(*Renderer(blueprint).render_for_user(units_of(blueprint), args.out), sep="\n")
 
 
 def requirements(args: argparse.Namespace, given: Given) -> None:
     """print what a build would ask for, to fill a wheelhouse or to equip a node"""
     inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))  # `tune` comes later
-    static = read_toml(inputs.project.root / "pyproject.toml").get("build-system", {})
-    print(*static.get("requires", ()), *build_requirements(inputs, args.all), sep="\n")
+    print(*inputs.project.build_requires, *build_requirements(inputs, args.all), sep="\n")
 
 
 def _named_by_project(inputs: Inputs) -> Path | None:

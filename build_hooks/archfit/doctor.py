@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from archfit.config.loading import is_project, load_project
+from archfit.config.loading import is_project, load_project, require_installable
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, variable_of
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_conflict
@@ -64,6 +64,8 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     if inputs is None:  # a bad setting; the machine is still worth a look
         inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None
     _examine(diagnosis, inputs)
+    if project:
+        diagnosis.attempt(lambda: require_installable(root))
     if project and (plan := diagnosis.attempt(lambda: review_without_building(make_plan(inputs)))):
         diagnosis.notices = list(dict.fromkeys([*diagnosis.notices, *plan.notices]))
     return diagnosis

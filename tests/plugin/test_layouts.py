@@ -7,7 +7,7 @@ import pytest
 from support import fakes
 from support.builds import build, compiled, evaluate, wheel_of
 from support.projects import answer_project, edit_project, write_files
-from support.shell import Environment, run
+from support.shell import Environment, archfit, run
 
 ANSWER = "import demo; print(demo.ANSWER)"
 
@@ -104,3 +104,45 @@ def test_a_module_of_another_name_stops_the_build(tmp_path):
 def test_a_source_that_mentions_memory_has_an_ordinary_error(tmp_path):
     project = answer_project(tmp_path, files={"csrc/a.cpp": 'int x = report("out of memory");'})
     assert "'report' was not declared" in build(project, status=2)
+
+
+def test_flags_are_read_as_the_compiler_reads_them_from_the_root(tmp_path):
+    code = """
+        #include "here.h"
+        #include "above.h"
+        static_assert(VERSION == 1 && __cplusplus == 202002 && HERE + ABOVE + LISTED == 6);
+        """
+    files = {
+        **dict.fromkeys(["VERSION", "c++20"], ""),
+        "csrc/flags.cpp": code,
+        "flags.cu": code,
+        "inc/here.h": "#define HERE 1",
+        "../beside/above.h": "#define ABOVE 2",
+        "listed.rsp": "-DLISTED=3",
+    }
+    extra = """
+        cxx-flags = ["-D", "VERSION", "--std", "c++20", "-I", "../beside", "@listed.rsp"]
+        nvcc-flags = ["-D", "VERSION", "-std", "c++20", "-Xcompiler=-Iinc,-I../beside",
+                      "-optf", "listed.rsp"]
+        """
+    (tmp_path / "p").mkdir()
+    project = answer_project(tmp_path / "p", 'archs = "8.0"', extra, '"flags.cu"', files)
+    build(project, {"CXXFLAGS": "-Iinc"})
+    assert evaluate(project, ANSWER) == "42"
+
+
+def test_a_long_link_line(tmp_path):
+    flags = [f"-L{'x' * 200}{n}" for n in range(700)]
+    project = answer_project(tmp_path, extra=f"link-flags = {flags}")
+    assert "command line is too long" in build(project, status=2)
+    (project / "link.rsp").write_text(" ".join(flags))
+    edit_project(project, str(flags), '["-Wl,@link.rsp"]')
+    build(project)
+    assert evaluate(project, ANSWER) == "42"
+
+
+def test_plan_and_build_agree_about_a_byte_order_mark(tmp_path):
+    path = answer_project(tmp_path) / "pyproject.toml"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
+    printed = archfit("plan", cwd=tmp_path, status=2)
+    assert "byte-order mark" in printed and printed == build(tmp_path, status=2)

@@ -111,3 +111,33 @@ def test_the_docs_list_the_settings_as_the_model_has_them():
         default = "" if field.default is None else f"`{field.default}`"
         also = ", ".join(f"`{name}`" for name in field.metadata["also"])
         assert f"| `{key}` | {field.metadata['meaning']} | {default} | {also} |" in page
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        '"./csrc/*.cpp", { path = "./csrc/fast.cpp", when = { fast = true } }',
+        '{ path = "csrc/../csrc/fast.cpp", when = { fast = true } }, "csrc/*.cpp"',
+        '"csrc/*.cpp", { path = "csrc/fa*.cpp", when = { fast = true } }',
+        '{ path = "csrc/fa*.cpp", when = { fast = true } }, "csrc/*.cpp", "csrc/f*.cpp"',
+        '"csrc/a.cpp", { path = "csrc/fast.cpp", when = { fast = true } }, "csrc/fast.cpp"',
+    ],
+)
+def test_conditions_hold_however_entries_overlap(tmp_path, sources):
+    files = {"csrc/a.cpp": "", "csrc/fast.cpp": ""}
+    write_project(tmp_path, "options.fast = false" + extension(sources), files)
+    assert [unit.name for unit in units_of(fakes.plan(tmp_path))] == ["csrc/a.cpp"]
+    assert len(units_of(fakes.plan(tmp_path, {"fast": "on"}))) == 2
+
+
+@pytest.mark.parametrize("title", [" ", '"', "''"])
+def test_a_text_option_stays_text(project, edit, title):
+    edit('title = ""', 'title = "default"')
+    assert fakes.plan(project, {"title": title}).options["title"] == title
+    assert fakes.plan(project, {"title": ""}).options["title"] == "default"
+
+
+def test_a_repeated_entry_is_compiled_once(tmp_path):
+    sources = '{ path = "a.cpp.j2", for-each = "sizes" }'
+    write_project(tmp_path, "options.sizes = [1, 2, 1]" + extension(sources), {"a.cpp.j2": ""})
+    assert [unit.context["item"] for unit in units_of(fakes.plan(tmp_path))] == [1, 2]

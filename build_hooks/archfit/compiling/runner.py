@@ -71,6 +71,8 @@ class Runner:
 
     def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
+        if "Argument list too long" in outcome.printed:
+            fix = "its command line is too long: move flags into a file, and pass it as @FILE"
         if ran_out_of_memory(outcome):
             error, fix = "it ran out of memory even alone", "give the machine or container more"
         return ArchfitError(f"{outcome.step.label} failed:\n{error}\n  full log: {self.log}", fix)

@@ -135,6 +135,13 @@ class Tunable:
     atol: float = 0.0
     timeout: float = 20.0
 
+    @staticmethod
+    def expand(value: object) -> object:
+        """Spells the template as sources are spelled, without a leading `./`."""
+        if isinstance(value, Mapping) and isinstance(value.get("template"), str):
+            return {**value, "template": PurePath(value["template"])}
+        return value
+
     @property
     def on_gpu(self) -> bool:
         return suffix_of(self.template) == ".cu"

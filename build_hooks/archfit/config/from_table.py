@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import types
 import typing
 from collections.abc import Mapping
@@ -42,10 +43,22 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
         return _convert_table(kind, value, where)
     if kind is str and isinstance(value, PurePath):
         return str(value)
-    if kind is float and type(value) is int:
-        return float(value)
-    _require(type(value) is kind, _NAMES[kind], value, where)
-    return value
+    _require(type(value) is kind or (kind, type(value)) == (float, int), _NAMES[kind], value, where)
+    require_plain(value, where)
+    return kind(value)
+
+
+def require_plain(value: object, where: str) -> None:
+    """Allows only what a lock, a C++ literal and `_archfit.py` can all hold."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            require_plain(item, where)
+    elif isinstance(value, str):
+        _require("\0" not in value, "text without a NUL character", value, where)
+    elif isinstance(value, int | float):
+        _require(abs(value) <= sys.float_info.max, "a finite number", value, where)
+    else:
+        _require(False, "a string, a number, true or false, a list or a table", value, where)
 
 
 def _convert_table(kind: Any, value: Any, where: str) -> Any:

@@ -1,12 +1,15 @@
 """Loads a project from its pyproject.toml and, if it declares extensions there, its setup.py."""
 
+import codecs
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.config.declarations import Config, Extension, Source
+from archfit.config.declarations import Config, Extension
 from archfit.config.from_table import convert, key_of
+from archfit.config.globs import with_globs_expanded
 from archfit.config.project import Project
 from archfit.config.settings import KEYS
 from archfit.config.validation import validate
@@ -16,7 +19,17 @@ from archfit.support.files import read_text, read_toml
 
 def _read_pyproject(root: Path) -> dict[str, Any]:
     path = root / "pyproject.toml"
-    return read_toml(path) if path.is_file() else {}
+    return read_toml(path) if os.path.exists(path) else {}
+
+
+def require_installable(root: Path) -> None:
+    """archfit can read a pyproject.toml with a byte-order mark, but no build would get far."""
+    marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    if (root / "pyproject.toml").read_bytes().startswith(marks):
+        raise ArchfitError(
+            "pip and setuptools cannot read a pyproject.toml that starts with a byte-order mark",
+            "save it as UTF-8 without one",
+        )
 
 
 def is_project(root: Path) -> bool:
@@ -45,33 +58,24 @@ def load_project(root: Path) -> Project:
     table["tunables"] = {**tunables, **{name: read_toml(file) for name, file in files.items()}}
     config = convert(Config, table, "tool.archfit")
     config = replace(config, extensions=config.extensions + _declared_in_setup_py(root))
-    metadata = document.get("project", {})
+    metadata = convert(dict[str, Any], document.get("project", {}), "project")
+    dynamic = convert(tuple[str, ...], metadata.get("dynamic", ()), "project.dynamic")
+    for_setuptools = convert(dict[str, Any], tools.get("setuptools", {}), "tool.setuptools")
+    build_system = convert(dict[str, Any], document.get("build-system", {}), "build-system")
     project = Project(
         root,
-        metadata.get("name", config.package or root.name),
-        _with_globs_expanded(Project(root, config=config)),
+        convert(str, metadata.get("name", config.package or root.name), "project.name"),
+        replace(config, extensions=tuple(with_globs_expanded(root, e) for e in config.extensions)),
         settings,
-        dynamic_dependencies=not metadata or "dependencies" in metadata.get("dynamic", ()),
-        lists_packages=bool(
-            {"packages", "py-modules", "package-dir"} & set(tools.get("setuptools", ()))
-        ),
+        dynamic_dependencies=not metadata or "dependencies" in dynamic,
+        lists_packages=bool({"packages", "py-modules", "package-dir"} & set(for_setuptools)),
         tunable_files=tuple(files.values()),
+        build_requires=convert(
+            tuple[str, ...], build_system.get("requires", ()), "build-system.requires"
+        ),
     )
     validate(project.config, project.dynamic_dependencies)
     return project
-
-
-def _with_globs_expanded(project: Project) -> Config:
-    def expand(extension: Extension) -> Extension:
-        sources: dict[tuple[str, str | None], Source] = {}
-        for source in extension.sources:
-            for path in project.files_of(source):
-                # An entry that names a file beats a glob that also matches it.
-                if path == source.path or (path, source.for_each) not in sources:
-                    sources[path, source.for_each] = replace(source, path=path)
-        return replace(extension, sources=tuple(sources.values()))
-
-    return replace(project.config, extensions=tuple(map(expand, project.config.extensions)))
 
 
 def _declared_in_setup_py(root: Path) -> tuple[Extension, ...]:

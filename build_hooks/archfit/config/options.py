@@ -3,6 +3,7 @@
 from typing import Any
 
 from archfit.config.declarations import Option
+from archfit.config.from_table import require_plain
 from archfit.support.errors import ArchfitError, unknown
 
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
@@ -40,6 +41,7 @@ def _parse_like(example: object, text: str, where: str) -> object:
 
 
 def check_option(name: str, option: Option, value: object) -> None:
+    require_plain(value, f"the option {name}")
     if type(value) is not type(option.default):
         raise ArchfitError(
             f"the option {name} is {value!r:.80}", f"give a value like {option.default!r}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from archfit.config.from_table import key_of
+from archfit.config.from_table import key_of, require_plain
 from archfit.config.options import parse_bool, parse_option
 from archfit.config.project import Project
 from archfit.support.errors import ArchfitError, unknown
@@ -18,6 +18,7 @@ from archfit.support.versions import parse_version
 Parser = Callable[[str, str], Any]
 Given = Mapping[str, Any]
 PYPROJECT = "pyproject.toml"
+MAX_SECONDS = 86_400  # for any wait
 
 
 def _text(text: str, where: str) -> str:
@@ -33,16 +34,17 @@ def _one_of(*choices: str) -> Parser:
     return parse
 
 
-def _number(kind: type[int] | type[float], zero: bool = False) -> Parser:
+def _number(kind: type[int] | type[float], zero: bool = False, most: float = math.inf) -> Parser:
     def parse(text: str, where: str) -> float:
         try:
             value = kind(text)
-            if math.isfinite(value) and (value > 0 or (zero and value == 0)):
+            if math.isfinite(value) and value <= most and (value > 0 or (zero and value == 0)):
                 return value
         except (ValueError, OverflowError):
             pass
+        bound = f" up to {most:g}" if most < math.inf else ""
         noun = "whole number" if kind is int else "number"
-        raise ArchfitError(f"{where} is {text!r:.80}", f"give a positive {noun}")
+        raise ArchfitError(f"{where} is {text!r:.80}", f"give a positive {noun}{bound}")
 
     return parse
 
@@ -95,7 +97,9 @@ class Settings:
     build_dir: Path | None = _setting("where archfit/ holds objects and log; else build", None)
     cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)
     cache_size: float = _setting("the cache's bound in GB", _number(float), 5.0)
-    driver_timeout: float = _setting("seconds to wait for the CUDA driver", _number(float), 30.0)
+    driver_timeout: float = _setting(
+        "seconds to wait for the CUDA driver", _number(float, most=MAX_SECONDS), 30.0
+    )
     tune_cases: Path | None = _setting("a TOML file of more shapes to tune for", None)
     tune_budget: float = _setting("seconds of timing for one GPU model", _number(float), 600.0)
     tune_samples: int | None = _setting("try this many candidates, not all", _number(int))
@@ -137,18 +141,21 @@ def resolve_settings(
     for key in (*FIELDS, *options):
         is_list = key == "archs" or (key in options and isinstance(options[key].default, list))
         texts = ((origin, _as_text(value, is_list)) for origin, value in sources(key))
-        origin, text = next(((o, t) for o, t in texts if t.strip("\"' \t\r\n")), ("", ""))
+        # A text option may be a quote or a space. Elsewhere those are what is left of nothing.
+        blank = "" if key in options and isinstance(options[key].default, str) else "\"' \t\r\n"
+        origin, text = next(((o, t) for o, t in texts if t.strip(blank)), ("", ""))
         if not origin:
             continue
         values["origins"][key] = origin
         where = f"{key} in {PYPROJECT}" if origin == PYPROJECT else origin
+        require_plain(text, where)
         if key in options:
             values["options"][key] = parse_option(key, options[key], text, where)
         elif parse := FIELDS[key].metadata["parse"]:
             values[FIELDS[key].name] = parse(text, where)
         else:
             base = project.root if origin == PYPROJECT else cwd
-            values[FIELDS[key].name] = (base / os.path.expanduser(text)).resolve()
+            values[FIELDS[key].name] = Path(os.path.realpath(base / os.path.expanduser(text)))
     return Settings(**values)
 
 

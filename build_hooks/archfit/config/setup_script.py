@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -11,7 +12,7 @@ from typing import Any
 import setuptools
 
 from archfit.config.declarations import Extension, Source
-from archfit.support.errors import ArchfitError
+from archfit.support.errors import TRACEBACK_SWITCH, ArchfitError
 
 original_setup: Callable[..., Any] = setuptools.setup
 
@@ -29,6 +30,16 @@ def intercepted(stand_in: Callable[..., Any]) -> Iterator[None]:
         setuptools.setup = previous
 
 
+def _script_error(script: Path, error: Exception) -> ArchfitError:
+    frames = traceback.extract_tb(error.__traceback__)
+    line = "".join([f":{frame.lineno}" for frame in frames if frame.filename == str(script)][-1:])
+    fix = f"correct the script; {TRACEBACK_SWITCH}=1 shows the traceback"
+    for kind in (Extension, Source):
+        if isinstance(error, TypeError) and str(error).startswith(f"{kind.__name__}."):
+            fix = f"it takes {', '.join(field.name for field in fields(kind))}"
+    return ArchfitError(f"{script}{line}: {type(error).__name__}: {error}", fix)
+
+
 def arguments_of(script: Path) -> dict[str, Any]:
     """What the script passes to `setup()`. Nothing is built."""
     arguments: dict[str, Any] = {}
@@ -37,13 +48,10 @@ def arguments_of(script: Path) -> dict[str, Any]:
     try:
         with intercepted(arguments.update):
             runpy.run_path(str(script), run_name="__main__")
-    except TypeError as error:
-        if not str(error).startswith(("Extension.", "Source.")):
-            raise
-        keys = ", ".join(
-            field.name for field in fields(Source if "Source." in str(error) else Extension)
-        )
-        raise ArchfitError(f"{script}: {error}", f"it takes {keys}") from error
+    except ArchfitError:
+        raise
+    except Exception as error:  # a script can do anything
+        raise _script_error(script, error) from error
     finally:
         os.chdir(directory)
     return arguments

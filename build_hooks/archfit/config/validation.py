@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from archfit.config.declarations import Case, Config, Extension, Option, Source, Tunable, suffix_of
+from archfit.config.from_table import require_plain
 from archfit.config.options import check_option
-from archfit.config.settings import KEYS
+from archfit.config.settings import KEYS, MAX_SECONDS
 from archfit.gpu.patterns import select
 from archfit.gpu.targets import Target, parse_target, parse_targets
 from archfit.support.errors import ArchfitError, unknown
@@ -131,6 +132,21 @@ def _check_tunable(config: Config, name: str, tunable: Tunable) -> None:
     )
     if tunable.level not in ("quick", "full"):
         raise unknown("level", tunable.level, ("quick", "full"), f"the tunable {name}")
+    _require(
+        0 < tunable.timeout <= MAX_SECONDS and min(tunable.rtol, tunable.atol) >= 0,
+        f"the tunable {name} has a timeout or a tolerance out of range",
+        f"give a timeout of up to {MAX_SECONDS} seconds, and tolerances of 0 or more",
+    )
+    _require(
+        suffix_of(tunable.template) in COMPILED_SUFFIXES,
+        f"the template of the tunable {name} is {tunable.template!r}",
+        "name a template of a source, such as kernel.cu.j2",
+    )
+    parameters = [space.parameters for space in tunable.spaces]
+    parameters += [default.params for default in tunable.defaults]
+    require_plain(
+        [parameters, tunable.vote.baseline if tunable.vote else {}], f"a parameter of {name}"
+    )
     check_cases(name, tunable, tunable.cases)
     for default in tunable.defaults:
         _check_archs(config, default.archs)

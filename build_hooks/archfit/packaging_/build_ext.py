@@ -1,5 +1,6 @@
 """The `build_ext` command: archfit builds its extensions, and the project's own class the rest."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,14 @@ from archfit.planning.inputs import Inputs
 from archfit.planning.source_files import RECORD_FILE, source_files
 from archfit.support.errors import ArchfitError, reported
 from archfit.support.files import write_atomically
+
+
+def _refuse_to_overwrite(records: Iterable[str]) -> None:
+    for path in map(Path, records):
+        if path.exists() and b"Written by archfit" not in path.read_bytes():
+            raise ArchfitError(
+                f"{path} was not written by archfit, which needs that name", "rename that file"
+            )
 
 
 def build_ext_for(inputs: Inputs, base: Any) -> type:
@@ -25,6 +34,8 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
                         f"the package {config.package} is not among those that setuptools found",
                         f"correct tool.archfit.package, or {NAME_THE_PACKAGES}",
                     )
+                if self.inplace:
+                    _refuse_to_overwrite(self._record_mapping().values())
                 named = replace(inputs.project, name=self.distribution.get_name())
                 built = build(replace(inputs, project=named))
             self._binaries = built.binaries

@@ -10,6 +10,7 @@ from typing import Any
 import setuptools
 
 from archfit.config.declarations import Extension
+from archfit.config.loading import require_installable
 from archfit.config.settings import Given
 from archfit.config.setup_script import intercepted, is_intercepted, original_setup
 from archfit.packaging_.build_ext import build_ext_for
@@ -36,6 +37,7 @@ def setup(**arguments: Any) -> Any:
 def attached(given: Given, for_wheel: bool) -> Iterator[None]:
     """Within it, `setuptools.setup` builds the current directory's project with archfit."""
     inputs = gather(Path.cwd(), given)
+    require_installable(inputs.project.root)
     # A new directory each time: what another build wrote would end up in the wheel.
     with tempfile.TemporaryDirectory(prefix="archfit-") as own_folder:
 

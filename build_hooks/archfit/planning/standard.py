@@ -1,7 +1,7 @@
 """The C++ standard of each source."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from archfit.probes.torch import Torch
 from archfit.support.versions import cxx_standard_for
@@ -16,10 +16,17 @@ def least_standard(torch: Torch | None) -> int:
     return cxx_standard_for(torch.version) if torch else TORCH_FREE_STANDARD
 
 
+def _joined(flags: Iterable[str]) -> Iterator[str]:
+    """With `-std c++17` as one word."""
+    words = iter(flags)
+    for word in words:
+        yield f"-std={next(words, '')}" if word in ("-std", "--std") else word
+
+
 def split_standard(flags: Iterable[str]) -> tuple[str, int, list[str]]:
     """The dialect and year that the flags ask for (0 if none), and the other flags."""
     dialect, year, others = "c", 0, []
-    for flag in flags:
+    for flag in _joined(flags):
         if match := _FLAG.fullmatch(flag):
             dialect = match[1]
             year = _DRAFT_NAMES.get(match[2], int(match[2]) if match[2].isdigit() else 0)

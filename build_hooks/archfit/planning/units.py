@@ -55,7 +55,8 @@ def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Itera
     if name is None:
         yield Unit(extension, source, targets)
     elif name in blueprint.options:
-        entries, size = blueprint.options[name], source.group or 1
+        entries = list({digest_of(entry): entry for entry in blueprint.options[name]}.values())
+        size = source.group or 1
         for items in (entries[i : i + size] for i in range(0, len(entries), size)):
             context = {"items": items, **({} if source.group else {"item": items[0]})}
             yield Unit(extension, source, targets, digest_of(items)[:10], context)
@@ -73,11 +74,13 @@ def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Itera
 
 
 def units_of(blueprint: Blueprint) -> list[Unit]:
-    return [
-        unit
+    """Two lists may give one template the same entry; it is compiled once."""
+    units = {
+        (extension.name, source.path, unit.tag): unit
         for extension, source in blueprint.built_sources()
         for unit in _expand(blueprint, extension, source)
-    ]
+    }
+    return list(units.values())
 
 
 def rendered_headers(blueprint: Blueprint) -> list[Unit]:

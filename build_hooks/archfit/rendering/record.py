@@ -1,5 +1,6 @@
 """The build record and import check, `<package>/_archfit.py`. It names no path, host or date."""
 
+import ast
 import pprint
 from collections.abc import Iterable
 from dataclasses import asdict, astuple
@@ -39,6 +40,18 @@ def _settings_to_repeat(plan: Plan) -> dict[str, str]:
     return settings
 
 
+def _literal(value: object, key: str) -> object:
+    """`_archfit.py` imports nothing that could rebuild any other kind of value."""
+    try:
+        return ast.literal_eval(repr(value))
+    except (ValueError, SyntaxError) as error:
+        raise ArchfitError(
+            f"tool.archfit.record.{key} gives {value!r:.80}, which _archfit.py cannot hold",
+            "make it text, a finite number, or a list or table of those, as in "
+            "targets | map(attribute='name') | list",
+        ) from error
+
+
 def record_text(plan: Plan) -> str:
     renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
     context = renderer.context
@@ -62,7 +75,7 @@ def record_text(plan: Plan) -> str:
     for key, expression in plan.project.config.record.items():
         if key in build:
             raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
-        build[key] = evaluate(expression, context)
+        build[key] = _literal(evaluate(expression, context), key)
     values = {
         "build": pprint.pformat(build, width=100),
         "runs_on": [astuple(reach_of(target)) for target in compiled_for],

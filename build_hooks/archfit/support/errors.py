@@ -2,9 +2,13 @@
 
 import difflib
 import errno
+import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+TRACEBACK_SWITCH = "ARCHFIT_TRACEBACK"
 
 
 class ArchfitError(Exception):
@@ -35,11 +39,15 @@ def reported() -> Iterator[None]:
     """Ends the program with status 2 and a message, not a traceback, on what a user can fix."""
     try:
         yield
-    except ArchfitError as error:
+    except (ArchfitError, OSError) as error:
+        if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0"):
+            traceback.print_exc()
         message = str(error)
-    except OSError as error:
-        fix = "make room on that disk" if error.errno == errno.ENOSPC else "check that path"
-        message = str(ArchfitError(str(error), fix))
+        if isinstance(error, OSError):
+            fix = "make room on that disk" if error.errno == errno.ENOSPC else "check that path"
+            message = str(
+                ArchfitError(message, f"{fix}; {TRACEBACK_SWITCH}=1 shows where it arose")
+            )
     else:
         return
     sys.stdout.flush()  # an installer merges both streams, and the error belongs at the end
