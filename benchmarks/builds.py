@@ -1,6 +1,7 @@
 """What building costs, as ratios within one run. It needs nvcc and no GPU.
 
     python benchmarks/builds.py [--other-python PYTHON_WITH_ANOTHER_TORCH] [--only NAME ...]
+                                [--against CHECKOUT_OF_ANOTHER_ARCHFIT]
 
 The current environment needs torch and what `archfit requirements` lists.
 """
@@ -64,9 +65,11 @@ def timed(*command: str | Path, cwd: Path, **variables: str) -> tuple[float, str
     return time.monotonic() - start, done.stdout + done.stderr
 
 
-def build(project: Path, *settings: str, python: str | Path = sys.executable) -> tuple[float, str]:
-    cache = f"cache-dir={project.parent / 'cache'}"
-    return timed(python, "-c", BUILD, "archs=9.0", cache, *settings, cwd=project)
+def build(
+    project: Path, *settings: str, python: str | Path = sys.executable, plugin: Path = REPOSITORY
+) -> tuple[float, str]:
+    command = (python, "-c", BUILD, "archs=9.0", f"cache-dir={project.parent / 'cache'}", *settings)
+    return timed(*command, cwd=project, PYTHONPATH=str(plugin / "build_hooks"))
 
 
 def build_step(printed: str) -> tuple[float, int]:
@@ -135,6 +138,19 @@ def ops(work: Path, args: argparse.Namespace) -> Iterator[Row]:
         )
 
 
+def against(work: Path, args: argparse.Namespace) -> Iterator[Row]:
+    """The same sources with each plugin, in turns, so that a drifting machine slows both alike."""
+    if not args.against:
+        return
+    seconds: dict[Path, list[float]] = {REPOSITORY: [], args.against: []}
+    for turn, plugin in enumerate([REPOSITORY, args.against, args.against, REPOSITORY]):
+        project = clone(REPOSITORY, work / str(turn) / "project")
+        (project / "setup.py").unlink()  # it would put this checkout's plugin first
+        seconds[plugin].append(build_step(build(project, plugin=plugin)[1])[0])
+    ours, theirs = map(statistics.mean, seconds.values())
+    yield ratio("archfit-ops for 9.0, cold, mean of 2", ours, theirs, "the other archfit")
+
+
 def plan(work: Path, args: argparse.Namespace) -> Iterator[Row]:
     commands = (("-m", "archfit", "plan"), ("-c", "import torch"))
     runs = [[timed(sys.executable, *c, cwd=REPOSITORY)[0] for c in commands] for _ in range(7)]
@@ -159,7 +175,7 @@ def scaling(work: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 
 MEASUREMENTS: dict[str, Callable[[Path, argparse.Namespace], Iterator[Row]]] = {
-    measure.__name__: measure for measure in (conventional, ops, plan, scaling)
+    measure.__name__: measure for measure in (conventional, ops, against, plan, scaling)
 }
 
 
@@ -167,6 +183,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument(
         "--other-python", type=os.path.abspath, help="has another torch for this CUDA"
+    )
+    parser.add_argument(
+        "--against", type=lambda path: Path(path).resolve(), help="a checkout of another archfit"
     )
     parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
     args = parser.parse_args()
