@@ -166,3 +166,18 @@ def test_tuning_without_a_gpu_invents_nothing(tmp_path):
     printed = archfit("tune", *settings, cwd=REPOSITORY, env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
     assert "optimized_int keeps its defaults" in printed and "nothing could be measured" in printed
     assert not (tmp_path / "l").exists()
+
+
+def test_a_launcher_that_resolves_paths_changes_nothing(tmp_path):
+    """As sccache does. nvcc's path must also stay valid after the build."""
+    resolve = f"""echo "$1" >> {tmp_path}/compilers
+        for word; do
+          case $word in *.cu) word=$(realpath "$word") ;; esac
+          shift; set -- "$@" "$word"
+        done
+        exec "$@" """
+    plain, launched = cuda_project(tmp_path / "a"), cuda_project(tmp_path / "b")
+    build(plain)
+    build(launched, cache_dir=tmp_path / "cache", launcher=script(tmp_path / "resolve", resolve))
+    assert wheel_of(launched).read_bytes() == wheel_of(plain).read_bytes()
+    assert all(map(os.path.isfile, (tmp_path / "compilers").read_text().split()))

@@ -78,7 +78,7 @@ def test_a_hard_link_made_during_the_build_costs_nothing(tmp_path, name):
 
 
 def test_a_header_that_only_one_target_reads(tmp_path):
-    project = tens_project(tmp_path, "tens.cu")
+    project = tens_project(tmp_path, "tens.cu", 'nvcc-flags = ["--threads", "2"]')
     code = """
         __global__ void kernel(int* out) {
         #if __CUDA_ARCH__ == 900
@@ -88,7 +88,7 @@ def test_a_header_that_only_one_target_reads(tmp_path):
         int tens() { return 40; }
         """
     write_files(project, {"tens.cu": code, "include/hopper.h": "*out = 1;"})
-    build(project, archs="8.0;9.0")
+    assert "not cached" not in build(project, archs="8.0;9.0")
     write_files(project, {"include/hopper.h": "*out = 2;"})
     assert compiled(build(project, archs="8.0;9.0")) == ["tens.cu"]
 

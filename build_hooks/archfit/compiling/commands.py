@@ -41,8 +41,8 @@ def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
     if with_cuda and plan.cutlass:
         folders += plan.cutlass.include_dirs
     if with_cuda and plan.toolkit and plan.toolkit.include:
-        if unit.suffix != ".cu":
-            folders += plan.toolkit.host_include_dirs
+        # nvcc is given the first of them with -I, as it would give it itself.
+        folders += plan.toolkit.include_dirs[1 if unit.suffix == ".cu" else 0 :]
         if torch:  # last, so that they supply cuBLAS and its kin but never the runtime's headers
             folders += torch.nvidia_include_dirs
     return [*folders, plan.tools.python_include]
@@ -136,6 +136,8 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     kind: Literal["c", "c++", "cuda"]
     if unit.suffix == ".cu":
         assert plan.toolkit, "a plan with targets and nothing missing has a toolkit"
+        # nvcc adds this too, but under its real name if a launcher has run it by that.
+        own_folders += [in_view(plan, folder) for folder in plan.toolkit.include_dirs[:1]]
         kind, tool = "cuda", [in_view(plan, plan.toolkit.nvcc)]
         flags, side_files = _nvcc_flags(plan, unit, torch, output)
         if not {"-keep", "--keep"} & set(flags) or not any("-keep-dir" in f for f in flags):

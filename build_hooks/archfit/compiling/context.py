@@ -1,7 +1,10 @@
 """What every step of one batch shares: the view, the environment, the cache and the lifeline."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from archfit.compiling.file_digests import FileDigests
@@ -14,6 +17,18 @@ from archfit.support.processes import Finished, Lifeline, run
 
 class CannotKeyError(Exception):
     """A result may depend on something that no key covers. The message says what."""
+
+
+def _for_launcher(step: Step, view: View) -> tuple[str, ...]:
+    """sccache remembers where a compiler lies, and gives nvcc the source's real path."""
+    flags = [
+        view.reveal(f) if before == "-ccbin" else f for before, f in pairwise(("", *step.flags))
+    ]
+    folder = os.path.dirname(step.inputs[0])
+    real = os.path.dirname(os.path.realpath(view.path(step.inputs[0])))
+    if re.fullmatch(r"[\w/.-]+", real + folder):  # what nvcc can pass on
+        flags.append(f"-Xcompiler=-ffile-prefix-map={real}/={os.path.join(folder, '')}")
+    return replace(step, tool=tuple(map(view.reveal, step.tool)), flags=tuple(flags)).command
 
 
 @dataclass(frozen=True)
@@ -31,7 +46,9 @@ class Context:
         return run(command, environ, None, self.view.directory, self.lifeline)
 
     def compile(self, step: Step) -> Outcome:
-        done = self.run([*self.launcher, *step.command])
+        is_launched_nvcc = self.launcher and step.kind == "cuda"
+        command = _for_launcher(step, self.view) if is_launched_nvcc else step.command
+        done = self.run([*self.launcher, *command])
         return Outcome(step, done.status, done.stdout + done.stderr)
 
     def digest(self, name: str) -> str | None:

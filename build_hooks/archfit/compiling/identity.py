@@ -12,14 +12,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from archfit.compiling.context import CannotKeyError, Context
 from archfit.compiling.file_digests import Watch, stamp_of
-from archfit.compiling.view import OBJECTS
 from archfit.config.flags import possible_files
 from archfit.support.files import digest_of
 from archfit.support.processes import Finished
 
 # Raise it when keys or entries change their meaning: other releases of archfit share the cache.
 _KEY_LAYOUT = 2
-_TEMPORARY_NAME = re.compile(rf"(?<={OBJECTS}/)(cc\w{{6}}|\w+-[0-9a-f]{{6}})\b")  # gcc's, clang's
+_TEMPORARY_NAME = r"/(cc\w{6}|\w+-[0-9a-f]{6})(\.\w+)?$"  # gcc's, clang's
 # With these a compiler reads files that nothing lists, or writes more than its output.
 _UNKEYABLE = re.compile(
     r"-f(profile-\w*-?use|auto-profile|branch-probabilities|modules|test-coverage|dump-)"
@@ -76,8 +75,8 @@ class Identity:
             raise CannotKeyError(f"the program {name} cannot be read")
         self._hash([path, *shared_libraries(context, path, variables)], self._programs)
 
-    def add_driver(self, tool: Sequence[str], arguments: Sequence[str]) -> list[str]:
-        """Asks gcc or clang what it would run for these arguments. Returns those programs."""
+    def add_driver(self, tool: Sequence[str], arguments: Sequence[str]) -> None:
+        """Asks gcc or clang what it would run for these arguments."""
         self.add_program(tool[0])
         self.add_words(tool[1:])
         command = (*tool, *arguments, "-###")
@@ -85,12 +84,10 @@ class Identity:
         lines = [line for line in answer.stderr.splitlines() if re.match(r' [\w"/.]', line)]
         if answer.failure or not lines:
             raise CannotKeyError(f"{tool[0]} -### does not say what it would run")
-        programs = []
+        temporary = re.compile(re.escape(self._context.environ["TMPDIR"]) + _TEMPORARY_NAME)
         for program, *words in map(split_command, lines):
             self.add_program(program)
-            self.add_words([_TEMPORARY_NAME.sub("", word) for word in words if word != "|"])
-            programs.append(program)
-        return programs
+            self.add_words([temporary.sub("", word) for word in words if word != "|"])
 
 
 def split_command(line: str) -> list[str]:

@@ -11,6 +11,7 @@ from archfit.compiling.preprocessed import Preprocessed
 from archfit.compiling.step import Step
 from archfit.support.processes import Finished
 
+_REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # which --threads adds
 _SOURCE_PATH = "--orig_src_path_name"
 # nvcc's generated host code includes these after the preprocessing that the key covers.
 _LATE_HEADERS = ("fatbinary_section.h", "crt/host_runtime.h")
@@ -47,6 +48,7 @@ def stages_of(context: Context, step: Step) -> Stages:
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):
             variables[assignment[1]] = assignment[2]
         elif not line.startswith(("rm ", "--")):  # nvcc does these itself
+            line = _REDIRECTION.sub("", line)
             commands.append((line, split_command(line)))
     stages = Stages(variables, commands)
     if answer.status or not stages.preprocessing:

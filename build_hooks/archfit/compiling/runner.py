@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
@@ -35,7 +37,6 @@ T = TypeVar("T")
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")  # already on the command lines
 _OWN_VARIABLES = {
     "PWD": "/proc/self/cwd",  # compilers record this name for their directory, not the real one
-    "TMPDIR": OBJECTS,  # nvcc cannot cope with a space in it
     "LC_ALL": "C",
     "MAKEFLAGS": "",
 }
@@ -80,6 +81,9 @@ class Runner:
     @contextlib.contextmanager
     def context(self) -> Iterator[Context]:
         environ = {k: v for k, v in self.plan.environ.items() if k not in _FLAG_VARIABLES}
+        # nvcc cannot cope with a space in it. A launcher's server, such as sccache's, keeps it.
+        temporary = tempfile.gettempdir()
+        environ["TMPDIR"] = temporary if re.fullmatch(r"[\w/.-]+", temporary) else OBJECTS
         with Lifeline() as lifeline:
             yield Context(
                 self.view,

@@ -21,7 +21,7 @@ RENDERED = f"{BUILD}/rendered"
 OBJECTS = f"{BUILD}/objects"
 OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
 # Starts each path in line information: see line_info.py.
-LINE_INFO_ROOT = "/archfit/"
+LINE_INFO_ROOT = "/archfit-sources/"
 
 
 def _roots(plan: Plan) -> dict[str, Path]:

@@ -22,7 +22,7 @@ class Toolkit:
     headers_version: str | None = None
     library_dirs: tuple[Path, ...] = ()
     max_gcc: int | None = None
-    host_include_dirs: tuple[Path, ...] = ()  # what nvcc adds by itself, and g++ must be told
+    include_dirs: tuple[Path, ...] = ()  # `include` and its cccl, unless that is /usr/include
 
     @property
     def nvcc(self) -> Path:
@@ -65,11 +65,11 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         _headers_version(include) if include else None,
         tuple(dict.fromkeys(d.resolve() for d in libraries if d.is_dir())),
         _number_in(include / "crt" / "host_config.h", r"#if __GNUC__ > (\d+)") if include else None,
-        _host_include_dirs(include),
+        _include_dirs(include),
     )
 
 
-def _host_include_dirs(include: Path | None) -> tuple[Path, ...]:
+def _include_dirs(include: Path | None) -> tuple[Path, ...]:
     if include is None or include == Path("/usr/include"):
         return ()
     return tuple(filter(Path.is_dir, (include, include / "cccl")))
