@@ -22,7 +22,6 @@ from archfit.rendering.record import record_text
 from archfit.support.console import plain_table, say
 from archfit.support.files import write_if_changed
 from archfit.tuner.lock_review import apply_review
-from archfit.tuner.report import Report
 from archfit.tuner.session import tune_plan
 from archfit.tuner.slots import Slot, local_slots
 from archfit.tuner.verification import verify_as_shipped
@@ -44,13 +43,12 @@ def build(inputs: Inputs) -> Built:
         check_toolchain(runner)
         with local_slots(plan) as slots:
             apply_review(runner, slots)
-            report = None if plan.settings.tune == "off" else _tune(runner, slots)
+            measured = set() if plan.settings.tune == "off" else _tune(runner, slots)
             runner.render(runner.plan, units_of(runner.plan))
             record = record_text(runner.plan)
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
             compiled = _compile(runner, units)
-            if report:
-                verify_as_shipped(runner, report, units, compiled, slots)
+            verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
         binaries = _link(runner, units, [outcome.step for outcome in compiled])
     for extension in plan.project.config.extensions:
         if extension.name not in binaries:
@@ -68,12 +66,13 @@ def _check_prerequisites(plan: Plan) -> None:
         library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
 
 
-def _tune(runner: Runner, slots: Sequence[Slot]) -> Report:
+def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
+    """Gives the runner the tuned plan. Returns the digests of the winners' libraries."""
     report = tune_plan(runner, slots)
     say(report.summary())
     refuse_stale(report.still_stale, runner.plan.settings)
     runner.plan = replace(runner.plan, tuning=report.tuning, stale=())
-    return report
+    return {digest for result in report.results for digest in result.binaries}
 
 
 def _compile(runner: Runner, units: list[Unit]) -> list[Outcome]:

@@ -23,6 +23,7 @@ from archfit.planning.requirements import build_requirements
 from archfit.planning.summary import announce, as_json
 from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
+from archfit.rendering.user_folder import write_rendered
 from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError, reported
 
@@ -70,9 +71,11 @@ def render(args: argparse.Namespace, given: Given) -> None:
     """write the rendered files; with --torch-version and --archs it needs no torch or toolkit"""
     inputs = gather(args.project, given)
     blueprint = make_blueprint(inputs) if inputs.settings.torch_version else _plan(inputs)
+    if inputs.settings.torch_version and blueprint.tuning:
+        say("with torch-version no compiler runs, so the lock's headers are not checked")
     for notice in blueprint.notices:
         say(notice)
-    print(*Renderer(blueprint).render_for_user(units_of(blueprint), args.out), sep="\n")
+    print(*write_rendered(args.out, Renderer(blueprint).texts(units_of(blueprint))), sep="\n")
 
 
 def requirements(args: argparse.Namespace, given: Given) -> None:
@@ -88,7 +91,7 @@ def _named_by_project(inputs: Inputs) -> Path | None:
 def _to_write_lock(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
     inputs = gather(args.project, given, with_lock=False)
     out = args.out or _named_by_project(inputs) or args.project / LOCK_FILE
-    require_lock_or_nothing(out)  # now, not after an hour of measuring
+    require_lock_or_nothing(out, args.force)  # now, not after an hour of measuring
     return to_rewrite_lock(inputs, out, args.force), out
 
 

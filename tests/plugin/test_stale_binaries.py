@@ -50,13 +50,16 @@ EDIT = 'cp -p include/tens.h $T/kept; echo "#define TENS 90" > include/tens.h'
     [
         (EDIT, "cp -p $T/kept include/tens.h"),
         ("touch include/bonus.h", "rm include/bonus.h"),
+        ("touch $T/cpath/bonus.h", "rm $T/cpath/bonus.h"),
     ],
-    ids=["edit", "new header"],
+    ids=["edit", "new header", "new on CPATH"],
 )
 def test_a_change_that_is_undone_mid_compile_leaves_no_trace(tmp_path, name, change, undo):
     project = tens_project(tmp_path / "p", name)
-    build(project, {"T": tmp_path}, launcher=around(tmp_path, name, change, undo))
-    build(project)
+    (tmp_path / "cpath").mkdir()
+    env = {"T": tmp_path, "CPATH": tmp_path / "cpath"}
+    build(project, env, launcher=around(tmp_path, name, change, undo))
+    build(project, env)
     assert evaluate(project, ANSWER) == "42"
 
 
@@ -139,6 +142,22 @@ def test_a_warning_that_only_a_comment_silences_still_builds(tmp_path):
     project = tens_project(tmp_path, extra='cxx-flags = ["-Werror=implicit-fallthrough"]')
     build(write_files(project, {"tens.cpp": code}))
     assert evaluate(project, ANSWER) == "42"
+
+
+def test_the_compiler_is_given_the_source_itself(tmp_path):
+    """Preprocessed text would be converted from its character set a second time."""
+    project = tens_project(tmp_path, extra='cxx-flags = ["-finput-charset=latin1"]')
+    (project / "tens.cpp").write_bytes(b'int tens() { return sizeof("\xe9"); }')
+    build(project)
+    assert evaluate(project, ANSWER) == "5"
+
+
+def test_files_that_flags_ask_for_are_kept(tmp_path):
+    extra = 'cxx-flags = ["--coverage"]\nlink-flags = ["--coverage", "-Wl,-Map=out.map"]'
+    build(project := tens_project(tmp_path, extra=extra))
+    evaluate(project, ANSWER)
+    (folder,) = project.glob("build/archfit/*")
+    assert (folder / "out.map").is_file() and len(list(folder.rglob("tens.*.gc??"))) == 2
 
 
 def test_a_version_script_counts(tmp_path):

@@ -44,7 +44,9 @@ FILES = {
         """,
     "tuning.py": """
         from array import array
-        from expected import double
+        from runpy import run_path
+
+        double = run_path("expected.py")["double"]
 
         def inputs(size):
             return {"x": array("i", range(1, size + 1)), "out": array("i", [0] * size), "n": size}
@@ -110,7 +112,7 @@ def test_a_winner_is_verified_with_the_flags_that_it_ships_with(project):
     other = extension(SOURCES, 'include-dirs = ["other"]').replace("demo._C", "demo._D")
     write_files(project, {"other/factor.h": WRONG})
     (project / "pyproject.toml").write_text((project / "pyproject.toml").read_text() + other)
-    assert "not as demo._D compiles it: kind=fast" in build(project, tune="full", status=2)
+    assert "fails as demo._D compiles it: kind=fast" in build(project, tune="full", status=2)
 
 
 def test_candidates_share_no_static_variable(project):
@@ -149,10 +151,29 @@ def test_a_lock_is_held_to_today_and_tune_gets_out_of_a_stale_one(locked, change
     assert shipped(locked, lock="archfit.lock") == ("slow" if reason else "fast")
 
 
-def test_a_module_that_the_reference_imports_is_part_of_the_verdict(locked):
+def test_a_file_that_the_reference_reads_is_part_of_the_verdict(locked):
     write_files(locked, {"expected.py": "def double(value): return 3 * value"})
     assert "wrong result" in build(locked, lock="archfit.lock", status=2)
     assert "every candidate of double failed" in shell.archfit("tune", cwd=locked, status=2)
+
+
+def test_a_locked_winner_that_a_library_makes_wrong_never_ships(project):
+    write_files(project, {"include/factor.h": "int factor();\n#define FACTOR factor()"})
+    edit_project(project, "include-dirs", 'link-flags = ["libf.a"]\ninclude-dirs')
+    for factor in (2, 3):
+        write_files(project, {"f.cpp": f"int factor() {{ return {factor}; }}"})
+        shell.run("sh", "-c", "g++ -fPIC -c f.cpp && ar rcsD libf.a f.o", cwd=project)
+        if factor == 2:
+            archfit.tune(project).write_lock(project / "archfit.lock")
+    assert "kind=fast: wrong result" in build(project, lock="archfit.lock", status=2)
+    assert shipped(project, lock="archfit.lock", tune="full") == "slow"
+
+
+def test_a_failed_check_is_run_again(project):
+    header = '#include <cstdlib>\n#define FACTOR (getenv("BROKEN") ? 0 : 2)'
+    archfit.tune(write_files(project, {"include/factor.h": header})).write_lock(project / "l")
+    assert "wrong result" in build(project, {"BROKEN": 1}, lock="l", status=2)
+    assert shipped(project, lock="l") == "fast"
 
 
 def test_a_format_1_lock_replays_and_is_checked(project):
@@ -192,6 +213,8 @@ def test_tune_drops_a_tunable_that_is_gone(locked):
     assert "no longer tunes it" in shell.archfit("plan", *LOCK, cwd=locked, status=2)
     shell.archfit("tune", *LOCK, cwd=locked)
     assert list(read_lock(locked / "archfit.lock").tuning) == ["twice"]
+    shell.archfit("tune", *LOCK, cwd=write_project(locked, ""))
+    assert read_lock(locked / "archfit.lock").tuning == {}
 
 
 def test_an_edit_makes_only_the_targets_that_use_it_stale(project, fake_driver):
@@ -213,8 +236,10 @@ def test_an_edit_makes_only_the_targets_that_use_it_stale(project, fake_driver):
     on("H100:9.0", "tune", *LOCK)
     on("", "plan", *LOCK)
 
+    write_files(project, {"tuning.py": (project / "tuning.py").read_text() + "VERSION = 2"})
+    on("", "plan", *LOCK)
     edit_project(project, "size = 6", "size = 4")
-    assert "double on 8.0: the check size=4 is new" in on("", "plan", *LOCK, status=2)
+    assert "the check size=4 is new" in on("", "plan", *LOCK, status=2)
     assert "double on 9.0" in on("A100:8.0", "tune", *LOCK)
     assert "on 8.0" not in on("", "plan", *LOCK, status=2)
     on("H100:9.0", "tune", *LOCK)

@@ -95,6 +95,7 @@ def test_on_the_command_line(refused, tmp_path, arguments, cause):
     ("old", "new", "cause"),
     [
         ("scale = 1.5", "scale = 2026-01-02", "the option scale is datetime.date"),
+        ('"m:i"', '"./m.py:i"', "is not an import path"),
         ("timeout = 5", "timeout = inf", "timeout is inf"),
         ("timeout = 5", "timeout = 1e12", "up to 86400"),
     ],
@@ -102,6 +103,14 @@ def test_on_the_command_line(refused, tmp_path, arguments, cause):
 def test_in_the_table(refused, tmp_path, old, new, cause):
     edit_project(tmp_path, old, new)
     assert cause in refused("plan")
+
+
+def test_render_replaces_only_what_it_wrote(refused, tmp_path):
+    render = ["render", "--torch-version", "2.9", "--out", "out"]
+    assert main(render) == main([*render, "--archs", "8.0"]) == 0
+    write_files(tmp_path, {"out/new.h": "my own", "new.h.j2": ""})
+    edit_project(tmp_path, "sources = [", 'sources = ["new.h.j2", ')
+    assert "new.h was not rendered by archfit" in refused(*render)
 
 
 def test_in_setup_py_with_the_switch_for_the_traceback(refused, tmp_path, monkeypatch):

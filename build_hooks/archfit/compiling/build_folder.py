@@ -6,9 +6,12 @@ import itertools
 import os
 import shutil
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+_LONGEST_BUILD = 86_400  # seconds
 
 
 def _take(lock: IO[str], owner: Path) -> bool:
@@ -28,7 +31,10 @@ def _take(lock: IO[str], owner: Path) -> bool:
             file.write(socket.gethostname())
     except FileExistsError:
         with contextlib.suppress(FileNotFoundError):
-            return is_locked and owner.read_text() == socket.gethostname()  # it was killed
+            is_old = time.time() - owner.stat().st_mtime > _LONGEST_BUILD
+            if is_locked and (is_old or owner.read_text() == socket.gethostname()):
+                owner.write_text(socket.gethostname())  # its build was killed
+                return True
         return False
     return True
 

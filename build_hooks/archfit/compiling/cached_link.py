@@ -43,7 +43,7 @@ def _files_tried(context: Context, trace: str, started: int) -> dict[str, str | 
     tried = {name: context.digest(name) for name in names}
     for name in _FOUND.findall(trace):
         if tried[name] is None:
-            raise CannotKeyError(f"it read {name}, which is gone")
+            raise CannotKeyError(f"it read a temporary file, as LTO does: {name}")
         with open(context.view.path(name), "rb") as file:
             if file.read(len(_THIN_ARCHIVE)) == _THIN_ARCHIVE:
                 raise CannotKeyError(f"{name} is a thin archive, whose members lie elsewhere")
@@ -66,12 +66,11 @@ def link(context: Context, step: Step) -> Outcome:
         if is_same and (restored := context.restore(step, key, digest_of(tried))):
             return restored
 
-    started = os.stat(context.view.path(step.scratch)).st_ctime_ns  # the file system's own clock
     done = context.run([*step.command, "-Wl,--verbose"])
     outcome = Outcome(step, done.status, done.stderr)
     try:
         if not done.status:
-            tried = _files_tried(context, done.stdout, started)
+            tried = _files_tried(context, done.stdout, context.start_of(step))
             identity.require_unchanged()
             context.publish(outcome, key, digest_of(tried), tried=tried)
     except CannotKeyError as reason:

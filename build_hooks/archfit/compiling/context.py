@@ -51,6 +51,10 @@ class Context:
         done = self.run([*self.launcher, *command])
         return Outcome(step, done.status, done.stdout + done.stderr)
 
+    def start_of(self, step: Step) -> int:
+        """When the step began, in nanoseconds by the file system's own clock."""
+        return os.stat(self.view.path(step.start_mark)).st_ctime_ns
+
     def digest(self, name: str) -> str | None:
         return self.digests.of(self.view.path(name))
 

@@ -21,7 +21,8 @@ _KEY_LAYOUT = 2
 _TEMPORARY_NAME = r"/(cc\w{6}|\w+-[0-9a-f]{6})(\.\w+)?$"  # gcc's, clang's
 # With these a compiler reads files that nothing lists, or writes more than its output.
 _UNKEYABLE = re.compile(
-    r"-f(profile-\w*-?use|auto-profile|branch-probabilities|modules|test-coverage|dump-)"
+    r"-f(profile-(\w+-)?(use|generate|arcs)|auto-profile|branch-probabilities|modules)"
+    r"|-f(test-coverage|dump-|opt-info.*=|stack-usage|time-trace)"
     r"|-gsplit-dwarf|--?save-temps|-Map\b|--?(src|source)-in-ptx|--?fdevice-time-trace"
 )
 

@@ -34,8 +34,10 @@ class Preprocessed:
         unescaped = (os.fsdecode(codecs.escape_decode(name)[0]) for name in names)
         return {name.removeprefix(LINE_INFO_ROOT) for name in unescaped}
 
-    def mentions_the_clock(self) -> bool:
-        return any(map(_CLOCK_MACRO.search, self._texts))
+    def needs_expanding(self) -> bool:
+        """For a text whose macros are not expanded: whether it may use the clock or read a file."""
+        patterns = (_CLOCK_MACRO, _ASSEMBLER_READS)
+        return any(pattern.search(text) for pattern in patterns for text in self._texts)
 
     def require_self_contained(self) -> None:
         if any(map(_ASSEMBLER_READS.search, self._texts)):

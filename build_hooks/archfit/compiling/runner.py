@@ -179,6 +179,7 @@ def _prepared(work: Callable[[Context, Step], T], context: Context, step: Step) 
     for name, text in step.side_files.items():
         mode = 0o755 if text.startswith("#!") else None
         write_atomically(Path(context.view.path(name)), os.fsencode(text), mode)
+    Path(context.view.path(step.start_mark)).touch()
     return work(context, step)
 
 

@@ -29,6 +29,11 @@ class Step:
         """The folder for its preprocessed input and other files along the way."""
         return scratch_of(self.output)
 
+    @property
+    def start_mark(self) -> str:
+        """An empty file that is made as the step begins."""
+        return f"{self.scratch}/started"
+
 
 def scratch_of(output: str) -> str:
     return f"{output}.tmp"

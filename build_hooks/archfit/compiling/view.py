@@ -8,6 +8,7 @@ commands, preprocessed text and binaries hold no path of this machine, and need 
 import contextlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -90,5 +91,8 @@ def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
             for name, target in links.items():
                 (directory / name).symlink_to(target)
             yield View(directory, links)
+            for file in directory.iterdir():  # that a flag asked for, such as a linker's map
+                if file.is_file() and not file.is_symlink():
+                    shutil.move(file, build_folder / file.name)
         finally:
             lifeline.cut()

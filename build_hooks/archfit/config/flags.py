@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 # gcc's spellings, then nvcc's. The path is attached, with or without "=", or is the next word.
 _FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--system-include"
+_RESPONSE = "@|-Xcompiler=@|-optf|--options-file"
 _FORCED = "-include|-imacros|--pre-include"
 
 
@@ -24,6 +25,10 @@ def header_folders(flags: Sequence[str]) -> list[str]:
 
 def forced_headers(flags: Sequence[str]) -> list[str]:
     return [path for _, path in _paths(_FORCED, flags)]
+
+
+def response_files(flags: Sequence[str]) -> list[str]:
+    return [path for _, path in _paths(_RESPONSE, flags)]
 
 
 def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> list[str]:

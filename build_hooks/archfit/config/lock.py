@@ -41,7 +41,7 @@ class Choice:
 class Verified:
     """What the winners are known to get right."""
 
-    reference: str  # a hash of the code and tolerances that judged them
+    reference: str  # a hash of the functions' names and the tolerances that judged them
     checks: tuple[Case, ...]
 
 
@@ -94,7 +94,8 @@ def parse_lock(text: str, path: Path) -> Lock:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ArchfitError(f"the lock {path} is damaged: {error}", restore) from error
+        fix = f"check the path; if it was a lock, {restore}"
+        raise ArchfitError(f"{path} is damaged, or is no lock: {error}", fix) from error
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise ArchfitError(f"{path} is not an archfit lock: it has no format number", restore)

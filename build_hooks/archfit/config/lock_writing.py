@@ -27,11 +27,11 @@ def _is_lock(text: str) -> bool:
         return bool(_START_OF_A_LOCK.search(text[:1000]))
 
 
-def require_lock_or_nothing(path: Path) -> str:
-    """Returns the text of the lock that is there, if any."""
+def require_lock_or_nothing(path: Path, force: bool) -> str:
+    """Returns its text. With `force`, an archfit.lock counts as one however damaged it is."""
     require_file_or_nothing(path)
     text = read_text(path, "latin-1", MAX_STORED_BYTES) if path.exists() else ""
-    if text.strip() and path.resolve().name != LOCK_FILE and not _is_lock(text):
+    if text.strip() and not _is_lock(text) and not (force and path.resolve().name == LOCK_FILE):
         raise ArchfitError(
             f"{path} is not an archfit lock, so archfit will not overwrite it",
             "name another file with --out, or remove this one",
@@ -81,7 +81,7 @@ def write_lock(
     path: Path, lock: Lock, force: bool = False, stale: Collection[Measured] = ()
 ) -> None:
     """Replacing the `stale` tables is no loss."""
-    old_text = require_lock_or_nothing(path)
+    old_text = require_lock_or_nothing(path, force)
     if not force:
         _refuse_to_lose_tuning(path, old_text, lock, stale)
     parse_targets(" ".join(lock.targets), "the new lock")  # merging can pass the reader's limit

@@ -1,5 +1,6 @@
 """The rules of `[tool.archfit]` that types alone do not express."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -155,7 +156,7 @@ def _check_tunable(config: Config, name: str, tunable: Tunable) -> None:
         _check_archs(config, space.archs)
     for function in tunable.import_paths:
         _require(
-            function.count(":") == 1,
+            re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+", function),
             f"{function!r} in the tunable {name} is not an import path",
             "write it as package.module:function",
         )

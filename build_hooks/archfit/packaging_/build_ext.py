@@ -7,7 +7,8 @@ from typing import Any
 
 from archfit.packaging_.python_packages import NAME_THE_PACKAGES
 from archfit.planning.inputs import Inputs
-from archfit.planning.source_files import RECORD_FILE, source_files
+from archfit.planning.source_files import source_files
+from archfit.rendering.record import RECORD_FILE
 from archfit.support.errors import ArchfitError, reported
 from archfit.support.files import write_atomically
 

@@ -18,7 +18,7 @@ from archfit.packaging_.python_packages import discover
 from archfit.planning.choose_torch import choose_torch
 from archfit.planning.inputs import Inputs, gather
 from archfit.planning.requirements import local_label, runtime_dependencies
-from archfit.planning.source_files import RECORD_FILE
+from archfit.rendering.record import RECORD_FILE
 from archfit.support.errors import reported
 from archfit.support.files import write_atomically
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from archfit.config.declarations import Case
-from archfit.config.lock import Choice
+from archfit.config.lock import Choice, Measured
 from archfit.gpu.compatibility import Reach, reach_of
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
@@ -83,3 +83,13 @@ def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
         if _misses_later_gpus(table) and (portable := on_target.defaults(portable=True)):
             tables.append(_table(on_target, portable))
     return tables
+
+
+def tuned_tables(blueprint: Blueprint) -> list[tuple[TunableOnTarget, Measured]]:
+    """What was measured, for the tunables and targets of this build."""
+    return [
+        (on_target, measured)
+        for name in blueprint.active_tunables()
+        for on_target in on_each_target(blueprint.project.config, name, blueprint.targets)
+        if (measured := blueprint.tuning.get(name, {}).get(on_target.key))
+    ]

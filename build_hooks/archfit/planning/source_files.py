@@ -1,6 +1,5 @@
 """The project's files that a build may need, as far as that can be told without a compiler."""
 
-import ast
 import os
 import re
 from collections.abc import Iterable
@@ -11,7 +10,6 @@ from archfit.config.declarations import Extension, Source
 from archfit.config.flags import forced_headers, header_folders
 from archfit.config.project import Project
 
-RECORD_FILE = "_archfit.py"
 DEVICE_CONFIG_TEMPLATE = "templates/device_config.h.j2"
 _INCLUDE = re.compile(r"""#\s*include\s*["<]([^">\n]+)[">]""")
 _JINJA_INCLUDE = re.compile(r"""\{%-?\s*(?:include|extends|import|from)\s+["']([^"']+)["']""")
@@ -66,41 +64,6 @@ def tuning_modules(project: Project, name: str) -> list[Path]:
     return sorted(file for pattern in patterns for file in project.root.glob(pattern))
 
 
-def _imported_by(file: Path, root: Path) -> list[Path]:
-    """Where the modules that a Python file imports would lie, if they are the project's."""
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):  # the worker that imports it will say so
-        return []
-    modules = [
-        root / a.name.replace(".", "/") for n in nodes if isinstance(n, ast.Import) for a in n.names
-    ]
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
-            base = file.parents[node.level - 1] if node.level else root
-            modules += [base.joinpath(*(node.module or "").split("."), a.name) for a in node.names]
-    inside = {
-        path for module in modules for path in (module, *module.parents) if root in path.parents
-    }
-    return [
-        file
-        for path in inside
-        for file in (path.with_name(f"{path.name}.py"), path / "__init__.py")
-    ]
-
-
-def tuning_code(project: Project, name: str) -> list[Path]:
-    """A tunable's modules, and those of the project that they import."""
-    found: set[Path] = set()
-    pending = tuning_modules(project, name)
-    while pending:
-        file = pending.pop()
-        if file not in found and file.is_file() and file.name != RECORD_FILE:
-            found.add(file)
-            pending += _imported_by(file, project.root)
-    return sorted(found)
-
-
 def source_files(project: Project) -> list[str]:
     files = set(project.tunable_files)
     for extension in project.config.extensions:
@@ -110,6 +73,6 @@ def source_files(project: Project) -> list[str]:
         extension, source = home_of(project, name)
         files |= {
             *included_files(project, extension, [source.path]),
-            *tuning_code(project, name),
+            *tuning_modules(project, name),
         }
     return sorted(str(f.relative_to(project.root)) for f in files if f.is_relative_to(project.root))

@@ -15,6 +15,8 @@ from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.support.errors import ArchfitError
 
+RECORD_FILE = "_archfit.py"
+
 
 def _choices(tables: Iterable[Table]) -> dict[str, Any]:
     by_target: dict[str, Any] = {}

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,6 @@ from archfit.support.versions import ComparableVersion
 
 DEVICE_CONFIG = "device_config.h"
 _OWN_DEVICE_CONFIG = f"archfit/{DEVICE_CONFIG}.j2"
-_BANNER = "// Rendered by archfit"  # marks a folder whose files a later rendering may replace
 _OWN_TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -133,28 +132,11 @@ class Renderer:
             write_if_changed(directory / name, text)
         return [directory / name for name in texts]
 
-    def render_for_user(self, units: Sequence[Unit], directory: Path) -> list[Path]:
-        """Into a folder that may hold the user's own files."""
-        project, header = self._blueprint.project, directory / DEVICE_CONFIG
-        is_ours = header.is_file() and _BANNER.encode() in header.read_bytes()
-        sources = (
-            source for extension in project.config.extensions for source in extension.sources
-        )
-        precious = {(project.root / source.path).resolve() for source in sources}
-        for path in map(directory.joinpath, self.texts(units)):
-            if path.exists() and (not is_ours or path.resolve() in precious):
-                raise ArchfitError(
-                    f"{path} was not rendered by archfit, so archfit will not overwrite it",
-                    "render into an empty folder, or remove that file",
-                )
-        return self.render(units, directory)
-
     def texts(self, units: Iterable[Unit]) -> dict[str, str]:
         """device_config.h and the units that are templates, by file name."""
         is_extended = (self._blueprint.project.root / DEVICE_CONFIG_TEMPLATE).is_file()
         header = DEVICE_CONFIG_TEMPLATE if is_extended else _OWN_DEVICE_CONFIG
-        text = self.text_of(header, self._device_context)
-        texts = {DEVICE_CONFIG: text if _BANNER in text else f"{_BANNER}.\n{text}"}
+        texts = {DEVICE_CONFIG: self.text_of(header, self._device_context)}
         for unit in units:
             if not unit.source.is_template or unit.source.path == header:
                 continue

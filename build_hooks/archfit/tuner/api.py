@@ -40,7 +40,7 @@ def tune(
 
 
 def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = None) -> Report:
-    if not inputs.project.config.tunables:
+    if not inputs.project.config.tunables and not (inputs.lock and inputs.lock.tuning):
         raise ArchfitError(
             f"{inputs.project.name} declares nothing to tune",
             "add [tool.archfit.tunables], or write a lock without tuning: archfit lock",

@@ -1,19 +1,23 @@
 """Measurements in the cache, case by case, so that an interrupted run resumes.
 
-Each is stored under the hash of the binary that ran. Nothing else says whether it still holds.
+Each is stored under the hash of the binary that ran, with the project's files that its worker read.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
 from archfit.compiling.runner import Runner
+from archfit.compiling.store import Entry
 from archfit.config.declarations import Case
 from archfit.config.lock import Choice
 from archfit.planning.candidates import Candidate, TunableOnTarget
-from archfit.support.files import digest_of
+from archfit.planning.source_files import tuning_modules
+from archfit.support.files import digest_bytes, digest_of, digest_source
 from archfit.tuner.libraries import Libraries, come_out_the_same
-from archfit.tuner.provenance import reference_hash
+from archfit.tuner.provenance import rules_of
 from archfit.tuner.results import Trial, Trials
+from archfit.tuner.strategy import CaseRun
 
 
 class MeasurementCache:
@@ -21,16 +25,28 @@ class MeasurementCache:
 
     def __init__(self, runner: Runner, on_target: TunableOnTarget) -> None:
         self._runner, self._store, self._on_target = runner, runner.store, on_target
-        self.reference = reference_hash(runner.plan.project, on_target.name)
+        project, tunable = runner.plan.project, on_target.tunable
+        modules = list(map(digest_source, tuning_modules(project, on_target.name)))
         self._key = digest_of(
-            on_target.name, on_target.key, self.reference, on_target.tunable.timeout
+            on_target.name, on_target.key, rules_of(tunable).reference, tunable.timeout, modules
         )
+        self._files_read: dict[str, str] = {}  # by the workers, for all that passed through here
+        self._digest = functools.cache(self._digest_now)
+
+    def _digest_now(self, name: str) -> str | None:
+        path = self._runner.plan.project.root / name
+        return digest_bytes(path.read_bytes()) if path.is_file() else None
+
+    def _entries(self, key: str) -> Iterator[Entry]:
+        """Those whose workers read no project file that has changed since."""
+        for entry in self._store.entries("tuning", key):
+            if all(self._digest(name) == digest for name, digest in entry.header["read"].items()):
+                yield entry
 
     def _case_key(self, device: str, case: Case, timed: bool) -> str:
         # The default is part of it: only the default is sure to meet the winner in the final.
-        return digest_of(
-            self._key, device, case, timed and self._on_target.default_for(case).symbol
-        )
+        default = timed and self._on_target.default_for(case).symbol
+        return digest_of(self._key, device, case, default)
 
     def _what_runs(self, candidate: Candidate, libraries: Libraries) -> str:
         if not candidate.python:
@@ -48,24 +64,24 @@ class MeasurementCache:
     ) -> Trials | None:
         """Only a run that covered all these candidates: times from two runs do not compare."""
         names = {c.symbol: self._what_runs(c, libraries) for c in candidates}
-        for entry in self._store.entries("tuning", self._case_key(device, case, timed)):
-            if all(name in entry.header for name in names.values()):
+        for entry in self._entries(self._case_key(device, case, timed)):
+            stored = entry.header["trials"]
+            if all(name in stored for name in names.values()):
                 self._store.mark_used(entry)
-                return {symbol: Trial(**entry.header[name]) for symbol, name in names.items()}
+                self._files_read |= entry.header["read"]
+                return {symbol: Trial(**stored[name]) for symbol, name in names.items()}
         return None
 
     def remember(
-        self,
-        device: str,
-        case: Case,
-        timed: bool,
-        candidates: Sequence[Candidate],
-        libraries: Libraries,
-        trials: Trials,
+        self, run: CaseRun, timed: bool, candidates: Sequence[Candidate], trials: Trials
     ) -> None:
-        stored = {self._what_runs(c, libraries): asdict(trials[c.symbol]) for c in candidates}
+        self._files_read |= run.files_read
+        stored = {self._what_runs(c, run.libraries): asdict(trials[c.symbol]) for c in candidates}
         self._store.put(
-            "tuning", self._case_key(device, case, timed), digest_of(sorted(stored)), stored
+            "tuning",
+            self._case_key(run.slot.model, run.case, timed),
+            digest_of(sorted(stored)),
+            {"trials": stored, "read": run.files_read},
         )
 
     def _winners_key(self) -> str:
@@ -74,7 +90,7 @@ class MeasurementCache:
     def last_winners(self) -> tuple[str, tuple[Choice, ...]] | None:
         """A device and its choices, for a machine that has no such GPU to ask for its model."""
         on_target = self._on_target
-        for entry in self._store.entries("tuning", self._winners_key()):
+        for entry in self._entries(self._winners_key()):
             choices = tuple(Choice(**choice) for choice in entry.header["choices"])
             groups = entry.header["libraries"]
             tried = [*(c.params for c in choices), *(p for g in groups.values() for p in g)]
@@ -90,6 +106,7 @@ class MeasurementCache:
     ) -> None:
         stored = {
             "device": device,
+            "read": self._files_read,
             "choices": list(map(asdict, choices)),
             "libraries": {digest: [c.params for c in group] for digest, group in digests.items()},
         }

@@ -5,19 +5,19 @@ what the real preprocessor read for those winners on that target, less the toolc
 """
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
 from archfit.compiling.runner import Runner
+from archfit.compiling.snapshot import search_folders
 from archfit.compiling.view import OUTSIDE, RENDERED
-from archfit.config.flags import possible_files
-from archfit.config.lock import Choice, Measured
-from archfit.config.project import Project
+from archfit.config.declarations import Tunable
+from archfit.config.flags import response_files, with_header_paths
+from archfit.config.lock import Choice, Measured, Verified
 from archfit.gpu.targets import tidy
 from archfit.planning.candidates import TunableOnTarget, in_groups
-from archfit.planning.source_files import home_of, tuning_code
+from archfit.planning.source_files import home_of
 from archfit.planning.units import Unit, candidate_unit, rendered_headers
 from archfit.rendering.renderer import DEVICE_CONFIG, Renderer
 from archfit.support.files import digest_of, digest_source
@@ -26,25 +26,23 @@ _HASH_LENGTH = 32
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 
 
-def reference_hash(project: Project, name: str) -> str:
-    """Of all that decides whether a candidate's result counts as right."""
-    tunable = project.config.tunables[name]
-    code = sorted(map(digest_source, tuning_code(project, name)))
-    functions = (tunable.inputs, tunable.reference, tunable.bind)
-    return digest_of(code, functions, tunable.rtol, tunable.atol)[:_HASH_LENGTH]
+def rules_of(tunable: Tunable) -> Verified:
+    """What the project asks of a winner today."""
+    judge = (tunable.inputs, tunable.reference, tunable.bind, tunable.rtol, tunable.atol)
+    return Verified(digest_of(*judge)[:_HASH_LENGTH], tunable.checks)
 
 
 def _toolchain_folders(runner: Runner) -> list[Path]:
     plan = runner.plan
-    folders: list[str | Path | None] = []
+    folders = [plan.toolkit.include] if plan.toolkit and plan.toolkit.include else []
     with runner.context() as context:
-        for compiler in {plan.compiler.executable, plan.cuda_host_compiler.executable}:
-            command = [compiler, "-x", "c++", "-E", "-v", os.devnull]
+        for compiler in {plan.compiler, plan.cuda_host_compiler}:
+            # With flags such as --sysroot, but with no folder that the user has added.
+            command = with_header_paths([*compiler.command, *plan.flags.cxx], lambda _: os.devnull)
+            command += ["-x", "c++", "-E", "-v", os.devnull]
             printed = context.run(command, dict.fromkeys(_SEARCH_VARIABLES, "")).stderr
-            folders += re.findall(r"^ (.+)", printed.partition("#include <...>")[2], re.M)
-    folders += [plan.toolkit.include] if plan.toolkit else []
-    folders += [plan.cutlass.root] if plan.cutlass else []
-    return [Path(folder).resolve() for folder in filter(None, folders)]
+            folders += map(Path, search_folders(printed))
+    return [folder.resolve() for folder in folders]
 
 
 def _file_hashes(runner: Runner, names: Iterable[str]) -> dict[str, str]:
@@ -52,12 +50,16 @@ def _file_hashes(runner: Runner, names: Iterable[str]) -> dict[str, str]:
     toolchain = _toolchain_folders(runner)
     digests: dict[str, set[str]] = {}
     for name in names:
-        path = Path(runner.view.path(name))
-        is_toolchains = name.startswith(f"{OUTSIDE}/") or (
-            os.path.isabs(name) and any(map(path.resolve().is_relative_to, toolchain))
-        )
+        path = runner.real_path(name)
+        # A toolkit's root may be a whole conda environment, with anyone's headers in it.
+        is_outside = os.path.isabs(name) or name.startswith(f"{OUTSIDE}/toolkit/")
+        if is_outside:
+            spellings = (path.resolve(), Path(os.path.normpath(path)))
+            is_toolchains = any(p.is_relative_to(folder) for p in spellings for folder in toolchain)
+        else:
+            is_toolchains = name.startswith(f"{OUTSIDE}/")
         if not is_toolchains and os.path.isfile(path):
-            shown = PurePath(name).name if os.path.isabs(name) else os.path.normpath(name)
+            shown = path.name if is_outside else os.path.normpath(name)
             digests.setdefault(shown, set()).add(digest_source(path))
     return {name: digest_of(*sorted(found))[:_HASH_LENGTH] for name, found in digests.items()}
 
@@ -94,13 +96,15 @@ def table_for(
     return replace(
         table,
         source=digest_of(sorted(texts.values()), flags, macros, extension.openmp)[:_HASH_LENGTH],
-        files=_file_hashes(runner, {*read, *possible_files(flags)}),
+        files=_file_hashes(runner, {*read, *response_files(flags)}),
     )
 
 
 def what_changed(locked: Measured, now: Measured) -> str | None:
     before, after = locked.files or {}, now.files or {}
-    changed = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
+    # By last name and content: a library's headers may lie in the project on one machine only.
+    old, new = ({(PurePath(n).name, d): n for n, d in files.items()} for files in (before, after))
+    changed = sorted({(old | new)[file] for file in old.keys() ^ new.keys()})
     if not changed and locked.source == now.source:
         return None
     more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""

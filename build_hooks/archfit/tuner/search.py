@@ -86,9 +86,7 @@ class Search:
                 passing = [candidate for candidate in compiled if candidate.symbol not in out]
                 run = CaseRun(slot, self.on_target, job.case, libraries)
                 job.trials = out | (run.measure(passing) if job.timed else run.check(passing))
-                self.cache.remember(
-                    self.device, job.case, job.timed, compiled, libraries, job.trials
-                )
+                self.cache.remember(run, job.timed, compiled, job.trials)
                 with reporting:
                     report(describe(job.case))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from archfit.compiling.runner import Runner
 from archfit.config.declarations import Case
 from archfit.config.from_table import convert
-from archfit.config.lock import Choice, Measured, Verified
+from archfit.config.lock import Choice, Measured
 from archfit.config.validation import check_cases
 from archfit.planning.candidates import TunableOnTarget, on_each_target
 from archfit.planning.plan import Plan
@@ -17,7 +17,7 @@ from archfit.support.errors import ArchfitError, unknown
 from archfit.support.files import digest_of, read_toml
 from archfit.tuner.libraries import Libraries, come_out_the_same, compile_candidates
 from archfit.tuner.measurement_cache import MeasurementCache
-from archfit.tuner.provenance import table_for
+from archfit.tuner.provenance import rules_of, table_for
 from archfit.tuner.report import Report
 from archfit.tuner.results import (
     TargetResult,
@@ -80,20 +80,15 @@ def tune_plan(
 
 
 def _verified_table(
-    runner: Runner,
-    cache: MeasurementCache,
-    on_target: TunableOnTarget,
-    device: str,
-    choices: Sequence[Choice],
+    runner: Runner, on_target: TunableOnTarget, device: str, choices: Sequence[Choice]
 ) -> Measured:
-    verified = Verified(cache.reference, on_target.tunable.checks)
-    return replace(table_for(runner, on_target, device, choices), verified=verified)
+    table = table_for(runner, on_target, device, choices)
+    return replace(table, verified=rules_of(on_target.tunable))
 
 
 def _cached_table(runner: Runner, on_target: TunableOnTarget) -> Measured | None:
-    cache = MeasurementCache(runner, on_target)
-    found = cache.last_winners()
-    return _verified_table(runner, cache, on_target, *found) if found else None
+    found = MeasurementCache(runner, on_target).last_winners()
+    return _verified_table(runner, on_target, *found) if found else None
 
 
 def _keep(
@@ -104,7 +99,7 @@ def _keep(
     choices = [
         Choice(found.case, found.chosen.params, bool(found.trials)) for found in result.cases
     ]
-    table = _verified_table(runner, cache, on_target, result.device, choices)
+    table = _verified_table(runner, on_target, result.device, choices)
     used = (libraries[found.chosen.symbol] for found in result.cases if not found.chosen.python)
     digests = {library.digest: library.candidates for library in used}
     if not come_out_the_same(runner, on_target, digests):

@@ -42,7 +42,8 @@ class CaseRun:
     def __init__(
         self, slot: Slot, on_target: TunableOnTarget, case: Case, libraries: Libraries
     ) -> None:
-        self._slot, self._on_target, self._case, self._libraries = slot, on_target, case, libraries
+        self.slot, self._on_target, self.case, self.libraries = slot, on_target, case, libraries
+        self.files_read: dict[str, str] = {}  # the project's, with their hashes
         self._prepared = False
         self._seconds: dict[str, float] = {}  # how long each candidate took when it was checked
 
@@ -50,10 +51,12 @@ class CaseRun:
         tunable = self._on_target.tunable
         keys = ("inputs", "reference", "bind", "rtol", "atol", "on_gpu")
         described = {key: getattr(tunable, key) for key in keys}
-        request = {"do": "prepare", "tunable": described, "case": self._case}
-        if reply := self._slot.call(request, _PREPARE_TIMEOUT):
+        request = {"do": "prepare", "tunable": described, "case": self.case}
+        reply = self.slot.call(request, _PREPARE_TIMEOUT)
+        self.files_read |= reply.get("read", {})
+        if "error" in reply or "timeout" in reply:
             raise ArchfitError(
-                f"cannot set up {self._on_target.name} for {describe(self._case)}: "
+                f"cannot set up {self._on_target.name} for {describe(self.case)}: "
                 f"{reply.get('error') or reply['timeout']}\n{reply.get('trace', '')}".strip(),
                 f"check {tunable.inputs} and {tunable.reference}, and what they import",
             )
@@ -61,9 +64,10 @@ class CaseRun:
     def _call(self, request: Message, timeout: float) -> Message | Trial:
         if not self._prepared:
             self._prepare()
-        reply = self._slot.call(request, timeout)
+        reply = self.slot.call(request, timeout)
+        self.files_read |= reply.get("read", {})
         self._prepared = False
-        place = f" at {describe(self._case)}"
+        place = f" at {describe(self.case)}"
         if "timeout" in reply:
             return Trial(TIMED_OUT, reply["timeout"] + place)
         if "error" in reply:
@@ -74,7 +78,7 @@ class CaseRun:
         return reply
 
     def _describe(self, candidate: Candidate) -> Message:
-        library = None if candidate.python else str(self._libraries[candidate.symbol].path)
+        library = None if candidate.python else str(self.libraries[candidate.symbol].path)
         return {"symbol": candidate.symbol, "library": library, "python": candidate.python}
 
     def check(self, candidates: Sequence[Candidate]) -> Trials:
@@ -108,7 +112,7 @@ class CaseRun:
         return alone | (self._time(rest, repeats) if 0 < len(rest) < len(candidates) else {})
 
     def measure(self, candidates: Sequence[Candidate]) -> Trials:
-        trials, default = self.check(candidates), self._on_target.default_for(self._case)
+        trials, default = self.check(candidates), self._on_target.default_for(self.case)
         remaining, rounds = [c for c in candidates if trials[c.symbol].outcome == OK], 0
         while remaining:
             is_final = len(remaining) <= FINALISTS + 1 or self._on_target.tunable.vote is not None

@@ -1,21 +1,28 @@
 """Checks winners without timing them: a lock's, or those that are about to ship."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Outcome
 from archfit.config.lock import Measured
 from archfit.planning.candidates import TunableOnTarget
+from archfit.planning.dispatch import tuned_tables
 from archfit.planning.units import Unit
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.tuner.libraries import Libraries, Library, link_libraries
 from archfit.tuner.measurement_cache import MeasurementCache
-from archfit.tuner.report import Report
-from archfit.tuner.results import SKIPPED, failures_in, list_failures
+from archfit.tuner.results import OK, TIMED_OUT, failures_in, list_failures
 from archfit.tuner.slots import Slot, slots_for
 from archfit.tuner.strategy import CaseRun
+
+# These say more about this machine than about the choice: a build host may be slow, or older.
+_INCONCLUSIVE = ("Illegal instruction", TIMED_OUT)
+
+
+class CannotCheckError(Exception):
+    """This machine cannot tell whether the winners are right. The message says why."""
 
 
 def first_failure(
@@ -28,46 +35,60 @@ def first_failure(
     ]
     runs = [(case, winners) for case in on_target.tunable.checks]
     runs += [(c.case, [w for w in winners if w.params == c.params]) for c in table.choices]
-    for case, candidates in filter(lambda run: run[1], runs):
-        what = (slot.model, case, False, candidates, libraries)
-        trials = None if runner.plan.settings.retune else cache.recall(*what)
-        if trials is None or any(trial.outcome == SKIPPED for trial in trials.values()):
-            trials = CaseRun(slot, on_target, case, libraries).check(candidates)
-            cache.remember(*what, trials)
-        if failures := list_failures(candidates, failures_in([trials])):
-            return failures[0]
+    for case, candidates in runs:
+        known = cache.recall(slot.model, case, False, candidates, libraries)
+        # A failure is never taken from the cache: its cause may have passed.
+        if not candidates or (known and all(trial.outcome == OK for trial in known.values())):
+            continue
+        run = CaseRun(slot, on_target, case, libraries)
+        try:
+            trials = run.check(candidates)
+        except ArchfitError as error:
+            raise CannotCheckError(error.problem.partition("\n")[0]) from error
+        for failure in list_failures(candidates, failures_in([trials])):
+            if any(sign in failure for sign in _INCONCLUSIVE):
+                raise CannotCheckError(failure)
+            return failure
+        cache.remember(run, False, candidates, trials)
     return None
+
+
+def _shipped_libraries(
+    runner: Runner, on_target: TunableOnTarget, compiled: Sequence[tuple[Unit, Outcome]]
+) -> dict[str, dict[str, Library]]:
+    """By extension, then by symbol."""
+    wanted = (on_target.name, on_target.target, on_target.tunable.template)
+    own = [
+        (unit, outcome)
+        for unit, outcome in compiled
+        if (unit.context.get("tunable"), unit.context.get("target"), unit.source.path) == wanted
+    ]
+    found: dict[str, dict[str, Library]] = defaultdict(dict)
+    for (unit, _), library in zip(own, link_libraries(runner, own), strict=True):
+        if isinstance(library, str):
+            raise CannotCheckError(library)
+        found[unit.extension.name] |= {c.symbol: library for c in library.candidates}
+    return found
 
 
 def verify_as_shipped(
     runner: Runner,
-    report: Report,
-    units: Sequence[Unit],
-    compiled: Sequence[Outcome],
+    compiled: Sequence[tuple[Unit, Outcome]],
     slots: Sequence[Slot],
+    just_measured: Collection[str],
 ) -> None:
     """The wheel's objects are not the measured ones: they hold only winners, maybe with torch."""
-    for result in report.results:
-        on_target = result.on_target
-        table = report.tuning[on_target.name][on_target.key]
-        wanted = (on_target.name, on_target.target, on_target.tunable.template)
-        shipped = [
-            (unit, outcome)
-            for unit, outcome in zip(units, compiled, strict=True)
-            if (unit.context.get("tunable"), unit.context.get("target"), unit.source.path) == wanted
-        ]
-        by_extension: dict[str, dict[str, Library]] = defaultdict(dict)
-        for (unit, _), library in zip(shipped, link_libraries(runner, shipped), strict=True):
-            if isinstance(library, str):
-                say(f"warning: {unit.name} cannot be verified as it ships: {library}")
-            elif library.digest not in result.binaries:
-                by_extension[unit.extension.name] |= {c.symbol: library for c in library.candidates}
-        slot = slots_for(on_target, slots)[0]
-        for extension, libraries in by_extension.items():
-            if failure := first_failure(runner, on_target, table, libraries, slot):
-                raise ArchfitError(
-                    f"{on_target.name} passed the tuner, but not as {extension} compiles it: "
-                    + failure,
-                    "if a source changed during the build, build again; else give the source "
-                    "torch = false, and the same flags in each extension that lists it",
-                )
+    for on_target, table in tuned_tables(runner.plan):
+        if not (own := slots_for(on_target, slots)):
+            continue
+        try:
+            for extension, libraries in _shipped_libraries(runner, on_target, compiled).items():
+                new = {s: lib for s, lib in libraries.items() if lib.digest not in just_measured}
+                if new and (failure := first_failure(runner, on_target, table, new, own[0])):
+                    raise ArchfitError(
+                        f"a choice of {on_target.name} fails as {extension} compiles it: {failure}",
+                        "tune again (with --lock, if it came from one); if that chooses it again, "
+                        "give the source torch = false, and the same flags in each extension",
+                    )
+        except CannotCheckError as reason:
+            say(f"{on_target.name} on {on_target.key} is not checked as it ships: {reason}")

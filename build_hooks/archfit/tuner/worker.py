@@ -7,6 +7,7 @@ Requests and replies are lines of JSON.
 import copy
 import ctypes
 import functools
+import hashlib
 import importlib
 import json
 import math
@@ -140,12 +141,40 @@ def listen(descriptor: int, requests: "queue.Queue[Message]") -> None:
     os.killpg(0, signal.SIGKILL)  # the tuner is gone; do not outlive it, even in a hung candidate
 
 
+class FilesRead:
+    """The project's files that this process has read, which a verdict may depend on."""
+
+    def __init__(self) -> None:
+        self._root = os.getcwd()
+        self._opened: set[str] = set()
+        self._seen: set[str] = set()
+        self._digests: dict[str, str] = {}
+        sys.addaudithook(self._notice)
+
+    def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
+        is_a_path = event == "open" and isinstance(arguments[0], str | os.PathLike)
+        if is_a_path and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
+            self._opened.add(os.fsdecode(arguments[0]))
+
+    def digests(self) -> dict[str, str]:
+        for name in self._opened.copy() - self._seen:
+            self._seen.add(name)
+            path = Path(os.path.abspath(name))
+            if path.parent.name == "__pycache__":  # Python then never opens the source
+                path = path.parent.with_name(path.name.partition(".")[0] + ".py")
+            is_own = path.is_relative_to(self._root) and "site-packages" not in path.parts
+            if is_own and path.is_file():
+                digest = hashlib.sha256(path.read_bytes()).hexdigest()
+                self._digests.setdefault(str(path.relative_to(self._root)), digest)
+        return self._digests
+
+
 def serve(request_descriptor: int, reply_descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.path[0] = os.getcwd()  # the project, in place of this script's directory
     requests: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=listen, args=(request_descriptor, requests), daemon=True).start()
-    bench = None
+    bench, files_read = None, FilesRead()
     with open(reply_descriptor, "w") as replies:
         while request := requests.get():
             try:
@@ -160,7 +189,7 @@ def serve(request_descriptor: int, reply_descriptor: int) -> None:
                     "error": f"{type(error).__name__}: {error}",
                     "trace": traceback.format_exc(),
                 }
-            print(json.dumps(reply), file=replies, flush=True)
+            print(json.dumps({**reply, "read": files_read.digests()}), file=replies, flush=True)
 
 
 if __name__ == "__main__":
