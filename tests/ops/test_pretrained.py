@@ -102,6 +102,47 @@ def test_a_process_that_froze_a_model_can_reload_it(python, tmp_path):
     assert "FrozenLinear" in run(python, "-c", code, cwd=tmp_path)
 
 
+def test_a_process_without_the_quantizer_is_told_to_import_it(ao, hf, python, tmp_path):
+    saved(ao.freeze(transformers_model("llama")), tmp_path / "first")
+    saved(CausalLM.from_pretrained(tmp_path / "first"), tmp_path / "second")
+    code = """if True:
+        from transformers import AutoModelForCausalLM
+        for folder in ("first", "second"):
+            try:
+                AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+            except ValueError as error:
+                print(error)
+        """
+    assert run(python, "-c", code, cwd=tmp_path).count("import archfit_ops.hf to load") == 2
+
+
+def test_a_saved_config_still_makes_a_model(ao, hf, tmp_path):
+    model = ao.freeze(transformers_model("llama"))
+    twin = CausalLM.from_config(transformers.AutoConfig.from_pretrained(saved(model, tmp_path)))
+    ao.freeze(twin).load_state_dict(model.state_dict())
+    assert_same(logits(twin), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:only .* of the model's parameters")
+def test_experts_keep_their_implementation(ao, hf, tmp_path):
+    sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 32}
+    config = transformers.MixtralConfig(num_hidden_layers=1, **sizes)
+    model = ao.freeze(CausalLM.from_config(config).eval())
+    twin = CausalLM.from_pretrained(saved(model, tmp_path))
+    assert twin.config._experts_implementation == model.config._experts_implementation
+    assert_same(logits(twin), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:only .* of the model's parameters")
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_model_reloads_if_only_a_part_was_given_to_freeze(ao, hf, tmp_path, rotate):
+    model = transformers_model("llama")
+    ao.freeze(model.model.layers[0].mlp.up_proj, rotate=rotate)  # which holds no config
+    assert_same_state(hf.from_pretrained(CausalLM, saved(model, tmp_path)), model)
+    ao.freeze(model.model.layers, rotate=rotate)
+    assert_same_state(CausalLM.from_pretrained(saved(model, tmp_path)), model)
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
@@ -160,9 +201,11 @@ def test_a_compressed_tensors_checkpoint_runs_without_expanding(ao, hf, device, 
     assert relative_error(actual, logits(CausalLM.from_pretrained(tmp_path))) < 0.02
 
 
-def test_compressed_tensors_runs_what_an_unrotated_model_saves(ao, tmp_path):
+@pytest.mark.parametrize("part", ["", "model"])
+def test_compressed_tensors_runs_what_an_unrotated_model_saves(ao, tmp_path, part):
     pytest.importorskip("compressed_tensors")
-    model = ao.freeze(transformers_model("llama"), skip="*.1.mlp", rotate=False)
+    model = transformers_model("llama")
+    ao.freeze(model.get_submodule(part), skip="*.1.mlp", rotate=False)
     theirs, info = CausalLM.from_pretrained(saved(model, tmp_path), output_loading_info=True)
     assert type(theirs.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
     assert not info["missing_keys"] and not info["unexpected_keys"]

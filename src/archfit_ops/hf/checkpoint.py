@@ -66,6 +66,10 @@ def make_slots(model: Any, layers: list[Layer], files: Sequence[str] | None) -> 
     return slots
 
 
+def has_quantized_layers(model: Any, files: Sequence[str]) -> bool:
+    return any("weight_scale" in entries for entries in _int8_layers(model, files).values())
+
+
 def _float_dtype(model: Any, layer: Layer) -> torch.dtype:
     """transformers keeps some layers, such as T5's `wo`, wider than the rest."""
     dtype: torch.dtype = layer.module.weight.dtype

@@ -5,17 +5,20 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from archfit_ops.hf.checkpoint import Int8Slots, make_slots
+from archfit_ops.hf.checkpoint import Int8Slots, has_quantized_layers, make_slots
 from archfit_ops.layers import Frozen, frozen_format
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.freeze_layers import check_finite, freeze_group, select_for_freezing
 from archfit_ops.models.report import warn_if_little_is_int8
-from archfit_ops.models.saved_config import QUANT_METHOD, update_saved_config
+from archfit_ops.models.saved_config import IMPORT_GUARD, QUANT_METHOD, update_saved_config
 from archfit_ops.models.selection import Layer
+
+ALL_EXPERTS_FUNCTIONS.register(IMPORT_GUARD, ALL_EXPERTS_FUNCTIONS["grouped_mm"])
 
 
 def _names(patterns: str | Iterable[str], argument: str) -> list[str]:
@@ -81,6 +84,7 @@ class _FreezeOnLoad(ConversionOps):
 @register_quantizer(QUANT_METHOD)
 class Int8Quantizer(HfQuantizer):
     quantization_config: Int8Config
+    pre_quantized: bool
     _selection: list[Layer]
     _slots: Sequence[Int8Slots] = ()
     _layers: dict[str, Layer]  # those to freeze, by the key of their weight
@@ -97,6 +101,11 @@ class Int8Quantizer(HfQuantizer):
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **kwargs: Any
     ) -> None:
         config = self.quantization_config
+        if model.config._experts_implementation == IMPORT_GUARD:
+            model.set_experts_implementation(model.get_correct_experts_implementation(None))
+        # A config does not say so if `freeze` was given only a layer of its model.
+        if checkpoint_files and not self.pre_quantized:
+            self.pre_quantized = has_quantized_layers(model, checkpoint_files)
         if self.pre_quantized:
             layers = select_for_freezing(model, (), include="*")
             self._slots = make_slots(model, layers, checkpoint_files)

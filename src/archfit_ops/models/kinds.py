@@ -39,10 +39,10 @@ TORCH_KINDS = (
 )
 
 
-def inherits_from(module: nn.Module, qualified_name: str) -> bool:
+def inherits_from(value: object, qualified_name: str) -> bool:
     """`isinstance` for a class of an optional package, which need not be imported."""
     return any(
-        f"{base.__module__}.{base.__name__}" == qualified_name for base in type(module).mro()
+        f"{base.__module__}.{base.__name__}" == qualified_name for base in type(value).__mro__
     )
 
 

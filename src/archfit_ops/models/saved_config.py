@@ -12,6 +12,9 @@ from archfit_ops.models.kinds import inherits_from
 
 # transformers prints a method that it does not know, so this one is the module to import.
 QUANT_METHOD = "archfit_ops.hf"
+# It then loads the integers as floats. But it does refuse an `experts_implementation` that it does
+# not know, in any model, and quotes it. So our configs name this one, which that module registers.
+IMPORT_GUARD = f"int8 weights: import {QUANT_METHOD} to load them"
 WEIGHT_SCHEME = {
     "num_bits": 8,
     "type": "int",
@@ -23,23 +26,33 @@ INPUT_SCHEME = WEIGHT_SCHEME | {"strategy": "token", "dynamic": True}
 
 
 def update_saved_config(model: nn.Module) -> None:
-    """Makes the config of each transformers model in `model` say that it has frozen layers."""
-    for pretrained in _outermost_pretrained(model):
-        frozen = [module for module in pretrained.modules() if isinstance(module, Frozen)]
-        if frozen:
-            is_standard = all(type(m) is FrozenLinear and not m.rotate for m in frozen)
-            own = {"quant_method": QUANT_METHOD, "format": FORMAT}
-            pretrained.config.quantization_config = _standard(pretrained) if is_standard else own
-            if importlib.util.find_spec("transformers.core_model_loading"):  # version 5
-                importlib.import_module(QUANT_METHOD)  # so that this process can load what it saves
+    """Makes each transformers config in `model` say that it has frozen layers."""
+    for owner in _outermost_with_config(model):
+        frozen = [module for module in owner.modules() if isinstance(module, Frozen)]
+        if not frozen:
+            continue
+        # The standard layout lists the float layers, which a mere part of a model does not know.
+        is_whole = inherits_from(owner, "transformers.modeling_utils.PreTrainedModel")
+        if is_whole and all(type(m) is FrozenLinear and not m.rotate for m in frozen):
+            owner.config.quantization_config = _standard(owner)
+            vars(owner.config).pop("experts_implementation", None)
+        else:
+            owner.config.quantization_config = {"quant_method": QUANT_METHOD, "format": FORMAT}
+            owner.config.experts_implementation = IMPORT_GUARD
+        if importlib.util.find_spec("transformers.core_model_loading"):  # version 5
+            importlib.import_module(QUANT_METHOD)  # so that this process can load what it saves
 
 
-def _outermost_pretrained(module: nn.Module) -> Iterator[Any]:
-    if inherits_from(module, "transformers.modeling_utils.PreTrainedModel"):
+def _outermost_with_config(module: nn.Module) -> Iterator[Any]:
+    """Models, or parts of one, such as its attention layers, which hold the same config."""
+    config = vars(module).get("config")
+    if inherits_from(config, "transformers.configuration_utils.PreTrainedConfig") or inherits_from(
+        module, "transformers.modeling_utils.PreTrainedModel"
+    ):
         yield module
     else:
         for child in module.children():
-            yield from _outermost_pretrained(child)
+            yield from _outermost_with_config(child)
 
 
 def _standard(model: Any) -> dict[str, Any]:
@@ -49,6 +62,8 @@ def _standard(model: Any) -> dict[str, Any]:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) and not isinstance(module, Frozen)
     ]
+    if model.base_model is model:  # it shares its config with any model that adds a head to it
+        in_float += [*(f"{model.base_model_prefix}.{name}" for name in in_float), "lm_head"]
     group = {
         "targets": ["Linear"],
         "weights": dict(WEIGHT_SCHEME),
@@ -59,6 +74,5 @@ def _standard(model: Any) -> dict[str, Any]:
         "format": "int-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        # A model without a head shares its config with the one that adds it.
-        "ignore": [*in_float, "lm_head"] if model.base_model is model else in_float,
+        "ignore": in_float,
     }
