@@ -89,6 +89,21 @@ def test_one_kind_never_loads_as_another(ao, saved, loading, message, options):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@ANY_WAY
+@pytest.mark.parametrize("rotate", [False, True])
+def test_an_untouched_model_does_not_take_the_integers_for_floats(ao, rotate, options):
+    state = through_torch(ao.freeze(image_model(), rotate=rotate).state_dict())
+    with pytest.raises(RuntimeError, match=r'"3\.weight".*floating point'):
+        image_model().load_state_dict(state, **options)
+
+
+def test_loading_copies_unless_told_to_assign(ao):
+    state, twin = ao.freeze(image_model()).state_dict(), ao.freeze(image_model())
+    bias, w_q = twin[3].bias, twin[3].weight_int8
+    twin.load_state_dict(state)
+    assert twin[3].bias is bias and twin[3].weight_int8 is w_q
+
+
 def test_a_part_of_a_model_is_guarded_too(ao):
     state = ao.freeze(image_model())[3].state_dict()
     with pytest.raises(RuntimeError, match="the layer is not frozen"):

@@ -11,6 +11,10 @@ from archfit_ops.layers import frozen_format
 from archfit_ops.layers.frozen_weight import FrozenWeight, refuse_write
 from archfit_ops.layers.quantize_inputs import dequantize_weight
 
+# Even with strict=False, torch fails to assign integers to a trainable weight, where it would copy
+# them. A true value under this key of a state dict's metadata makes it assign; its own is True.
+_ASSIGN, _NEVER_COPY = "assign_to_params_buffers", "int8 weights, for a frozen layer"
+
 
 def in_kernel_layout(w_q: Tensor) -> Tensor:
     layout = torch.channels_last if w_q.dim() == 4 else torch.contiguous_format
@@ -85,6 +89,7 @@ class Frozen(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # safetensors takes only contiguous tensors.
         destination[prefix + "weight"] = destination.pop(prefix + "weight_int8").contiguous()
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})[_ASSIGN] = _NEVER_COPY
 
     def _load_from_state_dict(
         self,
@@ -100,9 +105,8 @@ class Frozen(nn.Module):
         if w_q is not None:
             state_dict[prefix + "weight_int8"] = in_kernel_layout(w_q)
             state_dict[scale_key] = state_dict[scale_key].detach().float()
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, *rest
-        )
+        metadata = {key: value for key, value in local_metadata.items() if value != _NEVER_COPY}
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)
         if w_q is None and prefix + "weight_int8" in missing_keys:
             missing_keys[missing_keys.index(prefix + "weight_int8")] = prefix + "weight"
 
