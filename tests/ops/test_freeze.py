@@ -179,6 +179,17 @@ def test_copies_of_the_weight_are_ordinary(ao):
     assert weight.any()
 
 
+def test_the_weight_lends_no_memory(ao):
+    weight, other = ao.freeze(nn.Linear(4, 2)).weight, nn.Linear(4, 2)
+    with pytest.raises(RuntimeError, match=r"use weight\.clone"):
+        torch.from_dlpack(weight)
+    if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        pytest.skip("this torch cannot guard a storage")
+    other.weight.data = weight.data
+    with pytest.raises(RuntimeError, match=r"use weight\.clone"):
+        other(torch.ones(4))
+
+
 ONES = torch.ones(8, 8)
 WRITES = {
     "data +=": lambda m: operator.iadd(m.weight.data, 1),

@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_NO_VALUES = (
+    "a frozen weight has no float values in memory to point to; use weight.clone(), "
+    "or leave the layer in float with freeze(model, skip=...)"
+)
+
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
@@ -15,6 +20,12 @@ def refuse_write() -> NoReturn:
         "To merge an adapter, save it, load it onto the float model, call merge_and_unload() and "
         "then freeze; it also runs unmerged"
     )
+
+
+def _guard_storage(weight: Tensor) -> None:
+    """`other.data = weight` takes the empty storage unseen, and reading that would crash."""
+    if guard := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        guard(weight.untyped_storage()._cdata, _NO_VALUES)
 
 
 class FrozenWeight(Tensor):
@@ -41,6 +52,7 @@ class FrozenWeight(Tensor):
         # torch cannot take a view of an ordinary tensor and get an inference tensor back.
         with torch.inference_mode(False):
             weight = cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        _guard_storage(weight)
         weight._read, weight.source = read, source
         return weight
 
@@ -84,10 +96,10 @@ class FrozenWeight(Tensor):
         return self
 
     def data_ptr(self) -> int:
-        raise RuntimeError(
-            "a frozen weight has no float values in memory to point to; use weight.clone(), "
-            "or leave the layer in float with freeze(model, skip=...)"
-        )
+        raise RuntimeError(_NO_VALUES)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(_NO_VALUES)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._read().numpy(force=force)
