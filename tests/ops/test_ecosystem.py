@@ -154,6 +154,21 @@ def test_merging_is_refused_with_the_way_that_works(ao, tmp_path, family, safe_m
     assert relative_error(logits(ao.freeze(merged)), tuned) < 0.05
 
 
+@pytest.mark.parametrize("family", ["roberta", "distilbert"])
+def test_a_classifier_of_two_layers_trains_whole(ao, family):
+    sizes = {"vocab_size": 100, "hidden_size": 48, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    original = transformers.AutoModelForSequenceClassification.from_config(config)
+
+    def trained(model):
+        lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=r".*\.(query|q_lin)")
+        return [
+            n for n, p in peft.get_peft_model(model, lora).named_parameters() if p.requires_grad
+        ]
+
+    assert sorted(trained(ao.freeze(copy.deepcopy(original)))) == sorted(trained(original))
+
+
 def test_lora_on_a_frozen_convolution(ao):
     model = peft.get_peft_model(
         ao.freeze(image_model()), peft.LoraConfig(target_modules=["0", "3"])

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from archfit_ops._fakes import FLOAT_DTYPES, MAX_DEPTH
 from archfit_ops.layers import Frozen
-from archfit_ops.models.kinds import Kind, kind_of, runs_own_forward
+from archfit_ops.models.kinds import Kind, inherits_from, kind_of, runs_own_forward
 
 Pattern = str | nn.Module | type[nn.Module]
 Patterns = Pattern | Iterable[Pattern]
@@ -94,6 +94,11 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
                         yield from head.modules() if isinstance(head, nn.Module) else ()
         if name.rpartition(".")[2] == "lm_head":
             yield from module.modules()
+        # Such a head may be several new layers, all of which are trained along with an adapter.
+        if inherits_from(module, "transformers.modeling_utils.PreTrainedModel"):
+            for child_name, child in module.named_children():
+                if child_name.endswith(("classifier", "score", "classification_head")):
+                    yield from child.modules()
 
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     adapters = set(adapters_in(model))
