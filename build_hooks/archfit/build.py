@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from archfit.compiling.linking import check_symbols, library_flags, link_step
+from archfit.compiling.linking import check_symbols, library_flags, link_step, torch_libraries
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.toolchain_check import check_toolchain
@@ -40,6 +40,7 @@ def build(inputs: Inputs) -> Built:
     with open_runner(plan) as runner:
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         _check_prerequisites(plan)
+        runner.read_ahead(torch_libraries(plan))
         check_toolchain(runner)
         with local_slots(plan) as slots:
             apply_review(runner, slots)

@@ -2,10 +2,12 @@
 
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from archfit.compiling.preprocessed import take_listing
 from archfit.config.declarations import Config, Option
 from archfit.config.project import Project
 from archfit.config.settings import KEYS, resolve_settings, variable_of
@@ -72,3 +74,12 @@ def test_a_setting_means_the_same_by_either_door(key, text):
         return repr({**values, "origins": None})
 
     assert outcome({key: text}, {}) == outcome({}, {variable_of(key): text})
+
+
+@given(st.lists(st.text("ab /.#$:é-", min_size=1)), st.sampled_from([" ", " \\\n  "]))
+def test_a_compilers_list_of_files(tmp_path_factory, names, separator):
+    escaped = [n.replace("$", "$$").replace(" ", "\\ ").replace("#", "\\#") for n in names]
+    path = tmp_path_factory.getbasetemp() / "listing"
+    path.write_text(separator.join(["object:", *escaped]) + "\n\nphony.h:\n")
+    context = SimpleNamespace(view=SimpleNamespace(path=str))
+    assert take_listing(context, str(path)) == set(names)

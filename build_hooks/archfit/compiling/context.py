@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class Context:
     digests: FileDigests
     answers: dict[object, Finished]  # to questions that many steps ask of a tool
     lifeline: Lifeline
+    needs_expanding: dict[str, bool] = field(default_factory=dict)  # by a header's digest
 
     def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
         environ = {**self.environ, **(variables or {})}

@@ -7,6 +7,7 @@ Making the same files for a lookup costs a tenth of a compile, mostly to expand 
 shortcut comes first: a snapshot of the input leads to the object that the same input gave before.
 """
 
+import os
 from dataclasses import replace
 
 from archfit.compiling.context import CannotKeyError, Context
@@ -16,18 +17,19 @@ from archfit.compiling.step import Outcome, Step
 
 
 def _shortcut(context: Context, step: Step, stages: Stages) -> Snapshot | None:
-    if (done := stages.preprocess(context, f"-v {DIRECTIVES_ONLY}")).status:
+    if (done := stages.preprocess(context, "-v", DIRECTIVES_ONLY)).status:
         return None
     text = stages.take_preprocessed(context)
-    return None if text.needs_expanding() else Snapshot(context, step, text, done.stderr)
+    snapshot = Snapshot(context, step, text, stages.take_listings(context), done.stderr)
+    return None if snapshot.needs_expanding() else snapshot
 
 
 def cuda_headers(context: Context, step: Step) -> set[str] | Outcome:
-    """The headers that the source reads now, or else the preprocessor's failure."""
+    """The files that the source reads now, or else the preprocessor's failure."""
     stages = stages_of(context, step)
-    for flags in (DIRECTIVES_ONLY, ""):
-        if not (done := stages.preprocess(context, flags)).status:
-            return stages.take_preprocessed(context).headers()
+    for flags in ((DIRECTIVES_ONLY,), ()):
+        if not (done := stages.preprocess(context, *flags)).status:
+            return stages.take_listings(context)
     return Outcome(step, done.status, done.stderr)
 
 
@@ -51,7 +53,8 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             text.require_self_contained()
             identity.require_unchanged()
             context.publish(outcome, key, text.digest())
-        if shortcut and shortcut.headers == text.headers() and shortcut.still_holds():
+        listed = set(map(os.path.normpath, shortcut.files)) if shortcut else set()
+        if shortcut and text.headers() <= listed and shortcut.still_holds():
             store.put("objects", key, shortcut.digest, {"same as": text.digest()})
         return outcome
     except CannotKeyError as reason:

@@ -33,33 +33,35 @@ def stamp_of(path: str, follow_links: bool = True) -> Stamp | None:
     return Stamp(s.st_mode, s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_nlink, s.st_ctime_ns)
 
 
-def _only_gained_or_lost_a_link(before: Stamp, now: Stamp) -> bool:
-    """uv and conda make hard links to the files of other environments, which changes ctime."""
-    same = now._replace(links=before.links, ctime=before.ctime) == before
-    return same and now.links != before.links and not stat.S_ISDIR(now.mode)
+def _is_same(before: Stamp | None, now: Stamp | None) -> bool:
+    if before and now and now.links != before.links and not stat.S_ISDIR(now.mode):
+        # uv and conda make hard links to the files of other environments, which changes ctime.
+        now = now._replace(links=before.links, ctime=before.ctime)
+    return now == before
 
 
 class Watch:
     """Notices when one of some paths is written, replaced, or led elsewhere by a link."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._paths = set(paths)
-        self._links = list(filter(os.path.islink, _with_parents(self._paths)))
-        self._before = self._stamps()
-
-    def _stamps(self) -> list[Stamp | None]:
-        links = (stamp_of(link, follow_links=False) for link in self._links)
-        return [*map(stamp_of, self._paths), *links]
+        self.stamps = {path: stamp_of(path, follow_links=False) for path in paths}
+        folders = _with_parents(map(os.path.dirname, self.stamps))
+        self._links = {f: stamp_of(f, follow_links=False) for f in folders if os.path.islink(f)}
+        for path, stamp in self.stamps.items():
+            if stamp and stat.S_ISLNK(stamp.mode):
+                self._links[path], self.stamps[path] = stamp, stamp_of(path)
 
     def was_written(self) -> bool:
-        return any(
-            now != before and not (now and before and _only_gained_or_lost_a_link(before, now))
-            for before, now in zip(self._before, self._stamps(), strict=True)
+        return not all(
+            _is_same(before, stamp_of(path, follow_links=stamps is self.stamps))
+            for stamps in (self.stamps, self._links)
+            for path, before in stamps.items()
         )
 
     def last_change(self) -> int:
         """The latest ctime among them, in nanoseconds."""
-        return max((stamp.ctime for stamp in self._before if stamp), default=0)
+        stamps = (*self.stamps.values(), *self._links.values())
+        return max((stamp.ctime for stamp in stamps if stamp), default=0)
 
 
 def _with_parents(paths: Iterable[str]) -> set[str]:
@@ -78,9 +80,9 @@ class FileDigests:
         self._known: dict[Stamp, str | None] = {}
         self._reading: dict[Stamp, threading.Lock] = {}
 
-    def of(self, path: str) -> str | None:
-        """None for anything but a regular file that can be read."""
-        stamp = stamp_of(path)
+    def of(self, path: str, stamp: Stamp | None = None) -> str | None:
+        """None for anything but a regular file that can be read. A `stamp` must be a fresh one."""
+        stamp = stamp or stamp_of(path)
         if stamp is None or not stat.S_ISREG(stamp.mode):
             return None
         with self._reading.setdefault(stamp, threading.Lock()):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from archfit.compiling.step import Step
 from archfit.compiling.view import in_view
@@ -27,6 +28,13 @@ def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
         "install the stub (cuda-driver-dev in apt and conda-forge; NVIDIA's wheels have none), "
         "or add its directory to LIBRARY_PATH",
     )
+
+
+def torch_libraries(plan: Plan) -> list[Path]:
+    """The files that a link with torch reads."""
+    names = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if plan.toolkit else ())
+    root = plan.torch.root if plan.torch else None
+    return [root / "lib" / f"lib{name}.so" for name in names] if root else []
 
 
 def library_flags(plan: Plan, extension: Extension, with_torch: bool, with_cuda: bool) -> list[str]:

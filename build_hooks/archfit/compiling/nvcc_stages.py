@@ -2,12 +2,13 @@
 
 import os
 import re
+import shlex
 from dataclasses import dataclass
 from string import Template
 
 from archfit.compiling.context import CannotKeyError, Context
 from archfit.compiling.identity import Identity, split_command
-from archfit.compiling.preprocessed import Preprocessed
+from archfit.compiling.preprocessed import Preprocessed, listing_flags, take_listing
 from archfit.compiling.step import Step
 from archfit.support.processes import Finished
 
@@ -27,14 +28,23 @@ class Stages:
         """Once for the host, and once for each target. Each ends with its output's name."""
         return [(line, words) for line, words in self.commands if "-E" in words]
 
-    def preprocess(self, context: Context, flags: str = "") -> Finished:
-        """Writes what nvcc would, to where it would."""
-        lines = (line.replace(" -E ", f" -E {flags} ", 1) for line, _ in self.preprocessing)
-        return context.run(["/bin/sh", "-ec", "\n".join(lines)], self.variables)
+    def _outputs(self) -> list[str]:
+        return [words[-1] for _, words in self.preprocessing]
+
+    def preprocess(self, context: Context, *flags: str) -> Finished:
+        """Writes what nvcc would, to where it would, and lists the files that each pass read."""
+        script = []
+        for line, words in self.preprocessing:
+            more = shlex.join([*flags, *listing_flags(f"{words[-1]}.d")])
+            script.append(line.replace(" -E ", f" -E {more} ", 1))
+        return context.run(["/bin/sh", "-ec", "\n".join(script)], self.variables)
+
+    def take_listings(self, context: Context) -> set[str]:
+        return {file for name in self._outputs() for file in take_listing(context, f"{name}.d")}
 
     def take_preprocessed(self, context: Context) -> Preprocessed:
         """Removes the files, so that a later reading can only find newer ones."""
-        names = [words[-1] for _, words in self.preprocessing]
+        names = self._outputs()
         text = Preprocessed(context, names)
         for name in names:
             os.unlink(context.view.path(name))

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
@@ -62,6 +63,11 @@ class Runner:
         written = Renderer(blueprint).render(units, self.rendered)
         for other in set(self.rendered.iterdir()) - set(written):
             other.unlink()
+
+    def read_ahead(self, paths: Iterable[Path]) -> None:
+        """Hashes large files on cores that the compilers leave idle."""
+        for path in paths:
+            threading.Thread(target=self._digests.of, args=(str(path),), daemon=True).start()
 
     def step_for(self, unit: Unit) -> Step:
         return compile_step(self.plan, unit, self.hides_source_path)
@@ -168,7 +174,7 @@ class Runner:
                 if isinstance(found, Outcome):
                     raise self.failure(self._record(found))
                 headers |= found
-        return headers
+        return headers - {source for step in steps for source in step.inputs}
 
 
 def _prepared(work: Callable[[Context, Step], T], context: Context, step: Step) -> T:

@@ -2,10 +2,11 @@
 
 import os
 import re
+from pathlib import Path
 
 from archfit.compiling.context import Context
 from archfit.compiling.file_digests import Watch
-from archfit.compiling.preprocessed import Preprocessed
+from archfit.compiling.preprocessed import Preprocessed, needs_expanding
 from archfit.compiling.step import Step
 from archfit.support.files import digest_of
 
@@ -22,18 +23,31 @@ def search_folders(printed: str) -> set[str]:
 
 
 class Snapshot:
-    def __init__(self, context: Context, step: Step, text: Preprocessed, printed: str) -> None:
-        """`text` and `printed` come from a preprocessor that has just run, with -v."""
-        self.headers = text.headers()
-        files = sorted({*step.inputs, *self.headers})
+    def __init__(
+        self, context: Context, step: Step, text: Preprocessed, files: set[str], printed: str
+    ) -> None:
+        """From a preprocessor that has just run with -v: its text, its list and its messages."""
+        self.files = files
+        self._context, self._step, self._started = context, step, context.start_of(step)
         folders = {*map(os.path.dirname, files), *search_folders(printed)}
-        self._files = Watch(map(context.view.path, files))
         self._folders = Watch(map(context.view.path, folders))
-        self._started = context.start_of(step)
+        self._watch = Watch(map(context.view.path, sorted(files)))
+        self._contents = {
+            p: context.digests.of(p, stamp) for p, stamp in self._watch.stamps.items()
+        }
         # The text lacks some things that count, such as columns and macros in pragmas.
-        self.digest = digest_of(text.digest(), *map(context.digest, files))
+        self.digest = digest_of(text.digest(), *self._contents.values())
+
+    def needs_expanding(self) -> bool:
+        """Whether a text made with DIRECTIVES_ONLY is too little to key this input by."""
+        known = self._context.needs_expanding
+        for path, digest in self._contents.items():
+            if digest and digest not in known:
+                known[digest] = needs_expanding(Path(path).read_bytes())
+        in_flags = needs_expanding(os.fsencode(" ".join(self._step.command)))
+        return in_flags or any(known.get(digest or "", True) for digest in self._contents.values())
 
     def still_holds(self) -> bool:
         """Whether no file has changed, and none has come or gone where headers are looked for."""
         changed_early = self._folders.last_change() > self._started
-        return not (changed_early or self._folders.was_written() or self._files.was_written())
+        return not (changed_early or self._folders.was_written() or self._watch.was_written())
