@@ -29,8 +29,9 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--installed"):
-        for item in items:  # in parallel, each folder keeps to one process and its shared build
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        for item in items:  # in parallel, tests that share a build or a cluster keep to one process
+            folder = item.path.parent.name
+            item.add_marker(pytest.mark.xdist_group(folder if folder == "ops" else item.path.stem))
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not probe_driver(os.environ, 60).gpus:
         for item in marked:

@@ -104,7 +104,7 @@ def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(doubling_project(copy))
     shutil.rmtree(copy)
     doubling_project(copy)
-    minder = WorkerActor()
+    actor = WorkerActor()
     tunable = {
         "inputs": "tuning:inputs",
         "reference": "tuning:reference",
@@ -114,7 +114,8 @@ def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):
         "on_gpu": False,
     }
     try:
-        assert minder.call({"do": "prepare", "tunable": tunable, "case": {"size": 8}}, 60, {}) == {}
+        reply = actor.call({"do": "prepare", "tunable": tunable, "case": {"size": 8}}, 60, {})
+        assert list(reply) == ["read"] and list(reply["read"]) == ["tuning.py"]
     finally:
-        minder._worker.close()
+        actor._worker.close()
     assert [size for size, _, _ in logged(copy)] == [8]
