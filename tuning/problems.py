@@ -2,7 +2,7 @@
 
 import ctypes
 import runpy
-from ctypes import c_int32, c_int64, c_void_p
+from ctypes import c_float, c_int32, c_int64, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,15 +29,41 @@ class QuantizeProblem(ctypes.Structure):
     )
 
 
+class FusedRowsProblem(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x other weight bias y q scale"),
+        *_fields(c_int64, "rows x_pitch other_pitch"),
+        *_fields(c_int32, "columns rotate"),
+        ("eps", c_float),
+        *_fields(c_int32, "norm activation dtype"),
+    )
+
+
+class ColumnsProblem(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x row_scale q scale workspace"),
+        *_fields(c_int32, "rows columns dtype"),
+    )
+
+
+class Finish(ctypes.Structure):
+    _fields_ = (("other", c_void_p), *_fields(c_int32, "activation multiplies"))
+
+
 class Output(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "data row_scale column_scale bias"),
         *_fields(c_int32, "rows_per_scale column_scale_step dtype bias_dtype"),
+        ("finish", Finish),
     )
 
 
 class LinearProblem(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "a w"), ("output", Output), *_fields(c_int32, "m n k"))
+    _fields_ = (
+        *_fields(c_void_p, "a w"),
+        ("output", Output),
+        *_fields(c_int32, "m n k follows_sibling"),
+    )
 
 
 class Window(ctypes.Structure):

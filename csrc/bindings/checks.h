@@ -33,6 +33,29 @@ inline void check_scale(const at::Tensor& scale, const char* name, at::IntArrayR
                     shape, ", not ", scale.sizes());
 }
 
+inline void check_like(const at::Tensor& tensor, const char* name, at::IntArrayRef shape,
+                       at::ScalarType dtype, const at::Tensor& first) {
+  check_device(tensor, name, first);
+  TORCH_CHECK_TYPE(tensor.scalar_type() == dtype, name, " must be ", dtype, ", not ",
+                   tensor.scalar_type());
+  TORCH_CHECK_VALUE(tensor.sizes() == shape, name, " must have shape ", shape, ", not ",
+                    tensor.sizes());
+}
+
+inline Activation activation_named(c10::string_view name) {
+  if (name == "relu") return Activation::kRelu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "silu") return Activation::kSilu;
+  TORCH_CHECK_VALUE(name == "identity",
+                    "activation must be identity, relu, gelu, gelu_tanh or silu, not ", name);
+  return Activation::kIdentity;
+}
+
+inline bool is_aligned(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kOperandAlignment == 0;
+}
+
 inline at::IntArrayRef row_shape(const at::Tensor& tensor) {
   return tensor.sizes().slice(0, std::max<int64_t>(tensor.dim() - 1, 0));
 }

@@ -9,11 +9,15 @@
 
 namespace archfit_ops {
 
-using QuantizeDispatch = archfit::Dispatch<QuantizeKernel, 2>;  // rows, columns
-using LinearDispatch = archfit::Dispatch<LinearKernel, 3>;      // m, n, k
-using ConvDispatch = archfit::Dispatch<ConvKernel, 4>;          // pixels, channels, filters, taps
+using QuantizeDispatch = archfit::Dispatch<QuantizeKernel, 2>;    // rows, columns
+using FusedRowsDispatch = archfit::Dispatch<FusedRowsKernel, 2>;  // rows, columns
+using ColumnsDispatch = archfit::Dispatch<ColumnsKernel, 2>;      // rows, columns
+using LinearDispatch = archfit::Dispatch<LinearKernel, 3>;        // m, n, k
+using ConvDispatch = archfit::Dispatch<ConvKernel, 4>;            // pixels, channels, filters, taps
 
 const QuantizeDispatch& quantize_kernels();
+const FusedRowsDispatch& fused_rows_kernels();
+const ColumnsDispatch& quantize_columns_kernels();
 const LinearDispatch& linear_kernels();
 const ConvDispatch& conv_kernels();
 

@@ -15,6 +15,23 @@ TORCH_LIBRARY(archfit_ops, m) {
   define("linear",
          "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, ScalarType out_dtype)"
          " -> Tensor");
+  define("quantize_linear",
+         "(Tensor x, Tensor w_q, Tensor w_scale, Tensor? bias, bool rotate) -> Tensor");
+  define("sibling_linears",
+         "(Tensor q, Tensor scale, Tensor[] w_qs, Tensor[] w_scales, Tensor?[] biases,"
+         " ScalarType out_dtype) -> Tensor[]");
+  define("finished_linear",
+         "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, ScalarType out_dtype,"
+         " str activation, Tensor? other, bool multiplies) -> Tensor");
+  define("quantize_columns", "(Tensor x, Tensor? row_scale) -> (Tensor, Tensor)");
+  define(
+      "norm",
+      "(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, str kind) -> Tensor");
+  define("norm_quantize",
+         "(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, str kind,"
+         " bool rotate, bool keep) -> (Tensor, Tensor, Tensor)");
+  define("activation_quantize",
+         "(Tensor x, Tensor? multiplier, str activation, bool rotate) -> (Tensor, Tensor)");
   define("conv2d",
          "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, int[2] stride,"
          " int[2] padding, int[2] dilation, ScalarType out_dtype) -> Tensor");

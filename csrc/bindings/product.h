@@ -36,9 +36,7 @@ inline at::Tensor as_operand(const at::Tensor& tensor) {
   if (const int64_t padding = aligned_length(tensor.size(-1)) - tensor.size(-1)) {
     return at::constant_pad_nd(tensor, {0, padding}).contiguous();
   }
-  const bool aligned =
-      reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kOperandAlignment == 0;
-  return aligned ? tensor.contiguous() : tensor.clone(at::MemoryFormat::Contiguous);
+  return is_aligned(tensor) ? tensor.contiguous() : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 // The checked scales and bias of a product with `columns` outputs a row.
@@ -47,7 +45,8 @@ class Scaling {
   Scaling(const at::Tensor& scale, const at::Tensor& w_scale, const std::optional<at::Tensor>& bias,
           at::ScalarType out_dtype, int64_t columns)
       : dtype_(float_dtype(out_dtype, "out_dtype")) {
-    check_scale(w_scale, "w_scale", {columns}, scale);
+    const int64_t as_stored[] = {columns, 1};  // by a frozen layer
+    check_scale(w_scale, "w_scale", {as_stored, w_scale.dim() == 2 ? 2u : 1u}, scale);
     if (bias) {
       check_device(*bias, "bias", scale);
       bias_dtype_ = float_dtype(bias->scalar_type(), "bias");
@@ -68,7 +67,8 @@ class Scaling {
             single ? INT32_MAX : static_cast<int32_t>(rows_per_scale),
             w_scale_.dim() > 0,
             dtype_,
-            bias_dtype_};
+            bias_dtype_,
+            {}};
   }
 
  private:
@@ -77,14 +77,19 @@ class Scaling {
 };
 
 // Both operands come from as_operand. `w` has one row for each output column.
-inline void multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w,
-                     const Output& output) {
+inline cudaError_t try_to_multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w,
+                                   const Output& output, bool follows_sibling = false) {
   const int64_t k = w.size(-1), m = a.numel() / k, n = w.size(0);
   TORCH_CHECK_VALUE(m <= kMaxExtent && n <= kMaxExtent, "the output is ", m, " by ", n,
                     "; split it into parts of at most 2^30 rows and columns");
-  gpu.launch(linear_kernels().find({m, n, k}, gpu.capability())->kernel,
-             {a.const_data_ptr<int8_t>(), w.const_data_ptr<int8_t>(), output, int32_t(m),
-              int32_t(n), int32_t(k)});
+  return gpu.try_to_launch(linear_kernels().find({m, n, k}, gpu.capability())->kernel,
+                           {a.const_data_ptr<int8_t>(), w.const_data_ptr<int8_t>(), output,
+                            int32_t(m), int32_t(n), int32_t(k), follows_sibling});
+}
+
+inline void multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w,
+                     const Output& output) {
+  C10_CUDA_CHECK(try_to_multiply(gpu, a, w, output));
 }
 
 }  // namespace archfit_ops

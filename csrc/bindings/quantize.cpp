@@ -1,3 +1,5 @@
+#include "bindings/quantize.h"
+
 #include <torch/library.h>
 
 #include "bindings/checks.h"
@@ -70,6 +72,10 @@ Tensor dequantize_rotated(const Tensor& q, const Tensor& scale, at::ScalarType o
 }
 
 }  // namespace
+
+std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x, bool rotate) {
+  return rotate ? quantize_rotated(x) : quantize(x, /*per_row=*/true);
+}
 
 TORCH_LIBRARY_IMPL(archfit_ops, CUDA, m) {
   m.impl("quantize", quantize);

@@ -18,6 +18,19 @@ __device__ uint32_t absmax_bits(uint32_t largest, const Packed<T, kWidth>& vecto
   return largest;
 }
 
+// Keeps NaN, as absmax_bits does, in half the instructions where the GPU can.
+template <int kItems>
+__device__ uint32_t float_absmax_bits(uint32_t largest, const Packed<float, kItems>& chunk) {
+#if __CUDA_ARCH__ >= 800
+  float value = __uint_as_float(largest);
+#pragma unroll
+  for (float item : chunk.items) asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(fabsf(item)));
+  return __float_as_uint(value);
+#else
+  return absmax_bits(largest, chunk);
+#endif
+}
+
 __device__ inline uint32_t warp_max(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);

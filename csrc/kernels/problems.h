@@ -8,6 +8,10 @@ namespace archfit_ops {
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBfloat16 };
 
+enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
+// kRmsRounded rounds before it multiplies by the weight, and kRmsOffset multiplies by 1 + weight.
+enum class Norm : int32_t { kNone, kLayer, kRms, kRmsRounded, kRmsOffset };
+
 // Operand rows start at multiples of this many bytes.
 constexpr int kOperandAlignment = 16;
 
@@ -29,12 +33,53 @@ struct QuantizeProblem {
   Dtype dtype;
 };
 
+// Fused rows are 16-bit, start at multiples of 16 bytes, and are multiples of 8 up to this long.
+constexpr int kMaxFusedRow = 32768;
+
+// Each row is norm(x + other) * weight + bias, or with no norm, activation(x) * other.
+struct FusedRowsProblem {
+  const void* x;
+  const void* other;  // may be null
+  const void* weight;
+  const void* bias;  // may be null
+  void* y;           // a norm's rows as they are; may be null
+  int8_t* q;         // the rows quantized; may be null
+  float* scale;
+  int64_t rows, x_pitch, other_pitch;
+  int32_t columns, rotate;
+  float eps;
+  Norm norm;
+  Activation activation;
+  Dtype dtype;
+};
+
+// q is [columns, rows rounded up to 64]. `columns` is even, and the workspace has a word for each.
+struct ColumnsProblem {
+  const void* x;
+  const float* row_scale;  // if not null, x is int8
+  int8_t* q;
+  float* scale;
+  uint32_t* workspace;
+  int32_t rows, columns;
+  Dtype dtype;
+};
+
 struct DequantizeProblem {
   const int8_t* q;
   const float* scale;
   void* x;
   int64_t rows, columns;
   Dtype dtype;
+};
+
+// What follows a product: an activation, then a sum or a product with a matrix like the output.
+// A kernel that cannot do it returns cudaErrorNotSupported, and launches nothing.
+struct Finish {
+  const void* other;  // may be null
+  Activation activation;
+  int32_t multiplies;
+
+  bool does_anything() const { return other || activation != Activation::kIdentity; }
 };
 
 // out[i][j] = (float(acc[i][j]) * row_scale[i / rows_per_scale]) * column_scale[j * step] + bias[j]
@@ -46,6 +91,7 @@ struct Output {
   int32_t rows_per_scale;
   int32_t column_scale_step;  // 0 or 1
   Dtype dtype, bias_dtype;
+  Finish finish;
 };
 
 // a is [m, k] and w is [n, k].
@@ -54,6 +100,9 @@ struct LinearProblem {
   const int8_t* w;
   Output output;
   int32_t m, n, k;
+  // The stream's previous kernel is a matmul that shares only inputs with this one, which may
+  // therefore run beside it.
+  int32_t follows_sibling;
 };
 
 // One spatial dimension of a convolution.
@@ -89,6 +138,8 @@ struct ReluProblem {
 
 // Every kernel enqueues its work on `stream` of the current device and returns a cudaError_t.
 using QuantizeKernel = int(const QuantizeProblem*, void* stream);
+using FusedRowsKernel = int(const FusedRowsProblem*, void* stream);
+using ColumnsKernel = int(const ColumnsProblem*, void* stream);
 using LinearKernel = int(const LinearProblem*, void* stream);
 using ConvKernel = int(const ConvProblem*, void* stream);
 

@@ -9,20 +9,8 @@ namespace archfit_ops {
 namespace {
 
 using namespace hadamard;
+using quantize::float_absmax_bits;
 using quantize::Quantizer;
-
-// Keeps NaN, as quantize::absmax_bits does, in half the instructions where the GPU can.
-template <int kItems>
-__device__ uint32_t absmax_bits(uint32_t largest, const Packed<float, kItems>& chunk) {
-#if __CUDA_ARCH__ >= 800
-  float value = __uint_as_float(largest);
-#pragma unroll
-  for (float item : chunk.items) asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(fabsf(item)));
-  return __float_as_uint(value);
-#else
-  return quantize::absmax_bits(largest, chunk);
-#endif
-}
 
 template <int kItems>
 __device__ void store_quantized(int8_t* row, int column, int end, const Quantizer& quantizer,
@@ -115,7 +103,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       chunks[i].rotate(first + i * step, columns);
-      largest = absmax_bits(largest, chunks[i].values);
+      largest = float_absmax_bits(largest, chunks[i].values);
     }
 
     const Quantizer quantizer(row_maximum(largest));
@@ -145,7 +133,7 @@ __global__ void __launch_bounds__(1024) quantize_long_rows(const QuantizeProblem
   uint32_t largest = 0;
 #pragma unroll 1
   for (int start = 0; start < columns; start += step) {
-    largest = absmax_bits(largest, chunk_at(start + first));
+    largest = float_absmax_bits(largest, chunk_at(start + first));
   }
   const Quantizer quantizer(quantize::row_max(largest));
   if (first == 0) problem.scale[blockIdx.x] = quantizer.scale();

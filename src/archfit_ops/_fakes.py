@@ -4,12 +4,16 @@ csrc/bindings makes the same checks for CUDA tensors, where Python's would cost 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from archfit_ops._reference import ACTIVATIONS, NORMS, ROTATION_BLOCK
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+MAX_FUSED_ROW = 32768
 MAX_DEPTH = (2**31 - 1) // (128 * 128)
 
 
@@ -39,6 +43,44 @@ def _check_scale(scale: Tensor, name: str, shape: Sequence[int], first: Tensor) 
         raise ValueError(f"{name} must have shape [] or {list(shape)}, not {list(scale.shape)}")
 
 
+def _check_like(
+    tensor: Tensor | None, name: str, shape: Sequence[int], dtype: torch.dtype, first: Tensor
+) -> None:
+    if tensor is None:
+        return
+    _check_device(tensor, name, first)
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def _check_choice(value: str, name: str, choices: Iterable[str]) -> None:
+    *others, last = choices
+    if value not in choices:
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value}")
+
+
+def can_fuse_width(columns: int) -> bool:
+    return 0 < columns <= MAX_FUSED_ROW and columns % 8 == 0
+
+
+def can_fuse_rows(x: Tensor) -> bool:
+    """Whether `norm`, `norm_quantize` and `activation_quantize` take this input."""
+    return x.dtype in HALF_DTYPES and x.dim() > 0 and can_fuse_width(x.shape[-1])
+
+
+def _check_fused_rows(x: Tensor, other: Tensor | None, other_name: str) -> None:
+    if x.dtype not in HALF_DTYPES:
+        raise TypeError(f"x must be float16 or bfloat16, not {x.dtype}; use the separate operators")
+    if not can_fuse_rows(x):
+        raise ValueError(
+            f"x is {list(x.shape)}, but its rows must be multiples of 8 up to {MAX_FUSED_ROW}; "
+            "use the separate operators"
+        )
+    _check_like(other, other_name, x.shape, x.dtype, x)
+
+
 def _check_product(
     q: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> None:
@@ -51,7 +93,8 @@ def _check_product(
             f"split it into parts of at most {MAX_DEPTH} and add the results"
         )
     _check_float(out_dtype, "out_dtype")
-    _check_scale(w_scale, "w_scale", w_q.shape[:1], q)
+    as_stored = (w_q.shape[0], 1)  # by a frozen layer
+    _check_scale(w_scale, "w_scale", as_stored if w_scale.dim() == 2 else as_stored[:1], q)
     if bias is not None:
         _check_device(bias, "bias", q)
         _check_float(bias.dtype, "bias")
@@ -84,6 +127,54 @@ def dequantize_rotated(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return dequantize(q, scale, dtype)
 
 
+def quantize_columns(x: Tensor, row_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    if x.dim() != 2:
+        raise ValueError(f"x must be a matrix, not {list(x.shape)}")
+    rows, columns = x.shape
+    if row_scale is None:
+        _check_float(x.dtype, "x")
+    else:
+        _check_int8(x, "x")
+        _check_like(row_scale, "row_scale", (rows,), torch.float32, x)
+    length = (rows + ROTATION_BLOCK - 1) // ROTATION_BLOCK * ROTATION_BLOCK
+    scale = x.new_empty(columns, dtype=torch.float32)
+    return x.new_empty((columns, length), dtype=torch.int8), scale
+
+
+def norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, kind: str
+) -> Tensor:
+    _check_fused_rows(x, residual, "residual")
+    _check_like(weight, "weight", x.shape[-1:], x.dtype, x)
+    _check_like(bias, "bias", x.shape[-1:], x.dtype, x)
+    _check_choice(kind, "kind", NORMS)
+    if bias is not None and kind != "layer":
+        raise ValueError("only a layer norm takes a bias")
+    return x.new_empty(x.shape)
+
+
+def norm_quantize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,
+    rotate: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    y = norm(x, residual, weight, bias, eps, kind)
+    return y if keep else y.new_empty(0), *quantize(y, per_row=True)
+
+
+def activation_quantize(
+    x: Tensor, multiplier: Tensor | None, activation: str, rotate: bool
+) -> tuple[Tensor, Tensor]:
+    _check_fused_rows(x, multiplier, "multiplier")
+    _check_choice(activation, "activation", ACTIVATIONS)
+    return quantize(x, per_row=True)
+
+
 def linear(
     q: Tensor,
     scale: Tensor,
@@ -99,6 +190,43 @@ def linear(
     _check_product(q, w_q, w_scale, bias, out_dtype)
     _check_scale(scale, "scale", q.shape[:-1], q)
     return q.new_empty((*q.shape[:-1], w_q.shape[0]), dtype=out_dtype)
+
+
+def quantize_linear(
+    x: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, rotate: bool
+) -> Tensor:
+    return linear(*quantize(x, per_row=True), w_q, w_scale, bias, x.dtype)
+
+
+def sibling_linears(
+    q: Tensor,
+    scale: Tensor,
+    w_qs: Sequence[Tensor],
+    w_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    out_dtype: torch.dtype,
+) -> list[Tensor]:
+    if not len(w_qs) == len(w_scales) == len(biases):
+        raise ValueError("w_qs, w_scales and biases must have one entry for each layer")
+    layers = zip(w_qs, w_scales, biases, strict=True)
+    return [linear(q, scale, *layer, out_dtype) for layer in layers]
+
+
+def finished_linear(
+    q: Tensor,
+    scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    activation: str,
+    other: Tensor | None,
+    multiplies: bool,
+) -> Tensor:
+    y = linear(q, scale, w_q, w_scale, bias, out_dtype)
+    _check_like(other, "other", y.shape, out_dtype, q)
+    _check_choice(activation, "activation", ACTIVATIONS)
+    return y
 
 
 def _output_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:

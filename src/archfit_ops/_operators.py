@@ -1,6 +1,8 @@
 """Completes the operators that the binary declares: fakes, CPU code, and errors for the rest."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,8 +16,12 @@ ops: Any = torch.ops.archfit_ops
 
 ANY_DEVICE = "CompositeExplicitAutograd"  # a device's own kernel takes precedence
 _IN_EVERY_BUILD = ("quantize", "dequantize", "quantize_rotated", "dequantize_rotated")
+_FOR_LINEAR = (
+    *("linear", "quantize_linear", "sibling_linears", "finished_linear", "quantize_columns"),
+    *("norm", "norm_quantize", "activation_quantize"),
+)
 _LAYER_THAT_NEEDS = {
-    "linear": "nn.Linear",
+    **dict.fromkeys(_FOR_LINEAR, "nn.Linear"),
     "conv2d": "nn.Conv2d",
     "relu": "nn.ReLU",
     "relu_backward": "nn.ReLU",
@@ -26,7 +32,7 @@ def _run_reference(name: str, *arguments: Any) -> Any:
     """Checks the arguments, and gives the results the strides that the fake promises."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         promised = getattr(_fakes, name)(*arguments)
-        if isinstance(promised, tuple):
+        if isinstance(promised, tuple | list):
             return getattr(_reference, name)(*arguments)
         return (
             promised.copy_(getattr(_reference, name)(*arguments)) if promised.numel() else promised
@@ -52,8 +58,15 @@ def register_fake(name: str, fake: Callable[..., Any]) -> None:
     torch.library.register_fake(f"archfit_ops::{name}", fake, lib=library)
 
 
+def _trace_linear(*arguments: Any) -> torch.Tensor:
+    """Inductor is slow to import, so it learns our fusions only once it is compiling a matmul."""
+    if "torch._inductor.compile_fx" in sys.modules:
+        importlib.import_module("archfit_ops.fusion.inductor")
+    return _fakes.linear(*arguments)
+
+
 for _name in (*_IN_EVERY_BUILD, *_LAYER_THAT_NEEDS):
-    register_fake(_name, getattr(_fakes, _name))
+    register_fake(_name, _trace_linear if _name == "linear" else getattr(_fakes, _name))
     library.impl(_name, functools.partial(_run_reference, _name), "CPU")
     library.impl(_name, functools.partial(_refuse, _name), ANY_DEVICE)
 

@@ -1,9 +1,11 @@
-"""The operators in plain torch. They define the arithmetic: the kernels give the same bits.
+"""The operators in plain torch. They define the arithmetic: the kernels give the same bits,
+except that a fused norm or activation may be one 16-bit rounding step away.
 
 This file imports nothing from its package, so that the tuner can load it before a build.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +13,14 @@ from torch.nn import functional
 
 SMALLEST_ABSMAX = 2.0**-120
 ROTATION_BLOCK = 64
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+NORMS = ("layer", "rms", "rms_rounded", "rms_offset")
 
 
 def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
@@ -39,6 +49,53 @@ def quantize_rotated(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize_rotated(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return unrotate(dequantize(q, scale, torch.float32)).to(dtype)
+
+
+def quantize_columns(x: Tensor, row_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Of `x.T`, rotated, after zeros fill its last block. With `row_scale`, `x` is int8."""
+    values = x if row_scale is None else dequantize(x, row_scale, torch.float32)
+    return quantize_rotated(functional.pad(values.T, (0, -len(x) % ROTATION_BLOCK)))
+
+
+def _quantize_rows(x: Tensor, rotate: bool) -> tuple[Tensor, Tensor]:
+    return quantize_rotated(x) if rotate else quantize(x, per_row=True)
+
+
+def norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, kind: str
+) -> Tensor:
+    """The RMS norms differ in how they apply the weight: as torch, Llama and Gemma do."""
+    x = (x if residual is None else x + residual).contiguous()
+    if kind == "layer":
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+    if kind == "rms":
+        return functional.rms_norm(x, list(weight.shape), weight, eps)
+    unit = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)
+    if kind == "rms_rounded":
+        return weight * unit.to(x.dtype)
+    return (unit * (1.0 + weight.float())).to(x.dtype)
+
+
+def norm_quantize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,
+    rotate: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The norm's result (empty, unless `keep`), and its quantization."""
+    y = norm(x, residual, weight, bias, eps, kind)
+    return y if keep else y.new_empty(0), *_quantize_rows(y, rotate)
+
+
+def activation_quantize(
+    x: Tensor, multiplier: Tensor | None, activation: str, rotate: bool
+) -> tuple[Tensor, Tensor]:
+    y = ACTIVATIONS[activation](x)
+    return _quantize_rows(y if multiplier is None else y * multiplier, rotate)
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -92,6 +149,39 @@ def linear(
     return _rescale(sums, _along_rows(scale), w_scale, bias, out_dtype).contiguous()
 
 
+def quantize_linear(
+    x: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, rotate: bool
+) -> Tensor:
+    return linear(*_quantize_rows(x, rotate), w_q, w_scale, bias, x.dtype)
+
+
+def sibling_linears(
+    q: Tensor,
+    scale: Tensor,
+    w_qs: Sequence[Tensor],
+    w_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    out_dtype: torch.dtype,
+) -> list[Tensor]:
+    layers = zip(w_qs, w_scales, biases, strict=True)
+    return [linear(q, scale, *layer, out_dtype) for layer in layers]
+
+
+def finished_linear(
+    q: Tensor,
+    scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    activation: str,
+    other: Tensor | None,
+    multiplies: bool,
+) -> Tensor:
+    y = ACTIVATIONS[activation](linear(q, scale, w_q, w_scale, bias, out_dtype))
+    return y if other is None else y * other if multiplies else y + other
+
+
 def conv2d(
     q: Tensor,
     scale: Tensor,
@@ -134,5 +224,5 @@ def _rescale(
     sums: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     # float64 holds the int32 sums exactly; rounding undoes a library's FFT or Winograd noise.
-    y = sums.round_().to(torch.int32).float() * scale * w_scale
+    y = sums.round_().to(torch.int32).float() * scale * w_scale.reshape(-1)
     return (y if bias is None else y + bias.float()).to(dtype)

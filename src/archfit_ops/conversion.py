@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from archfit_ops.fusion import classes
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.kinds import change_class
 from archfit_ops.models.report import (
@@ -13,7 +14,7 @@ from archfit_ops.models.report import (
     conversion_report,
     warn_if_little_is_int8,
 )
-from archfit_ops.models.selection import Patterns, check_is_model, select
+from archfit_ops.models.selection import Patterns, check_is_model, reusable, select, skipped_modules
 from archfit_ops.op_lists import checked, default_ops
 
 # Models that release 0.1 pickled name ConversionReport by this module.
@@ -42,6 +43,7 @@ def convert(
     """
     check_is_model(model, "convert")
     wanted = default_ops() if ops is None else checked(ops)
+    skip = reusable(skip)
     layers = select(model, skip, include)
     for layer in layers:
         module, kind = layer.module, layer.kind
@@ -54,5 +56,7 @@ def convert(
         elif type(module) is kind.converted:  # by an earlier call
             change_class(module, kind.original)
     finish(model, layers)
+    if "nn.RMSNorm" in wanted:  # a library's own, which no kind covers
+        classes.fuse(model, skipped_modules(model, skip))
     warn_if_little_is_int8(model)
     return model

@@ -3,6 +3,7 @@
 import torch
 
 from archfit_ops.conversion import Model
+from archfit_ops.fusion import classes
 from archfit_ops.layers import Frozen
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.freeze_layers import (
@@ -14,7 +15,7 @@ from archfit_ops.models.freeze_layers import (
 from archfit_ops.models.kinds import change_class
 from archfit_ops.models.report import warn_if_little_is_int8
 from archfit_ops.models.saved_config import update_saved_config
-from archfit_ops.models.selection import Patterns, check_is_model
+from archfit_ops.models.selection import Patterns, check_is_model, reusable, skipped_modules
 
 
 def freeze(
@@ -24,18 +25,21 @@ def freeze(
     *,
     include: Patterns = (),
     device: torch.device | str | int | None = None,
+    fuse: bool = True,
 ) -> Model:
     """Replaces Linear and convolution weights with int8 ones, in place, and returns the model.
 
     `skip` and `include` are as for `convert`. `rotate` applies a Hadamard rotation to Linear's
     weights and inputs, which lowers the error. With `device`, each weight is quantized there in
     turn and the rest of the model follows, so the float model never has to fit on it.
+    `fuse` lets the norms, activations and sibling layers around them run in fewer kernels.
     If this stops part-way, each layer is either frozen or untouched: call it again to finish.
     """
     check_is_model(model, "freeze")
     if not isinstance(rotate, bool):
         raise TypeError(f"rotate must be True or False, not {rotate!r}; put what to skip in a list")
     target = None if device is None else torch.device(device)
+    skip = reusable(skip)
     layers = select_for_freezing(model, skip, include)
     groups = by_shared_weight(layers)
     _check_same_rotation(model, rotate)
@@ -50,6 +54,9 @@ def freeze(
     finally:
         finish(model, layers)
         update_saved_config(model)
+    classes.unfuse(model)
+    if fuse:
+        classes.fuse(model, skipped_modules(model, skip))
     if target is not None:
         model.to(target)
     warn_if_little_is_int8(model)

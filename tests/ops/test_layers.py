@@ -96,7 +96,8 @@ def test_int8_backward(ao, device):
 
 def test_int8_backward_sums_more_rows_than_int32_holds(ao, device):
     original, x = nn.Linear(4, 4).to(device), torch.randn(140_000, 4, device=device)
-    assert_near(step(ao.convert(copy.deepcopy(original), int8_backward=True), x), step(original, x))
+    converted = ao.convert(copy.deepcopy(original), int8_backward=True)
+    assert_near(step(converted, x), step(original, x), 0.04)
 
 
 @pytest.mark.parametrize("name", ["linear", "conv", "layer norm", "rms norm", "batch norm", "relu"])

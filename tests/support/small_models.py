@@ -19,8 +19,13 @@ def transformers_model(family, **changes):
 
     shared = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     shared |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    grouped = {"intermediate_size": 160, "num_key_value_heads": 2}
     auto, settings = {
         "llama": (transformers.AutoModelForCausalLM, {"intermediate_size": 160}),
+        "qwen3": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 16}),
+        "gemma2": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 16}),
+        "phi3": (transformers.AutoModelForCausalLM, grouped),
+        "bert": (transformers.AutoModelForMaskedLM, {"intermediate_size": 160}),
         "gpt2": (transformers.AutoModelForCausalLM, {"n_positions": 32}),
         "t5": (transformers.AutoModelForSeq2SeqLM, {"d_ff": 160, "decoder_start_token_id": 0}),
     }[family]

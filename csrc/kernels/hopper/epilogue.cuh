@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "kernels/hopper/finish.cuh"
 #include "kernels/hopper/tensor_map.cuh"
 #include "kernels/hopper/tiling.cuh"
 
@@ -37,17 +38,7 @@ __device__ int swizzled(int row, int byte) {
   return offset ^ (offset >> 3 & (kRowBytes - 16));
 }
 
-__device__ inline uint32_t pack(__half, float low, float high) {
-  const __half2 pair = __floats2half2_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
-
-__device__ inline uint32_t pack(__nv_bfloat16, float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
-
-template <class Tiling>
+template <class Tiling, class Finisher>
 class Epilogue {
   static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
   static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
@@ -60,9 +51,10 @@ class Epilogue {
     float row_scales[Tiling::kMmasPerGroup][2];
   };
 
-  __device__ Epilogue(const Destination& destination, typename Tiling::Shared& shared, int group,
-                      int warp, int barrier)
+  __device__ Epilogue(const Destination& destination, const Finisher& finisher,
+                      typename Tiling::Shared& shared, int group, int warp, int barrier)
       : to_(destination),
+        finisher_(finisher),
         staging_(shared.staging.buffers[group * 4 + warp][0]),
         columns_(shared.columns[Tiling::kPingPong ? group : 0]),
         warp_row_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows),
@@ -81,6 +73,22 @@ class Epilogue {
       tile.row_scales[i / 2][i % 2] = load_row_scale(to_.output, row, to_.rows);
     }
     return tile;
+  }
+
+  // Called before the tile's products, so that what the finisher reads is in L2 after them.
+  __device__ void prefetch(const Tile& tile) const {
+    if constexpr (Finisher::kExists) {
+      if (!finisher_.has_other()) return;
+      constexpr int kLineColumns = 64, kLines = divide_up(Tiling::kN, kLineColumns);
+#pragma unroll 1
+      for (int i = lane(); i < Tiling::kMmasPerGroup * kWarpRows * kLines; i += 32) {
+        const int own_row = i / kLines, column = tile.column + i % kLines * kLineColumns;
+        const int row = tile.row + own_row / kWarpRows * kMmaRows + own_row % kWarpRows;
+        if (row < to_.rows && column < to_.columns) {
+          finisher_.prefetch(int64_t{row} * to_.columns + column);
+        }
+      }
+    }
   }
 
   // Puts the tile's column scales and biases in shared memory, for all its threads to read.
@@ -132,6 +140,9 @@ class Epilogue {
           stage<T, kBytes>(buffer, j, &sums[i][(piece + j) / 2], tile.row_scales[i],
                            columns_ + piece + j);
         }
+        if constexpr (Finisher::kExists && sizeof(T) == 2) {
+          if (finisher_.is_needed()) finish<T, kBytes>(buffer, row, column);
+        }
         send<T, kBytes>(buffer, row, column);
       }
     }
@@ -166,6 +177,23 @@ class Epilogue {
     }
   }
 
+  // Lanes take the piece's 16-byte vectors in order, so that their global loads are coalesced.
+  template <class T, int kBytes>
+  __device__ __forceinline__ void finish(uint8_t* buffer, int row, int column) const {
+    constexpr int kLanesPerRow = kBytes / 16, kRowsAtOnce = 32 / kLanesPerRow;
+    const int own_row = lane() / kLanesPerRow, own_column = lane() % kLanesPerRow * kHalves;
+    const auto place = [&](int i) {
+      const int byte = swizzled<kBytes>(own_row + i * kRowsAtOnce, own_column * sizeof(T));
+      return reinterpret_cast<Halves*>(buffer + byte);
+    };
+    const auto offset = [&](int i) {
+      const int r = row + own_row + i * kRowsAtOnce, c = column + own_column;
+      return r < to_.rows && c < to_.columns ? int64_t{r} * to_.columns + c : -1;
+    };
+    __syncwarp();
+    finisher_.template apply_to_staged<T, kWarpRows / kRowsAtOnce>(place, offset);
+  }
+
   template <class T, int kBytes>
   __device__ __forceinline__ void send(const uint8_t* buffer, int row, int column) const {
     cute::tma_store_fence();
@@ -189,6 +217,7 @@ class Epilogue {
   }
 
   const Destination& to_;
+  const Finisher& finisher_;
   uint8_t* const staging_;
   ColumnTerms* const columns_;
   const int warp_row_, barrier_;

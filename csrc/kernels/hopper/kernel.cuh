@@ -20,7 +20,9 @@ struct Parameters {
   CUtensorMap weights;
   int weight_box_rows;
   Destination destination;
+  typename Operand::Finisher finisher;
   TileOrder order;  // counts one tile for each cluster
+  bool follows_sibling;
 };
 
 // This block's share of the tiles.
@@ -102,8 +104,10 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
   const int steps = schedule.share_of(parameters.left.steps).y, tiles = parameters.order.count();
   const int turn = Tiling::kPingPong ? group : 0;
   const int first_row = Tiling::kPingPong ? 0 : group * Tiling::kGroupRows;
-  std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling>> epilogue(
-      parameters.destination, shared, group, warp, kEpilogueBarrier + turn);
+  using Finisher = typename Operand::Finisher;
+  std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling, Finisher>, Epilogue<Tiling, Finisher>>
+      epilogue(parameters.destination, parameters.finisher, shared, group, warp,
+               kEpilogueBarrier + turn);
 
   typename Tiling::Slot slot;
   slot.advance(turn * steps);
@@ -120,6 +124,7 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
       NamedBarrier::sync(kConsumerGroups * kGroupThreads, kTurnBarrier + group);
     }
 
+    epilogue.prefetch(current);
     typename Tiling::Accumulators sums;
     if constexpr (Tiling::kSplit) memset(sums, 0, sizeof sums);  // this block may run no step
     int previous = 0;
@@ -151,6 +156,10 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
   epilogue.drain();
 }
 
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 template <class Tiling, class Operand>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ Parameters<Operand> parameters) {
@@ -165,21 +174,24 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else if (warp == 1 && lane() < Tiling::kStages) {
     shared.full[lane()].init(1);
     shared.empty[lane()].init(4 * Tiling::kGroupsPerTile * Tiling::kSharers);
-    if (Tiling::kSplit && lane() == 0) PartialSums<Tiling>{shared.partial}.expect();
+    if (Tiling::kSplit && lane() == 0) shared.partial.arrived.init(1);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
   if constexpr (Tiling::kClusterSize > 1) {
-    cute::cluster_arrive_relaxed();
+    Tiling::kSplit ? cute::cluster_arrive() : cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
   // Up to here the kernel may overlap the one before it; no global memory has been touched.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  // A sibling lets this kernel start only after its own wait, when their inputs are complete.
+  if (!parameters.follows_sibling) wait_for_previous_kernel();
   release_dependent_launch();
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 0 && cute::elect_one_sync()) produce<Tiling>(parameters, shared);
+    // The next kernel waits for this one alone, so one block stays until the sibling has ended.
+    if (warp == 1 && blockIdx.x == 0 && parameters.follows_sibling) wait_for_previous_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
     consume<Tiling>(parameters, shared, warp / 4 - 1, warp % 4);
@@ -188,10 +200,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 // `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
 template <class Tiling, class Operand>
-int launch(const typename Operand::Problem& problem, int band_rows, cudaStream_t stream) {
+int launch(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
+           cudaStream_t stream) {
   constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
   const auto [m, n, k] = Operand::extents(problem);
   Parameters<Operand> parameters;
+  parameters.follows_sibling = follows_sibling;
+  if (!parameters.finisher.describe(problem.output, Tiling::kSwap ? m : n))
+    return cudaErrorNotSupported;
   ARCHFIT_OPS_TRY(parameters.left.describe(problem));
   parameters.weight_box_rows = box_rows_for(n, Tiling::kN, Tiling::kClusterM);
   ARCHFIT_OPS_TRY(
@@ -233,12 +249,13 @@ int launch(const typename Operand::Problem& problem, int band_rows, cudaStream_t
 template <class Tiling>
 int launch(LinearProblem problem, int band_rows, cudaStream_t stream) {
   if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
-  return launch<Tiling, MatrixOperand<Tiling>>(problem, band_rows, stream);
+  return launch<Tiling, MatrixOperand<Tiling>>(problem, band_rows, problem.follows_sibling, stream);
 }
 
 template <class Tiling>
 int launch(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
-  return launch<Tiling, PatchOperand<Tiling>>(problem, band_rows, stream);
+  return launch<Tiling, PatchOperand<Tiling>>(problem, band_rows, /*follows_sibling=*/false,
+                                              stream);
 }
 
 }  // namespace archfit_ops::hopper

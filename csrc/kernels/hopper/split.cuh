@@ -16,11 +16,6 @@ class PartialSums {
   using Accumulators = typename Tiling::Accumulators;
   typename Tiling::Partial& partial;
 
-  __device__ void expect() const {
-    partial.arrived.init(1);
-    partial.arrived.arrive_and_expect_tx(sizeof(partial.sums));
-  }
-
   __device__ __forceinline__ void send(const Accumulators& sums) const {
     const uint32_t arrived = in_first_block(&partial.arrived);
 #pragma unroll
@@ -35,6 +30,7 @@ class PartialSums {
   }
 
   __device__ __forceinline__ void add_to(Accumulators& sums) const {
+    if (threadIdx.x % kTileThreads == 0) partial.arrived.arrive_and_expect_tx(sizeof partial.sums);
     partial.arrived.wait(0);
     asm volatile("" ::: "memory");  // the wait does not tell the compiler that memory has changed
 #pragma unroll

@@ -6,7 +6,7 @@
 
 namespace archfit_ops::hopper {
 
-template <class Tiling>
+template <class Tiling, class Finisher>
 class SwappedEpilogue {
   static_assert(Tiling::kMmasPerGroup == 1);
   static constexpr int kRowsPerThread = Tiling::kN / 4;
@@ -20,9 +20,10 @@ class SwappedEpilogue {
     __device__ int row_at(int i) const { return row + i / 2 * 8 + i % 2; }
   };
 
-  __device__ SwappedEpilogue(const Destination& destination, typename Tiling::Shared&, int group,
-                             int warp, int)
+  __device__ SwappedEpilogue(const Destination& destination, const Finisher& finisher,
+                             typename Tiling::Shared&, int group, int warp, int)
       : to_(destination),
+        finisher_(finisher),
         warp_column_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows) {}
 
   __device__ Tile fetch(int2 corner) const {
@@ -48,18 +49,23 @@ class SwappedEpilogue {
         for (int i = 0; i < kRowsPerThread; ++i) {
           const int row = tile.row_at(i), column = tile.column + 8 * j;
           if (row >= to_.rows || column >= to_.columns) continue;
-          round_into(out[int64_t{row} * to_.columns + column],
-                     rescale(sums[0][i / 2 * 4 + j * 2 + i % 2], tile.row_scales[i], terms));
+          const int64_t offset = int64_t{row} * to_.columns + column;
+          decltype(tag) y;
+          round_into(y, rescale(sums[0][i / 2 * 4 + j * 2 + i % 2], tile.row_scales[i], terms));
+          if (sizeof y == 2 && finisher_.is_needed()) finisher_.apply(y, offset);
+          out[offset] = y;
         }
       }
     });
   }
 
+  __device__ void prefetch(const Tile&) {}
   __device__ void share(const Tile&) {}
   __device__ void drain() {}
 
  private:
   const Destination& to_;
+  const Finisher& finisher_;
   const int warp_column_;
 };
 

@@ -10,13 +10,14 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from archfit_ops.fusion.classes import fuse
 from archfit_ops.hf.checkpoint import Int8Slots, has_quantized_layers, make_slots
 from archfit_ops.layers import Frozen, frozen_format
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.freeze_layers import check_finite, freeze_group, select_for_freezing
 from archfit_ops.models.report import warn_if_little_is_int8
 from archfit_ops.models.saved_config import IMPORT_GUARD, QUANT_METHOD, update_saved_config
-from archfit_ops.models.selection import Layer
+from archfit_ops.models.selection import Layer, skipped_modules
 
 ALL_EXPERTS_FUNCTIONS.register(IMPORT_GUARD, ALL_EXPERTS_FUNCTIONS["grouped_mm"])
 
@@ -134,6 +135,10 @@ class Int8Quantizer(HfQuantizer):
             if not isinstance(layer.module, Frozen):
                 layer.reason = "the checkpoint has no weight for it"
         finish(model, self._selection)
+        fuse(
+            model,
+            () if self.pre_quantized else skipped_modules(model, self.quantization_config.skip),
+        )
         self._selection, self._slots, self._layers = [], (), {}  # the model keeps its quantizer
         update_saved_config(model)
         warn_if_little_is_int8(model)

@@ -2,29 +2,46 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from archfit_ops._fakes import MAX_DEPTH
-from archfit_ops._reference import unrotate
+from archfit_ops._operators import ops
+from archfit_ops._reference import ROTATION_BLOCK, unrotate
 from archfit_ops.functional import dequantize_int8, int8_linear, quantize_int8
 from archfit_ops.layers.frozen import Frozen
 from archfit_ops.layers.gradients import needs_gradient, refuse_unsupported, wanted_gradients
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
+from archfit_ops.layers.scope import is_eager_inference, scope
+
+_quantize_linear, _quantize_columns = ops.quantize_linear.default, ops.quantize_columns.default
+_MOST_ROWS = MAX_DEPTH // ROTATION_BLOCK * ROTATION_BLOCK
+
+
+# Gradients have large outliers, so both backward products rotate the dimension that they sum over.
+def _rotated_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """As `quantize_columns` gives them for `x.T`."""
+    padding = -x.shape[-1] % ROTATION_BLOCK
+    return quantize_int8(functional.pad(x, (0, padding)) if padding else x, "row", rotate=True)
 
 
 def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
-    return int8_linear(
-        *quantize_int8(grad, "row"), *quantize_int8(weight.T, "row"), None, grad.dtype
-    )
+    is_transposed = weight.T.is_contiguous()
+    columns = _rotated_rows(weight.T) if is_transposed else _quantize_columns(weight, None)
+    return int8_linear(*_rotated_rows(grad), *columns, None, grad.dtype)
 
 
-def _int8_grad_weight(grad: Tensor, q: Tensor, scale: Tensor, rotate: bool) -> Tensor:
-    # The sum runs over rows, so their scales must go inside it, into the gradient.
-    scaled, one = grad * scale.unsqueeze(-1), scale.new_ones(())
-    parts = [
-        int8_linear(*quantize_int8(g.T, "row"), x.T, one, None, torch.float32)
-        for g, x in zip(scaled.split(MAX_DEPTH), q.split(MAX_DEPTH))  # noqa: B905
-    ]
-    total = sum(parts[1:], parts[0])
+def _int8_grad_weight(
+    grad: Tensor, q: Tensor, scale: Tensor, rotate: bool, dtype: torch.dtype
+) -> Tensor:
+    def product(rows: slice, dtype: torch.dtype) -> Tensor:
+        left, right = _quantize_columns(grad[rows], None), _quantize_columns(q[rows], scale[rows])
+        return int8_linear(*left, *right, None, dtype)
+
+    if len(q) <= _MOST_ROWS and not rotate:
+        return product(slice(None), dtype)
+    total = product(slice(_MOST_ROWS), torch.float32)
+    for start in range(_MOST_ROWS, len(q), _MOST_ROWS) if len(q) > _MOST_ROWS else ():
+        total += product(slice(start, start + _MOST_ROWS), torch.float32)
     return unrotate(total) if rotate else total
 
 
@@ -50,12 +67,12 @@ class _Linear(torch.autograd.Function):
         rows, wanted = grad.reshape(-1, grad.shape[-1]), wanted_gradients(ctx, 3)
         grad_x = grad_weight = None
         if wanted[0]:
-            in_int8 = ctx.int8_backward and weight.shape[0] <= MAX_DEPTH
+            in_int8 = ctx.int8_backward and weight.shape[0] <= _MOST_ROWS
             grad_x = _int8_grad_input(grad, weight) if in_int8 else grad @ weight.to(grad.dtype)
         if wanted[1]:
             q, scale = saved[0].reshape(-1, weight.shape[1]), saved[1].reshape(-1)
             if ctx.int8_backward:
-                grad_weight = _int8_grad_weight(rows, q, scale, ctx.rotate)
+                grad_weight = _int8_grad_weight(rows, q, scale, ctx.rotate, weight.dtype)
             else:
                 grad_weight = rows.T @ dequantize_int8(q, scale, grad.dtype, rotate=ctx.rotate)
         return grad_x, grad_weight, rows.sum(0) if wanted[2] else None, None, None, None
@@ -110,7 +127,20 @@ class _FrozenLinear(torch.autograd.Function):
         return grad_x, grad_bias, None, None, None, None
 
 
+def multiply_alone(layer: Any, x: Tensor) -> Tensor:
+    """One operator call, and no lookup through `Module.__getattr__`, to keep host time down."""
+    buffers, parameters = layer._buffers, layer._parameters
+    bias = parameters["bias"] if "bias" in parameters else layer.bias
+    y: Tensor = _quantize_linear(
+        x, buffers["weight_int8"], buffers["weight_scale"], bias, layer.rotate
+    )
+    return y
+
+
 def frozen_linear(layer: Frozen, x: Tensor) -> Tensor:
+    if is_eager_inference() and type(x) is Tensor:
+        step = scope.steps.get(layer)
+        return step(x) if step else multiply_alone(layer, x)
     w_q, w_scale, bias = layer.weight_int8, layer.weight_scale.view(-1), layer.bias
     refuse_unsupported(x, bias)
     dtype = compute_dtype(x)
@@ -125,3 +155,6 @@ class FrozenLinear(Frozen, nn.Linear):  # type: ignore[misc, override]
 
     def forward(self, input: Tensor) -> Tensor:
         return frozen_linear(self, input)
+
+
+FROZEN_LINEARS: set[type] = {FrozenLinear}  # transposed.py adds its own

@@ -19,6 +19,11 @@ _small = torch.tensor([0.01], dtype=torch.bfloat16, device="cpu")
 _DEFAULT_EPS_FOLLOWS_DTYPE = functional.rms_norm(_small, [1]).item() < 0.5
 
 
+def rms_norm_eps(eps: float | None, x: Tensor) -> float:
+    default = torch.finfo(x.dtype if _DEFAULT_EPS_FOLLOWS_DTYPE else torch.float32).eps
+    return default if eps is None else eps
+
+
 def _in_forward_dtype(parameter: Tensor | None, grad: Tensor) -> Tensor | None:
     """Where autocast ran the forward pass in float32, it did so with a float32 parameter."""
     return parameter.float() if parameter is not None and grad.dtype == torch.float32 else parameter
@@ -81,8 +86,7 @@ class Int8RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not saves_input(self, x, self.weight):
             return super().forward(x)
-        default = torch.finfo(x.dtype if _DEFAULT_EPS_FOLLOWS_DTYPE else torch.float32).eps
-        eps = default if self.eps is None else self.eps
+        eps = rms_norm_eps(self.eps, x)
         y: Tensor = _RMSNorm.apply(x, self.weight, self.normalized_shape, eps)
         return y
 

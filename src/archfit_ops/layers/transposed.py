@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from archfit_ops.layers.frozen import Frozen
-from archfit_ops.layers.linear import converted_linear, frozen_linear
+from archfit_ops.layers.linear import FROZEN_LINEARS, converted_linear, frozen_linear
 
 
 class Int8Conv1D(Conv1D):
@@ -25,3 +25,6 @@ class FrozenConv1D(Frozen, Conv1D):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         return frozen_linear(self, x)
+
+
+FROZEN_LINEARS.add(FrozenConv1D)

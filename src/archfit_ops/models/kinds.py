@@ -8,6 +8,8 @@ from torch import nn
 
 from archfit_ops import layers
 
+FUSED_FROM = "_archfit_fused_from"
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -57,6 +59,11 @@ def kind_of(module: nn.Module) -> Kind | None:
     if inherits_from(module, "transformers.pytorch_utils.Conv1D"):
         return _conv1d_kind()
     return next((kind for kind in TORCH_KINDS if isinstance(module, kind.original)), None)
+
+
+def unfused_class(module: nn.Module) -> type[nn.Module]:
+    cls: type[nn.Module] = vars(type(module)).get(FUSED_FROM, type(module))
+    return cls
 
 
 def _forward_attribute(module: nn.Module) -> str:

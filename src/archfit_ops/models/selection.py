@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from archfit_ops._fakes import FLOAT_DTYPES, MAX_DEPTH
 from archfit_ops.layers import Frozen
-from archfit_ops.models.kinds import Kind, inherits_from, kind_of, runs_own_forward
+from archfit_ops.models.kinds import Kind, inherits_from, kind_of, runs_own_forward, unfused_class
 
 Pattern = str | nn.Module | type[nn.Module]
 Patterns = Pattern | Iterable[Pattern]
@@ -55,6 +55,15 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     return selected
 
 
+def reusable(patterns: Patterns) -> list[Pattern]:
+    """An iterator could be read only once."""
+    return [patterns] if isinstance(patterns, str | nn.Module | type) else list(patterns)
+
+
+def skipped_modules(model: nn.Module, skip: Patterns) -> set[nn.Module]:
+    return _matching(model, skip, "skip")
+
+
 def check_is_model(model: object, function: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function} takes a torch.nn.Module, not {type(model).__name__}")
@@ -64,7 +73,7 @@ def _matching(model: nn.Module, patterns: Patterns, argument: str) -> set[nn.Mod
     """The modules that match, and all their children."""
     named = list(model.named_modules(remove_duplicate=False))
     matched: set[nn.Module] = set()
-    for entry in [patterns] if isinstance(patterns, str | nn.Module | type) else patterns:
+    for entry in reusable(patterns):
         if isinstance(entry, type):
             found = [module for _, module in named if isinstance(module, entry)]
         elif isinstance(entry, str):
@@ -134,7 +143,7 @@ def _wraps_base_layer(module: nn.Module) -> bool:
 def _obstacle(module: Any, kind: Kind) -> str | None:
     if parametrize.is_parametrized(module):
         return "it is parametrized"
-    if type(module) not in (kind.original, kind.converted):
+    if unfused_class(module) not in (kind.original, kind.converted):
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if not runs_own_forward(module):
         return "its forward method has been replaced"

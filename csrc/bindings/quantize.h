@@ -1,0 +1,10 @@
+// The quantizer, for the operators that quantize their own input.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace archfit_ops {
+
+std::tuple<at::Tensor, at::Tensor> quantize_rows(const at::Tensor& x, bool rotate);
+
+}  // namespace archfit_ops

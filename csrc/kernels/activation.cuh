@@ -1,0 +1,64 @@
+// Activations for results that are then rounded to 16 bits. They are within one such rounding step
+// of torch's, in half the instructions.
+#pragma once
+
+#include "kernels/numerics.cuh"
+
+namespace archfit_ops {
+
+// SiLU and both GELUs are x * sigmoid(x * p(x^2)), each for its own polynomial p.
+class ActivationFunction {
+ public:
+  ActivationFunction() = default;
+
+  explicit ActivationFunction(Activation kind) : kind_(kind) {
+    // GELU's is a minimax fit over |x| <= 6, where the result is off by 1.2e-6 at most.
+    constexpr double kGelu[kTerms] = {1.595737473,     7.272434078e-2, -9.615995631e-5,
+                                      -1.036595568e-4, 7.200929889e-6, -2.299364431e-7,
+                                      2.926269574e-9};
+    constexpr double kGeluTanh[kTerms] = {1.5957691216057308, 1.5957691216057308 * 0.044715};
+    for (int i = 0; i < kTerms; ++i) {
+      terms_[i] = (kind == Activation::kGelu ? kGelu[i] : kGeluTanh[i]) * kMinusLog2E;
+    }
+  }
+
+  __device__ bool is_identity() const { return kind_ == Activation::kIdentity; }
+
+  template <int kCount>
+  __device__ __forceinline__ void apply(Packed<float, kCount>& values) const {
+    if (kind_ == Activation::kRelu) {
+#pragma unroll
+      for (float& x : values.items) x = x < 0.0f ? 0.0f : x;  // keeps NaN
+    } else if (kind_ == Activation::kSilu) {
+#pragma unroll
+      for (float& x : values.items) x = gated(x, kMinusLog2E);
+    } else if (!is_identity()) {
+#pragma unroll
+      for (float& x : values.items) x = gated(x, polynomial(fminf(x * x, 36.0f)));
+    }
+  }
+
+ private:
+  static constexpr int kTerms = 7;
+  static constexpr float kMinusLog2E = -1.4426950408889634f;
+
+  __device__ float polynomial(float square) const {
+    float sum = terms_[kTerms - 1];
+#pragma unroll
+    for (int i = kTerms - 2; i >= 0; --i) sum = fmaf(sum, square, terms_[i]);
+    return sum;
+  }
+
+  // x / (1 + 2^(x * slope))
+  __device__ static float gated(float x, float slope) {
+    float power, reciprocal;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * slope));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + power));
+    return x * reciprocal;
+  }
+
+  Activation kind_;
+  float terms_[kTerms];
+};
+
+}  // namespace archfit_ops

@@ -1,0 +1,133 @@
+"""Modules that are one chain of children, such as an MLP. The fused form calls none of them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from archfit_ops._fakes import HALF_DTYPES, can_fuse_width
+from archfit_ops._operators import ops
+from archfit_ops.fusion import children
+from archfit_ops.fusion.children import multiply, multiply_all, operands, quantized
+from archfit_ops.layers.linear import FROZEN_LINEARS
+from archfit_ops.layers.scope import is_eager_inference
+
+_activation_quantize = ops.activation_quantize.default
+_finished_linear = ops.finished_linear.default
+_norm = ops.norm.default
+
+# Each returns None, before doing any work, if it cannot take its arguments.
+Chain = Callable[..., Tensor | None]
+
+
+def _project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
+    return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
+
+
+def _fits(down: Any) -> bool:
+    return can_fuse_width(down._buffers["weight_int8"].shape[1])
+
+
+def _gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | None:
+    if not _fits(down) or first.rotate != up.rotate:
+        return None
+    gates, values = multiply_all([first, up], *quantized(x, first), x)
+    return _project(down, gates, values, act)
+
+
+def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
+    if not _fits(down):
+        return None
+    gates, values = multiply(first, *quantized(x, first), x).chunk(2, dim=-1)
+    return _project(down, gates, values, act)
+
+
+def _mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
+    if not _fits(down):
+        return None
+    return _project(down, multiply(first, *quantized(x, first), x), None, act)
+
+
+def _activated(x: Tensor, first: Any, act: str) -> Tensor:
+    q, scale = quantized(x, first)
+    y: Tensor = _finished_linear(q, scale, *operands(first), x.dtype, act, None, False)
+    return y
+
+
+def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Tensor | None:
+    weight, bias = norm.weight, norm.bias
+    shape = (*x.shape[:-1], first._buffers["weight_int8"].shape[0])
+    if not children.fits_norm(other, weight, bias) or (other.shape, other.dtype) != (
+        shape,
+        x.dtype,
+    ):
+        return None
+    product = multiply(first, *quantized(x, first), x)
+    y: Tensor = _norm(product, other, weight, bias, norm.eps, "layer")
+    return y
+
+
+_CHAINS: dict[str, Chain] = {
+    "DOWN(ACT(FIRST(x)) * UP(x))": _gated_mlp,
+    "DOWN(UP(x) * ACT(FIRST(x)))": _gated_mlp,
+    "DOWN(FIRST(x).chunk(2, dim=-1)[1] * ACT(FIRST(x).chunk(2, dim=-1)[0]))": _packed_gated_mlp,
+    "DOWN(ACT(FIRST(x)))": _mlp,
+    "ACT(FIRST(x))": _activated,
+    "NORM(FIRST(x) + other)": _added_and_normalized,
+    "NORM(other + FIRST(x))": _added_and_normalized,
+}
+
+
+def _in_role(role: str, child: Any) -> Any:
+    """What a chain takes for this child, or None if it cannot stand in for it."""
+    if role == "act":
+        return children.activation_of(child)
+    if role == "norm":
+        return child if type(child) is nn.LayerNorm and children.is_unobserved(child) else None
+    return child if children.is_frozen_linear(child) else None
+
+
+@dataclass(frozen=True)
+class ChainRule:
+    chain: Chain
+    inputs: int
+    roles: tuple[tuple[str, str], ...]  # each with its child's name
+    idle: frozenset[str]  # children that the chain leaves out, such as dropout
+
+    @property
+    def first_linear(self) -> str:
+        return dict(self.roles)["first"]
+
+    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        y = self._fused(module._modules, args) if not kwargs and is_eager_inference() else None
+        return original(module, *args, **kwargs) if y is None else y
+
+    def _fused(self, modules: dict[str, Any], args: tuple[Any, ...]) -> Tensor | None:
+        parts = {role: _in_role(role, modules.get(name)) for role, name in self.roles}
+        is_possible = (
+            len(args) == self.inputs
+            and all(children.is_ordinary(x) and x.dtype in HALF_DTYPES for x in args)
+            and None not in parts.values()
+            and all(children.passes_through(modules.get(name)) for name in self.idle)
+            and not children.has_global_hooks()
+        )
+        return self.chain(*args, **parts) if is_possible else None
+
+
+def _names_by_role(template: str, formula: str) -> dict[str, str] | None:
+    roles = [role.lower() for role in re.findall("[A-Z]+", template)]
+    found = re.fullmatch(re.sub("[A-Z]+", r"self\\.(\\w+)", re.escape(template)), formula)
+    pairs = set(zip(roles, found.groups(), strict=True)) if found else set()
+    return dict(sorted(pairs)) if found and len(pairs) == len(set(roles)) else None
+
+
+def chain_rule(module: nn.Module, formula: str | None, idle: frozenset[str]) -> ChainRule | None:
+    for template, chain in _CHAINS.items():
+        names = _names_by_role(template, formula or "")
+        if names and type(module._modules.get(names["first"])) in FROZEN_LINEARS:
+            act = module._modules.get(names.get("act", ""))
+            if "act" not in names or children.activation_of(act):
+                return ChainRule(chain, 1 + ("other" in template), tuple(names.items()), idle)
+    return None

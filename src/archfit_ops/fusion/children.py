@@ -1,0 +1,102 @@
+"""What a child module is right now. Hooks and adapters come and go, so every call asks again."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules import module as torch_module
+
+from archfit_ops._fakes import can_fuse_rows
+from archfit_ops._operators import ops
+from archfit_ops.functional import quantize_int8
+from archfit_ops.layers.linear import FROZEN_LINEARS
+from archfit_ops.layers.scope import scope
+
+_ACTIVATIONS: dict[str, str | None] = {
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+}
+_linear = ops.linear.default
+_sibling_linears = ops.sibling_linears.default
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_unobserved(module: Any) -> bool:
+    """Whether nobody could tell if it was called."""
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def is_frozen_linear(module: Any) -> bool:
+    return type(module) in FROZEN_LINEARS and is_unobserved(module)
+
+
+def passes_through(module: Any) -> bool:
+    is_idle = type(module) is nn.Dropout and not (module.training and module.p > 0)
+    return (is_idle or type(module) is nn.Identity) and is_unobserved(module)
+
+
+def activation_of(module: Any) -> str | None:
+    """Its name among the operators' activations."""
+    cls = type(module)
+    name = f"{cls.__module__}.{cls.__name__}"
+    if cls is nn.GELU:
+        kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate)
+    elif name == "transformers.activations.GELUActivation":
+        kind = "gelu" if module.act is functional.gelu else None
+    else:
+        kind = _ACTIVATIONS.get(name)
+    return kind if kind and is_unobserved(module) else None
+
+
+def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:
+    """Whether the norm operators take these as they are."""
+    return (
+        type(x) is Tensor
+        and can_fuse_rows(x)
+        and _is_like_a_row(weight, x)
+        and (bias is None or _is_like_a_row(bias, x))
+    )
+
+
+def _is_like_a_row(vector: Any, x: Tensor) -> bool:
+    return (
+        type(vector) in (nn.Parameter, Tensor)
+        and vector.dtype == x.dtype
+        and vector.shape == x.shape[-1:]
+    )
+
+
+def is_ordinary(x: Any) -> bool:
+    """A tensor that the operators have kernels for."""
+    return type(x) is Tensor and not x.is_nested and (x.is_cuda or x.is_cpu)
+
+
+def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
+    """The input of a frozen Linear."""
+    handed, scope.handed_over = scope.handed_over, None
+    if handed and handed.source is x and handed.reader is layer:
+        return handed.q, handed.scale
+    return quantize_int8(x, "row", rotate=layer.rotate)
+
+
+def operands(layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Of a frozen Linear."""
+    return layer._buffers["weight_int8"], layer._buffers["weight_scale"], layer.bias
+
+
+def multiply(layer: Any, q: Tensor, scale: Tensor, like: Tensor) -> Tensor:
+    y: Tensor = _linear(q, scale, *operands(layer), like.dtype)
+    return y
+
+
+def multiply_all(layers: list[Any], q: Tensor, scale: Tensor, like: Tensor) -> list[Tensor]:
+    ys: list[Tensor] = _sibling_linears(
+        q, scale, *zip(*map(operands, layers), strict=True), like.dtype
+    )
+    return ys

@@ -1,0 +1,202 @@
+"""Reads what a `forward` does from its source, which shows every path that a trace would miss."""
+
+import ast
+import copy
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+# These neither write to a tensor nor run a user's code.
+_HARMLESS_METHODS = {"view", "reshape", "transpose", "permute", "contiguous", "unflatten"}
+_HARMLESS_METHODS |= {"size", "dim", "split", "chunk", "unbind", "unsqueeze"}
+_HARMLESS_NODES = (
+    *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Starred, ast.keyword),
+    *(ast.Tuple, ast.List, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Expr),
+    *(ast.expr_context, ast.operator, ast.unaryop, ast.cmpop),
+)
+# The first renames keyword arguments, and the second notes which module is running.
+_HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")
+
+
+@functools.cache
+def _definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
+    """Under any decorators. None if there is no source, or it is not that of the loaded code."""
+    function = inspect.unwrap(function)
+    try:
+        found = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return None
+    code = function.__code__
+    if not isinstance(found, ast.FunctionDef) or code.co_varnames[:1] != ("self",):
+        return None
+    attributes = {node.attr for node in ast.walk(ast.Module(found.body, [])) if _is_of_self(node)}
+    return found if found.name == code.co_name and attributes <= _names_in(code) else None
+
+
+def _names_in(code: Any) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
+    return set(code.co_names).union(*inner)
+
+
+def _is_of_self(node: Any) -> bool:
+    return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
+
+
+class _NoFormulaError(Exception):
+    pass
+
+
+class _Inliner(ast.NodeTransformer):
+    """Turns a function that only assigns and returns into one expression."""
+
+    def __init__(self, cls: type, ignored: frozenset[str], depth: int = 0) -> None:
+        self.cls, self.ignored, self.depth = cls, ignored, depth
+        self.values: dict[str, ast.expr] = {}
+        self.unused: set[str] = set()
+
+    def expression(self, method: str, arguments: list[ast.expr]) -> ast.expr:
+        function = getattr(self.cls, method)
+        found = None if hasattr(function, "__wrapped__") else _definition(function)
+        if found is None or self.depth > 1 or len(found.args.args) != 1 + len(arguments):
+            raise _NoFormulaError
+        self.values = {a.arg: v for a, v in zip(found.args.args[1:], arguments, strict=True)}
+        *assignments, last = copy.deepcopy(found.body[ast.get_docstring(found) is not None :])
+        for statement in assignments:
+            if not isinstance(statement, ast.Assign) or len(statement.targets) != 1:
+                raise _NoFormulaError
+            self._assign(statement.targets[0], self.visit(statement.value))
+        result = self.visit(last.value) if isinstance(last, ast.Return) and last.value else None
+        if not isinstance(result, ast.expr) or self.unused:  # a dropped value may have had effects
+            raise _NoFormulaError
+        return result
+
+    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        if isinstance(target, ast.Tuple):
+            for index, element in enumerate(target.elts):
+                self._assign(element, ast.Subscript(value, ast.Constant(index), ast.Load()))
+        elif not isinstance(target, ast.Name) or target.id in self.unused:
+            raise _NoFormulaError
+        elif len(ast.unparse(value)) > 1000:  # inlining can double its length on each line
+            raise _NoFormulaError
+        else:
+            self.values[target.id] = value
+            self.unused.add(target.id)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        self.unused.discard(node.id)
+        return self.values.get(node.id, node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if _is_of_self(node.func) and len(node.args) == 1 and not node.keywords:
+            name = node.func.attr  # type: ignore[attr-defined]
+            if name in self.ignored:
+                return node.args[0]
+            if inspect.isfunction(inspect.getattr_static(self.cls, name, None)):
+                return _Inliner(self.cls, self.ignored, self.depth + 1).expression(name, node.args)
+        return node
+
+
+def formula(cls: Any, ignored: frozenset[str]) -> str | None:
+    """`forward` as one expression of `x`, or of `x` and `other`, less the calls of `ignored`."""
+    found = _definition(cls.forward)
+    names = ["x", "other"][: len(found.args.args) - 1] if found else []
+    try:
+        arguments: list[ast.expr] = [ast.Name(name, ast.Load()) for name in names]
+        return ast.unparse(_Inliner(cls, ignored).expression("forward", arguments))
+    except _NoFormulaError:
+        return None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Of a child that `forward` names only there."""
+
+    child: str
+    argument: object  # equal for two calls that take the same variable, and nothing else
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Calls of children with nothing between them that could write to a tensor."""
+
+    calls: tuple[Call, ...]
+    is_first: bool  # and nothing that could comes before them
+
+
+def _events(node: ast.AST) -> Iterator[ast.Call | str | None]:
+    """In running order: calls of `self`'s attributes, names that get a value, None for the rest."""
+    if isinstance(node, ast.Assign):
+        for part in (node.value, *node.targets):
+            yield from _events(part)
+    elif isinstance(node, ast.Return):
+        yield from _events(node.value) if node.value else ()
+        yield None
+    elif isinstance(node, ast.Call):
+        for part in ast.iter_child_nodes(node):
+            yield from _events(part)
+        if _is_of_self(node.func):
+            yield node
+        elif getattr(node.func, "attr", None) not in _HARMLESS_METHODS:
+            yield None
+    elif isinstance(node, _HARMLESS_NODES):
+        for part in ast.iter_child_nodes(node):
+            yield from _events(part)
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(
+            node.ctx, ast.Load
+        ):
+            yield getattr(node, "id", None)
+    else:  # such as a branch, each of whose blocks stands alone
+        yield None
+        for _, field in ast.iter_fields(node):
+            for item in field if isinstance(field, list) else [field]:
+                yield from _events(item) if isinstance(item, ast.AST) else ()
+                yield from () if isinstance(item, ast.stmt) else [None]
+            yield None
+
+
+def _names_in_other_methods(cls: Any) -> set[str]:
+    """What the methods that `forward` reaches name. They could call a child in another order."""
+    names, pending, seen = set[str](), _names_in(inspect.unwrap(cls.forward).__code__), set[str]()
+    while pending:
+        seen.add(name := pending.pop())
+        for base in cls.__mro__:
+            method = inspect.unwrap(vars(base).get(name))  # type: ignore[arg-type]
+            if inspect.isfunction(method) and method is not inspect.unwrap(cls.forward):
+                names |= _names_in(method.__code__)
+        pending |= names - seen
+    return names
+
+
+def _has_harmless_decorators(function: Any) -> bool:
+    if not hasattr(function, "__wrapped__"):
+        return True
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.startswith(_HARMLESS_DECORATORS) and _has_harmless_decorators(
+        function.__wrapped__
+    )
+
+
+def stretches(cls: Any) -> list[Stretch]:
+    if (found := _definition(cls.forward)) is None:
+        return []
+    mentions = [node.attr for node in ast.walk(found) if isinstance(node, ast.Attribute)]
+    elsewhere = _names_in_other_methods(cls)
+    result, calls, is_first = [], list[Call](), _has_harmless_decorators(cls.forward)
+    values: dict[str, object] = {}
+    for event in [*(event for statement in found.body for event in _events(statement)), None]:
+        if isinstance(event, str):
+            values.pop(event, None)
+            continue
+        name = event.func.attr if event else None  # type: ignore[attr-defined]
+        if event and name and mentions.count(name) == 1 and name not in elsewhere:
+            only = event.args[0] if len(event.args) == 1 and not event.keywords else None
+            is_variable = isinstance(only, ast.Name)
+            calls.append(Call(name, values.setdefault(only.id, event) if is_variable else event))  # type: ignore[union-attr]
+        else:
+            result += [Stretch(tuple(calls), is_first)] if calls else []
+            calls, is_first = [], False
+    return result

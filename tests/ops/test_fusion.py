@@ -1,0 +1,314 @@
+"""Fused models run fewer operators, and nothing else about them changes.
+
+The CPU's operators are the separate steps themselves, so there the results must be the same bits.
+"""
+
+import copy
+import inspect
+import io
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from support.references import assert_same, relative_error
+from support.small_models import logits, tokens, transformers_model
+
+
+def operators_in(call):
+    """Its result, and how often it called each of our operators, apart from within another."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = call()
+
+    def is_ours(event):
+        return event is not None and event.name.startswith("archfit_ops::")
+
+    events = (e for e in profile.events() if is_ours(e) and not is_ours(e.cpu_parent))
+    return result, Counter(event.name.removeprefix("archfit_ops::") for event in events)
+
+
+def both(ao, model, device="cpu", **options):
+    """Frozen with and without fusion."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide them
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model = model.to(device, torch.bfloat16).eval()
+    return ao.freeze(copy.deepcopy(model), **options), ao.freeze(model, **options, fuse=False)
+
+
+def assert_agree(actual, expected, exactly=True):
+    if exactly and actual.is_cpu:
+        assert_same(actual, expected)
+    assert relative_error(actual, expected) < 0.02
+
+
+DECODER = {"norm_quantize": 4, "sibling_linears": 4, "activation_quantize": 2, "linear": 2}
+DECODER |= {"quantize_linear": 2}
+OPERATORS = {
+    "llama": DECODER | {"norm": 1},
+    "qwen3": DECODER | {"norm": 5},
+    "gemma2": DECODER | {"norm": 5},
+    "phi3": DECODER | {"norm": 1, "sibling_linears": 2, "linear": 4},
+    "gpt2": {"norm_quantize": 2, "activation_quantize": 2, "linear": 4, "quantize_linear": 4},
+    "bert": {
+        "quantize_rotated": 8,
+        "quantize_linear": 1,
+        "sibling_linears": 2,
+        "finished_linear": 2,
+        "linear": 4,
+        "norm": 4,
+    },
+}
+
+
+@pytest.mark.parametrize("family", OPERATORS)
+def test_transformers_models(ao, device, family):
+    fused, unfused = both(ao, transformers_model(family), device)
+    actual, operators = operators_in(lambda: logits(fused, device))
+    expected, separate = operators_in(lambda: logits(unfused, device))
+    assert operators == OPERATORS[family] and set(separate) == {"quantize_linear"}
+    assert_agree(actual, expected, exactly=family != "gpt2")  # whose GELU rounds at every step
+    with torch.inference_mode():
+        assert_same(logits(fused, device), actual)
+
+
+def test_a_fused_model_looks_copies_and_pickles_as_before(ao):
+    fused, unfused = both(ao, transformers_model("gpt2"))
+    assert repr(fused) == repr(unfused) and list(fused.state_dict()) == list(unfused.state_dict())
+    assert repr(ao.conversion_report(fused)) == repr(ao.conversion_report(unfused))
+    for ours, theirs in zip(fused.modules(), unfused.modules(), strict=True):
+        assert isinstance(ours, type(theirs))
+        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+    torch.save(fused, stored := io.BytesIO())
+    expected, operators = operators_in(lambda: logits(fused))
+    for twin in copy.deepcopy(fused), torch.load(io.BytesIO(stored.getvalue()), weights_only=False):
+        actual, again = operators_in(lambda twin=twin: logits(twin))
+        assert actual.equal(expected) and again == operators
+    ao.freeze(fused, fuse=False)
+    assert list(map(type, fused.modules())) == list(map(type, unfused.modules()))
+
+
+def test_what_is_skipped_keeps_its_class(ao):
+    model = transformers_model("llama")
+    before = list(map(type, model.model.layers[0].modules()))
+    ao.freeze(model, skip=iter(["model.layers.0"]))
+    assert list(map(type, model.model.layers[0].modules())) == before
+    assert type(model.model.layers[1]) is not before[0]
+
+
+def spoil(module, arguments, *result):
+    """Changes a tensor in the way that no version counter sees."""
+    for tensor in (*arguments, *result):
+        tensor = tensor[0] if isinstance(tensor, tuple) else tensor
+        if isinstance(tensor, torch.Tensor):
+            tensor.data[..., ::2] *= -1
+
+
+@pytest.mark.parametrize("family", ["qwen3", "bert"])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_on_any_module_sees_and_changes_what_it_would(ao, family, register):
+    models = both(ao, transformers_model(family, num_hidden_layers=1))
+    layer = "model.layers.0" if family == "qwen3" else "bert.encoder.layer.0"
+    for name, _ in models[0].get_submodule(layer).named_modules(prefix=layer):
+        with (
+            getattr(models[0].get_submodule(name), register)(spoil),
+            getattr(models[1].get_submodule(name), register)(spoil),
+        ):
+            assert logits(models[0]).equal(logits(models[1])), name
+
+
+def test_a_global_hook_sees_every_call(ao):
+    called = []
+    for model in both(ao, transformers_model("llama")):
+        with nn.modules.module.register_module_forward_hook(lambda *_: called.append(1)):
+            logits(model)
+        called.append(0)
+    assert called[: len(called) // 2] == called[len(called) // 2 :]
+
+
+class Three(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(32, 32) for _ in range(3))
+        self.norm, self.act, self.drop = nn.LayerNorm(32), nn.ReLU(inplace=True), nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.a(x) + self.b(x) * self.c(x)
+
+
+class WritesBetween(Three):
+    def forward(self, x):
+        first = self.a(x)
+        x.data.mul_(-2)
+        return first + self.b(x)
+
+
+class WritesThroughAnAlias(Three):
+    def forward(self, x):
+        alias, first = x.view(-1), self.a(x)
+        alias[::2] = 3
+        second = self.b(x)
+        alias += 1
+        return first + second + self.c(x)
+
+
+class WritesInAChild(Three):
+    def forward(self, x):
+        return self.a(x) + self.act(x) + self.b(x)
+
+
+class WritesInABranch(Three):
+    def forward(self, x):
+        first = self.a(x)
+        if not self.training:
+            x *= 2
+        return first + self.b(x)
+
+
+class WritesInAnotherMethod(Three):
+    def forward(self, x):
+        return self.a(x) + self.b(x) if self.training else self.evaluate(x)
+
+    def evaluate(self, x):
+        return self.a(x) + self.b(x.neg_())
+
+
+class WritesInAnUnusedValue(Three):
+    def forward(self, x):
+        _ = x.neg_()
+        return self.b(self.act(self.a(x)))
+
+
+class Rebinds(Three):
+    def forward(self, x):
+        x = self.a(x)
+        return self.b(x) + x
+
+
+class WritesAfterItsNorm(Three):
+    def __init__(self):
+        super().__init__()
+        self.inner = Three()
+
+    def forward(self, x):
+        x = self.norm(x)
+        x.data.neg_()
+        return self.inner(x)
+
+
+class WritesOnEntry(Three):
+    def forward(self, x):
+        x.data.neg_()
+        return self.a(x) + self.b(x)
+
+
+class HandsOverToAWriter(WritesAfterItsNorm):
+    def __init__(self):
+        super().__init__()
+        self.inner = WritesOnEntry()
+
+    def forward(self, x):
+        return self.inner(self.norm(x))
+
+
+class Drops(Three):
+    def forward(self, x):
+        return self.b(self.drop(self.act(self.a(x))))
+
+
+@pytest.mark.parametrize(
+    "cls", [Three, *Three.__subclasses__(), HandsOverToAWriter], ids=lambda cls: cls.__name__
+)
+@pytest.mark.parametrize("training", [False, True])
+@torch.inference_mode()
+def test_a_changed_input_is_quantized_again(ao, cls, training):
+    x, results = torch.randn(5, 32).bfloat16(), []
+    for model in both(ao, cls()):
+        torch.manual_seed(0)
+        results.append(model.train(training)(x.clone()))
+    assert_same(*results)
+
+
+@torch.no_grad()
+def test_any_module_can_share_and_a_failed_call_leaves_nothing_behind(ao):
+    (fused, unfused), x = both(ao, Three()), torch.randn(5, 32).bfloat16()
+    assert operators_in(lambda: fused(x))[1] == {"quantize_rotated": 1, "sibling_linears": 1}
+    with pytest.raises(ValueError, match="must be"):
+        fused(x[:, :16])
+    fused.a(x)
+    x.data.neg_()
+    assert_same(fused.b(x), unfused.b(x))
+
+
+def test_adapters_gradients_and_autocast(ao, device):
+    from peft import LoraConfig, get_peft_model
+
+    results = []
+    for model in both(ao, transformers_model("llama"), device):
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=["k_proj", "up_proj"], init_lora_weights=False)
+        model, ids = get_peft_model(model, config), tokens().to(device)
+        model(input_ids=ids, labels=ids).loss.backward()
+        gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        with torch.autocast(device, torch.float16):
+            cast = logits(model, device)
+        results.append((logits(model, device), cast, gradients))
+    for actual, expected in zip(*results, strict=True):
+        assert relative_error(actual, expected) <= (0.05 if actual.is_cuda else 0)
+
+
+def test_gradient_checkpointing_still_runs_each_layer_twice(ao):
+    model, _ = both(ao, transformers_model("llama"))
+    model.train().gradient_checkpointing_enable()
+    _, operators = operators_in(lambda: model(tokens(), labels=tokens()).loss.backward())
+    assert operators["linear"] == 2 * 14
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_fused_model_replays_in_a_cuda_graph(ao):
+    model, _ = both(ao, transformers_model("llama"), "cuda")
+    ids = tokens().cuda()[:, :1]
+    model(ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = model(ids).logits
+    ids += 1
+    graph.replay()
+    assert_same(y, model(ids).logits)
+
+
+class EveryPattern(nn.Module):
+    def __init__(self):
+        from transformers.activations import NewGELUActivation
+        from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+        from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+        super().__init__()
+        norms = LlamaRMSNorm(64), GemmaRMSNorm(64), nn.RMSNorm(64), nn.LayerNorm(64)
+        acts = nn.SiLU(), nn.GELU(), nn.GELU("tanh"), NewGELUActivation()
+        self.norms, self.acts = nn.ModuleList(norms), nn.ModuleList(acts)
+        self.gates, self.ups = (nn.ModuleList(nn.Linear(64, 2048) for _ in acts) for _ in range(2))
+        self.downs = nn.ModuleList(nn.Linear(2048, 64) for _ in acts)
+
+    def forward(self, x):
+        for i, norm in enumerate(self.norms):
+            y = norm(x)
+            hidden = self.acts[i](self.gates[i](y))
+            x = (x if i < 3 else y) + self.downs[i](hidden if i % 2 else hidden * self.ups[i](y))
+        return x
+
+
+@torch.no_grad()
+def test_inductor_fuses_norms_activations_twins_and_residuals(ao, device):
+    fused, unfused = both(ao, EveryPattern(), device)
+    compiled = torch.compile(fused, fullgraph=True, options={"fx_graph_cache": False})
+    x = torch.randn(2, 9, 64, device=device).bfloat16()
+    torch._dynamo.mark_dynamic(x, 1)
+    assert_agree(compiled(x), unfused(x), exactly=False)
+    assert operators_in(lambda: compiled(x))[1] == {
+        "norm_quantize": 4,
+        "activation_quantize": 4,
+        "linear": 8,
+        "finished_linear": 2,
+    }

@@ -1,0 +1,49 @@
+"""A candidate runs both of its kernels: a layer norm, then a gated SiLU."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tuning.problems import DTYPE_CODES, FusedRowsProblem, reference_ops
+
+_LAYER_NORM, _SILU, _EPS = 1, 4, 1e-5
+# Makes the scales large, so that the tolerance that the integers need does not hide their errors.
+_GAIN = 2.0**16
+
+
+def inputs(rows: int, columns: int) -> dict[str, Tensor]:
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+    return {
+        "x": normal(rows, columns),
+        "other": normal(rows, columns) * _GAIN,
+        "weight": normal(columns) * _GAIN,
+        "q": torch.full((2, rows, columns), -128, device="cuda", dtype=torch.int8),
+        "scale": torch.full((2, rows), torch.nan, device="cuda"),
+    }
+
+
+def reference(x: Tensor, other: Tensor, weight: Tensor, **outputs: Tensor) -> dict[str, Tensor]:
+    _, *normalized = reference_ops.norm_quantize(x, other, weight, None, _EPS, "layer", True, False)
+    activated = reference_ops.activation_quantize(x, other, "silu", True)
+    q, scale = map(torch.stack, zip(normalized, activated, strict=True))
+    return {"q": q, "scale": scale}
+
+
+def bind(
+    function: Callable[..., int], x: Tensor, other: Tensor, weight: Tensor, q: Tensor, scale: Tensor
+) -> Callable[[], int]:
+    rows, columns = x.shape
+
+    def problem(index: int, **fields: float) -> FusedRowsProblem:
+        tensors = {"x": x, "other": other, "weight": weight, "q": q[index], "scale": scale[index]}
+        fields |= {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        fields |= dict.fromkeys(("x_pitch", "other_pitch", "columns"), columns)
+        return FusedRowsProblem(**fields, rows=rows, rotate=True, dtype=DTYPE_CODES[x.dtype])
+
+    first = ctypes.byref(problem(0, norm=_LAYER_NORM, eps=_EPS))
+    second = ctypes.byref(problem(1, activation=_SILU))
+    return lambda: function(first, None) or function(second, None)
