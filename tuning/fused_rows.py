@@ -6,14 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.problems import DTYPE_CODES, FusedRowsProblem, reference_ops
+from tuning.problems import CONSTANTS, DTYPE_CODES, FusedRowsProblem, reference_ops
 
-_LAYER_NORM, _SILU, _EPS = 1, 4, 1e-5
+_EPS = 1e-5
 # Makes the scales large, so that the tolerance that the integers need does not hide their errors.
 _GAIN = 2.0**16
 
 
 def inputs(rows: int, columns: int) -> dict[str, Tensor]:
+    columns += -columns % CONSTANTS["kFusedRowMultiple"]  # other widths are not fused
+
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
@@ -44,6 +46,6 @@ def bind(
         fields |= dict.fromkeys(("x_pitch", "other_pitch", "columns"), columns)
         return FusedRowsProblem(**fields, rows=rows, rotate=True, dtype=DTYPE_CODES[x.dtype])
 
-    first = ctypes.byref(problem(0, norm=_LAYER_NORM, eps=_EPS))
-    second = ctypes.byref(problem(1, activation=_SILU))
+    first = ctypes.byref(problem(0, norm=CONSTANTS["Norm::kLayer"], eps=_EPS))
+    second = ctypes.byref(problem(1, activation=CONSTANTS["Activation::kSilu"]))
     return lambda: function(first, None) or function(second, None)

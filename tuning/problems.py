@@ -15,6 +15,12 @@ reference_ops = SimpleNamespace(
 )
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+CONSTANTS = {
+    "Norm::kLayer": 1,
+    "Activation::kSilu": 4,
+    "kFusedRowMultiple": 32,
+    "kQuantizeWorkspace": 4096,
+}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -47,7 +53,7 @@ class ColumnsProblem(ctypes.Structure):
 
 
 class Finish(ctypes.Structure):
-    _fields_ = (("other", c_void_p), *_fields(c_int32, "activation multiplies"))
+    _fields_ = (("residual", c_void_p), ("activation", c_int32))
 
 
 class Output(ctypes.Structure):

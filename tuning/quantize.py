@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.problems import DTYPE_CODES, QuantizeProblem, reference_ops
+from tuning.problems import CONSTANTS, DTYPE_CODES, QuantizeProblem, reference_ops
 
-_WORKSPACE_WORDS = 4096
+_WORKSPACE_WORDS = CONSTANTS["kQuantizeWorkspace"]
 
 
 def _inputs(x: Tensor) -> dict[str, Tensor]:

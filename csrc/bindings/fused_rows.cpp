@@ -40,10 +40,10 @@ void check_rows(const Tensor& x, const MaybeTensor& other, const char* other_nam
   TORCH_CHECK_TYPE(x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16,
                    "x must be float16 or bfloat16, not ", x.scalar_type(),
                    "; use the separate operators");
-  TORCH_CHECK_VALUE(
-      x.dim() > 0 && x.size(-1) > 0 && x.size(-1) % 8 == 0 && x.size(-1) <= kMaxFusedRow, "x is ",
-      x.sizes(), ", but its rows must be multiples of 8 up to ", kMaxFusedRow,
-      "; use the separate operators");
+  TORCH_CHECK_VALUE(x.dim() > 0 && x.size(-1) > 0 && x.size(-1) % kFusedRowMultiple == 0 &&
+                        x.size(-1) <= kMaxFusedRow,
+                    "x is ", x.sizes(), ", but its rows must be multiples of 32 up to ",
+                    kMaxFusedRow, "; use the separate operators");
   if (other) check_like(*other, other_name, x.sizes(), x.scalar_type(), x);
 }
 

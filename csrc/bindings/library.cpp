@@ -22,7 +22,7 @@ TORCH_LIBRARY(archfit_ops, m) {
          " ScalarType out_dtype) -> Tensor[]");
   define("finished_linear",
          "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, ScalarType out_dtype,"
-         " str activation, Tensor? other, bool multiplies) -> Tensor");
+         " str activation, Tensor? residual) -> Tensor");
   define("quantize_columns", "(Tensor x, Tensor? row_scale) -> (Tensor, Tensor)");
   define(
       "norm",

@@ -77,33 +77,32 @@ std::vector<Tensor> sibling_linears(const Tensor& q, const Tensor& scale, at::Te
   return results;
 }
 
-void finish_separately(Tensor& y, Activation activation, const Tensor& other, bool multiplies) {
+void finish_separately(Tensor& y, Activation activation, const Tensor& residual) {
   const c10::AutoGradMode no_gradient(false);
   if (activation == Activation::kRelu) y.relu_();
   if (activation == Activation::kGelu) at::gelu_(y);
   if (activation == Activation::kGeluTanh) at::gelu_(y, "tanh");
   if (activation == Activation::kSilu) at::silu_(y);
-  if (other.defined()) multiplies ? y.mul_(other) : y.add_(other);
+  if (residual.defined()) y.add_(residual);
 }
 
 Tensor finished_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q,
                        const Tensor& w_scale, const MaybeTensor& bias, at::ScalarType out_dtype,
-                       c10::string_view activation, const MaybeTensor& other, bool multiplies) {
+                       c10::string_view activation, const MaybeTensor& residual) {
   check_linear(q, scale, w_q);
   const Gpu gpu(q.device());
   Product product(gpu, q, scale, w_q, w_scale, bias, out_dtype);
-  if (other) check_like(*other, "other", product.y.sizes(), out_dtype, q);
-  const Tensor dense = other ? other->contiguous() : Tensor();
+  if (residual) check_like(*residual, "residual", product.y.sizes(), out_dtype, q);
+  const Tensor dense = residual ? residual->contiguous() : Tensor();
   Output output = product.output();
-  output.finish = {other ? dense.const_data_ptr() : nullptr, activation_named(activation),
-                   multiplies};
+  output.finish = {residual ? dense.const_data_ptr() : nullptr, activation_named(activation)};
   if (product.y.numel() == 0) return product.y;
 
   const Tensor a = as_operand(q);
   const cudaError_t status = try_to_multiply(gpu, a, product.w, output);
   if (status == cudaErrorNotSupported) {
     multiply(gpu, a, product.w, product.output());
-    finish_separately(product.y, output.finish.activation, dense, multiplies);
+    finish_separately(product.y, output.finish.activation, dense);
   } else {
     C10_CUDA_CHECK(status);
   }

@@ -13,31 +13,74 @@
 
 namespace archfit_ops::fused_rows {
 
-constexpr int kChunks = 4, kMostThreads = 1024;
-static_assert(kMostThreads * kChunks * kHalves == kMaxFusedRow);
+// A thread takes 32 neighbouring columns, which keeps all but one butterfly stage in its registers.
+constexpr int kItems = kFusedRowMultiple, kVectors = kItems / kHalves, kMostThreads = 1024;
+static_assert(kMostThreads * kItems == kMaxFusedRow);
 
-using Chunk = hadamard::Chunk<kHalves>;
-using Share = Chunk[kChunks];
+using Raw = Packed<Halves, kVectors>;
+using Values = Packed<float, kItems>;
 
 // This thread's place in its row. threadIdx.x runs along a row, and threadIdx.y over rows.
 struct Place {
   int64_t row;
-  int columns;
-  bool has_row;  // threads without one still take part in shuffles and barriers
+  int column, end;  // `end` is 0 beyond the last row, whose threads still take part in shuffles
 
-  __device__ static int column(int chunk) { return (chunk * blockDim.x + threadIdx.x) * kHalves; }
-  __device__ bool holds(int chunk) const { return has_row && column(chunk) < columns; }
-  __device__ bool any_thread_holds(int chunk) const {
-    return chunk * blockDim.x * kHalves < columns;
+  __device__ bool is_inside() const { return column < end; }
+
+  __device__ Raw load(const void* matrix, int64_t pitch) const {
+    const uint16_t* at = static_cast<const uint16_t*>(matrix) + row * pitch + column;
+    Raw raw{};
+    if (is_inside()) raw = *reinterpret_cast<const Raw*>(at);
+    return raw;
   }
 
-  __device__ Halves load(const void* matrix, int64_t pitch, int chunk) const {
-    const uint16_t* at = static_cast<const uint16_t*>(matrix) + row * pitch + column(chunk);
-    return holds(chunk) ? *reinterpret_cast<const Halves*>(at) : Halves{};
+  // Neighbours trade vectors, so that each instruction writes whole 32-byte sectors.
+  __device__ __forceinline__ void store(void* matrix, const Raw& raw) const {
+    const int odd = threadIdx.x % 2, even_column = column - odd * kItems;
+    uint16_t* at = static_cast<uint16_t*>(matrix) + row * end + even_column + odd * kHalves;
+#pragma unroll
+    for (int i = 0; i < kVectors; i += 2) {
+      Halves evens, odds;  // what this thread writes of each thread's columns
+#pragma unroll
+      for (int j = 0; j < kHalves / 2; ++j) {
+        const uint32_t first = raw.items[i].items[j], second = raw.items[i + 1].items[j];
+        const uint32_t traded = __shfl_xor_sync(~0u, odd ? first : second, 1);
+        evens.items[j] = odd ? traded : first, odds.items[j] = odd ? second : traded;
+      }
+      if (even_column < end) *reinterpret_cast<Halves*>(at + i * kHalves) = evens;
+      if (even_column + kItems < end) *reinterpret_cast<Halves*>(at + kItems + i * kHalves) = odds;
+    }
   }
-
-  __device__ int64_t offset(int chunk) const { return row * columns + column(chunk); }
 };
+
+template <class T>
+__device__ __forceinline__ Values widen_all(const Raw& raw) {
+  Values values;
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const Floats floats = widen<T>(raw.items[i]);
+#pragma unroll
+    for (int j = 0; j < kHalves; ++j) values.items[i * kHalves + j] = floats.items[j];
+  }
+  return values;
+}
+
+template <class T>
+__device__ __forceinline__ Raw narrow_all(const Values& values) {
+  Raw raw;
+#pragma unroll
+  for (int i = 0; i < kItems; i += 2) {
+    raw.items[i / kHalves].items[i % kHalves / 2] = pack(T{}, values.items[i], values.items[i + 1]);
+  }
+  return raw;
+}
+
+template <class T, bool kMultiplies>
+__device__ __forceinline__ Raw combine_all(Raw a, const Raw& b) {
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) a.items[i] = combine<T, kMultiplies>(a.items[i], b.items[i]);
+  return a;
+}
 
 // Combines the values of a row's threads. Each kUse has its own shared memory, for one call.
 template <int kUse, class Value, class Combine>
@@ -61,139 +104,134 @@ __device__ __forceinline__ Value across_row(Value value, Combine combine) {
   return value;
 }
 
-__device__ __forceinline__ void load_both(const FusedRowsProblem& problem, const Place& place,
-                                          Halves (&x)[kChunks], Halves (&other)[kChunks]) {
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    x[i] = place.load(problem.x, problem.x_pitch, i);
-    if (problem.other) other[i] = place.load(problem.other, problem.other_pitch, i);
-  }
-}
-
 // activation(x) * other
 template <class T>
 struct Activate {
   ActivationFunction function;
 
-  __device__ __forceinline__ void operator()(const FusedRowsProblem& problem, const Place& place,
-                                             Share& share) const {
-    Halves x[kChunks], other[kChunks];
-    load_both(problem, place, x, other);
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      Floats values = widen<T>(x[i]);
-      if (place.any_thread_holds(i)) function.apply(values);
-      const Halves result = narrow<T>(values);
-      share[i].values = widen<T>(problem.other ? combine<T, true>(result, other[i]) : result);
-    }
+  __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
+                                               const Place& place) const {
+    Raw raw = place.load(problem.x, problem.x_pitch), other;
+    if (problem.other) other = place.load(problem.other, problem.other_pitch);
+    Values values = widen_all<T>(raw);
+    function.apply(values);
+    raw = narrow_all<T>(values);
+    if (problem.other) raw = combine_all<T, true>(raw, other);
+    return widen_all<T>(raw);
   }
 };
 
 // norm(x + other) * weight + bias
 template <class T>
 struct Normalize {
-  __device__ __forceinline__ void operator()(const FusedRowsProblem& problem, const Place& place,
-                                             Share& share) const {
-    Halves x[kChunks], other[kChunks];
-    load_both(problem, place, x, other);
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      share[i].values = widen<T>(problem.other ? combine<T, false>(x[i], other[i]) : x[i]);
+  __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
+                                               const Place& place) const {
+    Raw raw = place.load(problem.x, problem.x_pitch);
+    if (problem.other) {
+      raw = combine_all<T, false>(raw, place.load(problem.other, problem.other_pitch));
     }
-    if (problem.norm == Norm::kLayer) subtract_mean(place, share);
-    const float factor =
-        rsqrtf(mean<1>(place, share, [](float value) { return value * value; }) + problem.eps);
+    const Raw weights = place.load(problem.weight, 0);
+    Values values = widen_all<T>(raw);
+    if (problem.norm == Norm::kLayer) {
+      const float center = mean<0>(problem, values, [](float value) { return value; });
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      if (!place.holds(i)) continue;
-      const Halves result = weigh(problem, place, i, share[i].values, factor);
-      if (problem.y)
-        *reinterpret_cast<Halves*>(static_cast<T*>(problem.y) + place.offset(i)) = result;
-      share[i].values = widen<T>(result);
+      for (float& value : values.items) value -= place.is_inside() ? center : 0.0f;
     }
+    const float square = mean<1>(problem, values, [](float value) { return value * value; });
+    const float factor = place.is_inside() ? rsqrtf(square + problem.eps) : 0.0f;
+#pragma unroll
+    for (float& value : values.items) value *= factor;
+    raw = weigh(problem, place, values, weights);
+    if (problem.y) place.store(problem.y, raw);
+    return widen_all<T>(raw);
   }
 
  private:
   template <int kUse, class Term>
-  __device__ __forceinline__ static float mean(const Place& place, const Share& share, Term term) {
-    float sum = 0.0f;
+  __device__ __forceinline__ static float mean(const FusedRowsProblem& problem,
+                                               const Values& values, Term term) {
+    float sums[2] = {};
 #pragma unroll
-    for (int i = 0; i < kChunks * kHalves; ++i) {
-      sum += term(share[i / kHalves].values.items[i % kHalves]);
-    }
-    return across_row<kUse>(sum, [](float a, float b) { return a + b; }) / place.columns;
+    for (int i = 0; i < kItems; ++i) sums[i % 2] += term(values.items[i]);
+    const float sum = across_row<kUse>(sums[0] + sums[1], [](float a, float b) { return a + b; });
+    return sum / problem.columns;
   }
 
-  __device__ __forceinline__ static void subtract_mean(const Place& place, Share& share) {
-    const float center = mean<0>(place, share, [](float value) { return value; });
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-#pragma unroll
-      for (float& value : share[i].values.items) value -= place.holds(i) ? center : 0.0f;
+  __device__ __forceinline__ static Raw weigh(const FusedRowsProblem& problem, const Place& place,
+                                              Values values, const Raw& weights) {
+    if (problem.norm == Norm::kRmsRounded) {
+      return combine_all<T, true>(narrow_all<T>(values), weights);
     }
-  }
-
-  __device__ __forceinline__ static Halves weigh(const FusedRowsProblem& problem,
-                                                 const Place& place, int chunk, Floats values,
-                                                 float factor) {
-    const Halves raw_weights = place.load(problem.weight, 0, chunk);
-#pragma unroll
-    for (float& value : values.items) value *= factor;
-    if (problem.norm == Norm::kRmsRounded) return combine<T, true>(narrow<T>(values), raw_weights);
-    const Floats weights = widen<T>(raw_weights);
-    const Floats biases = widen<T>(problem.bias ? place.load(problem.bias, 0, chunk) : Halves{});
     const float offset = problem.norm == Norm::kRmsOffset ? 1.0f : 0.0f;
+    const Halves* bias = static_cast<const Halves*>(problem.bias) + place.column / kHalves;
+    Raw raw;
 #pragma unroll
-    for (int j = 0; j < kHalves; ++j) {
-      values.items[j] = fmaf(values.items[j], weights.items[j] + offset, biases.items[j]);
+    for (int i = 0; i < kVectors; ++i) {
+      const Floats gains = widen<T>(weights.items[i]);
+      Floats result = widen<T>(problem.bias && place.is_inside() ? bias[i] : Halves{});
+#pragma unroll
+      for (int j = 0; j < kHalves; ++j) {
+        result.items[j] =
+            fmaf(values.items[i * kHalves + j], gains.items[j] + offset, result.items[j]);
+      }
+      raw.items[i] = narrow<T>(result);
     }
-    return narrow<T>(values);
+    return raw;
   }
 };
+
+// Brings a row that a later block will read into L2, so that memory works while this one computes.
+__device__ inline void prefetch_row(const void* matrix, int64_t pitch, int64_t row, int columns) {
+#if __CUDA_ARCH__ >= 900
+  const uint16_t* at = static_cast<const uint16_t*>(matrix) + row * pitch;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(2 * columns));
+#endif
+}
 
 // Target keeps the kernels of different targets apart at link time.
 template <class Target, class Function>
 __global__ void __launch_bounds__(kMostThreads)
-    kernel(const FusedRowsProblem problem, const Function function) {
+    kernel(const FusedRowsProblem problem, const Function function, const int rows_ahead) {
   release_dependent_launch();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const Place place{row, problem.columns, row < problem.rows};
-  Share share;
-  function(problem, place, share);
+  if (threadIdx.x == 0 && rows_ahead > 0 && row + rows_ahead < problem.rows) {
+    prefetch_row(problem.x, problem.x_pitch, row + rows_ahead, problem.columns);
+    if (problem.other) {
+      prefetch_row(problem.other, problem.other_pitch, row + rows_ahead, problem.columns);
+    }
+  }
+  const Place place{row, int(threadIdx.x * kItems), row < problem.rows ? problem.columns : 0};
+  hadamard::Chunk<kItems> chunk{function(problem, place)};
   if (problem.q == nullptr) return;
 
-  uint32_t largest = 0;
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    if (!place.any_thread_holds(i)) continue;
-    if (problem.rotate) share[i].rotate(place.column(i), place.columns);
-    largest = quantize::float_absmax_bits(largest, share[i].values);
-  }
+  if (problem.rotate) chunk.rotate(place.column, problem.columns);
+  const uint32_t largest = quantize::float_absmax_bits(0, chunk.values);
   const quantize::Quantizer quantizer(
       across_row<2>(largest, [](uint32_t a, uint32_t b) { return max(a, b); }));
-  if (threadIdx.x == 0 && place.has_row) problem.scale[row] = quantizer.scale();
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    if (!place.holds(i)) continue;
-    *reinterpret_cast<Packed<uint32_t, 2>*>(problem.q + place.offset(i)) =
-        quantizer.as_words(share[i].values);
-  }
+  if (!place.is_inside()) return;
+  if (threadIdx.x == 0) problem.scale[row] = quantizer.scale();
+  *reinterpret_cast<Packed<uint32_t, kItems / 4>*>(problem.q + row * place.end + place.column) =
+      quantizer.as_words(chunk.values);
 }
 
 // Whole warps, or a part of one that holds whole Hadamard blocks.
 inline int threads_per_row(int columns) {
-  const int needed = divide_up(columns, kChunks * kHalves);
-  return needed <= 8 ? 8 : needed <= 16 ? 16 : divide_up(needed, 32) * 32;
+  int threads = hadamard::Chunk<kItems>::kLanes;
+  while (threads * kItems < columns) threads += std::min(threads, 32);
+  return threads;
 }
 
-// Short rows share a block of about `threads`.
+// Short rows share a block of about `threads`. A block prefetches the rows that start
+// `threads_ahead` threads later on each multiprocessor.
 template <class Target>
-int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
+int launch(const FusedRowsProblem& problem, int threads, int threads_ahead, cudaStream_t stream) {
   const int width = threads_per_row(problem.columns);
   const dim3 block(width, std::max(threads / width, 1));
+  int multiprocessors;
+  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
   const auto run = [&](auto function) {
-    kernel<Target>
-        <<<divide_up<int64_t>(problem.rows, block.y), block, 0, stream>>>(problem, function);
+    kernel<Target><<<divide_up<int64_t>(problem.rows, block.y), block, 0, stream>>>(
+        problem, function, multiprocessors * threads_ahead / width);
   };
   const auto run_as = [&](auto tag) {
     using T = decltype(tag);

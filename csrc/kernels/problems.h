@@ -33,8 +33,8 @@ struct QuantizeProblem {
   Dtype dtype;
 };
 
-// Fused rows are 16-bit, start at multiples of 16 bytes, and are multiples of 8 up to this long.
-constexpr int kMaxFusedRow = 32768;
+// Fused rows are 16-bit, start at multiples of 16 bytes, and have such lengths.
+constexpr int kFusedRowMultiple = 32, kMaxFusedRow = 32768;
 
 // Each row is norm(x + other) * weight + bias, or with no norm, activation(x) * other.
 struct FusedRowsProblem {
@@ -72,14 +72,13 @@ struct DequantizeProblem {
   Dtype dtype;
 };
 
-// What follows a product: an activation, then a sum or a product with a matrix like the output.
+// What follows a product: an activation, then the sum with a matrix like the output.
 // A kernel that cannot do it returns cudaErrorNotSupported, and launches nothing.
 struct Finish {
-  const void* other;  // may be null
+  const void* residual;  // may be null
   Activation activation;
-  int32_t multiplies;
 
-  bool does_anything() const { return other || activation != Activation::kIdentity; }
+  bool does_anything() const { return residual || activation != Activation::kIdentity; }
 };
 
 // out[i][j] = (float(acc[i][j]) * row_scale[i / rows_per_scale]) * column_scale[j * step] + bias[j]

@@ -126,9 +126,7 @@ def saved_bytes(model: nn.Module, names: list[str], x: Tensor) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument(
-        "--int8-backward", action="store_true", help="which has no limit on the loss"
-    )
+    parser.add_argument("--int8-backward", action="store_true")
     add_device_option(parser)
     args = parser.parse_args()
     passed = True
@@ -149,7 +147,7 @@ def main() -> None:
             f"{name}: loss {bf16:.4f} in bf16, {int8:.4f} converted ({int8 / bf16 - 1:+.2%}); "
             f"saved activations {memory:.2f}x"
         )
-        passed &= (args.int8_backward or int8 <= 1.02 * bf16) and memory <= 0.65
+        passed &= int8 <= 1.02 * bf16 and memory <= 0.65
     if not passed:
         raise SystemExit("over the limits: 2% more loss, 0.65x the memory")
 

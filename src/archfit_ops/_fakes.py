@@ -62,7 +62,7 @@ def _check_choice(value: str, name: str, choices: Iterable[str]) -> None:
 
 
 def can_fuse_width(columns: int) -> bool:
-    return 0 < columns <= MAX_FUSED_ROW and columns % 8 == 0
+    return 0 < columns <= MAX_FUSED_ROW and columns % 32 == 0
 
 
 def can_fuse_rows(x: Tensor) -> bool:
@@ -75,7 +75,7 @@ def _check_fused_rows(x: Tensor, other: Tensor | None, other_name: str) -> None:
         raise TypeError(f"x must be float16 or bfloat16, not {x.dtype}; use the separate operators")
     if not can_fuse_rows(x):
         raise ValueError(
-            f"x is {list(x.shape)}, but its rows must be multiples of 8 up to {MAX_FUSED_ROW}; "
+            f"x is {list(x.shape)}, but its rows must be multiples of 32 up to {MAX_FUSED_ROW}; "
             "use the separate operators"
         )
     _check_like(other, other_name, x.shape, x.dtype, x)
@@ -220,11 +220,10 @@ def finished_linear(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     activation: str,
-    other: Tensor | None,
-    multiplies: bool,
+    residual: Tensor | None,
 ) -> Tensor:
     y = linear(q, scale, w_q, w_scale, bias, out_dtype)
-    _check_like(other, "other", y.shape, out_dtype, q)
+    _check_like(residual, "residual", y.shape, out_dtype, q)
     _check_choice(activation, "activation", ACTIVATIONS)
     return y
 

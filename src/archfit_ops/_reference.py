@@ -175,11 +175,10 @@ def finished_linear(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     activation: str,
-    other: Tensor | None,
-    multiplies: bool,
+    residual: Tensor | None,
 ) -> Tensor:
     y = ACTIVATIONS[activation](linear(q, scale, w_q, w_scale, bias, out_dtype))
-    return y if other is None else y * other if multiplies else y + other
+    return y if residual is None else y + residual
 
 
 def conv2d(

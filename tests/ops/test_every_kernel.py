@@ -5,36 +5,71 @@ import torch
 
 from support.references import assert_same, random_int8, random_scale
 
-pytestmark = pytest.mark.gpu
+
+def rough_linear(m, n, k, extra_columns=8):
+    return m + 1, n + extra_columns, k + 16
 
 
-def shapes(ao, tunable, roughen):
-    """One for each kernel, the smallest."""
+def rough_conv(pixels, channels, filters, taps):
+    return pixels // 35 * 35, channels + 16, filters + 8, taps
+
+
+def shapes(ao, tunable, roughen, capability=None):
+    """The smallest for each kernel."""
     tables = ao.build_info()["tuning"][tunable].values()
     cases = sorted(
         (c["case"] for t in tables for c in t["choices"]), key=lambda c: -sum(c.values())
     )
-    found = {ao.kernel_for(tunable, *roughen(**case)): roughen(**case) for case in cases}
-    return [shape for kernel, shape in found.items() if kernel]
+    rough = [roughen(**case) for case in cases]
+    found = {ao.kernel_for(tunable, *shape, capability=capability): shape for shape in rough}
+    return {kernel: shape for kernel, shape in found.items() if kernel}
 
 
+@pytest.mark.parametrize(("tunable", "roughen"), [("linear", rough_linear), ("conv", rough_conv)])
+def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
+    for target, built in ao.build_info()["kernels"].items():
+        capability = tuple(map(int, target.split(".")))
+        own = {kernel for kernel in built[tunable] if f"family={built['family']} " in f"{kernel} "}
+        assert set(shapes(ao, tunable, roughen, capability)) == own, target
+
+
+def shapes_for_each_fitted_tile():
+    """One wave of narrow tiles and one of square ones, then two of square and two of wide ones."""
+    rows = torch.cuda.get_device_properties(0).multi_processor_count // 12 * 128 - 3
+    return [(rows, 12 * width - 8, 2064) for width in (64, 128, 2 * 128, 2 * 192)]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("extra_columns", [5, 8], ids=["unaligned", "aligned"])
 def test_linear(ao, extra_columns):
-    for m, n, k in shapes(ao, "linear", lambda m, n, k: (m + 1, n + extra_columns, k + 16)):
+    ops = torch.ops.archfit_ops
+    for m, n, k in [*shapes(ao, "linear", rough_linear).values(), *shapes_for_each_fitted_tile()]:
+        n += extra_columns - 8
         q, w_q = random_int8(m, k, device="cuda"), random_int8(n, k, device="cuda")
-        operands = q, random_scale(m, device="cuda"), w_q, random_scale(n, device="cuda")
+        scale, w_scale = random_scale(m, device="cuda"), random_scale(n, device="cuda")
         for dtype in (torch.bfloat16, torch.float32):
-            arguments = (*operands, torch.randn(n, device="cuda"), dtype)
-            assert ao.int8_linear(*arguments).equal(ao._reference.linear(*arguments)), (m, n, k)
+            bias, residual = (
+                torch.randn(n, device="cuda"),
+                torch.randn(m, n, device="cuda").to(dtype),
+            )
+            arguments = (q, scale, w_q, w_scale, bias, dtype)
+            expected = ao._reference.linear(*arguments)
+            assert ao.int8_linear(*arguments).equal(expected), (m, n, k)
+            finished = ops.finished_linear(*arguments, "relu", residual)
+            assert finished.equal(expected.relu() + residual), (m, n, k)
+            twins = ops.sibling_linears(q, scale, [w_q] * 2, [w_scale] * 2, [bias] * 2, dtype)
+            assert all(y.equal(expected) for y in twins), (m, n, k)
 
 
+@pytest.mark.gpu
 def test_conv(ao):
-    def roughen(pixels, channels, filters, taps):
-        return pixels // 35 * 35, channels + 16, filters + 8, 9
-
-    for pixels, channels, filters, _ in shapes(ao, "conv", roughen):
-        q = random_int8(pixels // 35, channels, 5, 7, device="cuda")
-        w_q = random_int8(filters, channels, 3, 3, device="cuda")
+    for pixels, channels, filters, taps in shapes(ao, "conv", rough_conv).values():
+        # Each gives 5 x 7 outputs. With a stride of 1, a single tap would be a plain matmul.
+        size, side, stride, padding = ((5, 7), 3, 1, 1) if taps == 9 else ((9, 13), 1, 2, 0)
+        assert side * side == taps
+        q = random_int8(pixels // 35, channels, *size, device="cuda")
+        w_q = random_int8(filters, channels, side, side, device="cuda")
         scales = random_scale(len(q), device="cuda"), random_scale(filters, device="cuda")
-        arguments = (q, scales[0], w_q, scales[1], None, (1, 1), (1, 1), (1, 1), torch.float16)
+        geometry = (stride, stride), (padding, padding), (1, 1)
+        arguments = (q, scales[0], w_q, scales[1], None, *geometry, torch.float16)
         assert_same(ao.int8_conv2d(*arguments), ao._reference.conv2d(*arguments))

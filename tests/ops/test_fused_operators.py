@@ -16,7 +16,7 @@ ACTIVATIONS = {
     "silu": functional.silu,
 }
 # Part of a warp, one warp, several, and the longest; with and without a whole last block.
-ROWS = [(3, 8), (70, 128), (9, 360), (37, 768), (5, 1096), (3, 4096), (2, 32768)]
+ROWS = [(3, 32), (70, 128), (9, 352), (37, 768), (5, 1120), (3, 4096), (2, 32768)]
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_norms(ao, ops, device, kind, dtype):
 
 
 def test_a_normalized_row_depends_on_no_other(ops, device):
-    x, weight = torch.randn(41, 360, device=device).half(), torch.randn(360, device=device).half()
+    x, weight = torch.randn(41, 352, device=device).half(), torch.randn(352, device=device).half()
     x[3, 5], x[4] = torch.inf, 0
     whole = ops.norm_quantize(x, None, weight, None, 1e-5, "layer", True, True)
     assert whole[2].isnan().nonzero().tolist() == [[3]] and whole[2][4] == 0
@@ -83,12 +83,12 @@ def test_activations_before_quantizing(ao, ops, device, name, dtype):
 
 
 def test_rows_that_are_misaligned_strided_or_absent(ops, device):
-    flat = torch.randn(1 + 2 * 6 * 16, device=device).bfloat16()
-    views = flat[1:97].view(6, 16), flat[:96].view(16, 6).T, flat[:16].expand(6, 16)
-    for x in (*views, flat[:192].view(2, 6, 16).transpose(0, 1), flat[:0].view(0, 16)):
-        actual = ops.norm(x, x, flat[1:17], None, 1e-5, "rms")
+    flat = torch.randn(1 + 2 * 6 * 32, device=device).bfloat16()
+    views = flat[1:193].view(6, 32), flat[:192].view(32, 6).T, flat[:32].expand(6, 32)
+    for x in (*views, flat[:384].view(2, 6, 32).transpose(0, 1), flat[:0].view(0, 32)):
+        actual = ops.norm(x, x, flat[1:33], None, 1e-5, "rms")
         dense = x.clone(memory_format=torch.contiguous_format)
-        assert_same(actual, ops.norm(dense, dense, flat[1:17].clone(), None, 1e-5, "rms"))
+        assert_same(actual, ops.norm(dense, dense, flat[1:33].clone(), None, 1e-5, "rms"))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -98,19 +98,19 @@ def test_a_matmuls_activation_on_every_16_bit_value(ops, device, name, dtype):
     values = values[values.float().abs() < 1e38]  # beyond which torch's own overflows
     values = torch.cat([values, values.new_full([8 - len(values) % 8], torch.nan)])
     zeros, one = random_int8(len(values), 16, device=device) * 0, torch.ones((), device=device)
-    y = ops.finished_linear(zeros[:1], one, zeros, one, values, dtype, name, None, False)
+    y = ops.finished_linear(zeros[:1], one, zeros, one, values, dtype, name, None)
     assert_within_steps(y[0], ACTIVATIONS[name](values.double()).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 512, 256), (77, 131, 200), (257, 520, 1040)])
-def test_a_matmul_adds_or_multiplies_by_another_matrix(ops, device, m, n, k, dtype):
+def test_a_matmul_adds_a_residual(ops, device, m, n, k, dtype):
     q, w_q = random_int8(m, k, device=device), random_int8(n, k, device=device)
     scales = random_scale(m, device=device), random_scale(n, device=device)
     product = q, scales[0], w_q, scales[1], torch.randn(n, device=device), dtype
     y, other = references.linear(*product), torch.randn(n, m, device=device, dtype=dtype).T
-    assert_same(ops.finished_linear(*product, "identity", other, False), y + other.cpu())
-    assert_same(ops.finished_linear(*product, "relu", other, True), y.relu() * other.cpu())
+    assert_same(ops.finished_linear(*product, "identity", other), y + other.cpu())
+    assert_same(ops.finished_linear(*product, "relu", other), y.relu() + other.cpu())
 
 
 @pytest.mark.parametrize(("m", "k"), [(1, 512), (300, 200), (0, 16)])
@@ -177,7 +177,11 @@ def test_columns_that_are_zero_infinite_or_empty(ops, device):
     ("call", "error", "message"),
     [
         (lambda o, x: o.norm(x.float(), None, x[0], None, 0.1, "rms"), TypeError, "float16 or"),
-        (lambda o, x: o.norm(x[:, :7], None, x[0], None, 0.1, "rms"), ValueError, "multiples of 8"),
+        (
+            lambda o, x: o.norm(x[:, :7], None, x[0], None, 0.1, "rms"),
+            ValueError,
+            "multiples of 32",
+        ),
         (lambda o, x: o.norm(x, x[:1], x[0], None, 0.1, "rms"), ValueError, "residual must have"),
         (lambda o, x: o.norm(x, None, x[0].float(), None, 0.1, "rms"), TypeError, "weight must be"),
         (lambda o, x: o.norm(x, None, x[0], x[0], 0.1, "rms"), ValueError, "only a layer norm"),
@@ -189,4 +193,4 @@ def test_columns_that_are_zero_infinite_or_empty(ops, device):
 )
 def test_bad_arguments(ops, device, call, error, message):
     with pytest.raises(error, match=message):
-        call(ops, torch.ones(4, 16, device=device, dtype=torch.float16))
+        call(ops, torch.ones(4, 32, device=device, dtype=torch.float16))

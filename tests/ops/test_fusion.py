@@ -52,11 +52,10 @@ OPERATORS = {
     "phi3": DECODER | {"norm": 1, "sibling_linears": 2, "linear": 4},
     "gpt2": {"norm_quantize": 2, "activation_quantize": 2, "linear": 4, "quantize_linear": 4},
     "bert": {
-        "quantize_rotated": 8,
-        "quantize_linear": 1,
+        "quantize_rotated": 4,
+        "quantize_linear": 5,
         "sibling_linears": 2,
         "finished_linear": 2,
-        "linear": 4,
         "norm": 4,
     },
 }

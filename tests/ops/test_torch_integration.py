@@ -20,7 +20,7 @@ def examples(device):
     scale, w_scale = random_scale(5, device=device), random_scale(7, device=device)
     x, geometry, three = floats(5, 24), ([1, 2], [1, 1], [1, 1]), [True, False, True]
     nhwc = floats(5, 7, 6, 3).contiguous(memory_format=torch.channels_last)
-    rows = scale[:, None]
+    rows, halves = scale[:, None], floats(5, 32).half()
     return {
         "quantize": (x.T, True),
         "quantize_plain": (x, False),
@@ -30,11 +30,11 @@ def examples(device):
         "linear": (q, scale, w_q, w_scale, floats(7), torch.bfloat16),
         "quantize_linear": (x, w_q, w_scale[:, None], None, True),
         "sibling_linears": (q, scale, [w_q, q], [w_scale, scale], [floats(7), None], x.dtype),
-        "finished_linear": (q, scale, q, scale, None, x.dtype, "silu", floats(5, 5), True),
+        "finished_linear": (q, scale, q, scale, None, x.dtype, "silu", floats(5, 5)),
         "quantize_columns": (q, scale),
-        "norm": (x.half(), x.half(), floats(24).half(), None, 1e-5, "rms"),
-        "norm_quantize": (x.half(), None, floats(24).half(), None, 1e-5, "layer", True, False),
-        "activation_quantize": (x.half(), x.half(), "gelu", True),
+        "norm": (halves, halves, halves[0], None, 1e-5, "rms"),
+        "norm_quantize": (halves, None, halves[0], None, 1e-5, "layer", True, False),
+        "activation_quantize": (halves, halves, "gelu", True),
         "conv2d": (image, scale, filters, w_scale, None, *geometry, torch.float32),
         "cached_linear": (q, scale, w_q.float(), None, torch.float32),
         "cached_conv2d": (image, scale, filters.float(), None, *geometry, torch.float32),

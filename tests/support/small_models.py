@@ -22,8 +22,8 @@ def transformers_model(family, **changes):
     grouped = {"intermediate_size": 160, "num_key_value_heads": 2}
     auto, settings = {
         "llama": (transformers.AutoModelForCausalLM, {"intermediate_size": 160}),
-        "qwen3": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 16}),
-        "gemma2": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 16}),
+        "qwen3": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 32}),
+        "gemma2": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 32}),
         "phi3": (transformers.AutoModelForCausalLM, grouped),
         "bert": (transformers.AutoModelForMaskedLM, {"intermediate_size": 160}),
         "gpt2": (transformers.AutoModelForCausalLM, {"n_positions": 32}),

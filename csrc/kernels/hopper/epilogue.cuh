@@ -78,7 +78,7 @@ class Epilogue {
   // Called before the tile's products, so that what the finisher reads is in L2 after them.
   __device__ void prefetch(const Tile& tile) const {
     if constexpr (Finisher::kExists) {
-      if (!finisher_.has_other()) return;
+      if (!finisher_.has_residual()) return;
       constexpr int kLineColumns = 64, kLines = divide_up(Tiling::kN, kLineColumns);
 #pragma unroll 1
       for (int i = lane(); i < Tiling::kMmasPerGroup * kWarpRows * kLines; i += 32) {

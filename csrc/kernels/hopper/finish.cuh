@@ -15,8 +15,8 @@ struct NoFinish {
   bool describe(const Output& output, int) { return !output.finish.does_anything(); }
 };
 
-// activation(y), then times or plus another matrix.
-class ActivateAndCombine {
+// activation(y), then plus a residual.
+class ActivateAndAdd {
  public:
   static constexpr bool kExists = true;
 
@@ -24,18 +24,18 @@ class ActivateAndCombine {
   bool describe(const Output& output, int columns) {
     const Finish& finish = output.finish;
     function_ = ActivationFunction(finish.activation);
-    other_ = static_cast<const uint16_t*>(finish.other);
-    multiplies_ = finish.multiplies, is_needed_ = finish.does_anything();
+    residual_ = static_cast<const uint16_t*>(finish.residual);
+    is_needed_ = finish.does_anything();
     return !is_needed_ ||
-           (output.dtype != Dtype::kFloat32 && columns % kHalves == 0 && is_aligned(other_, 16));
+           (output.dtype != Dtype::kFloat32 && columns % kHalves == 0 && is_aligned(residual_, 16));
   }
 
   __device__ bool is_needed() const { return is_needed_; }
-  __device__ bool has_other() const { return other_ != nullptr; }
+  __device__ bool has_residual() const { return residual_ != nullptr; }
 
-  // Brings the line of the other matrix that holds this element into L2.
+  // Brings the line of the residual that holds this element into L2.
   __device__ void prefetch(int64_t offset) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(other_ + offset));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(residual_ + offset));
   }
 
   // A warp's staged piece. `place(i)` is the thread's i-th vector in shared memory, and `offset(i)`
@@ -50,16 +50,16 @@ class ActivateAndCombine {
         *place(i) = narrow<T>(values);
       }
     }
-    if (!has_other()) return;
-    Halves others[kVectors];
+    if (!has_residual()) return;
+    Halves residuals[kVectors];
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      others[i] = offset(i) < 0 ? Halves{} : *reinterpret_cast<const Halves*>(other_ + offset(i));
+      residuals[i] =
+          offset(i) < 0 ? Halves{} : *reinterpret_cast<const Halves*>(residual_ + offset(i));
     }
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      *place(i) = multiplies_ ? combine<T, true>(*place(i), others[i])
-                              : combine<T, false>(*place(i), others[i]);
+      *place(i) = combine<T, false>(*place(i), residuals[i]);
     }
   }
 
@@ -68,15 +68,15 @@ class ActivateAndCombine {
     Packed<float, 1> value{to_float(y)};
     function_.apply(value);
     round_into(y, value.items[0]);
-    if (!has_other()) return;
-    const float other = to_float(reinterpret_cast<const T*>(other_)[offset]);
-    round_into(y, multiplies_ ? to_float(y) * other : to_float(y) + other);
+    if (!has_residual()) return;
+    const float residual = to_float(reinterpret_cast<const T*>(residual_)[offset]);
+    round_into(y, to_float(y) + residual);
   }
 
  private:
   ActivationFunction function_;
-  const uint16_t* other_;
-  bool multiplies_, is_needed_;
+  const uint16_t* residual_;
+  bool is_needed_;
 };
 
 }  // namespace archfit_ops::hopper

@@ -43,7 +43,7 @@ struct MatrixOperand {
   using Problem = LinearProblem;
   // Beside more than 128 sums a thread, finishing would spill registers.
   using Finisher = std::conditional_t<sizeof(typename Tiling::Accumulators) <= 128 * 4,
-                                      ActivateAndCombine, NoFinish>;
+                                      ActivateAndAdd, NoFinish>;
 
   CUtensorMap map;
   int box_rows, steps;

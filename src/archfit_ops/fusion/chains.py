@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from archfit_ops._fakes import HALF_DTYPES, can_fuse_width
 from archfit_ops._operators import ops
 from archfit_ops.fusion import children
-from archfit_ops.fusion.children import multiply, multiply_all, operands, quantized
-from archfit_ops.layers.linear import FROZEN_LINEARS
+from archfit_ops.fusion.children import multiply, multiply_all, project, quantized
+from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
 from archfit_ops.layers.scope import is_eager_inference
 
 _activation_quantize = ops.activation_quantize.default
@@ -22,7 +22,7 @@ _norm = ops.norm.default
 Chain = Callable[..., Tensor | None]
 
 
-def _project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
+def _activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
     return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
 
 
@@ -34,37 +34,37 @@ def _gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | 
     if not _fits(down) or first.rotate != up.rotate:
         return None
     gates, values = multiply_all([first, up], *quantized(x, first), x)
-    return _project(down, gates, values, act)
+    return _activate_and_project(down, gates, values, act)
 
 
 def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
-    gates, values = multiply(first, *quantized(x, first), x).chunk(2, dim=-1)
-    return _project(down, gates, values, act)
+    gates, values = project(first, x).chunk(2, dim=-1)
+    return _activate_and_project(down, gates, values, act)
 
 
 def _mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
-    return _project(down, multiply(first, *quantized(x, first), x), None, act)
+    return _activate_and_project(down, project(first, x), None, act)
 
 
 def _activated(x: Tensor, first: Any, act: str) -> Tensor:
     q, scale = quantized(x, first)
-    y: Tensor = _finished_linear(q, scale, *operands(first), x.dtype, act, None, False)
+    y: Tensor = _finished_linear(q, scale, *operands(first), x.dtype, act, None)
     return y
 
 
 def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Tensor | None:
-    weight, bias = norm.weight, norm.bias
+    weight, bias = parameter(norm, "weight"), parameter(norm, "bias")
     shape = (*x.shape[:-1], first._buffers["weight_int8"].shape[0])
     if not children.fits_norm(other, weight, bias) or (other.shape, other.dtype) != (
         shape,
         x.dtype,
     ):
         return None
-    product = multiply(first, *quantized(x, first), x)
+    product = project(first, x)
     y: Tensor = _norm(product, other, weight, bias, norm.eps, "layer")
     return y
 
@@ -105,15 +105,21 @@ class ChainRule:
         return original(module, *args, **kwargs) if y is None else y
 
     def _fused(self, modules: dict[str, Any], args: tuple[Any, ...]) -> Tensor | None:
-        parts = {role: _in_role(role, modules.get(name)) for role, name in self.roles}
-        is_possible = (
-            len(args) == self.inputs
-            and all(children.is_ordinary(x) and x.dtype in HALF_DTYPES for x in args)
-            and None not in parts.values()
-            and all(children.passes_through(modules.get(name)) for name in self.idle)
-            and not children.has_global_hooks()
-        )
-        return self.chain(*args, **parts) if is_possible else None
+        # Plain loops: on small models this is a good part of a call's host time.
+        if len(args) != self.inputs or children.has_global_hooks():
+            return None
+        for x in args:
+            if not children.is_ordinary(x) or x.dtype not in HALF_DTYPES:
+                return None
+        for name in self.idle:
+            if not children.passes_through(modules.get(name)):
+                return None
+        parts = {}
+        for role, name in self.roles:
+            if (part := _in_role(role, modules.get(name))) is None:
+                return None
+            parts[role] = part
+        return self.chain(*args, **parts)
 
 
 def _names_by_role(template: str, formula: str) -> dict[str, str] | None:

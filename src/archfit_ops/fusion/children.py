@@ -9,7 +9,7 @@ from torch.nn.modules import module as torch_module
 from archfit_ops._fakes import can_fuse_rows
 from archfit_ops._operators import ops
 from archfit_ops.functional import quantize_int8
-from archfit_ops.layers.linear import FROZEN_LINEARS
+from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone, operands
 from archfit_ops.layers.scope import scope
 
 _ACTIVATIONS: dict[str, str | None] = {
@@ -74,7 +74,7 @@ def _is_like_a_row(vector: Any, x: Tensor) -> bool:
 
 def is_ordinary(x: Any) -> bool:
     """A tensor that the operators have kernels for."""
-    return type(x) is Tensor and not x.is_nested and (x.is_cuda or x.is_cpu)
+    return type(x) is Tensor and (x.is_cuda or x.is_cpu) and not x.is_nested
 
 
 def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
@@ -85,9 +85,11 @@ def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
     return quantize_int8(x, "row", rotate=layer.rotate)
 
 
-def operands(layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Of a frozen Linear."""
-    return layer._buffers["weight_int8"], layer._buffers["weight_scale"], layer.bias
+def project(layer: Any, x: Tensor) -> Tensor:
+    """What calling a frozen Linear gives."""
+    return (
+        multiply(layer, *quantized(x, layer), x) if scope.handed_over else multiply_alone(layer, x)
+    )
 
 
 def multiply(layer: Any, q: Tensor, scale: Tensor, like: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def _add_in_matmul(x: Node) -> None:
             depth = product.all_input_nodes[0].meta["val"].shape[-1]
             if statically_known_true(depth >= _LEAST_DEPTH_TO_HIDE_LOADS):
                 with x.graph.inserting_before(x):
-                    arguments = (*product.args, "identity", residual, False)
+                    arguments = (*product.args, "identity", residual)
                     return _replace(x, _call(x.graph, ops.finished_linear.default, *arguments))
     return None
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from archfit_ops._operators import ops
 from archfit_ops.fusion.children import fits_norm, is_ordinary
+from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.norms import rms_norm_eps
 from archfit_ops.layers.scope import Quantized, is_eager_inference, scope
 
@@ -35,8 +36,8 @@ class NormRule:
 
     def arguments(self, module: Any, x: Any) -> tuple[Any, ...] | None:
         """The operators' weight, bias, eps and kind, if they can stand in for the module."""
-        weight, eps = module.weight, getattr(module, self.eps_name)
-        bias = module.bias if self.kind == "layer" else None
+        weight, eps = parameter(module, "weight"), getattr(module, self.eps_name)
+        bias = parameter(module, "bias") if self.kind == "layer" else None
         if not (is_ordinary(x) and fits_norm(x, weight, bias)):
             return None
         eps = rms_norm_eps(eps, x) if isinstance(module, nn.RMSNorm) else eps

@@ -127,13 +127,20 @@ class _FrozenLinear(torch.autograd.Function):
         return grad_x, grad_bias, None, None, None, None
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, less the microsecond that it spends before `Module.__getattr__` finds it."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def operands(layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Of a frozen Linear."""
+    return layer._buffers["weight_int8"], layer._buffers["weight_scale"], parameter(layer, "bias")
+
+
 def multiply_alone(layer: Any, x: Tensor) -> Tensor:
-    """One operator call, and no lookup through `Module.__getattr__`, to keep host time down."""
-    buffers, parameters = layer._buffers, layer._parameters
-    bias = parameters["bias"] if "bias" in parameters else layer.bias
-    y: Tensor = _quantize_linear(
-        x, buffers["weight_int8"], buffers["weight_scale"], bias, layer.rotate
-    )
+    """In one operator call, to keep host time down."""
+    y: Tensor = _quantize_linear(x, *operands(layer), layer.rotate)
     return y
 
 
