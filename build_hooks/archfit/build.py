@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from archfit.compiling.commands import device_link_step
 from archfit.compiling.linking import check_symbols, library_flags, link_step, torch_libraries
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.toolchain_check import check_toolchain
 from archfit.compiling.view import OBJECTS
+from archfit.config.declarations import AdoptedExtension, Extension
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
@@ -34,9 +36,13 @@ class Built:
 
 
 def build(inputs: Inputs) -> Built:
-    started = time.monotonic()
     plan = make_plan(inputs)
     announce(plan)
+    return carry_out(plan)
+
+
+def carry_out(plan: Plan) -> Built:
+    started = time.monotonic()
     with open_runner(plan) as runner:
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         _check_prerequisites(plan)
@@ -82,6 +88,14 @@ def _compile(runner: Runner, units: list[Unit]) -> list[Outcome]:
     return runner.run(steps, "compiled")
 
 
+def _with_device_link(runner: Runner, extension: Extension, objects: list[Step]) -> list[Step]:
+    if not isinstance(extension, AdoptedExtension) or extension.dlink_flags is None:
+        return objects
+    step = device_link_step(runner.plan, extension.name, extension.dlink_flags, objects)
+    runner.run([step], "linked")
+    return [*objects, step]
+
+
 def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> dict[str, bytes]:
     plan = runner.plan
     parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
@@ -91,7 +105,7 @@ def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> dict[str, byt
         link_step(
             plan,
             members[0][0].extension,
-            [step for _, step in members],
+            _with_device_link(runner, members[0][0].extension, [step for _, step in members]),
             f"{OBJECTS}/extension{index}.so",
             with_torch=any(unit.source.torch for unit, _ in members),
         )

@@ -1,13 +1,15 @@
 """The compiler's command line for each unit."""
 
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
 from archfit.compiling.line_info import records_file_times, stand_in_for
 from archfit.compiling.step import Step, scratch_of
 from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, in_view
-from archfit.config.flags import with_header_paths
+from archfit.config.declarations import AdoptedExtension, Extension
+from archfit.config.flags import header_folders, macros_named_in, with_header_paths
 from archfit.config.project import uses_cuda
 from archfit.gpu.targets import gencode_flags, join
 from archfit.planning.plan import Plan
@@ -21,6 +23,7 @@ from archfit.support.files import digest_of
 from archfit.support.versions import major_minor
 
 _READ_BY_A_SHELL = '$`"\\\n'
+_PLAIN_MACRO = re.compile(r"[\w=.+-]+", re.ASCII)
 # As torch's own builder defines them: its half types clash with CUDA's conversions.
 _TORCH_NVCC_MACROS = (
     "__CUDA_NO_HALF_OPERATORS__",
@@ -48,18 +51,24 @@ def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
     return [*folders, plan.tools.python_include]
 
 
-def _macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
-    extension = unit.extension
-    macros = [*extension.define_macros, *(extension.cuda_macros if plan.cuda else ())]
-    if torch:
-        macros += [
-            f"TORCH_EXTENSION_NAME={extension.name.rpartition('.')[2]}",
-            "TORCH_API_INCLUDE_EXTENSION_H",
-            f"_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}",
-            *torch.pybind11_macros,
-            *(_TORCH_NVCC_MACROS if unit.suffix == ".cu" else ()),
-        ]
-    return macros
+def _declared_macros(plan: Plan, extension: Extension) -> list[str]:
+    return [*extension.define_macros, *(extension.cuda_macros if plan.cuda else ())]
+
+
+def _module_macros(extension: Extension, torch: Torch | None) -> list[str]:
+    """As under torch's builder, these alone come after the project's flags."""
+    if torch is None:
+        return []
+    return [
+        f"TORCH_EXTENSION_NAME={extension.name.rpartition('.')[2]}",
+        "TORCH_API_INCLUDE_EXTENSION_H",
+        f"_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}",
+        *torch.pybind11_macros,
+    ]
+
+
+def _defining(macros: Iterable[str]) -> list[str]:
+    return [f"-D{macro}" for macro in macros]
 
 
 def _for_stable_paths(compiler: Compiler) -> list[str]:
@@ -67,36 +76,59 @@ def _for_stable_paths(compiler: Compiler) -> list[str]:
     return ["-fno-canonical-system-headers"] if compiler.kind == "gcc" else []
 
 
+def _is_c(unit: Unit) -> bool:
+    extension = unit.extension
+    as_cxx = isinstance(extension, AdoptedExtension) and extension.compiles_c_as_cxx
+    return unit.suffix == ".c" and not as_cxx
+
+
 def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
-    ambient = plan.flags.c if unit.suffix == ".c" else plan.flags.cxx
-    own = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if unit.extension.openmp else [])]
+    extension = unit.extension
+    ambient = split_standard(plan.flags.c if _is_c(unit) else plan.flags.cxx)[2]
     # clang warns of -I and -D when it is given preprocessed text.
-    own += _for_stable_paths(plan.compiler) or ["-Qunused-arguments"]
-    flags = [*own, *split_standard(ambient)[2], *unit.extension.cxx_flags]
-    flags += [f"-D{macro}" for macro in _macros(plan, unit, torch)]
-    if unit.suffix == ".c":
+    first = [*(_for_stable_paths(plan.compiler) or ["-Qunused-arguments"]), *ambient]
+    if isinstance(extension, AdoptedExtension):
+        flags = [*first, *extension.cxx_flags]
+    else:
+        flags = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if extension.openmp else []), *first]
+        flags += [*_defining(_declared_macros(plan, extension)), *extension.cxx_flags]
+        flags += _defining(_module_macros(extension, torch))
+    if _is_c(unit):
         return ["-x", "c", *split_standard(flags)[2]]
     return with_standard(flags, least_standard(torch))
+
+
+def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[list[str], str]:
+    """The flags, and the text of a header for the macros that cannot be flags.
+
+    nvcc hands -D to a shell and splits it at commas; a header keeps any value as it is.
+    """
+    extension = unit.extension
+    changed = macros_named_in([*extension.nvcc_flags, *plan.flags.nvcc_last])
+    early = [*_declared_macros(plan, extension), *(_TORCH_NVCC_MACROS if torch else ())]
+    # The header is read after all flags, so what the project's flags change is left out.
+    early = [macro for macro in early if macro.partition("=")[0] not in changed]
+    late = _module_macros(extension, torch)
+    flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
+    flags += ["-Xcompiler=-fopenmp"] if extension.openmp else []
+    flags += [*plan.flags.nvcc_first, *_defining(filter(_PLAIN_MACRO.fullmatch, early))]
+    flags += [*extension.nvcc_flags, *_defining(filter(_PLAIN_MACRO.fullmatch, late))]
+    awkward = (m.partition("=") for m in (*early, *late) if not _PLAIN_MACRO.fullmatch(m))
+    return flags, "".join(f"#define {name} {value if sign else 1}\n" for name, sign, value in awkward)
 
 
 def _nvcc_flags(
     plan: Plan, unit: Unit, torch: Torch | None, output: str
 ) -> tuple[list[str], dict[str, str]]:
     """The flags, and the files that they need written."""
-    flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
-    flags += ["-Xcompiler=-fopenmp"] if unit.extension.openmp else []
-    flags += [*plan.flags.nvcc, *unit.extension.nvcc_flags]
-    # nvcc hands -D to a shell and splits it at commas; a header keeps any value as it is.
-    awkward = []
-    for macro in _macros(plan, unit, torch):
-        if re.fullmatch(r"[\w=.+-]+", macro, re.ASCII):
-            flags.append(f"-D{macro}")
-        else:
-            name, has_value, value = macro.partition("=")
-            awkward.append(f"#define {name} {value if has_value else 1}\n")
-    side_files = {f"{output}.macros.h": "".join(awkward)} if awkward else {}
+    if isinstance(unit.extension, AdoptedExtension):
+        flags, header = [*plan.flags.nvcc_first, *unit.extension.nvcc_flags], ""
+    else:
+        flags, header = _declared_nvcc_flags(plan, unit, torch)
+    flags += plan.flags.nvcc_last
+    side_files = {f"{output}.macros.h": header} if header else {}
     flags += [word for name in side_files for word in ("-include", name)]
-    if not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in flags):
+    if not _names_host_compiler(flags):
         host = plan.cuda_host_compiler.executable
         if records_file_times(flags):
             host, script = stand_in_for(host, output)
@@ -104,6 +136,10 @@ def _nvcc_flags(
         flags += ["-ccbin", host]
         flags += [f"-Xcompiler={flag}" for flag in _for_stable_paths(plan.cuda_host_compiler)]
     return with_standard(flags, least_standard(torch)), side_files
+
+
+def _names_host_compiler(nvcc_flags: Iterable[str]) -> bool:
+    return any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in nvcc_flags)
 
 
 def _reproducible_flags(toolkit: Toolkit, output: str, hide_source_path: bool) -> list[str]:
@@ -132,6 +168,8 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     if unit.source.is_template:  # it may include what lies beside it, as any source may
         own.append((root / unit.source.path).parent)
     own_folders = [RENDERED, *(in_view(plan, folder) for folder in (*own, OWN_HEADERS))]
+    if isinstance(extension, AdoptedExtension):  # its flags name its folders
+        own_folders = []
     system_folders = [in_view(plan, folder) for folder in _system_headers(plan, unit, torch)]
     kind: Literal["c", "c++", "cuda"]
     if unit.suffix == ".cu":
@@ -147,9 +185,11 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         _refuse_characters(_READ_BY_A_SHELL, [str(real_source), plan.cuda_host_compiler.executable])
         _refuse_characters(_READ_BY_A_SHELL + "',", [*own_folders, *system_folders])
     else:
-        kind, tool = "c" if unit.suffix == ".c" else "c++", list(plan.compiler.command)
+        kind, tool = "c" if _is_c(unit) else "c++", list(plan.compiler.command)
         flags, side_files = _host_flags(plan, unit, torch), {}
     flags = with_header_paths(flags, lambda p: in_view(plan, Path(p)) if p.startswith("/") else p)
+    if isinstance(extension, AdoptedExtension):  # -isystem would change their place in the search
+        system_folders = [f for f in system_folders if f not in header_folders(flags)]
     flags += [f"-I{folder}" for folder in own_folders]
     flags += [word for folder in system_folders for word in ("-isystem", folder)]
     return Step(
@@ -161,6 +201,21 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         output=output,
         side_files=side_files,
         memory=memory_of(plan, unit),
+    )
+
+
+def device_link_step(plan: Plan, name: str, flags: Sequence[str], objects: Sequence[Step]) -> Step:
+    assert plan.toolkit, "a plan with targets and nothing missing has a toolkit"
+    output = f"{OBJECTS}/{_safe(name)}/device-link.o"
+    host = () if _names_host_compiler(flags) else ("-ccbin", plan.cuda_host_compiler.executable)
+    stable_names = ("--keep", f"--keep-dir={scratch_of(output)}")
+    return Step(
+        label=f"the device code of {name}",
+        kind="device link",
+        tool=(in_view(plan, plan.toolkit.nvcc),),
+        flags=(*flags, *host, *stable_names),
+        inputs=tuple(step.output for step in objects if step.kind == "cuda"),
+        output=output,
     )
 
 

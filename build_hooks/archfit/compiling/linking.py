@@ -6,7 +6,7 @@ from pathlib import Path
 
 from archfit.compiling.step import Step
 from archfit.compiling.view import in_view
-from archfit.config.declarations import Extension
+from archfit.config.declarations import AdoptedExtension, Extension
 from archfit.config.project import is_cuda_library, uses_cuda
 from archfit.planning.plan import Plan
 from archfit.probes.libraries import DRIVER
@@ -16,6 +16,14 @@ from archfit.support.errors import ArchfitError
 _TORCH_LIBRARIES = ("c10", "torch", "torch_cpu", "torch_python")
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
 _UNDEFINED = re.compile(r"undefined (?:reference to [`'‘](.+)['’]|symbol: (.+))$", re.M)  # noqa: RUF001
+_FIX_FOR_OWN = (
+    "add the source or library that defines them (archs or when may have left it out); "
+    'if another module supplies them at run time, set link-flags = ["-Wl,-z,undefs"]'
+)
+_FIX_FOR_ADOPTED = (
+    "try a release of the package that supports this torch; "
+    "if another module supplies them at run time, set LDFLAGS=-Wl,-z,undefs"
+)
 
 
 def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
@@ -83,7 +91,9 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
     """Stops now what would otherwise fail at import."""
     # With no entry point at all, it is a library for torch.ops.load_library or ctypes.
     modules = {name.decode() for name in re.findall(rb"\0PyInit_(\w+)\0", binary)}
-    if modules and (wanted := extension.name.rpartition(".")[2]) not in modules:
+    # Another project may load a module in those ways too, under any name.
+    is_adopted, wanted = isinstance(extension, AdoptedExtension), extension.name.rpartition(".")[2]
+    if modules and wanted not in modules and not is_adopted:
         raise ArchfitError(
             f"{extension.name} could not be imported: its sources define the module {min(modules)}",
             f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
@@ -92,8 +102,7 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
     if cpp := [name for name in missing if re.search(r"::|\(| ", name)]:
         raise ArchfitError(
             "\n  ".join([f"{extension.name} uses C++ symbols that nothing defines:", *cpp[:5]]),
-            "add the source or library that defines them (archs or when may have left it out); "
-            'if another module supplies them at run time, set link-flags = ["-Wl,-z,undefs"]',
+            _FIX_FOR_ADOPTED if is_adopted else _FIX_FOR_OWN,
         )
     if missing:  # torch loads some C libraries, cuBLAS among them, for everyone
         say(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from archfit.compiling.build_folder import claim_folder
-from archfit.compiling.cached_link import link
+from archfit.compiling.cached_link import link, link_device_code
 from archfit.compiling.commands import compile_step
 from archfit.compiling.context import CannotKeyError, Context
 from archfit.compiling.cuda_compile import compile_cuda, cuda_headers
@@ -41,7 +41,13 @@ _OWN_VARIABLES = {
     "LC_ALL": "C",
     "MAKEFLAGS": "",
 }
-_PERFORM = {"c": compile_host, "c++": compile_host, "cuda": compile_cuda, "link": link}
+_PERFORM = {
+    "c": compile_host,
+    "c++": compile_host,
+    "cuda": compile_cuda,
+    "device link": link_device_code,
+    "link": link,
+}
 
 
 class Runner:

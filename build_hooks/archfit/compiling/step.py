@@ -10,7 +10,7 @@ class Step:
     """Its paths are those of the view (see view.py), so they are the same in every checkout."""
 
     label: str
-    kind: Literal["c", "c++", "cuda", "link"]
+    kind: Literal["c", "c++", "cuda", "device link", "link"]
     tool: tuple[str, ...]
     flags: tuple[str, ...]
     inputs: tuple[str, ...]
@@ -20,7 +20,7 @@ class Step:
 
     @property
     def command(self) -> tuple[str, ...]:
-        if self.kind == "link":  # libraries come after the objects that use them
+        if self.kind in ("link", "device link"):  # libraries come after the objects that use them
             return (*self.tool, *self.inputs, *self.flags, "-o", self.output)
         return (*self.tool, *self.flags, "-c", *self.inputs, "-o", self.output)
 

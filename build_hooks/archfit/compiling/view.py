@@ -67,17 +67,15 @@ class View:
         return self._named.sub(lambda match: str(self._links[match[1]]), text)
 
 
-def _mirror(root: Path, top: Path) -> Path:
-    """Rebuilds the root's parents too, so that `../` leads where it does from the root."""
-    for folder, inner in zip(
-        [*reversed(root.parents), root], [*root.parts[1:], OUTSIDE], strict=True
-    ):
+def mirror_around(path: Path, top: Path) -> Path:
+    """An empty folder under `top` from which `../` leads where it does from `path`."""
+    for folder, inner in zip(reversed(path.parents), path.parts[1:], strict=True):
         with contextlib.suppress(PermissionError):  # others' home directories may not be listed
             for name in set(os.listdir(folder)) - {inner}:
                 os.symlink(os.path.join(folder, name), os.path.join(top, name))
         top /= inner
         top.mkdir()
-    return top.parent
+    return top
 
 
 @contextlib.contextmanager
@@ -86,7 +84,7 @@ def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
     top = Path(tempfile.mkdtemp(prefix="archfit-view-"))
     with Lifeline() as lifeline, remove_when_cut(top, lifeline):
         try:
-            directory = _mirror(plan.project.root, top)
+            directory = mirror_around(plan.project.root / OUTSIDE, top).parent
             links = {**_roots(plan), BUILD: build_folder}
             for name, target in links.items():
                 (directory / name).symlink_to(target)

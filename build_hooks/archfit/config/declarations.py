@@ -79,6 +79,15 @@ class Extension:
 
 
 @dataclass(frozen=True)
+class AdoptedExtension(Extension):
+    """One from another project's setup.py. Its flags are complete, `-gencode` included."""
+
+    targets: tuple[Target, ...] = ()  # what those flags compile for
+    dlink_flags: tuple[str, ...] | None = None  # None: it has no device link
+    compiles_c_as_cxx: bool = False
+
+
+@dataclass(frozen=True)
 class Option:
     """A project's own switch. Its default gives it its type."""
 

@@ -1,4 +1,4 @@
-"""Finds the files and folders that compiler flags name."""
+"""Finds the files, folders and macros that compiler flags name."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 _FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--system-include"
 _RESPONSE = "@|-Xcompiler=@|-optf|--options-file"
 _FORCED = "-include|-imacros|--pre-include"
+_MACRO = "-D|-U|--define-macro|--undefine-macro"
 
 
 def _paths(options: str, flags: Sequence[str]) -> Iterator[tuple[int, str]]:
@@ -29,6 +30,11 @@ def forced_headers(flags: Sequence[str]) -> list[str]:
 
 def response_files(flags: Sequence[str]) -> list[str]:
     return [path for _, path in _paths(_RESPONSE, flags)]
+
+
+def macros_named_in(flags: Sequence[str]) -> set[str]:
+    """The names that these flags define or undefine."""
+    return {macro.partition("=")[0] for _, macro in _paths(_MACRO, flags)}
 
 
 def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from archfit.config.declarations import Extension, Source, suffix_of
+from archfit.config.declarations import AdoptedExtension, Extension, Source, suffix_of
 from archfit.config.lock import Tuning
 from archfit.config.options import check_option, holds
 from archfit.config.project import Project
@@ -29,6 +29,8 @@ class Blueprint:
         return bool(self.targets)
 
     def targets_of(self, extension: Extension, source: Source) -> tuple[Target, ...]:
+        if isinstance(extension, AdoptedExtension):
+            return extension.targets
         select = self.project.config.select
         return select(source.archs, select(extension.archs, self.targets))
 

@@ -12,6 +12,9 @@ from archfit.support.versions import major_minor
 FIRST_CUDA_WITH_WHEELS = 13
 WHEELS_ONLY = "pip"  # the value of cuda-home that ignores installed toolkits
 _WHEELS = "cuda-toolkit[nvcc,cccl]"
+# In these releases the nvcc extra leaves its other parts unpinned, and the newest do not fit it.
+_PINS_OF_NVCC_ALONE = ("13.0.0", "13.0.1", "13.0.2")
+_ALL_PARTS = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"
 
 
 def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
@@ -24,7 +27,8 @@ def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
         return [f"{_WHEELS}=={major}.{minor}.*", f"nvidia-cuda-nvcc=={locked}"]
     if torch and torch.root is None:
         return [_WHEELS]  # resolved together with torch, which pins it
-    return [f"{_WHEELS}=={(torch.toolkit_pin if torch else None) or f'{major}.{minor}.*'}"]
+    pin = (torch.toolkit_pin if torch else None) or f"{major}.{minor}.*"
+    return [f"{_ALL_PARTS if pin in _PINS_OF_NVCC_ALONE else _WHEELS}=={pin}"]
 
 
 def _same_major(toolkit: Toolkit, torch: Torch | None) -> bool:

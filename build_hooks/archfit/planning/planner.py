@@ -77,7 +77,7 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     )
     if inputs.lock and enforce_lock:
         notices += check_against_lock(inputs, inputs.lock, plan)
-    return replace(plan, notices=(*notices, *_raised_standards(plan)))
+    return replace(plan, notices=(*notices, *raised_standards(plan)))
 
 
 def make_blueprint(inputs: Inputs) -> Blueprint:
@@ -113,7 +113,7 @@ def _choose_cutlass(inputs: Inputs) -> Cutlass | None:
     return cutlass
 
 
-def _raised_standards(plan: Plan) -> list[str]:
+def raised_standards(plan: Plan) -> list[str]:
     needs = f"torch {plan.torch.version}" if plan.torch else "archfit"
     notices = (
         f"{extension.name} asks for C++{year:02}; raised to C++{plan.cxx_standard} for {needs}"

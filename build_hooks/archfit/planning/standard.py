@@ -8,7 +8,7 @@ from archfit.support.versions import cxx_standard_for
 
 # Fixed, so that the objects of torch-free sources outlive a torch upgrade.
 TORCH_FREE_STANDARD = 17
-_FLAG = re.compile(r"--?std=(c|gnu)\+\+(\w+)")
+_FLAG = re.compile(r"(?:-Xcompiler=|--compiler-options=)?--?std=(c|gnu)\+\+(\w+)")
 _DRAFT_NAMES = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 
 
@@ -28,6 +28,8 @@ def split_standard(flags: Iterable[str]) -> tuple[str, int, list[str]]:
     dialect, year, others = "c", 0, []
     for flag in _joined(flags):
         if match := _FLAG.fullmatch(flag):
+            if others[-1:] in (["-Xcompiler"], ["--compiler-options"]):
+                others.pop()  # nvcc passes its own -std on to the host compiler
             dialect = match[1]
             year = _DRAFT_NAMES.get(match[2], int(match[2]) if match[2].isdigit() else 0)
         else:

@@ -32,7 +32,8 @@ def _first_flag(words: Sequence[str]) -> int:
 class AmbientFlags:
     c: tuple[str, ...] = ()
     cxx: tuple[str, ...] = ()
-    nvcc: tuple[str, ...] = ()
+    nvcc_first: tuple[str, ...] = ()
+    nvcc_last: tuple[str, ...] = ()
     link: tuple[str, ...] = ()
 
 
@@ -50,7 +51,8 @@ def probe_flags(environ: Mapping[str, str]) -> AmbientFlags:
     return AmbientFlags(
         words("CPPFLAGS", "CFLAGS"),
         words("CPPFLAGS", "CXXFLAGS"),
-        words("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
+        words("NVCC_PREPEND_FLAGS"),
+        words("NVCC_APPEND_FLAGS"),
         words("LDFLAGS"),
     )
 

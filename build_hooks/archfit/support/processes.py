@@ -65,6 +65,11 @@ def kill_group(child: "subprocess.Popen[str] | subprocess.Popen[bytes]") -> None
         child.wait(5)
 
 
+def watched(command: Sequence[str | Path]) -> list[str | Path]:
+    """For a new session whose standard input is a lifeline."""
+    return ["/bin/sh", "-c", _WATCHED, "sh", *command]
+
+
 def run(
     command: Sequence[str | Path],
     env: Mapping[str, str],
@@ -76,7 +81,7 @@ def run(
     with contextlib.nullcontext(lifeline) if lifeline else Lifeline() as line:
         try:
             child = subprocess.Popen(
-                ["/bin/sh", "-c", _WATCHED, "sh", *command],
+                watched(command),
                 stdin=line.for_children,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
