@@ -1,13 +1,14 @@
 """The `archfit` command."""
 
 import argparse
+import functools
 import json
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from archfit.compiling.store import KINDS, Store
 from archfit.config.loading import is_project, require_installable
@@ -25,7 +26,10 @@ from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.rendering.user_folder import write_rendered
 from archfit.support.console import say, show_table
-from archfit.support.errors import ArchfitError, reported
+from archfit.support.errors import ArchfitError, reported, unknown
+
+if TYPE_CHECKING:
+    from archfit.adopting.requests import Request
 
 Command = Callable[[argparse.Namespace, Given], int | None]
 
@@ -43,6 +47,36 @@ def _plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     from archfit.tuner.lock_review import review_without_building
 
     return review_without_building(made, enforce_lock)
+
+
+def _request(args: argparse.Namespace) -> "Request":
+    from archfit.adopting.requests import Request
+
+    if not (args.requirements or args.files or args.editable):
+        raise ArchfitError("no requirement is named", "name a package, a path, a URL or -r FILE")
+    for_pip = [*args.pip_options, *(f"--editable={path}" for path in args.editable)]
+    return Request(args.requirements, args.files, args.index_options, for_pip)
+
+
+def install(args: argparse.Namespace, given: Given) -> None:
+    """build anyone's CUDA packages for this machine, unchanged, and install them"""
+    from archfit.adopting import commands
+
+    commands.install(_request(args), given, args.reinstall, args.dry_run)
+
+
+def wheel(args: argparse.Namespace, given: Given) -> None:
+    """build as install does, and write the wheels to a directory"""
+    from archfit.adopting import commands
+
+    commands.build_wheels(_request(args), given, args.wheel_dir)
+
+
+def check(args: argparse.Namespace, given: Given) -> int:
+    """list the installed extensions that no longer fit this torch or these GPUs"""
+    from archfit.adopting import commands
+
+    return 1 if commands.check(given) else 0
 
 
 def doctor(args: argparse.Namespace, given: Given) -> int:
@@ -108,7 +142,12 @@ def tune(args: argparse.Namespace, given: Given) -> None:
 
 def lock(args: argparse.Namespace, given: Given) -> None:
     """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
-    if args.merge:
+    if args.no_project and not args.merge:
+        from archfit.adopting import commands
+
+        out = args.out or Path(LOCK_FILE)
+        write_lock(out, commands.lock_of_machine(given), args.force)
+    elif args.merge:
         out = args.out or _named_by_project(_anywhere(args, given)) or args.project / LOCK_FILE
         write_lock(out, merge_locks(args.merge), args.force)
     else:
@@ -139,25 +178,60 @@ def cache(args: argparse.Namespace, given: Given) -> None:
     show_table(title, ("kind", "entries", "MB"), rows)
 
 
+def _add_request_arguments(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("requirements", nargs="*", metavar="REQUIREMENT", help="anything pip takes")
+    sub.set_defaults(files=[], editable=[], pairs=[], index_options=[], pip_options=[])
+    sub.add_argument(
+        "-r", "--requirement", dest="files", action="append", type=Path, metavar="FILE"
+    )
+    sub.add_argument(
+        "-C", dest="pairs", action="append", metavar="KEY=VALUE", help="a setting or an option"
+    )
+    group = sub.add_argument_group("passed to pip")
+    for *names, dest, metavar in (
+        ("-c", "--constraint", "pip_options", "FILE"),
+        ("-i", "--index-url", "index_options", "URL"),
+        ("--extra-index-url", "index_options", "URL"),
+        ("-f", "--find-links", "index_options", "URL"),
+    ):
+        spelled = functools.partial("{}={}".format, names[-1])
+        group.add_argument(*names, dest=dest, action="append", type=spelled, metavar=metavar)
+    for flag, dest in (("--no-index", "index_options"), ("--no-deps", "pip_options")):
+        group.add_argument(flag, dest=dest, action="append_const", const=flag)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="archfit", description="Fits a CUDA extension to a machine."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(command: Command) -> argparse.ArgumentParser:
+    def add(command: Command, has_project: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             command.__name__, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         sub.set_defaults(command=command)
-        sub.add_argument("--project", type=Path, default=Path(), metavar="DIR", help="default: .")
-        group = sub.add_argument_group(
-            "settings", "A project's options go the same way: --KEY VALUE."
-        )
+        about = "A project's options go the same way: --KEY VALUE." if has_project else None
+        if has_project:
+            sub.add_argument(
+                "--project", type=Path, default=Path(), metavar="DIR", help="default: ."
+            )
+        group = sub.add_argument_group("settings", about)
         for key, setting in FIELDS.items():
             group.add_argument(f"--{key}", dest=key, metavar="X", help=setting.metadata["meaning"])
         return sub
 
+    installing, wheels = add(install, has_project=False), add(wheel, has_project=False)
+    for sub in (installing, wheels):
+        _add_request_arguments(sub)
+    installing.add_argument("-e", "--editable", action="append", metavar="PATH")
+    installing.add_argument(
+        "-U", "--upgrade", dest="pip_options", action="append_const", const="--upgrade"
+    )
+    installing.add_argument("--reinstall", action="store_true", help="even those that fit")
+    installing.add_argument("--dry-run", action="store_true", help="show the plans, and stop")
+    wheels.add_argument("-w", "--wheel-dir", type=Path, required=True, metavar="DIR")
+    add(check, has_project=False)
     for command in (doctor, plan):
         add(command).add_argument("--json", action="store_true", help="print JSON")
     add(render).add_argument("--out", type=Path, required=True, metavar="DIR")
@@ -175,6 +249,9 @@ def _parser() -> argparse.ArgumentParser:
     mode = locking.add_mutually_exclusive_group()
     mode.add_argument("--merge", type=Path, nargs="+", metavar="LOCK", help="join these locks")
     mode.add_argument("--update", action="store_true", help="keep the tuning, take this torch")
+    locking.add_argument(
+        "--no-project", action="store_true", help="only targets, torch and toolkit, for install"
+    )
     add(cache).add_argument("action", choices=("info", "clean"))
     return parser
 
@@ -190,6 +267,19 @@ def _project_options(words: list[str]) -> dict[str, Any]:
     return options
 
 
+def _without_project(args: argparse.Namespace, words: list[str]) -> dict[str, str]:
+    """Requirements may follow any flag. Options need -C, as their values would look like those."""
+    for word in words:
+        if word.startswith("-") or "requirements" not in args:
+            raise unknown("argument", word, [f"--{key}" for key in FIELDS])
+        args.requirements.append(word)
+    pairs = [pair.partition("=") for pair in getattr(args, "pairs", ())]
+    for key, has_value, _ in pairs:
+        if not has_value:
+            raise ArchfitError(f"cannot use -C {key}", "write it as -C KEY=VALUE")
+    return {key: value for key, _, value in pairs}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args, rest = _parser().parse_known_args(argv)
     # Unwinding ends the workers and compilers; a scheduler's SIGTERM would not.
@@ -197,7 +287,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with reported():
             given = {key: value for key in FIELDS if (value := getattr(args, key))}
-            return args.command(args, {**given, **_project_options(rest)}) or 0
+            more = _project_options(rest) if "project" in args else _without_project(args, rest)
+            return args.command(args, {**given, **more}) or 0
     except KeyboardInterrupt:
         say("interrupted; the same command resumes from the cache")
         return 130

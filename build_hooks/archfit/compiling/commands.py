@@ -114,7 +114,9 @@ def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[l
     flags += [*plan.flags.nvcc_first, *_defining(filter(_PLAIN_MACRO.fullmatch, early))]
     flags += [*extension.nvcc_flags, *_defining(filter(_PLAIN_MACRO.fullmatch, late))]
     awkward = (m.partition("=") for m in (*early, *late) if not _PLAIN_MACRO.fullmatch(m))
-    return flags, "".join(f"#define {name} {value if sign else 1}\n" for name, sign, value in awkward)
+    return flags, "".join(
+        f"#define {name} {value if sign else 1}\n" for name, sign, value in awkward
+    )
 
 
 def _nvcc_flags(

@@ -25,7 +25,8 @@ def _joined(flags: Iterable[str]) -> Iterator[str]:
 
 def split_standard(flags: Iterable[str]) -> tuple[str, int, list[str]]:
     """The dialect and year that the flags ask for (0 if none), and the other flags."""
-    dialect, year, others = "c", 0, []
+    dialect, year = "c", 0
+    others: list[str] = []
     for flag in _joined(flags):
         if match := _FLAG.fullmatch(flag):
             if others[-1:] in (["-Xcompiler"], ["--compiler-options"]):

@@ -1,0 +1,45 @@
+"""Makes torch answer for the machine that the build is for, whichever one it runs on."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils import cpp_extension
+
+
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"archfit builds for a kind of GPU, not for one card, so it cannot tell its {name}"
+        )
+
+
+def show_to_torch(machine: dict[str, Any]) -> None:
+    """There is one device for each target."""
+    devices = [_Properties(**device) for device in machine["devices"]]
+
+    def properties(device: Any = None) -> _Properties:
+        index = device if isinstance(device, int) else torch.device(device or "cuda").index
+        if (index or 0) >= len(devices):
+            raise RuntimeError(
+                f"the script asks for GPU {index or 0}; this build has no such target"
+            )
+        return devices[index or 0]
+
+    def capability(device: Any = None) -> tuple[int, int]:
+        return properties(device).major, properties(device).minor
+
+    vars(torch.cuda).update(
+        is_available=lambda: bool(devices),
+        device_count=lambda: len(devices),
+        current_device=lambda: 0,
+        init=lambda: None,
+        get_device_properties=properties,
+        get_device_capability=capability,
+        get_device_name=lambda device=None: properties(device).name,
+    )
+    vars(cpp_extension).update(
+        CUDA_HOME=machine["cuda_home"],
+        is_ninja_available=lambda: True,  # none is needed, and its absence would change the flags
+        _check_cuda_version=lambda *_: None,  # archfit tries the toolchain instead
+    )

@@ -1,0 +1,83 @@
+"""Lets one node build a wheel while the others wait for it.
+
+Cluster file systems often have no locks, and their nodes' clocks differ. So a claim is a file that
+its owner keeps rewriting, and it is abandoned once another node has watched it stand still.
+Two builds at once would only waste time: the store stays right without this.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+
+_BEAT_SECONDS = 2.0
+_ABANDONED_AFTER = 90.0  # longer than NFS caches a file's attributes
+
+
+def _machine() -> str:
+    """Where a process number means the same process. Containers may share a host's name."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+class Claim:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._owner = f"{socket.gethostname()} {_machine()} {os.getpid()} {uuid.uuid4().hex}"
+        self._released = threading.Event()
+        self._beating: threading.Thread | None = None
+        self._seen, self._seen_at = "", time.monotonic()
+
+    @property
+    def is_held(self) -> bool:
+        return self._beating is not None
+
+    @property
+    def holder(self) -> str:
+        """The host that had it at the last try."""
+        return self._seen.partition(" ")[0] or "another node"
+
+    def try_to_take(self) -> bool:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._remove_if_abandoned()
+        try:
+            with self._path.open("x") as file:
+                file.write(self._owner)
+        except FileExistsError:
+            return False
+        self._released.clear()
+        self._beating = threading.Thread(target=self._beat, daemon=True)
+        self._beating.start()
+        return True
+
+    def _remove_if_abandoned(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            text = self._path.read_text(errors="replace")
+            if text != self._seen:
+                self._seen, self._seen_at = text, time.monotonic()
+            words = text.split()
+            has_died = words[1:2] == [_machine()] and not Path("/proc", *words[2:3]).exists()
+            if has_died or time.monotonic() - self._seen_at > _ABANDONED_AFTER:
+                self._path.unlink()
+
+    def _is_ours(self) -> bool:
+        return self._path.read_text(errors="replace").startswith(self._owner)
+
+    def _beat(self) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    with self._path.open("r+") as file:
+                        file.write(f"{self._owner} {time.time():.0f}")
+
+    def release(self) -> None:
+        if self._beating:
+            self._released.set()
+            self._beating.join()
+            self._beating = None
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    self._path.unlink()

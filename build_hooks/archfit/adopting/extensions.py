@@ -1,0 +1,145 @@
+"""Turns what `child/capture.py` took from a setup.py into extensions that archfit can compile."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from archfit.adopting.gencode import Selection, codes_for, select_codes, split_codes
+from archfit.config.declarations import AdoptedExtension, Extension, Source
+from archfit.config.flags import header_folders, possible_files, with_header_paths
+from archfit.config.validation import COMPILED_SUFFIXES
+from archfit.gpu.targets import parse_targets, split_list
+from archfit.planning.plan import Plan
+from archfit.planning.source_files import included_files
+from archfit.support.errors import ArchfitError
+
+ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
+_THREADS = re.compile(r"(?:--threads|-t)(?:[= ]?(\d+))?")
+
+
+@dataclass(frozen=True)
+class Captured:
+    name: str
+    sources: list[str]
+    for_torch: bool
+    nvcc_flags: list[str]
+    # The rest is known only once build_ext runs.
+    python_flags: list[str] = field(default_factory=list)
+    cxx_flags: list[str] = field(default_factory=list)
+    dlink_flags: list[str] | None = None
+    link_flags: list[str] = field(default_factory=list)
+    compiles_c_as_cxx: bool = False
+
+    @property
+    def cuda_sources(self) -> list[str]:
+        return [source for source in self.sources if source.endswith(".cu")]
+
+
+def arch_list_of(plan: Plan) -> str:
+    return ";".join(map(str, plan.targets))
+
+
+def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
+    """`arch_list` is the variable as the script left it: another way to name GPUs."""
+    if not captured.cuda_sources:
+        return Selection(())
+    if plan.toolkit is None:
+        raise ArchfitError(
+            f"{captured.name} has CUDA sources, but this build has no CUDA",
+            "install a CUDA build of torch, and name a target, as in --archs 9.0",
+        )
+    offered = split_codes(captured.nvcc_flags)[0]
+    if not offered and arch_list != arch_list_of(plan):
+        named = (word for word in split_list(arch_list, ARCH_LIST) if word.lower() != "native")
+        offered = codes_for(parse_targets(" ".join(named), f"the script's {ARCH_LIST}"))
+    return select_codes(offered, plan.targets, plan.toolkit.capabilities)
+
+
+def _without_threads(nvcc_flags: Sequence[str]) -> list[str]:
+    kept, words = [], iter(nvcc_flags)
+    for word in words:
+        if not (match := _THREADS.fullmatch(word)):
+            kept.append(word)
+        elif not match[1]:
+            next(words, None)
+    return kept
+
+
+def _without_debug_information(
+    python_flags: Sequence[str], environ: Mapping[str, str]
+) -> list[str]:
+    """Python's own -g was meant for Python. It slows each compile, and fills the wheel."""
+    asked = shlex.split(environ.get("CFLAGS", ""))
+    return [flag for flag in python_flags if flag != "-g" or flag in asked]
+
+
+def stable_names(root: Path, scratch: Path) -> Callable[[str], str]:
+    """Gives a path the spelling that is the same in every build: `scratch` is a new folder."""
+
+    def rename(path: str) -> str:
+        if not os.path.isabs(path):
+            return path
+        if Path(path).is_relative_to(scratch) or Path(path).is_relative_to(root):
+            return os.path.relpath(path, root)
+        return os.path.realpath(path)
+
+    return rename
+
+
+def to_extension(
+    captured: Captured,
+    selection: Selection,
+    threads: int,
+    rename: Callable[[str], str],
+    environ: Mapping[str, str],
+) -> AdoptedExtension:
+    """`threads` is how many targets of one source may be compiled at once."""
+    for source in captured.sources:
+        if not source.endswith(COMPILED_SUFFIXES):
+            raise ArchfitError(
+                f"{captured.name} has the source {source}, which archfit cannot compile",
+                "install the package with pip, as its own instructions say",
+            )
+    gencode = [code.flag for code in selection.codes]
+    threads = min(threads, len({code.source for code in selection.codes}))
+    nvcc = [*_without_threads(split_codes(captured.nvcc_flags)[1]), *gencode]
+    nvcc += [f"--threads={threads}"] if threads > 1 else []
+    cxx = [*_without_debug_information(captured.python_flags, environ), *captured.cxx_flags]
+    dlink = captured.dlink_flags if captured.cuda_sources else None
+    folders = [flag for flag in captured.link_flags if flag.startswith("-L") and flag != "-L"]
+    return AdoptedExtension(
+        captured.name,
+        tuple(Source(rename(source)) for source in captured.sources),
+        cxx_flags=tuple(with_header_paths(cxx, rename)),
+        nvcc_flags=tuple(with_header_paths(nvcc, rename)) if captured.cuda_sources else (),
+        link_flags=tuple(flag for flag in captured.link_flags if flag not in folders),
+        library_dirs=tuple(rename(flag.removeprefix("-L")) for flag in folders),
+        targets=selection.targets,
+        dlink_flags=None if dlink is None else (*split_codes(dlink)[1], *gencode),
+        compiles_c_as_cxx=captured.compiles_c_as_cxx,
+    )
+
+
+def inputs_of(plan: Plan, extension: Extension) -> set[Path]:
+    """The files that it may read, less those of torch, Python and the toolkit."""
+    root, torch, toolkit = plan.project.root, plan.torch, plan.toolkit
+    known = [plan.tools.python_include, *([torch.root] if torch and torch.root else [])]
+    known += [*toolkit.include_dirs, *toolkit.library_dirs] if toolkit else []
+
+    def unknown(paths: Iterable[str]) -> tuple[str, ...]:
+        return tuple(p for p in paths if not any(map((root / p).is_relative_to, known)))
+
+    folders = unknown(header_folders([*extension.cxx_flags, *extension.nvcc_flags]))
+    starts = [source.path for source in extension.sources]
+    found = included_files(plan.project, replace(extension, include_dirs=folders), starts)
+    archives = (
+        root / folder / f"lib{flag[2:]}.a"
+        for folder in unknown(extension.library_dirs)
+        for flag in extension.link_flags
+        if flag.startswith("-l")
+    )
+    linked = (root / name for name in possible_files(extension.link_flags))
+    return found | set(filter(os.path.isfile, (*archives, *linked)))

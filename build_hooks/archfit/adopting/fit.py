@@ -1,0 +1,102 @@
+"""Finds the installed extensions that do not fit this torch or these GPUs: `archfit check`."""
+
+import shlex
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import Distribution
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from archfit.adopting.binaries import device_targets, links_to_torch, missing_from_torch
+from archfit.adopting.node import Node
+from archfit.adopting.records import files_of, record_of, requirement_of
+from archfit.config.lock import TorchIdentity
+from archfit.gpu.compatibility import reach_of
+from archfit.gpu.targets import Target, join, parse_targets, tidy
+
+_PARTS_OF_TORCH = ("nvidia-", "triton", "pytorch-triton")
+
+
+@dataclass(frozen=True)
+class Misfit:
+    distribution: Distribution
+    reason: str
+    targets: tuple[Target, ...] = ()  # what it was built for
+    settings: Mapping[str, str] = field(default_factory=dict)  # what that build was told
+
+
+def unserved(compiled_for: Collection[Target], gpus: Iterable[Target]) -> list[Target]:
+    return [gpu for gpu in gpus if not any(gpu.number in reach_of(t) for t in compiled_for)]
+
+
+def _gpu_reason(compiled_for: Collection[Target], gpus: Iterable[Target]) -> str | None:
+    if missed := unserved(compiled_for, gpus):
+        return f"built for {join(tidy(compiled_for)) or 'no GPU'}, not for {join(missed)}"
+    return None
+
+
+def _by_record(
+    distribution: Distribution, record: Mapping[str, Any], node: Node, gpus: Sequence[Target]
+) -> Misfit | None:
+    targets, compiled_for = (
+        parse_targets(" ".join(record[key]), distribution.name)
+        for key in ("targets", "compiled_for")
+    )
+    torch, reason = node.machine.torch, None
+    built_with = TorchIdentity(**record["torch"]) if record["torch"] else None
+    if built_with and built_with != (torch and torch.identity):
+        reason = f"built for torch {built_with}; this is {torch.identity if torch else 'none'}"
+    elif compiled_for or (record.get("lacks_kernels") and "cuda" not in record["settings"]):
+        reason = _gpu_reason(compiled_for, gpus)
+    return Misfit(distribution, reason, targets, record["settings"]) if reason else None
+
+
+def _by_binaries(distribution: Distribution, node: Node, gpus: Sequence[Target]) -> Misfit | None:
+    """For what archfit did not build."""
+    torch = node.machine.torch
+    binaries = list(filter(links_to_torch, files_of(distribution, ".so")))
+    if torch is None or not binaries:
+        return None
+    targets = tidy(target for binary in binaries for target in device_targets(binary))
+    for needed in map(Requirement, distribution.requires or ()):
+        applies = needed.name == "torch" and not needed.marker
+        if applies and not needed.specifier.contains(torch.version, prereleases=True):
+            return Misfit(distribution, f"needs {needed}; this is {torch.version}")
+    missing = (missing_from_torch(binary, torch, node.environ) for binary in binaries)
+    if name := next(filter(None, missing), None):
+        return Misfit(distribution, f"needs {name:.60}, which torch {torch.version} lacks")
+    reason = _gpu_reason(targets, gpus) if targets else None
+    return Misfit(distribution, reason) if reason else None
+
+
+def misfits(node: Node, gpus: Sequence[Target], names: Collection[str] | None) -> list[Misfit]:
+    """Among the packages with these canonical names, or among all."""
+    found = []
+    for name, distribution in sorted(node.interpreter.installed().items()):
+        is_torchs = name == "torch" or name.startswith(_PARTS_OF_TORCH)
+        if is_torchs or (names is not None and name not in names):
+            continue
+        if record := record_of(distribution):
+            found.append(_by_record(distribution, record, node, gpus))
+        else:
+            found.append(_by_binaries(distribution, node, gpus))
+    return list(filter(None, found))
+
+
+def rebuild_command(found: Sequence[Misfit], node: Node, gpus: Sequence[Target]) -> str:
+    """It keeps the targets and options that the first builds were given."""
+    python = node.interpreter.executable
+    words = ["archfit", "install", *(["--python", python] if python != sys.executable else [])]
+    kept = (t for misfit in found if "archs" in misfit.settings or not gpus for t in misfit.targets)
+    if targets := tidy([*gpus, *kept]):
+        words += ["--archs", ",".join(map(str, targets))]
+    options = {key: value for misfit in found for key, value in misfit.settings.items()}
+    options.pop("archs", None)
+    if not all("cuda" in misfit.settings for misfit in found):
+        options.pop("cuda", None)
+    words += [word for key, value in options.items() for word in ("-C", f"{key}={value}")]
+    return shlex.join(
+        [*words, *(w for misfit in found for w in requirement_of(misfit.distribution))]
+    )

@@ -1,0 +1,241 @@
+"""Builds another project's setup.py: the script decides what to compile, and archfit compiles."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from archfit.adopting.build_environment import parse_requirement
+from archfit.adopting.extensions import (
+    ARCH_LIST,
+    Captured,
+    arch_list_of,
+    inputs_of,
+    selection_for,
+    stable_names,
+    to_extension,
+)
+from archfit.adopting.fitting_builder import FittingBuilder, Made
+from archfit.adopting.gencode import Selection
+from archfit.adopting.records import RECORD_IN_DIST_INFO
+from archfit.build import carry_out
+from archfit.config.declarations import Config, Extension
+from archfit.config.project import Project
+from archfit.gpu.hardware import hardware_of
+from archfit.gpu.targets import Target, join, tidy
+from archfit.packaging_.wheel_file import normalize_wheel
+from archfit.planning.plan import Plan
+from archfit.planning.planner import raised_standards
+from archfit.probes.machine import Machine
+from archfit.support.console import say, show_table
+from archfit.support.errors import ArchfitError
+from archfit.support.files import write_atomically
+
+BY_ITS_OWN_MEANS = (
+    "install it as its own instructions say, often with pip install --no-build-isolation; "
+    "archfit then leaves it alone"
+)
+
+
+def _device(target: Target) -> dict[str, Any]:
+    return {
+        "name": f"NVIDIA GPU of compute capability {target.plain}",
+        "major": target.major,
+        "minor": target.minor,
+        "warp_size": 32,
+        "shared_memory_per_block_optin": hardware_of(target).max_shared_memory,
+    }
+
+
+class ScriptBuilder(FittingBuilder):
+    @cached_property
+    def plan(self) -> Plan:
+        return self.node.plan(self.original.has_cuda_sources)
+
+    def prepare(self) -> None:
+        self.made = Made(self.plan.targets)
+        self.seconds = self.node.settings.script_timeout
+        self._expected: set[str] = set()
+        self._selections: dict[str, Selection] = {}
+        self._said: set[str] = set()
+
+    def declared_requirements(self) -> list[str]:
+        declared = list(self.original.build_system.requires)
+        if b"pkg_resources" in self.original.setup_script:
+            declared.append("setuptools<81")  # the last that has it
+        wanted = (r for r in map(parse_requirement, declared) if r.name.lower() == "setuptools")
+        # From 71 on it brings wheel and packaging, which scripts import without saying so.
+        is_recent = all(requirement.specifier.contains("75") for requirement in wanted)
+        return [*declared, *(["setuptools>=71"] if is_recent else ["setuptools", "wheel"])]
+
+    def variables(self) -> dict[str, str]:
+        variables, toolkit = super().variables(), self.plan.toolkit
+        if toolkit is None:
+            unwanted = (ARCH_LIST, "CUDA_HOME", "CUDA_PATH", "FORCE_CUDA")
+            return {name: value for name, value in variables.items() if name not in unwanted}
+        return variables | {
+            ARCH_LIST: arch_list_of(self.plan),
+            "CUDA_HOME": str(toolkit.root),
+            "CUDA_PATH": str(toolkit.root),
+            "PATH": os.pathsep.join([str(toolkit.nvcc.parent), variables.get("PATH", os.defpath)]),
+        }
+
+    def planned_machine(self) -> dict[str, Any]:
+        toolkit, targets = self.plan.toolkit, tidy(target.plain for target in self.plan.targets)
+        return {"cuda_home": toolkit and toolkit.root, "devices": list(map(_device, targets))}
+
+    def topics(self) -> dict[str, Callable[..., object]]:
+        return {
+            "require": lambda requirements: self.environment.require(requirements, self.name),
+            "distribution": self._review,
+            "compile": self._compile,
+        }
+
+    def _say_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            say(f"{self.name}: {notice}")
+
+    def _select(self, captured: Captured, arch_list: str) -> Selection:
+        selection = selection_for(captured, self.plan, arch_list)
+        if selection.added:
+            self._say_once(f"its flags name no code for {join(selection.added)}; building for it")
+        if selection.unserved:
+            self._say_once(
+                f"warning: {captured.name} is written for {join(selection.targets)}, "
+                f"and will not run on {join(selection.unserved)}"
+            )
+        return selection
+
+    def _require_a_served_target(self, selections: Sequence[Selection]) -> None:
+        with_code = [selection for selection in selections if selection.codes]
+        if with_code and all(s.unserved == self.plan.targets for s in with_code):
+            theirs = join(tidy(target for s in with_code for target in s.targets))
+            raise ArchfitError(
+                f"its kernels are written for {theirs}, not for {join(self.plan.targets)}",
+                "build it for such a GPU with --archs, or leave it out",
+            )
+
+    def _review(
+        self, name: str, extensions: list[dict[str, Any]], skipped: list[str], arch_list: str
+    ) -> None:
+        """Refuses what cannot be taken over. It first runs while pip is still resolving."""
+        is_first, self.name = not self._said, name
+        captured = [Captured(**extension) for extension in extensions]
+        ours = [extension for extension in captured if extension.for_torch and extension.sources]
+        for other in (extension for extension in captured if extension not in ours):
+            if other.cuda_sources or not (other.sources or ours):
+                how = "calls nvcc itself" if other.sources else "is built by CMake or another tool"
+                raise ArchfitError(
+                    f"archfit cannot take it over: its extension {other.name} {how}",
+                    BY_ITS_OWN_MEANS,
+                )
+        self._expected = {extension.name for extension in ours}
+        selections = [self._select(extension, arch_list) for extension in ours]
+        self._require_a_served_target(selections)
+        if (
+            self.plan.cuda
+            and self.original.has_cuda_sources
+            and not any(s.codes for s in selections)
+        ):
+            self._say_once("warning: it has CUDA sources, but its setup.py compiles none of them")
+        for command in skipped:
+            self._say_once(f"skipping {command}.run, where packages download a prebuilt wheel")
+        if is_first and ours:
+            rows = [
+                (extension.name, str(len(extension.sources)), join(selection.targets) or "host")
+                for extension, selection in zip(ours, selections, strict=True)
+            ]
+            show_table(
+                f"archfit: {name}", ("extension", "sources", "for"), sorted(rows), sys.stderr
+            )
+        self._said.add("")
+
+    def _plan_for(self, extensions: Sequence[Extension], environ: dict[str, str]) -> Plan:
+        """A script may have changed the compiler or its flags in its own environment."""
+        plan, root = self.plan, self.tree.root
+        project = Project(root, self.name, Config(torch="", extensions=tuple(extensions)))
+        machine = Machine(plan.settings, environ, root)
+        folder = (
+            plan.settings.build_dir / "archfit" / self.name if plan.settings.build_dir else None
+        )
+        return replace(
+            plan,
+            project=project,
+            settings=replace(plan.settings, tune="off"),
+            compiler=machine.compiler,
+            cuda_host_compiler=machine.cuda_host_compiler,
+            flags=machine.flags,
+            cuda_libraries=machine.cuda_libraries(project, plan.toolkit, plan.torch),
+            environ=environ,
+            build_dir=folder or self.logs / "archfit",
+        )
+
+    def _compile(
+        self, extensions: list[dict[str, Any]], environ: dict[str, str]
+    ) -> dict[str, Path]:
+        """Returns the path of each binary."""
+        captured = sorted((Captured(**extension) for extension in extensions), key=lambda c: c.name)
+        for extension in captured:
+            self._selections[extension.name] = self._select(extension, environ.get(ARCH_LIST, ""))
+        rename = stable_names(self.tree.root, self.folder)
+
+        def plan_with(threads: int) -> Plan:
+            adopted = [
+                to_extension(c, self._selections[c.name], threads, rename, environ)
+                for c in captured
+            ]
+            return self._plan_for(adopted, environ)
+
+        cuda_sources = sum(len(extension.cuda_sources) for extension in captured)
+        plan = plan_with(threads=plan_with(1).jobs // max(cuda_sources, 1))
+        for notice in raised_standards(plan):
+            self._say_once(notice)
+        self._note_inputs(plan)
+        folder = self.node.new_folder()
+        binaries = carry_out(plan).binaries
+        for name, binary in binaries.items():
+            write_atomically(folder / name, binary, 0o755)
+        return {name: folder / name for name in binaries}
+
+    def _note_inputs(self, plan: Plan) -> None:
+        made = self.made
+        made.toolchain["compiler"] = plan.compiler.version
+        made.toolchain["nvcc's host compiler"] = plan.cuda_host_compiler.version
+        made.toolchain |= {"toolkit": plan.toolkit.version} if plan.toolkit else {}
+        for extension in plan.project.config.extensions:
+            made.flags += [*extension.cxx_flags, *extension.nvcc_flags]
+            made.sources |= inputs_of(plan, extension)
+
+    def build(self) -> Path:
+        wheel = super().build()
+        if not self._selections and self._expected:
+            raise ArchfitError(
+                "archfit cannot take it over: its build_ext never compiles "
+                + ", ".join(sorted(self._expected)),
+                BY_ITS_OWN_MEANS,
+            )
+        selections = list(self._selections.values())
+        self._require_a_served_target(selections)
+        serving = (s for s in selections if s.unserved != self.plan.targets)
+        self.made.compiled_for = tidy(target for s in serving for target in s.targets)
+        normalize_wheel(wheel, {RECORD_IN_DIST_INFO: self._record()} if selections else {})
+        return wheel
+
+    def _record(self) -> bytes:
+        """With the keys that `_archfit.py` has for the same facts."""
+        plan = self.plan
+        is_named = plan.cuda and plan.origins["targets"] != "gpus"
+        settings = {"archs": ",".join(map(str, plan.targets))} if is_named else {}
+        record = {
+            "torch": plan.torch and asdict(plan.torch.identity),
+            "targets": list(map(str, plan.targets)),
+            "compiled_for": list(map(str, self.made.compiled_for)),
+            "lacks_kernels": self.original.has_cuda_sources and not plan.cuda,
+            "settings": {"cuda": "off"} if plan.settings.cuda == "off" else settings,
+        }
+        return json.dumps(record, indent=1, sort_keys=True).encode()

@@ -1,0 +1,122 @@
+"""A package's source: what kind it is, what it holds, and a copy to build in."""
+
+import fnmatch
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from archfit.compiling.view import mirror_around
+from archfit.config.from_table import convert
+from archfit.support.files import digest_bytes, digest_of, read_toml
+from archfit.support.processes import run
+
+_LEFTOVERS = ("__pycache__", "*.whl", ".*_cache", "_archfit.py")
+_IN_BUILD_FOLDER = ("archfit", "lib.*", "temp.*", "bdist.*")
+_IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|^\s*import .*, *torch\b", re.M)
+_USES_TORCH_BUILDER = re.compile(rb"\b(CUDA|Cpp)Extension\b")
+
+
+@dataclass(frozen=True)
+class BuildSystem:
+    requires: tuple[str, ...] = ()
+    build_backend: str = "setuptools.build_meta:__legacy__"
+    backend_path: tuple[str, ...] = ()
+
+
+class SourceTree:
+    def __init__(self, root: Path, skipped: Collection[Path]) -> None:
+        """`skipped` are folders of archfit's own, which may lie inside it."""
+        self.root, self._skipped = root, skipped
+
+    @cached_property
+    def pyproject(self) -> dict[str, Any]:
+        path = self.root / "pyproject.toml"
+        return read_toml(path) if path.is_file() else {}
+
+    @cached_property
+    def build_system(self) -> BuildSystem:
+        table = self.pyproject.get("build-system", {})
+        known = {k: table[k] for k in ("requires", "build-backend", "backend-path") if k in table}
+        return convert(BuildSystem, known, f"the build-system of {self.name}")
+
+    @cached_property
+    def name(self) -> str:
+        """As far as it can be told without running anything."""
+        info = self.root / "PKG-INFO"
+        listed = re.search(rb"^Name: (\S+)", info.read_bytes(), re.M) if info.is_file() else None
+        declared = self.pyproject.get("project", {}).get("name")
+        folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # as pip names a checkout
+        return str(declared or (listed[1].decode(errors="replace") if listed else folder))
+
+    @cached_property
+    def setup_script(self) -> bytes:
+        path = self.root / "setup.py"
+        return path.read_bytes() if path.is_file() else b""
+
+    @property
+    def has_cuda_sources(self) -> bool:
+        return any(file.suffix in (".cu", ".cuh") for file in self._files)
+
+    @property
+    def script_uses_torch(self) -> bool:
+        if not self.setup_script or _IMPORTS_TORCH.search(self.setup_script):
+            return bool(self.setup_script)
+        modules = (file for file in self._files if file.suffix == ".py" and file.is_file())
+        return any(_USES_TORCH_BUILDER.search(module.read_bytes()) for module in modules)
+
+    @property
+    def cmake_uses_torch_or_cuda(self) -> bool:
+        path = self.root / "CMakeLists.txt"
+        return path.is_file() and bool(re.search(rb"\b(Torch|CUDA)", path.read_bytes()))
+
+    def _left_out(self, folder: str, names: list[str]) -> set[str]:
+        patterns = list(_LEFTOVERS)
+        if Path(folder) == self.root / "build":
+            patterns += _IN_BUILD_FOLDER
+        if not (self.root / "PKG-INFO").exists():  # an sdist's lists the data files to install
+            patterns.append("*.egg-info")
+        left_out = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+        return left_out | {name for name in names if self._is_no_source(Path(folder, name))}
+
+    def _is_no_source(self, path: Path) -> bool:
+        if path.is_dir():
+            marks = (path / "pyvenv.cfg", path / "conda-meta")
+            return path in self._skipped or any(map(os.path.exists, marks))
+        return not (path.is_file() or path.is_symlink())
+
+    def _walk(self) -> Iterator[Path]:
+        for folder, folders, files in os.walk(self.root):
+            left_out = {".git", *self._left_out(folder, [*folders, *files])}
+            folders[:] = [name for name in folders if name not in left_out]
+            yield from (Path(folder, name) for name in files if name not in left_out)
+            yield from filter(Path.is_symlink, (Path(folder, name) for name in folders))
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        return sorted(self._walk())
+
+    def digest(self, environ: Mapping[str, str]) -> str:
+        contents = {
+            str(file.relative_to(self.root)): (
+                digest_bytes(file.read_bytes()) if file.is_file() else os.readlink(file)
+            )
+            for file in self._files
+        }
+        # Versions are often taken from the commit and the last tag.
+        describe = ["git", "describe", "--always", "--tags", "--long", "--abbrev=40"]
+        in_git = (self.root / ".git").exists()
+        return digest_of(contents, run(describe, environ, cwd=self.root).stdout if in_git else "")
+
+    def copy_under(self, top: Path) -> "SourceTree":
+        """Scripts write into their folder. From the copy, `../` still leads to the same files."""
+        top.mkdir()
+        root = mirror_around(self.root, top)
+        shutil.copytree(self.root, root, symlinks=True, ignore=self._left_out, dirs_exist_ok=True)
+        for folder, _, _ in os.walk(root):  # the original may be read-only
+            os.chmod(folder, 0o755)
+        return SourceTree(root, ())

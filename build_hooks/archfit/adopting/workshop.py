@@ -1,0 +1,127 @@
+"""Answers pip's calls to build: picks a builder for each source tree, and keeps its results."""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from archfit.adopting.build_environment import parse_requirement
+from archfit.adopting.builder import Builder
+from archfit.adopting.fitting_builder import FittingBuilder
+from archfit.adopting.node import Node
+from archfit.adopting.package import Package, SharedPackage
+from archfit.adopting.project_builder import ProjectBuilder
+from archfit.adopting.script_builder import BY_ITS_OWN_MEANS, ScriptBuilder
+from archfit.adopting.source_tree import SourceTree
+from archfit.config.loading import is_project
+from archfit.config.settings import FIELDS
+from archfit.support.errors import ArchfitError, unknown
+
+
+@contextmanager
+def _blaming(name: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except ArchfitError as error:
+        raise ArchfitError(f"cannot build {name()}: {error.problem}", error.fix) from error
+
+
+class Workshop:
+    def __init__(self, node: Node, options: Mapping[str, str], output: Path | None = None) -> None:
+        """`options` are for the archfit projects that declare them."""
+        self._node, self._options = node, options
+        settings = node.settings
+        own = (
+            settings.wheel_store,
+            settings.build_dir,
+            node.machine.cache_dir,
+            node.scratch,
+            output,
+        )
+        self._own_folders = list(filter(None, own))
+        self._by_source: dict[str, Package] = {}
+        self._by_digest: dict[str, Package] = {}  # a second run of pip unpacks to a new place
+        self.hooks = {"metadata": self._metadata, "wheel": self._wheel}
+        self.fitted_wheels: dict[str, Path] = {}  # by canonical name
+
+    def _builder_for(self, tree: SourceTree, editable: bool) -> Builder:
+        if is_project(tree.root):
+            return ProjectBuilder(tree, self._node, editable, self._options)
+        system = tree.build_system
+        required = {canonicalize_name(parse_requirement(text).name) for text in system.requires}
+        is_setuptools = system.build_backend.startswith("setuptools.") or bool(
+            system.backend_path and tree.setup_script  # such a backend wraps setuptools' own
+        )
+        uses_torch = "torch" in required or tree.script_uses_torch
+        if is_setuptools and "scikit-build" not in required:
+            if uses_torch or (tree.setup_script and tree.cmake_uses_torch_or_cuda):
+                return ScriptBuilder(tree, self._node, editable)
+        elif uses_torch or tree.has_cuda_sources or tree.cmake_uses_torch_or_cuda:
+            tool = "CMake, through scikit-build" if is_setuptools else system.build_backend
+            raise ArchfitError(
+                f"archfit cannot take it over: it is built by {tool}, not by torch's builder",
+                BY_ITS_OWN_MEANS,
+            )
+        return Builder(tree, self._node, editable)
+
+    def _package_for(self, tree: SourceTree, editable: bool) -> Package:
+        builder, store = self._builder_for(tree, editable), self._node.settings.wheel_store
+        if editable or not isinstance(builder, FittingBuilder):
+            return Package(builder)
+        digest = tree.digest(self._node.environ)
+        if digest not in self._by_digest:
+            package = SharedPackage(builder, store, digest) if store else Package(builder)
+            self._by_digest[digest] = package
+            if isinstance(package, SharedPackage):
+                package.find_or_claim(before_waiting=self._build_claimed)
+        return self._by_digest[digest]
+
+    def _claimed(self) -> list[SharedPackage]:
+        shared = (p for p in self._by_digest.values() if isinstance(p, SharedPackage))
+        return [package for package in shared if package.claim.is_held]
+
+    def _build_claimed(self) -> None:
+        """Two nodes that each held what the other waits for would wait for ever."""
+        for package in self._claimed():
+            self._built(package)
+
+    def release_claims(self) -> None:
+        for package in self._claimed():
+            package.claim.release()
+
+    def _built(self, package: Package) -> Path:
+        with _blaming(lambda: package.builder.name):
+            return package.wheel()
+
+    def _metadata(self, source: str, directory: str, editable: bool) -> str:
+        _end_pips_line()
+        tree = SourceTree(Path(source), self._own_folders)
+        with _blaming(lambda: tree.name):
+            package = self._by_source[source] = self._package_for(tree, editable)
+        with _blaming(lambda: package.builder.name):
+            return package.metadata(Path(directory))
+
+    def _wheel(self, source: str, directory: str, editable: bool) -> str:
+        _end_pips_line()
+        self.require_known_options()
+        package = self._by_source[source]
+        wheel = self._built(package)
+        if package.builder.fits_the_machine:
+            self.fitted_wheels[canonicalize_name(wheel.name.partition("-")[0])] = wheel
+        shutil.copy(wheel, directory)
+        return wheel.name
+
+    def require_known_options(self) -> None:
+        builders = (package.builder for package in self._by_source.values())
+        taken = {key for b in builders if isinstance(b, ProjectBuilder) for key in b.options}
+        for key in self._options.keys() - taken:
+            raise unknown("setting", key, FIELDS)
+
+
+def _end_pips_line() -> None:
+    """In a terminal, pip's spinner leaves it open."""
+    if sys.stdout.isatty():
+        print(flush=True)
