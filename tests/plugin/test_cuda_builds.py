@@ -59,12 +59,17 @@ def test_macros_and_openmp(tmp_path):
     code = """
         #include <omp.h>
         #include <string>
-        static_assert(WITH_CUDA && _OPENMP && SUM(1, 2) == 3);
+        static_assert(WITH_CUDA && _OPENMP && SUM(1, 2) == 3 && CHANGED == 2);
+        #ifdef DROPPED
+        #error "a -U flag lost to a declared macro"
+        #endif
         extern "C" const char* text() { return omp_get_max_threads() ? TEXT : ""; }
         """
     extra = """
         openmp = true
-        cuda-macros = ["WITH_CUDA"]
+        cuda-macros = ["WITH_CUDA", "DROPPED=a,b", "CHANGED=(1)"]
+        cxx-flags = ["-UDROPPED", "-UCHANGED", "-DCHANGED=2"]
+        nvcc-flags = ["-U", "DROPPED", "-DCHANGED=2", "-Xcompiler", "-std=c++14"]
         define-macros = { TEXT = '''"a, $b 'c' \\"d\\""''', "SUM(a,b)" = "a + b" }
         """
     project = cuda_project(tmp_path, extra, code)

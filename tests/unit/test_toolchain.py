@@ -60,6 +60,12 @@ def test_nvcc_and_headers_of_different_releases(project, tmp_path):
     assert "cuda-toolkit[nvcc,cccl]==13.0.3" in build_requirements(fakes.inputs(project, **probes))
 
 
+def test_an_early_pin_names_every_part_of_the_compiler(project):
+    probes = {"toolkits": (), "torch": fakes.torch(toolkit_pin="13.0.2")}
+    needed = build_requirements(fakes.inputs(project, **probes))
+    assert "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]==13.0.2" in needed
+
+
 def test_the_toolkit_that_matches_torch_is_preferred(project):
     twelve, later, exact = map(fakes.toolkit, ("12.8.93", "13.2.51", "13.0.88"))
     assert fakes.plan(project, HOPPER, toolkits=(twelve, later, exact)).toolkit == exact

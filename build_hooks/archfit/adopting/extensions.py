@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from archfit.adopting.gencode import Selection, codes_for, select_codes, split_codes
+from archfit.adopting.gencode import Code, Selection, codes_for, select_codes, split_codes
 from archfit.config.declarations import AdoptedExtension, Extension, Source
 from archfit.config.flags import header_folders, possible_files, with_header_paths
 from archfit.config.validation import COMPILED_SUFFIXES
@@ -17,6 +17,7 @@ from archfit.planning.source_files import included_files
 from archfit.support.errors import ArchfitError
 
 ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
+_LTO = {"-dlto", "--dlink-time-opt"}
 _THREADS = re.compile(r"(?:--threads|-t)(?:[= ]?(\d+))?")
 
 
@@ -68,6 +69,21 @@ def _without_threads(nvcc_flags: Sequence[str]) -> list[str]:
     return kept
 
 
+def _with_codes(captured: Captured, codes: Sequence[Code]) -> tuple[list[str], list[str]]:
+    """The flags to compile with, and those of the device link."""
+    compiling = _without_threads(split_codes(captured.nvcc_flags)[1])
+    if set(compiling) & _LTO:  # beside -gencode, nvcc wants it said there
+        compiling = [flag for flag in compiling if flag not in _LTO]
+        codes = [replace(code, kind="lto") if code.kind == "sm" else code for code in codes]
+    linking = split_codes(captured.dlink_flags or ())[1]
+    if not any(code.kind == "lto" for code in codes):
+        # torch always adds it, and with NVIDIA's wheels nvlink cannot find its optimizer.
+        linking = [flag for flag in linking if flag not in _LTO]
+    linked = {replace(code, kind="sm") if code.kind == "lto" else code for code in codes}
+    linking += [code.flag for code in sorted(linked)] if linking else []
+    return [*compiling, *(code.flag for code in codes)], linking
+
+
 def _without_debug_information(
     python_flags: Sequence[str], environ: Mapping[str, str]
 ) -> list[str]:
@@ -103,12 +119,10 @@ def to_extension(
                 f"{captured.name} has the source {source}, which archfit cannot compile",
                 "install the package with pip, as its own instructions say",
             )
-    gencode = [code.flag for code in selection.codes]
     threads = min(threads, len({code.source for code in selection.codes}))
-    nvcc = [*_without_threads(split_codes(captured.nvcc_flags)[1]), *gencode]
+    nvcc, dlink = _with_codes(captured, selection.codes)
     nvcc += [f"--threads={threads}"] if threads > 1 else []
     cxx = [*_without_debug_information(captured.python_flags, environ), *captured.cxx_flags]
-    dlink = captured.dlink_flags if captured.cuda_sources else None
     folders = [flag for flag in captured.link_flags if flag.startswith("-L") and flag != "-L"]
     return AdoptedExtension(
         captured.name,
@@ -118,7 +132,7 @@ def to_extension(
         link_flags=tuple(flag for flag in captured.link_flags if flag not in folders),
         library_dirs=tuple(rename(flag.removeprefix("-L")) for flag in folders),
         targets=selection.targets,
-        dlink_flags=None if dlink is None else (*split_codes(dlink)[1], *gencode),
+        dlink_flags=tuple(dlink) if dlink and captured.cuda_sources else None,
         compiles_c_as_cxx=captured.compiles_c_as_cxx,
     )
 

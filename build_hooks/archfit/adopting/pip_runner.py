@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -17,9 +17,30 @@ from archfit.adopting.interpreter import Interpreter, is_met
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
-_PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 # They are about what the user installs, not about what a build needs.
 _NOT_FOR_BUILDS = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_REQUIRE_HASHES", "PIP_NO_DEPS")
+
+
+@cache
+def _launcher() -> Path:
+    """The script behind `pip --python`: it runs archfit's pip in any interpreter."""
+    spec = importlib.util.find_spec("pip")
+    if not (spec and spec.origin):
+        raise ArchfitError(f"{sys.executable} has no pip", "install pip beside archfit")
+    root = Path(spec.origin).parent
+    # A pip that sitecustomize.py cannot reach would build each package in the old way.
+    known = (b"PEP517_BUILD_BACKEND", b"_PYPROJECT_HOOKS_BUILD_BACKEND")
+    callers = [file.read_bytes() for file in root.glob("_vendor/*/*/_in_process.py")]
+    is_reachable = not callers or any(name in text for name in known for text in callers)
+    if not (is_reachable and (root / "__pip-runner__.py").is_file()):
+        raise ArchfitError(
+            f"archfit cannot drive the pip in {root}", "upgrade archfit, or install pip 23 to 26"
+        )
+    return root / "__pip-runner__.py"
+
+
+def _pip(python: str | Path) -> list[str]:
+    return [str(python), str(_launcher()), "--disable-pip-version-check"]
 
 
 class Pip:
@@ -53,14 +74,15 @@ class Pip:
         """pip reuses a wheel that it once built, whatever torch or GPU that was for."""
         private = self._scratch / "pip-cache"
         private.mkdir()
-        if usual := run([*_PIP, "cache", "dir"], self._environ).stdout.strip():
+        if usual := run(
+            [*_pip(self._interpreter.executable), "cache", "dir"], self._environ
+        ).stdout.strip():
             for downloads in Path(usual).glob("http*"):
                 (private / downloads.name).symlink_to(downloads)
         return f"--cache-dir={private}"
 
     @cached_property
     def _variables_for_backend(self) -> dict[str, str]:
-        _require_known_pip()
         folder, temporary = self._scratch / "pip-path", self._scratch / "pip"
         place_child_code(folder)
         shutil.copy(next(folder.glob("*/sitecustomize.py")), folder)
@@ -72,10 +94,14 @@ class Pip:
         self, command: str, arguments: Sequence[str], hooks: Mapping[str, Callable[..., object]]
     ) -> None:
         """`hooks` build whatever has no wheel. pip installs nothing until they all have."""
-        executable = self._interpreter.executable
-        words = [*_PIP, *([] if executable == sys.executable else ["--python", executable])]
-        words += [command, "--use-pep517", "--no-build-isolation", *self._index_options]
-        words += [self._keep_torch, self._cache_without_wheels, *arguments]
+        words = [*_pip(self._interpreter.executable), command, "--use-pep517"]
+        words += [
+            "--no-build-isolation",
+            *self._index_options,
+            self._keep_torch,
+            self._cache_without_wheels,
+            *arguments,
+        ]
         with conversation(self._scratch) as talk:
             environ = {**self._environ, **self._variables_for_backend, **talk.variables}
             with subprocess.Popen(words, env=environ) as pip:
@@ -96,7 +122,7 @@ class Pip:
 
     def provide(self, python: Path, requirements: Sequence[str], purpose: str, torch: bool) -> None:
         """Installs into a build's own environment. `torch`: that one sees the user's torch."""
-        words = [*_PIP, "--python", str(python), "install", "--no-user", "--no-compile"]
+        words = [*_pip(python), "install", "--no-user", "--no-compile"]
         words += [*self._index_options, *([self._keep_torch] if torch else [])]
         environ = {k: v for k, v in self._environ.items() if k not in _NOT_FOR_BUILDS}
         environ["PIP_CONSTRAINT"] = environ.get("PIP_BUILD_CONSTRAINT", "")
@@ -107,18 +133,3 @@ class Pip:
                 f"pip cannot fetch what {purpose} needs ({', '.join(requirements)}):\n{causes}",
                 "make those available to pip, through its index or --find-links",
             )
-
-
-def _require_known_pip() -> None:
-    """A pip that sitecustomize.py cannot reach would build each package in the old way."""
-    spec = importlib.util.find_spec("pip")
-    root = Path(spec.origin).parent if spec and spec.origin else None
-    if root is None:
-        raise ArchfitError(f"{sys.executable} has no pip", "install pip beside archfit")
-    known = (b"PEP517_BUILD_BACKEND", b"_PYPROJECT_HOOKS_BUILD_BACKEND")
-    callers = [file.read_bytes() for file in root.glob("_vendor/**/_in_process.py")]
-    if callers and not any(name in text for name in known for text in callers):
-        raise ArchfitError(
-            "this pip calls build backends in a way that archfit does not know",
-            "upgrade archfit, or install an older pip",
-        )

@@ -1,0 +1,98 @@
+"""What `archfit install` leaves to pip, and archfit's own projects on many nodes."""
+
+import shutil
+
+import pytest
+
+from support.builds import compiled
+from support.packages import Node, pack, pure_wheel
+from support.projects import answer_project, edit_project, write_files
+from support.shell import run
+
+ANSWER = "import demo; print(demo.ANSWER)"
+
+
+@pytest.fixture
+def index(tmp_path, wheelhouse):
+    return shutil.copytree(wheelhouse, tmp_path / "index", ignore=shutil.ignore_patterns("plugin"))
+
+
+@pytest.fixture
+def node(tmp_path, index):
+    return Node(tmp_path / "node", index)
+
+
+def ordinary(root, requires=()):
+    script = f"__import__('setuptools').setup(name={root.name!r}, install_requires={requires})"
+    return write_files(root, {"setup.py": script, f"{root.name}.py": ""})
+
+
+def test_a_requirements_file_with_every_kind_of_requirement(tmp_path, index):
+    node = Node(tmp_path / "node", tmp_path / "nothing")
+    pure_wheel(index, "ready", requires=["demo"])
+    pack(answer_project(tmp_path / "demo"), index, "demo")
+    repository = ordinary(tmp_path / "cloned")
+    git = ("git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@invalid")
+    for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        run(*git, *command)
+    lines = (
+        f"-f index  # relative\nready\ngit+file://{repository}\n-e {ordinary(tmp_path / 'mine')}"
+    )
+    write_files(tmp_path, {"all.txt": "-r some.txt\ntorch", "some.txt": lines})
+    node.archfit("install", "-r", tmp_path / "all.txt", "-C", "ones=3")
+    assert node.installed() == ["cloned", "demo", "mine", "ready"]
+    assert node.evaluate(ANSWER) == "43"
+    assert node.evaluate("import mine; print(mine.__file__)") == str(tmp_path / "mine" / "mine.py")
+
+
+def test_the_installed_torch_stays(node, index):
+    pure_wheel(index, "torch", "2.7.0")
+    pure_wheel(index, "picky", requires=["torch<2.8"])
+    assert "The installed torch always stays" in node.archfit("install", "picky", status=2)
+    assert node.installed() == []
+
+
+def test_another_backend_is_named_with_the_reason(node, tmp_path):
+    table = '[build-system]\nrequires = ["x"]\nbuild-backend = "scikit_build_core.build"'
+    source = write_files(tmp_path / "other", {"pyproject.toml": table, "k.cu": ""})
+    printed = node.archfit("install", source, status=2)
+    assert "cannot build other: archfit cannot take it over: it is built by scikit_build" in printed
+
+
+def test_nodes_that_start_together_build_each_package_once(tmp_path, index):
+    one, two = answer_project(tmp_path / "one"), answer_project(tmp_path / "two")
+    edit_project(two, 'name = "demo"', 'name = "second"')
+    nodes = [Node(tmp_path / f"node{i}", index) for i in range(3)]
+    orders = [(one, two), (two, one), (one, two)]
+    store = ("--wheel-store", tmp_path / "store")
+    running = [node.start(*order, *store) for node, order in zip(nodes, orders, strict=True)]
+    printed = "".join(process.communicate(timeout=300)[0] for process in running)
+    assert [process.returncode for process in running] == [0, 0, 0], printed
+    assert printed.count("to the store") == 2 and printed.count("from the store") == 4
+    assert all(node.installed() == ["demo", "second"] for node in nodes)
+    assert not list((tmp_path / "store").rglob("*.building"))
+
+
+def test_the_store_sees_options_and_headers_outside_the_project(node, tmp_path):
+    project = answer_project(tmp_path / "p", files={"first/tens.h": '#include "../../tens.h"'})
+    write_files(tmp_path, {"tens.h": "#define TENS 40"})
+    node.variables["ARCHFIT_WHEEL_STORE"] = str(tmp_path / "store")
+    assert compiled(node.archfit("install", project))
+    write_files(tmp_path, {"tens.h": "#define TENS 50"})
+    assert "built from another ../tens.h" in node.archfit("install", project)
+    assert node.evaluate(ANSWER) == "52"
+    printed = node.archfit("install", project, env={"ARCHFIT_ONES": 1, "CXX": "none"}, status=2)
+    assert "has ones unset, and this node 1" in printed
+    shutil.rmtree(printed.rpartition("full log: ")[2].partition("/backend.log")[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "no requirement is named"),
+        (("x", "--arch", "9.0"), "did you mean '--archs'"),
+        (("x", "-C", "archs"), "write it as -C KEY=VALUE"),
+    ],
+)
+def test_mistakes(node, arguments, message):
+    assert message in node.archfit("install", *arguments, status=2)
