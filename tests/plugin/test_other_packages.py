@@ -79,7 +79,8 @@ def _comparable(words, root):
     text = " ".join(shlex.quote(word.strip("'")) for word in words[1:])
     decided = (
         r"-std=\S+|-g|-gencode[ =]\S+|--threads \d|-I\S*(environment|node|venv-dev)/include"
-        r"|-c|\S+\.(cu|cpp|c)|-(o|MF|isystem|ccbin|Xcudafe|-dependency-output) \S+|-MM?D|--generate-dependencies\S+"
+        r"|-(o|MF|isystem|ccbin|Xcudafe|-dependency-output) \S+|-MM?D|--generate-dependencies\S+"
+        r"|-c|\S+\.(cu|cpp|c)"
         r"|--keep\S*|--frandom-seed=\d+|\S*-fno-canonical-system-headers"
     )
     return list(dict.fromkeys(shlex.split(re.sub(rf"(?<!\S)({decided})(?!\S)", "", text))))

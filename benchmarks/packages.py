@@ -1,0 +1,123 @@
+"""What other people's packages cost to build, beside torch's own builder. It needs no GPU.
+
+    python benchmarks/packages.py [--archs 9.0] [--jobs N] [--store DIR] [REQUIREMENT ...]
+
+The current environment needs torch, ninja and what the packages' setup.py files import.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from archfit.adopting.commands import open_node
+from archfit.support.console import show_table
+
+PACKAGES = ("causal-conv1d", "torch-scatter", "torch-cluster", "mamba-ssm", "grouped-gemm")
+# Without these, torch's builder would leave CUDA out, or the package would download a wheel.
+FOR_PIP = {
+    "FORCE_CUDA": "1",
+    "CAUSAL_CONV1D_FORCE_BUILD": "TRUE",
+    "MAMBA_FORCE_BUILD": "TRUE",
+    "FLASH_ATTENTION_FORCE_BUILD": "TRUE",
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    failure: str = ""
+    was_stopped: bool = False
+
+    def __str__(self) -> str:
+        bound = "over " if self.was_stopped else ""
+        return self.failure or f"{bound}{self.seconds:.0f} s, {bound}{self.cpu_seconds:.0f} CPU-s"
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _cpu_of_running(session: int) -> float:
+    ticks = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = stat.read_text().rpartition(") ")[2].split()
+            ticks += sum(map(int, fields[11:15])) if int(fields[3]) == session else 0
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def measure(module: Sequence[object], variables: Mapping[str, str], limit: float | None) -> Cost:
+    started, cpu = time.monotonic(), _cpu_of_children()
+    with subprocess.Popen(
+        [sys.executable, "-m", *map(str, module)],
+        env={**os.environ, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as child:
+        try:
+            printed = child.communicate(timeout=limit)[0]
+        except subprocess.TimeoutExpired:
+            cost = Cost(time.monotonic() - started, _cpu_of_running(child.pid), was_stopped=True)
+            subprocess.run(["pkill", f"-{signal.SIGKILL:d}", "--session", str(child.pid)])
+            return cost
+    cause = re.search(r"error: .*", printed)
+    failure = f"fails: {cause[0][:70] if cause else ''}" if child.returncode else ""
+    return Cost(time.monotonic() - started, _cpu_of_children() - cpu, failure)
+
+
+def variables_for_pip(archs: str) -> dict[str, str]:
+    """The same toolkit as archfit's, and the cuBLAS headers that it takes from torch's wheels."""
+    with open_node({"archs": archs}) as node:
+        plan = node.plan(has_cuda_sources=True)
+    assert plan.toolkit and plan.torch
+    return FOR_PIP | {
+        "TORCH_CUDA_ARCH_LIST": archs.replace(",", ";"),
+        "CUDA_HOME": str(plan.toolkit.root),
+        "CPATH": os.pathsep.join(map(str, plan.torch.nvidia_include_dirs)),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("packages", nargs="*", default=PACKAGES, metavar="REQUIREMENT")
+    parser.add_argument("--archs", default="9.0")
+    parser.add_argument("--jobs", help="for both builders")
+    parser.add_argument("--store", type=Path, help="an empty wheel store, to keep the wheels in")
+    parser.add_argument("--limit", type=float, help="stop pip after this many seconds")
+    args = parser.parse_args()
+    common = {"MAX_JOBS": args.jobs} if args.jobs else {}
+    for_pip, rows = variables_for_pip(args.archs) | common, []
+    for package in args.packages:
+        with tempfile.TemporaryDirectory() as work:
+            ours = ["archfit", "wheel", package, "-w", work, "--archs", args.archs]
+            ours += ["--wheel-store", args.store or f"{work}/store", "--cache-dir", f"{work}/cache"]
+            first, second = measure(ours, common, None), measure(ours, common, None)
+            print(f"{package}: {first}; from the store: {second}", flush=True)
+            pip = ["pip", "wheel", "--no-deps", "--no-cache-dir", "--no-build-isolation"]
+            theirs = measure(
+                [*pip, "--no-binary", ":all:", "-w", work, package], for_pip, args.limit
+            )
+        ratio = f"{'under ' * theirs.was_stopped}{first.cpu_seconds / theirs.cpu_seconds:.2f}"
+        compared = "" if first.failure or theirs.failure else ratio
+        rows.append((package, str(first), str(theirs), compared, f"{second.seconds:.1f} s"))
+    header = ("package", "archfit wheel", "pip wheel", "CPU ratio", "from the store")
+    show_table(f"{len(os.sched_getaffinity(0))} cores, for {args.archs}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
