@@ -63,6 +63,7 @@ def test_nodes_that_start_together_build_each_package_once(tmp_path, index):
     one, two = answer_project(tmp_path / "one"), answer_project(tmp_path / "two")
     edit_project(two, 'name = "demo"', 'name = "second"')
     nodes = [Node(tmp_path / f"node{i}", index) for i in range(3)]
+    nodes[0].variables["CXX"] = "none"  # it starts first, and must wait
     orders = [(one, two), (two, one), (one, two)]
     store = ("--wheel-store", tmp_path / "store")
     running = [node.start(*order, *store) for node, order in zip(nodes, orders, strict=True)]

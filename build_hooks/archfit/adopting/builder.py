@@ -49,7 +49,7 @@ class Builder:
         self.logs = self.folder / "logs"  # kept if the build fails
         self.logs.mkdir()
         self.seconds = math.inf
-        self._kind = "editable" if editable else "wheel"
+        self.kind = "editable" if editable else "wheel"
 
     @cached_property
     def tree(self) -> SourceTree:
@@ -73,11 +73,8 @@ class Builder:
 
     def prepare(self) -> None:
         """Provides what the backend asks for, once it has seen the source."""
-        wanted = self.call(f"get_requires_for_build_{self._kind}", self.config_settings())
+        wanted = self.call(f"get_requires_for_build_{self.kind}")
         self.environment.require(wanted or (), self.name)
-
-    def config_settings(self) -> dict[str, str]:
-        return {}
 
     def variables(self) -> dict[str, str]:
         return dict(self.node.environ)
@@ -90,15 +87,15 @@ class Builder:
 
     def metadata(self, directory: Path) -> str | None:
         """The name of the .dist-info folder; None if the backend can only build."""
-        hook = f"prepare_metadata_for_build_{self._kind}"
-        name: str | None = self.call(hook, directory, self.config_settings())
+        hook = f"prepare_metadata_for_build_{self.kind}"
+        name: str | None = self.call(hook, directory)
         return name
 
     def build(self) -> Path:
         directory = self.node.new_folder()
-        name = self.call(f"build_{self._kind}", directory, self.config_settings())
+        name = self.call(f"build_{self.kind}", directory)
         if name is None:
-            raise ArchfitError(f"its backend has no build_{self._kind}", "install it without -e")
+            raise ArchfitError(f"its backend has no build_{self.kind}", "install it without -e")
         return directory / str(name)
 
     def call(self, hook: str, *arguments: object) -> Any:

@@ -50,6 +50,8 @@ def _open_workshop(
             yield node, workshop
         finally:
             workshop.release_claims()
+        for key in workshop.unused_options():
+            say(f"warning: -C {key} had no effect: nothing that was built has that option")
 
 
 def _visible_gpus(node: Node) -> tuple[Target, ...]:
@@ -84,16 +86,16 @@ def install(request: Request, given: Given, reinstall: bool = False, dry_run: bo
             return
         if again:  # first, so that a failure leaves the environment as it was
             into = f"--wheel-dir={node.new_folder()}"
-            pip.run_with_backend("wheel", ["--no-deps", into, *again.values()], workshop.hooks)
+            newest = [str(r) for r in named if canonicalize_name(r.name) in again]
+            first = newest if "--upgrade" in request.pip_options else again.values()
+            pip.run_with_backend("wheel", ["--no-deps", into, *first], workshop.hooks)
         before = {name: node.interpreter.installed()[name].version for name in again}
         pip.run_with_backend("install", request.arguments, workshop.hooks)
         after = node.interpreter.installed()
         if still := [again[name] for name in again if after[name].version == before[name]]:
             arguments = ["--no-deps", "--force-reinstall", *still]
             pip.run_with_backend("install", arguments, workshop.hooks)
-        _warn_of_misfits(
-            node, {*workshop.fitted_wheels, *(canonicalize_name(r.name) for r in named)}
-        )
+        _warn_of_misfits(node, {*workshop.fitted, *(canonicalize_name(r.name) for r in named)})
 
 
 def _warn_of_misfits(node: Node, names: Collection[str]) -> None:

@@ -14,6 +14,7 @@ from archfit.config.validation import COMPILED_SUFFIXES
 from archfit.gpu.targets import parse_targets, split_list
 from archfit.planning.plan import Plan
 from archfit.planning.source_files import included_files
+from archfit.planning.units import CUTLASS_GB
 from archfit.support.errors import ArchfitError
 
 ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
@@ -124,9 +125,14 @@ def to_extension(
     nvcc += [f"--threads={threads}"] if threads > 1 else []
     cxx = [*_without_debug_information(captured.python_flags, environ), *captured.cxx_flags]
     folders = [flag for flag in captured.link_flags if flag.startswith("-L") and flag != "-L"]
+    has_cutlass = any(Path(d, "cutlass", "cutlass.h").is_file() for d in header_folders(nvcc))
+    memory = CUTLASS_GB if has_cutlass else None
     return AdoptedExtension(
         captured.name,
-        tuple(Source(rename(source)) for source in captured.sources),
+        tuple(
+            Source(rename(s), memory=memory if s.endswith(".cu") else None)
+            for s in captured.sources
+        ),
         cxx_flags=tuple(with_header_paths(cxx, rename)),
         nvcc_flags=tuple(with_header_paths(nvcc, rename)) if captured.cuda_sources else (),
         link_flags=tuple(flag for flag in captured.link_flags if flag not in folders),

@@ -12,9 +12,11 @@ from archfit.adopting.fitting_builder import FittingBuilder
 from archfit.adopting.recipe import differences, recipe_of
 from archfit.adopting.wheel_store import Entry, Shelf
 from archfit.support.console import say
+from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_of
 
 _POLL_SECONDS = 0.5
+_START_SECONDS = 20.0
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
@@ -55,8 +57,8 @@ class SharedPackage(Package):
     def __init__(self, builder: FittingBuilder, store: Path, source_digest: str) -> None:
         super().__init__(builder)
         node, torch = builder.node, builder.node.machine.torch
-        self._store, self._digest = store, source_digest
-        self._shelf = Shelf(store, source_digest)
+        self._store = store
+        self._shelf = self._destination = Shelf(store, source_digest)
         # Nodes that want different wheels need not wait for each other.
         kind = digest_of(node.interpreter.abi, torch and torch.version, str(node.asked.value))
         self.claim = Claim(self._shelf.folder / f"{kind[:12]}.building")
@@ -90,9 +92,21 @@ class SharedPackage(Package):
             self._may_write = False
             return True
 
+    def _give_others_a_start(self) -> None:
+        """Of nodes that start together, one with no compiler must not be the one to build."""
+        try:
+            self.builder.node.machine.compiler  # noqa: B018 - the probe raises
+        except ArchfitError:
+            say(f"{self.builder.name}: there is no compiler here; waiting for another node")
+            deadline = time.monotonic() + _START_SECONDS
+            while time.monotonic() < deadline and not any(self._shelf.folder.glob("*")):
+                time.sleep(_POLL_SECONDS)
+
     def find_or_claim(self, before_waiting: Callable[[], None]) -> None:
         """Returns once the store has supplied the wheel, or this node is the one to build it."""
         name, has_waited = self.builder.name, False
+        if not any(self._shelf.folder.glob("*")):
+            self._give_others_a_start()
         while not self._take_from_store():
             if self._try_to_claim():
                 if self._take_from_store():  # published since the first look

@@ -73,25 +73,24 @@ class ProjectBuilder(FittingBuilder):
             shaping["GPU"] = ", ".join(sorted({gpu.name for gpu in self.node.machine.driver.gpus}))
         return shaping
 
-    def config_settings(self) -> dict[str, str]:
+    def variables(self) -> dict[str, str]:
+        """Settings go as variables, which `archfit.setup` reads under any backend."""
         given = {"build-dir": str(self.logs), **self._given(), **self.options}
         if self.node.lock and not self._owns_lock:
             del given["lock"]
             targets = ",".join(map(str, self.node.asked.value))
             given |= {"archs": targets} if targets else {"cuda": "off"}
-        return given | ({"cuda-home": str(self._toolkit)} if self._toolkit else {})
-
-    def variables(self) -> dict[str, str]:
-        ours = set(map(variable_of, FIELDS))
-        return {name: value for name, value in super().variables().items() if name not in ours}
+        given |= {"cuda-home": str(self._toolkit)} if self._toolkit else {}
+        cleared = {variable_of(key): "" for key in FIELDS}
+        return super().variables() | cleared | {variable_of(k): v for k, v in given.items()}
 
     def prepare(self) -> None:
-        node, kind = self.node, "editable" if self.editable else "wheel"
+        node = self.node
         if node.lock and not self._owns_lock:
             say(f"{self.name}: the lock is not its own, and fixes only targets, torch and toolkit")
             toolkit = node.plan(has_cuda_sources=True).toolkit
             self._toolkit = toolkit.root if toolkit else None
-        wanted = self.call(f"get_requires_for_build_{kind}", self.config_settings())
+        wanted = self.call(f"get_requires_for_build_{self.kind}")
         wheels = [text for text in wanted if parse_requirement(text).name in _TOOLKIT_WHEELS]
         if wheels and node.machine.torch:  # else they are resolved together with the new torch
             self._toolkit = node.fetch_toolkit(wheels)

@@ -39,16 +39,8 @@ _OF_THE_JOB = re.compile(
 )
 # They shape a wheel only through what the recipe holds anyway.
 _KNOWN_PROGRAMS = re.compile(r"nvcc|git|[cg]\+\+|g?cc|clang(\+\+)?|which|uname|ldd|nproc")
-_PACKAGING_TOOLS = (
-    "setuptools",
-    "wheel",
-    "packaging",
-    "pip",
-    "ninja",
-    "archfit",
-    "jinja2",
-    "tomli",
-)
+# torch counts by itself, and the others put nothing of their own into a binary.
+_ALWAYS_THERE = {"torch", "setuptools", "wheel", "packaging", "pip", "ninja", "jinja2", "tomli"}
 
 
 @dataclass(frozen=True)
@@ -112,15 +104,13 @@ def _version(name: str, installed: Mapping[str, Distribution]) -> str:
 
 def _packages(builder: FittingBuilder) -> dict[str, tuple[str, ...]]:
     users, seen = builder.node.interpreter.installed(), builder.environment.installed()
-    required = builder.environment.required
-    names = {_provider(name, seen) for name in (*builder.reads.modules, *required)}
-    return {
-        # A node that lacks a declared requirement would fetch it.
-        name: tuple(
-            sorted({_version(name, users), _version(name, seen), *[""][: name in required]})
-        )
-        for name in sorted(names - {*_PACKAGING_TOOLS, "torch"})
-    }
+    required, root = builder.environment.required, builder.original.root
+    own = {file.stem for folder in (root, root / "src") for file in folder.glob("*")}
+    names = {_provider(name, seen) for name in (*(builder.reads.modules - own), *required)}
+    allowed = {name: {_version(name, users), _version(name, seen)} for name in names}
+    for name in required & names:  # a node that lacks a declared requirement would fetch it
+        allowed[name].add("")
+    return {name: tuple(sorted(allowed[name])) for name in sorted(names - _ALWAYS_THERE)}
 
 
 def _outside_files(builder: FittingBuilder) -> Iterator[tuple[str, Path]]:

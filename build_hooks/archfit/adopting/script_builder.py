@@ -2,12 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from archfit.adopting.build_environment import parse_requirement
 from archfit.adopting.extensions import (
@@ -15,30 +16,22 @@ from archfit.adopting.extensions import (
     Captured,
     arch_list_of,
     inputs_of,
-    selection_for,
     stable_names,
     to_extension,
 )
 from archfit.adopting.fitting_builder import FittingBuilder, Made
-from archfit.adopting.gencode import Selection
 from archfit.adopting.records import RECORD_IN_DIST_INFO
+from archfit.adopting.review import Review
 from archfit.build import carry_out
 from archfit.config.declarations import Config, Extension
 from archfit.config.project import Project
 from archfit.gpu.hardware import hardware_of
-from archfit.gpu.targets import Target, join, tidy
+from archfit.gpu.targets import Target, tidy
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
 from archfit.planning.planner import raised_standards
 from archfit.probes.machine import Machine
-from archfit.support.console import say, show_table
-from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
-
-BY_ITS_OWN_MEANS = (
-    "install it as its own instructions say, often with pip install --no-build-isolation; "
-    "archfit then leaves it alone"
-)
 
 
 def _device(target: Target) -> dict[str, Any]:
@@ -56,12 +49,15 @@ class ScriptBuilder(FittingBuilder):
     def plan(self) -> Plan:
         return self.node.plan(self.original.has_cuda_sources)
 
+    @cached_property
+    def _review(self) -> Review:
+        return Review(self.name, self.plan, self.original.has_cuda_sources)
+
     def prepare(self) -> None:
         self.made = Made(self.plan.targets)
         self.seconds = self.node.settings.script_timeout
-        self._expected: set[str] = set()
-        self._selections: dict[str, Selection] = {}
-        self._said: set[str] = set()
+        if not (self.plan.cuda or self.original.has_cuda_sources or self.node.asked.value):
+            self._review.say_once("its setup.py sees no GPU; if it can use one, pass --archs")
 
     def declared_requirements(self) -> list[str]:
         declared = list(self.original.build_system.requires)
@@ -91,78 +87,15 @@ class ScriptBuilder(FittingBuilder):
     def topics(self) -> dict[str, Callable[..., object]]:
         return {
             "require": lambda requirements: self.environment.require(requirements, self.name),
-            "distribution": self._review,
+            "distribution": self._review.before_building,
             "compile": self._compile,
         }
-
-    def _say_once(self, notice: str) -> None:
-        if notice not in self._said:
-            self._said.add(notice)
-            say(f"{self.name}: {notice}")
-
-    def _select(self, captured: Captured, arch_list: str) -> Selection:
-        selection = selection_for(captured, self.plan, arch_list)
-        if selection.added:
-            self._say_once(f"its flags name no code for {join(selection.added)}; building for it")
-        if selection.unserved:
-            self._say_once(
-                f"warning: {captured.name} is written for {join(selection.targets)}, "
-                f"and will not run on {join(selection.unserved)}"
-            )
-        return selection
-
-    def _require_a_served_target(self, selections: Sequence[Selection]) -> None:
-        with_code = [selection for selection in selections if selection.codes]
-        if with_code and all(s.unserved == self.plan.targets for s in with_code):
-            theirs = join(tidy(target for s in with_code for target in s.targets))
-            raise ArchfitError(
-                f"its kernels are written for {theirs}, not for {join(self.plan.targets)}",
-                "build it for such a GPU with --archs, or leave it out",
-            )
-
-    def _review(
-        self, name: str, extensions: list[dict[str, Any]], skipped: list[str], arch_list: str
-    ) -> None:
-        """Refuses what cannot be taken over. It first runs while pip is still resolving."""
-        is_first, self.name = not self._said, name
-        captured = [Captured(**extension) for extension in extensions]
-        ours = [extension for extension in captured if extension.for_torch and extension.sources]
-        for other in (extension for extension in captured if extension not in ours):
-            if other.cuda_sources or not (other.sources or ours):
-                how = "calls nvcc itself" if other.sources else "is built by CMake or another tool"
-                raise ArchfitError(
-                    f"archfit cannot take it over: its extension {other.name} {how}",
-                    BY_ITS_OWN_MEANS,
-                )
-        self._expected = {extension.name for extension in ours}
-        selections = [self._select(extension, arch_list) for extension in ours]
-        self._require_a_served_target(selections)
-        if (
-            self.plan.cuda
-            and self.original.has_cuda_sources
-            and not any(s.codes for s in selections)
-        ):
-            self._say_once("warning: it has CUDA sources, but its setup.py compiles none of them")
-        for command in skipped:
-            self._say_once(f"skipping {command}.run, where packages download a prebuilt wheel")
-        if is_first and ours:
-            rows = [
-                (extension.name, str(len(extension.sources)), join(selection.targets) or "host")
-                for extension, selection in zip(ours, selections, strict=True)
-            ]
-            show_table(
-                f"archfit: {name}", ("extension", "sources", "for"), sorted(rows), sys.stderr
-            )
-        self._said.add("")
 
     def _plan_for(self, extensions: Sequence[Extension], environ: dict[str, str]) -> Plan:
         """A script may have changed the compiler or its flags in its own environment."""
         plan, root = self.plan, self.tree.root
         project = Project(root, self.name, Config(torch="", extensions=tuple(extensions)))
         machine = Machine(plan.settings, environ, root)
-        folder = (
-            plan.settings.build_dir / "archfit" / self.name if plan.settings.build_dir else None
-        )
         return replace(
             plan,
             project=project,
@@ -172,7 +105,9 @@ class ScriptBuilder(FittingBuilder):
             flags=machine.flags,
             cuda_libraries=machine.cuda_libraries(project, plan.toolkit, plan.torch),
             environ=environ,
-            build_dir=folder or self.logs / "archfit",
+            build_dir=(plan.settings.build_dir or self.logs)
+            / "archfit"
+            / canonicalize_name(self.name),
         )
 
     def _compile(
@@ -180,21 +115,20 @@ class ScriptBuilder(FittingBuilder):
     ) -> dict[str, Path]:
         """Returns the path of each binary."""
         captured = sorted((Captured(**extension) for extension in extensions), key=lambda c: c.name)
-        for extension in captured:
-            self._selections[extension.name] = self._select(extension, environ.get(ARCH_LIST, ""))
+        selections = {c.name: self._review.select(c, environ.get(ARCH_LIST, "")) for c in captured}
+        self._review.compiled |= selections
         rename = stable_names(self.tree.root, self.folder)
 
         def plan_with(threads: int) -> Plan:
             adopted = [
-                to_extension(c, self._selections[c.name], threads, rename, environ)
-                for c in captured
+                to_extension(c, selections[c.name], threads, rename, environ) for c in captured
             ]
             return self._plan_for(adopted, environ)
 
         cuda_sources = sum(len(extension.cuda_sources) for extension in captured)
         plan = plan_with(threads=plan_with(1).jobs // max(cuda_sources, 1))
         for notice in raised_standards(plan):
-            self._say_once(notice)
+            self._review.say_once(notice)
         self._note_inputs(plan)
         folder = self.node.new_folder()
         binaries = carry_out(plan).binaries
@@ -213,17 +147,9 @@ class ScriptBuilder(FittingBuilder):
 
     def build(self) -> Path:
         wheel = super().build()
-        if not self._selections and self._expected:
-            raise ArchfitError(
-                "archfit cannot take it over: its build_ext never compiles "
-                + ", ".join(sorted(self._expected)),
-                BY_ITS_OWN_MEANS,
-            )
-        selections = list(self._selections.values())
-        self._require_a_served_target(selections)
-        serving = (s for s in selections if s.unserved != self.plan.targets)
-        self.made.compiled_for = tidy(target for s in serving for target in s.targets)
-        normalize_wheel(wheel, {RECORD_IN_DIST_INFO: self._record()} if selections else {})
+        self.made.compiled_for = self._review.after_building()
+        record = {RECORD_IN_DIST_INFO: self._record()} if self._review.compiled else {}
+        normalize_wheel(wheel, record)
         return wheel
 
     def _record(self) -> bytes:

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,19 +14,26 @@ from archfit.adopting.fitting_builder import FittingBuilder
 from archfit.adopting.node import Node
 from archfit.adopting.package import Package, SharedPackage
 from archfit.adopting.project_builder import ProjectBuilder
-from archfit.adopting.script_builder import BY_ITS_OWN_MEANS, ScriptBuilder
+from archfit.adopting.review import cannot_take_over
+from archfit.adopting.script_builder import ScriptBuilder
 from archfit.adopting.source_tree import SourceTree
 from archfit.config.loading import is_project
 from archfit.config.settings import FIELDS
 from archfit.support.errors import ArchfitError, unknown
 
 
+class _BlamedError(ArchfitError):
+    """It names its package already."""
+
+
 @contextmanager
-def _blaming(name: Callable[[], str]) -> Iterator[None]:
+def _blaming(name: str) -> Iterator[None]:
     try:
         yield
+    except _BlamedError:
+        raise
     except ArchfitError as error:
-        raise ArchfitError(f"cannot build {name()}: {error.problem}", error.fix) from error
+        raise _BlamedError(f"cannot build {name}: {error.problem}", error.fix) from error
 
 
 class Workshop:
@@ -45,7 +52,7 @@ class Workshop:
         self._by_source: dict[str, Package] = {}
         self._by_digest: dict[str, Package] = {}  # a second run of pip unpacks to a new place
         self.hooks = {"metadata": self._metadata, "wheel": self._wheel}
-        self.fitted_wheels: dict[str, Path] = {}  # by canonical name
+        self.fitted: set[str] = set()  # the canonical names of what was built for this machine
 
     def _builder_for(self, tree: SourceTree, editable: bool) -> Builder:
         if is_project(tree.root):
@@ -61,10 +68,7 @@ class Workshop:
                 return ScriptBuilder(tree, self._node, editable)
         elif uses_torch or tree.has_cuda_sources or tree.cmake_uses_torch_or_cuda:
             tool = "CMake, through scikit-build" if is_setuptools else system.build_backend
-            raise ArchfitError(
-                f"archfit cannot take it over: it is built by {tool}, not by torch's builder",
-                BY_ITS_OWN_MEANS,
-            )
+            raise cannot_take_over(f"it is built by {tool}, not by torch's builder")
         return Builder(tree, self._node, editable)
 
     def _package_for(self, tree: SourceTree, editable: bool) -> Package:
@@ -93,32 +97,31 @@ class Workshop:
             package.claim.release()
 
     def _built(self, package: Package) -> Path:
-        with _blaming(lambda: package.builder.name):
+        with _blaming(package.builder.name):
             return package.wheel()
 
     def _metadata(self, source: str, directory: str, editable: bool) -> str:
         _end_pips_line()
         tree = SourceTree(Path(source), self._own_folders)
-        with _blaming(lambda: tree.name):
+        with _blaming(tree.name):
             package = self._by_source[source] = self._package_for(tree, editable)
-        with _blaming(lambda: package.builder.name):
             return package.metadata(Path(directory))
 
     def _wheel(self, source: str, directory: str, editable: bool) -> str:
         _end_pips_line()
-        self.require_known_options()
+        for key in self.unused_options():
+            raise unknown("setting", key, FIELDS)
         package = self._by_source[source]
         wheel = self._built(package)
         if package.builder.fits_the_machine:
-            self.fitted_wheels[canonicalize_name(wheel.name.partition("-")[0])] = wheel
+            self.fitted.add(canonicalize_name(wheel.name.partition("-")[0]))
         shutil.copy(wheel, directory)
         return wheel.name
 
-    def require_known_options(self) -> None:
+    def unused_options(self) -> list[str]:
         builders = (package.builder for package in self._by_source.values())
         taken = {key for b in builders if isinstance(b, ProjectBuilder) for key in b.options}
-        for key in self._options.keys() - taken:
-            raise unknown("setting", key, FIELDS)
+        return sorted(self._options.keys() - taken)
 
 
 def _end_pips_line() -> None:

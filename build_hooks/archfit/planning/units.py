@@ -14,6 +14,8 @@ from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
 from archfit.planning.dispatch import tables_of
 from archfit.support.files import digest_of
 
+CUTLASS_GB = 5.6  # to compile a source with CUTLASS's Hopper kernels
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -95,5 +97,5 @@ def memory_of(blueprint: Blueprint, unit: Unit) -> float:
     if unit.suffix != ".cu":
         return 1.8 if with_torch else 0.5
     if blueprint.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
-        return 5.6
+        return CUTLASS_GB
     return 3.3 if with_torch else 1.0

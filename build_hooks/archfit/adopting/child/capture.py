@@ -131,7 +131,6 @@ def _watch_distribution() -> None:
         command = self.get_command_class("build_ext")
         ask(
             "distribution",
-            name=self.get_name(),
             extensions=[_outline(command, extension) for extension in self.ext_modules or ()],
             skipped=[downloader.__name__ for downloader in downloaders],
             arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST", ""),
@@ -140,7 +139,8 @@ def _watch_distribution() -> None:
 
     def fetch_build_eggs(self: Any, requirements: str | Iterable[str]) -> list[object]:
         lines = requirements.splitlines() if isinstance(requirements, str) else requirements
-        ask("require", requirements=[line for line in map(str, lines) if line.strip()])
+        stripped = (str(line).strip() for line in lines)
+        ask("require", requirements=[line for line in stripped if line[:1] not in ("", "#")])
         importlib.invalidate_caches()
         return []
 
