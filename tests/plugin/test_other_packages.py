@@ -17,8 +17,8 @@ from archfit.gpu.targets import Target
 from support import fakes, machine_code
 from support.builds import compiled
 from support.packages import HABITS, Node, pack, pure_wheel, torch_package
-from support.projects import write_files
-from support.shell import run
+from support.projects import answer_project, write_files
+from support.shell import archfit, run
 
 ANSWER = "import habits._C as c; print(c.ANSWER)"
 
@@ -42,7 +42,9 @@ def first(tmp_path_factory, index):
     root = tmp_path_factory.mktemp("first")
     made = Node(root / "node", index)
     made.store, made.builds = root / "store", root / "builds"
-    settings = ("--archs", "9.0", "--wheel-store", made.store, "--build-dir", made.builds)
+    archfit("lock", "--no-project", "--archs", "9.0", cwd=root)
+    made.lock = root / "archfit.lock"
+    settings = ("--lock", made.lock, "--wheel-store", made.store, "--build-dir", made.builds)
     made.printed = made.archfit("install", "habits", *settings)
     return made
 
@@ -141,6 +143,13 @@ def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare, change, re
     printed = node.archfit("install", "habits", env=bare | change, status=2)
     assert f"a stored wheel {reason}" in printed and "no C++ compiler" in printed
     assert node.installed() == []
+
+
+def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, tmp_path):
+    (tmp_path / "old.lock").write_text(first.lock.read_text().replace("2.14.1", "2.11.0"))
+    for source in ("habits", answer_project(tmp_path / "demo")):
+        printed = node.archfit("install", source, "--lock", tmp_path / "old.lock", status=2)
+        assert re.search(r"torch: 2.11.0 .* in the lock, 2.14.1 .* here", printed)
 
 
 def test_a_damaged_wheel_is_built_again_to_the_same_bytes(node, bare, tmp_path):
