@@ -42,6 +42,11 @@ def first(tmp_path_factory, index):
     root = tmp_path_factory.mktemp("first")
     made = Node(root / "node", index)
     made.store, made.builds = root / "store", root / "builds"
+    plugin = {
+        "METADATA": "Name: meddler\nVersion: 1",
+        "entry_points.txt": "[egg_info.writers]\nmeddled.txt = no_such_module:write",
+    }
+    write_files(made.site / "meddler-1.dist-info", plugin)
     archfit("lock", "--no-project", "--archs", "9.0", cwd=root)
     made.lock = root / "archfit.lock"
     settings = ("--lock", made.lock, "--wheel-store", made.store, "--build-dir", made.builds)
@@ -61,7 +66,8 @@ def test_the_script_sees_the_planned_machine_and_its_own_steps_run(first):
     assert first.evaluate("from habits import seen, after; print(seen.SEEN)") == str(
         {"cuda": True, "capability": (9, 0), "nvcc on PATH": True, "release": True, "tool": "3"}
     )
-    assert first.installed() == ["habits"]  # neither its build tool nor the torch that it asks for
+    # Neither its build tool nor the torch that it asks for. The user's plugin never ran.
+    assert first.installed() == ["habits", "meddler"]
     assert "asks to be built with torch<2.8,>=2.7; using the installed" in first.printed
     assert "raised to C++20" in first.printed and "skipping Download.run" in first.printed
 
@@ -126,7 +132,7 @@ def test_the_command_lines_are_those_of_torchs_builder(first, tmp_path):
 
 
 def test_a_second_node_needs_no_compiler_and_takes_its_gpu_from_the_driver(node, bare, fake_driver):
-    gpu = {**fake_driver, "FAKE_GPUS": "H100:9.0", "ARCHFIT_ARCHS": "", "HOSTNAME": "second"}
+    gpu = {**fake_driver, "FAKE_GPUS": "H100:9.0", "ARCHFIT_ARCHS": "", "UNREAD": "1"}
     printed = node.archfit("install", "habits", env=bare | gpu)
     assert "from the store" in printed and "plan for" not in printed
     assert node.evaluate(ANSWER) == "42"
@@ -145,10 +151,11 @@ def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare, change, re
     assert node.installed() == []
 
 
-def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, tmp_path):
+def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse, tmp_path):
     (tmp_path / "old.lock").write_text(first.lock.read_text().replace("2.14.1", "2.11.0"))
     for source in ("habits", answer_project(tmp_path / "demo")):
-        printed = node.archfit("install", source, "--lock", tmp_path / "old.lock", status=2)
+        arguments = (source, "-f", wheelhouse, "--lock", tmp_path / "old.lock")
+        printed = node.archfit("install", *arguments, status=2)
         assert re.search(r"torch: 2.11.0 .* in the lock, 2.14.1 .* here", printed)
 
 

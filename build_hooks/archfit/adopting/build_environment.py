@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import Distribution
@@ -62,6 +63,18 @@ class BuildEnvironment:
                 say(f"{purpose} asks to be built with {requirement}; using the installed {version}")
         if any(r.url or r.extras or not is_met(r, installed) for r in wanted):
             self._pip.provide(self.python, list(map(str, wanted)), purpose, has_users_torch)
+
+    def asked_for(self) -> list[str]:
+        """The required packages and those that they need, by the names in their metadata."""
+        installed, found = self.installed(), {}
+        waiting = [*self.required, "setuptools", "wheel", *distributions_in(self.site)]
+        while waiting:
+            name = waiting.pop()
+            if name in installed and name not in found:
+                found[name] = installed[name].name
+                needed = (text for text in installed[name].requires or () if "extra ==" not in text)
+                waiting += (canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in needed)
+        return sorted(found.values())
 
     def run_child(
         self,

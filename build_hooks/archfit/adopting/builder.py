@@ -105,6 +105,7 @@ class Builder:
             "backend_path": [self.tree.root / folder for folder in system.backend_path],
             "hook": hook,
             "arguments": arguments,
+            "plugins": self.environment.asked_for(),
             "machine": self.planned_machine(),
         }
 

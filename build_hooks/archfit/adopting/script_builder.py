@@ -86,10 +86,14 @@ class ScriptBuilder(FittingBuilder):
 
     def topics(self) -> dict[str, Callable[..., object]]:
         return {
-            "require": lambda requirements: self.environment.require(requirements, self.name),
+            "require": self._require,
             "distribution": self._review.before_building,
             "compile": self._compile,
         }
+
+    def _require(self, requirements: list[str]) -> list[str]:
+        self.environment.require(requirements, self.name)
+        return self.environment.asked_for()
 
     def _plan_for(self, extensions: Sequence[Extension], environ: dict[str, str]) -> Plan:
         """A script may have changed the compiler or its flags in its own environment."""

@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import Any
 
+from . import plugins
 from .channel import ask
 from .watching import Watcher
 
@@ -20,6 +21,8 @@ def _load_backend(name: str, folders: list[str]) -> Any:
 def main() -> None:
     del sys.path[0]  # -m adds the source tree, which backends expect to be absent
     task = ask("task")
+    plugins.allowed.update(task["plugins"])
+    plugins.hide_others()
     if task["machine"] is not None:
         from . import capture, planned_machine
 

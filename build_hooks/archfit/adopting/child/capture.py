@@ -15,6 +15,7 @@ import setuptools
 from setuptools import build_meta
 from torch.utils import cpp_extension
 
+from . import plugins
 from .channel import ask
 
 # Which distutils this is, setuptools decides.
@@ -140,7 +141,8 @@ def _watch_distribution() -> None:
     def fetch_build_eggs(self: Any, requirements: str | Iterable[str]) -> list[object]:
         lines = requirements.splitlines() if isinstance(requirements, str) else requirements
         stripped = (str(line).strip() for line in lines)
-        ask("require", requirements=[line for line in stripped if line[:1] not in ("", "#")])
+        wanted = [line for line in stripped if line[:1] not in ("", "#")]
+        plugins.allowed.update(ask("require", requirements=wanted))
         importlib.invalidate_caches()
         return []
 
