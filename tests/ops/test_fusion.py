@@ -211,6 +211,25 @@ class HandsOverToAWriter(WritesAfterItsNorm):
         return self.inner(self.norm(x))
 
 
+class GatesByItsOwnResult(Three):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.SiLU(inplace=True)
+
+    def forward(self, x):
+        hidden = self.a(x)
+        return self.b(self.act(hidden) * hidden)
+
+
+class BroadcastsItsGate(Three):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(32, 1)
+
+    def forward(self, x):
+        return self.c(self.act(self.a(x)) * self.b(x))
+
+
 class Drops(Three):
     def forward(self, x):
         return self.b(self.drop(self.act(self.a(x))))
@@ -275,6 +294,16 @@ def test_a_fused_model_replays_in_a_cuda_graph(ao):
     ids += 1
     graph.replay()
     assert_same(y, model(ids).logits)
+
+
+@torch.no_grad()
+def test_fused_classes_do_not_share_a_limit_on_compilations(ao):
+    model, _ = both(ao, transformers_model("llama"))
+    layer, x, graphs = model.model.layers[0], torch.randn(3, 64).bfloat16(), []
+    with torch._dynamo.config.patch(cache_size_limit=1):
+        for module in layer.input_layernorm, layer.mlp:
+            torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert len(graphs) == 2
 
 
 class EveryPattern(nn.Module):

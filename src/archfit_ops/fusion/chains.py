@@ -26,12 +26,17 @@ def _activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: 
     return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
 
 
+def _width(layer: Any) -> int:
+    width: int = layer._buffers["weight_int8"].shape[0]
+    return width
+
+
 def _fits(down: Any) -> bool:
     return can_fuse_width(down._buffers["weight_int8"].shape[1])
 
 
 def _gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | None:
-    if not _fits(down) or first.rotate != up.rotate:
+    if not _fits(down) or first.rotate != up.rotate or _width(first) != _width(up):
         return None
     gates, values = multiply_all([first, up], *quantized(x, first), x)
     return _activate_and_project(down, gates, values, act)
@@ -58,11 +63,8 @@ def _activated(x: Tensor, first: Any, act: str) -> Tensor:
 
 def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Tensor | None:
     weight, bias = parameter(norm, "weight"), parameter(norm, "bias")
-    shape = (*x.shape[:-1], first._buffers["weight_int8"].shape[0])
-    if not children.fits_norm(other, weight, bias) or (other.shape, other.dtype) != (
-        shape,
-        x.dtype,
-    ):
+    is_like_product = other.dtype == x.dtype and other.shape == (*x.shape[:-1], _width(first))
+    if not (is_like_product and children.fits_norm(other, weight, bias)):
         return None
     product = project(first, x)
     y: Tensor = _norm(product, other, weight, bias, norm.eps, "layer")
@@ -126,7 +128,9 @@ def _names_by_role(template: str, formula: str) -> dict[str, str] | None:
     roles = [role.lower() for role in re.findall("[A-Z]+", template)]
     found = re.fullmatch(re.sub("[A-Z]+", r"self\\.(\\w+)", re.escape(template)), formula)
     pairs = set(zip(roles, found.groups(), strict=True)) if found else set()
-    return dict(sorted(pairs)) if found and len(pairs) == len(set(roles)) else None
+    # One child for each role. A result with two roles could be changed by an in-place activation.
+    is_one_to_one = len(pairs) == len(set(roles)) == len({name for _, name in pairs})
+    return dict(sorted(pairs)) if is_one_to_one else None
 
 
 def chain_rule(module: nn.Module, formula: str | None, idle: frozenset[str]) -> ChainRule | None:

@@ -37,6 +37,8 @@ def _fused_class(cls: Any, analysed: Any, rule: Any) -> Any:
         if type(self) is fused:
             _fuse_module(self)
 
+    # Dynamo limits the compilations of each code object, so classes must not share one.
+    forward.__code__ = forward.__code__.replace()
     forward.fusion_rule = rule  # type: ignore[attr-defined]
     members = {"forward": forward, "__reduce_ex__": reduce, "__setstate__": restore}
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
