@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import cutlass_builder
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -31,6 +32,13 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 def linear_int8(m: int, n: int, k: int) -> Call:
     operands = int8_operands(m, n, k)
     return lambda: int8_linear(*operands)
+
+
+def linear_builder(m: int, n: int, k: int) -> Call:
+    operands = int8_operands(m, n, k)
+    product = cutlass_builder.Product(*operands)
+    torch.testing.assert_close(product(), int8_linear(*operands))
+    return product
 
 
 def linear_bf16(m: int, n: int, k: int) -> Call:
@@ -163,6 +171,14 @@ OTHERS = shapes(
     (1500, 7168, 2048),
     (6000, 2304, 9216),
 )
+FEW_ROWS = shapes(
+    "m n k",
+    (8, 8192, 8192),
+    (64, 1024, 8192),
+    (128, 4096, 14336),
+    (8, 1024, 4096),
+    (8, 4096, 14336),
+)
 # Widths of real models, then one that is no multiple of 32, and an odd one.
 ROTATED_WIDTHS = (576, 768, 2560, 4096, 8192, 11008, 14336, 18944, 28672, 4304, 4099)
 INT8, BF16 = {"int8": linear_int8}, {"bf16": linear_bf16}
@@ -181,6 +197,14 @@ SUITES = [
         graph=True,
     ),
     Suite("other-shapes", OTHERS, INT8, {**BF16, "fp8": linear_fp8}, matmul_operations, graph=True),
+    Suite(
+        "builder",
+        SMALL + LARGE + FEW_ROWS + OTHERS,
+        INT8,
+        {"builder": linear_builder},
+        matmul_operations,
+        graph=True,
+    ),
     Suite(
         "layer",
         LARGE,
@@ -228,6 +252,13 @@ SUITES = [
     ),
     Suite("conv1x1", shapes("size c k r", (14, 1024, 256, 1), (56, 64, 256, 1)), *CONV),
     Suite("host-time", product(m=[32], n=[256], k=[256]), INT8, BF16, clock="host"),
+    Suite(
+        "layer-host-time",
+        product(m=[32], n=[256], k=[256]),
+        LAYERS,
+        {"bf16": layer(lambda module: module)},
+        clock="host",
+    ),
 ]
 
 if __name__ == "__main__":

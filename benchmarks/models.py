@@ -1,73 +1,178 @@
-"""Whole models in bf16, frozen and converted, eager and compiled: python benchmarks/models.py"""
+"""Whole models beside bf16 and torchao's row-wise fp8: python benchmarks/models.py
 
+The transformers are those of the transformers package, with its default arguments and random weights.
+"""
+
+import functools
+import gc
+import importlib.util
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+# transformers imports a package named kernels, and would find this folder's kernels.py instead.
+sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parent]
 
 import torch
 import torchvision
+import transformers
 from torch import Tensor, nn
-from torch.nn import functional
 
-from archfit.bench import Suite, main, product
+from archfit.bench import Suite, UnsupportedError, main, product
 from archfit_ops import convert, freeze
 
 Build = Callable[..., tuple[nn.Module, Tensor]]
 Prepare = Callable[[nn.Module], nn.Module]
+Setup = Callable[..., Callable[[], Any]]
+
+VOCABULARY = 4096  # small, so that the embedding does not hide the layers' memory
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+QWEN_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 8}
 
 
-class LlamaBlock(nn.Module):
-    """One block with the sizes of Llama 3 8B, less the rotary embedding."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(4096), nn.RMSNorm(4096)
-        self.qkv = nn.Linear(4096, (32 + 8 + 8) * 128, bias=False)
-        self.out = nn.Linear(4096, 4096, bias=False)
-        self.gate_and_up = nn.Linear(4096, 2 * 14336, bias=False)
-        self.down = nn.Linear(14336, 4096, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, 128)).transpose(1, 2)
-        q, k, v = heads.split([32, 8, 8], dim=1)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        result: Tensor = x + self.down(functional.silu(gate) * up)
-        return result
+def from_config(family: str, **settings: int) -> nn.Module:
+    config = transformers.AutoConfig.for_model(family, **settings)
+    model: nn.Module = transformers.AutoModel.from_config(config)  # type: ignore[no-untyped-call]
+    return model
 
 
-def llama(tokens: int) -> tuple[nn.Module, Tensor]:
-    return LlamaBlock(), torch.randn(1, tokens, 4096)
+def text_model(family: str, **sizes: int) -> Build:
+    def build(layers: int, batch: int, tokens: int) -> tuple[nn.Module, Tensor]:
+        model = from_config(family, num_hidden_layers=layers, **sizes)
+        return model, torch.randint(VOCABULARY, (batch, tokens))
+
+    return build
+
+
+def vit(batch: int) -> tuple[nn.Module, Tensor]:
+    return from_config("vit"), torch.randn(batch, 3, 224, 224, dtype=torch.bfloat16)
 
 
 def resnet(batch: int) -> tuple[nn.Module, Tensor]:
     model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
-    return model, torch.randn(batch, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, 224, 224, dtype=torch.bfloat16)
+    return model, images.contiguous(memory_format=torch.channels_last)
 
 
-def variant(build: Build, prepare: Prepare, compiled: bool) -> Callable[..., Callable[[], Any]]:
+def torchao_fp8(model: nn.Module) -> nn.Module:
+    if importlib.util.find_spec("torchao") is None:
+        raise UnsupportedError("it needs pip install torchao")
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    # By default it turns on Inductor's slow autotuning, for every model in the process.
+    config = Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), set_inductor_config=False
+    )
+    quantize_(model, config)
+    return model
+
+
+def prepared(build: Build, prepare: Prepare, case: dict[str, int]) -> tuple[nn.Module, Tensor]:
+    """The runner reports what a call allocates, and this what the model holds."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with torch.device("cuda"):
+        model, x = build(**case)
+    model = prepare(model.bfloat16())
+    gc.collect()
+    held = torch.cuda.memory_allocated() - before - x.nbytes
+    name = getattr(prepare, "__name__", "")
+    print(f"{type(model).__name__} {name} holds {held / 1e6:.0f} MB", file=sys.stderr)
+    return model, x
+
+
+def inference(build: Build, prepare: Prepare, compiled: bool = False) -> Setup:
     def setup(**case: int) -> Callable[[], Any]:
-        with torch.device("cuda"):
-            model, x = build(**case)
-        model, x = model.bfloat16().train(torch.is_grad_enabled()), x.bfloat16()
-        model = prepare(model)
-        run = torch.compile(model, dynamic=False) if compiled else model
+        model, x = prepared(build, prepare, case)
+        run = torch.compile(model.eval(), dynamic=False) if compiled else model.eval()
         return lambda: run(x)
 
     return setup
 
 
-def suite(name: str, build: Build, **values: list[int]) -> Suite:
-    def pair(prefix: str, prepare: Prepare) -> dict[str, Any]:
-        return {
-            prefix: variant(build, prepare, False),
-            f"{prefix}-compiled": variant(build, prepare, True),
-        }
+def training(build: Build, prepare: Prepare) -> Setup:
+    """The forward and backward passes. An optimizer would take the same time in every variant."""
 
-    functions = pair("frozen", freeze) | pair("int8", convert)
-    return Suite(name, product(**values), functions, pair("bf16", lambda model: model))
+    def setup(**case: int) -> Callable[[], Any]:
+        model, x = prepared(build, prepare, case)
+        grad = torch.randn_like(model.train()(x).last_hidden_state)
 
+        def step() -> None:
+            with torch.enable_grad():
+                model(x).last_hidden_state.backward(grad)
+            model.zero_grad()
+
+        return step
+
+    return setup
+
+
+def bf16(model: nn.Module) -> nn.Module:
+    return model
+
+
+def unfused(model: nn.Module) -> nn.Module:
+    return freeze(model, fuse=False)
+
+
+def int8_backward(model: nn.Module) -> nn.Module:
+    return convert(model, int8_backward=True)
+
+
+def norms_only(model: nn.Module) -> nn.Module:
+    """How much of a converted model's gain is not int8's."""
+    return convert(model, ops=["nn.RMSNorm"])
+
+
+def suite(
+    name: str,
+    variant: Callable[[Prepare], Setup],
+    case: dict[str, int],
+    ours: dict[str, Prepare],
+    peers: dict[str, Prepare],
+    graph: bool = False,
+) -> Suite:
+    setups = ({key: variant(prepare) for key, prepare in side.items()} for side in (ours, peers))
+    return Suite(name, product(**{k: [v] for k, v in case.items()}), *setups, graph=graph)  # type: ignore[misc, arg-type]
+
+
+def eager(build: Build) -> Callable[[Prepare], Setup]:
+    return functools.partial(inference, build)
+
+
+def compiled(build: Build) -> Callable[[Prepare], Setup]:
+    return functools.partial(inference, build, compiled=True)
+
+
+llama = text_model("llama", vocab_size=VOCABULARY, **LLAMA_8B)
+qwen = text_model("qwen3", vocab_size=VOCABULARY, num_attention_heads=16, **QWEN_1_7B)
+PROMPT, TOKEN = ({"layers": 4, "batch": 1, "tokens": tokens} for tokens in (4096, 1))
+SENTENCES = {"layers": 12, "batch": 64, "tokens": 256}
+FROZEN: dict[str, Prepare] = {"frozen": freeze}
+BOTH: dict[str, Prepare] = {**FROZEN, "unfused": unfused}
+BF16: dict[str, Prepare] = {"bf16": bf16}
+PEERS: dict[str, Prepare] = {**BF16, "torchao-fp8": torchao_fp8}
+
+SUITES = [
+    suite("llama", eager(llama), PROMPT, BOTH, PEERS),
+    suite("llama-compiled", compiled(llama), PROMPT, FROZEN, PEERS),
+    suite("llama-token", eager(llama), TOKEN, BOTH, PEERS, graph=True),
+    suite("qwen", eager(qwen), {"layers": 4, "batch": 8, "tokens": 1024}, BOTH, BF16),
+    suite("bert", eager(text_model("bert")), SENTENCES, BOTH, BF16),
+    suite("gpt2", eager(text_model("gpt2")), SENTENCES, BOTH, BF16),
+    suite("vit", eager(vit), {"batch": 128}, BOTH, BF16),
+    suite(
+        "llama-training",
+        functools.partial(training, llama),
+        PROMPT | {"layers": 2},
+        {"int8-backward": int8_backward, "converted": convert, "norms-only": norms_only},
+        BF16,
+    ),
+    suite("resnet50", eager(resnet), {"batch": 128}, FROZEN, BF16),
+    suite("resnet50-compiled", compiled(resnet), {"batch": 128}, FROZEN, BF16),
+]
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
-    main([suite("llama-block", llama, tokens=[4096]), suite("resnet50", resnet, batch=[128])])
+    main(SUITES)

@@ -180,26 +180,12 @@ struct Normalize {
   }
 };
 
-// Brings a row that a later block will read into L2, so that memory works while this one computes.
-__device__ inline void prefetch_row(const void* matrix, int64_t pitch, int64_t row, int columns) {
-#if __CUDA_ARCH__ >= 900
-  const uint16_t* at = static_cast<const uint16_t*>(matrix) + row * pitch;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(2 * columns));
-#endif
-}
-
 // Target keeps the kernels of different targets apart at link time.
 template <class Target, class Function>
 __global__ void __launch_bounds__(kMostThreads)
-    kernel(const FusedRowsProblem problem, const Function function, const int rows_ahead) {
+    kernel(const FusedRowsProblem problem, const Function function) {
   release_dependent_launch();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  if (threadIdx.x == 0 && rows_ahead > 0 && row + rows_ahead < problem.rows) {
-    prefetch_row(problem.x, problem.x_pitch, row + rows_ahead, problem.columns);
-    if (problem.other) {
-      prefetch_row(problem.other, problem.other_pitch, row + rows_ahead, problem.columns);
-    }
-  }
   const Place place{row, int(threadIdx.x * kItems), row < problem.rows ? problem.columns : 0};
   hadamard::Chunk<kItems> chunk{function(problem, place)};
   if (problem.q == nullptr) return;
@@ -221,17 +207,14 @@ inline int threads_per_row(int columns) {
   return threads;
 }
 
-// Short rows share a block of about `threads`. A block prefetches the rows that start
-// `threads_ahead` threads later on each multiprocessor.
+// Short rows share a block of about `threads`.
 template <class Target>
-int launch(const FusedRowsProblem& problem, int threads, int threads_ahead, cudaStream_t stream) {
+int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const int width = threads_per_row(problem.columns);
   const dim3 block(width, std::max(threads / width, 1));
-  int multiprocessors;
-  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
   const auto run = [&](auto function) {
-    kernel<Target><<<divide_up<int64_t>(problem.rows, block.y), block, 0, stream>>>(
-        problem, function, multiprocessors * threads_ahead / width);
+    kernel<Target>
+        <<<divide_up<int64_t>(problem.rows, block.y), block, 0, stream>>>(problem, function);
   };
   const auto run_as = [&](auto tag) {
     using T = decltype(tag);
