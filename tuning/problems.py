@@ -17,6 +17,7 @@ reference_ops = SimpleNamespace(
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 CONSTANTS = {
     "Norm::kLayer": 1,
+    "Activation::kRelu": 1,
     "Activation::kSilu": 4,
     "kFusedRowMultiple": 32,
     "kQuantizeWorkspace": 4096,

@@ -38,14 +38,9 @@ class Gpu {
   }
 
   template <class Problem>
-  cudaError_t try_to_launch(int (*kernel)(const Problem*, void*), const Problem& problem) const {
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device_.index());
-    return static_cast<cudaError_t>(kernel(&problem, stream));
-  }
-
-  template <class Problem>
   void launch(int (*kernel)(const Problem*, void*), const Problem& problem) const {
-    C10_CUDA_CHECK(try_to_launch(kernel, problem));
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device_.index());
+    C10_CUDA_CHECK(static_cast<cudaError_t>(kernel(&problem, stream)));
   }
 
  private:

@@ -19,6 +19,7 @@ const QuantizeDispatch& quantize_kernels();
 const FusedRowsDispatch& fused_rows_kernels();
 const ColumnsDispatch& quantize_columns_kernels();
 const LinearDispatch& linear_kernels();
+const LinearDispatch& finished_linear_kernels();
 const ConvDispatch& conv_kernels();
 
 struct Family {

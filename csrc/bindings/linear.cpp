@@ -71,7 +71,7 @@ std::vector<Tensor> sibling_linears(const Tensor& q, const Tensor& scale, at::Te
   for (const Product& product : products) {
     results.push_back(product.y);
     if (product.y.numel() == 0) continue;
-    C10_CUDA_CHECK(try_to_multiply(gpu, a, product.w, product.output(), follows_sibling));
+    multiply(gpu, a, product.w, product.output(), linear_kernels(), follows_sibling);
     follows_sibling = true;
   }
   return results;
@@ -98,14 +98,12 @@ Tensor finished_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q,
   output.finish = {residual ? dense.const_data_ptr() : nullptr, activation_named(activation)};
   if (product.y.numel() == 0) return product.y;
 
-  const Tensor a = as_operand(q);
-  const cudaError_t status = try_to_multiply(gpu, a, product.w, output);
-  if (status == cudaErrorNotSupported) {
-    multiply(gpu, a, product.w, product.output());
-    finish_separately(product.y, output.finish.activation, dense);
-  } else {
-    C10_CUDA_CHECK(status);
-  }
+  const bool is_fused = finished_linear_kernels().serves(gpu.capability()) &&
+                        out_dtype != at::kFloat && w_q.size(0) % 8 == 0 &&
+                        (!residual || is_aligned(dense));
+  multiply(gpu, as_operand(q), product.w, output,
+           is_fused ? finished_linear_kernels() : linear_kernels());
+  if (!is_fused) finish_separately(product.y, output.finish.activation, dense);
   return product.y;
 }
 

@@ -33,6 +33,7 @@ py::dict built_kernels() {
                  "tile"_a = shape(family.tile),
                  "quantize"_a = kernels_for(quantize_kernels(), family.capability),
                  "linear"_a = kernels_for(linear_kernels(), family.capability),
+                 "finished_linear"_a = kernels_for(finished_linear_kernels(), family.capability),
                  "conv"_a = kernels_for(conv_kernels(), family.capability));
   }
   return by_capability;
@@ -52,6 +53,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("built_kernels", built_kernels);
   define_lookup(module, "quantize_kernel", quantize_kernels());
   define_lookup(module, "linear_kernel", linear_kernels());
+  define_lookup(module, "finished_linear_kernel", finished_linear_kernels());
   define_lookup(module, "conv_kernel", conv_kernels());
 }
 

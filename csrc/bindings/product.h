@@ -77,19 +77,15 @@ class Scaling {
 };
 
 // Both operands come from as_operand. `w` has one row for each output column.
-inline cudaError_t try_to_multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w,
-                                   const Output& output, bool follows_sibling = false) {
+inline void multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w, const Output& output,
+                     const LinearDispatch& kernels = linear_kernels(),
+                     bool follows_sibling = false) {
   const int64_t k = w.size(-1), m = a.numel() / k, n = w.size(0);
   TORCH_CHECK_VALUE(m <= kMaxExtent && n <= kMaxExtent, "the output is ", m, " by ", n,
                     "; split it into parts of at most 2^30 rows and columns");
-  return gpu.try_to_launch(linear_kernels().find({m, n, k}, gpu.capability())->kernel,
-                           {a.const_data_ptr<int8_t>(), w.const_data_ptr<int8_t>(), output,
-                            int32_t(m), int32_t(n), int32_t(k), follows_sibling});
-}
-
-inline void multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w,
-                     const Output& output) {
-  C10_CUDA_CHECK(try_to_multiply(gpu, a, w, output));
+  gpu.launch(kernels.find({m, n, k}, gpu.capability())->kernel,
+             {a.const_data_ptr<int8_t>(), w.const_data_ptr<int8_t>(), output, int32_t(m),
+              int32_t(n), int32_t(k), follows_sibling});
 }
 
 }  // namespace archfit_ops

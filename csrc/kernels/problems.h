@@ -73,12 +73,11 @@ struct DequantizeProblem {
 };
 
 // What follows a product: an activation, then the sum with a matrix like the output.
-// A kernel that cannot do it returns cudaErrorNotSupported, and launches nothing.
+// Only the kernels of finished_linear read it. Their output is 16-bit, and its rows and the
+// residual's start at multiples of 16 bytes.
 struct Finish {
   const void* residual;  // may be null
   Activation activation;
-
-  bool does_anything() const { return residual || activation != Activation::kIdentity; }
 };
 
 // out[i][j] = (float(acc[i][j]) * row_scale[i / rows_per_scale]) * column_scale[j * step] + bias[j]

@@ -113,7 +113,8 @@ def test_an_encoder_runs_its_int8_layers_in_evaluation(ao, device, verb):
     assert "layers.1.linear2" in ao.conversion_report(model).converted
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         in_evaluation = model.eval()(x, src_key_padding_mask=padding)
-    assert sum(event.name == "archfit_ops::linear" for event in profile.events()) == 4
+    matmul = "archfit_ops::" + ("quantize_linear" if verb == "freeze" else "linear")
+    assert sum(event.name == matmul for event in profile.events()) == 4
     assert relative_error(in_evaluation, in_training) < 0.005
     assert 0 < relative_error(in_evaluation, expected) < 0.01
 

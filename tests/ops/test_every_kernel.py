@@ -25,7 +25,10 @@ def shapes(ao, tunable, roughen, capability=None):
     return {kernel: shape for kernel, shape in found.items() if kernel}
 
 
-@pytest.mark.parametrize(("tunable", "roughen"), [("linear", rough_linear), ("conv", rough_conv)])
+@pytest.mark.parametrize(
+    ("tunable", "roughen"),
+    [("linear", rough_linear), ("finished_linear", rough_linear), ("conv", rough_conv)],
+)
 def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
     for target, built in ao.build_info()["kernels"].items():
         capability = tuple(map(int, target.split(".")))
@@ -43,7 +46,8 @@ def shapes_for_each_fitted_tile():
 @pytest.mark.parametrize("extra_columns", [5, 8], ids=["unaligned", "aligned"])
 def test_linear(ao, extra_columns):
     ops = torch.ops.archfit_ops
-    for m, n, k in [*shapes(ao, "linear", rough_linear).values(), *shapes_for_each_fitted_tile()]:
+    named = [s for t in ("linear", "finished_linear") for s in shapes(ao, t, rough_linear).values()]
+    for m, n, k in named + shapes_for_each_fitted_tile():
         n += extra_columns - 8
         q, w_q = random_int8(m, k, device="cuda"), random_int8(n, k, device="cuda")
         scale, w_scale = random_scale(m, device="cuda"), random_scale(n, device="cuda")

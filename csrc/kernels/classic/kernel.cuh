@@ -53,7 +53,6 @@ int launch_tiles(const Operands& operands, const Output& output, int m, int n, i
   constexpr int kBytes = sizeof(typename Parts<Operands>::Shared);
   static_assert(kBytes <= Tiling::Target::max_shared_memory,
                 "this tile needs more shared memory than the target has");
-  if (output.finish.does_anything()) return cudaErrorNotSupported;
   const TileOrder order{divide_up(m, Block::kM), divide_up(n, Block::kN),
                         divide_up(band_rows, Block::kM)};
   ARCHFIT_OPS_TRY(allow_shared_memory<kernel<Operands>>(kBytes));

@@ -110,7 +110,7 @@ class Epilogue {
       case Dtype::kFloat16:
         return store_as<__half>(tile, sums);
       default:
-        return store_as<float>(tile, sums);
+        if constexpr (!Finisher::kExists) store_as<float>(tile, sums);
     }
   }
 
@@ -140,9 +140,7 @@ class Epilogue {
           stage<T, kBytes>(buffer, j, &sums[i][(piece + j) / 2], tile.row_scales[i],
                            columns_ + piece + j);
         }
-        if constexpr (Finisher::kExists && sizeof(T) == 2) {
-          if (finisher_.is_needed()) finish<T, kBytes>(buffer, row, column);
-        }
+        if constexpr (Finisher::kExists) finish<T, kBytes>(buffer, row, column);
         send<T, kBytes>(buffer, row, column);
       }
     }

@@ -4,15 +4,13 @@
 
 #include "kernels/activation.cuh"
 #include "kernels/halves.cuh"
-#include "kernels/hopper/tiling.cuh"
-#include "kernels/launch.cuh"
 
 namespace archfit_ops::hopper {
 
 struct NoFinish {
   static constexpr bool kExists = false;
 
-  bool describe(const Output& output, int) { return !output.finish.does_anything(); }
+  void describe(const Finish&) {}
 };
 
 // activation(y), then plus a residual.
@@ -20,17 +18,11 @@ class ActivateAndAdd {
  public:
   static constexpr bool kExists = true;
 
-  // Whether it can serve this output.
-  bool describe(const Output& output, int columns) {
-    const Finish& finish = output.finish;
+  void describe(const Finish& finish) {
     function_ = ActivationFunction(finish.activation);
     residual_ = static_cast<const uint16_t*>(finish.residual);
-    is_needed_ = finish.does_anything();
-    return !is_needed_ ||
-           (output.dtype != Dtype::kFloat32 && columns % kHalves == 0 && is_aligned(residual_, 16));
   }
 
-  __device__ bool is_needed() const { return is_needed_; }
   __device__ bool has_residual() const { return residual_ != nullptr; }
 
   // Brings the line of the residual that holds this element into L2.
@@ -63,20 +55,9 @@ class ActivateAndAdd {
     }
   }
 
-  template <class T>
-  __device__ __forceinline__ void apply(T& y, int64_t offset) const {
-    Packed<float, 1> value{to_float(y)};
-    function_.apply(value);
-    round_into(y, value.items[0]);
-    if (!has_residual()) return;
-    const float residual = to_float(reinterpret_cast<const T*>(residual_)[offset]);
-    round_into(y, to_float(y) + residual);
-  }
-
  private:
   ActivationFunction function_;
   const uint16_t* residual_;
-  bool is_needed_;
 };
 
 }  // namespace archfit_ops::hopper

@@ -7,9 +7,9 @@
 namespace archfit_ops::hopper {
 
 template <class Target, int kN>
-using Cooperative = Tiling<Target, 128, kN, 128, 1, 1, false, false, false>;
+using Cooperative = Tiling<Target, 128, kN, 128, 1, 1, false, 1, false>;
 template <class Target, int kN, int kClusterM>
-using PingPong = Tiling<Target, 128, kN, 128, kClusterM, 1, true, false, false>;
+using PingPong = Tiling<Target, 128, kN, 128, kClusterM, 1, true, 1, false>;
 
 template <class Target, int kClusterM>
 int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
@@ -24,9 +24,8 @@ int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t str
   if (waves(64, 1) == 1) return launch<Cooperative<Target, 64>>(problem, band_rows, stream);
   if (waves(128, 1) == 1) return launch<Cooperative<Target, 128>>(problem, band_rows, stream);
   const bool is_wide_better = waves(192, kClusterM) * 192 < waves(128, kClusterM) * 128;
-  return is_wide_better && !problem.output.finish.does_anything()  // which it has no room for
-             ? launch<PingPong<Target, 192, kClusterM>>(problem, band_rows, stream)
-             : launch<PingPong<Target, 128, kClusterM>>(problem, band_rows, stream);
+  return is_wide_better ? launch<PingPong<Target, 192, kClusterM>>(problem, band_rows, stream)
+                        : launch<PingPong<Target, 128, kClusterM>>(problem, band_rows, stream);
 }
 
 }  // namespace archfit_ops::hopper

@@ -14,13 +14,13 @@
 
 namespace archfit_ops::hopper {
 
-template <class Operand>
+template <class Operand, class Finisher>
 struct Parameters {
   Operand left;
   CUtensorMap weights;
   int weight_box_rows;
   Destination destination;
-  typename Operand::Finisher finisher;
+  Finisher finisher;
   TileOrder order;  // counts one tile for each cluster
   bool follows_sibling;
 };
@@ -33,14 +33,14 @@ struct Schedule {
   __device__ static int rank() { return blockIdx.x % Tiling::kClusterSize; }
   __device__ static int rank_m() { return rank() % Tiling::kClusterM; }
   __device__ static int rank_n() { return rank() / Tiling::kClusterM % Tiling::kClusterN; }
-  __device__ static bool takes_second_half() { return Tiling::kSplit && rank() == 1; }
+  __device__ static int part() { return rank() % Tiling::kParts; }
   __device__ static int first() { return blockIdx.x / Tiling::kClusterSize; }
   __device__ static int step() { return gridDim.x / Tiling::kClusterSize; }
 
   // Of the steps along K, how many this block skips and how many it then runs.
   __device__ static int2 share_of(int steps) {
-    const int first_half = Tiling::kSplit ? divide_up(steps, 2) : steps;
-    return takes_second_half() ? int2{first_half, steps - first_half} : int2{0, first_half};
+    const int skipped = steps * part() / Tiling::kParts;
+    return {skipped, steps * (part() + 1) / Tiling::kParts - skipped};
   }
 
   __device__ int2 corner(int index) const {
@@ -50,8 +50,9 @@ struct Schedule {
   }
 };
 
-template <class Tiling, class Operand>
-__device__ void produce(const Parameters<Operand>& parameters, typename Tiling::Shared& shared) {
+template <class Tiling, class Operand, class Finisher>
+__device__ void produce(const Parameters<Operand, Finisher>& parameters,
+                        typename Tiling::Shared& shared) {
   const Schedule<Tiling> schedule{parameters.order};
   // Each block of a cluster fetches its part of the operand that they share.
   const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
@@ -95,8 +96,8 @@ __device__ void release(typename Tiling::Shared& shared, int stage) {
   }
 }
 
-template <class Tiling, class Operand>
-__device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
+template <class Tiling, class Operand, class Finisher>
+__device__ __forceinline__ void consume(const Parameters<Operand, Finisher>& parameters,
                                         typename Tiling::Shared& shared, int group, int warp) {
   using cutlass::arch::NamedBarrier;
   constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerGroups;
@@ -104,10 +105,8 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
   const int steps = schedule.share_of(parameters.left.steps).y, tiles = parameters.order.count();
   const int turn = Tiling::kPingPong ? group : 0;
   const int first_row = Tiling::kPingPong ? 0 : group * Tiling::kGroupRows;
-  using Finisher = typename Operand::Finisher;
-  std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling, Finisher>, Epilogue<Tiling, Finisher>>
-      epilogue(parameters.destination, parameters.finisher, shared, group, warp,
-               kEpilogueBarrier + turn);
+  std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling, Finisher>> epilogue(
+      parameters.destination, parameters.finisher, shared, group, warp, kEpilogueBarrier + turn);
 
   typename Tiling::Slot slot;
   slot.advance(turn * steps);
@@ -148,8 +147,9 @@ __device__ __forceinline__ void consume(const Parameters<Operand>& parameters,
     pin(sums);
     release<Tiling>(shared, previous);
     if constexpr (Tiling::kSplit) {
-      if (schedule.takes_second_half()) return PartialSums<Tiling>{shared.partial}.send(sums);
-      PartialSums<Tiling>{shared.partial}.add_to(sums);
+      const PartialSums<Tiling> partial{shared.partial};
+      if (schedule.part() > 0) return partial.send(sums, schedule.part());
+      partial.add_to(sums);
     }
     epilogue.store(current, sums);
   }
@@ -160,9 +160,9 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-template <class Tiling, class Operand>
+template <class Tiling, class Operand, class Finisher>
 __global__ void __launch_bounds__(kThreads, 1)
-    kernel(const __grid_constant__ Parameters<Operand> parameters) {
+    kernel(const __grid_constant__ Parameters<Operand, Finisher> parameters) {
   extern __shared__ __align__(1024) uint8_t hopper_memory[];
   auto& shared = *reinterpret_cast<typename Tiling::Shared*>(hopper_memory);
   const int warp = cutlass::canonical_warp_idx_sync();
@@ -199,15 +199,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
-template <class Tiling, class Operand>
-int launch(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
-           cudaStream_t stream) {
+template <class Tiling, class Operand, class Finisher>
+int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
+                 cudaStream_t stream) {
   constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
   const auto [m, n, k] = Operand::extents(problem);
-  Parameters<Operand> parameters;
+  Parameters<Operand, Finisher> parameters;
   parameters.follows_sibling = follows_sibling;
-  if (!parameters.finisher.describe(problem.output, Tiling::kSwap ? m : n))
-    return cudaErrorNotSupported;
+  parameters.finisher.describe(problem.output.finish);
   ARCHFIT_OPS_TRY(parameters.left.describe(problem));
   parameters.weight_box_rows = box_rows_for(n, Tiling::kN, Tiling::kClusterM);
   ARCHFIT_OPS_TRY(
@@ -222,7 +221,7 @@ int launch(const typename Operand::Problem& problem, int band_rows, bool follows
 
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  // With split-K, shared memory holds one exchange of sums, so each pair takes one tile.
+  // With split-K, shared memory holds one exchange of sums, so each cluster takes one tile.
   const int tiles = parameters.order.count();
   const int clusters =
       Tiling::kSplit ? tiles : std::min(tiles, multiprocessors / Tiling::kClusterSize);
@@ -242,20 +241,22 @@ int launch(const typename Operand::Problem& problem, int band_rows, bool follows
   attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
 #endif
-  ARCHFIT_OPS_TRY((allow_shared_memory<kernel<Tiling, Operand>>(config.dynamicSmemBytes)));
-  return cudaLaunchKernelEx(&config, kernel<Tiling, Operand>, parameters);
+  ARCHFIT_OPS_TRY(
+      (allow_shared_memory<kernel<Tiling, Operand, Finisher>>(config.dynamicSmemBytes)));
+  return cudaLaunchKernelEx(&config, kernel<Tiling, Operand, Finisher>, parameters);
 }
 
-template <class Tiling>
+template <class Tiling, class Finisher = NoFinish>
 int launch(LinearProblem problem, int band_rows, cudaStream_t stream) {
   if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
-  return launch<Tiling, MatrixOperand<Tiling>>(problem, band_rows, problem.follows_sibling, stream);
+  return launch_tiles<Tiling, MatrixOperand<Tiling>, Finisher>(problem, band_rows,
+                                                               problem.follows_sibling, stream);
 }
 
 template <class Tiling>
 int launch(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
-  return launch<Tiling, PatchOperand<Tiling>>(problem, band_rows, /*follows_sibling=*/false,
-                                              stream);
+  return launch_tiles<Tiling, PatchOperand<Tiling>, NoFinish>(problem, band_rows,
+                                                              /*follows_sibling=*/false, stream);
 }
 
 }  // namespace archfit_ops::hopper

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "kernels/hopper/finish.cuh"
 #include "kernels/hopper/tensor_map.cuh"
 
 namespace archfit_ops::hopper {
@@ -41,9 +40,6 @@ __device__ void load_box(const CUtensorMap& map, uint64_t* barrier, void* to, in
 template <class Tiling>
 struct MatrixOperand {
   using Problem = LinearProblem;
-  // Beside more than 128 sums a thread, finishing would spill registers.
-  using Finisher = std::conditional_t<sizeof(typename Tiling::Accumulators) <= 128 * 4,
-                                      ActivateAndAdd, NoFinish>;
 
   CUtensorMap map;
   int box_rows, steps;
@@ -74,7 +70,6 @@ struct MatrixOperand {
 template <class Tiling>
 struct PatchOperand {
   using Problem = ConvProblem;
-  using Finisher = NoFinish;
 
   CUtensorMap map;
   int box_rows, steps, channels;

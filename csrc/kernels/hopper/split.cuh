@@ -1,11 +1,11 @@
-// Split-K: the second block of a cluster sends its sums into the first one's shared memory.
+// Split-K: the other blocks of a cluster send their sums into the first one's shared memory.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"
 
 namespace archfit_ops::hopper {
 
-// Each thread exchanges with the thread that has the same index in the other block.
+// Each thread exchanges with the thread that has the same index in another block.
 template <class Tiling>
 class PartialSums {
   static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
@@ -16,14 +16,14 @@ class PartialSums {
   using Accumulators = typename Tiling::Accumulators;
   typename Tiling::Partial& partial;
 
-  __device__ __forceinline__ void send(const Accumulators& sums) const {
+  __device__ __forceinline__ void send(const Accumulators& sums, int part) const {
     const uint32_t arrived = in_first_block(&partial.arrived);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const uint32_t* four = &sums[i / kVectorsPerMma][i % kVectorsPerMma * 4];
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-          " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_first_block(place(i))),
+          " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_first_block(place(part, i))),
           "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]), "r"(arrived)
           : "memory");
     }
@@ -34,16 +34,19 @@ class PartialSums {
     partial.arrived.wait(0);
     asm volatile("" ::: "memory");  // the wait does not tell the compiler that memory has changed
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      uint32_t* four = &sums[i / kVectorsPerMma][i % kVectorsPerMma * 4];
-      const uint4 theirs = *place(i);
-      four[0] += theirs.x, four[1] += theirs.y, four[2] += theirs.z, four[3] += theirs.w;
+    for (int part = 1; part < Tiling::kParts; ++part) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        uint32_t* four = &sums[i / kVectorsPerMma][i % kVectorsPerMma * 4];
+        const uint4 theirs = *place(part, i);
+        four[0] += theirs.x, four[1] += theirs.y, four[2] += theirs.z, four[3] += theirs.w;
+      }
     }
   }
 
  private:
-  __device__ uint4* place(int i) const {
-    return &partial.sums[i * kTileThreads + threadIdx.x % kTileThreads];
+  __device__ uint4* place(int part, int i) const {
+    return &partial.sums[((part - 1) * kVectors + i) * kTileThreads + threadIdx.x % kTileThreads];
   }
 
   __device__ static uint32_t in_first_block(const void* pointer) {

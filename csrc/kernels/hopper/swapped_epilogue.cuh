@@ -6,7 +6,7 @@
 
 namespace archfit_ops::hopper {
 
-template <class Tiling, class Finisher>
+template <class Tiling>
 class SwappedEpilogue {
   static_assert(Tiling::kMmasPerGroup == 1);
   static constexpr int kRowsPerThread = Tiling::kN / 4;
@@ -20,10 +20,9 @@ class SwappedEpilogue {
     __device__ int row_at(int i) const { return row + i / 2 * 8 + i % 2; }
   };
 
-  __device__ SwappedEpilogue(const Destination& destination, const Finisher& finisher,
-                             typename Tiling::Shared&, int group, int warp, int)
+  __device__ SwappedEpilogue(const Destination& destination, NoFinish, typename Tiling::Shared&,
+                             int group, int warp, int)
       : to_(destination),
-        finisher_(finisher),
         warp_column_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows) {}
 
   __device__ Tile fetch(int2 corner) const {
@@ -49,11 +48,8 @@ class SwappedEpilogue {
         for (int i = 0; i < kRowsPerThread; ++i) {
           const int row = tile.row_at(i), column = tile.column + 8 * j;
           if (row >= to_.rows || column >= to_.columns) continue;
-          const int64_t offset = int64_t{row} * to_.columns + column;
-          decltype(tag) y;
-          round_into(y, rescale(sums[0][i / 2 * 4 + j * 2 + i % 2], tile.row_scales[i], terms));
-          if (sizeof y == 2 && finisher_.is_needed()) finisher_.apply(y, offset);
-          out[offset] = y;
+          round_into(out[int64_t{row} * to_.columns + column],
+                     rescale(sums[0][i / 2 * 4 + j * 2 + i % 2], tile.row_scales[i], terms));
         }
       }
     });
@@ -65,7 +61,6 @@ class SwappedEpilogue {
 
  private:
   const Destination& to_;
-  const Finisher& finisher_;
   const int warp_column_;
 };
 

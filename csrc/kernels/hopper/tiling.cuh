@@ -22,16 +22,17 @@ __device__ inline int lane() { return threadIdx.x % 32; }
 // one's epilogue hides behind the other's products; otherwise each takes half the rows of a tile.
 // The blocks of a cluster multicast the operand that they share.
 //
-// For problems with few tiles, kSplit has two blocks sum half of K each. For few rows, kSwap
+// For problems with few tiles, each of kParts blocks sums a part of K. For few rows, kSwap
 // computes the transpose, since a tile can be 16 wide but no less than 64 high.
 template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_,
-          bool kSplit_, bool kSwap_>
+          int kParts_, bool kSwap_>
 struct Tiling {
   static constexpr int kM = kM_, kN = kN_, kK = kK_;
   static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_;
   static constexpr int kSharers = kClusterM * kClusterN;
-  static constexpr bool kSplit = kSplit_, kSwap = kSwap_;
-  static constexpr int kClusterSize = kSharers * (kSplit ? 2 : 1);
+  static constexpr int kParts = kParts_;
+  static constexpr bool kSplit = kParts > 1, kSwap = kSwap_;
+  static constexpr int kClusterSize = kSharers * kParts;
   static constexpr bool kPingPong = kPingPong_;
   static constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumerGroups;
   static constexpr int kTilesAtOnce = kConsumerGroups / kGroupsPerTile;
@@ -42,7 +43,8 @@ struct Tiling {
   static_assert(kK == 64 || kK == 128, "a row of a tile is one swizzle span");
   static_assert(kGroupRows % kMmaRows == 0 && kM <= 256 && kN % (kSwap ? 16 : 32) == 0 &&
                 kN <= 256);
-  static_assert(kClusterSize <= 2, "larger clusters leave multiprocessors idle");
+  static_assert(kSharers <= 2, "larger clusters leave multiprocessors idle");
+  static_assert(kSharers == 1 || !kSplit, "the parts of a sum share no operand");
   static_assert(kMmasPerGroup * kN / 2 <= 192, "the accumulators must fit in registers");
 
   using Accumulators = uint32_t[kMmasPerGroup][kN / 2];
@@ -55,7 +57,7 @@ struct Tiling {
     uint8_t buffers[kConsumerGroups * 4][2][kStagingBytes];
   };
   struct Partial {
-    uint4 sums[kSplit ? kM * kN / 4 : 1];
+    uint4 sums[kSplit ? (kParts - 1) * kM * kN / 4 : 1];
     cutlass::arch::ClusterTransactionBarrier arrived;
   };
 

@@ -13,7 +13,8 @@ from archfit_ops.layers.gradients import needs_gradient, refuse_unsupported, wan
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
 from archfit_ops.layers.scope import is_eager_inference, scope
 
-_quantize_linear, _quantize_columns = ops.quantize_linear.default, ops.quantize_columns.default
+_quantize_columns = ops.quantize_columns.default
+_quantize_linear = ops.quantize_linear.default._op  # less its Python wrapper, which only forwards
 _MOST_ROWS = MAX_DEPTH // ROTATION_BLOCK * ROTATION_BLOCK
 
 

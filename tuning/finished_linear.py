@@ -1,0 +1,34 @@
+"""A matmul, then ReLU and a residual, which unlike the other activations must give exact bits."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tuning import linear
+from tuning.problems import CONSTANTS, Finish, LinearProblem, describe_output, reference_ops
+
+
+def inputs(m: int, n: int, k: int) -> dict[str, Tensor]:
+    operands = linear.inputs(m, n + -n % 8, k)  # other widths are not fused
+    return {**operands, "residual": torch.randn_like(operands["y"])}
+
+
+def reference(y: Tensor, **operands: Tensor) -> dict[str, Tensor]:
+    return {"y": reference_ops.finished_linear(**operands, out_dtype=y.dtype, activation="relu")}
+
+
+def bind(
+    function: Callable[..., int],
+    q: Tensor,
+    w_q: Tensor,
+    y: Tensor,
+    residual: Tensor,
+    **scaling: Tensor,
+) -> Callable[[], int]:
+    output = describe_output(y, rows_per_scale=1, **scaling)
+    output.finish = Finish(residual.data_ptr(), CONSTANTS["Activation::kRelu"])
+    problem = LinearProblem(q.data_ptr(), w_q.data_ptr(), output, len(q), *w_q.shape)
+    return functools.partial(function, ctypes.byref(problem), None)
