@@ -55,7 +55,7 @@ def _request(args: argparse.Namespace) -> "Request":
     if not (args.requirements or args.files or args.editable):
         raise ArchfitError("no requirement is named", "name a package, a path, a URL or -r FILE")
     for_pip = [*args.pip_options, *(f"--editable={path}" for path in args.editable)]
-    return Request(args.requirements, args.files, args.index_options, for_pip)
+    return Request(args.requirements, args.files, args.index_options, for_pip, args.as_is)
 
 
 def install(args: argparse.Namespace, given: Given) -> None:
@@ -187,12 +187,16 @@ def _add_request_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
         "-C", dest="pairs", action="append", metavar="KEY=VALUE", help="a setting or an option"
     )
+    sub.add_argument(
+        "--as-is", action="append", default=[], metavar="NAME", help="let it build itself"
+    )
     group = sub.add_argument_group("passed to pip")
     for *names, dest, metavar in (
         ("-c", "--constraint", "pip_options", "FILE"),
         ("-i", "--index-url", "index_options", "URL"),
         ("--extra-index-url", "index_options", "URL"),
         ("-f", "--find-links", "index_options", "URL"),
+        ("--no-binary", "index_options", "NAME"),
     ):
         spelled = functools.partial("{}={}".format, names[-1])
         group.add_argument(*names, dest=dest, action="append", type=spelled, metavar=metavar)

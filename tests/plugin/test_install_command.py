@@ -5,9 +5,8 @@ import shutil
 import pytest
 
 from support.builds import compiled
-from support.packages import Node, pack, pure_wheel
+from support.packages import Node, committed, pack, pure_wheel
 from support.projects import answer_project, edit_project, write_files
-from support.shell import run
 
 ANSWER = "import demo; print(demo.ANSWER)"
 
@@ -31,10 +30,7 @@ def test_a_requirements_file_with_every_kind_of_requirement(tmp_path, index):
     node = Node(tmp_path / "node", tmp_path / "nothing")
     pure_wheel(index, "ready", requires=["demo"])
     pack(answer_project(tmp_path / "demo"), index, "demo")
-    repository = ordinary(tmp_path / "cloned")
-    git = ("git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@invalid")
-    for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
-        run(*git, *command)
+    repository = committed(ordinary(tmp_path / "cloned"))
     lines = (
         f"-f index  # relative\nready\ngit+file://{repository}\n-e {ordinary(tmp_path / 'mine')}"
     )
@@ -45,18 +41,35 @@ def test_a_requirements_file_with_every_kind_of_requirement(tmp_path, index):
     assert node.evaluate("import mine; print(mine.__file__)") == str(tmp_path / "mine" / "mine.py")
 
 
-def test_the_installed_torch_stays(node, index):
-    pure_wheel(index, "torch", "2.7.0")
-    pure_wheel(index, "picky", requires=["torch<2.8"])
-    assert "The installed torch always stays" in node.archfit("install", "picky", status=2)
+@pytest.mark.parametrize("name", ["torch", "triton", "nvidia_cublas"])
+def test_the_installed_torch_stays_with_its_libraries(node, index, name):
+    pure_wheel(index, name, "1.0")
+    pure_wheel(index, "picky", requires=[f"{name}<2"])
+    assert "which always stay" in node.archfit("install", "picky", status=2)
     assert node.installed() == []
 
 
-def test_another_backend_is_named_with_the_reason(node, tmp_path):
-    table = '[build-system]\nrequires = ["x"]\nbuild-backend = "scikit_build_core.build"'
-    source = write_files(tmp_path / "other", {"pyproject.toml": table, "k.cu": ""})
+def test_another_backend_is_named_with_the_reason_and_may_build_itself(node, tmp_path):
+    table = '[build-system]\nrequires = ["torch"]\nbuild-backend = "own"\nbackend-path = ["."]'
+    backend = """
+        import importlib.util
+        from setuptools.build_meta import *
+        assert importlib.util.find_spec("torch")
+        """
+    files = {"pyproject.toml": f'{table}\n[project]\nname = "other"\nversion = "1"', "k.cu": ""}
+    source = write_files(tmp_path / "other", {**files, "own.py": backend})
     printed = node.archfit("install", source, status=2)
-    assert "cannot build other: archfit cannot take it over: it is built by scikit_build" in printed
+    assert "cannot build other: archfit cannot take it over: it is built by own" in printed
+    node.archfit("install", source, "--as-is", "Other")
+    assert node.installed() == ["other"]
+
+
+def test_a_build_without_cuda_gives_way_to_named_targets(node, index, tmp_path):
+    pack(answer_project(tmp_path / "demo"), index, "demo")
+    node.archfit("install", "demo", "--cuda", "off")
+    assert "but built" not in node.archfit("install", "demo", "--dry-run")
+    printed = node.archfit("install", "demo", "--dry-run", "--archs", "9.0")
+    assert "demo is installed, but built with cuda=off" in printed
 
 
 def test_nodes_that_start_together_build_each_package_once(tmp_path, index):
@@ -82,9 +95,8 @@ def test_the_store_sees_options_and_headers_outside_the_project(node, tmp_path):
     write_files(tmp_path, {"tens.h": "#define TENS 50"})
     assert "built from another ../tens.h" in node.archfit("install", project)
     assert node.evaluate(ANSWER) == "52"
-    printed = node.archfit("install", project, env={"ARCHFIT_ONES": 1, "CXX": "none"}, status=2)
+    printed = node.archfit("install", project, env={"ARCHFIT_ONES": 1})
     assert "has ones unset, and this node 1" in printed
-    shutil.rmtree(printed.rpartition("full log: ")[2].partition("/backend.log")[0])
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,12 @@ from archfit.config.flags import header_folders
 from archfit.gpu.targets import Target
 from support import fakes, machine_code
 from support.builds import compiled
-from support.packages import HABITS, Node, pack, pure_wheel, torch_package
+from support.packages import HABITS, Node, committed, pack, pure_wheel, torch_package
 from support.projects import answer_project, write_files
 from support.shell import archfit, run
 
 ANSWER = "import habits._C as c; print(c.ANSWER)"
+KERNEL = '__global__ void k() {}\nextern "C" void* PyInit_k() { return nullptr; }'
 
 
 @pytest.fixture(scope="module")
@@ -138,17 +139,57 @@ def test_a_second_node_needs_no_compiler_and_takes_its_gpu_from_the_driver(node,
     assert node.evaluate(ANSWER) == "42"
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"HABITS_VALUE": "8"}, "was built with another value of HABITS_VALUE"),
-        ({"ARCHFIT_ARCHS": "8.0"}, "is for 9.0, and this node asks for 8.0"),
-    ],
-)
-def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare, change, reason):
-    printed = node.archfit("install", "habits", env=bare | change, status=2)
-    assert f"a stored wheel {reason}" in printed and "no C++ compiler" in printed
+def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare):
+    """Side by side, since each waits for a node with a compiler."""
+    changes = {
+        "was built with another value of HABITS_VALUE": {"HABITS_VALUE": "8"},
+        "is for 9.0, and this node asks for 8.0": {"ARCHFIT_ARCHS": "8.0"},
+    }
+    running = {why: node.start("habits", env=bare | change) for why, change in changes.items()}
+    for reason, process in running.items():
+        printed = process.communicate(timeout=300)[0]
+        assert f"a stored wheel {reason}" in printed and "waiting for another node" in printed
+        assert process.returncode == 2 and "no C++ compiler" in printed
     assert node.installed() == []
+
+
+def test_the_store_sees_what_a_script_reaches_outside_its_folder(node, tmp_path):
+    before = "os.path.exists('../optional.h')"
+    source = torch_package(tmp_path / "repository" / "inner", "", before, packages=["linked"])
+    (source / "linked").symlink_to("../python")
+    write_files(source.parent, {"python/__init__.py": ""})
+    committed(source.parent)
+    arguments = ("wheel", source, "-w", tmp_path / "out", "--wheel-store", tmp_path / "store")
+    assert "to the store" in node.archfit(*arguments)
+    assert "from the store" in node.archfit(*arguments)
+    (entry,) = (tmp_path / "store").rglob("*.json")
+    recipe = json.loads(entry.read_text())["recipe"]
+    assert sorted(recipe["files"]) == ["../python", "../python/__init__.py"]
+    write_files(source.parent, {"optional.h": ""})
+    assert "a stored wheel was built without ../optional.h" in node.archfit(*arguments)
+
+
+def test_a_git_url_is_rebuilt_for_other_targets_with_the_options_of_its_line(node, index, tmp_path):
+    before = """
+import sys, torch
+kernels = [CUDAExtension('k', ['k.cu'])] if '--kernels' in sys.argv else []
+sys.argv = [word for word in sys.argv if word != '--kernels']
+class BuildExtension(BuildExtension):
+    def build_extensions(self):
+        self.compiler.linker_so.append('-Wl,-rpath,/added')
+        super().build_extensions()
+"""
+    source = torch_package(tmp_path / "cloned", "*kernels", before, files={"k.cu": KERNEL})
+    line = f"git+file://{committed(source)} --config-settings=--build-option=--kernels"
+    write_files(tmp_path, {"list.txt": line})
+    printed = node.archfit("install", "-r", tmp_path / "list.txt", "--archs", "9.0")
+    assert "compiles none" not in printed
+    pure_wheel(index, "dependent", requires=["cloned"])
+    printed = node.archfit("install", "dependent", "--archs", "8.0")
+    assert "warning: cloned does not fit: built for 9.0, not for 8.0" in printed
+    node.archfit("install", "-r", tmp_path / "list.txt", "--archs", "8.0")
+    (binary,) = node.site.glob("k.*.so")
+    assert machine_code.embedded(binary) == {"sm_80"} and b"/added" in binary.read_bytes()
 
 
 def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse, tmp_path):
@@ -176,6 +217,7 @@ def test_a_damaged_wheel_is_built_again_to_the_same_bytes(node, bare, tmp_path):
 def test_check_gives_the_command_that_rebuilds_for_a_new_gpu(node, bare, fake_driver):
     node.archfit("install", "habits", env=bare)
     assert "fits" in node.archfit("check", env={**fake_driver, "FAKE_GPUS": "H100:9.0"})
+    assert "not for 8.0" in node.archfit("check", env={"ARCHFIT_ARCHS": "8.0"}, status=1)
     moved = {**fake_driver, "FAKE_GPUS": "RTX 5090:12.0"}
     printed = node.archfit("check", env=moved, status=1)
     assert re.search(r"habits +1.0 +built for 9.0a, not for 12.0", printed)
@@ -203,7 +245,11 @@ def test_check_reads_binaries_that_archfit_did_not_build(node, fake_driver, tmp_
     printed = node.archfit("check", env={**fake_driver, "FAKE_GPUS": "A100:8.0"}, status=1)
     assert "built for 8.6+PTX, not for 8.0" in printed and "--archs 8.0 other==2" in printed
     run(*link, "old.cpp", "-o", node.site / "other.so", cwd=tmp_path)
-    assert "needs _ZN3c104goneEv" in node.archfit("check", status=1)
+    write_files(node.site / "other-2.dist-info", {"WHEEL": "Tag: cp311-abi3-manylinux1_x86_64"})
+    printed = node.archfit("check", status=1)
+    assert "needs _ZN3c104goneEv" in printed and "--no-binary=other other==2" in printed
+    printed = node.archfit("install", "--no-binary=other", "other==2", status=2)
+    assert "other is installed, but needs" in printed and "No matching distribution" in printed
 
 
 def test_a_failed_build_leaves_the_environment_as_it_was(node, index, tmp_path):

@@ -5,7 +5,7 @@ import tarfile
 import zipfile
 
 from support.projects import write_files
-from support.shell import PLUGIN, REPOSITORY, Environment, archfit, start
+from support.shell import PLUGIN, REPOSITORY, Environment, archfit, run, start
 
 HABITS = REPOSITORY / "tests" / "fixtures" / "habits"
 
@@ -17,6 +17,13 @@ def pack(source, index, name, version="1.0"):
     with tarfile.open(index / f"{name}-{version}.tar.gz", "w:gz") as archive:
         archive.add(source, f"{name}-{version}")
         archive.add(info / "PKG-INFO", f"{name}-{version}/PKG-INFO")
+
+
+def committed(root):
+    git = ("git", "-C", root, "-c", "user.name=test", "-c", "user.email=test@invalid")
+    for command in (["init"], ["add", "."], ["commit", "-m", "Change"]):
+        run(*git, *command)
+    return root
 
 
 def pure_wheel(index, name, version="1.0", requires=()):
@@ -34,13 +41,13 @@ def pure_wheel(index, name, version="1.0", requires=()):
         wheel.writestr(f"{info}/RECORD", "")
 
 
-def torch_package(root, modules, before="", arguments="", files=None):
+def torch_package(root, modules, before="", arguments="", files=None, packages=()):
     """A setup.py that needs nothing but torch."""
     script = (
         "import os, setuptools\n"
         "from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension\n"
         f"{before}\n"
-        f"setuptools.setup(name={root.name!r}, version='1.0', packages=[], "
+        f"setuptools.setup(name={root.name!r}, version='1.0', packages={packages}, "
         f"ext_modules=[{modules}], cmdclass={{'build_ext': BuildExtension}}, {arguments})\n"
     )
     return write_files(root, {"setup.py": script, **(files or {})})
@@ -57,9 +64,10 @@ class Node(Environment):
         environ = {**self.variables, **(env or {})}
         return archfit(command, "--python", self.python, *arguments, env=environ, **options)
 
-    def start(self, *arguments):
+    def start(self, *arguments, env=None):
         command = (sys.executable, "-m", "archfit", "install", "--python", self.python)
-        return start(*command, *arguments, env={"PYTHONPATH": str(PLUGIN), **self.variables})
+        environ = {"PYTHONPATH": str(PLUGIN), **self.variables, **(env or {})}
+        return start(*command, *arguments, env=environ)
 
     def installed(self):
         return sorted(path.name.partition("-")[0] for path in self.site.glob("*.dist-info"))

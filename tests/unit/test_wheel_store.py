@@ -39,6 +39,8 @@ def builder_on(tmp_path):
             reads=reads or Reads(variables={"SWITCH", "MAX_JOBS"}),
             environment=SimpleNamespace(installed=node.interpreter.installed, required=set()),
             shaping_settings=dict,
+            config={},
+            original_of=Path,
         )
 
     return make
@@ -104,11 +106,12 @@ def test_a_package_that_the_script_imported_counts(builder_on, wheel, tmp_path):
 
 def test_only_the_packages_own_reads_are_noted(tmp_path):
     script = f"""
-        import json, os, subprocess, tempfile
+        import importlib.util, json, os, pathlib, subprocess, tempfile
         from archfit.adopting.child.watching import Watcher
         watcher = Watcher()
         os.getenv("A"), "B" in os.environ, os.path.expandvars("$C"), tempfile.gettempdir()
         subprocess.run(["true"]), open({__file__!r})
+        os.path.isfile("/a.h"), pathlib.Path("/b").exists(), importlib.util.find_spec("absent")
         import pluggy
         print(json.dumps(watcher.reads()))
         """
@@ -117,8 +120,9 @@ def test_only_the_packages_own_reads_are_noted(tmp_path):
     assert json.loads(printed) == {
         "variables": ["A", "B", "C"],
         "lists_variables": False,
-        "modules": ["pluggy"],
+        "modules": ["absent", "pluggy"],
         "files": [__file__],
+        "looked_for": ["/a.h", "/b"],
         "programs": ["true"],
     }
 

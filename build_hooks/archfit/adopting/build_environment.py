@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import Distribution
@@ -12,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from archfit.adopting.conversation import CHILD_PACKAGE, conversation, place_child_code
-from archfit.adopting.interpreter import Interpreter, distributions_in, is_met
+from archfit.adopting.interpreter import Interpreter, distributions_in, is_met, needed_by
 from archfit.adopting.pip_runner import Pip
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
@@ -66,15 +65,10 @@ class BuildEnvironment:
 
     def asked_for(self) -> list[str]:
         """The required packages and those that they need, by the names in their metadata."""
-        installed, found = self.installed(), {}
-        waiting = [*self.required, "setuptools", "wheel", *distributions_in(self.site)]
-        while waiting:
-            name = waiting.pop()
-            if name in installed and name not in found:
-                found[name] = installed[name].name
-                needed = (text for text in installed[name].requires or () if "extra ==" not in text)
-                waiting += (canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in needed)
-        return sorted(found.values())
+        installed = self.installed()
+        names = {*self.required, "setuptools", "wheel", *distributions_in(self.site)}
+        names |= {canonicalize_name(needed.name) for needed in needed_by(names, installed)}
+        return sorted(installed[name].name for name in names if name in installed)
 
     def run_child(
         self,

@@ -27,7 +27,8 @@ class Reads:
     variables: set[str] = field(default_factory=set)
     lists_variables: bool = False
     modules: set[str] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)  # and folders that were listed
+    looked_for: set[str] = field(default_factory=set)  # paths whose presence was tested
     programs: set[str] = field(default_factory=set)
 
     def add(self, more: Mapping[str, Any]) -> None:
@@ -38,11 +39,15 @@ class Reads:
 class Builder:
     """For an ordinary package. Subclasses build those that must fit the machine."""
 
-    fits_the_machine = False  # then it sees the user's torch, and is built in a copy
+    fits_the_machine = False  # then it is built in a copy
+    sees_torch = False  # and the user's other packages
     shows_errors = False  # as they come, and not after a failure
 
-    def __init__(self, original: SourceTree, node: Node, editable: bool) -> None:
-        self.original, self.node, self.editable = original, node, editable
+    def __init__(
+        self, original: SourceTree, node: Node, editable: bool, config: Mapping[str, Any]
+    ) -> None:
+        """`config` is for its backend: the --config-settings on its line of a requirements file."""
+        self.original, self.node, self.editable, self.config = original, node, editable, config
         self.name = original.name
         self.reads = Reads()
         self.folder = node.new_folder()
@@ -57,13 +62,19 @@ class Builder:
             return self.original
         return self.original.copy_under(self.folder / "source")
 
+    def original_of(self, path: Path) -> Path:
+        """What a path in or around the copy stands for."""
+        top = self.folder / "source"
+        is_mirrored = path.is_relative_to(top) and not path.is_relative_to(self.environment.folder)
+        return "/" / path.relative_to(top) if is_mirrored else path
+
     @cached_property
     def environment(self) -> BuildEnvironment:
         # Beside the copy, the headers of build requirements have the same path in every build.
         beside = self.folder if self.tree is self.original else self.tree.root.parent
         node = self.node
         made = BuildEnvironment(
-            beside / ".archfit-environment", node.interpreter, node.pip, self.fits_the_machine
+            beside / ".archfit-environment", node.interpreter, node.pip, self.sees_torch
         )
         made.require(self.declared_requirements(), self.name)
         return made
@@ -104,7 +115,7 @@ class Builder:
             "backend": system.build_backend,
             "backend_path": [self.tree.root / folder for folder in system.backend_path],
             "hook": hook,
-            "arguments": arguments,
+            "arguments": [*arguments, self.config or None],
             "plugins": self.environment.asked_for(),
             "machine": self.planned_machine(),
         }
@@ -151,3 +162,9 @@ class Builder:
                 shutil.copy(log, kept)
             problem = re.sub(rf"{re.escape(str(self.logs))}\S*(?=/\w+\.log)", kept, error.problem)
             raise ArchfitError(problem, error.fix) from error
+
+
+class AsIsBuilder(Builder):
+    """For a package that needs the user's torch, but cannot be taken over."""
+
+    sees_torch = True

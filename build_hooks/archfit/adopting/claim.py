@@ -42,7 +42,9 @@ class Claim:
 
     def try_to_take(self) -> bool:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._remove_if_abandoned()
+        with contextlib.suppress(FileNotFoundError):
+            if self._is_abandoned():
+                self._path.unlink()
         try:
             with self._path.open("x") as file:
                 file.write(self._owner)
@@ -53,15 +55,19 @@ class Claim:
         self._beating.start()
         return True
 
-    def _remove_if_abandoned(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            text = self._path.read_text(errors="replace")
-            if text != self._seen:
-                self._seen, self._seen_at = text, time.monotonic()
-            words = text.split()
-            has_died = words[1:2] == [_machine()] and not Path("/proc", *words[2:3]).exists()
-            if has_died or time.monotonic() - self._seen_at > _ABANDONED_AFTER:
-                self._path.unlink()
+    def is_alive(self) -> bool:
+        try:
+            return not self._is_abandoned()
+        except FileNotFoundError:
+            return False
+
+    def _is_abandoned(self) -> bool:
+        text = self._path.read_text(errors="replace")
+        if text != self._seen:
+            self._seen, self._seen_at = text, time.monotonic()
+        words = text.split()
+        has_died = words[1:2] == [_machine()] and not Path("/proc", *words[2:3]).exists()
+        return has_died or time.monotonic() - self._seen_at > _ABANDONED_AFTER
 
     def _is_ours(self) -> bool:
         return self._path.read_text(errors="replace").startswith(self._owner)

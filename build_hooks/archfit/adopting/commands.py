@@ -1,20 +1,20 @@
 """What `archfit install`, `archfit wheel` and `archfit check` do."""
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from archfit.adopting.fit import Misfit, misfits, rebuild_command
-from archfit.adopting.interpreter import is_met
+from archfit.adopting.interpreter import needed_by
 from archfit.adopting.node import Node
 from archfit.adopting.records import is_prebuilt
+from archfit.adopting.reinstalling import same_release, to_rebuild
 from archfit.adopting.requests import Request
 from archfit.adopting.workshop import Workshop
 from archfit.config.lock import Lock
@@ -41,11 +41,11 @@ def open_node(given: Given, index_options: Sequence[str] = ()) -> Iterator[Node]
 
 @contextlib.contextmanager
 def _open_workshop(
-    request: Request, given: Given, output: Path | None = None
+    request: Request, given: Given, output: Path | None = None, dry_run: bool = False
 ) -> Iterator[tuple[Node, Workshop]]:
     with open_node(given, request.all_index_options()) as node:
         options = {key: value for key, value in given.items() if key not in FIELDS}
-        workshop = Workshop(node, options, output)
+        workshop = Workshop(node, options, request.as_is, output, dry_run)
         try:
             yield node, workshop
         finally:
@@ -58,53 +58,47 @@ def _visible_gpus(node: Node) -> tuple[Target, ...]:
     return tidy(gpu.target for gpu in node.machine.driver.gpus)
 
 
-def _to_rebuild(node: Node, named: Sequence[Requirement], reinstall: bool) -> dict[str, str]:
-    """Requirements for what pip would call satisfied, although it must be built again."""
-    installed = node.interpreter.installed()
-    satisfied = {canonicalize_name(r.name): r for r in named if is_met(r, installed)}
-    satisfied.pop(canonicalize_name("torch"), None)
-    names: Collection[str] = satisfied.keys()
-    if satisfied and not reinstall:
-        found = misfits(node, [target.plain for target in node.asked.value], names)
-        found = [misfit for misfit in found if not is_prebuilt(misfit.distribution)]
-        for misfit in found:
-            say(f"{misfit.distribution.name} is installed, but {misfit.reason}")
-        names = [canonicalize_name(misfit.distribution.name) for misfit in found]
-    return {
-        name: f"{name} @ {r.url}" if r.url else f"{name}=={Version(installed[name].version).public}"
-        for name, r in satisfied.items()
-        if name in names and (r.marker is None or r.marker.evaluate())
-    }
+def _asked_gpus(node: Node) -> tuple[Target, ...]:
+    return tidy(target.plain for target in node.asked.value)
+
+
+def _as_file(node: Node, lines: Iterable[str]) -> str:
+    """Only in a file can each requirement have options of its own."""
+    path = node.new_folder() / "requirements.txt"
+    path.write_text("\n".join(lines), "utf-8")
+    return f"--requirement={path}"
 
 
 def install(request: Request, given: Given, reinstall: bool = False, dry_run: bool = False) -> None:
-    with _open_workshop(request, given) as (node, workshop):
-        pip, named = node.pip, request.named()
-        again = _to_rebuild(node, named, reinstall)
+    with _open_workshop(request, given, dry_run=dry_run) as (node, workshop):
+        run_pip = functools.partial(node.pip.run_with_backend, hooks=workshop.hooks)
+        again, before = to_rebuild(node, request, reinstall), node.interpreter.installed()
         if dry_run:
-            pip.run_with_backend("install", ["--dry-run", *request.arguments], workshop.hooks)
+            run_pip("install", ["--dry-run", *request.arguments])
             return
+        lines = {named.name: same_release(named, before[named.name]) for named in again}
+        versions = {name: before[name].version for name in lines}
         if again:  # first, so that a failure leaves the environment as it was
-            into = f"--wheel-dir={node.new_folder()}"
-            newest = [str(r) for r in named if canonicalize_name(r.name) in again]
-            first = newest if "--upgrade" in request.pip_options else again.values()
-            pip.run_with_backend("wheel", ["--no-deps", into, *first], workshop.hooks)
-        before = {name: node.interpreter.installed()[name].version for name in again}
-        pip.run_with_backend("install", request.arguments, workshop.hooks)
+            upgrades = "--upgrade" in request.pip_options
+            first = _as_file(node, (named.line for named in again) if upgrades else lines.values())
+            run_pip("wheel", ["--no-deps", f"--wheel-dir={node.new_folder()}", first])
+        run_pip("install", request.arguments)
         after = node.interpreter.installed()
-        if still := [again[name] for name in again if after[name].version == before[name]]:
-            arguments = ["--no-deps", "--force-reinstall", *still]
-            pip.run_with_backend("install", arguments, workshop.hooks)
-        _warn_of_misfits(node, {*workshop.fitted, *(canonicalize_name(r.name) for r in named)})
+        if still := [line for name, line in lines.items() if after[name].version == versions[name]]:
+            run_pip("install", ["--no-deps", "--force-reinstall", _as_file(node, still)])
+        _warn_of_misfits(node, {*workshop.seen, *(named.name for named in request.named(after))})
 
 
 def _warn_of_misfits(node: Node, names: Collection[str]) -> None:
-    """No error: an image for other GPUs may be built on any machine."""
+    """Among them and their dependencies. No error: an image may be built for other GPUs."""
     gpus: tuple[Target, ...] = ()
     with contextlib.suppress(ArchfitError):  # naming the targets is the way around a broken driver
         gpus = _visible_gpus(node)
-    for misfit in misfits(node, gpus, names):
-        say(f"warning: {misfit.distribution.name} will not run here: {misfit.reason}")
+    installed, gpus = node.interpreter.installed(), gpus or _asked_gpus(node)
+    needed = (canonicalize_name(requirement.name) for requirement in needed_by(names, installed))
+    built_here = (name for name in needed if not is_prebuilt(installed[name]))
+    for misfit in misfits(node, gpus, {*names, *built_here}):
+        say(f"warning: {misfit.distribution.name} does not fit: {misfit.reason}; see archfit check")
 
 
 def build_wheels(request: Request, given: Given, directory: Path) -> None:
@@ -115,8 +109,8 @@ def build_wheels(request: Request, given: Given, directory: Path) -> None:
 
 def check(given: Given) -> list[Misfit]:
     with open_node(given) as node:
-        gpus = tidy(target.plain for target in node.asked.value) if given.get("archs") else ()
-        gpus = gpus or _visible_gpus(node)
+        is_told = given.get("archs") or given.get("lock")
+        gpus = (() if is_told else _visible_gpus(node)) or _asked_gpus(node)
         found = misfits(node, gpus, None)
         if not gpus:
             say(f"{node.machine.driver.absence}, so only torch is compared; --archs names GPUs")

@@ -118,7 +118,7 @@ def to_extension(
         if not source.endswith(COMPILED_SUFFIXES):
             raise ArchfitError(
                 f"{captured.name} has the source {source}, which archfit cannot compile",
-                "install the package with pip, as its own instructions say",
+                "add --as-is with the package's name, so that it builds itself",
             )
     threads = min(threads, len({code.source for code in selection.codes}))
     nvcc, dlink = _with_codes(captured, selection.codes)

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from archfit.adopting.binaries import device_targets, links_to_torch, missing_from_torch
 from archfit.adopting.node import Node
-from archfit.adopting.records import files_of, record_of, requirement_of
+from archfit.adopting.records import files_of, is_prebuilt, record_of, requirement_of
 from archfit.config.lock import TorchIdentity
 from archfit.gpu.compatibility import reach_of
 from archfit.gpu.targets import Target, join, parse_targets, tidy
@@ -25,6 +25,15 @@ class Misfit:
     reason: str
     targets: tuple[Target, ...] = ()  # what it was built for
     settings: Mapping[str, str] = field(default_factory=dict)  # what that build was told
+    needs_another_release: bool = False
+
+    @property
+    def arguments(self) -> list[str]:
+        """For `archfit install`."""
+        name, source = self.distribution.name, requirement_of(self.distribution)
+        if not is_prebuilt(self.distribution):
+            return source
+        return [name] if self.needs_another_release else [f"--no-binary={name}", *source]
 
 
 def unserved(compiled_for: Collection[Target], gpus: Iterable[Target]) -> list[Target]:
@@ -63,12 +72,13 @@ def _by_binaries(distribution: Distribution, node: Node, gpus: Sequence[Target])
     for needed in map(Requirement, distribution.requires or ()):
         applies = needed.name == "torch" and not needed.marker
         if applies and not needed.specifier.contains(torch.version, prereleases=True):
-            return Misfit(distribution, f"needs {needed}; this is {torch.version}")
+            reason = f"needs {needed}; this is {torch.version}"
+            return Misfit(distribution, reason, needs_another_release=True)
     missing = (missing_from_torch(binary, torch, node.environ) for binary in binaries)
     if name := next(filter(None, missing), None):
         return Misfit(distribution, f"needs {name:.60}, which torch {torch.version} lacks")
-    reason = _gpu_reason(targets, gpus) if targets else None
-    return Misfit(distribution, reason) if reason else None
+    lacking = _gpu_reason(targets, gpus) if targets else None
+    return Misfit(distribution, lacking) if lacking else None
 
 
 def misfits(node: Node, gpus: Sequence[Target], names: Collection[str] | None) -> list[Misfit]:
@@ -97,6 +107,4 @@ def rebuild_command(found: Sequence[Misfit], node: Node, gpus: Sequence[Target])
     if not all("cuda" in misfit.settings for misfit in found):
         options.pop("cuda", None)
     words += [word for key, value in options.items() for word in ("-C", f"{key}={value}")]
-    return shlex.join(
-        [*words, *(w for misfit in found for w in requirement_of(misfit.distribution))]
-    )
+    return shlex.join([*words, *(word for misfit in found for word in misfit.arguments)])

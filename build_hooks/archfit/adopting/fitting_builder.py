@@ -19,7 +19,7 @@ class Made:
 
 
 class FittingBuilder(Builder):
-    fits_the_machine = True
+    fits_the_machine = sees_torch = True
     made: Made
 
     def shaping_settings(self) -> dict[str, str]:

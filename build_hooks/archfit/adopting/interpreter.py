@@ -4,12 +4,12 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from archfit.support.errors import ArchfitError
@@ -60,6 +60,27 @@ def distributions_in(*folders: str | Path) -> dict[str, metadata.Distribution]:
 def is_met(requirement: Requirement, installed: Mapping[str, metadata.Distribution]) -> bool:
     found = installed.get(canonicalize_name(requirement.name))
     return found is not None and requirement.specifier.contains(found.version, prereleases=True)
+
+
+def needed_by(
+    names: Iterable[str],
+    installed: Mapping[str, metadata.Distribution],
+    follows: Callable[[Requirement], bool] = lambda _: True,
+) -> list[Requirement]:
+    """The requirements of these packages, and theirs in turn, that are installed."""
+    found, waiting = [], [(name, "") for name in names if name in installed]
+    for name, extra in waiting:
+        for text in installed[name].requires or ():
+            try:
+                needed = Requirement(text)
+            except InvalidRequirement:  # old packages have them, and pip says so
+                continue
+            key = canonicalize_name(needed.name)
+            applies = needed.marker is None or needed.marker.evaluate({"extra": extra})
+            if applies and key in installed and follows(needed):
+                found.append(needed)
+                waiting += [(key, e) for e in ("", *needed.extras) if (key, e) not in waiting]
+    return found
 
 
 def find_interpreter(python: str | None, environ: Mapping[str, str]) -> Interpreter:

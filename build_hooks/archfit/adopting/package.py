@@ -1,6 +1,7 @@
 """One source tree on its way to a wheel: from the store if it is there, else from its builder."""
 
 import errno
+import functools
 import time
 import zipfile
 from collections.abc import Callable
@@ -73,7 +74,7 @@ class SharedPackage(Package):
             self._refusals[key] = reason
         return self._refusals[key]
 
-    def _take_from_store(self) -> bool:
+    def take_from_store(self) -> bool:
         for entry in self._shelf.entries():
             if self._why_not(entry) is None:
                 self._wheel = self._shelf.fetch(entry, self.builder.folder)
@@ -92,24 +93,31 @@ class SharedPackage(Package):
             self._may_write = False
             return True
 
-    def _give_others_a_start(self) -> None:
-        """Of nodes that start together, one with no compiler must not be the one to build."""
+    def _has_compiler(self) -> bool:
         try:
-            self.builder.node.machine.compiler  # noqa: B018 - the probe raises
+            return bool(self.builder.node.machine.compiler)
         except ArchfitError:
-            say(f"{self.builder.name}: there is no compiler here; waiting for another node")
-            deadline = time.monotonic() + _START_SECONDS
-            while time.monotonic() < deadline and not any(self._shelf.folder.glob("*")):
-                time.sleep(_POLL_SECONDS)
+            return False
+
+    def _wait_for_any_builder(self) -> bool:
+        """Of nodes that start together, one with no compiler must not be the one to build."""
+        say(f"{self.builder.name}: there is no compiler here; waiting for another node")
+        deadline, claim_at = time.monotonic() + _START_SECONDS, functools.cache(Claim)
+        while not self.take_from_store():
+            claims = map(claim_at, self._shelf.folder.glob("*.building"))
+            if not any(claim.is_alive() for claim in claims) and time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def find_or_claim(self, before_waiting: Callable[[], None]) -> None:
         """Returns once the store has supplied the wheel, or this node is the one to build it."""
         name, has_waited = self.builder.name, False
-        if not any(self._shelf.folder.glob("*")):
-            self._give_others_a_start()
-        while not self._take_from_store():
+        if self.take_from_store() or (not self._has_compiler() and self._wait_for_any_builder()):
+            return
+        while not self.take_from_store():
             if self._try_to_claim():
-                if self._take_from_store():  # published since the first look
+                if self.take_from_store():  # published since the first look
                     self.claim.release()
                     return
                 reasons = {self._why_not(entry) or "is damaged" for entry in self._shelf.entries()}

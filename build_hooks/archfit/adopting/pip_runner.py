@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from archfit.adopting.conversation import conversation, place_child_code
-from archfit.adopting.interpreter import Interpreter, is_met
+from archfit.adopting.interpreter import Interpreter, is_met, needed_by
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
@@ -55,13 +55,17 @@ class Pip:
         self._index_options, self._scratch = index_options, scratch
 
     def _torch_pins(self) -> Iterator[str]:
-        """torch, and the libraries that it needs at one exact version."""
+        """torch, and the libraries that it needs at one release, directly or through others."""
         installed = self._interpreter.installed()
+
+        def is_pin(needed: Requirement) -> bool:
+            return str(needed.specifier).startswith(("==", "~=")) and is_met(needed, installed)
+
         if torch := installed.get("torch"):
             yield f"torch=={torch.version}"
-            for needed in map(Requirement, torch.requires or ()):
-                if str(needed.specifier).startswith("==") and is_met(needed, installed):
-                    yield f"{needed.name}{needed.specifier}"
+            yield from sorted(
+                {f"{r.name}{r.specifier}" for r in needed_by(["torch"], installed, is_pin)}
+            )
 
     @cached_property
     def _keep_torch(self) -> str:
@@ -116,8 +120,8 @@ class Pip:
         if status:
             raise ArchfitError(
                 f"pip {command} failed, as it says above",
-                "correct the requirements. The installed torch always stays: if a package asks "
-                "for another, pick another release of it, or pass --no-deps",
+                "correct what it names. If that is a conflict with the installed torch or its "
+                "libraries, which always stay, pick another release or pass --no-deps",
             )
 
     def provide(self, python: Path, requirements: Sequence[str], purpose: str, torch: bool) -> None:

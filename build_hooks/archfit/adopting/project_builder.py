@@ -33,9 +33,14 @@ class ProjectBuilder(FittingBuilder):
     shows_errors = True  # its plan and progress go there
 
     def __init__(
-        self, original: SourceTree, node: Node, editable: bool, options: Mapping[str, str]
+        self,
+        original: SourceTree,
+        node: Node,
+        editable: bool,
+        config: Mapping[str, Any],
+        options: Mapping[str, str],
     ) -> None:
-        super().__init__(original, node, editable)
+        super().__init__(original, node, editable, config)
         self._table: dict[str, Any] = original.pyproject["tool"]["archfit"]
         self.options = {k: v for k, v in options.items() if k in self._table.get("options", ())}
         self._toolkit: Path | None = None

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -54,6 +54,7 @@ class Recipe:
     any_variable_counts: bool
     packages: dict[str, tuple[str, ...]]  # the versions that a node may have; "" is none
     files: dict[str, str]  # those outside the source tree
+    looked_for: dict[str, str]  # there too
     cpu: str  # empty unless the wheel is for one model
     c_library: dict[str, str]
 
@@ -76,6 +77,7 @@ def _common(builder: FittingBuilder) -> dict[str, str]:
         else "",
         "cuda": "off" if has_no_cuda else "",
         **{name: node.environ.get(name, "").strip() for name in _FLAG_VARIABLES},
+        "--config-settings": digest_of(builder.config)[:12] if builder.config else "",
         **builder.shaping_settings(),
     }
 
@@ -113,16 +115,31 @@ def _packages(builder: FittingBuilder) -> dict[str, tuple[str, ...]]:
     return {name: tuple(sorted(allowed[name])) for name in sorted(names - _ALWAYS_THERE)}
 
 
-def _outside_files(builder: FittingBuilder) -> Iterator[tuple[str, Path]]:
-    """A file near the source tree goes by its place relative to it."""
+def _outside(builder: FittingBuilder, paths: Iterable[str | Path]) -> dict[str, Path]:
+    """By name. What is near the source tree goes by its place relative to it."""
     node, root = builder.node, builder.original.root
     toolkits = (toolkit.root for toolkit in node.machine.toolkits if toolkit.root != Path("/usr"))
     elsewhere = [node.scratch, root, *map(Path, ("/proc", "/sys", "/dev", *node.interpreter.path))]
     elsewhere += [Path(archfit.__file__).parent, *toolkits]
-    for file in set(map(Path.resolve, (*builder.made.sources, *map(Path, builder.reads.files)))):
-        if file.is_file() and not any(map(file.is_relative_to, elsewhere)):
-            is_near = os.path.commonpath([file, root]) != "/"
-            yield os.path.relpath(file, root) if is_near else str(file), file
+    return {
+        os.path.relpath(path, root) if os.path.commonpath([path, root]) != "/" else str(path): path
+        for path in {builder.original_of(Path(path)).resolve() for path in paths}
+        if not (any(map(path.is_relative_to, elsewhere)) or root.is_relative_to(path))
+    }
+
+
+def _content(path: Path) -> str:
+    """A digest of a file, or of the names in a folder. Empty if there is neither."""
+    try:
+        if path.is_dir():
+            return digest_of(sorted({*os.listdir(path)} - {"__pycache__"}))
+        return digest_bytes(path.read_bytes()) if path.is_file() else ""
+    except PermissionError:
+        return ""
+
+
+def _presence(path: Path) -> str:
+    return "present" if os.path.exists(path) else ""
 
 
 def recipe_of(builder: FittingBuilder, wheel: Path) -> Recipe:
@@ -135,6 +152,8 @@ def recipe_of(builder: FittingBuilder, wheel: Path) -> Recipe:
     names |= _any_that_counts(node.environ) if reads_any else set()
     flags = (*made.flags, *(common[name] for name in _FLAG_VARIABLES))
     is_for_this_cpu = "/proc/cpuinfo" in reads.files or any("=native" in flag for flag in flags)
+    read = _outside(builder, (*made.sources, *reads.files))
+    looked_for = _outside(builder, reads.looked_for)
     with zipfile.ZipFile(wheel) as archive:
         libraries = (name for name in archive.namelist() if re.search(r"\.so(\.\d+)*$", name))
         c_library = newest_symbol_versions(map(archive.read, libraries))
@@ -147,7 +166,8 @@ def recipe_of(builder: FittingBuilder, wheel: Path) -> Recipe:
         variables={name: _hashed(name, node.environ) for name in sorted(names)},
         any_variable_counts=reads_any,
         packages=_packages(builder),
-        files={name: digest_bytes(file.read_bytes()) for name, file in _outside_files(builder)},
+        files={name: _content(path) for name, path in read.items()},
+        looked_for={name: _presence(path) for name, path in looked_for.items()},
         cpu=node.machine.limits.cpu_model if is_for_this_cpu else "",
         c_library=c_library,
     )
@@ -188,11 +208,12 @@ def differences(recipe: Recipe, builder: FittingBuilder) -> Iterator[str]:
         if (version := _version(name, installed)) not in versions:
             theirs = " or ".join(filter(None, versions)) or "absent"
             yield f"was built with {name} {theirs}, and here it is {version or 'absent'}"
-    for name, digest in recipe.files.items():
-        file = builder.original.root / name
-        # A node that only installs need not have a system's headers.
-        if digest_bytes(file.read_bytes()) != digest if file.is_file() else not os.path.isabs(name):
-            yield f"was built from another {name}"
+    for stored, state_of in ((recipe.files, _content), (recipe.looked_for, _presence)):
+        for name, there in stored.items():
+            here = state_of(builder.original.root / name)
+            # A node that only installs need not have a system's headers.
+            if here != there and (here or not os.path.isabs(name)):
+                yield f"was built {'from another' if there else 'without'} {name}"
     if recipe.cpu and recipe.cpu != node.machine.limits.cpu_model:
         yield f"is for the processor {recipe.cpu}"
     offered = newest_symbol_versions(path.read_bytes() for path in node.interpreter.c_libraries)

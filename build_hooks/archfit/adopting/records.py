@@ -4,6 +4,7 @@ import ast
 import csv
 import json
 import urllib.parse
+from collections.abc import Mapping
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,20 @@ def _origin(distribution: Distribution) -> dict[str, Any]:
 
 def _path_of(origin: dict[str, Any]) -> Path:
     return Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
+
+
+def installed_from(url: str, installed: Mapping[str, Distribution]) -> str | None:
+    """The package that came from this archive or repository, at any revision."""
+
+    def place(address: str, folder: str) -> tuple[str | None, str, str]:
+        parts = urllib.parse.urlsplit(address)
+        return parts.hostname, parts.path.partition("@")[0], folder
+
+    fragment = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(url).fragment))
+    wanted = place(url, fragment.get("subdirectory", ""))
+    origins = ((name, _origin(distribution)) for name, distribution in installed.items())
+    places = {place(o["url"], o.get("subdirectory", "")): name for name, o in origins if o}
+    return places.get(wanted)
 
 
 def record_of(distribution: Distribution) -> dict[str, Any] | None:
@@ -67,6 +82,4 @@ def requirement_of(distribution: Distribution) -> list[str]:
         return [*editable, str(_path_of(origin) / origin.get("subdirectory", ""))]
     if origin and not origin["url"].endswith(".whl"):
         return [f"{name} @ {origin['url']}{folder}"]
-    return [
-        name if is_prebuilt(distribution) else f"{name}=={Version(distribution.version).public}"
-    ]
+    return [f"{name}=={Version(distribution.version).public}"]

@@ -2,16 +2,36 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import Distribution
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
+from archfit.adopting.records import installed_from
 from archfit.support.files import read_text
 
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
+_HASH = re.compile(r"\s+--hash[=\s]+\S+")
+_URL = re.compile(r"[\w+]+://")
+
+
+@dataclass(frozen=True)
+class Named:
+    requirement: Requirement
+    text: str  # as the user wrote it
+    options: str  # those after it in a requirements file, such as --config-settings
+
+    @property
+    def name(self) -> str:
+        return canonicalize_name(self.requirement.name)
+
+    @property
+    def line(self) -> str:
+        return f"{self.text} {self.options}"
 
 
 @dataclass(frozen=True)
@@ -20,19 +40,29 @@ class Request:
     files: Sequence[Path] = ()
     index_options: Sequence[str] = ()  # for every call of pip
     pip_options: Sequence[str] = ()  # for the call that does what was asked
+    as_is: Sequence[str] = ()  # packages to leave to their own backend
 
     @property
     def arguments(self) -> list[str]:
         files = (f"--requirement={file}" for file in self.files)
         return [*self.pip_options, *files, "--", *self.requirements]
 
-    def named(self) -> list[Requirement]:
-        """Those with a name, which a bare path or URL lacks."""
+    def named(self, installed: Mapping[str, Distribution]) -> list[Named]:
+        """Those that apply and whose name is known. A URL has that of what it installed before."""
         found = []
         for line in (*self.requirements, *(line for line, _ in self._lines())):
+            text, *options = re.split(r"\s+(?=--|-C)", _HASH.sub("", line), maxsplit=1)
+            name = installed_from(text, installed) if _URL.match(text) else None
             with contextlib.suppress(InvalidRequirement):
-                found.append(Requirement(line.partition(" --")[0]))
+                requirement = Requirement(f"{name} @ {text}" if name else text)
+                if requirement.marker is None or requirement.marker.evaluate():
+                    found.append(Named(requirement, text, "".join(options)))
         return found
+
+    def refuses_wheel_of(self, name: str) -> bool:
+        prefix = "--no-binary="
+        lists = (o.removeprefix(prefix) for o in self.index_options if o.startswith(prefix))
+        return not {name, ":all:"}.isdisjoint(map(canonicalize_name, ",".join(lists).split(",")))
 
     def all_index_options(self) -> list[str]:
         """With those of the files, so that build requirements come from the same places."""

@@ -15,16 +15,19 @@ from archfit.support.errors import ArchfitError
 def cannot_take_over(reason: str) -> ArchfitError:
     return ArchfitError(
         f"archfit cannot take it over: {reason}",
-        "install it as its own instructions say, often with pip install --no-build-isolation; "
-        "archfit then leaves it alone",
+        "add --as-is with its name, so that it builds itself against your torch; "
+        "its own instructions say what that needs",
     )
 
 
 class Review:
-    def __init__(self, name: str, plan: Plan, has_cuda_sources: bool) -> None:
+    def __init__(self, name: str, plan: Plan, has_cuda_sources: bool, has_config: bool) -> None:
+        """`has_config`: setuptools shows a script its --build-option only in the last run."""
+        self._has_config = has_config
         self.compiled: dict[str, Selection] = {}  # by extension
         self._name, self._plan, self._has_cuda_sources = name, plan, has_cuda_sources
-        self._declared: list[str] | None = None
+        self._reviewed: list[dict[str, Any]] | None = None
+        self._declared: list[str] = []
         self._said: set[str] = set()
 
     def say_once(self, notice: str) -> None:
@@ -59,8 +62,9 @@ class Review:
         self, extensions: list[dict[str, Any]], skipped: list[str], arch_list: str
     ) -> None:
         """It runs while pip is still resolving, so a refusal comes before any long build."""
-        if self._declared is not None:
+        if self._reviewed == extensions:
             return
+        self._reviewed = extensions
         captured = [Captured(**extension) for extension in extensions]
         ours = [extension for extension in captured if extension.for_torch and extension.sources]
         for other in (extension for extension in captured if extension not in ours):
@@ -69,8 +73,8 @@ class Review:
                 raise cannot_take_over(f"its extension {other.name} {how}")
         self._declared = sorted(extension.name for extension in ours)
         selections = [self.select(extension, arch_list) for extension in ours]
-        if not self._served(selections) and self._has_cuda_sources and self._plan.cuda:
-            self.say_once("warning: it has CUDA sources, but its setup.py compiles none of them")
+        if not (self._served(selections) or self._has_config):
+            self._warn_of_no_kernels()
         for command in skipped:
             self.say_once(f"skipping {command}.run, where packages download a prebuilt wheel")
         rows = [
@@ -85,4 +89,10 @@ class Review:
         """What the package's kernels were compiled for."""
         if self._declared and not self.compiled:
             raise cannot_take_over(f"its build_ext never compiles {', '.join(self._declared)}")
-        return self._served(list(self.compiled.values()))
+        if not (compiled_for := self._served(list(self.compiled.values()))):
+            self._warn_of_no_kernels()
+        return compiled_for
+
+    def _warn_of_no_kernels(self) -> None:
+        if self._has_cuda_sources and self._plan.cuda:
+            self.say_once("warning: it has CUDA sources, but its setup.py compiles none of them")

@@ -51,7 +51,7 @@ class ScriptBuilder(FittingBuilder):
 
     @cached_property
     def _review(self) -> Review:
-        return Review(self.name, self.plan, self.original.has_cuda_sources)
+        return Review(self.name, self.plan, self.original.has_cuda_sources, bool(self.config))
 
     def prepare(self) -> None:
         self.made = Made(self.plan.targets)

@@ -17,6 +17,7 @@ from archfit.support.processes import run
 
 _LEFTOVERS = ("__pycache__", "*.whl", ".*_cache", "_archfit.py")
 _IN_BUILD_FOLDER = ("archfit", "lib.*", "temp.*", "bdist.*")
+_PACKING_BACKENDS = ("flit_core", "uv_build", "hatchling", "pdm", "poetry")
 _IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|^\s*import .*, *torch\b", re.M)
 _USES_TORCH_BUILDER = re.compile(rb"\b(CUDA|Cpp)Extension\b")
 
@@ -51,6 +52,10 @@ class SourceTree:
         listed = re.search(rb"^Name: (\S+)", info.read_bytes(), re.M) if info.is_file() else None
         declared = self.pyproject.get("project", {}).get("name")
         folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # as pip names a checkout
+        listed = listed or re.search(
+            rb"setup\(\s*name\s*=\s*['\"]([\w.-]+)['\"]", self.setup_script
+        )
+        folder = "checkout" if folder.startswith("pip-req-build-") else folder
         return str(declared or (listed[1].decode(errors="replace") if listed else folder))
 
     @cached_property
@@ -61,6 +66,12 @@ class SourceTree:
     @property
     def has_cuda_sources(self) -> bool:
         return any(file.suffix in (".cu", ".cuh") for file in self._files)
+
+    @property
+    def may_compile(self) -> bool:
+        """Some backends only pack files, unless a build script extends them."""
+        backend = self.build_system.build_backend.partition(".")[0]
+        return backend not in _PACKING_BACKENDS or any(self.root.glob("*build*.py"))
 
     @property
     def script_uses_torch(self) -> bool:
@@ -109,7 +120,7 @@ class SourceTree:
         }
         # Versions are often taken from the commit and the last tag.
         describe = ["git", "describe", "--always", "--tags", "--long", "--abbrev=40"]
-        in_git = (self.root / ".git").exists()
+        in_git = (self.root / ".git").exists() or not (self.root / "PKG-INFO").exists()
         return digest_of(contents, run(describe, environ, cwd=self.root).stdout if in_git else "")
 
     def copy_under(self, top: Path) -> "SourceTree":

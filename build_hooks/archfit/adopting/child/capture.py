@@ -20,6 +20,7 @@ from .channel import ask
 
 # Which distutils this is, setuptools decides.
 _ccompiler: Any = importlib.import_module("distutils.ccompiler")
+_sysconfig: Any = importlib.import_module("distutils.sysconfig")
 _build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
 _LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython")
 _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
@@ -51,6 +52,20 @@ def _outline(command: type, extension: Any) -> dict[str, Any]:
     }
 
 
+def _added_to_linker(compiler: Any) -> list[str]:
+    """What the package put into the link command itself."""
+    usual = _ccompiler.new_compiler()
+    _sysconfig.customize_compiler(usual)
+    for name in ("linker_so_cxx", "linker_so"):
+        words = list(getattr(compiler, name, None) or ())[1:]
+        for word in list(getattr(usual, name, None) or ())[1:]:
+            with contextlib.suppress(ValueError):
+                words.remove(word)
+        if words:
+            return words
+    return []
+
+
 def _describe(command: Any, extension: Any) -> dict[str, Any]:
     """With the flags that torch's builder would pass, in its order."""
     compiler, extra = command.compiler, extension.extra_compile_args
@@ -72,6 +87,7 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
         "nvcc_flags": [*common, *for_nvcc, *_extra_flags(extension, "nvcc")],
         "dlink_flags": [*for_nvcc, *_extra_flags(extension, "nvcc_dlink")] if has_dlink else None,
         "link_flags": [
+            *_added_to_linker(compiler),
             *map(os.fspath, [*extension.extra_objects, *compiler.objects]),
             *libraries,
             *map(os.fspath, extension.extra_link_args),

@@ -7,8 +7,9 @@ from .channel import ask
 
 
 def _hook(topic: str, editable: bool) -> Callable[..., str]:
-    def call(directory: str, *_: object, **__: object) -> str:
-        return str(ask(topic, source=os.getcwd(), directory=directory, editable=editable))
+    def call(directory: str, config_settings: object = None, *_: object, **__: object) -> str:
+        how = {"editable": editable, "config": config_settings or {}}
+        return str(ask(topic, source=os.getcwd(), directory=directory, **how))
 
     return call
 
