@@ -142,11 +142,12 @@ def tune(args: argparse.Namespace, given: Given) -> None:
 
 def lock(args: argparse.Namespace, given: Given) -> None:
     """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
-    if args.no_project and not args.merge:
+    if not args.merge and (args.no_project or (args.update and not is_project(args.project))):
         from archfit.adopting import commands
 
-        out = args.out or Path(LOCK_FILE)
-        write_lock(out, commands.lock_of_machine(given), args.force)
+        old = (_anywhere(args, given).settings.lock or Path(LOCK_FILE)) if args.update else None
+        out = args.out or old or Path(LOCK_FILE)
+        write_lock(out, commands.lock_of_machine(given, old), args.force)
     elif args.merge:
         out = args.out or _named_by_project(_anywhere(args, given)) or args.project / LOCK_FILE
         write_lock(out, merge_locks(args.merge), args.force)

@@ -48,7 +48,9 @@ def first(tmp_path_factory, index):
         "entry_points.txt": "[egg_info.writers]\nmeddled.txt = no_such_module:write",
     }
     write_files(made.site / "meddler-1.dist-info", plugin)
-    archfit("lock", "--no-project", "--archs", "9.0", cwd=root)
+    archfit(
+        "lock", "--no-project", "--archs", "9.0", cwd=root, env={"ARCHFIT_LOCK": "archfit.lock"}
+    )
     made.lock = root / "archfit.lock"
     settings = ("--lock", made.lock, "--wheel-store", made.store, "--build-dir", made.builds)
     made.printed = made.archfit("install", "habits", *settings)
@@ -198,6 +200,8 @@ def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse
         arguments = (source, "-f", wheelhouse, "--lock", tmp_path / "old.lock")
         printed = node.archfit("install", *arguments, status=2)
         assert re.search(r"torch: 2.11.0 .* in the lock, 2.14.1 .* here", printed)
+    archfit(*shlex.split(printed.rpartition(": archfit ")[2]), cwd=tmp_path)
+    assert (tmp_path / "old.lock").read_text() == first.lock.read_text()
 
 
 def test_a_damaged_wheel_is_built_again_to_the_same_bytes(node, bare, tmp_path):

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -17,7 +18,7 @@ from archfit.adopting.records import is_prebuilt
 from archfit.adopting.reinstalling import same_release, to_rebuild
 from archfit.adopting.requests import Request
 from archfit.adopting.workshop import Workshop
-from archfit.config.lock import Lock
+from archfit.config.lock import Lock, read_lock
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, resolve_settings
 from archfit.gpu.targets import Target, tidy
@@ -28,9 +29,12 @@ from archfit.support.processes import Lifeline, remove_when_cut
 
 
 @contextlib.contextmanager
-def open_node(given: Given, index_options: Sequence[str] = ()) -> Iterator[Node]:
+def open_node(
+    given: Given, index_options: Sequence[str] = (), with_lock: bool = True
+) -> Iterator[Node]:
     known = {key: value for key, value in given.items() if key in FIELDS}
     settings = resolve_settings(Project(Path.cwd()), known, os.environ, Path.cwd())
+    settings = settings if with_lock else replace(settings, lock=None)
     scratch = Path(tempfile.mkdtemp(prefix="archfit-")).resolve()
     with Lifeline() as lifeline, remove_when_cut(scratch, lifeline):
         try:
@@ -123,6 +127,13 @@ def check(given: Given) -> list[Misfit]:
         return found
 
 
-def lock_of_machine(given: Given) -> Lock:
-    with open_node({**given, "lock": None}) as node:
+def lock_of_machine(given: Given, updated: Path | None) -> Lock:
+    """It keeps the targets of the lock that is `updated`."""
+    kept = {}
+    if updated:
+        old = read_lock(updated)
+        if old.options or old.tuning or old.cutlass:
+            raise ArchfitError(f"{updated} belongs to a project", "name its folder with --project")
+        kept = {"archs": ",".join(old.targets)} if old.targets else {"cuda": "off"}
+    with open_node({**kept, **given}, with_lock=False) as node:
         return lock_of(node.plan(has_cuda_sources=True))

@@ -49,8 +49,11 @@ class ProjectBuilder(FittingBuilder):
     def _owns_lock(self) -> bool:
         """Another project's lock fixes only the targets, torch and the toolkit."""
         lock = self.node.lock
-        if lock is None or not (lock.options or lock.tuning):
-            return lock is not None and (lock.cutlass is not None) == ("cutlass" in self._table)
+        if lock is None:
+            return False
+        if not (lock.options or lock.tuning):
+            # With no torch installed, only the project's own build can fetch the lock's.
+            return not self.node.machine.torch or bool(lock.cutlass and "cutlass" in self._table)
         names = {*self._table.get("options", ()), *self._table.get("tunables", ())}
         return bool(names & {*lock.options, *lock.tuning})
 
@@ -92,7 +95,7 @@ class ProjectBuilder(FittingBuilder):
     def prepare(self) -> None:
         node = self.node
         if node.lock and not self._owns_lock:
-            say(f"{self.name}: the lock is not its own, and fixes only targets, torch and toolkit")
+            say(f"{self.name}: the lock fixes only its targets, torch and toolkit")
             toolkit = node.plan(has_cuda_sources=True).toolkit
             self._toolkit = toolkit.root if toolkit else None
         wanted = self.call(f"get_requires_for_build_{self.kind}")
