@@ -1,12 +1,13 @@
 """Whole models beside bf16 and torchao's row-wise fp8: python benchmarks/models.py
 
-The transformers are those of the transformers package, with its default arguments and random weights.
+The transformers package makes them, with its default arguments and random weights.
 """
 
 import functools
 import gc
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -122,7 +123,9 @@ def int8_backward(model: nn.Module) -> nn.Module:
 
 def norms_only(model: nn.Module) -> nn.Module:
     """How much of a converted model's gain is not int8's."""
-    return convert(model, ops=["nn.RMSNorm"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "only .* parameters are in int8 layers")
+        return convert(model, ops=["nn.RMSNorm"])
 
 
 def suite(

@@ -37,9 +37,10 @@ def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
 
 
 def shapes_for_each_fitted_tile():
-    """One wave of narrow tiles and one of square ones, then two of square and two of wide ones."""
-    rows = torch.cuda.get_device_properties(0).multi_processor_count // 12 * 128 - 3
-    return [(rows, 12 * width - 8, 2064) for width in (64, 128, 2 * 128, 2 * 192)]
+    """One for each kernel in fitting.cuh, in order. Twelve tiles across nearly make a wave."""
+    sizes = (64, 2064), (128, 2064), (256, 1008), (640, 2064), (384, 2064), (256, 2064)
+    rows = torch.cuda.get_device_properties(0).multi_processor_count // 13 * 128 - 3
+    return [(rows, 12 * width - 8, k) for width, k in sizes]
 
 
 @pytest.mark.gpu

@@ -128,28 +128,6 @@ def test_siblings_and_a_matmul_that_quantizes(ao, ops, device, m, k):
             assert_same(ops.quantize_linear(x, w_q, w_scale, bias, rotate), y)
 
 
-@pytest.mark.gpu
-def test_what_follows_siblings_waits_for_the_slowest(ao, ops):
-    """The small matmul runs beside the large one, and ends long before it."""
-    x, one = torch.randn(16, 65536, device="cuda"), torch.ones((), device="cuda")
-    weights = [random_int8(n, 65536, device="cuda") for n in (512, 8)]
-
-    def run():
-        q, scale = ao.quantize_int8(x, "row")
-        large, _ = ops.sibling_linears(q, scale, weights, [one, one], [None, None], x.dtype)
-        return ao.int8_linear(large.view(torch.int8), one, large.view(torch.int8), one)
-
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        replayed = run()
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
-        large = ao.int8_linear(*ao.quantize_int8(x, "row"), weights[0], one, None, x.dtype)
-        bits = large.view(torch.int8).cpu()
-        assert_same(replayed, references.linear(bits, one, bits, one, None, torch.bfloat16))
-        assert_same(run(), replayed)
-
-
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
 @pytest.mark.parametrize("shape", [(1, 1), (64, 64), (333, 130), (1000, 77), (5, 4100)])
 def test_columns(ops, device, shape, dtype):

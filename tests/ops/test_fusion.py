@@ -330,13 +330,15 @@ class EveryPattern(nn.Module):
 @torch.no_grad()
 def test_inductor_fuses_norms_activations_twins_and_residuals(ao, device):
     fused, unfused = both(ao, EveryPattern(), device)
-    compiled = torch.compile(fused, fullgraph=True, options={"fx_graph_cache": False})
+    options = {"fx_graph_cache": False, "implicit_fallbacks": False}
+    compiled = torch.compile(fused, fullgraph=True, options=options)
     x = torch.randn(2, 9, 64, device=device).bfloat16()
     torch._dynamo.mark_dynamic(x, 1)
     assert_agree(compiled(x), unfused(x), exactly=False)
     assert operators_in(lambda: compiled(x))[1] == {
         "norm_quantize": 4,
         "activation_quantize": 4,
-        "linear": 8,
+        "sibling_linears": 2,
+        "linear": 4,
         "finished_linear": 2,
     }

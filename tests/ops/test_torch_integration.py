@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from support import references
 from support.references import assert_same, random_int8, random_scale
 
 
@@ -170,3 +171,26 @@ class TestOver2To31Elements:
         one = torch.ones((), device="cuda")
         with pytest.raises(ValueError, match="split the image"):
             ao.int8_conv2d(q, one, q[:, :, :3, :3], one)
+
+
+@pytest.mark.gpu
+def test_what_follows_siblings_waits_for_the_slowest(ao):
+    """The small matmul runs beside the large one, and ends long before it."""
+    ops = torch.ops.archfit_ops
+    x, one = torch.randn(16, 65536, device="cuda"), torch.ones((), device="cuda")
+    weights = [random_int8(n, 65536, device="cuda") for n in (512, 8)]
+
+    def run():
+        q, scale = ao.quantize_int8(x, "row")
+        large, _ = ops.sibling_linears(q, scale, weights, [one, one], [None, None], x.dtype)
+        return ao.int8_linear(large.view(torch.int8), one, large.view(torch.int8), one)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = run()
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        large = ao.int8_linear(*ao.quantize_int8(x, "row"), weights[0], one, None, x.dtype)
+        bits = large.view(torch.int8).cpu()
+        assert_same(replayed, references.linear(bits, one, bits, one, None, torch.bfloat16))
+        assert_same(run(), replayed)

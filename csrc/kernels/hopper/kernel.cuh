@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   if constexpr (Tiling::kClusterSize > 1) {
-    Tiling::kSplit ? cute::cluster_arrive() : cute::cluster_arrive_relaxed();
+    cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
   // Up to here the kernel may overlap the one before it; no global memory has been touched.

@@ -1,4 +1,5 @@
-"""Fuses each row quantizer in a compiled graph with its twins and with what makes its input.
+"""Fuses each row quantizer in a compiled graph with its twins and with what makes its input, and
+launches the matmuls that read it together.
 
 Importing this registers it with Inductor. The graph is functional then, so no input can change
 between two of its readers.
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.lowering import constrain_to_fx_strides, make_fallback
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -20,6 +22,8 @@ from archfit_ops.fusion.graph_patterns import ACTIVATIONS, NORMS, Found, matches
 aten = torch.ops.aten
 # In a shorter sum, a tile's products end too soon to hide the other tile's loads of a residual.
 _LEAST_DEPTH_TO_HIDE_LOADS = 2048
+# More are spread over layers, as cross-attention's are, and would all be held in memory at once.
+_MOST_SIBLINGS = 4
 
 
 def _call(graph: Any, target: Any, *args: Any) -> Node:
@@ -122,6 +126,27 @@ def _take_over(quantize: Node, results: list[Node]) -> None:
         _replace(reader, results[reader.args[1]])  # type: ignore[index]
 
 
+def _join_siblings(quantized: Node) -> None:
+    """Those whose weights are the graph's inputs, and so are ready when the first one runs."""
+    readers = {reader for item in quantized.users for reader in item.users}
+    products = sorted(
+        node
+        for node in readers
+        if node.target is ops.linear.default
+        and all(source.op == "placeholder" for source in node.all_input_nodes[2:])
+    )
+    shared = {(*node.args[:2], node.args[5:]) for node in products}
+    if len(shared) > 1 or not 2 <= len(products) <= _MOST_SIBLINGS:
+        return
+    first, graph = products[0], quantized.graph
+    layers = ([node.args[i] for node in products] for i in (2, 3, 4))
+    with graph.inserting_before(first):
+        joined = _call(graph, ops.sibling_linears.default, *first.args[:2], *layers, first.args[5])
+        results = [_call(graph, operator.getitem, joined, i) for i in range(len(products))]
+    for product, result in zip(products, results, strict=True):
+        _replace(product, result)
+
+
 def _fuse(match: Any, *_: Any, **kwargs: Any) -> None:
     node = match.output_node()
     if node.kwargs or node.args[1:] not in ((), (True,)):
@@ -130,12 +155,25 @@ def _fuse(match: Any, *_: Any, **kwargs: Any) -> None:
     quantize, *twins = sorted(u for u in y.users if (u.target, u.args) == (node.target, node.args))
     for twin in twins:
         _replace(twin, quantize)
+    items: dict[Any, Node] = {}
+    for item in sorted(quantize.users):
+        if items.setdefault(item.args[1], item) is not item:
+            _replace(item, items[item.args[1]])
+    _join_siblings(quantize)
     value = y.meta["val"]
     width = value.shape[-1]
     is_fusable = value.dtype in HALF_DTYPES and isinstance(width, int) and can_fuse_width(width)
     if is_fusable and not _fuse_norm(quantize, y, rotate):
         _fuse_activation(quantize, y, rotate)
 
+
+# On meeting an operator that it does not know, torch 2.11 formats the whole graph before it as a
+# tree. That never ends if, after these fusions, an operator is first used in a late layer.
+for _name in (
+    *("quantize", "quantize_rotated", "norm_quantize", "activation_quantize"),
+    *("linear", "sibling_linears", "finished_linear"),
+):
+    make_fallback(getattr(ops, _name).default, constrain_to_fx_strides)
 
 for _quantizer in (ops.quantize.default, ops.quantize_rotated.default):
     register_graph_pattern(CallFunctionVarArgs(_quantizer), pass_dict=pass_patterns[2])(_fuse)

@@ -77,13 +77,12 @@ class _Inliner(ast.NodeTransformer):
         if isinstance(target, ast.Tuple):
             for index, element in enumerate(target.elts):
                 self._assign(element, ast.Subscript(value, ast.Constant(index), ast.Load()))
-        elif not isinstance(target, ast.Name) or target.id in self.unused:
+            return
+        is_too_long = len(ast.unparse(value)) > 1000  # inlining can double it on each line
+        if not isinstance(target, ast.Name) or target.id in self.unused or is_too_long:
             raise _NoFormulaError
-        elif len(ast.unparse(value)) > 1000:  # inlining can double its length on each line
-            raise _NoFormulaError
-        else:
-            self.values[target.id] = value
-            self.unused.add(target.id)
+        self.values[target.id] = value
+        self.unused.add(target.id)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         self.unused.discard(node.id)

@@ -149,11 +149,11 @@ def frozen_linear(layer: Frozen, x: Tensor) -> Tensor:
     if is_eager_inference() and type(x) is Tensor:
         step = scope.steps.get(layer)
         return step(x) if step else multiply_alone(layer, x)
-    w_q, w_scale, bias = layer.weight_int8, layer.weight_scale.view(-1), layer.bias
+    w_q, w_scale, bias = layer.weight_int8, layer.weight_scale, layer.bias
     refuse_unsupported(x, bias)
     dtype = compute_dtype(x)
     if needs_gradient(x, bias):
-        y: Tensor = _FrozenLinear.apply(x, bias, w_q, w_scale, dtype, layer.rotate)
+        y: Tensor = _FrozenLinear.apply(x, bias, w_q, w_scale.view(-1), dtype, layer.rotate)
         return y
     return int8_linear(*quantize_int8(x, "row", rotate=layer.rotate), w_q, w_scale, bias, dtype)
 
