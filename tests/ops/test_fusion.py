@@ -6,6 +6,7 @@ The CPU's operators are the separate steps themselves, so there the results must
 import copy
 import inspect
 import io
+import runpy
 from collections import Counter
 
 import pytest
@@ -80,6 +81,7 @@ def test_a_fused_model_looks_copies_and_pickles_as_before(ao):
         assert isinstance(ours, type(theirs))
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
     torch.save(fused, stored := io.BytesIO())
+    assert b"archfit_ops.fusion.classes\n_blank\n" in stored.getvalue()  # stored models name it
     expected, operators = operators_in(lambda: logits(fused))
     for twin in copy.deepcopy(fused), torch.load(io.BytesIO(stored.getvalue()), weights_only=False):
         actual, again = operators_in(lambda twin=twin: logits(twin))
@@ -257,6 +259,20 @@ def test_any_module_can_share_and_a_failed_call_leaves_nothing_behind(ao):
     fused.a(x)
     x.data.neg_()
     assert_same(fused.b(x), unfused.b(x))
+
+
+@pytest.mark.parametrize("loaded", ["*", "+"])
+@torch.no_grad()
+def test_source_that_was_edited_after_its_import_is_not_believed(ao, tmp_path, loaded):
+    source = "def forward(self, x):\n    return self.c(self.act(self.a(x)) {} self.b(x))\n"
+    (file := tmp_path / "edited.py").write_text(source.format(loaded))
+    model, forward = Three(), runpy.run_path(str(file))["forward"]
+    model.__class__ = type("Edited", (nn.Module,), {"forward": forward})
+    file.write_text(source.format("*"))
+    (fused, unfused), x = both(ao, model), torch.randn(5, 32).bfloat16()
+    y, operators = operators_in(lambda: fused(x))
+    assert_same(y, unfused(x))
+    assert ("activation_quantize" in operators) == (loaded == "*")
 
 
 def test_adapters_gradients_and_autocast(ao, device):

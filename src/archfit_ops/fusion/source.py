@@ -5,9 +5,11 @@ import copy
 import functools
 import inspect
 import textwrap
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import CodeType
+from typing import Any, cast
 
 # These neither write to a tensor nor run a user's code.
 _HARMLESS_METHODS = {"view", "reshape", "transpose", "permute", "contiguous", "unflatten"}
@@ -27,13 +29,24 @@ def _definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
     function = inspect.unwrap(function)
     try:
         found = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        in_file = _compiled("".join(inspect.findsource(function)[0]))
     except (OSError, TypeError, SyntaxError):
         return None
     code = function.__code__
-    if not isinstance(found, ast.FunctionDef) or code.co_varnames[:1] != ("self",):
-        return None
-    attributes = {node.attr for node in ast.walk(ast.Module(found.body, [])) if _is_of_self(node)}
-    return found if found.name == code.co_name and attributes <= _names_in(code) else None
+    is_method = isinstance(found, ast.FunctionDef) and code.co_varnames[:1] == ("self",)
+    # The file may have been edited since it was imported.
+    return cast(ast.FunctionDef, found) if is_method and code in in_file else None
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> list[CodeType]:
+    """All the code in a file, however deeply nested. None of it is run."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # importing it has shown them already
+        codes = [compile(source, "", "exec", dont_inherit=True)]
+    for code in codes:
+        codes.extend(constant for constant in code.co_consts if inspect.iscode(constant))
+    return codes
 
 
 def _names_in(code: Any) -> set[str]:
