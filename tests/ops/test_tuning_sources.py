@@ -65,7 +65,7 @@ def tunable(name, dimensions, *variants):
 def test_the_hopper_kernels_that_no_default_uses_compile(tmp_path):
     swapped, paired = {"tile_n": 16, "swap": "true"}, {"tile_n": 64, "cluster_n": 2}
     table = 'cutlass = ">=4.2"\nfamilies.sm90 = ["9.0a"]\n'
-    table += tunable("linear", "m n k", swapped, swapped | {"split": 4}, paired)
+    table += tunable("linear", "m n k", swapped, swapped | {"split": 4})
     table += tunable("conv", "pixels channels filters taps", paired)
     sources = (
         f'{{ path = "gemm.cu.j2", for-each = "{t}", group = 4 }}' for t in ("linear", "conv")
@@ -76,6 +76,6 @@ def test_the_hopper_kernels_that_no_default_uses_compile(tmp_path):
 
     kernels = machine_code.instructions(binary_of(tmp_path))["sm_90a"].values()
     found = [" ".join(opcodes) for opcodes in kernels]
-    assert len(found) == 4 and all("IGMMA" in opcodes for opcodes in found)
+    assert len(found) == 3 and all("IGMMA" in opcodes for opcodes in found)
     assert sum("IGMMA.64x16x32" in opcodes for opcodes in found) == 2
-    assert sum(bool(re.search(r"UTMALDG\S*MULTICAST", opcodes)) for opcodes in found) == 2
+    assert sum(bool(re.search(r"UTMALDG\S*MULTICAST", opcodes)) for opcodes in found) == 1

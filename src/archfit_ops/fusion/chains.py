@@ -14,7 +14,7 @@ from archfit_ops.fusion.children import multiply, multiply_all, project, quantiz
 from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
 from archfit_ops.layers.scope import is_eager_inference
 
-_activation_quantize = ops.activation_quantize.default
+_activation_quantize: Callable[..., tuple[Tensor, Tensor]] = ops.activation_quantize.default
 _finished_linear = ops.finished_linear.default
 _norm = ops.norm.default
 

@@ -21,7 +21,6 @@ _stretches = functools.cache(lambda cls, forward: source.stretches(cls))
 
 @functools.cache
 def _fused_class(cls: Any, analysed: Any, rule: Any) -> Any:
-    @functools.wraps(analysed)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A compiler gets the plain operators, and fuses them itself.
         if torch.compiler.is_compiling() or cls.forward is not analysed:
@@ -39,10 +38,11 @@ def _fused_class(cls: Any, analysed: Any, rule: Any) -> Any:
 
     # Dynamo limits the compilations of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, analysed)
     forward.fusion_rule = rule  # type: ignore[attr-defined]
     members = {"forward": forward, "__reduce_ex__": reduce, "__setstate__": restore}
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    fused = type(cls.__name__, (cls,), members | names | {FUSED_FROM: cls})
+    fused: Any = type(cls.__name__, (cls,), members | names | {FUSED_FROM: cls})
     return fused
 
 
@@ -73,7 +73,7 @@ def _rule_for(module: nn.Module, cls: Any) -> Any:
 
 
 def _fuse_module(module: nn.Module) -> None:
-    cls = unfused_class(module)
+    cls: Any = unfused_class(module)
     rule = _rule_for(module, cls) if _may_subclass(cls) else None
     if rule or cls is not type(module):
         change_class(module, _fused_class(cls, cls.forward, rule) if rule else cls)

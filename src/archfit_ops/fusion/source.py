@@ -148,15 +148,15 @@ def _events(node: ast.AST) -> Iterator[ast.Call | str | None]:
         yield from _events(node.value) if node.value else ()
         yield None
     elif isinstance(node, ast.Call):
-        for part in ast.iter_child_nodes(node):
-            yield from _events(part)
+        for child in ast.iter_child_nodes(node):
+            yield from _events(child)
         if _is_of_self(node.func):
             yield node
         elif getattr(node.func, "attr", None) not in _HARMLESS_METHODS:
             yield None
     elif isinstance(node, _HARMLESS_NODES):
-        for part in ast.iter_child_nodes(node):
-            yield from _events(part)
+        for child in ast.iter_child_nodes(node):
+            yield from _events(child)
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(
             node.ctx, ast.Load
         ):
@@ -176,7 +176,7 @@ def _names_in_other_methods(cls: Any) -> set[str]:
     while pending:
         seen.add(name := pending.pop())
         for base in cls.__mro__:
-            method = inspect.unwrap(vars(base).get(name))  # type: ignore[arg-type]
+            method = inspect.unwrap(vars(base).get(name))
             if inspect.isfunction(method) and method is not inspect.unwrap(cls.forward):
                 names |= _names_in(method.__code__)
         pending |= names - seen

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from archfit_ops.layers.gradients import needs_gradient, refuse_unsupported, wan
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
 from archfit_ops.layers.scope import is_eager_inference, scope
 
-_quantize_columns = ops.quantize_columns.default
+_quantize_columns: Callable[..., tuple[Tensor, Tensor]] = ops.quantize_columns.default
 _quantize_linear = ops.quantize_linear.default._op  # less its Python wrapper, which only forwards
 _MOST_ROWS = MAX_DEPTH // ROTATION_BLOCK * ROTATION_BLOCK
 
@@ -27,8 +28,8 @@ def _rotated_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
     is_transposed = weight.T.is_contiguous()
-    columns = _rotated_rows(weight.T) if is_transposed else _quantize_columns(weight, None)
-    return int8_linear(*_rotated_rows(grad), *columns, None, grad.dtype)
+    w_q, w_scale = _rotated_rows(weight.T) if is_transposed else _quantize_columns(weight, None)
+    return int8_linear(*_rotated_rows(grad), w_q, w_scale, None, grad.dtype)
 
 
 def _int8_grad_weight(
