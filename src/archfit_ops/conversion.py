@@ -57,6 +57,6 @@ def convert(
             change_class(module, kind.original)
     finish(model, layers)
     if "nn.RMSNorm" in wanted:  # a library's own, which no kind covers
-        classes.fuse(model, skipped_modules(model, skip))
+        classes.fuse_own_norms(model, skipped_modules(model, skip))
     warn_if_little_is_int8(model)
     return model

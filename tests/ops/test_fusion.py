@@ -181,6 +181,16 @@ class WritesInAnUnusedValue(Three):
         return self.b(self.act(self.a(x)))
 
 
+class WritesInAProperty(Three):
+    @property
+    def negated(self):
+        return self.kept.neg_()
+
+    def forward(self, x):
+        self.kept = x
+        return self.a(x) + self.negated + self.b(x)
+
+
 class Rebinds(Three):
     def forward(self, x):
         x = self.a(x)
@@ -273,6 +283,53 @@ def test_source_that_was_edited_after_its_import_is_not_believed(ao, tmp_path, l
     y, operators = operators_in(lambda: fused(x))
     assert_same(y, unfused(x))
     assert ("activation_quantize" in operators) == (loaded == "*")
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "method"),
+    [
+        ("gpt2", "transformer.h.0.ln_2", "forward"),
+        ("gpt2", "transformer.h.0.mlp.dropout", "forward"),
+        ("bert", "bert.encoder.layer.0.output.LayerNorm", "forward"),
+        ("llama", "model.layers.0.mlp.act_fn", "forward"),
+        ("gemma2", "model.norm", "_norm"),
+    ],
+)
+def test_a_method_that_is_patched_on_its_class_runs(ao, monkeypatch, family, module, method):
+    frozen_before, unfused = both(ao, transformers_model(family, activation_function="relu"))
+    cls = type(unfused.get_submodule(module))
+    original = getattr(cls, method)
+    monkeypatch.setattr(cls, method, lambda self, x: original(self, x) + 1)
+    for fused in frozen_before, ao.freeze(copy.deepcopy(unfused)):
+        assert_same(logits(fused), logits(unfused))
+
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
+@torch.no_grad()
+def test_scripted_children_tracing_and_vmap(ao):
+    model, x = Three(), torch.randn(5, 32).bfloat16()
+    model.scripted = torch.jit.script(nn.Tanh())
+    ao.convert(copy.deepcopy(model))
+    fused, unfused = both(ao, model)
+    assert_same(torch.jit.trace(fused, x)(x), unfused(x))
+    assert_same(torch.vmap(fused)(x[None])[0], unfused(x))
+
+
+@torch.no_grad()
+def test_a_norm_keeps_the_order_of_a_permuted_input(ao):
+    x = torch.randn(2, 5, 64).bfloat16().transpose(0, 1)
+    fused, unfused = (model.model.norm(x) for model in both(ao, transformers_model("llama")))
+    assert fused.stride() == unfused.stride()
+
+
+def test_convert_fuses_only_norms_and_gives_back_those_it_skips(ao):
+    _, model = both(ao, transformers_model("llama"))
+    mlp, norm = model.model.layers[0].mlp, model.model.norm
+    classes = type(mlp), type(norm)
+    ao.convert(model)
+    assert type(mlp) is classes[0] and type(norm) is not classes[1]
+    ao.convert(model, skip=["model.norm"])
+    assert type(norm) is classes[1]
 
 
 def test_adapters_gradients_and_autocast(ao, device):

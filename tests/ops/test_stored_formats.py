@@ -6,6 +6,7 @@ from torch import nn
 
 from support.references import assert_same
 from support.shell import REPOSITORY
+from support.small_models import GatedBlock
 
 FIXTURES = REPOSITORY / "tests" / "fixtures"
 
@@ -43,3 +44,10 @@ def test_a_pickled_frozen_model(ao):
     saved = torch.load(FIXTURES / "frozen-pickle-1.pt", weights_only=False)
     assert_same(saved["model"](saved["input"]), saved["output"])
     assert ao.conversion_report(saved["model"]).frozen == {"0", "2", "3"}
+
+
+@torch.no_grad()
+def test_a_pickled_fused_model(ao):
+    saved = torch.load(FIXTURES / "fused-pickle-1.pt", weights_only=False)
+    assert isinstance(saved["model"], GatedBlock) and type(saved["model"]) is not GatedBlock
+    assert_same(saved["model"](saved["input"]), saved["output"])

@@ -40,3 +40,15 @@ def tokens():
 @torch.no_grad()
 def logits(model, device="cpu"):
     return model(input_ids=tokens().to(device), labels=tokens().to(device)).logits
+
+
+class GatedBlock(nn.Module):
+    """A stored model names this class."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(32, 32) for _ in range(3))
+        self.act = nn.ReLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from archfit_ops.fusion import children
-from archfit_ops.fusion.norms import TORCH_NORMS, NormRule
+from archfit_ops.fusion.norms import NormRule, torch_norm_rule
 from archfit_ops.fusion.source import Call, Stretch
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
 from archfit_ops.layers.scope import Step, is_eager_inference, scope
@@ -21,12 +21,12 @@ from archfit_ops.layers.scope import Step, is_eager_inference, scope
 
 def rule_of(module: Any) -> Any:
     """What runs in place of its class's `forward`, if anything does."""
-    return getattr(type(module).forward, "fusion_rule", None) if module is not None else None
+    return getattr(vars(type(module)).get("forward"), "fusion_rule", None)
 
 
 def _norm_rule_of(module: Any) -> NormRule | None:
     rule = rule_of(module)
-    return rule if isinstance(rule, NormRule) else TORCH_NORMS.get(type(module))
+    return rule if isinstance(rule, NormRule) else torch_norm_rule(type(module))
 
 
 def _cannot_write(module: Any) -> bool:

@@ -87,7 +87,8 @@ def _in_role(role: str, child: Any) -> Any:
     if role == "act":
         return children.activation_of(child)
     if role == "norm":
-        return child if type(child) is nn.LayerNorm and children.is_unobserved(child) else None
+        is_plain = type(child) is nn.LayerNorm and children.is_unpatched(nn.LayerNorm)
+        return child if is_plain and children.is_unobserved(child) else None
     return child if children.is_frozen_linear(child) else None
 
 

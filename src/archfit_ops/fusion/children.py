@@ -32,13 +32,20 @@ def is_unobserved(module: Any) -> bool:
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
+def is_unpatched(cls: Any) -> bool:
+    """Whether a library's class still has the `forward` that it came with."""
+    home: str | None = getattr(cls.forward, "__globals__", {}).get("__name__")
+    return bool(home == cls.__module__)
+
+
 def is_frozen_linear(module: Any) -> bool:
     return type(module) in FROZEN_LINEARS and is_unobserved(module)
 
 
 def passes_through(module: Any) -> bool:
     is_idle = type(module) is nn.Dropout and not (module.training and module.p > 0)
-    return (is_idle or type(module) is nn.Identity) and is_unobserved(module)
+    is_idle = is_idle or type(module) is nn.Identity
+    return is_idle and is_unobserved(module) and is_unpatched(type(module))
 
 
 def activation_of(module: Any) -> str | None:
@@ -51,7 +58,7 @@ def activation_of(module: Any) -> str | None:
         kind = "gelu" if module.act is functional.gelu else None
     else:
         kind = _ACTIVATIONS.get(name)
-    return kind if kind and is_unobserved(module) else None
+    return kind if kind and is_unobserved(module) and is_unpatched(cls) else None
 
 
 def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:

@@ -1,6 +1,7 @@
 """Gives a module a subclass of its class, of the same name, whose `forward` follows a rule."""
 
 import functools
+import inspect
 from collections.abc import Container
 from typing import Any
 
@@ -21,10 +22,15 @@ _stretches = functools.cache(lambda cls, forward: source.stretches(cls))
 
 @functools.cache
 def _fused_class(cls: Any, analysed: Any, rule: Any) -> Any:
+    helpers = source.helpers(cls)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A compiler gets the plain operators, and fuses them itself.
         if torch.compiler.is_compiling() or cls.forward is not analysed:
             return cls.forward(self, *args, **kwargs)
+        for name, helper in helpers:
+            if name in self.__dict__ or getattr(type(self), name) is not helper:
+                return cls.forward(self, *args, **kwargs)
         return rule(self, analysed, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -58,7 +64,8 @@ def _may_subclass(cls: type) -> bool:
     """Not one that would notice, or that is copied in its own way."""
     special = {"__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__new__"}
     bases = (base for base in cls.__mro__[:-1] if base.__name__ not in _MADE_FOR_SUBCLASSING)
-    return type(cls) is type and all(special.isdisjoint(vars(base)) for base in bases)
+    is_plain = type(cls) is type and inspect.isfunction(inspect.getattr_static(cls, "forward"))
+    return is_plain and all(special.isdisjoint(vars(base)) for base in bases)
 
 
 def _rule_for(module: nn.Module, cls: Any) -> Any:
@@ -101,6 +108,15 @@ def fuse(model: nn.Module, leave: Container[nn.Module] = ()) -> None:
     for module in modules:
         if module not in in_handovers and _gains_nothing_alone(module):
             change_class(module, unfused_class(module))
+
+
+def fuse_own_norms(model: nn.Module, leave: Container[nn.Module]) -> None:
+    """A library's own, which are the only modules without children that gain alone."""
+    for module in model.modules():
+        if module in leave:
+            unfuse(module)
+        elif not module._modules and unfused_class(module) not in TORCH_NORMS:
+            fuse(module)
 
 
 def unfuse(model: nn.Module) -> None:

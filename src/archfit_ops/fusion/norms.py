@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit_ops._operators import ops
-from archfit_ops.fusion.children import fits_norm, is_ordinary
+from archfit_ops.fusion.children import fits_norm, is_ordinary, is_unpatched
 from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.norms import rms_norm_eps
 from archfit_ops.layers.scope import Quantized, is_eager_inference, scope
@@ -40,6 +40,8 @@ class NormRule:
         bias = parameter(module, "bias") if self.kind == "layer" else None
         if not (is_ordinary(x) and fits_norm(x, weight, bias)):
             return None
+        if not x.is_contiguous() and list(x.stride()) != sorted(x.stride(), reverse=True):
+            return None  # the separate steps keep that order of dimensions, which a view may need
         eps = rms_norm_eps(eps, x) if isinstance(module, nn.RMSNorm) else eps
         return (weight, bias, eps, self.kind) if isinstance(eps, float) else None
 
@@ -70,8 +72,12 @@ class NormRule:
 TORCH_NORMS: dict[type, NormRule] = {nn.LayerNorm: NormRule("layer"), nn.RMSNorm: NormRule("rms")}
 
 
+def torch_norm_rule(cls: type) -> NormRule | None:
+    return TORCH_NORMS[cls] if cls in TORCH_NORMS and is_unpatched(cls) else None
+
+
 def norm_rule(cls: type, formula: str | None) -> NormRule | None:
     for pattern, kind in _FORMULAS.items():
         if found := re.fullmatch(pattern, formula or ""):
             return NormRule(kind, found[1])
-    return TORCH_NORMS.get(cls)
+    return torch_norm_rule(cls)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, cast
 
+from torch import nn
+
 # These neither write to a tensor nor run a user's code.
 _HARMLESS_METHODS = {"view", "reshape", "transpose", "permute", "contiguous", "unflatten"}
 _HARMLESS_METHODS |= {"size", "dim", "split", "chunk", "unbind", "unsqueeze"}
@@ -112,6 +114,20 @@ class _Inliner(ast.NodeTransformer):
         return node
 
 
+def helpers(cls: Any) -> tuple[tuple[str, object], ...]:
+    """The class's methods that `forward` names. Replacing one voids what was read."""
+    code = getattr(inspect.unwrap(cls.forward), "__code__", None)
+    found = (
+        (name, inspect.getattr_static(cls, name, None))
+        for name in sorted(_names_in(code) if code else ())
+    )
+    return tuple(
+        (name, method)
+        for name, method in found
+        if inspect.isfunction(method) and not hasattr(nn.Module, name)
+    )
+
+
 def formula(cls: Any, ignored: frozenset[str]) -> str | None:
     """`forward` as one expression of `x`, or of `x` and `other`, less the calls of `ignored`."""
     found = _definition(cls.forward)
@@ -195,6 +211,9 @@ def _has_harmless_decorators(function: Any) -> bool:
 def stretches(cls: Any) -> list[Stretch]:
     if (found := _definition(cls.forward)) is None:
         return []
+    own = (cast(ast.Attribute, node).attr for node in ast.walk(found) if _is_of_self(node))
+    if any(isinstance(inspect.getattr_static(cls, name, None), property) for name in own):
+        return []  # reading one runs code
     mentions = [node.attr for node in ast.walk(found) if isinstance(node, ast.Attribute)]
     elsewhere = _names_in_other_methods(cls)
     result, calls, is_first = [], list[Call](), _has_harmless_decorators(cls.forward)

@@ -27,10 +27,12 @@ scope = _Scope()
 
 
 def is_eager_inference() -> bool:
-    """Nothing is being compiled, differentiated or autocast."""
+    """Nothing is being compiled, traced, differentiated, mapped or autocast."""
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
         or torch._C._is_any_autocast_enabled()
         or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
     )
