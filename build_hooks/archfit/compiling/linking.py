@@ -99,6 +99,8 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
             f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
         )
     missing = undefined_symbols(printed)
+    if is_adopted:  # torch loads its OpenMP for everyone, and packages rely on that
+        missing = [name for name in missing if not name.startswith(("omp_", "GOMP_"))]
     if cpp := [name for name in missing if re.search(r"::|\(| ", name)]:
         raise ArchfitError(
             "\n  ".join([f"{extension.name} uses C++ symbols that nothing defines:", *cpp[:5]]),
