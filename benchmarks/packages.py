@@ -7,6 +7,7 @@ The current environment needs torch, ninja and what the packages' setup.py files
 
 import argparse
 import contextlib
+import math
 import os
 import re
 import resource
@@ -58,7 +59,7 @@ def _cpu_of_running(session: int) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def measure(module: Sequence[object], variables: Mapping[str, str], limit: float | None) -> Cost:
+def measure(module: Sequence[object], variables: Mapping[str, str], cpu_limit: float) -> Cost:
     started, cpu = time.monotonic(), _cpu_of_children()
     with subprocess.Popen(
         [sys.executable, "-m", *map(str, module)],
@@ -68,12 +69,13 @@ def measure(module: Sequence[object], variables: Mapping[str, str], limit: float
         text=True,
         start_new_session=True,
     ) as child:
-        try:
-            printed = child.communicate(timeout=limit)[0]
-        except subprocess.TimeoutExpired:
-            cost = Cost(time.monotonic() - started, _cpu_of_running(child.pid), was_stopped=True)
-            subprocess.run(["pkill", f"-{signal.SIGKILL:d}", "--session", str(child.pid)])
-            return cost
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                printed = child.communicate(timeout=5)[0]
+                break
+            if (used := _cpu_of_running(child.pid)) > cpu_limit:
+                subprocess.run(["pkill", f"-{signal.SIGKILL:d}", "--session", str(child.pid)])
+                return Cost(time.monotonic() - started, used, was_stopped=True)
     cause = re.search(r"error: .*", printed)
     failure = f"fails: {cause[0][:70] if cause else ''}" if child.returncode else ""
     return Cost(time.monotonic() - started, _cpu_of_children() - cpu, failure)
@@ -98,7 +100,13 @@ def main() -> None:
     parser.add_argument("--archs", default="9.0")
     parser.add_argument("--jobs", help="for both builders")
     parser.add_argument("--store", type=Path, help="an empty wheel store, to keep the wheels in")
-    parser.add_argument("--limit", type=float, help="stop pip after this many seconds")
+    parser.add_argument(
+        "--stop-at",
+        type=float,
+        default=math.inf,
+        metavar="FACTOR",
+        help="stop pip once it has used this many times archfit's CPU time",
+    )
     args = parser.parse_args()
     common = {"MAX_JOBS": args.jobs} if args.jobs else {}
     for_pip, rows = variables_for_pip(args.archs) | common, []
@@ -106,12 +114,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as work:
             ours = ["archfit", "wheel", package, "-w", work, "--archs", args.archs]
             ours += ["--wheel-store", args.store or f"{work}/store", "--cache-dir", f"{work}/cache"]
-            first, second = measure(ours, common, None), measure(ours, common, None)
+            first, second = measure(ours, common, math.inf), measure(ours, common, math.inf)
             print(f"{package}: {first}; from the store: {second}", flush=True)
             pip = ["pip", "wheel", "--no-deps", "--no-cache-dir", "--no-build-isolation"]
-            theirs = measure(
-                [*pip, "--no-binary", ":all:", "-w", work, package], for_pip, args.limit
-            )
+            pip += ["--no-binary", ":all:", "-w", work, package]
+            theirs = measure(pip, for_pip, args.stop_at * first.cpu_seconds)
         ratio = f"{'under ' * theirs.was_stopped}{first.cpu_seconds / theirs.cpu_seconds:.2f}"
         compared = "" if first.failure or theirs.failure else ratio
         rows.append((package, str(first), str(theirs), compared, f"{second.seconds:.1f} s"))
