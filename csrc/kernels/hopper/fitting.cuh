@@ -22,7 +22,7 @@ int64_t waves(const LinearProblem& problem, int multiprocessors) {
 // ping-pong hides every epilogue but the last, which one warpgroup does alone.
 template <class Tiling>
 double estimated_time(const LinearProblem& problem, int multiprocessors) {
-  constexpr double kLoadsAsColumns = 32, kEpilogueAsDepth = 256;
+  constexpr double kLoadsAsColumns = 40, kEpilogueAsDepth = 384;
   const double columns = waves<Tiling>(problem, multiprocessors) * (Tiling::kN + kLoadsAsColumns);
   return columns * problem.k + kEpilogueAsDepth * (Tiling::kPingPong ? 1.5 * Tiling::kN : columns);
 }
@@ -40,8 +40,8 @@ int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t str
   using Square = Cooperative<Target, 128>;
   if (waves<Narrow>(problem, multiprocessors) == 1) return run(Narrow{});
   if (waves<Square>(problem, multiprocessors) == 1) return run(Square{});
-  // A short sum waits for its stores, and a cluster only holds it up.
-  if (problem.k <= 1024) return run(PingPong<Target, 128>{});
+  // A short sum waits for its stores: a cluster only holds it up, and lower bands write faster.
+  if (problem.k <= 1024) return launch<PingPong<Target, 128>>(problem, band_rows / 2, stream);
 
   // Longer ones multicast. Timed alone they do as well without, but in a model they are then up to
   // a third slower.

@@ -198,6 +198,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+template <class Tiling>
+int count_clusters(int tiles, int multiprocessors) {
+  // With split-K, shared memory holds one exchange of sums, so each cluster takes one tile.
+  if (Tiling::kSplit) return tiles;
+  const int most = std::min(tiles, multiprocessors / Tiling::kClusterSize);
+  if (Tiling::kClusterSize == 1) return most;
+  // The fewest clusters that need no extra wave are a few percent faster. Single blocks, which
+  // mostly serve short sums, are not.
+  return divide_up(tiles, divide_up(tiles, most));
+}
+
 // `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
 template <class Tiling, class Operand, class Finisher>
 int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
@@ -221,10 +232,7 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
 
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  // With split-K, shared memory holds one exchange of sums, so each cluster takes one tile.
-  const int tiles = parameters.order.count();
-  const int clusters =
-      Tiling::kSplit ? tiles : std::min(tiles, multiprocessors / Tiling::kClusterSize);
+  const int clusters = count_clusters<Tiling>(parameters.order.count(), multiprocessors);
 
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{dim3(clusters * Tiling::kClusterSize),
