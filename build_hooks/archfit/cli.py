@@ -33,6 +33,11 @@ if TYPE_CHECKING:
 
 Command = Callable[[argparse.Namespace, Given], int | None]
 
+_NEEDLESS_FLAGS_OF_PIP = {
+    "--no-build-isolation": "archfit always builds against the installed torch",
+    "--no-cache-dir": "archfit never uses the wheels that pip has built and cached",
+}
+
 
 def _anywhere(args: argparse.Namespace, given: Given) -> Inputs:
     """For commands that need no project, but heed its settings where there is one."""
@@ -258,6 +263,8 @@ def _parser() -> argparse.ArgumentParser:
         "--no-project", action="store_true", help="only targets, torch and toolkit, for install"
     )
     add(cache).add_argument("action", choices=("info", "clean"))
+    for sub in commands.choices.values():
+        sub.set_defaults(flags=[flag for flag in sub._option_string_actions if flag[1] == "-"])
     return parser
 
 
@@ -275,8 +282,10 @@ def _project_options(words: list[str]) -> dict[str, Any]:
 def _without_project(args: argparse.Namespace, words: list[str]) -> dict[str, str]:
     """Requirements may follow any flag. Options need -C, as their values would look like those."""
     for word in words:
+        if why := _NEEDLESS_FLAGS_OF_PIP.get(word):
+            raise ArchfitError(f"cannot use {word}", f"leave it out; {why}")
         if word.startswith("-") or "requirements" not in args:
-            raise unknown("argument", word, [f"--{key}" for key in FIELDS])
+            raise unknown("argument", word, args.flags)
         args.requirements.append(word)
     pairs = [pair.partition("=") for pair in getattr(args, "pairs", ())]
     for key, has_value, _ in pairs:

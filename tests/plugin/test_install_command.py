@@ -1,5 +1,6 @@
 """What `archfit install` leaves to pip, and archfit's own projects on many nodes."""
 
+import json
 import shutil
 
 import pytest
@@ -72,6 +73,30 @@ def test_a_build_without_cuda_gives_way_to_named_targets(node, index, tmp_path):
     assert "demo is installed, but built with cuda=off" in printed
 
 
+def test_a_wheel_file_is_a_named_package_whose_source_is_unknown(node, index, tmp_path):
+    source = answer_project(tmp_path / "demo")
+    for folder, options in (("old", ("--cuda", "off")), ("new one", ("-C", "ones=3"))):
+        node.archfit("wheel", source, "-w", tmp_path / folder, *options)
+    (old,), (new,) = ((tmp_path / folder).iterdir() for folder in ("old", "new one"))
+    node.archfit("install", old)
+    assert "demo is installed, but" in node.archfit("install", new, "--archs", "9.0")
+    assert node.evaluate(ANSWER) == "43"
+    node.archfit("install", old, "--reinstall")
+    assert node.evaluate(ANSWER) != "43"
+
+
+def test_check_keeps_a_wheel_file_out_of_the_command_for_the_others(node):
+    record = {"targets": ["8.0"], "compiled_for": ["8.0"], "torch": None, "settings": {}}
+    for name in ("filed", "indexed"):
+        files = {"METADATA": f"Name: {name}\nVersion: 1", "archfit.json": json.dumps(record)}
+        write_files(node.site / f"{name}-1.dist-info", files)
+    origin = {"url": "file:///wheels/filed-1-py3-none-any.whl", "archive_info": {}}
+    write_files(node.site / "filed-1.dist-info", {"direct_url.json": json.dumps(origin)})
+    *_, why, own, _, others = node.archfit("check", "--archs", "9.0", status=1).splitlines()
+    assert why.startswith("filed came from a wheel file, and rebuilding it needs its source")
+    assert own.endswith("--archs 9.0 filed==1") and others.endswith("--archs 9.0 indexed==1")
+
+
 def test_nodes_that_start_together_build_each_package_once(tmp_path, index):
     one, two = answer_project(tmp_path / "one"), answer_project(tmp_path / "two")
     edit_project(two, 'name = "demo"', 'name = "second"')
@@ -104,6 +129,9 @@ def test_the_store_sees_options_and_headers_outside_the_project(node, tmp_path):
     [
         ((), "no requirement is named"),
         (("x", "--arch", "9.0"), "did you mean '--archs'"),
+        (("x", "--force-reinstall"), "did you mean '--reinstall'"),
+        (("x", "--dryrun"), "did you mean '--dry-run'"),
+        (("x", "--no-build-isolation"), "leave it out"),
         (("x", "-C", "archs"), "write it as -C KEY=VALUE"),
     ],
 )

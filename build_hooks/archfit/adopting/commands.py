@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from archfit.adopting.fit import Misfit, misfits, rebuild_command
 from archfit.adopting.interpreter import needed_by
 from archfit.adopting.node import Node
-from archfit.adopting.records import is_prebuilt
+from archfit.adopting.records import came_from_wheel_file, is_prebuilt
 from archfit.adopting.reinstalling import same_release, to_rebuild
 from archfit.adopting.requests import Request
 from archfit.adopting.workshop import Workshop
@@ -123,8 +123,22 @@ def check(given: Given) -> list[Misfit]:
             return found
         rows = [(m.distribution.name, m.distribution.version, m.reason) for m in found]
         show_table("These no longer fit:", ("package", "version", "why"), rows, sys.stdout)
-        print(f"Rebuild them with:\n  {rebuild_command(found, node, gpus)}")
+        _show_how_to_rebuild(found, node, gpus)
         return found
+
+
+def _show_how_to_rebuild(found: Sequence[Misfit], node: Node, gpus: Sequence[Target]) -> None:
+    """A source that may not exist gets its own command, so that it cannot hold up the others."""
+    from_files = [misfit for misfit in found if came_from_wheel_file(misfit.distribution)]
+    for misfit in from_files:
+        print(
+            f"{misfit.distribution.name} came from a wheel file, and rebuilding it needs its "
+            "source. If no index has that, put its folder or URL in place of the last word of:\n"
+            f"  {rebuild_command([misfit], node, gpus)}"
+        )
+    if rest := [misfit for misfit in found if misfit not in from_files]:
+        which = "the others" if from_files else "them"
+        print(f"Rebuild {which} with:\n  {rebuild_command(rest, node, gpus)}")
 
 
 def lock_of_machine(given: Given, updated: Path | None) -> Lock:

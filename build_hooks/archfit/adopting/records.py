@@ -71,6 +71,12 @@ def is_prebuilt(distribution: Distribution) -> bool:
     return "manylinux" in (distribution.read_text("WHEEL") or "")
 
 
+def came_from_wheel_file(distribution: Distribution) -> bool:
+    """Named by path or URL, so nothing says where its source is."""
+    origin = _origin(distribution)
+    return "archive_info" in origin and _path_of(origin).suffix == ".whl"
+
+
 def requirement_of(distribution: Distribution) -> list[str]:
     """The arguments that name its source again."""
     name, origin = distribution.name, _origin(distribution)
@@ -80,6 +86,6 @@ def requirement_of(distribution: Distribution) -> list[str]:
     if "dir_info" in origin:
         editable = ["-e"] if origin["dir_info"].get("editable") else []
         return [*editable, str(_path_of(origin) / origin.get("subdirectory", ""))]
-    if origin and not origin["url"].endswith(".whl"):
+    if origin and not came_from_wheel_file(distribution):
         return [f"{name} @ {origin['url']}{folder}"]
     return [f"{name}=={Version(distribution.version).public}"]

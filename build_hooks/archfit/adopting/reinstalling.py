@@ -37,11 +37,13 @@ def to_rebuild(node: Node, request: Request, reinstall: bool) -> list[Named]:
     }
     if reinstall or not satisfied:
         return list(satisfied.values())
-    # For a package with a wheel, pip would only fetch that again.
+    # For a package with a wheel on an index, pip would only fetch that again.
     buildable = {
         name: installed[name]
-        for name in satisfied
-        if not is_prebuilt(installed[name]) or request.refuses_wheel_of(name)
+        for name, named in satisfied.items()
+        if not is_prebuilt(installed[name])
+        or named.requirement.url
+        or request.refuses_wheel_of(name)
     }
     reasons = _reasons(node, buildable)
     for name, reason in reasons.items():

@@ -17,12 +17,26 @@ _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links"
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _HASH = re.compile(r"\s+--hash[=\s]+\S+")
 _URL = re.compile(r"[\w+]+://")
+_WHEEL = re.compile(
+    r"(?![\w.-]+(\[.*\])?\s*@)"  # NAME @ URL has its name already
+    r"(?P<place>(.*/)?(?P<name>[\w.]+)-[^/]+?\.whl([?#][^\s;]*)?)(?P<extras>\[.*\])?"
+    r"\s*(?P<marker>;.*)?"
+)
+
+
+def _with_name_of_wheel(text: str) -> str:
+    """A wheel's path or URL as NAME @ URL."""
+    if not (wheel := _WHEEL.fullmatch(text)):
+        return text
+    place = wheel["place"]
+    url = place if _URL.match(place) else Path(place).absolute().as_uri()
+    return f"{wheel['name']}{wheel['extras'] or ''} @ {url} {wheel['marker'] or ''}".strip()
 
 
 @dataclass(frozen=True)
 class Named:
     requirement: Requirement
-    text: str  # as the user wrote it
+    text: str  # for pip
     options: str  # those after it in a requirements file, such as --config-settings
 
     @property
@@ -52,6 +66,7 @@ class Request:
         found = []
         for line in (*self.requirements, *(line for line, _ in self._lines())):
             text, *options = re.split(r"\s+(?=--|-C)", _HASH.sub("", line), maxsplit=1)
+            text = _with_name_of_wheel(text)
             name = installed_from(text, installed) if _URL.match(text) else None
             with contextlib.suppress(InvalidRequirement):
                 requirement = Requirement(f"{name} @ {text}" if name else text)
