@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from archfit.compiling.commands import device_link_step
+from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import lacked_room
+from archfit.compiling.limited_api import stable_symbols
 from archfit.compiling.linking import (
     check_symbols,
     library_flags,
@@ -16,11 +17,12 @@ from archfit.compiling.linking import (
     torch_libraries,
 )
 from archfit.compiling.load_check import Binary, check_loading
+from archfit.compiling.promises import check_promises, cuda_needs
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.toolchain_check import build_whole_trial, check_toolchain
 from archfit.compiling.view import OBJECTS, OUTSIDE
-from archfit.config.declarations import AdoptedExtension, Extension
+from archfit.config.declarations import Extension
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
@@ -65,7 +67,10 @@ def carry_out(plan: Plan) -> Built:
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
             compiled = _compile(runner, units)
             verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
-        binaries = _link(runner, units, [outcome.step for outcome in compiled])
+        linked = _link(runner, units, [outcome.step for outcome in compiled])
+        binaries = {binary.extension.name: binary.path.read_bytes() for binary in linked}
+        if plan.project.config.torch_stable_abi:  # only now is it known which torches will do
+            record = record_text(runner.plan, cuda_needs(linked))
     for extension in plan.project.config.extensions:
         if extension.name not in binaries:
             say(f"{extension.name} is left out: nothing in it matches this build")
@@ -92,6 +97,8 @@ def check_prerequisites(plan: Plan) -> None:
     """What would otherwise fail only after the long compiles."""
     for extension in {extension.name: extension for extension, _ in plan.built_sources()}.values():
         library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
+        if extension.py_limited_api:
+            stable_symbols()
 
 
 def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
@@ -110,14 +117,13 @@ def _compile(runner: Runner, units: list[Unit]) -> list[Outcome]:
 
 
 def _with_device_link(runner: Runner, extension: Extension, objects: list[Step]) -> list[Step]:
-    if not isinstance(extension, AdoptedExtension) or extension.dlink_flags is None:
-        return objects
-    step = device_link_step(runner.plan, extension.name, extension.dlink_flags, objects)
-    runner.run([step], "linked")
-    return [*objects, step]
+    steps = device_links(runner.plan, extension, objects)
+    if steps:
+        runner.run(steps, "linked")
+    return [*objects, *steps]
 
 
-def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> dict[str, bytes]:
+def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Binary]:
     plan = runner.plan
     parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
     for unit, step in zip(units, steps, strict=True):
@@ -132,14 +138,14 @@ def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> dict[str, byt
         for index, members in enumerate(parts.values())
     ]
     outcomes = link_with_runtime(plan, links, lambda steps: runner.run(steps, "linked"))
-    binaries, contents = [], {}
+    binaries = []
     for (extension, *_), outcome in zip(links, outcomes, strict=True):
         binaries.append(Binary(extension, runner.real_path(outcome.step.output)))
-        contents[extension.name] = binaries[-1].path.read_bytes()
-        check_symbols(extension, contents[extension.name], outcome.printed)
+        check_promises(plan, binaries[-1])
+        check_symbols(extension, binaries[-1].path.read_bytes(), outcome.printed)
     for notice in check_loading(plan, binaries):
         say(notice)
-    return contents
+    return binaries
 
 
 def _write_compile_commands(runner: Runner, steps: list[Step]) -> None:

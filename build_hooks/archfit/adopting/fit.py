@@ -16,6 +16,7 @@ from archfit.adopting.records import files_of, is_prebuilt, record_of, requireme
 from archfit.gpu.compatibility import reach_of
 from archfit.gpu.targets import Target, join, parse_targets, tidy
 from archfit.probes.torch import describe_recorded
+from archfit.support.versions import major_minor
 
 _PARTS_OF_TORCH = ("nvidia-", "triton", "pytorch-triton")
 
@@ -51,6 +52,34 @@ def _gpu_reason(
     return None
 
 
+def _unmet_by_stable_abi(record: Mapping[str, Any], node: Node) -> str | None:
+    """The rule of `check()` in `_archfit.py`, which is not run: that would import torch."""
+    stable, torch = record["stable_abi"], node.machine.torch
+    if torch is None or major_minor(torch.version) < major_minor(stable["torch"]):
+        return f"torch {stable['torch']} or later"
+    if not torch.cuda:
+        return "a CUDA build of torch" if stable["needs_cuda_torch"] else None
+    cuda = major_minor(torch.cuda)[0]
+    if stable["cuda_major"] not in (None, cuda):
+        return f"a torch for CUDA {stable['cuda_major']}"
+    own = major_minor(record["toolkit"]["version"])[0] if record["toolkit"] else 0
+    driver = node.machine.driver.version if cuda < own else None
+    if driver and major_minor(driver)[0] < own:
+        return f"a driver for CUDA {own}, not {major_minor(driver)[0]}"
+    return None
+
+
+def _torch_reason(record: Mapping[str, Any], node: Node) -> str | None:
+    torch = node.machine.torch
+    # Earlier releases wrote no such key, though a project's own `record` table may have.
+    if isinstance(stable := record.get("stable_abi"), dict) and "needs_cuda_torch" in stable:
+        needed = _unmet_by_stable_abi(record, node)
+        return needed and f"needs {needed}; this torch is {torch or 'none'}"
+    if record["torch"] and record["torch"] != (torch and torch.as_recorded):
+        return f"built for torch {describe_recorded(record['torch'])}; this is {torch or 'none'}"
+    return None
+
+
 def _by_record(
     distribution: Distribution, record: Mapping[str, Any], node: Node, gpus: Sequence[Target]
 ) -> Misfit | None:
@@ -58,10 +87,9 @@ def _by_record(
         parse_targets(" ".join(record[key]), distribution.name)
         for key in ("targets", "compiled_for")
     )
-    torch, reason = node.machine.torch, None
-    if record["torch"] and record["torch"] != (torch and torch.as_recorded):
-        reason = f"built for torch {describe_recorded(record['torch'])}; this is {torch or 'none'}"
-    elif compiled_for or (record.get("lacks_kernels") and "cuda" not in record["settings"]):
+    reason = _torch_reason(record, node)
+    wants_gpus = compiled_for or (record.get("lacks_kernels") and "cuda" not in record["settings"])
+    if wants_gpus and not reason:
         reason = _gpu_reason(compiled_for, gpus, (record.get("toolkit") or {}).get("version"))
     return Misfit(distribution, reason, targets, record["settings"]) if reason else None
 

@@ -76,9 +76,3 @@ def link(context: Context, step: Step) -> Outcome:
     except CannotKeyError as reason:
         return replace(outcome, not_cached=str(reason))
     return outcome
-
-
-def link_device_code(context: Context, step: Step) -> Outcome:
-    """Never cached: nvlink does not say which libraries it read, and it takes a second."""
-    done = context.run(step.command)
-    return Outcome(step, done.status, done.stdout + done.stderr)

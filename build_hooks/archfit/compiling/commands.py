@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
+from archfit.compiling.device_link import device_link_step, with_relocation
 from archfit.compiling.line_info import records_file_times, stand_in_for
 from archfit.compiling.step import Step, scratch_of
 from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, in_view
@@ -38,10 +39,14 @@ _TORCH_NVCC_MACROS = (
 )
 
 
+def _sees_cuda(plan: Plan, unit: Unit) -> bool:
+    return bool(plan.toolkit) and (uses_cuda(unit.extension) or unit.suffix == ".cu")
+
+
 def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
     """The folders of other people's headers that the unit sees."""
     folders = []
-    with_cuda = plan.toolkit and (uses_cuda(unit.extension) or unit.suffix == ".cu")
+    with_cuda = _sees_cuda(plan, unit)
     if torch and torch.root:
         folders += torch.include_dirs
     elif plan.tools.pybind11_include:  # a source that sees torch must use torch's own copy
@@ -60,12 +65,27 @@ def _declared_macros(plan: Plan, extension: Extension) -> list[str]:
     return [*extension.define_macros, *(extension.cuda_macros if plan.cuda else ())]
 
 
-def _module_macros(extension: Extension, torch: Torch | None) -> list[str]:
+def _interface_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
+    """With these, Python's and torch's headers offer only what the promised releases have."""
+    macros = []
+    if oldest := unit.extension.py_limited_api:
+        macros.append("Py_LIMITED_API=0x{:02x}{:02x}0000".format(*major_minor(oldest)))
+    if torch and (oldest := plan.project.config.torch_stable_abi):
+        macros.append(
+            "TORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*major_minor(oldest))
+        )
+        macros += ["USE_CUDA"] if _sees_cuda(plan, unit) else []
+    return macros
+
+
+def _module_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     """As under torch's builder, these alone come after the project's flags."""
+    macros = _interface_macros(plan, unit, torch)
     if torch is None:
-        return []
+        return macros
     return [
-        f"TORCH_EXTENSION_NAME={extension.name.rpartition('.')[2]}",
+        *macros,
+        f"TORCH_EXTENSION_NAME={unit.extension.name.rpartition('.')[2]}",
         "TORCH_API_INCLUDE_EXTENSION_H",
         f"_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}",
         *torch.pybind11_macros,
@@ -97,7 +117,7 @@ def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     else:
         flags = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if extension.openmp else []), *first]
         flags += [*_defining(_declared_macros(plan, extension)), *extension.cxx_flags]
-        flags += _defining(_module_macros(extension, torch))
+        flags += _defining(_module_macros(plan, unit, torch))
     if _is_c(unit):
         return ["-x", "c", *split_standard(flags)[2]]
     return with_standard(flags, least_standard(torch))
@@ -113,7 +133,7 @@ def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[l
     early = [*_declared_macros(plan, extension), *(_TORCH_NVCC_MACROS if torch else ())]
     # The header is read after all flags, so what the project's flags change is left out.
     early = [macro for macro in early if macro.partition("=")[0] not in changed]
-    late = _module_macros(extension, torch)
+    late = _module_macros(plan, unit, torch)
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
     flags += ["-Xcompiler=-fopenmp"] if extension.openmp else []
     flags += [*plan.flags.nvcc_first, *_defining(filter(_PLAIN_MACRO.fullmatch, early))]
@@ -136,6 +156,8 @@ def _nvcc_flags(
         flags = list(split_host_compiler(flags)[1])
     flags += _passed_to_host(plan.cuda_host_compiler) if not _names_host_compiler(flags) else []
     flags += plan.flags.nvcc_last
+    if not isinstance(unit.extension, AdoptedExtension):
+        flags = with_relocation(flags, unit.extension.dlink)
     side_files = {f"{output}.macros.h": header} if header else {}
     flags += [word for name in side_files for word in ("-include", name)]
     if not _names_host_compiler(flags):
@@ -226,19 +248,11 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     )
 
 
-def device_link_step(plan: Plan, name: str, flags: Sequence[str], objects: Sequence[Step]) -> Step:
-    assert plan.toolkit, "a plan with targets and nothing missing has a toolkit"
-    output = f"{OBJECTS}/{_safe(name)}/device-link.o"
-    host = () if _names_host_compiler(flags) else ("-ccbin", plan.cuda_host_compiler.executable)
-    stable_names = ("--keep", f"--keep-dir={scratch_of(output)}")
-    return Step(
-        label=f"the device code of {name}",
-        kind="device link",
-        tool=(in_view(plan, plan.toolkit.nvcc),),
-        flags=(*flags, *host, *stable_names),
-        inputs=tuple(step.output for step in objects if step.kind == "cuda"),
-        output=output,
-    )
+def device_links(plan: Plan, extension: Extension, objects: Sequence[Step]) -> list[Step]:
+    """The step that must run between these objects and their link, if they need one."""
+    output = f"{objects[0].output}.device-link.o"
+    host = _passed_to_host(plan.cuda_host_compiler)
+    return list(filter(None, [device_link_step(plan, extension, objects, output, host)]))
 
 
 def _refuse_characters(characters: str, paths: list[str]) -> None:

@@ -37,6 +37,30 @@ def fix_for_missing_header(printed: str) -> str:
     )
 
 
+def fix_for(outcome: Outcome) -> str:
+    """Empty where the tool's own words say it all."""
+    step, printed = outcome.step, outcome.printed
+    if step.kind == "device link" and "Undefined reference" in printed:
+        return (
+            "compile what defines it for every target of its caller (see the archs of both), "
+            "and with dlink = true or -rdc=true, in a static library too"
+        )
+    if "Unresolved extern function" in printed:
+        return "if another source defines it, set dlink = true on the extension"
+    if re.search(r"#error.*TORCH_TARGET_VERSION", printed):
+        return (
+            "include only torch/csrc/stable and torch/headeronly, or drop torch-stable-abi; "
+            "a source with torch = false may use pybind11"
+        )
+    is_limited = any(flag.startswith("-DPy_LIMITED_API") for flag in step.flags)
+    if is_limited and re.search(r"pybind11/|\b_?Py[A-Z_]", first_error(printed)):
+        return (
+            "py-limited-api hides much of Python's API, and pybind11 and torch/extension.h need "
+            "all of it: use only the limited API and TORCH_LIBRARY, or drop py-limited-api"
+        )
+    return fix_for_missing_header(printed)
+
+
 def lacked_room(outcome: Outcome) -> bool:
     """Then neither the source nor the toolchain is at fault."""
     is_full = re.search("No space left|Disk quota exceeded", outcome.printed)

@@ -13,7 +13,8 @@ from archfit.probes.libraries import DRIVER
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
-_TORCH_LIBRARIES = ("c10", "torch", "torch_cpu", "torch_python")
+_TORCH_LIBRARIES = ("c10", "torch", "torch_cpu")
+_TORCH_BINDINGS = "torch_python"
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
 _RUNTIME, _STATIC_RUNTIME = "cudart", "cudart_static"
 _OF_THE_RUNTIME = re.compile(r"_*cuda[A-Z]\w+$")
@@ -43,9 +44,14 @@ def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
     )
 
 
+def _torch_library_names(with_bindings: bool, with_cuda: bool) -> list[str]:
+    bindings = [_TORCH_BINDINGS] if with_bindings else []
+    return [*_TORCH_LIBRARIES, *bindings, *(_TORCH_CUDA_LIBRARIES if with_cuda else ())]
+
+
 def torch_libraries(plan: Plan) -> list[Path]:
     """The files that a link with torch reads."""
-    names = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if plan.toolkit else ())
+    names = _torch_library_names(not plan.project.config.torch_stable_abi, bool(plan.toolkit))
     folders = plan.torch.library_dirs if plan.torch else []
     return [folder / f"lib{name}.so" for folder in folders for name in names]
 
@@ -64,6 +70,8 @@ def library_flags(
     """With torch, it shares the CUDA runtime that torch has loaded, unless it needs its own."""
     torch = plan.torch if with_torch else None
     toolkit = plan.toolkit if with_cuda else None
+    is_stable = bool(plan.project.config.torch_stable_abi)
+    own_runtime = own_runtime or is_stable  # a later torch may bring another major version
     flags = [f"-L{in_view(plan, plan.project.root / d)}" for d in extension.library_dirs]
     # In their own order: --whole-archive and its kin apply to what follows them.
     for flag in (
@@ -80,7 +88,9 @@ def library_flags(
             flags += _cuda_library(plan, extension, name)
     flags.append("-Wl,--as-needed")
     if torch and torch.root:
-        libraries = _TORCH_LIBRARIES + (_TORCH_CUDA_LIBRARIES if toolkit else ())
+        libraries = _torch_library_names(not (is_stable or extension.py_limited_api), bool(toolkit))
+        if is_stable:  # first, since torch exports parts of it that another release may not
+            flags.append("-lstdc++")
         flags += [f"-L{in_view(plan, folder)}" for folder in torch.library_dirs]
         flags += [f"-l{name}" for name in libraries]
     if toolkit:
@@ -98,6 +108,10 @@ def link_step(
 ) -> Step:
     with_cuda = any(step.kind == "cuda" for step in objects) or uses_cuda(extension)
     flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols"]
+    if plan.toolkit and any(step.kind == "device link" for step in objects):
+        # For kernels that launch kernels. It calls the runtime, so it comes before that.
+        archives = (folder / "libcudadevrt.a" for folder in plan.toolkit.library_dirs)
+        flags += [in_view(plan, file) for file in archives if file.is_file()][:1]
     flags += library_flags(plan, extension, with_torch, with_cuda, own_runtime)
     inputs = tuple(step.output for step in objects)
     return Step(extension.name, "link", plan.compiler.command, tuple(flags), inputs, output)
@@ -137,6 +151,11 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
         raise ArchfitError(
             f"{extension.name} could not be imported: its sources define the module {min(modules)}",
             f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
+        )
+    if not is_adopted and "__cudaRegisterLinkedBinary" in printed:
+        raise ArchfitError(
+            f"{extension.name} links relocatable device code that no device link has seen",
+            "set dlink = true, and name each static library that holds such code in libraries",
         )
     # C symbols are left to the load check: torch loads OpenMP and cuBLAS for everyone.
     if cpp := [name for name in undefined_symbols(printed) if re.search(r"::|\(| ", name)]:

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from archfit.compiling.build_folder import claim_folder
-from archfit.compiling.cached_link import link, link_device_code
+from archfit.compiling.cached_link import link
 from archfit.compiling.commands import compile_step
 from archfit.compiling.context import CannotKeyError, Context
 from archfit.compiling.cuda_compile import compile_cuda, cuda_headers
-from archfit.compiling.diagnostics import first_error, fix_for_missing_header, ran_out_of_memory
+from archfit.compiling.device_link import link_device_code
+from archfit.compiling.diagnostics import first_error, fix_for, ran_out_of_memory
 from archfit.compiling.file_digests import FileDigests
 from archfit.compiling.host_compile import compile_host, host_headers
 from archfit.compiling.step import Outcome, Step
@@ -85,7 +86,7 @@ class Runner:
 
     def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
-        fix = fix or fix_for_missing_header(outcome.printed)
+        fix = fix or fix_for(outcome)
         if "Argument list too long" in outcome.printed:
             fix = "its command line is too long: move flags into a file, and pass it as @FILE"
         if ran_out_of_memory(outcome):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import lacked_room
 from archfit.compiling.linking import link_step, link_with_runtime
 from archfit.compiling.load_check import Binary
@@ -29,6 +30,7 @@ _CLASH_WITH_GLIBC = re.compile(r"exception specification is incompatible .*?\"(\
 _FLAG_VARIABLES = {
     "c++": ("CPPFLAGS", "CXXFLAGS", "CPATH", "CPLUS_INCLUDE_PATH"),
     "cuda": ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH"),
+    "device link": ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "LDFLAGS"),
     "link": ("LDFLAGS", "LIBRARY_PATH"),
 }
 
@@ -88,6 +90,13 @@ def _link(runner: Runner, compiled: Sequence[Outcome], with_torch: bool) -> Outc
     if failed := next((outcome for outcome in compiled if outcome.status), None):
         raise _failure(runner, failed)
     objects = [outcome.step for outcome in compiled]
+    # NVCC_APPEND_FLAGS and its kin can ask for one.
+    for outcome in runner.attempt(
+        device_links(runner.plan, _extension(runner.plan), objects), None
+    ):
+        if outcome.status:
+            raise _failure(runner, outcome)
+        objects.append(outcome.step)
     job = _extension(runner.plan), objects, f"{OBJECTS}/trial.so", with_torch
     (linked,) = link_with_runtime(runner.plan, [job], lambda steps: runner.attempt(steps, None))
     if linked.status:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from archfit.config.binary_interface import check_interfaces
 from archfit.config.declarations import Config, Extension
 from archfit.config.from_table import convert, key_of
 from archfit.config.globs import with_globs_expanded
@@ -75,6 +76,7 @@ def load_project(root: Path) -> Project:
         ),
     )
     validate(project.config, project.dynamic_dependencies)
+    check_interfaces(project.config)
     return project
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from archfit.packaging_.limited_wheel import as_tagged
+from archfit.packaging_.module_files import own_suffix, remove_rivals
 from archfit.packaging_.python_packages import NAME_THE_PACKAGES
 from archfit.planning.inputs import Inputs
 from archfit.planning.source_files import source_files
@@ -23,7 +25,7 @@ def _refuse_to_overwrite(records: Iterable[str]) -> None:
 
 def build_ext_for(inputs: Inputs, base: Any) -> type:
     config = inputs.project.config
-    ours = {extension.name for extension in config.extensions}
+    ours = {extension.name: extension for extension in config.extensions}
 
     class build_ext(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
         def run(self) -> None:
@@ -37,13 +39,20 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
                     )
                 if self.inplace:
                     _refuse_to_overwrite(self._record_mapping().values())
-                named = replace(inputs.project, name=self.distribution.get_name())
+                tagged = as_tagged(config.extensions, self) if ours else ()
+                ours.update({extension.name: extension for extension in tagged})
+                named = replace(
+                    inputs.project,
+                    name=self.distribution.get_name(),
+                    config=replace(config, extensions=tagged),
+                )
                 built = build(replace(inputs, project=named))
             self._binaries = built.binaries
-            left_out = ours - set(built.binaries)
-            if self.inplace:
-                for name in left_out:
-                    Path(self.get_ext_fullpath(name)).unlink(missing_ok=True)
+            left_out = set(ours) - set(built.binaries)
+            for name in ours if self.inplace else ():
+                remove_rivals(ours[name], file := Path(self.get_ext_fullpath(name)))
+                if name in left_out:
+                    file.unlink(missing_ok=True)
             self.extensions[:] = [e for e in self.extensions if e.name not in left_out]
             super().run()
             for paths in self._record_mapping().items():
@@ -53,9 +62,20 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
         def build_extension(self, extension: Any) -> None:
             if extension.name in ours:
                 path = Path(self.get_ext_fullpath(extension.name))
+                remove_rivals(ours[extension.name], path)
                 write_atomically(path, self._binaries[extension.name], 0o755)
             else:
                 super().build_extension(extension)
+
+        def get_ext_filename(self, fullname: str) -> str:
+            if fullname in ours and (suffix := own_suffix(ours[fullname])):
+                return str(Path(*fullname.split("."))) + suffix
+            return str(super().get_ext_filename(fullname))
+
+        def get_ext_fullpath(self, ext_name: str) -> str:
+            """setuptools would name the file by the last part, which two extensions may share."""
+            path = Path(super().get_ext_fullpath(ext_name))
+            return str(path.with_name(Path(self.get_ext_filename(ext_name)).name))
 
         def _record_mapping(self) -> dict[str, str]:
             """From its place in the wheel to its place beside the sources."""

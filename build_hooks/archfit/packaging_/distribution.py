@@ -14,6 +14,7 @@ from archfit.config.loading import require_installable
 from archfit.config.settings import Given
 from archfit.config.setup_script import intercepted, is_intercepted, original_setup
 from archfit.packaging_.build_ext import build_ext_for
+from archfit.packaging_.limited_wheel import bdist_wheel_for
 from archfit.packaging_.python_packages import discover
 from archfit.planning.choose_torch import choose_torch
 from archfit.planning.inputs import Inputs, gather
@@ -99,13 +100,16 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
             super().parse_config_files(*args, **kwargs)
             self.cmdclass["build_ext"] = build_ext_for(inputs, self.get_command_class("build_ext"))
             self.cmdclass["sdist"] = _sdist_without_record(self.get_command_class("sdist"))
+            if extensions := project.config.extensions:
+                bdist_wheel = self.get_command_class("bdist_wheel")
+                self.cmdclass["bdist_wheel"] = bdist_wheel_for(extensions, bdist_wheel)
             if project.dynamic_dependencies:
                 self.install_requires: list[str] = [
                     *self.install_requires,
                     *runtime_dependencies(project, torch, names_torch),
                 ]
                 self._finalize_requires()
-            if label and (text := local_label(label, torch)):
+            if label and (text := local_label(label, torch, project.config.torch_stable_abi)):
                 joint = "." if "+" in self.metadata.version else "+"
                 self.metadata.version = self._normalize_version(
                     self.metadata.version + joint + text

@@ -1,5 +1,6 @@
 """Which torch a build is for, and whether it uses CUDA."""
 
+from archfit.config.binary_interface import torch_range
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch, expected_torch
@@ -29,9 +30,10 @@ def installed_torch(inputs: Inputs) -> Torch | None:
 
 def choose_torch(inputs: Inputs) -> Decision[Torch | None]:
     """A torch that is still to be fetched has no root."""
-    supported = inputs.project.config.torch
-    if supported is None:
+    config = inputs.project.config
+    if config.torch is None:
         return Decision(None, "the project needs none")
+    supported = torch_range(config)
     torch, environment = installed_torch(inputs), inputs.machine.environment
     origin, notices = environment.origin, []
     if torch is None:

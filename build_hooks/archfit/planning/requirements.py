@@ -1,5 +1,8 @@
 """What a build asks its installer for, and what the wheel then requires."""
 
+import re
+
+from archfit.config.binary_interface import torch_range
 from archfit.config.project import Project
 from archfit.planning.choose_toolkit import (
     best_installed,
@@ -11,17 +14,28 @@ from archfit.planning.choose_torch import installed_torch, version_to_fetch
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch, expected_torch
 from archfit.support.errors import ArchfitError
+from archfit.support.files import read_text
 from archfit.support.versions import parse_version
+
+STABLE_ABI_LIST = "abi3info"  # CPython's own list of its stable ABI, as a small library
+
+
+def _may_be_limited(project: Project) -> bool:
+    """bdist_wheel's option can stand in any of these files, and only a build evaluates it."""
+    files = (project.root / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
+    return any(extension.py_limited_api for extension in project.config.extensions) or any(
+        re.search(r"py[-_]limited[-_]api|abi3", read_text(file)) for file in files if file.is_file()
+    )
 
 
 def build_requirements(inputs: Inputs, everything: bool = False) -> list[str]:
     """Never needs a GPU or nvcc. `everything` also lists what this machine has installed."""
     config, settings, lock = inputs.project.config, inputs.settings, inputs.lock
-    needed: list[str] = []
+    needed = [STABLE_ABI_LIST] if _may_be_limited(inputs.project) else []
     torch = installed_torch(inputs) if config.torch is not None else None
     if config.torch is not None and torch is None and not settings.python:
         version = version_to_fetch(inputs)
-        needed.append(f"torch=={version}" if version else f"torch{config.torch}")
+        needed.append(f"torch=={version}" if version else f"torch{torch_range(config)}")
         torch = expected_torch(version) if version else Torch("0", "13.0")
     elif torch and everything:
         needed.append(f"torch=={torch.identity.version}")
@@ -59,8 +73,12 @@ def runtime_dependencies(
     if config.torch is None or not names_torch:
         return list(config.dependencies)
     if torch is None:
-        return [*config.dependencies, f"torch{config.torch}"]
+        return [*config.dependencies, f"torch{torch_range(config)}"]
     listed = parse_version(torch.listed_version or torch.version)
+    if oldest := config.torch_stable_abi:
+        # A nightly of that release sorts below it, and the installer would replace it.
+        oldest = min(oldest, listed.public, key=parse_version)
+        return [*config.dependencies, f"torch>={oldest}"]
     return [*config.dependencies, f"torch=={listed if torch.build else listed.public}"]
 
 
@@ -75,11 +93,13 @@ def require_label_to_fit_sdist(inputs: Inputs) -> None:
         )
 
 
-def local_label(setting: str, torch: Torch | None) -> str:
+def local_label(setting: str, torch: Torch | None, stable_abi: str | None = None) -> str:
     if setting != "auto":
         return setting
     if torch is None:
         return ""
     variant = "cu" + torch.cuda.replace(".", "") if torch.cuda else "cpu"
+    if stable_abi:
+        return f"{variant}.stable{stable_abi}"
     parts = (variant, f"torch{torch.identity.version}", torch.build, not torch.cxx11_abi and "abi0")
     return ".".join(part for part in parts if part)

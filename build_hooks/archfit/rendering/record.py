@@ -3,6 +3,7 @@
 import ast
 import pprint
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from archfit.gpu.compatibility import reach_of
@@ -14,8 +15,17 @@ from archfit.planning.units import units_of
 from archfit.probes.torch import RELEASE_LABEL
 from archfit.rendering.renderer import Renderer
 from archfit.support.errors import ArchfitError
+from archfit.support.versions import major_minor
 
 RECORD_FILE = "_archfit.py"
+
+
+@dataclass(frozen=True)
+class CudaNeeds:
+    """What a build for the stable ABI asks of the running torch."""
+
+    cuda_torch: bool  # none of its extensions loads beside a CPU-only one
+    same_major: bool  # one of them uses a CUDA library that comes with torch
 
 
 def _choices(tables: Iterable[Table]) -> dict[str, Any]:
@@ -54,7 +64,22 @@ def _literal(value: object, key: str) -> object:
         ) from error
 
 
-def record_text(plan: Plan) -> str:
+def _stable_abi(plan: Plan, oldest: str, needs: CudaNeeds | None) -> dict[str, Any]:
+    needs = needs or CudaNeeds(plan.cuda, plan.cuda)
+    cuda = plan.toolkit_version or (plan.torch and plan.torch.cuda)
+    return {
+        "stable_abi": {
+            "torch": oldest,
+            "needs_cuda_torch": needs.cuda_torch,
+            "cuda_major": major_minor(cuda)[0] if cuda and needs.same_major else None,
+        },
+        # A CUDA build of torch will load it too, and `archfit check` should speak up then.
+        "lacks_kernels": plan.project.uses_cuda and not plan.cuda,
+    }
+
+
+def record_text(plan: Plan, needs: CudaNeeds | None = None) -> str:
+    """Without `needs`, which only the binaries can show, it assumes the most."""
     renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
     context = renderer.context
     of_kernels = tidy(t for unit in units if unit.suffix == ".cu" for t in unit.targets)
@@ -74,6 +99,8 @@ def record_text(plan: Plan) -> str:
         "extensions": list(dict.fromkeys(unit.extension.name for unit in units)),
         "tuning": {name: _choices(tables) for name, tables in context["tuning"].items()},
     }
+    if oldest := plan.project.config.torch_stable_abi:
+        build |= _stable_abi(plan, oldest, needs)
     for key, expression in plan.project.config.record.items():
         if key in build:
             raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
@@ -82,6 +109,7 @@ def record_text(plan: Plan) -> str:
     values = {
         "build": pprint.pformat(build, width=100),
         "runs_on": [(reach.first, reach.last, reach.skipped) for reach in reaches],
+        "is_stable": bool(oldest),
         "release_label": repr(RELEASE_LABEL),
     }
     return renderer.text_of("archfit/record.py.j2", values)

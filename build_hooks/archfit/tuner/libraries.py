@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import first_error
 from archfit.compiling.identity import shared_libraries
 from archfit.compiling.linking import link_step, undefined_symbols
@@ -30,9 +31,9 @@ class Library:
 Libraries = Mapping[str, Library]  # by each of its candidates' symbols
 
 
-def _link_step(runner: Runner, unit: Unit, compiled: Step) -> Step:
+def _link_step(runner: Runner, unit: Unit, objects: Sequence[Step]) -> Step:
     """Exports the candidates alone: libraries in one process would share a template's statics."""
-    step = link_step(runner.plan, unit.extension, [compiled], f"{compiled.output}.so", False)
+    step = link_step(runner.plan, unit.extension, objects, f"{objects[0].output}.so", False)
     if any("-version-script" in flag for flag in step.flags):  # ld takes only one
         return step
     script = f"{step.output}.map"
@@ -61,10 +62,24 @@ def _library_or_error(runner: Runner, unit: Unit, last: Outcome) -> Library | st
 
 def link_libraries(runner: Runner, pairs: Sequence[tuple[Unit, Outcome]]) -> list[Library | str]:
     """For each compiled unit of candidates, its library or else the error."""
-    links = [_link_step(runner, unit, done.step) for unit, done in pairs if not done.status]
+    on_device = [
+        [] if done.status else device_links(runner.plan, unit.extension, [done.step])
+        for unit, done in pairs
+    ]
+    outcomes = iter(runner.attempt([step for steps in on_device for step in steps], None))
+    chains = [
+        (unit, [done, *(next(outcomes) for _ in steps)])
+        for (unit, done), steps in zip(pairs, on_device, strict=True)
+    ]
+    links = [
+        _link_step(runner, unit, [done.step for done in chain])
+        for unit, chain in chains
+        if not chain[-1].status
+    ]
     linked = iter(runner.attempt(links, None))
     return [
-        _library_or_error(runner, u, done if done.status else next(linked)) for u, done in pairs
+        _library_or_error(runner, unit, chain[-1] if chain[-1].status else next(linked))
+        for unit, chain in chains
     ]
 
 

@@ -7,7 +7,10 @@
 #include <mutex>
 #include <string>
 
-#ifdef TORCH_EXTENSION_NAME
+#if defined(TORCH_TARGET_VERSION)
+#include <torch/csrc/stable/tensor.h>
+int64_t archfit_trial_tensor(const torch::stable::Tensor& x) { return x.numel(); }
+#elif defined(TORCH_EXTENSION_NAME)
 #include <ATen/core/Tensor.h>
 #include <pybind11/pybind11.h>
 #ifdef TRIAL_WITH_CUDA

@@ -3,7 +3,9 @@
 
 #include <type_traits>
 
-#ifdef TORCH_EXTENSION_NAME
+#if defined(TORCH_TARGET_VERSION)
+#include <torch/csrc/stable/tensor.h>
+#elif defined(TORCH_EXTENSION_NAME)
 #include <c10/core/TensorOptions.h>
 #endif
 

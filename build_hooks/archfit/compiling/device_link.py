@@ -1,0 +1,141 @@
+"""Relocatable device code: the flags that ask for it, and the link that makes it loadable."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from archfit.compiling.context import Context
+from archfit.compiling.step import Outcome, Step, scratch_of
+from archfit.compiling.view import in_view
+from archfit.config.declarations import AdoptedExtension, Extension
+from archfit.config.flags import possible_files, split_host_compiler
+from archfit.config.project import uses_cuda
+from archfit.gpu.targets import gencode_flags, parse_target, tidy
+from archfit.planning.plan import Plan
+
+_RELOCATABLE, _OPTIMIZE = "-rdc=true", "-dlto"
+_ASKS_TO_OPTIMIZE = {_OPTIMIZE, "--dlink-time-opt", "-lto", "--lto"}
+_ASKS_TO_RELOCATE = {"-dc", "--device-c"}  # each is -rdc=true with -c
+_RELOCATION = re.compile(r"(?:-rdc|--relocatable-device-code)(?:=(\w+))?")
+_CODE = re.compile(r"-gencode=arch=compute_(\w+),code=(\w+?)_\w+")  # as archfit spells it
+# Of a source's flags, these matter to the link too.
+_LINK_SWITCH = re.compile(r"-G|--device-debug|--?allow-unsupported-compiler")
+_LINK_OPTION = re.compile(
+    r"(-Xnvlink|--nvlink-options|-Xfatbin|--?compress-mode|--?maxrregcount|-Xptxas"
+    r"|--ptxas-options)(=.*)?"
+)
+_NO_DEVICE_CODE = ("-lcuda", "-lcudart", "-lcudart_static")
+
+
+def with_relocation(nvcc_flags: Sequence[str], dlink: bool) -> list[str]:
+    """Spells each way to ask for relocatable or link-time optimized code in one way."""
+    kept, words = [], iter(nvcc_flags)
+    relocates, optimizes = dlink, False
+    for word in words:
+        if match := _RELOCATION.fullmatch(word):
+            value = match[1] or next(words, "")
+            relocates = value == "true"
+            kept += [] if value in ("true", "false") else [f"-rdc={value}"]  # for nvcc to refuse
+        elif word in _ASKS_TO_RELOCATE:
+            relocates = True
+        elif word in _ASKS_TO_OPTIMIZE:
+            optimizes = True
+        else:
+            kept.append(word)
+    if optimizes:  # beside -gencode, nvcc wants it said there
+        kept = [w.replace("code=sm_", "code=lto_") if _CODE.fullmatch(w) else w for w in kept]
+    return [*kept, _RELOCATABLE] if relocates or optimizes else kept
+
+
+def _link_options(nvcc_flags: Sequence[str]) -> Iterator[str]:
+    words = iter(nvcc_flags)
+    for word in words:
+        if match := _LINK_OPTION.fullmatch(word):
+            yield word if match[2] else f"{word}={next(words, '')}"
+        elif _LINK_SWITCH.fullmatch(word):
+            yield word
+
+
+def _library_flags(plan: Plan, extension: Extension) -> list[str]:
+    """nvlink takes device code from the static libraries among these, and passes over the rest."""
+    assert plan.toolkit, "only a plan with a toolkit links device code"
+    root = plan.project.root
+    words = [*extension.link_flags, *(f"-l{n}" for n in extension.libraries), *plan.flags.link]
+    named = [*extension.library_dirs, *(word[2:] for word in words if re.match("-L.", word))]
+    named += filter(None, plan.environ.get("LIBRARY_PATH", "").split(os.pathsep))
+    folders = [*map(root.joinpath, named), *plan.toolkit.library_dirs]
+    archives = [root / name for name in sorted(possible_files(words)) if name.endswith(".a")]
+    archives += [folder / word[3:] for word in words if word[:3] == "-l:" for folder in folders]
+    return [
+        *(in_view(plan, file) for file in archives if file.suffix == ".a" and file.is_file()),
+        *(f"-L{in_view(plan, folder)}" for folder in folders),
+        *(word for word in words if re.match("-l[^:]", word) and word not in _NO_DEVICE_CODE),
+    ]
+
+
+def _declared_flags(plan: Plan, extension: Extension, relocatable: Sequence[Step]) -> list[str]:
+    """One image for each target of any source. nvlink fills it from the sources that fit."""
+    codes = [m for step in relocatable for m in map(_CODE.fullmatch, step.flags) if m]
+    targets = tidy(parse_target(code[1], "a device link") for code in codes)
+    targets = targets or plan.project.config.select(extension.archs, plan.targets)
+    # PTX stays in the objects, and the driver links it when it has to.
+    flags = gencode_flags(tidy(replace(target, ptx=False) for target in targets))
+    flags += [_OPTIMIZE] if any(code[2] == "lto" for code in codes) else []
+    flags += dict.fromkeys(flag for step in relocatable for flag in _link_options(step.flags))
+    return ["-dlink", "-Xcompiler=-fPIC", *flags, *_library_flags(plan, extension)]
+
+
+def device_link_step(
+    plan: Plan, extension: Extension, objects: Sequence[Step], output: str, host: Sequence[str]
+) -> Step | None:
+    """None if these objects need none. `host` is the flags for nvcc's host compiler."""
+    inputs = [step for step in objects if step.kind == "cuda"]
+    if plan.toolkit is None:
+        return None
+    if isinstance(extension, AdoptedExtension):
+        if extension.dlink_flags is None:
+            return None
+        flags = list(extension.dlink_flags)
+    else:
+        inputs = [step for step in inputs if _RELOCATABLE in step.flags]
+        if not (inputs or (extension.dlink and uses_cuda(extension))):
+            return None
+        flags = _declared_flags(plan, extension, inputs)
+    if not split_host_compiler(flags)[0]:
+        flags += ["-ccbin", plan.cuda_host_compiler.executable, *host]
+    return Step(
+        label=f"the device code of {extension.name}",
+        kind="device link",
+        tool=(in_view(plan, plan.toolkit.nvcc),),
+        flags=(*flags, "--keep", f"--keep-dir={scratch_of(output)}"),  # for names without a pid
+        # nvcc wants an input, even where all device code is in libraries.
+        inputs=tuple(step.output for step in inputs or objects),
+        output=output,
+    )
+
+
+def _lend_optimizer(context: Context, step: Step) -> tuple[list[str], dict[str, str]]:
+    """The flags and variables with which nvlink finds libnvvm in NVIDIA's wheels.
+
+    It looks only in nvvm/lib64, beside the libdevice that nvcc's profile names.
+    """
+    root = os.path.dirname(os.path.dirname(step.tool[0]))
+    toolkit = Path(context.view.path(root))
+    library = min(toolkit.glob("lib/libnvvm.so*"), default=None)
+    if _OPTIMIZE not in step.flags or library is None or (toolkit / "nvvm/lib64").is_dir():
+        return [], {}
+    nvvm = Path(context.view.path(step.scratch), "nvvm")
+    (nvvm / "lib64").mkdir(parents=True)
+    (nvvm / "lib64/libnvvm.so").symlink_to(library)
+    (nvvm / "libdevice").symlink_to(toolkit / "nvvm/libdevice")
+    flags = ["--dont-use-profile", f"-ldir={step.scratch}/nvvm/libdevice", f"-I{root}/include"]
+    return flags, {"PATH": os.pathsep.join([f"{root}/bin", context.environ.get("PATH", "")])}
+
+
+def link_device_code(context: Context, step: Step) -> Outcome:
+    """Never cached: nvlink does not say which libraries it read, and it takes a second."""
+    flags, variables = _lend_optimizer(context, step)
+    done = context.run([*step.command, *flags], variables)
+    return Outcome(step, done.status, done.stdout + done.stderr)

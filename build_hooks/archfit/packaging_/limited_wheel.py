@@ -1,0 +1,77 @@
+"""Keeps a wheel's abi3 tag and its modules in agreement, whichever of the two asks for it."""
+
+import sys
+import sysconfig
+from dataclasses import replace
+from typing import Any
+
+from archfit.config.declarations import Extension
+from archfit.support.errors import ArchfitError, reported
+from archfit.support.versions import major_minor
+
+_LIMITED = "abi3"
+
+
+def _release_of(python_tag: str) -> str:
+    """3.10 from cp310. Of several tags, as in cp39.cp310, the oldest."""
+    minors = [tag.removeprefix("cp3") for tag in python_tag.split(".")]
+    if not all(minor.isdecimal() and int(minor) >= 2 for minor in minors):
+        raise ArchfitError(
+            f"bdist_wheel's py-limited-api is {python_tag!r:.80}", "write a tag like cp310"
+        )
+    return f"3.{min(map(int, minors))}"
+
+
+def _require_capable_python(oldest: str) -> None:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise ArchfitError(
+            "py-limited-api is set, but a free-threaded Python cannot load an abi3 module",
+            "build with a Python that has the GIL, or drop py-limited-api",
+        )
+    if sys.version_info[:2] < major_minor(oldest):
+        raise ArchfitError(
+            f"py-limited-api asks for Python {oldest} or later, but the build runs on "
+            f"{sysconfig.get_python_version()}",
+            f"build with Python {oldest}, or lower py-limited-api",
+        )
+
+
+def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
+    declared = [e.py_limited_api for e in extensions if e.py_limited_api]
+
+    class bdist_wheel(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
+        def get_tag(self) -> tuple[str, str, str]:
+            with reported():
+                asked = [_release_of(self.py_limited_api)] if self.py_limited_api else []
+                for oldest in (*declared, *asked):
+                    _require_capable_python(oldest)
+            python, abi, platform = super().get_tag()
+            # Of a module that setuptools builds, only bdist_wheel's option can name the release.
+            if abi != _LIMITED and len(declared) == len(self.distribution.ext_modules):
+                newest = max(declared, key=major_minor)
+                return "cp" + newest.replace(".", ""), _LIMITED, platform
+            return python, abi, platform
+
+    return bdist_wheel
+
+
+def as_tagged(extensions: tuple[Extension, ...], command: Any) -> tuple[Extension, ...]:
+    """The extensions as the wheel's tag promises them, even if a project's own class made it."""
+    python, abi, _ = command.get_finalized_command("bdist_wheel").get_tag()
+    if abi != _LIMITED:
+        return extensions
+    oldest, ours = _release_of(python), {extension.name for extension in extensions}
+    _require_capable_python(oldest)
+    for module in command.distribution.ext_modules:
+        if module.name not in ours and not module.py_limited_api:
+            raise ArchfitError(
+                f"the wheel is tagged {python}-abi3, but {module.name} is built for one Python",
+                "give that extension py_limited_api=True, or drop bdist_wheel's py-limited-api",
+            )
+    for extension in extensions:
+        if (own := extension.py_limited_api) and major_minor(own) > major_minor(oldest):
+            raise ArchfitError(
+                f"the wheel is tagged {python}-abi3, but {extension.name} needs Python {own}",
+                "drop bdist_wheel's py-limited-api: the extensions' own then give the tag",
+            )
+    return tuple(replace(e, py_limited_api=e.py_limited_api or oldest) for e in extensions)

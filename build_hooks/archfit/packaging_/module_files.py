@@ -1,0 +1,27 @@
+"""The name of an extension's file, and the files of earlier builds that could load in its place."""
+
+import re
+import sysconfig
+from pathlib import Path
+
+from archfit.config.declarations import Extension
+
+_FOR_ANY_PYTHON = (".abi3.so", ".so")
+
+
+def own_suffix(extension: Extension) -> str | None:
+    """None: setuptools' usual one, which names this Python."""
+    if not extension.abi_suffix:
+        return ".so"
+    return ".abi3.so" if extension.py_limited_api else None
+
+
+def remove_rivals(extension: Extension, path: Path) -> None:
+    """Another Python's build stays, unless it would hide one that serves that Python too."""
+    name = extension.name.rpartition(".")[2]
+    suffixes = (*_FOR_ANY_PYTHON, sysconfig.get_config_var("EXT_SUFFIX"))
+    for file in path.parent.glob(f"{name}.*so"):
+        suffix = file.name.removeprefix(name)
+        would_hide = extension.py_limited_api and re.match(r"\.(cpython-\d+|abi3)-", suffix)
+        if file != path and (suffix in suffixes or would_hide):
+            file.unlink()
