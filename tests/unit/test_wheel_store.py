@@ -74,6 +74,13 @@ def test_what_another_node_may_differ_in(builder_on, wheel, node, reason):
     assert len(found) == 1 and reason in found[0] if reason else found == []
 
 
+def test_without_a_torch_the_one_to_fetch_counts(builder_on, wheel):
+    first, second = builder_on(torch=None), builder_on(torch=None)
+    second.node.settings = replace(second.node.settings, torch_version="2.10.0")
+    (found,) = differences(recipe_of(first, wheel), second)
+    assert "this node 2.10.0" in found
+
+
 @pytest.mark.parametrize("reads", [Reads(lists_variables=True), Reads(programs={"/bin/sh"})])
 def test_a_script_that_may_read_any_variable(builder_on, wheel, reads):
     recipe = recipe_of(builder_on({"SLURM_PROCID": "0", "TOKEN": "secret"}, reads=reads), wheel)

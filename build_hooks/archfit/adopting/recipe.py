@@ -75,6 +75,8 @@ def _common(builder: FittingBuilder) -> dict[str, str]:
         "torch": f"{torch.version} with CUDA {torch.cuda}, ABI {torch.cxx11_abi:d}"
         if torch
         else "",
+        # With none installed, this is the one that an archfit project fetches to build with.
+        "torch-version": "" if torch else node.settings.torch_version or "",
         "cuda": "off" if has_no_cuda else "",
         **{name: node.environ.get(name, "").strip() for name in _FLAG_VARIABLES},
         "--config-settings": digest_of(builder.config)[:12] if builder.config else "",
