@@ -22,9 +22,11 @@ STABLE_ABI_LIST = "abi3info"  # CPython's own list of its stable ABI, as a small
 
 def _may_be_limited(project: Project) -> bool:
     """bdist_wheel's option can stand in any of these files, and only a build evaluates it."""
+    own = [extension for extension in project.config.extensions if extension.sources]
     files = (project.root / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
-    return any(extension.py_limited_api for extension in project.config.extensions) or any(
-        re.search(r"py[-_]limited[-_]api|abi3", read_text(file)) for file in files if file.is_file()
+    texts = (read_text(file) for file in files if own and file.is_file())
+    return any(extension.py_limited_api for extension in own) or any(
+        re.search(r"py[-_]limited[-_]api|abi3", text) for text in texts
     )
 
 
