@@ -98,11 +98,12 @@ def test_options_leave_sources_out(project):
 
 
 @pytest.mark.parametrize(
-    ("given", "built"), [({"archs": "9.0"}, 3), ({"archs": "8.0"}, 0), ({"cuda": "off"}, 0)]
+    ("gpu", "given", "built"), [("9.0", {}, 3), ("8.0", {}, 0), ("9.0", {"cuda": "off"}, 0)]
 )
-def test_a_whole_extension_can_be_for_some_gpus(project, edit, given, built):
+def test_a_whole_extension_can_be_for_some_gpus(project, edit, gpu, given, built):
     edit("sources =", 'archs = [">=9.0"]\nsources =')
-    assert len(units_of(fakes.plan(project, {**given, "layers": "b"}))) == built
+    plan = fakes.plan(project, {**given, "layers": "b"}, driver=fakes.driver(gpu))
+    assert len(units_of(plan)) == built
 
 
 def test_the_docs_list_the_settings_as_the_model_has_them():

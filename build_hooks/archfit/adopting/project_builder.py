@@ -72,8 +72,10 @@ class ProjectBuilder(FittingBuilder):
     def shaping_settings(self) -> dict[str, str]:
         settings, lock, environ = self.node.settings, self.node.lock, self.node.environ
         shaping = {key: str(getattr(settings, FIELDS[key].name)) for key in _SHAPING}
-        for name in self._table.get("options", ()):
-            shaping[name] = self.options.get(name) or environ.get(variable_of(name), "")
+        for name, option in self._table.get("options", {}).items():
+            own_variable = option.get("env", "") if isinstance(option, dict) else ""
+            values = map(environ.get, (variable_of(name), own_variable))
+            shaping[name] = self.options.get(name) or next(filter(None, values), "")
         shaping["lock"] = digest_of(lock_text(lock))[:12] if lock and self._owns_lock else ""
         if settings.tune != "off":
             cases = settings.tune_cases

@@ -13,9 +13,15 @@ from archfit.config.from_table import convert, key_of
 from archfit.config.globs import with_globs_expanded
 from archfit.config.project import Project
 from archfit.config.settings import KEYS
-from archfit.config.validation import validate
+from archfit.config.validation import check_hand_over, validate
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.files import read_text, read_toml
+
+LEFTOVER_FIX = (
+    "remove it, or keep it for other platforms: hand-over.script = 'setup.py' in [tool.archfit]; "
+    "archfit init writes the table from such a script"
+)
+RUN_INIT = "run archfit init --write, which moves the extensions from setup.py to the table"
 
 
 def _read_pyproject(root: Path) -> dict[str, Any]:
@@ -39,12 +45,15 @@ def is_project(root: Path) -> bool:
     return isinstance(tools, dict) and isinstance(tools.get("archfit"), dict)
 
 
-def load_project(root: Path) -> Project:
+def read_table(root: Path) -> Project:
+    """What pyproject.toml alone says. It runs no script, and looks for no source."""
     root = root.resolve()
     if not is_project(root):
         raise ArchfitError(
             f"{root} has no pyproject.toml with a [tool.archfit] table",
-            "run in the project's directory, or name it with --project",
+            RUN_INIT
+            if _uses_torchs_builder(_script_text(root))
+            else "run in the project's directory, or name it with --project",
         )
     document = _read_pyproject(root)
     tools = document["tool"]
@@ -58,15 +67,16 @@ def load_project(root: Path) -> Project:
     files = {name: root / value for name, value in tunables.items() if isinstance(value, str)}
     table["tunables"] = {**tunables, **{name: read_toml(file) for name, file in files.items()}}
     config = convert(Config, table, "tool.archfit")
-    config = replace(config, extensions=config.extensions + _declared_in_setup_py(root))
+    if config.hand_over:
+        check_hand_over(config.hand_over, root)
     metadata = convert(dict[str, Any], document.get("project", {}), "project")
     dynamic = convert(tuple[str, ...], metadata.get("dynamic", ()), "project.dynamic")
     for_setuptools = convert(dict[str, Any], tools.get("setuptools", {}), "tool.setuptools")
     build_system = convert(dict[str, Any], document.get("build-system", {}), "build-system")
-    project = Project(
+    return Project(
         root,
         convert(str, metadata.get("name", config.package or root.name), "project.name"),
-        replace(config, extensions=tuple(with_globs_expanded(root, e) for e in config.extensions)),
+        config,
         settings,
         dynamic_dependencies=not metadata or "dependencies" in dynamic,
         lists_packages=bool({"packages", "py-modules", "package-dir"} & set(for_setuptools)),
@@ -74,15 +84,39 @@ def load_project(root: Path) -> Project:
         build_requires=convert(
             tuple[str, ...], build_system.get("requires", ()), "build-system.requires"
         ),
+        backend_path=convert(
+            tuple[str, ...], build_system.get("backend-path", ()), "build-system.backend-path"
+        ),
     )
+
+
+def load_project(root: Path) -> Project:
+    project = read_table(root)
+    root, config = project.root, project.config
+    script = "" if project.hands_over_setup_py else _script_text(root)
+    is_leftover = "archfit" not in script and _uses_torchs_builder(script)
+    if is_leftover and not config.extensions:
+        raise ArchfitError(
+            "[tool.archfit] has no extension, and setup.py declares them for torch's builder",
+            RUN_INIT,
+        )
+    declared = config.extensions + _declared_in_setup_py(root / "setup.py", script)
+    config = replace(config, extensions=tuple(with_globs_expanded(root, e) for e in declared))
+    project = replace(project, config=config, has_leftover_script=is_leftover)
     validate(project.config, project.dynamic_dependencies)
     check_interfaces(project.config)
     return project
 
 
-def _declared_in_setup_py(root: Path) -> tuple[Extension, ...]:
-    script = root / "setup.py"
-    text = read_text(script) if script.is_file() else ""
+def _script_text(root: Path) -> str:
+    return read_text(root / "setup.py", "latin-1") if (root / "setup.py").is_file() else ""
+
+
+def _uses_torchs_builder(script: str) -> bool:
+    return bool(re.search(r"\b(CUDA|Cpp)Extension\b", script))
+
+
+def _declared_in_setup_py(script: Path, text: str) -> tuple[Extension, ...]:
     passes_nothing = set(re.findall(r"setup\((.)", text, re.S)) == {")"}
     if "archfit" not in text or passes_nothing:
         return ()

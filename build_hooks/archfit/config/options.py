@@ -49,9 +49,3 @@ def check_option(name: str, option: Option, value: object) -> None:
     for item in value if isinstance(value, list) else [value]:
         if option.choices and item not in option.choices:
             raise unknown(f"value of {name}:", item, map(str, option.choices))
-
-
-def holds(wanted: object, value: object) -> bool:
-    """A `when` condition: either side may be a list, and one shared entry is enough."""
-    values = value if isinstance(value, list) else [value]
-    return any(item in values for item in (wanted if isinstance(wanted, list) else [wanted]))

@@ -1,11 +1,13 @@
 """A loaded project: its root, its declarations and its own values for settings."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from archfit.config.declarations import Config, Extension, Source, suffix_of
+from archfit.config.declarations import Config, Extension, Flags, Source, suffix_of
+from archfit.config.flag_groups import is_for_cuda, with_groups
 
 _CUDA_LIBRARY = re.compile(
     r"(cu(da|dart|blas(Lt)?|dnn|fft|rand|solver|sparse(Lt)?)|nvrtc|nvJitLink|nccl)(_static)?"
@@ -22,6 +24,8 @@ class Project:
     lists_packages: bool = False  # pyproject.toml tells setuptools where the Python code is
     tunable_files: tuple[Path, ...] = ()
     build_requires: tuple[str, ...] = ()  # what [build-system] lists
+    backend_path: tuple[str, ...] = ()
+    has_leftover_script: bool = False  # a setup.py for torch's builder, beside the table
 
     def builds_with(self, name: str) -> bool:
         """Whether [build-system] asks an index for this package."""
@@ -29,8 +33,19 @@ class Project:
         return name in (match[1].lower() for match in asked if match)
 
     @property
+    def hands_over_setup_py(self) -> bool:
+        """Then that script is for other platforms alone."""
+        hand_over = self.config.hand_over
+        return hand_over is not None and Path(hand_over.script) == Path("setup.py")
+
+    def with_flags(self, holds: Callable[[Flags], bool] = lambda _: True) -> "Project":
+        """With the groups of flags that hold merged into its extensions, and no others."""
+        extensions = tuple(with_groups(self.config, e, holds) for e in self.config.extensions)
+        return replace(self, config=replace(self.config, flags=(), extensions=extensions))
+
+    @property
     def uses_cuda(self) -> bool:
-        return any(map(uses_cuda, self.config.extensions)) or any(
+        return any(map(uses_cuda, self.with_flags().config.extensions)) or any(
             tunable.on_gpu for tunable in self.config.tunables.values()
         )
 
@@ -42,7 +57,7 @@ def is_cuda_library(name: str) -> bool:
 def uses_cuda(extension: Extension) -> bool:
     parts: list[Source | Extension] = [extension, *extension.sources]
     return (
-        any(part.when.get("cuda") or part.archs for part in parts)
+        any(map(is_for_cuda, parts))
         or any(suffix_of(source.path) == ".cu" for source in extension.sources)
         or any(
             is_cuda_library(name.removeprefix("-l"))

@@ -139,8 +139,8 @@ def resolve_settings(
 
     def sources(key: str) -> Iterator[tuple[str, object]]:
         yield key, given.get(key)
-        also = FIELDS[key].metadata["also"] if key in FIELDS else ()
-        for variable in (variable_of(key), *also):
+        also = FIELDS[key].metadata["also"] if key in FIELDS else [options[key].env]
+        for variable in filter(None, (variable_of(key), *also)):
             yield variable, environ.get(variable)
         yield PYPROJECT, project.settings.get(key)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import setuptools
 
-from archfit.config.declarations import Extension, Source
+from archfit.config.declarations import Extension, Flags, Source
 from archfit.support.errors import TRACEBACK_SWITCH, ArchfitError
 
 original_setup: Callable[..., Any] = setuptools.setup
@@ -34,7 +34,7 @@ def _script_error(script: Path, error: Exception) -> ArchfitError:
     frames = traceback.extract_tb(error.__traceback__)
     line = "".join([f":{frame.lineno}" for frame in frames if frame.filename == str(script)][-1:])
     fix = f"correct the script; {TRACEBACK_SWITCH}=1 shows the traceback"
-    for kind in (Extension, Source):
+    for kind in (Extension, Source, Flags):
         if isinstance(error, TypeError) and str(error).startswith(f"{kind.__name__}."):
             fix = f"it takes {', '.join(field.name for field in fields(kind))}"
     return ArchfitError(f"{script}{line}: {type(error).__name__}: {error}", fix)

@@ -2,9 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from archfit.config.declarations import Case, Config, Extension, Option, Source, Tunable, suffix_of
+from archfit.config.conditions import VERSIONED
+from archfit.config.declarations import (
+    OTHER_PLATFORMS,
+    Case,
+    Config,
+    Extension,
+    Flags,
+    HandOver,
+    Option,
+    Source,
+    Tunable,
+    suffix_of,
+)
 from archfit.config.from_table import require_plain
 from archfit.config.options import check_option
 from archfit.config.settings import KEYS, MAX_SECONDS
@@ -17,6 +30,7 @@ COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
 MAX_CASES = 1000
 _COMMAND_FLAGS = ("project", "out", "json", "help", "all", "ray", "merge", "update", "force")
+RESERVED_NAMES = (*KEYS, *_COMMAND_FLAGS)  # no option can have one
 
 
 def _require(holds: object, problem: str, fix: str) -> None:
@@ -27,6 +41,7 @@ def _require(holds: object, problem: str, fix: str) -> None:
 def validate(config: Config, dynamic_dependencies: bool) -> None:
     parse_range(config.torch or "", "tool.archfit.torch")
     parse_range(config.cutlass or "", "tool.archfit.cutlass")
+    parse_range(config.toolkit or "", "tool.archfit.toolkit")
     for version in config.tested_torch:
         parse_version(version, "an entry of tool.archfit.tested-torch")
     if config.min_arch:
@@ -39,11 +54,20 @@ def validate(config: Config, dynamic_dependencies: bool) -> None:
     )
     for name, option in config.options.items():
         _require(
-            name not in (*KEYS, *_COMMAND_FLAGS),
+            name not in RESERVED_NAMES,
             f"the option {name!r} has the name of one of archfit's own",
             "rename the option",
         )
         check_option(name, option, option.default)
+        _require(
+            option.env is None or re.fullmatch(r"\w+", option.env),
+            f"the env of the option {name} is {option.env!r}",
+            "give the name of a variable, like DEMO_WITH_FP8",
+        )
+    for submodule in config.submodules:
+        _check_when(config, submodule.when, f"the submodule {submodule.path}")
+    for group in config.flags:
+        _check_part(config, group, "tool.archfit.flags")
     for patterns in config.families.values():
         _check_archs(Config(), patterns)
     names = [extension.name for extension in config.extensions]
@@ -65,26 +89,50 @@ def _check_archs(config: Config, archs: Iterable[str]) -> None:
             select([pattern], [Target(1, 0)])
 
 
+def check_hand_over(hand_over: HandOver, root: Path) -> None:
+    for platform in hand_over.platforms:
+        if platform not in OTHER_PLATFORMS:
+            raise unknown("platform", platform, OTHER_PLATFORMS, "tool.archfit.hand-over")
+    script = root / hand_over.script
+    _require(
+        script.is_file() and script.parent == root,
+        f"tool.archfit.hand-over names {hand_over.script!r}, which is no file in {root}",
+        "name a setup script that lies beside pyproject.toml",
+    )
+
+
 def _check_when(config: Config, when: Mapping[str, Any], where: str) -> None:
     for key, wanted in when.items():
-        if key != "cuda" and key not in config.options:
-            raise unknown("condition", key, ["cuda", *config.options], where)
+        if key not in ("cuda", *VERSIONED, *config.options):
+            raise unknown("condition", key, ["cuda", *VERSIONED, *config.options], where)
         option = config.options.get(key, Option(True))
         for value in wanted if isinstance(wanted, list) else [wanted]:
-            check_option(key, option, [value] if isinstance(option.default, list) else value)
+            if key in config.options or key == "cuda":
+                check_option(key, option, [value] if isinstance(option.default, list) else value)
+                continue
+            parse_range(str(value), f"the condition on {key} in {where}")
+            _require(
+                key != "torch" or config.torch is not None,
+                f"{where} has a condition on torch, but the project does not use torch",
+                'add torch = ">=2.4" to [tool.archfit]',
+            )
+
+
+def _check_part(config: Config, part: Source | Extension | Flags, where: str) -> None:
+    _check_archs(config, part.archs)
+    _check_when(config, part.when, where)
+    for flag in part.nvcc_flags:
+        _require(
+            not flag.startswith(("-gencode", "-arch", "--generate-code", "--gpu-architecture")),
+            f"{where} picks a GPU with the nvcc flag {flag!r}, which archfit does itself",
+            "remove it, and give the source or the extension `archs`",
+        )
 
 
 def _check_extension(config: Config, extension: Extension) -> None:
-    parts: list[Source | Extension] = [extension, *extension.sources]
+    parts: list[Source | Extension | Flags] = [extension, *extension.sources, *extension.flags]
     for part in parts:
-        _check_archs(config, part.archs)
-        _check_when(config, part.when, extension.name)
-    for flag in extension.nvcc_flags:
-        _require(
-            not flag.startswith(("-gencode", "-arch", "--generate-code", "--gpu-architecture")),
-            f"{extension.name} picks a GPU with the nvcc flag {flag!r}, which archfit does itself",
-            "remove it, and give the source or the extension `archs`",
-        )
+        _check_part(config, part, extension.name)
     lists = [name for name, option in config.options.items() if isinstance(option.default, list)]
     for source in extension.sources:
         allowed = COMPILED_SUFFIXES + (HEADER_SUFFIXES if source.is_template else ())

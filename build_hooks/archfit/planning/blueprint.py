@@ -1,14 +1,15 @@
-"""The part of a plan that rendering needs. It names no compiler or toolkit."""
+"""The part of a plan that rendering needs. It names no compiler, and no path of a toolkit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from archfit.config.conditions import Circumstances
 from archfit.config.declarations import AdoptedExtension, Extension, Source, suffix_of
 from archfit.config.lock import Tuning
-from archfit.config.options import check_option, holds
+from archfit.config.options import check_option
 from archfit.config.project import Project
-from archfit.gpu.targets import Target
+from archfit.gpu.targets import Target, join
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch
@@ -17,12 +18,13 @@ from archfit.support.errors import ArchfitError
 
 @dataclass(frozen=True)
 class Blueprint:
-    project: Project
+    project: Project  # with the groups of flags that hold merged into its extensions
     options: Mapping[str, Any]
     torch: Torch | None
     targets: tuple[Target, ...]  # empty without CUDA
     tuning: Tuning  # what was measured, now or for the lock; the rest takes its defaults
     notices: tuple[str, ...]
+    expected_toolkit: str | None  # the version that is installed, or else would be fetched
 
     @property
     def cuda(self) -> bool:
@@ -39,20 +41,30 @@ class Blueprint:
         select = self.project.config.select
         return select(source.archs, select(extension.archs, self.targets))
 
-    def builds(self, extension: Extension, source: Source) -> bool:
-        facts = {**self.options, "cuda": self.cuda}
-        conditions = (*extension.when.items(), *source.when.items())
-        if not all(holds(wanted, facts[key]) for key, wanted in conditions):
-            return False
+    @property
+    def circumstances(self) -> Circumstances:
+        torch = self.torch.version if self.torch else None
+        return Circumstances(self.options, self.cuda, self.expected_toolkit, torch)
+
+    def why_left_out(self, extension: Extension, source: Source) -> str | None:
+        why_not = self.circumstances.why_not
+        if reason := why_not(extension.when) or why_not(source.when):
+            return reason
         needs_target = extension.archs or source.archs or suffix_of(source.path) == ".cu"
-        return not needs_target or bool(self.targets_of(extension, source))
+        if not needs_target or self.targets_of(extension, source):
+            return None
+        if not self.cuda:
+            return why_not({"cuda": True})
+        fits_extension = self.project.config.select(extension.archs, self.targets)
+        archs = source.archs if fits_extension else extension.archs
+        return f"it is for {' or '.join(archs)}, not for {join(self.targets)}"
 
     def built_sources(self) -> list[tuple[Extension, Source]]:
         return [
             (extension, source)
             for extension in self.project.config.extensions
             for source in extension.sources
-            if self.builds(extension, source)
+            if not self.why_left_out(extension, source)
         ]
 
     def active_tunables(self) -> list[str]:

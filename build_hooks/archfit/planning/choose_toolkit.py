@@ -7,7 +7,7 @@ from archfit.planning.inputs import Inputs
 from archfit.probes.toolkit import NEW_IN_GLIBC, Toolkit
 from archfit.probes.torch import Torch
 from archfit.support.errors import ArchfitError
-from archfit.support.versions import major_minor
+from archfit.support.versions import is_in_range, major_minor
 
 FIRST_CUDA_WITH_WHEELS = 13
 WHEELS_ONLY = "pip"  # the value of cuda-home that ignores installed toolkits
@@ -16,6 +16,27 @@ _WHEELS = "cuda-toolkit[nvcc,cccl]"
 _PINS_OF_NVCC_ALONE = ("13.0.0", "13.0.1", "13.0.2")
 _ALL_PARTS = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"
 _FIRST_CUDA_FOR_NEW_GLIBC = (13, 2)
+
+
+def _is_allowed(inputs: Inputs, version: str) -> bool:
+    return is_in_range(version, inputs.project.config.toolkit or "")
+
+
+def release_to_fetch(inputs: Inputs, torch: Torch | None) -> str:
+    """The lock's; or torch's, raised as far as the C library and the project demand."""
+    if inputs.lock and inputs.lock.toolkit:
+        return inputs.lock.toolkit
+    major, minor = major_minor((torch.cuda if torch else None) or "13.0")
+    if major < FIRST_CUDA_WITH_WHEELS or (torch and torch.root is None):
+        return f"{major}.{minor}"
+    if (inputs.machine.glibc or (0, 0)) >= NEW_IN_GLIBC["rsqrt"]:
+        major, minor = max((major, minor), _FIRST_CUDA_FOR_NEW_GLIBC)
+    releases = [f"{major}.{later}" for later in range(minor, minor + 10)]
+    return next((release for release in releases if _is_allowed(inputs, release)), releases[0])
+
+
+def expected_toolkit(inputs: Inputs, torch: Torch | None, installed: Toolkit | None) -> str:
+    return installed.version if installed else release_to_fetch(inputs, torch)
 
 
 def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
@@ -28,9 +49,9 @@ def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
         return [f"{_WHEELS}=={major}.{minor}.*", f"nvidia-cuda-nvcc=={locked}"]
     if torch and torch.root is None:
         return [_WHEELS]  # resolved together with torch, which pins it
-    has_new_glibc = (inputs.machine.glibc or (0, 0)) >= NEW_IN_GLIBC["rsqrt"]
-    if has_new_glibc and (major, minor) < _FIRST_CUDA_FOR_NEW_GLIBC:
-        return ["{}=={}.{}.*".format(_WHEELS, *_FIRST_CUDA_FOR_NEW_GLIBC)]
+    release = release_to_fetch(inputs, torch)
+    if release != f"{major}.{minor}":
+        return [f"{_WHEELS}=={release}.*"]
     pin = (torch.toolkit_pin if torch else None) or f"{major}.{minor}.*"
     return [f"{_ALL_PARTS if pin in _PINS_OF_NVCC_ALONE else _WHEELS}=={pin}"]
 
@@ -51,7 +72,8 @@ def names_a_toolkit(inputs: Inputs) -> bool:
 
 def is_usable(inputs: Inputs, toolkit: Toolkit) -> bool:
     limit = toolkit.first_unusable_glibc
-    return toolkit.is_consistent and not (limit and (inputs.machine.glibc or (0, 0)) >= limit)
+    fits_glibc = not (limit and (inputs.machine.glibc or (0, 0)) >= limit)
+    return toolkit.is_consistent and fits_glibc and _is_allowed(inputs, toolkit.version)
 
 
 def glibc_conflict(toolkit: Toolkit, glibc: tuple[int, int] | None, function: str) -> ArchfitError:
@@ -92,12 +114,17 @@ def best_installed(inputs: Inputs, torch: Torch | None) -> Toolkit | None:
 def choose_toolkit(inputs: Inputs, torch: Torch | None) -> Decision[Toolkit | None]:
     """None if it is still to be fetched."""
     notices: tuple[str, ...] = ()
+    found = None if names_a_toolkit(inputs) else best_installed(inputs, torch)
+    can_fetch = toolkit_wheels(inputs, torch) and _is_allowed(
+        inputs, release_to_fetch(inputs, torch)
+    )
     if names_a_toolkit(inputs):
         named = _named(inputs)
         toolkit, origin, notices = named.value, named.origin, named.notices
-    elif found := best_installed(inputs, torch):
+    elif found and (_is_allowed(inputs, found.version) or not can_fetch):
         toolkit, origin = found, "NVIDIA's wheels" if found.from_wheels else "installed"
     elif toolkit_wheels(inputs, torch):
+        _require_allowed(inputs, release_to_fetch(inputs, torch), "that fits this torch or lock")
         return Decision(None, "to be fetched")
     else:
         wanted = (torch.cuda if torch else None) or (inputs.lock.toolkit if inputs.lock else "")
@@ -109,12 +136,22 @@ def choose_toolkit(inputs: Inputs, torch: Torch | None) -> Decision[Toolkit | No
         )
     if conflict := toolkit_conflict(toolkit, torch):
         raise conflict
+    _require_allowed(inputs, toolkit.version, f"in {toolkit.root}")
     if torch and not _same_minor(toolkit, torch):
         notices += (
             f"warning: nvcc is {toolkit.version} and torch was built with CUDA {torch.cuda}; "
             "a different minor version usually works",
         )
     return Decision(toolkit, origin, notices)
+
+
+def _require_allowed(inputs: Inputs, version: str, which: str) -> None:
+    if not _is_allowed(inputs, version):
+        raise ArchfitError(
+            f"{inputs.project.name} needs CUDA {inputs.project.config.toolkit}, "
+            f"but the toolkit {which} is {version}",
+            "install such a toolkit, of the same major version as torch's CUDA, and set CUDA_HOME",
+        )
 
 
 def toolkit_conflict(toolkit: Toolkit, torch: Torch | None) -> ArchfitError | None:

@@ -1,23 +1,31 @@
 """Makes every decision, in order, and gathers them into a plan."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from archfit.config.conditions import Circumstances
+from archfit.config.declarations import Flags
+from archfit.config.loading import LEFTOVER_FIX
+from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint, choose_options
 from archfit.planning.choose_compiler import too_old
 from archfit.planning.choose_targets import choose_targets, toolkit_refusal
-from archfit.planning.choose_toolkit import choose_toolkit, toolkit_wheels
+from archfit.planning.choose_toolkit import choose_toolkit, expected_toolkit, toolkit_wheels
 from archfit.planning.choose_torch import choose_cuda, choose_torch, driver_conflict
+from archfit.planning.coverage import check_coverage
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
 from archfit.planning.replay import check_against_lock, locked_tuning, refuse_stale
 from archfit.planning.requirements import cutlass_wheel
 from archfit.planning.standard import split_standard
+from archfit.planning.submodules import check_submodules
 from archfit.planning.units import units_of
 from archfit.probes.compiler import split_words
 from archfit.probes.cutlass import Cutlass
 from archfit.probes.environments import Environment
-from archfit.probes.torch import expected_torch
+from archfit.probes.torch import Torch, expected_torch
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import satisfies
 
@@ -30,6 +38,8 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     targets = choose_targets(inputs, toolkit.value) if cuda.value else Decision((), cuda.origin)
     options = choose_options(inputs)
     notices = _notices(torch, cuda, toolkit, targets, options)
+    expected = expected_toolkit(inputs, torch.value, toolkit.value) if cuda.value else None
+    inputs = _with_flags(inputs, options.value, torch.value, targets.value, expected)
     tuning, stale = locked_tuning(inputs, targets.value, options.value)
     if enforce_lock and settings.tune == "off":
         refuse_stale(stale, settings)
@@ -55,6 +65,7 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         tuning=tuning,
         stale=stale,
         notices=notices,
+        expected_toolkit=expected,
         settings=settings,
         origins={
             "torch": torch.origin,
@@ -79,10 +90,29 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         cache_dir=machine.cache_dir,
         missing=tuple(missing),
     )
+    notices += (*check_submodules(plan), *check_coverage(plan))
+    if inputs.project.has_leftover_script:
+        notices += (f"warning: setup.py still uses torch's builder; {LEFTOVER_FIX}",)
     _require_capable_tools(plan)
     if inputs.lock and enforce_lock:
         notices += check_against_lock(inputs, inputs.lock, plan)
     return replace(plan, notices=(*notices, *raised_standards(plan)))
+
+
+def _with_flags(
+    inputs: Inputs,
+    options: Mapping[str, Any],
+    torch: Torch | None,
+    targets: tuple[Target, ...],
+    toolkit: str | None,
+) -> Inputs:
+    circumstances = Circumstances(options, bool(targets), toolkit, torch.version if torch else None)
+
+    def holds(group: Flags) -> bool:
+        has_target = not group.archs or inputs.project.config.select(group.archs, targets)
+        return bool(has_target) and not circumstances.why_not(group.when)
+
+    return replace(inputs, project=inputs.project.with_flags(holds))
 
 
 def _environment(inputs: Inputs) -> Environment:
@@ -112,12 +142,14 @@ def _require_capable_tools(plan: Plan) -> None:
 
 
 def make_blueprint(inputs: Inputs) -> Blueprint:
-    """For `torch-version` as it is given, installed or not, and for any toolkit."""
+    """For `torch-version` as it is given, installed or not, and the toolkit that fits it."""
     version = inputs.settings.torch_version
     torch = Decision(expected_torch(version)) if version else choose_torch(inputs)
     cuda = choose_cuda(inputs, torch.value)
     targets = choose_targets(inputs, None) if cuda.value else Decision(())
     options = choose_options(inputs)
+    expected = expected_toolkit(inputs, torch.value, None) if cuda.value else None
+    inputs = _with_flags(inputs, options.value, torch.value, targets.value, expected)
     tuning, stale = locked_tuning(inputs, targets.value, options.value)
     refuse_stale(stale, inputs.settings)
     return Blueprint(
@@ -127,6 +159,7 @@ def make_blueprint(inputs: Inputs) -> Blueprint:
         targets.value,
         tuning,
         _notices(torch, cuda, targets, options),
+        expected,
     )
 
 
@@ -148,8 +181,9 @@ def raised_standards(plan: Plan) -> list[str]:
     needs = f"torch {plan.torch.version}" if plan.torch else "archfit"
     notices = (
         f"{extension.name} asks for C++{year:02}; raised to C++{plan.cxx_standard} for {needs}"
-        for extension in plan.project.config.extensions
-        for flags in (extension.cxx_flags, extension.nvcc_flags)
+        for extension, source in plan.built_sources()
+        for part in (extension, source)
+        for flags in (part.cxx_flags, part.nvcc_flags)
         if 0 < (year := split_standard(flags)[1]) < plan.cxx_standard
     )
     return list(dict.fromkeys(notices))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from archfit.config.declarations import Extension, Source
+from archfit.config.flag_groups import with_flags_of
 from archfit.config.flags import forced_headers, header_folders
 from archfit.config.project import Project
 
@@ -25,7 +26,7 @@ def home_of(project: Project, name: str) -> tuple[Extension, Source]:
         if source.for_each == name or source.path == template
     ]
     extension, source = listed[0] if listed else (Extension(name, ()), Source(template))
-    return extension, replace(source, path=template, torch=False)
+    return with_flags_of(source, extension), replace(source, path=template, torch=False)
 
 
 def included_files(project: Project, extension: Extension, starts: Iterable[str]) -> set[Path]:
@@ -64,11 +65,33 @@ def tuning_modules(project: Project, name: str) -> list[Path]:
     return sorted(file for pattern in patterns for file in project.root.glob(pattern))
 
 
+def _files_under(folder: Path) -> set[Path]:
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {folder / path for path in found if not {"__pycache__", ".git"} & set(path.parts)}
+
+
+def _builders(project: Project) -> set[Path]:
+    """The project's own copy of archfit, and its script for other platforms."""
+    root, hand_over = project.root, project.config.hand_over
+    copies = (Path(os.path.normpath(root / folder / "archfit")) for folder in project.backend_path)
+    files = {file for copy in copies for file in _files_under(copy)}
+    return files | ({root / hand_over.script} if hand_over else set())
+
+
 def source_files(project: Project) -> list[str]:
-    files = set(project.tunable_files)
+    """For any machine: every group of flags counts."""
+    project = project.with_flags()
+    files = {*project.tunable_files, *_builders(project)}
+    submodules = [project.root / submodule.path for submodule in project.config.submodules]
     for extension in project.config.extensions:
         starts = [DEVICE_CONFIG_TEMPLATE, *(source.path for source in extension.sources)]
-        files |= included_files(project, extension, starts)
+        with_all_flags = extension
+        for source in extension.sources:
+            with_all_flags = with_flags_of(source, with_all_flags)
+        files |= included_files(project, with_all_flags, starts)
+        for folder in (project.root / name for name in extension.include_dirs):
+            if any(map(folder.is_relative_to, submodules)):  # an sdist cannot fetch them later
+                files |= _files_under(folder)
     for name in project.config.tunables:
         extension, source = home_of(project, name)
         files |= {

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from archfit.config.declarations import Extension, Source, suffix_of
+from archfit.config.flag_groups import with_flags_of
 from archfit.config.validation import COMPILED_SUFFIXES
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
@@ -19,7 +20,7 @@ CUTLASS_GB = 5.6  # to compile a source with CUTLASS's Hopper kernels
 
 @dataclass(frozen=True)
 class Unit:
-    extension: Extension
+    extension: Extension  # with this source's own flags
     source: Source
     targets: tuple[Target, ...]
     tag: str = ""  # tells apart the files of one for-each template
@@ -80,7 +81,7 @@ def units_of(blueprint: Blueprint) -> list[Unit]:
     units = {
         (extension.name, source.path, unit.tag): unit
         for extension, source in blueprint.built_sources()
-        for unit in _expand(blueprint, extension, source)
+        for unit in _expand(blueprint, with_flags_of(source, extension), source)
     }
     return list(units.values())
 

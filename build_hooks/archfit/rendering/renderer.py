@@ -3,7 +3,6 @@
 import math
 import traceback
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,17 +10,15 @@ from typing import Any, NoReturn
 
 import jinja2
 
-from archfit.gpu.compatibility import reach_of_any
-from archfit.gpu.hardware import hardware_of, least_shared_memory
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.dispatch import tables_of
 from archfit.planning.source_files import DEVICE_CONFIG_TEMPLATE
 from archfit.planning.units import Unit
+from archfit.planning.views import target_view, target_views, toolkit_view, torch_view
 from archfit.support.console import describe
 from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text, write_if_changed
-from archfit.support.versions import ComparableVersion
 
 DEVICE_CONFIG = "device_config.h"
 _OWN_DEVICE_CONFIG = f"archfit/{DEVICE_CONFIG}.j2"
@@ -68,22 +65,15 @@ class Renderer:
         return (read_text(path), str(path), None) if path.is_file() else None
 
     def _view(self, target: Target) -> SimpleNamespace:
-        spellings = [t for t in self._blueprint.targets if t.plain == target.plain] or [target]
-        return SimpleNamespace(
-            name=f"sm{target.number}",
-            capability=str(target.plain),
-            number=target.number,
-            family=self._blueprint.project.config.family_of(target),
-            least_shared_memory=least_shared_memory(reach_of_any(spellings)),
-            **asdict(hardware_of(target)),
-        )
+        return target_view(self._blueprint.project.config, self._blueprint.targets, target)
 
     @cached_property
     def _device_context(self) -> dict[str, Any]:
         """All that device_config.h may depend on; the rest would rebuild every kernel."""
-        plain = sorted({target.plain for target in self._blueprint.targets})
+        toolkit = self._blueprint.expected_toolkit
         return {
-            "targets": list(map(self._view, plain)),
+            "targets": target_views(self._blueprint.project.config, self._blueprint.targets),
+            "toolkit": toolkit and toolkit_view(toolkit),
             "cuda": self._blueprint.cuda,
             "options": self._blueprint.options,
             "fail": _fail,
@@ -96,12 +86,7 @@ class Renderer:
         return {
             **self._device_context,
             "archs": list(map(str, blueprint.targets)),
-            "torch": torch
-            and SimpleNamespace(
-                version=ComparableVersion(torch.identity.version),
-                cuda=torch.cuda,
-                cxx11_abi=torch.cxx11_abi,
-            ),
+            "torch": torch and torch_view(torch),
             "extensions": list(dict.fromkeys(extension.name for extension, _ in built)),
             "sources": [source.path for _, source in built],
             "tunables": blueprint.project.config.tunables,

@@ -41,6 +41,15 @@ def satisfies(version: str, version_range: str) -> bool:
     return parse_range(version_range).contains(release_of(version))
 
 
+def is_in_range(version: str, version_range: str) -> bool:
+    """Compares to as many places as each bound has, so that 12.4.131 is `<=12.4` and `==12.4`."""
+    release = (*parse_version(version).release, 0, 0)
+    return all(
+        clause.contains(".".join(map(str, release[: max(2, clause.version.count(".") + 1)])))
+        for clause in parse_range(version_range)
+    )
+
+
 def major_minor(version: str) -> tuple[int, int]:
     parsed = parse_version(version)
     return parsed.major, parsed.minor
