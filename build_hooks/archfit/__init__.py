@@ -4,18 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from archfit.config.declarations import Extension, Source
+    from archfit.config.declarations import Extension, Flags, Source
     from archfit.packaging_.distribution import setup
+    from archfit.planning.facts import facts
     from archfit.support.errors import ArchfitError
     from archfit.tuner.api import tune
 
-__all__ = ["ArchfitError", "Extension", "Source", "setup", "tune"]
+__all__ = ["ArchfitError", "Extension", "Flags", "Source", "facts", "setup", "tune"]
 
 # Loaded on demand: tuning workers import this package where its dependencies may be absent.
 _HOMES = {
     "ArchfitError": "support.errors",
     "Extension": "config.declarations",
+    "Flags": "config.declarations",
     "Source": "config.declarations",
+    "facts": "planning.facts",
     "setup": "packaging_.distribution",
     "tune": "tuner.api",
 }

@@ -1,16 +1,23 @@
-"""The PEP 517 and PEP 660 backend: setuptools', with archfit attached and `-C` settings read."""
+"""The PEP 517 and PEP 660 backend: setuptools', with archfit attached and `-C` settings read.
 
-from collections.abc import Callable, Mapping
+It is imported on Windows and macOS too, so what needs Linux is imported only once a build starts.
+"""
+
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from setuptools import build_meta
 
+from archfit.config.loading import LEFTOVER_FIX, read_table
 from archfit.packaging_.distribution import attached
+from archfit.packaging_.hand_over import OwnBuilder, own_builder
 from archfit.packaging_.wheel_file import normalize_wheel
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather, in_force
 from archfit.planning.requirements import build_requirements, require_label_to_fit_sdist
-from archfit.support.errors import reported
+from archfit.planning.submodules import require_submodules
+from archfit.support.errors import ArchfitError, reported
 
 ConfigSettings = Mapping[str, Any] | None
 
@@ -22,24 +29,57 @@ _SETUPTOOLS_KEYS = (
     "verbose",
     "quiet",
 )
+_NO_SCRIPT = "no-such-setup.py"  # in place of a missing script, setuptools calls `setup()` itself
 
 
 def _ours(config_settings: ConfigSettings) -> dict[str, Any]:
     return {k: v for k, v in (config_settings or {}).items() if k not in _SETUPTOOLS_KEYS}
 
 
-def _call(
-    hook: Callable[..., str],
-    directory: str,
-    config_settings: ConfigSettings,
-    for_wheel: bool = True,
-) -> str:
-    with reported(), attached(_ours(config_settings), for_wheel):
-        return hook(directory, config_settings)
+def _setuptools_running(script: str) -> Any:
+    """setuptools' backend for old scripts, which may import the modules beside them."""
+    base: Any = type(build_meta.__legacy__)
+
+    class Backend(base):  # type: ignore[misc]
+        def run_setup(self) -> None:
+            super().run_setup(script)
+
+    return Backend()
+
+
+def _own_builder(config_settings: ConfigSettings) -> OwnBuilder | None:
+    return own_builder(Path.cwd(), _ours(config_settings))
+
+
+def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) -> str:
+    given, skips_script = _ours(config_settings), read_table(Path.cwd()).hands_over_setup_py
+    backend = _setuptools_running(_NO_SCRIPT) if skips_script else build_meta
+    with in_force(given, os.environ), attached(given, for_wheel=hook != "build_sdist"):
+        try:
+            return str(getattr(backend, hook)(directory, config_settings))
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            problem = "setup.py imports torch, which archfit keeps out of the build environment"
+            raise ArchfitError(problem, LEFTOVER_FIX) from error
+
+
+def _call(hook: str, directory: str, config_settings: ConfigSettings) -> str:
+    with reported():
+        if builder := _own_builder(config_settings):
+            with in_force(_ours(config_settings), os.environ), builder.in_charge():
+                backend = _setuptools_running(builder.script)
+                return str(getattr(backend, hook)(directory, config_settings))
+        name = _with_archfit(hook, directory, config_settings)
+        if hook == "build_wheel":
+            normalize_wheel(Path(directory, name))
+        return name
 
 
 def get_requires_for_build_wheel(config_settings: ConfigSettings = None) -> list[str]:
     with reported():
+        if builder := _own_builder(config_settings):
+            return builder.requirements()
         inputs = gather(Path.cwd(), _ours(config_settings))
         require_label_to_fit_sdist(inputs)
         return build_requirements(inputs)
@@ -55,7 +95,7 @@ def get_requires_for_build_sdist(config_settings: ConfigSettings = None) -> list
 def prepare_metadata_for_build_wheel(
     metadata_directory: str, config_settings: ConfigSettings = None
 ) -> str:
-    return _call(build_meta.prepare_metadata_for_build_wheel, metadata_directory, config_settings)
+    return _call("prepare_metadata_for_build_wheel", metadata_directory, config_settings)
 
 
 prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
@@ -66,9 +106,7 @@ def build_wheel(
     config_settings: ConfigSettings = None,
     metadata_directory: str | None = None,
 ) -> str:
-    name = _call(build_meta.build_wheel, wheel_directory, config_settings)
-    normalize_wheel(Path(wheel_directory, name))
-    return name
+    return _call("build_wheel", wheel_directory, config_settings)
 
 
 def build_editable(
@@ -76,8 +114,11 @@ def build_editable(
     config_settings: ConfigSettings = None,
     metadata_directory: str | None = None,
 ) -> str:
-    return _call(build_meta.build_editable, wheel_directory, config_settings)
+    return _call("build_editable", wheel_directory, config_settings)
 
 
 def build_sdist(sdist_directory: str, config_settings: ConfigSettings = None) -> str:
-    return _call(build_meta.build_sdist, sdist_directory, config_settings, for_wheel=False)
+    """One sdist serves every platform, so it is never handed over."""
+    with reported():
+        require_submodules(read_table(Path.cwd()))
+        return _with_archfit("build_sdist", sdist_directory, config_settings)

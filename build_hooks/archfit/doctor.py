@@ -19,7 +19,7 @@ from archfit.config.settings import FIELDS, Given, variable_of
 from archfit.gpu.compatibility import reach_of_any
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_conflict
 from archfit.planning.choose_torch import driver_conflict
-from archfit.planning.inputs import Inputs, gather
+from archfit.planning.inputs import Inputs, gather, in_force
 from archfit.planning.plan import Plan
 from archfit.planning.planner import make_plan
 from archfit.planning.requirements import unowned_requirement
@@ -76,7 +76,8 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     diagnosis = Diagnosis()
     if not root.is_dir():
         raise ArchfitError(f"{root} is not a directory", "correct --project")
-    project = diagnosis.attempt(lambda: load_project(root) if is_project(root) else None)
+    with in_force(given, os.environ):
+        project = diagnosis.attempt(lambda: load_project(root) if is_project(root) else None)
     inputs = diagnosis.attempt(lambda: gather(project or Project(root.resolve()), given))
     if inputs is None:  # a bad setting; the machine is still worth a look
         inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None

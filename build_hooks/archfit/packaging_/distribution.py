@@ -10,10 +10,12 @@ from typing import Any
 import setuptools
 
 from archfit.config.declarations import Extension
-from archfit.config.loading import require_installable
+from archfit.config.loading import LEFTOVER_FIX, require_installable
 from archfit.config.settings import Given
 from archfit.config.setup_script import intercepted, is_intercepted, original_setup
 from archfit.packaging_.build_ext import build_ext_for
+from archfit.packaging_.dependencies import add_requirements
+from archfit.packaging_.hand_over import not_served, own_builder
 from archfit.packaging_.limited_wheel import bdist_wheel_for
 from archfit.packaging_.python_packages import discover
 from archfit.planning.choose_torch import choose_torch
@@ -22,7 +24,7 @@ from archfit.planning.requirements import local_label, runtime_dependencies
 from archfit.probes.environments import would_install_another_torch
 from archfit.rendering.record import RECORD_FILE
 from archfit.support.console import say
-from archfit.support.errors import reported
+from archfit.support.errors import ArchfitError, reported
 from archfit.support.files import write_atomically
 
 _MAKING_A_WHEEL = {"bdist_wheel", "editable_wheel"}
@@ -32,8 +34,12 @@ def setup(**arguments: Any) -> Any:
     """`setuptools.setup` for a setup.py that is run directly, or by another backend."""
     if is_intercepted():
         return setuptools.setup(**arguments)
-    with reported(), attached({}, for_wheel=True):
-        return setuptools.setup(**arguments)
+    with reported():
+        builder = own_builder(Path.cwd(), {})
+        if builder and builder.script != "setup.py":
+            raise not_served(builder.platform, f"install it with pip, or run {builder.script}")
+        with builder.in_charge() if builder else attached({}, for_wheel=True):
+            return setuptools.setup(**arguments)
 
 
 @contextmanager
@@ -104,11 +110,7 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
                 bdist_wheel = self.get_command_class("bdist_wheel")
                 self.cmdclass["bdist_wheel"] = bdist_wheel_for(extensions, bdist_wheel)
             if project.dynamic_dependencies:
-                self.install_requires: list[str] = [
-                    *self.install_requires,
-                    *runtime_dependencies(project, torch, names_torch),
-                ]
-                self._finalize_requires()
+                add_requirements(self, runtime_dependencies(project, torch, names_torch))
             if label and (text := local_label(label, torch, project.config.torch_stable_abi)):
                 joint = "." if "+" in self.metadata.version else "+"
                 self.metadata.version = self._normalize_version(
@@ -116,6 +118,8 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
                 )
 
     others = [m for m in arguments.get("ext_modules") or () if not isinstance(m, Extension)]
+    if twice := {m.name for m in others} & {e.name for e in project.config.extensions}:
+        raise ArchfitError(f"both setup.py and the table declare {min(twice)}", LEFTOVER_FIX)
     # Placeholders tell setuptools that the wheel is binary, and where each module goes.
     ours = [setuptools.Extension(extension.name, []) for extension in project.config.extensions]
     added = {"distclass": Distribution, "ext_modules": [*others, *ours]}

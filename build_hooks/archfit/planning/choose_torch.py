@@ -56,7 +56,8 @@ def choose_torch(inputs: Inputs) -> Decision[Torch | None]:
     if torch.hip:
         raise ArchfitError(
             f"torch {torch.version} is a ROCm build, which archfit does not support",
-            "install a CUDA build of torch",
+            "install a CUDA build of torch; "
+            "a project can name its own builder for ROCm in [tool.archfit.hand-over]",
         )
     if not satisfies(torch.version, supported):
         raise ArchfitError(

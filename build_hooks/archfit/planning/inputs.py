@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +24,19 @@ class Inputs:
     rewrites_lock: bool = False  # then the lock is only a starting point
 
 
+# What the user has set, and in which directory, while a setup.py runs: for `archfit.facts()`.
+IN_FORCE: ContextVar[tuple[Given, Mapping[str, str], Path]] = ContextVar("settings in force")
+
+
+@contextlib.contextmanager
+def in_force(given: Given, environ: Mapping[str, str]) -> Iterator[None]:
+    token = IN_FORCE.set((given, environ, Path.cwd()))
+    try:
+        yield
+    finally:
+        IN_FORCE.reset(token)
+
+
 def gather(
     project: Project | Path,
     given: Given,
@@ -31,7 +45,8 @@ def gather(
 ) -> Inputs:
     environ = os.environ if environ is None else environ
     if not isinstance(project, Project):
-        project = load_project(project)
+        with in_force(given, environ):
+            project = load_project(project)
     settings = resolve_settings(project, given, environ, Path.cwd())
     lock = read_lock(settings.lock) if settings.lock and with_lock else None
     return Inputs(project, settings, Machine(settings, environ, project), lock)

@@ -19,7 +19,7 @@ trap '' TERM; kill -TERM 0; kill -KILL $! 2>/dev/null; wait $! 2>/dev/null
 exit $status
 """
 _SIGNALLED = 128  # a shell adds this to the number of the signal that ended a command
-KILLED = _SIGNALLED + signal.SIGKILL
+KILLED = _SIGNALLED + 9  # SIGKILL, which Windows lacks
 
 
 class Lifeline:

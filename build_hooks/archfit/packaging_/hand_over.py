@@ -1,0 +1,119 @@
+"""Leaves a build on ROCm, Windows or macOS to the project's own script. Nothing is planned."""
+
+import os
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import setuptools
+from packaging.requirements import Requirement
+
+from archfit.config.declarations import Extension
+from archfit.config.loading import read_table
+from archfit.config.project import Project
+from archfit.config.settings import Given
+from archfit.config.setup_script import intercepted, original_setup
+from archfit.packaging_.dependencies import add_requirements
+from archfit.planning.inputs import gather
+from archfit.planning.requirements import runtime_dependencies
+from archfit.probes.environments import package_directory
+from archfit.probes.platform import LINUX, platform_of, users_torch
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+
+
+def not_served(platform: str, fix: str) -> ArchfitError:
+    problem = f"archfit builds on Linux with a torch for CUDA or the CPU, and this is {platform}"
+    return ArchfitError(problem, fix)
+
+
+@dataclass(frozen=True)
+class OwnBuilder:
+    project: Project
+    platform: str
+    script: str
+    torch: Path | None  # the user's
+
+    def requirements(self) -> list[str]:
+        """An index would give a torch for another platform, so the user's stands in for it."""
+        hand_over = self.project.config.hand_over
+        listed = hand_over.requires if hand_over else ()
+        return [text for text in listed if not (self.torch and Requirement(text).name == "torch")]
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """Within it, `setuptools.setup` is the usual one, and `import torch` finds the user's."""
+        say(f"this is {self.platform}, so {self.script} builds {self.project.name} by itself")
+        if self.torch and package_directory("torch") != self.torch.resolve():
+            _put_before_any_other_torch(self.torch.parent)
+        try:
+            with intercepted(self._setup):
+                yield
+        except ModuleNotFoundError as error:
+            raise ArchfitError(
+                f"{self.script} imports {error.name}, which this build cannot see",
+                "install it first and pass --no-build-isolation, "
+                "or list it under requires in [tool.archfit.hand-over]",
+            ) from error
+
+    def _setup(self, **arguments: Any) -> Any:
+        for module in arguments.get("ext_modules") or ():
+            if isinstance(module, Extension):
+                raise not_served(
+                    self.platform,
+                    f"let {self.script} declare {module.name} for archfit only if "
+                    'archfit.facts().platform == "linux"',
+                )
+        if not self.project.dynamic_dependencies:
+            return original_setup(**arguments)
+        from_table = runtime_dependencies(self.project, None)
+        base: Any = arguments.get("distclass", setuptools.Distribution)
+
+        class Distribution(base):  # type: ignore[misc]
+            def parse_config_files(self, *args: Any, **kwargs: Any) -> None:
+                super().parse_config_files(*args, **kwargs)
+                add_requirements(self, from_table)
+
+        return original_setup(**{"install_requires": [], **arguments, "distclass": Distribution})
+
+
+def _put_before_any_other_torch(packages: Path) -> None:
+    """The user's other packages come last, so that the build environment's are not hidden."""
+    site.addsitedir(str(packages))
+    if package_directory("torch") != (packages / "torch").resolve():
+        raise ArchfitError(
+            f"the build environment has a torch of its own, which would hide the one in {packages}",
+            "take torch out of [build-system], or pass --no-build-isolation",
+        )
+
+
+def own_builder(root: Path, given: Given) -> OwnBuilder | None:
+    """None where archfit is the one to build."""
+    project = read_table(root)
+    hand_over, script = project.config.hand_over, root / "setup.py"
+    # Then the script decides: it declares archfit's extensions only where archfit can build them.
+    is_up_to_script = not (hand_over or project.config.extensions) and script.is_file()
+    if sys.platform == LINUX and not (hand_over or is_up_to_script):
+        return None  # planning refuses a ROCm torch
+    # Of the settings only `python` matters, and the others may be meant for that builder.
+    environ = {k: v for k, v in os.environ.items() if k not in ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS")}
+    python = {key: value for key, value in given.items() if key == "python"}
+    machine = gather(project, python, environ, with_lock=False).machine
+    platform = platform_of(project, machine)
+    if platform == LINUX:
+        return None
+    if hand_over and platform in hand_over.platforms:
+        for key in given.keys() - python.keys():
+            say(f"warning: archfit does not pass -C {key} on to {hand_over.script}")
+        return OwnBuilder(project, platform, hand_over.script, users_torch(platform, machine))
+    if is_up_to_script:
+        return OwnBuilder(project, platform, script.name, users_torch(platform, machine))
+    raise not_served(
+        platform,
+        f"{'install a CUDA build of torch' if platform == 'rocm' else 'build on Linux'}; "
+        "a project can name its own builder for this platform in [tool.archfit.hand-over]",
+    )
