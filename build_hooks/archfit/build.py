@@ -3,13 +3,12 @@
 import contextlib
 import json
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import lacked_room
 from archfit.compiling.limited_api import stable_symbols
+from archfit.compiling.link_jobs import link_jobs
 from archfit.compiling.linking import (
     check_symbols,
     library_flags,
@@ -21,8 +20,7 @@ from archfit.compiling.promises import check_promises, cuda_needs
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.toolchain_check import build_whole_trial, check_toolchain
-from archfit.compiling.view import OBJECTS, OUTSIDE
-from archfit.config.declarations import Extension
+from archfit.compiling.view import OUTSIDE
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
@@ -116,27 +114,11 @@ def _compile(runner: Runner, units: list[Unit]) -> list[Outcome]:
     return runner.run(steps, "compiled")
 
 
-def _with_device_link(runner: Runner, extension: Extension, objects: list[Step]) -> list[Step]:
-    steps = device_links(runner.plan, extension, objects)
-    if steps:
-        runner.run(steps, "linked")
-    return [*objects, *steps]
-
-
 def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Binary]:
     plan = runner.plan
-    parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
-    for unit, step in zip(units, steps, strict=True):
-        parts[unit.extension.name].append((unit, step))
-    links = [
-        (
-            members[0][0].extension,
-            _with_device_link(runner, members[0][0].extension, [step for _, step in members]),
-            f"{OBJECTS}/extension{index}.so",
-            any(unit.source.torch for unit, _ in members),
-        )
-        for index, members in enumerate(parts.values())
-    ]
+    device_steps, links = link_jobs(plan, units, steps)
+    if device_steps:
+        runner.run(device_steps, "linked")
     outcomes = link_with_runtime(plan, links, lambda steps: runner.run(steps, "linked"))
     binaries = []
     for (extension, *_), outcome in zip(links, outcomes, strict=True):

@@ -42,6 +42,10 @@ def _roots(plan: Plan) -> dict[str, Path]:
     return {f"{OUTSIDE}/{name}": path for name, path in roots.items() if path}
 
 
+def links_of(plan: Plan, build_folder: Path) -> dict[str, Path]:
+    return {**_roots(plan), BUILD: build_folder}
+
+
 def in_view(plan: Plan, path: Path) -> str:
     """The name of a path in the view. One that lies under no known root stays as it is."""
     roots = {**_roots(plan), ".": plan.project.root}
@@ -88,7 +92,7 @@ def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
     with Lifeline() as lifeline, remove_when_cut(top, lifeline):
         try:
             directory = mirror_around(plan.project.root / OUTSIDE, top).parent
-            links = {**_roots(plan), BUILD: build_folder}
+            links = links_of(plan, build_folder)
             for name, target in links.items():
                 (directory / name).symlink_to(target)
             yield View(directory, links)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, TextIO
 
-from archfit.gpu.targets import join
+from archfit.gpu.targets import join, tidy
 from archfit.planning.plan import Plan
 from archfit.planning.units import units_of
 from archfit.probes.compiler import Compiler
@@ -12,6 +12,15 @@ from archfit.support.console import say, show_table
 
 def _compiler_as_json(compiler: Compiler) -> dict[str, Any]:
     return {"version": compiler.version, "command": compiler.command, "from": compiler.origin}
+
+
+def _left_out(plan: Plan) -> list[tuple[str, str, str]]:
+    return [
+        (extension.name, source.path, why)
+        for extension in plan.project.config.extensions
+        for source in extension.sources
+        if (why := plan.why_left_out(extension, source))
+    ]
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -49,6 +58,10 @@ def as_json(plan: Plan) -> dict[str, Any]:
                 "targets": list(map(str, unit.targets)),
             }
             for unit in units_of(plan)
+        ],
+        "extensions": list(dict.fromkeys(unit.extension.name for unit in units_of(plan))),
+        "left_out": [
+            {"extension": name, "name": path, "why": why} for name, path, why in _left_out(plan)
         ],
         "build_dir": str(plan.build_dir),
         "cache_dir": str(plan.cache_dir),
@@ -97,3 +110,16 @@ def announce(plan: Plan, stream: TextIO | None = None) -> None:
     show_table(title, ("decision", "value", "from"), rows_of(plan), stream or sys.stderr)
     for notice in plan.notices:
         say(notice)
+
+
+def show_extensions(plan: Plan) -> None:
+    units, rows = [unit for unit in units_of(plan) if unit.is_compiled], []
+    for extension in plan.project.config.extensions:
+        own = [unit for unit in units if unit.extension.name == extension.name]
+        targets = tidy(target for unit in own if unit.suffix == ".cu" for target in unit.targets)
+        rows.append(
+            (extension.name, str(len(own)), join(targets) or ("host" if own else "left out"))
+        )
+    show_table("\nextensions", ("name", "sources", "for"), rows)
+    if left_out := list(dict.fromkeys(_left_out(plan))):
+        show_table("\nleft out", ("extension", "source", "why"), left_out)
