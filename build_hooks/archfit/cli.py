@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from archfit.compiling.store import KINDS, Store
+from archfit.config.json_schema import pyproject_schema
 from archfit.config.loading import is_project, require_installable
 from archfit.config.lock_merging import merge_locks
 from archfit.config.lock_writing import LOCK_FILE, require_lock_or_nothing, write_lock
@@ -21,7 +23,7 @@ from archfit.planning.plan import Plan
 from archfit.planning.planner import make_blueprint, make_plan
 from archfit.planning.replay import lock_of
 from archfit.planning.requirements import build_requirements
-from archfit.planning.summary import announce, as_json
+from archfit.planning.summary import announce, as_json, show_extensions
 from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.rendering.user_folder import write_rendered
@@ -84,6 +86,20 @@ def check(args: argparse.Namespace, given: Given) -> int:
     return 1 if commands.check(given) else 0
 
 
+def init(args: argparse.Namespace, given: Given) -> None:
+    """print, or write, the pyproject.toml that replaces a project's setup.py"""
+    from archfit.adopting.migrating import command
+
+    for key in given.keys() - FIELDS.keys():
+        raise unknown("argument", f"--{key}", args.flags)
+    command.init(args.project, given, args.write, args.archfit_url, args.copy)
+
+
+def schema(args: argparse.Namespace, given: Given) -> None:
+    """print a JSON schema of [tool.archfit], for editors"""
+    print(json.dumps(pyproject_schema(), indent=2))
+
+
 def doctor(args: argparse.Namespace, given: Given) -> int:
     """report GPUs, driver, torch, toolkits, compilers and limits, and try a small build"""
     from archfit.doctor import diagnose
@@ -97,13 +113,25 @@ def doctor(args: argparse.Namespace, given: Given) -> int:
 
 
 def plan(args: argparse.Namespace, given: Given) -> None:
-    """show every decision and its origin; compiles nothing"""
+    """show every decision, and what is built and left out; compiles nothing"""
+    from archfit.build import check_prerequisites
+    from archfit.compiling.preview import commands_of
+
     made = _plan(gather(args.project, given))
     require_installable(args.project)
+    commands = commands_of(made) if args.commands else []
+    try:
+        check_prerequisites(made)
+    except ArchfitError as error:  # the rest of the plan is still worth seeing
+        made = replace(made, notices=(*made.notices, f"warning: the build would stop: {error}"))
     if args.json:
-        print(json.dumps(as_json(made), indent=2))
-    else:
-        announce(made, sys.stdout)
+        listed = [{"for": label, "arguments": words} for label, words in commands]
+        print(json.dumps(as_json(made) | ({"commands": listed} if args.commands else {}), indent=2))
+        return
+    announce(made, sys.stdout)
+    show_extensions(made)
+    for label, words in commands:
+        print(f"\n# {' '.join(label.split())}\n{shlex.join(words)}")
 
 
 def render(args: argparse.Namespace, given: Given) -> None:
@@ -242,8 +270,16 @@ def _parser() -> argparse.ArgumentParser:
     installing.add_argument("--dry-run", action="store_true", help="show the plans, and stop")
     wheels.add_argument("-w", "--wheel-dir", type=Path, required=True, metavar="DIR")
     add(check, has_project=False)
-    for command in (doctor, plan):
-        add(command).add_argument("--json", action="store_true", help="print JSON")
+    moving = add(init)
+    moving.add_argument("--write", action="store_true", help="change the project; no file is lost")
+    source = moving.add_mutually_exclusive_group()
+    source.add_argument("--archfit-url", metavar="URL", help="where builds get archfit")
+    source.add_argument("--copy", action="store_true", help="put a copy of archfit in the project")
+    add(schema, has_project=False)
+    planning = add(plan)
+    planning.add_argument("--commands", action="store_true", help="also every command line")
+    for sub in (add(doctor), planning):
+        sub.add_argument("--json", action="store_true", help="print JSON")
     add(render).add_argument("--out", type=Path, required=True, metavar="DIR")
     add(requirements).add_argument(
         "--all", action="store_true", help="also the torch and toolkit that this machine has"

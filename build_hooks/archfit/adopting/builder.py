@@ -42,6 +42,7 @@ class Builder:
     fits_the_machine = False  # then it is built in a copy
     sees_torch = False  # and the user's other packages
     shows_errors = False  # as they come, and not after a failure
+    backend: str | None = None  # to call in place of the package's own
 
     def __init__(
         self, original: SourceTree, node: Node, editable: bool, config: Mapping[str, Any]
@@ -112,7 +113,7 @@ class Builder:
     def call(self, hook: str, *arguments: object) -> Any:
         system, results = self.original.build_system, []
         task = {
-            "backend": system.build_backend,
+            "backend": self.backend or system.build_backend,
             "backend_path": [self.tree.root / folder for folder in system.backend_path],
             "hook": hook,
             "arguments": [*arguments, self.config or None],

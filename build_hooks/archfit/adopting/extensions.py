@@ -60,7 +60,7 @@ def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
     return select_codes(offered, plan.targets, plan.toolkit.capabilities)
 
 
-def _without_threads(nvcc_flags: Sequence[str]) -> list[str]:
+def without_threads(nvcc_flags: Sequence[str]) -> list[str]:
     kept, words = [], iter(nvcc_flags)
     for word in words:
         if not (match := _THREADS.fullmatch(word)):
@@ -72,7 +72,7 @@ def _without_threads(nvcc_flags: Sequence[str]) -> list[str]:
 
 def _with_codes(captured: Captured, codes: Sequence[Code]) -> tuple[list[str], list[str]]:
     """The flags to compile with, and those of the device link."""
-    compiling = _without_threads(split_codes(captured.nvcc_flags)[1])
+    compiling = without_threads(split_codes(captured.nvcc_flags)[1])
     if set(compiling) & _LTO:  # beside -gencode, nvcc wants it said there
         compiling = [flag for flag in compiling if flag not in _LTO]
         codes = [replace(code, kind="lto") if code.kind == "sm" else code for code in codes]

@@ -108,7 +108,7 @@ class Node:
                 "install torch first (pip install torch), or name the environment with --python",
             )
 
-    def plan(self, has_cuda_sources: bool) -> Plan:
+    def plan(self, has_cuda_sources: bool, announces: bool = True) -> Plan:
         """A package with no CUDA source can do without a target."""
         self.require_torch()
         may_use_cuda = has_cuda_sources or bool(self.asked.value) or self.settings.cuda == "on"
@@ -121,7 +121,8 @@ class Node:
                 self.machine.compiler  # noqa: B018 - without one, fail before the download
                 self.fetch_toolkit(wheels)
             self._plans[may_use_cuda] = make_plan(inputs)
-            announce(self._plans[may_use_cuda])
+            if announces:
+                announce(self._plans[may_use_cuda])
         return self._plans[may_use_cuda]
 
     def fetch_toolkit(self, wheels: Sequence[str]) -> Path:

@@ -34,7 +34,7 @@ from archfit.probes.machine import Machine
 from archfit.support.files import write_atomically
 
 
-def _device(target: Target) -> dict[str, Any]:
+def device_of(target: Target) -> dict[str, Any]:
     return {
         "name": f"NVIDIA GPU of compute capability {target.plain}",
         "major": target.major,
@@ -82,7 +82,7 @@ class ScriptBuilder(FittingBuilder):
 
     def planned_machine(self) -> dict[str, Any]:
         toolkit, targets = self.plan.toolkit, tidy(target.plain for target in self.plan.targets)
-        return {"cuda_home": toolkit and toolkit.root, "devices": list(map(_device, targets))}
+        return {"cuda_home": toolkit and toolkit.root, "devices": list(map(device_of, targets))}
 
     def topics(self) -> dict[str, Callable[..., object]]:
         return {

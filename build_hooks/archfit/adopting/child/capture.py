@@ -21,22 +21,22 @@ from .channel import ask
 # Which distutils this is, setuptools decides.
 _ccompiler: Any = importlib.import_module("distutils.ccompiler")
 _sysconfig: Any = importlib.import_module("distutils.sysconfig")
-_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
+base_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
 _LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython")
 _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 
-def _own_overrides(command: type, method: str) -> list[type]:
+def own_overrides(command: type, method: str) -> list[type]:
     """The package's classes that define this method."""
     classes = (base for base in command.__mro__ if method in vars(base))
     return [base for base in classes if base.__module__.partition(".")[0] not in _LIBRARY_CODE]
 
 
-def _is_for_torch(command: type, extension: Any) -> bool:
+def is_for_torch(command: type, extension: Any) -> bool:
     return issubclass(command, cpp_extension.BuildExtension) or "c10" in extension.libraries
 
 
-def _extra_flags(extension: Any, tool: str) -> list[str]:
+def extra_flags(extension: Any, tool: str) -> list[str]:
     extra = extension.extra_compile_args or []
     flags = extra.get(tool, ()) if isinstance(extra, dict) else extra
     return [os.fspath(flag) for flag in flags if flag != ""]
@@ -47,8 +47,8 @@ def _outline(command: type, extension: Any) -> dict[str, Any]:
     return {
         "name": extension.name,
         "sources": sorted(map(os.fspath, extension.sources)),
-        "for_torch": _is_for_torch(command, extension),
-        "nvcc_flags": _extra_flags(extension, "nvcc"),
+        "for_torch": is_for_torch(command, extension),
+        "nvcc_flags": extra_flags(extension, "nvcc"),
     }
 
 
@@ -83,9 +83,9 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
     return {
         **_outline(type(command), extension),
         "python_flags": compiler.compiler_so[1:],
-        "cxx_flags": [*common, *_extra_flags(extension, "cxx")],
-        "nvcc_flags": [*common, *for_nvcc, *_extra_flags(extension, "nvcc")],
-        "dlink_flags": [*for_nvcc, *_extra_flags(extension, "nvcc_dlink")] if has_dlink else None,
+        "cxx_flags": [*common, *extra_flags(extension, "cxx")],
+        "nvcc_flags": [*common, *for_nvcc, *extra_flags(extension, "nvcc")],
+        "dlink_flags": [*for_nvcc, *extra_flags(extension, "nvcc_dlink")] if has_dlink else None,
         "link_flags": [
             *_added_to_linker(compiler),
             *map(os.fspath, [*extension.extra_objects, *compiler.objects]),
@@ -103,7 +103,7 @@ def _can_start_early(command: Any, extension: Any) -> bool:
         *(f[2:] for f in extension.extra_link_args if f[:2] == "-L"),
     ]
     return (
-        not _own_overrides(type(command), "build_extension")
+        not own_overrides(type(command), "build_extension")
         and all(os.fspath(source).endswith(_READY_SOURCES) for source in extension.sources)
         and all(map(os.path.exists, extension.extra_objects))
         and not any(os.path.abspath(folder).startswith(os.getcwd()) for folder in folders)
@@ -111,7 +111,7 @@ def _can_start_early(command: Any, extension: Any) -> bool:
 
 
 def _take_compiling() -> None:
-    build_all, build_one = _build_ext.build_extensions, _build_ext.build_extension
+    build_all, build_one = base_build_ext.build_extensions, base_build_ext.build_extension
     finished: dict[str, str] = {}  # the path of each binary, by the extension's name
 
     def compile_together(command: Any, extensions: Iterable[Any]) -> None:
@@ -119,13 +119,13 @@ def _take_compiling() -> None:
             finished.update(ask("compile", extensions=described, environ=dict(os.environ)))
 
     def build_extensions(self: Any) -> None:
-        ours = (e for e in self.extensions if _is_for_torch(type(self), e))
+        ours = (e for e in self.extensions if is_for_torch(type(self), e))
         compile_together(self, (e for e in ours if _can_start_early(self, e)))
         self.parallel = None
         build_all(self)
 
     def build_extension(self: Any, extension: Any) -> None:
-        if not _is_for_torch(type(self), extension):
+        if not is_for_torch(type(self), extension):
             build_one(self, extension)
             return
         if extension.name not in finished:
@@ -134,7 +134,10 @@ def _take_compiling() -> None:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         shutil.move(finished.pop(extension.name), path)
 
-    _build_ext.build_extensions, _build_ext.build_extension = build_extensions, build_extension
+    base_build_ext.build_extensions, base_build_ext.build_extension = (
+        build_extensions,
+        build_extension,
+    )
 
 
 def _watch_distribution() -> None:
@@ -142,7 +145,7 @@ def _watch_distribution() -> None:
 
     def report_and_run(self: Any) -> None:
         # A package replaces this method to download a wheel, which is built for another machine.
-        downloaders = _own_overrides(self.get_command_class("bdist_wheel"), "run")
+        downloaders = own_overrides(self.get_command_class("bdist_wheel"), "run")
         for command in downloaders:
             delattr(command, "run")
         command = self.get_command_class("build_ext")

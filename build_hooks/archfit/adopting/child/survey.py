@@ -1,0 +1,176 @@
+"""For `archfit init`: runs setup.py on one imagined machine after another, and builds nothing.
+
+Each run is a fork, so torch is imported once, and no run sees what another did to its modules.
+"""
+
+import ast
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import setuptools
+import torch
+
+from . import capture, planned_machine
+from .channel import ask
+from .watching import Watcher
+
+_SCRIPT = "setup.py"
+_NOTE_BRANCH = "__archfit_branch__"
+_METADATA = (
+    "name version description long_description long_description_content_type author author_email "
+    "maintainer maintainer_email url download_url project_urls license license_expression "
+    "license_files keywords classifiers platforms"
+)
+_CONTENTS = (
+    "python_requires install_requires extras_require setup_requires entry_points packages "
+    "py_modules package_dir package_data exclude_package_data include_package_data scripts "
+    "data_files"
+)
+_OF_AN_EXTENSION = (
+    "name sources include_dirs define_macros undef_macros library_dirs libraries "
+    "runtime_library_dirs extra_objects extra_link_args py_limited_api"
+)
+
+
+class _NotingBranches(ast.NodeTransformer):
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        place = [ast.Constant(node.test.lineno), ast.Constant(node.test.col_offset)]
+        call = ast.Call(ast.Name(_NOTE_BRANCH, ast.Load()), [*place, node.test], [])
+        node.test = ast.copy_location(call, node.test)
+        return node
+
+    visit_IfExp = visit_If  # noqa: N815 - the name that ast looks for
+
+
+def _values(owner: object, names: str) -> dict[str, Any]:
+    values = {name: getattr(owner, name, None) for name in names.split()}
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    return value if value is None or isinstance(value, bool | int) else str(value)
+
+
+def _describe(command: Any, extension: Any) -> dict[str, Any]:
+    extra = extension.extra_compile_args
+    return {
+        **_values(extension, _OF_AN_EXTENSION),
+        "for_torch": "c10" in extension.libraries or capture.is_for_torch(type(command), extension),
+        "cxx_flags": capture.extra_flags(extension, "cxx"),
+        "nvcc_flags": capture.extra_flags(extension, "nvcc"),
+        "dlink": isinstance(extra, dict) and "nvcc_dlink" in extra,
+        "abi_suffix": not getattr(command, "no_python_abi_suffix", False),
+        "compiles_c_as_cxx": bool(getattr(command, "use_ninja", False)),
+    }
+
+
+class _Run:
+    def __init__(self) -> None:
+        self._watcher, self._environ = Watcher(), dict(os.environ)
+        self._branches: set[tuple[int, int, bool]] = set()
+        self._arguments: dict[str, Any] = {}
+
+    def _note_branch(self, line: int, column: int, test: object) -> bool:
+        self._branches.add((line, column, holds := bool(test)))
+        return holds
+
+    def _end(self, **found: Any) -> NoReturn:
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
+        paths = [Path(file) for file in files if isinstance(file, str) and os.path.isabs(file)]
+        ask(
+            "ran",
+            branches=sorted(self._branches),
+            reads=self._watcher.reads(),
+            exported={k: v for k, v in os.environ.items() if self._environ.get(k) != v},
+            helpers=[p.relative_to(Path.cwd()) for p in paths if p.is_relative_to(Path.cwd())],
+            **found,
+        )
+        os._exit(0)
+
+    def _report(self, distribution: Any) -> NoReturn:
+        """The package's `build_ext` and torch's add their flags first, as in a build."""
+        distribution.set_defaults()
+        commands = {name: distribution.get_command_class(name) for name in distribution.cmdclass}
+        wheel_options = distribution.get_option_dict("bdist_wheel")
+
+        def end(command: Any = None) -> NoReturn:
+            self._end(
+                extensions=[_describe(command, e) for e in command.extensions] if command else [],
+                metadata={
+                    **_values(distribution.metadata, _METADATA),
+                    **_values(distribution, _CONTENTS),
+                    "use_scm_version": _plain(self._arguments.get("use_scm_version")),
+                    "py_limited_api": _plain(wheel_options.get("py_limited_api", ("", ""))[1]),
+                },
+                arguments=sorted(self._arguments),
+                own_steps=[
+                    f"{owner.__name__}.{method}"
+                    for command_class in commands.values()
+                    for method in ("run", "build_extension", "get_ext_filename", "get_tag")
+                    for owner in capture.own_overrides(command_class, method)
+                ],
+            )
+
+        capture.base_build_ext.build_extensions = end
+        if distribution.ext_modules:
+            capture.base_build_ext.run(distribution.get_command_obj("build_ext", create=True))
+        end()
+
+    def start(self) -> NoReturn:
+        setup, distribution_class = setuptools.setup, setuptools.Distribution
+
+        def noting_setup(**arguments: Any) -> Any:
+            self._arguments = arguments
+            return setup(**arguments)
+
+        def report(distribution: Any) -> NoReturn:
+            if distribution.ext_modules:
+                distribution.get_command_obj("build_ext").ensure_finalized()
+            self._report(distribution)
+
+        vars(setuptools)["setup"] = noting_setup
+        setattr(distribution_class, "run_commands", report)  # noqa: B010 - mypy forbids assigning
+        path = os.path.abspath(_SCRIPT)
+        sys.argv[:], sys.path[:0] = [_SCRIPT, "bdist_wheel"], [os.getcwd()]
+        try:
+            tree = _NotingBranches().visit(ast.parse(Path(path).read_bytes(), path))
+            names = {"__name__": "__main__", "__file__": path, _NOTE_BRANCH: self._note_branch}
+            exec(compile(ast.fix_missing_locations(tree), path, "exec"), names)
+        except BaseException as error:  # a script can do anything, and may exit
+            lines = [
+                f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == path
+            ]
+            where = f"line {lines[-1]}: " if lines else ""
+            self._end(error=f"{where}{type(error).__name__}: {error}")
+        self._end(error="it never calls setup()")
+
+
+def _imagine(
+    variables: dict[str, str | None], machine: dict[str, Any], version: str, cuda: str | None
+) -> None:
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    planned_machine.show_to_torch(machine)
+    vars(torch)["__version__"] = type(torch.__version__)(version)
+    vars(torch.version).update(__version__=version, cuda=cuda)
+
+
+def survey(config_settings: object = None) -> None:
+    while (imagined := ask("next")) is not None:
+        if (child := os.fork()) == 0:
+            try:
+                _imagine(**imagined)
+                _Run().start()
+            finally:
+                traceback.print_exc()
+                os._exit(1)
+        os.waitpid(child, 0)

@@ -1,0 +1,1 @@
+"""`archfit init`: turns a setup.py into a pyproject.toml."""

@@ -1,0 +1,150 @@
+"""Writes `[project]` and `[tool.setuptools]` from what a script passed to `setup()`."""
+
+import configparser
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import setuptools
+
+Table = dict[str, Any]
+
+_README_TYPES = {".md": "text/markdown", ".rst": "text/x-rst"}
+_EMAIL = re.compile(r"[^@\s<>]+@[^@\s<>]+")
+
+
+def _lines(value: str | list[str] | None) -> list[str]:
+    lines = value.splitlines() if isinstance(value, str) else value or ()
+    return [line.strip() for line in lines if line.strip()[:1] not in ("", "#")]
+
+
+def _people(names: str | None, emails: str | None) -> list[Table]:
+    addresses = _EMAIL.findall((emails or "").replace(",", " "))
+    listed = [name.strip() for name in (names or "").split(",") if name.strip()]
+    if len(listed) == len(addresses):
+        return [{"name": n, "email": a} for n, a in zip(listed, addresses, strict=True)]
+    return [*({"name": name} for name in listed), *({"email": email} for email in addresses)]
+
+
+def _readme(root: Path, text: str | None, content_type: str | None) -> str | Table | None:
+    if not (text or "").strip():
+        return None
+    files = (
+        path for path in sorted(root.iterdir()) if path.is_file() and path.stat().st_size < 1e6
+    )
+    for path in files:
+        if path.read_text("utf-8", "replace").strip() == (text or "").strip():
+            if _README_TYPES.get(path.suffix) == (
+                content_type or _README_TYPES.get(path.suffix, "")
+            ):
+                return path.name
+            return {"file": path.name, "content-type": content_type or "text/plain"}
+    return {"text": text, "content-type": content_type or "text/x-rst"}
+
+
+def _entry_points(declared: str | Mapping[str, Any] | None) -> dict[str, dict[str, str]]:
+    if isinstance(declared, str):
+        parser = configparser.ConfigParser(delimiters="=", interpolation=None)
+        parser.optionxform = str  # type: ignore[assignment, method-assign]
+        parser.read_string("\n".join(_lines(declared)))
+        return {group: dict(parser[group]) for group in parser.sections()}
+    return {
+        group: {k.strip(): v.strip() for k, _, v in (x.partition("=") for x in _lines(lines))}
+        for group, lines in (declared or {}).items()
+    }
+
+
+def _folder_of(package: str, metadata: Mapping[str, Any]) -> Path:
+    folders = metadata["package_dir"] or {}
+    return Path(folders.get(package) or Path(folders.get("", ""), package))
+
+
+def top_packages(metadata: Mapping[str, Any]) -> list[str]:
+    return [name for name in metadata["packages"] or () if "." not in name]
+
+
+def version_attribute(root: Path, metadata: Mapping[str, Any]) -> str | None:
+    """Where the code states this version too, so that it need not stand in two places."""
+    stated = re.compile(
+        rf"""^__version__ *= *["']{re.escape(metadata["version"])}["'] *(#|$)""", re.M
+    )
+    for package in top_packages(metadata):
+        for module in ("__init__", "version", "_version"):
+            path = root / _folder_of(package, metadata) / f"{module}.py"
+            if path.is_file() and stated.search(path.read_text("utf-8", "replace")):
+                return f"{package}.{module}".removesuffix(".__init__") + ".__version__"
+    return None
+
+
+def requirements(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each with its extra, which is empty for those of the package itself."""
+    yield from (("", line) for line in _lines(metadata["install_requires"]))
+    for section, lines in (metadata["extras_require"] or {}).items():
+        extra, _, marker = section.partition(":")
+        for line in _lines(lines):
+            text, _, own = line.partition(";")
+            both = f"({own.strip()}) and ({marker})" if own and marker else own.strip() or marker
+            yield extra, f"{text.strip()} ; {both}" if both else line
+
+
+def project_table(root: Path, metadata: Mapping[str, Any]) -> Table:
+    """Less the version and the dependencies."""
+    points = _entry_points(metadata["entry_points"])
+    extras: dict[str, list[str]] = {k: [] for k in metadata["extras_require"] or () if ":" not in k}
+    for extra, line in requirements(metadata):
+        if extra:
+            extras.setdefault(extra, []).append(line)
+    urls = {"Homepage": metadata["url"], "Download": metadata["download_url"]}
+    license_text = {"text": metadata["license"]} if metadata["license"] else None
+    return {
+        "description": " ".join((metadata["description"] or "").split()),
+        "readme": _readme(
+            root, metadata["long_description"], metadata["long_description_content_type"]
+        ),
+        "requires-python": metadata["python_requires"],
+        "license": metadata["license_expression"] or license_text,
+        "authors": _people(metadata["author"], metadata["author_email"]),
+        "maintainers": _people(metadata["maintainer"], metadata["maintainer_email"]),
+        "keywords": metadata["keywords"],
+        "classifiers": metadata["classifiers"],
+        "urls": {**{k: v for k, v in urls.items() if v}, **(metadata["project_urls"] or {})},
+        "optional-dependencies": extras,
+        "scripts": points.pop("console_scripts", None),
+        "gui-scripts": points.pop("gui_scripts", None),
+        "entry-points": points,
+    }
+
+
+def _packages(root: Path, metadata: Mapping[str, Any]) -> list[str] | Table:
+    """A rule, so that a package that is added later is found, if the rule gives the same today."""
+    listed, folders = sorted(metadata["packages"] or ()), metadata["package_dir"] or {}
+    patterns = [pattern for top in top_packages(metadata) for pattern in (top, f"{top}.*")]
+    where = folders.get("", ".")
+    found = setuptools.find_packages(str(root / where), include=patterns) if patterns else None
+    if set(folders) - {""} or found is None or sorted(found) != listed:
+        return listed
+    place = {} if where == "." else {"where": [where]}
+    return {"find": {**place, "include": patterns, "namespaces": False}}
+
+
+def setuptools_table(root: Path, metadata: Mapping[str, Any]) -> Table:
+    def by_package(name: str) -> Table:
+        return {package or "*": globs for package, globs in (metadata[name] or {}).items()}
+
+    data_files: dict[str, list[str]] = {}
+    for entry in metadata["data_files"] or ():
+        folder, files = (".", [entry]) if isinstance(entry, str) else entry
+        data_files.setdefault(folder or ".", []).extend(files)
+    return {
+        # pyproject.toml has the opposite default.
+        "include-package-data": None if metadata["include_package_data"] else False,
+        "py-modules": metadata["py_modules"],
+        "script-files": metadata["scripts"],
+        "platforms": metadata["platforms"],
+        "package-dir": metadata["package_dir"],
+        "packages": _packages(root, metadata),
+        "package-data": by_package("package_data"),
+        "exclude-package-data": by_package("exclude_package_data"),
+        "data-files": data_files,
+    }

@@ -1,0 +1,122 @@
+"""Puts together the new pyproject.toml."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from archfit.adopting.migrating.metadata import (
+    project_table,
+    requirements,
+    setuptools_table,
+    top_packages,
+    version_attribute,
+)
+from archfit.adopting.migrating.survey import OLDEST_TORCH, Survey
+from archfit.adopting.migrating.table import Table, TableWriter
+from archfit.adopting.migrating.toml_text import add_missing
+from archfit.adopting.source_tree import SourceTree
+from archfit.probes.torch import Torch
+
+OLD_SCRIPT = "setup_legacy.py"
+_SCM = re.compile(r"setuptools[-_.]scm\b", re.I)
+
+
+def _is_torch(line: str) -> bool:
+    return Requirement(line).name.lower() == "torch"
+
+
+def _torch_range(dependencies: list[str], accepted: str, torch: Torch) -> str:
+    """A pin of this very torch was computed by the script, and archfit pins the wheel itself."""
+    named = (Requirement(line).specifier for line in dependencies if _is_torch(line))
+    clauses = [clause for specifier in (*named, SpecifierSet(accepted)) for clause in specifier]
+    here = (torch.version, torch.identity.version)
+    kept = sorted({str(clause) for clause in clauses if clause.version not in here}, reverse=True)
+    has_floor = any(clause.startswith((">", "=", "~")) for clause in kept)
+    return ",".join(kept if has_floor else [">={}.{}".format(*OLDEST_TORCH), *kept])
+
+
+def _package(metadata: Mapping[str, Any], extensions: list[str]) -> str | None:
+    tops = top_packages(metadata)
+    names = [metadata["name"].replace("-", "_"), *(name.partition(".")[0] for name in extensions)]
+    return next((name for name in (*names, *tops) if name in tops), None)
+
+
+def _version(
+    root: Path, old: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> tuple[Table, Table]:
+    """What goes into [project], and what under [tool]."""
+    tools = old.get("tool", {})
+    if "version" in old.get("project", {}):
+        return {}, {}
+    if "setuptools_scm" in tools or "version" in tools.get("setuptools", {}).get("dynamic", {}):
+        return {"dynamic": ["version"]}, {}
+    if scm := metadata["use_scm_version"]:
+        return {"dynamic": ["version"]}, {"setuptools_scm": scm if isinstance(scm, dict) else {}}
+    if attribute := version_attribute(root, metadata):
+        return {"dynamic": ["version"]}, {
+            "setuptools": {"dynamic": {"version": {"attr": attribute}}}
+        }
+    return {"version": metadata["version"].partition("+")[0]}, {}
+
+
+def pyproject_text(
+    tree: SourceTree, survey: Survey, writer: TableWriter, torch: Torch, build_system: Table
+) -> str:
+    path, old, metadata = tree.root / "pyproject.toml", tree.pyproject, survey.usual.metadata
+    document: Any = tomlkit.parse(path.read_text("utf-8") if path.is_file() else "")
+    dependencies = [line for extra, line in requirements(metadata) if not extra]
+    for_script = [*tree.build_system.requires, *(metadata["setup_requires"] or ())]
+    for_script += {"wheel"} & set(survey.usual.seen["reads"]["modules"])  # pip once gave it unasked
+    version, tools = _version(tree.root, old, metadata)
+
+    # Keys that setuptools reads from files stay dynamic; archfit now gives the dependencies.
+    document.get("project", {}).pop("dependencies", None)
+    from_files = set(old.get("tool", {}).get("setuptools", {}).get("dynamic", ()))
+    from_files |= {"scripts", "gui-scripts"} if "entry-points" in from_files else set()
+    if "dependencies" in from_files:
+        dependencies = list(filter(_is_torch, dependencies))
+    still_dynamic = from_files & set(old.get("project", {}).get("dynamic", ()))
+    dynamic = sorted({*still_dynamic, *version.pop("dynamic", ()), "dependencies"})
+    project = {"name": metadata["name"], **version, "dynamic": dynamic}
+    project |= {k: v for k, v in project_table(tree.root, metadata).items() if k not in dynamic}
+    if "project" in document:
+        document["project"]["dynamic"] = dynamic
+
+    if tree.build_system.build_backend != "archfit.backend":
+        requires = [*build_system["requires"], *filter(_SCM.match, for_script)]
+        document.pop("build-system", None)
+        first = tomlkit.document()
+        add_missing(first, {"build-system": {**build_system, "requires": requires}})
+        document = tomlkit.parse(f"{tomlkit.dumps(first)}\n{tomlkit.dumps(document)}")
+
+    keys = writer.keys()
+    table = {
+        "package": _package(metadata, list(writer.modules)),
+        "torch": _torch_range(dependencies, writer.accepted("torch"), torch),
+        "tested-torch": [torch.identity.version],
+        "dependencies": [line for line in dependencies if not _is_torch(line)],
+        **{
+            key: keys.pop(key)
+            for key in list(keys)
+            if key not in ("options", "flags", "extensions")
+        },
+        "hand-over": {
+            "script": OLD_SCRIPT,
+            "requires": [
+                line
+                for line in dict.fromkeys(for_script)
+                if not re.match(r"(setuptools|archfit)(?![\w.-])", line)
+            ],
+        },
+        **keys,
+    }
+    layout = {**setuptools_table(tree.root, metadata), **tools.pop("setuptools", {})}
+    add_missing(
+        document, {"project": project, "tool": {"setuptools": layout, **tools, "archfit": table}}
+    )
+    return re.sub(r"\n{3,}(?=\[)", "\n\n", tomlkit.dumps(document)).rstrip() + "\n"

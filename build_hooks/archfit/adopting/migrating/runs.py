@@ -1,0 +1,144 @@
+"""Runs a setup.py on imagined machines, in a copy of its project. `child/survey.py` does each."""
+
+import os
+import shlex
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from archfit.adopting.conversation import CHILD_PACKAGE
+from archfit.adopting.extensions import ARCH_LIST
+from archfit.adopting.gencode import codes_for
+from archfit.adopting.migrating.modules import Module, Places, read_module
+from archfit.adopting.script_builder import ScriptBuilder, device_of
+from archfit.gpu.targets import parse_target, parse_targets
+from archfit.planning.plan import Plan
+from archfit.support.files import write_atomically
+
+T = TypeVar("T")
+_DIED = {"error": "its process ended before it called setup()"}
+
+
+@dataclass(frozen=True)
+class Imagined:
+    """How a machine differs from this one."""
+
+    without_cuda: bool = False
+    toolkit: str | None = None
+    torch: str | None = None
+    gpu: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Two are equal if they would build the same."""
+
+    modules: Mapping[str, Module]
+    metadata: Mapping[str, Any]
+    failed: bool
+    error: str = field(default="", compare=False)
+    seen: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what else it did
+
+
+Questions = Generator[Imagined, Run, T]  # yields each machine to try, and is sent the result
+
+
+class Surveyor(ScriptBuilder):
+    backend = f"{CHILD_PACKAGE}.survey"
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.node.plan(has_cuda_sources=True, announces=False)
+
+    def answer(self, questions: Questions[T]) -> T:
+        """The child asks for work, so the questions are a generator and not calls."""
+        self.runs: list[Run] = []
+        results: list[T] = []
+        told: list[dict[str, Any]] = []
+        current: dict[str, Any] | None = None
+
+        def next_machine() -> dict[str, Any] | None:
+            nonlocal current
+            try:
+                if current is not None:
+                    self.runs.append(self._read(current, told.pop() if told else _DIED))
+                current = self._for_child(
+                    questions.send(self.runs[-1]) if current else next(questions)
+                )
+            except StopIteration as end:
+                results.append(end.value)
+                return None
+            return current
+
+        self._topics = {"next": next_machine, "ran": lambda **found: told.append(found)}
+        self.seconds = self.node.settings.script_timeout
+        self.call("survey")
+        return results[0]
+
+    def topics(self) -> dict[str, Callable[..., object]]:
+        return {"require": self._require, **self._topics}
+
+    def _toolkit_claiming(self, release: str, real: Path) -> Path:
+        """The real one, but for the version that its nvcc prints."""
+        root = self.node.new_folder()
+        for entry in (*real.iterdir(), *(real / "bin").iterdir()):
+            if entry.name not in ("bin", "nvcc"):
+                (root / entry.relative_to(real)).parent.mkdir(exist_ok=True)
+                (root / entry.relative_to(real)).symlink_to(entry)
+        nvcc = shlex.quote(str(real / "bin" / "nvcc"))
+        rewrite = f"s/release .*/release {release}, V{release}.0/; s/cuda_.*/cuda_{release}/"
+        script = (
+            f'#!/bin/sh\ncase "$1" in -V|--version) {nvcc} -V | sed "{rewrite}"; exit ;; esac\n'
+            f'exec {nvcc} "$@"\n'
+        )
+        write_atomically(root / "bin" / "nvcc", os.fsencode(script), 0o755)
+        return root
+
+    def _for_child(self, imagined: Imagined) -> dict[str, Any]:
+        torch, toolkit, machine = self.plan.torch, self.plan.toolkit, self.planned_machine()
+        assert torch, "a script's plan has a torch"
+        variables: dict[str, str | None] = dict(imagined.variables)
+        if imagined.without_cuda:
+            machine = {"cuda_home": None, "devices": []}
+            variables |= dict.fromkeys((ARCH_LIST, "CUDA_HOME", "CUDA_PATH", "FORCE_CUDA"))
+        if imagined.toolkit and toolkit:
+            home = machine["cuda_home"] = self._toolkit_claiming(imagined.toolkit, toolkit.root)
+            path = f"{home / 'bin'}{os.pathsep}{self.variables()['PATH']}"
+            variables |= {"CUDA_HOME": str(home), "CUDA_PATH": str(home), "PATH": path}
+        if imagined.gpu:
+            machine["devices"] = [device_of(parse_target(imagined.gpu, "a GPU"))]
+            variables[ARCH_LIST] = imagined.gpu
+        return {
+            "variables": variables,
+            "machine": machine,
+            "version": f"{imagined.torch}.0" if imagined.torch else torch.version,
+            "cuda": None if imagined.without_cuda else imagined.toolkit or torch.cuda,
+        }
+
+    def _read(self, imagined: Mapping[str, Any], told: Mapping[str, Any]) -> Run:
+        if "error" in told:
+            return Run({}, {}, True, told["error"], told)
+        torch = self.plan.torch
+        assert torch and torch.root, "a script's plan has an installed torch"
+        supplied = [torch.root, self.plan.tools.python_include, *torch.include_dirs]
+        supplied += [*torch.nvidia_include_dirs, *torch.nvidia_library_dirs]
+        if home := imagined["machine"]["cuda_home"]:
+            supplied += [home / name for name in ("include", "lib", "lib64", "targets")]
+        places = Places(self.tree.root, self.folder / "source", supplied)
+        tag = told["metadata"]["py_limited_api"]
+        modules = {raw["name"]: read_module(raw, places, tag) for raw in told["extensions"]}
+        if listed := told["exported"].get(ARCH_LIST, "").replace("native", ""):
+            codes = tuple(codes_for(parse_targets(listed, f"the script's {ARCH_LIST}")))
+            modules = {name: replace(m, codes=m.codes or codes) for name, m in modules.items()}
+        sources = {source for module in modules.values() for source in module.sources}
+        if self.runs:  # only what the first run generates is kept
+            known = {
+                source for module in self.runs[0].modules.values() for source in module.sources
+            }
+            for source in sorted(sources - known):
+                if not (self.original.root / source).is_file():
+                    return Run({}, {}, True, f"{source} is not in the project", told)
+        return Run(modules, told["metadata"], False, "", told)
