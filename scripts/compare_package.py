@@ -1,4 +1,4 @@
-"""For scripts/real-packages: loads a package's extensions and, on a GPU, checks its results."""
+"""For real-packages and real-migrations: loads extensions and, on a GPU, checks their results."""
 
 import importlib
 import sys
