@@ -9,6 +9,10 @@ from support.shell import STEERING_VARIABLES
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# Each of these shares a build or a cluster, and so keeps to one process. The other tests are handed
+# out one by one, so that the processes finish together.
+SHARING = {"ops", "test_other_packages", "test_ray"}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -29,9 +33,9 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--installed"):
-        for item in items:  # in parallel, tests that share a build or a cluster keep to one process
-            folder = item.path.parent.name
-            item.add_marker(pytest.mark.xdist_group(folder if folder == "ops" else item.path.stem))
+        for item in items:
+            if group := SHARING.intersection((item.path.parent.name, item.path.stem)):
+                item.add_marker(pytest.mark.xdist_group(*group))
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not probe_driver(os.environ, 60).gpus:
         for item in marked:
