@@ -33,17 +33,24 @@ def test_it_is_built_against_the_torch_that_was_there(install, ao):
     assert not re.search("RPATH|RUNPATH", run("readelf", "-d", ao._C.__file__))
 
 
-def test_each_targets_machine_code_uses_its_int8_tensor_cores(install, ao):
-    code = machine_code.instructions(ao._C.__file__)
+def test_each_targets_machine_code_uses_its_int8_tensor_cores(install, ao, tmp_path):
+    run(machine_code.TOOLS / "cuobjdump", "--extract-elf", "all", ao._C.__file__, cwd=tmp_path)
+
+    def kernels(arch, pattern):
+        """Their opcodes. Disassembling is slow, so it goes file by file, from the smallest."""
+        for file in sorted(tmp_path.glob(f"*.{arch}.cubin"), key=lambda f: f.stat().st_size):
+            if re.search(pattern.encode(), file.read_bytes()):
+                code = machine_code.instructions(file)[arch]
+                yield from (ops for name, ops in code.items() if re.search(pattern, name))
+
     for target, built in ao.build_info()["kernels"].items():
         arch = "sm_" + target.replace(".", "") + ("a" if built["family"] == "sm90" else "")
-        products = [ops for name, ops in code[arch].items() if re.search("hopper|classic", name)]
+        products = list(kernels(arch, "hopper|classic"))
         assert len(products) >= 2, arch
         for opcodes in products:
             assert any(re.match(INT8_INSTRUCTION[built["family"]], op) for op in opcodes), arch
             assert built["family"] != "sm90" or any(op.startswith("UTMALDG") for op in opcodes)
-        quantizers = code[arch.removesuffix("a")].items()
-        loads = {op for name, ops in quantizers if "quantize" in name for op in ops}
+        loads = (op for ops in kernels(arch.removesuffix("a"), "quantize") for op in ops)
         assert any(op.startswith("LDG.E.128") for op in loads), arch
 
 
@@ -125,7 +132,10 @@ def test_the_sdist_builds_without_cuda(install, tmp_path):
     )
     assert {str(path.relative_to(install.checkout)) for path in needed} <= packed
     environment = Environment(tmp_path / "env")
-    printed = environment.pip(*BUILD_HERE[:-1], "--no-cache-dir", sdist, "-C", "cuda=off")
+    quickly = {"CXXFLAGS": "-O0"}  # the shared install has optimized the same sources
+    printed = environment.pip(
+        *BUILD_HERE[:-1], "--no-cache-dir", sdist, "-C", "cuda=off", env=quickly
+    )
     assert "CUDA sources are left out" in printed
     assert "self-check on the CPU: int8_conv2d ok" in run(environment.python, "-m", "archfit_ops")
 
