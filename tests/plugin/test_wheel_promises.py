@@ -34,15 +34,6 @@ LIMITED = 'py-limited-api = "3.10"'
 STABLE = 'package = "demo"\ntorch = ">=2.4"\ntorch-stable-abi = "2.10"\n'
 
 
-@pytest.fixture(scope="module")
-def with_list(tmp_path_factory):
-    """The variables for a build that has been given what it asks its installer for."""
-    folder = tmp_path_factory.mktemp("abi3info")
-    if not importlib.util.find_spec("abi3info"):
-        run(sys.executable, "-m", "pip", "install", "--target", folder, "abi3info")
-    return {"PYTHONPATH": f"{PLUGIN}:{folder}"}
-
-
 def module_project(root, extra="", table="", files=None):
     files = {"demo/__init__.py": "", "module.c": MODULE, **(files or {})}
     return write_project(root, table + extension('"*.c"', extra), files)
@@ -56,19 +47,19 @@ def modules_in(wheel):
     return [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
 
 
-def test_bdist_wheels_option_gives_a_true_abi3_module(tmp_path, with_list):
+def test_bdist_wheels_option_gives_a_true_abi3_module(tmp_path):
     option = "[bdist_wheel]\npy_limited_api = cp310\n"
     project = module_project(tmp_path, files={"setup.cfg": option})
-    build(project, with_list)
+    build(project)
     assert "-cp310-abi3-" in wheel_of(project).name
     assert modules_in(wheel_of(project)) == ["demo/_C.abi3.so"]
     assert evaluate(project, "from demo._C import LIMIT; print(hex(LIMIT))") == "0x30a0000"
 
 
-def test_one_module_for_this_python_ties_the_wheel_to_it(tmp_path, with_list):
+def test_one_module_for_this_python_ties_the_wheel_to_it(tmp_path):
     other = '[[tool.archfit.extensions]]\nname = "demo.sub._C"\nsources = ["*.c"]\n'
     project = module_project(tmp_path, f"{LIMITED}\n{other}abi-suffix = false")
-    build(project, with_list)
+    build(project)
     assert "abi3" not in wheel_of(project).name
     assert sorted(modules_in(wheel_of(project))) == ["demo/_C.abi3.so", "demo/sub/_C.so"]
 
@@ -79,28 +70,35 @@ def test_a_tag_that_the_module_cannot_keep_is_refused(tmp_path):
     assert "tagged cp39-abi3, but demo._C needs Python 3.10" in build(project, status=2)
 
 
-def test_a_build_in_place_removes_what_could_load_instead(tmp_path, with_list):
+def test_a_build_in_place_removes_what_could_load_instead(tmp_path):
     stale = [f"demo/_C{suffix}" for suffix in (*EXTENSION_SUFFIXES, ".cpython-399-any.so")]
     files = {
         **dict.fromkeys([*stale, "demo/_C2.so"], ""),
         "setup.py": "import archfit\narchfit.setup()",
     }
     project = module_project(tmp_path, LIMITED, files=files)
-    run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=project, env=with_list)
+    run(
+        sys.executable,
+        "setup.py",
+        "build_ext",
+        "--inplace",
+        cwd=project,
+        env={"PYTHONPATH": PLUGIN},
+    )
     assert sorted(path.name for path in project.glob("demo/*.so")) == ["_C.abi3.so", "_C2.so"]
     run(sys.executable, "-c", "from demo._C import LIMIT", cwd=project)
 
 
-def test_a_symbol_that_the_tag_does_not_promise_stops_the_build(tmp_path, with_list):
+def test_a_symbol_that_the_tag_does_not_promise_stops_the_build(tmp_path):
     project = module_project(tmp_path, LIMITED, files=using("PyType_GetName"))
-    assert 'set py-limited-api = "3.11"' in build(project, with_list, status=2)
+    assert 'set py-limited-api = "3.11"' in build(project, status=2)
 
 
-def test_a_stable_wheel_requires_that_release_and_later(tmp_path, with_list):
+def test_a_stable_wheel_requires_that_release_and_later(tmp_path):
     guard = "#if TORCH_TARGET_VERSION != 0x020a000000000000 || defined(USE_CUDA)\n#error\n#endif"
     files = {**using("torch_call_dispatcher"), "guard.c": guard}
     project = module_project(tmp_path, LIMITED, STABLE, files)
-    build(project, with_list, local_version="auto", load_check="off")
+    build(project, local_version="auto", load_check="off")
     with zipfile.ZipFile(wheel_of(project)) as wheel:
         (metadata,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
         assert "Requires-Dist: torch>=2.10\n" in wheel.read(metadata).decode()
@@ -140,8 +138,7 @@ def test_torchs_symbols_are_held_to_the_promised_release(check, symbol, oldest, 
         check(symbol, table=STABLE.replace("2.10", oldest))
 
 
-def test_an_abi3_module_may_use_nothing_of_one_python(check, with_list, monkeypatch):
-    monkeypatch.syspath_prepend(with_list["PYTHONPATH"].rpartition(":")[2])
+def test_an_abi3_module_may_use_nothing_of_one_python(check):
     with pytest.raises(ArchfitError, match="outside Python's stable ABI: PyCode_NewEmpty"):
         check("PyCode_NewEmpty", table="", extra=LIMITED)
     with pytest.raises(ArchfitError, match="torch's Python bindings:\n  THPVariableClass"):
