@@ -111,6 +111,8 @@ def test_linking_the_driver_without_one(tmp_path):
         pytest.skip("this machine has a driver")
     printed = build(project, cuda_home="pip", status=2)
     assert "no stub" in printed and compiled(printed) == []
+    planned = archfit("plan", "--cuda-home", "pip", cwd=project)
+    assert "the build would stop" in planned and "no stub" in planned
 
     nvcc = json.loads(archfit("plan", "--json", "--cuda-home", "pip", cwd=project))["toolkit"][
         "nvcc"

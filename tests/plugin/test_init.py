@@ -96,6 +96,7 @@ def test_the_scripts_branches_become_conditions(moved):
 
 def test_it_says_what_it_could_not_carry_over(moved):
     root, _, printed = moved
+    assert all(line.startswith("archfit: ") for line in printed.splitlines()), printed
     notes = [line.partition("not carried over: ")[2] for line in printed.splitlines()]
     assert list(filter(None, notes)) == [
         "it writes src/mover/stamp.py, which no build will write again",

@@ -1,6 +1,5 @@
 """Runs pip, which finds, resolves, fetches and installs everything."""
 
-import importlib.util
 import os
 import shutil
 import signal
@@ -8,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -24,7 +24,8 @@ _NOT_FOR_BUILDS = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_REQUIRE_HASHES",
 @cache
 def _launcher() -> Path:
     """The script behind `pip --python`: it runs archfit's pip in any interpreter."""
-    spec = importlib.util.find_spec("pip")
+    # An ordinary search would make setuptools think that it runs in pip, and drop its distutils.
+    spec = PathFinder.find_spec("pip")
     if not (spec and spec.origin):
         raise ArchfitError(f"{sys.executable} has no pip", "install pip beside archfit")
     root = Path(spec.origin).parent
