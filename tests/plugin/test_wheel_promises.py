@@ -1,4 +1,4 @@
-"""abi3 modules and torch's stable ABI: tags, file names and symbols. The sources are plain C."""
+"""abi3 modules and torch's stable ABI: tags, file names and symbols."""
 
 import importlib.util
 import sys
@@ -15,7 +15,7 @@ from archfit.planning.inputs import gather
 from archfit.planning.planner import make_plan
 from archfit.rendering.record import CudaNeeds
 from archfit.support.errors import ArchfitError
-from support.builds import build, evaluate, wheel_of
+from support.builds import build, evaluate, unpacked, wheel_of
 from support.projects import extension, write_files, write_project
 from support.shell import PLUGIN, run
 
@@ -64,6 +64,15 @@ def test_one_module_for_this_python_ties_the_wheel_to_it(tmp_path):
     assert sorted(modules_in(wheel_of(project))) == ["demo/_C.abi3.so", "demo/sub/_C.so"]
 
 
+@pytest.mark.parametrize("built", ["", LIMITED])
+def test_a_module_that_is_left_out_does_not_change_the_tag(tmp_path, built):
+    other = '[[tool.archfit.extensions]]\nname = "demo._gpu"\nsources = ["*.c"]\n'
+    project = module_project(tmp_path, f"{built}\n{other}when = {{ cuda = true }}\n{LIMITED}")
+    build(project, cuda="off")
+    assert len(modules_in(wheel_of(project))) == 1
+    assert ("-abi3-" in wheel_of(project).name) == bool(built)
+
+
 def test_a_tag_that_the_module_cannot_keep_is_refused(tmp_path):
     project = module_project(tmp_path, LIMITED)
     write_files(project, {"setup.cfg": "[bdist_wheel]\npy_limited_api = cp39\n"})
@@ -105,6 +114,15 @@ def test_a_stable_wheel_requires_that_release_and_later(tmp_path):
         needs = build_of(wheel.read("demo/_archfit.py"))["stable_abi"]
     assert needs == {"torch": "2.10", "needs_cuda_torch": False, "cuda_major": None}
     assert ".stable2.10-cp310-abi3-" in wheel_of(project).name
+
+
+def test_the_stable_example(example):
+    """scripts/stable-wheel runs the same wheel on other torches and Pythons."""
+    project = example("stable_abi")
+    build(project, archs="8.0+PTX")
+    assert "-cp310-abi3-" in wheel_of(project).name
+    printed = run(sys.executable, project / "check.py", env={"PYTHONPATH": unpacked(project)})
+    assert "right on cpu" in printed
 
 
 @pytest.fixture

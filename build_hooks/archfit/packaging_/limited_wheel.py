@@ -37,18 +37,20 @@ def _require_capable_python(oldest: str) -> None:
 
 
 def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
-    declared = [e.py_limited_api for e in extensions if e.py_limited_api]
+    declared = {e.name: e.py_limited_api for e in extensions if e.py_limited_api}
 
     class bdist_wheel(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
         def get_tag(self) -> tuple[str, str, str]:
             with reported():
                 asked = [_release_of(self.py_limited_api)] if self.py_limited_api else []
-                for oldest in (*declared, *asked):
+                for oldest in (*declared.values(), *asked):
                     _require_capable_python(oldest)
             python, abi, platform = super().get_tag()
             # Of a module that setuptools builds, only bdist_wheel's option can name the release.
-            if abi != _LIMITED and len(declared) == len(self.distribution.ext_modules):
-                newest = max(declared, key=major_minor)
+            # Ours come from the table, since the build takes those it leaves out off the list.
+            names = {module.name for module in (*extensions, *self.distribution.ext_modules)}
+            if abi != _LIMITED and names == declared.keys():
+                newest = max(declared.values(), key=major_minor)
                 return "cp" + newest.replace(".", ""), _LIMITED, platform
             return python, abi, platform
 
