@@ -10,7 +10,7 @@ import uv
 
 from support import fakes
 from support.builds import build, wheel_of
-from support.projects import stand_in_project
+from support.projects import stand_in_project, write_files
 from support.shell import Environment, run
 
 CHECK = "import demo, torch; print(demo.ANSWER, torch.__version__)"
@@ -132,3 +132,15 @@ def test_with_a_build_dir_nothing_is_written_among_the_sources(project, bare, en
     before, setting = state(), f"build-dir={tmp_path / 'build'}"
     run(*UV, "pip", "install", "--python", bare.python, project, "-C", setting, env=env)
     assert state() == before and bare.evaluate(CHECK) == f"42 {OURS}"
+
+
+def test_a_scripts_facts_are_about_the_users_torch(project, bare, env):
+    script = """
+        import archfit
+        assert archfit.facts().torch.version == "2.10.0", archfit.facts().torch.version
+        archfit.setup(ext_modules=[])
+    """
+    write_files(project, {"setup.py": script})
+    fakes.install_torch(bare.site, OURS)
+    bare.pip("install", project, env=env)
+    assert bare.evaluate(CHECK) == f"42 {OURS}"

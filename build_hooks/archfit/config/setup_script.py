@@ -1,7 +1,6 @@
 """Stands between a setup.py and `setuptools.setup`. An in-tree backend has no entry points."""
 
 import os
-import runpy
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,7 +46,9 @@ def arguments_of(script: Path) -> dict[str, Any]:
     os.chdir(script.parent)
     try:
         with intercepted(arguments.update):
-            runpy.run_path(str(script), run_name="__main__")
+            # runpy would replace the __main__ module, which shows whether an installer runs us.
+            names = {"__name__": "__main__", "__file__": str(script)}
+            exec(compile(script.read_bytes(), str(script), "exec"), names)
     except ArchfitError:
         raise
     except Exception as error:  # a script can do anything
