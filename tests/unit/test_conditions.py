@@ -233,3 +233,18 @@ def test_what_an_option_turns_off_is_not_missed(for_hopper):
 def test_a_target_with_only_host_code_gets_a_warning(tmp_path):
     project = project_with(tmp_path, '"a.cpp", { path = "hopper.cu", archs = ["9.0a"] }')
     assert "no kernel is compiled for 8.0" in "".join(fakes.plan(project).notices)
+
+
+def test_a_later_macro_replaces_one_that_nvcc_gets_in_a_header(tmp_path):
+    source = '{ path = "k.cu", define-macros = ["PAIR=c"] }'
+    plan = fakes.plan(project_with(tmp_path, source, 'define-macros = ["PAIR=a,b"]'))
+    assert "-DPAIR=c" in command_for(plan, "k.cu") and "-include" not in command_for(plan, "k.cu")
+
+
+def test_an_option_that_skips_the_kernels_needs_no_cuda_torch(tmp_path):
+    table = 'cuda = "on"\noptions.skip = false\n'
+    project = project_with(tmp_path, '"k.cu"', "when = { skip = false }", table)
+    cpu_only = fakes.torch("2.14.1+cpu")
+    assert not fakes.plan(project, {"skip": "on"}, torch=cpu_only).cuda
+    with pytest.raises(ArchfitError, match="is CPU-only"):
+        fakes.plan(project, torch=cpu_only)

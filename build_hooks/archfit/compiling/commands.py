@@ -131,8 +131,9 @@ def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[l
     extension = unit.extension
     changed = macros_named_in([*extension.nvcc_flags, *plan.flags.nvcc_last])
     early = [*_declared_macros(plan, extension), *(_TORCH_NVCC_MACROS if torch else ())]
-    # The header is read after all flags, so what the project's flags change is left out.
-    early = [macro for macro in early if macro.partition("=")[0] not in changed]
+    # The header is read after all flags, so what a later macro or flag changes is left out.
+    latest = {macro.partition("=")[0]: macro for macro in early}
+    early = [macro for name, macro in latest.items() if name not in changed]
     late = _module_macros(plan, unit, torch)
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
     flags += ["-Xcompiler=-fopenmp"] if extension.openmp else []

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from archfit.config.conditions import VERSIONED
 from archfit.config.declarations import (
     OTHER_PLATFORMS,
@@ -93,6 +95,14 @@ def check_hand_over(hand_over: HandOver, root: Path) -> None:
     for platform in hand_over.platforms:
         if platform not in OTHER_PLATFORMS:
             raise unknown("platform", platform, OTHER_PLATFORMS, "tool.archfit.hand-over")
+    for text in hand_over.requires:
+        try:
+            Requirement(text)
+        except InvalidRequirement as error:
+            raise ArchfitError(
+                f"tool.archfit.hand-over.requires has {text!r}, which is no requirement",
+                'write it as for pip: "ninja>=1.11"',
+            ) from error
     script = root / hand_over.script
     _require(
         script.is_file() and script.parent == root,

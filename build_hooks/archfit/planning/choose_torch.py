@@ -1,6 +1,9 @@
 """Which torch a build is for, and whether it uses CUDA."""
 
 from archfit.config.binary_interface import torch_range
+from archfit.config.conditions import Circumstances
+from archfit.config.project import uses_cuda
+from archfit.planning.blueprint import choose_options
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch, expected_torch
@@ -71,6 +74,12 @@ def _without_cuda(reason: str) -> Decision[bool]:
     return Decision(False, reason, (f"CUDA sources are left out: {reason}",))
 
 
+def _options_turn_cuda_off(inputs: Inputs) -> bool:
+    allows = Circumstances(choose_options(inputs).value, True, None, None).options_allow
+    for_cuda = list(filter(uses_cuda, inputs.project.config.extensions))
+    return bool(for_cuda) and not any(allows(extension.when) for extension in for_cuda)
+
+
 def choose_cuda(inputs: Inputs, torch: Torch | None) -> Decision[bool]:
     """Whether CUDA sources are built, and why."""
     settings, lock = inputs.settings, inputs.lock
@@ -82,6 +91,8 @@ def choose_cuda(inputs: Inputs, torch: Torch | None) -> Decision[bool]:
         return _without_cuda("the lock has no targets")
     if torch is None or torch.cuda:
         return Decision(True, settings.origin("cuda"))
+    if _options_turn_cuda_off(inputs):
+        return _without_cuda("the options turn off every extension that has any")
     if settings.cuda == "on":
         demand = f"{settings.origin('cuda')} asks for CUDA"
     elif settings.archs and settings.origin("archs") != "TORCH_CUDA_ARCH_LIST":

@@ -26,7 +26,7 @@ def _may_be_limited(project: Project) -> bool:
     files = (project.root / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
     texts = (read_text(file) for file in files if own and file.is_file())
     return any(extension.py_limited_api for extension in own) or any(
-        re.search(r"py[-_]limited[-_]api|abi3", text) for text in texts
+        re.search(r"^[^#\n]*(py[-_]limited[-_]api|abi3)", text, re.M) for text in texts
     )
 
 
