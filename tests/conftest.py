@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 
 # Each of these shares a build or a cluster, and so keeps to one process. The other tests are handed
 # out one by one, so that the processes finish together.
-SHARING = {"ops", "test_other_packages", "test_ray"}
+SHARING = {"ops", "test_init", "test_init_fidelity", "test_other_packages", "test_ray"}
 
 
 def pytest_addoption(parser):

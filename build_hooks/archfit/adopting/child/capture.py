@@ -52,11 +52,11 @@ def _outline(command: type, extension: Any) -> dict[str, Any]:
     }
 
 
-def _added_to_linker(compiler: Any) -> list[str]:
-    """What the package put into the link command itself."""
+def added_to_command(compiler: Any, tool: str) -> list[str]:
+    """What the package put into the command of the `compiler` or the `linker` itself."""
     usual = _ccompiler.new_compiler()
     _sysconfig.customize_compiler(usual)
-    for name in ("linker_so_cxx", "linker_so"):
+    for name in (f"{tool}_so_cxx", f"{tool}_so"):
         words = list(getattr(compiler, name, None) or ())[1:]
         for word in list(getattr(usual, name, None) or ())[1:]:
             with contextlib.suppress(ValueError):
@@ -87,7 +87,7 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
         "nvcc_flags": [*common, *for_nvcc, *extra_flags(extension, "nvcc")],
         "dlink_flags": [*for_nvcc, *extra_flags(extension, "nvcc_dlink")] if has_dlink else None,
         "link_flags": [
-            *_added_to_linker(compiler),
+            *added_to_command(compiler, "linker"),
             *map(os.fspath, [*extension.extra_objects, *compiler.objects]),
             *libraries,
             *map(os.fspath, extension.extra_link_args),

@@ -20,7 +20,7 @@ from .watching import Watcher
 _SCRIPT = "setup.py"
 _NOTE_BRANCH = "__archfit_branch__"
 _METADATA = (
-    "name version description long_description long_description_content_type author author_email "
+    "name description long_description long_description_content_type author author_email "
     "maintainer maintainer_email url download_url project_urls license license_expression "
     "license_files keywords classifiers platforms"
 )
@@ -30,9 +30,10 @@ _CONTENTS = (
     "data_files"
 )
 _OF_AN_EXTENSION = (
-    "name sources include_dirs define_macros undef_macros library_dirs libraries "
-    "runtime_library_dirs extra_objects extra_link_args py_limited_api"
+    "sources include_dirs define_macros undef_macros library_dirs libraries "
+    "runtime_library_dirs extra_objects extra_link_args py_limited_api depends"
 )
+_OF_A_COMPILER = "include_dirs library_dirs libraries runtime_library_dirs"
 
 
 class _NotingBranches(ast.NodeTransformer):
@@ -59,17 +60,51 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, bool | int) else str(value)
 
 
-def _describe(command: Any, extension: Any) -> dict[str, Any]:
-    extra = extension.extra_compile_args
+def _for_every_extension(compiler: Any) -> dict[str, list[Any]]:
+    """What the script or setup.cfg gave to `build_ext` or its compiler, less Python's own."""
+    untouched = capture.base_build_ext(setuptools.Distribution())
+    untouched.ensure_finalized()
+    pythons = [*untouched.include_dirs, *untouched.library_dirs]
+    lists = _values(compiler, _OF_A_COMPILER)
     return {
-        **_values(extension, _OF_AN_EXTENSION),
+        **{name: [item for item in items if item not in pythons] for name, items in lists.items()},
+        "define_macros": _plain([macro for macro in compiler.macros if len(macro) == 2]),
+        "undef_macros": [macro[0] for macro in compiler.macros if len(macro) == 1],
+        "extra_objects": _plain(compiler.objects),
+        "extra_link_args": capture.added_to_command(compiler, "linker"),
+    }
+
+
+def _describe(command: Any, extension: Any) -> dict[str, Any]:
+    extra, own = extension.extra_compile_args, _values(extension, _OF_AN_EXTENSION)
+    shared = _for_every_extension(command.compiler)
+    for_host = capture.added_to_command(command.compiler, "compiler")
+    return {
+        **own,
+        **{name: [*own[name], *items] for name, items in shared.items()},
+        "name": command.get_ext_fullname(extension.name),
         "for_torch": "c10" in extension.libraries or capture.is_for_torch(type(command), extension),
-        "cxx_flags": capture.extra_flags(extension, "cxx"),
+        "cxx_flags": [*for_host, *capture.extra_flags(extension, "cxx")],
         "nvcc_flags": capture.extra_flags(extension, "nvcc"),
         "dlink": isinstance(extra, dict) and "nvcc_dlink" in extra,
         "abi_suffix": not getattr(command, "no_python_abi_suffix", False),
         "compiles_c_as_cxx": bool(getattr(command, "use_ninja", False)),
     }
+
+
+def _split_scm(settings: Any) -> tuple[Any, list[str]]:
+    """What TOML can hold of `use_scm_version`, and the names of the rest."""
+    settings = settings() if callable(settings) else settings
+    if not isinstance(settings, dict):
+        return _plain(settings), []
+    plain = {key: _plain(value) for key, value in settings.items() if not callable(value)}
+    return plain or True, [f"use_scm_version's {key}" for key in settings if key not in plain]
+
+
+def _other_options(options: dict[str, Any]) -> list[str]:
+    """Of `setup(options=...)`, those that do not reach the table."""
+    pairs = ((name, key) for name in options if name != "build_ext" for key in options[name])
+    return [f"{name}'s {key}" for name, key in pairs if key != "py_limited_api"]
 
 
 class _Run:
@@ -100,6 +135,8 @@ class _Run:
         distribution.set_defaults()
         commands = {name: distribution.get_command_class(name) for name in distribution.cmdclass}
         wheel_options = distribution.get_option_dict("bdist_wheel")
+        scm, of_scm = _split_scm(self._arguments.get("use_scm_version"))
+        options = _other_options(self._arguments.get("options") or {})
 
         def end(command: Any = None) -> NoReturn:
             self._end(
@@ -107,10 +144,11 @@ class _Run:
                 metadata={
                     **_values(distribution.metadata, _METADATA),
                     **_values(distribution, _CONTENTS),
-                    "use_scm_version": _plain(self._arguments.get("use_scm_version")),
+                    "version": distribution.get_version(),
+                    "use_scm_version": scm,
                     "py_limited_api": _plain(wheel_options.get("py_limited_api", ("", ""))[1]),
                 },
-                arguments=sorted(self._arguments),
+                arguments=[*self._arguments, *of_scm, *options],
                 own_steps=[
                     f"{owner.__name__}.{method}"
                     for command_class in commands.values()

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from setuptools.config.pyprojecttoml import read_configuration
 
@@ -16,6 +17,7 @@ from archfit.adopting.migrating.survey import take_survey
 from archfit.adopting.migrating.table import TableWriter
 from archfit.adopting.migrating.toml_text import as_comments
 from archfit.adopting.source_tree import SourceTree
+from archfit.config.from_table import convert
 from archfit.config.settings import Given
 from archfit.planning.inputs import gather
 from archfit.planning.planner import make_plan
@@ -28,7 +30,9 @@ _USUAL_GPU = "9.0"  # fixed, so that every machine writes the same table
 
 
 def _require_script(tree: SourceTree) -> None:
-    if tree.pyproject.get("tool", {}).get("archfit", {}).get("extensions"):
+    convert(dict[str, Any], tree.pyproject.get("project", {}), "project")
+    tools = convert(dict[str, dict[str, Any]], tree.pyproject.get("tool", {}), "tool")
+    if tools.get("archfit", {}).get("extensions"):
         raise ArchfitError(
             f"{tree.root / _PYPROJECT} has archfit's extensions already",
             "archfit plan shows them; to start again, take them out and restore setup.py",
@@ -48,11 +52,17 @@ def _require_free(root: Path, *names: str | Path) -> None:
             )
 
 
-def _write(root: Path, files: Mapping[str, bytes]) -> list[str]:
-    """Returns what became of the files that were there."""
+def _new_names(root: Path, files: Mapping[str, bytes]) -> dict[str, str]:
+    """For the files that are there."""
     moved = {"setup.py": OLD_SCRIPT}
     moved |= {name: f"{name}.orig" for name in files if os.path.lexists(root / name)}
     _require_free(root, *moved.values())
+    return moved
+
+
+def _write(root: Path, files: Mapping[str, bytes]) -> list[str]:
+    """Returns what became of the files that were there."""
+    moved = _new_names(root, files)
     for name, data in files.items():
         if name in moved:
             (root / name).rename(root / moved[name])
@@ -63,6 +73,7 @@ def _write(root: Path, files: Mapping[str, bytes]) -> list[str]:
 
 def _rehearse(surveyor: Surveyor, files: Mapping[str, bytes], given: Given) -> None:
     """Plans the result in another copy, so that no project is left half moved."""
+    _new_names(surveyor.original.root, files)
     root = surveyor.original.copy_under(surveyor.folder / "rehearsal").root
     _write(root, files)
     try:
@@ -87,9 +98,19 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
     build_system = dependence.build_system(url)
     needs_copy = url is None and tree.build_system.build_backend != "archfit.backend"
     _require_free(tree.root, OLD_SCRIPT, *([dependence.COPY] if needs_copy else []))
-    if not (tree.has_cuda_sources or b"CUDAExtension" in tree.setup_script):
+    for_cuda = tree.has_cuda_sources or b"CUDAExtension" in tree.setup_script
+    if for_cuda and given.get("cuda") == "off":
+        say("warning: with --cuda off, the table will lack all that the script builds for CUDA")
+        for_cuda = False
+    if not for_cuda:
         given = {"cuda": "off", **given}
     with open_node(given, with_lock=False) as node:
+        torch = node.machine.torch
+        if for_cuda and torch and not torch.cuda:
+            raise ArchfitError(
+                f"torch {torch.version} is CPU-only, so setup.py would not show its CUDA build",
+                "install a CUDA build of torch, or name one with --python; no GPU is needed",
+            )
         surveyor = Surveyor(tree, node, editable=False, config={})
         plan = surveyor.plan
         assert plan.torch, "a script's plan has a torch"
@@ -103,7 +124,7 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
                 "if a variable or a file turns its extensions on, provide that and run this again",
             )
         text = pyproject_text(tree, survey, writer, plan.torch, build_system)
-        notes = [*writer.notes, *notes_on(survey, tree.setup_script, writer.modules)]
+        notes = [*writer.notes, *notes_on(survey, writer.forms, text)]
         if notes:
             text += "\n" + as_comments(f"Not carried over from {OLD_SCRIPT}:", notes)
         files = {**survey.generated, _PYPROJECT: text.encode()}

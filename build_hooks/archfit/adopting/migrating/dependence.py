@@ -4,8 +4,10 @@ import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from archfit.adopting.records import requirement_of
+from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
 COPY = Path("build_hooks", "archfit")
@@ -39,6 +41,8 @@ def build_system(url: str | None) -> dict[str, Any]:
             f"--archfit-url is {url!r}, which is no URL",
             "give git+https://HOST/REPOSITORY@COMMIT, or the URL of a wheel",
         )
+    if url.startswith("git+") and "@" not in urlsplit(url).path:
+        say(f"warning: {url} names no commit, so builds will change with it; add @COMMIT")
     if url.startswith("git+") and "subdirectory=" not in url:
         url += f"{'&' if '#' in url else '#'}subdirectory=build_hooks"
     return {"requires": [f"archfit @ {url}"], **backend}

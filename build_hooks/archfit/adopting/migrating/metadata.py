@@ -1,8 +1,9 @@
 """Writes `[project]` and `[tool.setuptools]` from what a script passed to `setup()`."""
 
 import configparser
+import email.utils
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ Table = dict[str, Any]
 
 _README_TYPES = {".md": "text/markdown", ".rst": "text/x-rst"}
 _EMAIL = re.compile(r"[^@\s<>]+@[^@\s<>]+")
+_FOUND_AS_LICENSE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE|AUTHORS)[^/]*")
 
 
 def _lines(value: str | list[str] | None) -> list[str]:
@@ -22,9 +24,11 @@ def _lines(value: str | list[str] | None) -> list[str]:
 def _people(names: str | None, emails: str | None) -> list[Table]:
     addresses = _EMAIL.findall((emails or "").replace(",", " "))
     listed = [name.strip() for name in (names or "").split(",") if name.strip()]
-    if len(listed) == len(addresses):
+    named = {address: name for name, address in email.utils.getaddresses([emails or ""]) if name}
+    if len(listed) == len(addresses) and not named:
         return [{"name": n, "email": a} for n, a in zip(listed, addresses, strict=True)]
-    return [*({"name": name} for name in listed), *({"email": email} for email in addresses)]
+    reachable = ({"name": named[a], "email": a} if a in named else {"email": a} for a in addresses)
+    return [*({"name": name} for name in listed), *reachable]
 
 
 def _readme(root: Path, text: str | None, content_type: str | None) -> str | Table | None:
@@ -55,7 +59,7 @@ def _entry_points(declared: str | Mapping[str, Any] | None) -> dict[str, dict[st
     }
 
 
-def _folder_of(package: str, metadata: Mapping[str, Any]) -> Path:
+def folder_of(package: str, metadata: Mapping[str, Any]) -> Path:
     folders = metadata["package_dir"] or {}
     return Path(folders.get(package) or Path(folders.get("", ""), package))
 
@@ -67,13 +71,21 @@ def top_packages(metadata: Mapping[str, Any]) -> list[str]:
 def version_attribute(root: Path, metadata: Mapping[str, Any]) -> str | None:
     """Where the code states this version too, so that it need not stand in two places."""
     stated = re.compile(
-        rf"""^__version__ *= *["']{re.escape(metadata["version"])}["'] *(#|$)""", re.M
+        rf"""^__version__(: *str)? *= *["']{re.escape(metadata["version"])}["'] *(#|$)""", re.M
     )
     for package in top_packages(metadata):
         for module in ("__init__", "version", "_version"):
-            path = root / _folder_of(package, metadata) / f"{module}.py"
+            path = root / folder_of(package, metadata) / f"{module}.py"
             if path.is_file() and stated.search(path.read_text("utf-8", "replace")):
                 return f"{package}.{module}".removesuffix(".__init__") + ".__version__"
+    return None
+
+
+def file_holding(value: str | list[str] | None, root: Path, read: Sequence[str]) -> str | None:
+    """Of the files that the script read, the one whose lines it passed on. It stays in charge."""
+    for name in read if value else ():
+        if _lines((root / name).read_text("utf-8", "replace")) == _lines(value):
+            return name
     return None
 
 
@@ -86,6 +98,12 @@ def requirements(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             text, _, own = line.partition(";")
             both = f"({own.strip()}) and ({marker})" if own and marker else own.strip() or marker
             yield extra, f"{text.strip()} ; {both}" if both else line
+
+
+def _license_files(metadata: Mapping[str, Any]) -> list[str]:
+    """Empty where setuptools would find them all by itself."""
+    files = metadata["license_files"] or []
+    return [] if all(map(_FOUND_AS_LICENSE.fullmatch, files)) else files
 
 
 def project_table(root: Path, metadata: Mapping[str, Any]) -> Table:
@@ -104,6 +122,7 @@ def project_table(root: Path, metadata: Mapping[str, Any]) -> Table:
         ),
         "requires-python": metadata["python_requires"],
         "license": metadata["license_expression"] or license_text,
+        "license-files": _license_files(metadata) if metadata["license_expression"] else None,
         "authors": _people(metadata["author"], metadata["author_email"]),
         "maintainers": _people(metadata["maintainer"], metadata["maintainer_email"]),
         "keywords": metadata["keywords"],
@@ -142,6 +161,8 @@ def setuptools_table(root: Path, metadata: Mapping[str, Any]) -> Table:
         "py-modules": metadata["py_modules"],
         "script-files": metadata["scripts"],
         "platforms": metadata["platforms"],
+        # [project] takes them only beside an SPDX expression.
+        "license-files": None if metadata["license_expression"] else _license_files(metadata),
         "package-dir": metadata["package_dir"],
         "packages": _packages(root, metadata),
         "package-data": by_package("package_data"),

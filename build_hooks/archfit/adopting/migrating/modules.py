@@ -20,10 +20,11 @@ _SUPPLIED = re.compile(
     r"|PYBIND11_(COMPILER_TYPE|STDLIB|BUILD_ABI)|Py_LIMITED_API)(=.*)?"
 )
 _TAKES_A_FLAG = re.compile(r"-X[a-z]+|--[a-z]+-options")
-_RELOCATABLE = re.compile(r"-dc|--device-c|(-rdc|--relocatable-device-code)[= ]true")
 _TARGET_VERSION = re.compile(r"-D ?TORCH_TARGET_VERSION=0x(\w\w)(\w\w)0{12}\w*")
 _LIMITED_API = re.compile(r"Py_LIMITED_API=0x03(\w\w)")
 _SUPPLIED_FOLDER = "<supplied>"
+_USED_AT_RUN_TIME = re.compile(r"-D|.*-rpath(?!-link)")
+_WITHOUT_REPEATS = ("sources", "include-dirs", "library-dirs")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Entry:
 
     key: str
     words: tuple[str, ...]
-    repeat: int = 0  # tells equal ones apart, since a linker may need a flag twice
+    repeat: int = 0  # tells equal ones apart, since a repeat may undo a flag between them
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,15 @@ class Module:
     stable_abi: str | None
     codes: tuple[Code, ...] = field(compare=False)  # archfit names the GPUs itself
     compiles_c_as_cxx: bool = False
+    depends: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def sources(self) -> list[str]:
         return [entry.words[0] for entry in self.entries if entry.key == "sources"]
+
+    @property
+    def has_kernels(self) -> bool:
+        return any(source.endswith(".cu") for source in self.sources)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Places:
     root: Path  # of the copy that the script ran in
     top: Path  # which mirrors the folders around it
     supplied: Sequence[Path]  # torch, the toolkit and Python
+    original: Path
 
     def rename(self, text: str) -> str:
         path = Path(os.path.normpath(self.root / text))
@@ -64,9 +71,12 @@ class Places:
         is_near = path.is_relative_to(self.top) and "site-packages" not in path.parts
         return os.path.relpath(path, self.root) if is_near else str(path)
 
-    def in_flag(self, flag: str) -> str:
+    def in_flag(self, flag: tuple[str, ...]) -> tuple[str, ...]:
         """For any other flag that holds a path of the project."""
-        return flag.replace(f"{self.root}/", "").replace(str(self.root), ".")
+        root = str(self.root)
+        if _USED_AT_RUN_TIME.match(" ".join(flag)):  # a relative path would start anywhere
+            return tuple(word.replace(root, str(self.original)) for word in flag)
+        return tuple(word.replace(f"{root}/", "").replace(root, ".") for word in flag)
 
 
 def _with_arguments(words: Sequence[str]) -> list[tuple[str, ...]]:
@@ -84,13 +94,13 @@ def _own_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
     dialect, year, others = split_standard(with_header_paths(words, places.rename))
     if dialect != "c" or year > TORCH_FREE_STANDARD:  # else the standard follows torch
         others.insert(0, f"-std={dialect}++{year}")
-    if {word for word in others if re.fullmatch(r"-O\w*", word)} == {"-O3"}:
-        others = [word for word in others if word != "-O3"]
-    supplied = (_SUPPLIED, _RELOCATABLE, _TARGET_VERSION)
+    flags = list(map(places.in_flag, _with_arguments(others)))
+    if {flag for flag in flags if re.fullmatch(r"-O\w*", flag[0])} == {("-O3",)}:
+        flags = [flag for flag in flags if flag != ("-O3",)]
     return [
         flag
-        for flag in _with_arguments(list(map(places.in_flag, others)))
-        if not any(pattern.fullmatch(" ".join(flag)) for pattern in supplied)
+        for flag in flags
+        if not any(pattern.fullmatch(" ".join(flag)) for pattern in (_SUPPLIED, _TARGET_VERSION))
         and _SUPPLIED_FOLDER not in flag[-1]
     ]
 
@@ -99,7 +109,7 @@ def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]
     for key, flags in lists.items():
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         for words in flags:
-            if key == "link-flags" or not counts[words]:
+            if not (counts[words] and key in _WITHOUT_REPEATS):
                 yield Entry(key, words, counts[words])
             counts[words] += 1
 
@@ -134,13 +144,12 @@ def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Modul
         "define-macros": [(word[2:],) for (word,) in _own_flags(flags[: len(macros)], places)],
         "cxx-flags": _own_flags([*undefining, *raw["cxx_flags"]], places),
         "nvcc-flags": _own_flags([*undefining, *nvcc], places) if has_kernels else [],
-        "link-flags": _with_arguments(list(map(places.in_flag, [*link, *raw["extra_link_args"]]))),
+        "link-flags": list(map(places.in_flag, _with_arguments([*link, *raw["extra_link_args"]]))),
         "libraries": [(name,) for name in raw["libraries"] if name not in supplied],
         "library-dirs": paths("library_dirs"),
     }
-    is_relocatable = any(_RELOCATABLE.fullmatch(" ".join(flag)) for flag in _with_arguments(nvcc))
     keys = {
-        "dlink": True if has_kernels and (raw["dlink"] or is_relocatable) else None,
+        "dlink": True if has_kernels and raw["dlink"] else None,
         "py-limited-api": _limited_api(raw, flags, wheel_tag),
         "abi-suffix": None if raw["abi_suffix"] else False,
     }
@@ -153,4 +162,5 @@ def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Modul
         f"{int(target[1], 16)}.{int(target[2], 16)}" if target else None,
         tuple(codes),
         raw["compiles_c_as_cxx"],
+        tuple(path for (path,) in paths("depends")),
     )

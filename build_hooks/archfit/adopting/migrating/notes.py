@@ -3,11 +3,13 @@
 import ast
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
 from archfit.adopting.extensions import ARCH_LIST
+from archfit.adopting.migrating.metadata import requirements
 from archfit.adopting.migrating.modules import Module
 from archfit.adopting.migrating.survey import Survey
 
@@ -15,17 +17,21 @@ _OTHER_PLATFORM = re.compile(
     r"(?<![a-z])(hip|rocm|win32|windows|darwin|macos|msvc)|\bos\.name|sys\.platform|\.system\(",
     re.I,
 )
-_ABSOLUTE_PATH = re.compile(r"(?:^|^-\w|[=,])(/[^,\s]+)")
+_OTHER_CPU = re.compile(r"machine|processor|x86|amd64|aarch64|arm64", re.I)  # Linux has several
+_ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
 # What has gone into the new file, or has no meaning any more.
-_ARGUMENTS = {"ext_modules", "cmdclass", "zip_safe", "tests_require", "test_suite", "options"}
+_ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
+_ARGUMENTS |= {"zip_safe", "tests_require", "test_suite"}
+_BUILD_TOOLS = {"setuptools", "distutils", "pkg_resources", "wheel", "packaging", "__future__"}
 
 
-def _branches(survey: Survey, script: bytes) -> Iterator[str]:
+def _branches(survey: Survey) -> Iterator[str]:
     seen: dict[tuple[int, int], set[bool]] = {}
     for run in survey.runs:
         for line, column, held in run.seen.get("branches", ()):
             seen.setdefault((line, column), set()).add(held)
-    nodes = [node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.If | ast.IfExp)]
+    script = ast.parse(survey.code[0])
+    nodes = [node for node in ast.walk(script) if isinstance(node, ast.If | ast.IfExp)]
     for_others = []
     for node in sorted(nodes, key=lambda node: node.test.lineno):
         results, test = (
@@ -34,7 +40,7 @@ def _branches(survey: Survey, script: bytes) -> Iterator[str]:
         )
         if len(results) != 1 or re.search(r"__name__|['\"]FORCE_CUDA", test):
             continue
-        if _OTHER_PLATFORM.search(test):
+        if _OTHER_PLATFORM.search(test) and not _OTHER_CPU.search(test):
             for_others.append(str(node.test.lineno))
         elif False in results:
             yield f"line {node.test.lineno}: the branch `if {test:.120}` was never taken"
@@ -57,6 +63,9 @@ def _side_effects(survey: Survey) -> Iterator[str]:
     if seen["helpers"]:
         helpers = ", ".join(sorted(seen["helpers"]))
         yield f"it imports {helpers}, whose branches are not listed here"
+    own = {Path(helper).parts[0].removesuffix(".py") for helper in seen["helpers"]}
+    if modules := sorted(set(seen["reads"]["modules"]) - _BUILD_TOOLS - own):
+        yield f"it looks for {', '.join(modules)}; the table holds what came of that here"
     programs = {os.path.basename(word.split()[0]) for word in seen["reads"]["programs"] if word}
     if programs := programs - {"nvcc"}:
         yield f"it runs {', '.join(sorted(programs))}; the table holds what came of that here"
@@ -66,6 +75,16 @@ def _side_effects(survey: Survey) -> Iterator[str]:
         yield "building from source now takes Python 3.10 or later"
     for name in survey.generated:
         yield f"it writes {name}, which no build will write again"
+
+
+def _of_metadata(survey: Survey, written: str) -> Iterator[str]:
+    metadata = survey.usual.metadata
+    of_torch = [line for _, line in requirements(metadata) if re.match(r"torch(?![\w.-])", line)]
+    if any(";" in line for line in of_torch):
+        yield "torch's range depends on markers; the table holds the one for this machine"
+    lists = (name for name in survey.read if "requirements" in name or "version" in name.lower())
+    for name in (name for name in lists if f'"{name}"' not in written):
+        yield f"it reads {name}; the table holds what that says today"
 
 
 def _variation(survey: Survey) -> Iterator[str]:
@@ -83,17 +102,18 @@ def _variation(survey: Survey) -> Iterator[str]:
             yield f"{keys} changes with {axis.variable or axis.kind}, and is now fixed"
 
 
-def _of_modules(modules: Mapping[str, Module]) -> Iterator[str]:
-    for name, module in modules.items():
+def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
+    for name, module in ((key, form) for key in forms for form in forms[key]):
         for word in (word for entry in module.entries for word in entry.words):
             for path in _ABSOLUTE_PATH.findall(word):
                 yield f"{path} is a path of this machine"
+        if module.depends:
+            yield f"{name} has depends: list in MANIFEST.in those that no #include names outright"
         if module.compiles_c_as_cxx and any(source.endswith(".c") for source in module.sources):
             yield f"torch compiled the .c files of {name} as C++, and archfit compiles them as C"
 
 
-def notes_on(survey: Survey, script: bytes, modules: Mapping[str, Module]) -> list[str]:
-    parts = (_of_modules(modules), _side_effects(survey), _variation(survey))
-    return list(
-        dict.fromkeys([*(note for part in parts for note in part), *_branches(survey, script)])
-    )
+def notes_on(survey: Survey, forms: Mapping[str, Sequence[Module]], written: str) -> list[str]:
+    """`written` is the new pyproject.toml."""
+    notes = [*_of_modules(forms), *_side_effects(survey), *_of_metadata(survey, written)]
+    return list(dict.fromkeys([*notes, *_variation(survey), *_branches(survey)]))

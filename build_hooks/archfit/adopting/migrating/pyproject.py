@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from archfit.adopting.migrating.metadata import (
+    file_holding,
     project_table,
     requirements,
     setuptools_table,
@@ -30,12 +31,17 @@ def _is_torch(line: str) -> bool:
     return Requirement(line).name.lower() == "torch"
 
 
-def _torch_range(dependencies: list[str], accepted: str, torch: Torch) -> str:
-    """A pin of this very torch was computed by the script, and archfit pins the wheel itself."""
-    named = (Requirement(line).specifier for line in dependencies if _is_torch(line))
-    clauses = [clause for specifier in (*named, SpecifierSet(accepted)) for clause in specifier]
-    here = (torch.version, torch.identity.version)
-    kept = sorted({str(clause) for clause in clauses if clause.version not in here}, reverse=True)
+def _clauses_on_torch(metadata: Mapping[str, Any]) -> set[str]:
+    named = [Requirement(line) for extra, line in requirements(metadata) if not extra]
+    in_force = (r for r in named if _is_torch(str(r)) and (not r.marker or r.marker.evaluate()))
+    return {str(clause) for requirement in in_force for clause in requirement.specifier}
+
+
+def _torch_range(survey: Survey, accepted: str) -> str:
+    """What the script computes from the installed torch is dropped: archfit pins the wheel."""
+    runs = (run for axis in survey.axes if axis.kind == "torch" for run in axis.runs.values())
+    fixed = set.intersection(*(_clauses_on_torch(run.metadata) for run in runs if not run.failed))
+    kept = sorted({*fixed, *map(str, SpecifierSet(accepted))}, reverse=True)
     has_floor = any(clause.startswith((">", "=", "~")) for clause in kept)
     return ",".join(kept if has_floor else [">={}.{}".format(*OLDEST_TORCH), *kept])
 
@@ -46,21 +52,19 @@ def _package(metadata: Mapping[str, Any], extensions: list[str]) -> str | None:
     return next((name for name in (*names, *tops) if name in tops), None)
 
 
-def _version(
-    root: Path, old: Mapping[str, Any], metadata: Mapping[str, Any]
-) -> tuple[Table, Table]:
+def _version(root: Path, old: Mapping[str, Any], survey: Survey) -> tuple[Table, Table]:
     """What goes into [project], and what under [tool]."""
-    tools = old.get("tool", {})
+    tools, metadata = old.get("tool", {}), survey.usual.metadata
     if "version" in old.get("project", {}):
         return {}, {}
     if "setuptools_scm" in tools or "version" in tools.get("setuptools", {}).get("dynamic", {}):
         return {"dynamic": ["version"]}, {}
     if scm := metadata["use_scm_version"]:
         return {"dynamic": ["version"]}, {"setuptools_scm": scm if isinstance(scm, dict) else {}}
-    if attribute := version_attribute(root, metadata):
-        return {"dynamic": ["version"]}, {
-            "setuptools": {"dynamic": {"version": {"attr": attribute}}}
-        }
+    file = file_holding(metadata["version"], root, survey.read)
+    if origin := file or version_attribute(root, metadata):
+        dynamic = {"version": {"file" if file else "attr": origin}}
+        return {"dynamic": ["version"]}, {"setuptools": {"dynamic": dynamic}}
     return {"version": metadata["version"].partition("+")[0]}, {}
 
 
@@ -72,14 +76,19 @@ def pyproject_text(
     dependencies = [line for extra, line in requirements(metadata) if not extra]
     for_script = [*tree.build_system.requires, *(metadata["setup_requires"] or ())]
     for_script += {"wheel"} & set(survey.usual.seen["reads"]["modules"])  # pip once gave it unasked
-    version, tools = _version(tree.root, old, metadata)
+    version, tools = _version(tree.root, old, survey)
 
     # Keys that setuptools reads from files stay dynamic; archfit now gives the dependencies.
     document.get("project", {}).pop("dependencies", None)
     from_files = set(old.get("tool", {}).get("setuptools", {}).get("dynamic", ()))
     from_files |= {"scripts", "gui-scripts"} if "entry-points" in from_files else set()
-    if "dependencies" in from_files:
-        dependencies = list(filter(_is_torch, dependencies))
+    listing = file_holding(metadata["install_requires"], tree.root, survey.read)
+    if listing and len(dependencies) == len(metadata["install_requires"]):
+        of_files = tools.setdefault("setuptools", {}).setdefault("dynamic", {})
+        of_files["dependencies"] = {"file": listing}
+        dependencies = []
+    elif "dependencies" in from_files:
+        dependencies = []
     still_dynamic = from_files & set(old.get("project", {}).get("dynamic", ()))
     dynamic = sorted({*still_dynamic, *version.pop("dynamic", ()), "dependencies"})
     project = {"name": metadata["name"], **version, "dynamic": dynamic}
@@ -97,7 +106,7 @@ def pyproject_text(
     keys = writer.keys()
     table = {
         "package": _package(metadata, list(writer.modules)),
-        "torch": _torch_range(dependencies, writer.accepted("torch"), torch),
+        "torch": _torch_range(survey, writer.accepted("torch")),
         "tested-torch": [torch.identity.version],
         "dependencies": [line for line in dependencies if not _is_torch(line)],
         **{

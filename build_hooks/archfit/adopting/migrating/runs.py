@@ -127,7 +127,7 @@ class Surveyor(ScriptBuilder):
         supplied += [*torch.nvidia_include_dirs, *torch.nvidia_library_dirs]
         if home := imagined["machine"]["cuda_home"]:
             supplied += [home / name for name in ("include", "lib", "lib64", "targets")]
-        places = Places(self.tree.root, self.folder / "source", supplied)
+        places = Places(self.tree.root, self.folder / "source", supplied, self.original.root)
         tag = told["metadata"]["py_limited_api"]
         modules = {raw["name"]: read_module(raw, places, tag) for raw in told["extensions"]}
         if listed := told["exported"].get(ARCH_LIST, "").replace("native", ""):

@@ -1,6 +1,5 @@
 """Finds what a script's extensions depend on, by changing one thing at a time and running it."""
 
-import ast
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from archfit.adopting.migrating.metadata import folder_of, top_packages
 from archfit.adopting.migrating.runs import Imagined, Questions, Run, Surveyor
+from archfit.adopting.migrating.switches import NO_EFFECT, as_switch
 from archfit.config.settings import FIELDS
 from archfit.config.submodules import submodules_around
 from archfit.config.validation import COMPILED_SUFFIXES, HEADER_SUFFIXES
@@ -21,9 +22,7 @@ _GPUS = ("7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 # archfit reads these itself.
 _HONOURED = {variable for setting in FIELDS.values() for variable in setting.metadata["also"]}
 _HONOURED |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
-_ON, _OFF = ("1", "true", "on", "yes", "y"), ("0", "false", "off", "no", "n")
-_NO_EFFECT = "no value that was tried changes an extension"
-_TELLTALE = "73571"  # a value that shows up if the script passes its variable on
+_IS_SET = "it is set here, and the table holds what that value gives"
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,31 @@ class Axis:
 class Survey:
     usual: Run  # on this machine
     runs: Sequence[Run]  # every one
-    generated: dict[str, bytes]  # the code that the script wrote, by path
+    generated: dict[str, bytes]  # the files that the script wrote, by path
+    code: Sequence[bytes]  # of the script, and of the modules beside it that it imports
+    read: Sequence[str]  # the project's other files that it opened
     axes: list[Axis] = field(default_factory=list)
     unexplained: dict[str, list[str]] = field(default_factory=dict)  # variables, by the reason
 
 
-def _code_in(root: Path) -> dict[str, bytes]:
-    suffixes = (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
+def _files_in(root: Path) -> dict[Path, int]:
+    """With the time at which each was written."""
     found = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    code = (path for path in found if path.suffix in suffixes and path.is_file())
-    return {str(path.relative_to(root)): path.read_bytes() for path in code}
+    return {path: path.stat().st_mtime_ns for path in found if path.is_file()}
+
+
+def _generated(surveyor: Surveyor, before: Mapping[Path, int], usual: Run) -> dict[str, bytes]:
+    """The code that the script wrote, and anything that it wrote into its packages."""
+    root, suffixes = surveyor.tree.root, (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
+    packages = [root / folder_of(name, usual.metadata) for name in top_packages(usual.metadata)]
+    generated = {}
+    for path, _ in sorted(_files_in(root).items() - before.items()):
+        is_data = any(map(path.is_relative_to, packages)) and path.suffix != ".pyc"
+        if (is_data or path.suffix in suffixes) and not submodules_around(path):
+            old = surveyor.original.root / path.relative_to(root)
+            if not old.is_file() or old.read_bytes() != path.read_bytes():
+                generated[str(path.relative_to(root))] = path.read_bytes()
+    return generated
 
 
 def _along(
@@ -96,29 +110,9 @@ def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
     return [Axis("cuda", {False: without, True: usual}), *axes, Axis("gpu", on_gpus)]
 
 
-def _switch(variable: str, usual: Run, script: bytes) -> Questions[Axis | str]:
-    """The variable as an axis, or else why it is none."""
-    telltale = yield Imagined(variables={variable: _TELLTALE})
-    if _TELLTALE in repr((telltale.modules, telltale.metadata)):
-        return "its text goes into the build"
-    nodes = ast.walk(ast.parse(script))
-    texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
-    why_not = _NO_EFFECT
-    for default, spellings in ((False, _ON), (True, _OFF)):
-        for value in sorted({spellings[0], *(t for t in texts if t.lower() in spellings)}):
-            run = yield Imagined(variables={variable: value})
-            if run.failed:
-                why_not = f"with the value {value} the script fails: {run.error}"
-            elif run.modules != usual.modules:
-                return Axis("switch", {default: usual, not default: run}, variable, default)
-            elif run.metadata != usual.metadata:
-                why_not = "it changes the metadata"
-    return why_not
-
-
 def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
-    root, script = surveyor.tree.root, surveyor.original.setup_script
-    before = _code_in(root)
+    root = surveyor.tree.root
+    before = _files_in(root)
     usual = yield Imagined()
     if usual.failed:
         missing = re.search(r"No module named '(\w+)", usual.error)
@@ -128,20 +122,27 @@ def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
             if missing
             else "make it run here; --archs names another GPU",
         )
-    written = {name: data for name, data in _code_in(root).items() if before.get(name) != data}
-    own = {name: data for name, data in written.items() if not submodules_around(root / name)}
-    survey = Survey(usual, surveyor.runs, own)
+    if not usual.metadata["name"]:
+        raise ArchfitError("the project has no name", 'give setup() one: name="..."')
+    helpers = (root / name for name in usual.seen["helpers"] if name.endswith(".py"))
+    code = [surveyor.original.setup_script, *(path.read_bytes() for path in helpers)]
+    opened = [path for path in map(Path, usual.seen["reads"]["files"]) if path in before]
+    files = [str(path.relative_to(root)) for path in opened if path.suffix not in (".py", ".pyc")]
+    survey = Survey(usual, surveyor.runs, _generated(surveyor, before, usual), code, files)
     survey.axes += yield from _machines(surveyor, usual)
     read = {
         name for run in surveyor.runs for name in run.seen.get("reads", {}).get("variables", ())
     }
     for variable in sorted(read - _HONOURED - set(usual.seen["exported"])):
-        found: Axis | str = "it is set here, and the table holds what that value gives"
-        if variable not in surveyor.node.environ:
-            found = yield from _switch(variable, usual, script)
-        if isinstance(found, Axis):
-            survey.axes.append(found)
-        elif found != _NO_EFFECT or variable.encode() in script:  # else a library reads it
+        is_own = any(variable.encode() in text for text in code)  # else a library reads it
+        if variable in surveyor.node.environ:
+            if is_own:
+                survey.unexplained.setdefault(_IS_SET, []).append(variable)
+        elif isinstance(found := (yield from as_switch(variable, usual, code)), tuple):
+            default, other = found
+            runs = {default: usual, not default: other}
+            survey.axes.append(Axis("switch", runs, variable, default))
+        elif is_own or found != NO_EFFECT:
             survey.unexplained.setdefault(found, []).append(variable)
     return survey
 

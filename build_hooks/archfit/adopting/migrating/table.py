@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,18 +17,17 @@ from archfit.adopting.migrating.conditions import (
     ranges_where,
 )
 from archfit.adopting.migrating.modules import Entry, Module
+from archfit.adopting.migrating.order import ALWAYS, Groups, swapped, take_shared
 from archfit.adopting.migrating.runs import Run
 from archfit.adopting.migrating.survey import Survey
 from archfit.config.flags import header_folders
 from archfit.config.project import is_cuda_library
 from archfit.config.submodules import submodules_around
 from archfit.config.validation import COMPILED_SUFFIXES
-from archfit.gpu.targets import Target, tidy
+from archfit.gpu.targets import tidy
 
 Table = dict[str, Any]
-Groups = dict[str, dict[str, list[Entry]]]  # by condition, as JSON, and then by key
 
-_ALWAYS = json.dumps({})
 _USUAL_FALLBACK = ["8.0+PTX"]
 _FEWEST_FOR_A_GLOB = 4
 
@@ -53,42 +53,30 @@ def _as_groups(groups: Groups) -> list[Table]:
     return [{**_as_keys(condition), **words} for condition, words in tables if words]
 
 
-def _take_shared(of_extensions: Sequence[Groups]) -> Groups:
-    """Removes from each what all of them start with."""
-    shared: Groups = {}
-    for condition, lists in of_extensions[0].items() if len(of_extensions) > 1 else ():
-        for key in list(lists):
-            all_lists = [groups.get(condition, {}).get(key, []) for groups in of_extensions]
-            while all(entries and entries[0] == all_lists[0][0] for entries in all_lists):
-                shared.setdefault(condition, {}).setdefault(key, []).append(all_lists[0][0])
-                for entries in all_lists:
-                    del entries[0]
-    return shared
-
-
 class TableWriter:
     def __init__(self, survey: Survey, root: Path, capabilities: frozenset[int]) -> None:
         """`capabilities` are those that the toolkit here can compile for."""
         self.notes: list[str] = []
+        self._in_conditions: set[str] = set()
         self._survey, self._root, self._capabilities = survey, root, capabilities
         self._switches = [axis for axis in survey.axes if axis.kind == "switch"]
         variables = (axis.variable for axis in self._switches)
         self._options = option_names(variables, survey.usual.metadata["name"] or "")
         runs = [survey.usual, *(run for axis in survey.axes for run in axis.runs.values())]
-        self._forms: dict[str, list[Module]] = {}  # each extension in every run that has it
+        self.forms: dict[str, list[Module]] = {}  # each extension in every run that has it
         for run in runs:
             for name, module in run.modules.items():
-                self._forms.setdefault(name, []).append(module)
-        for name, forms in list(self._forms.items()):
+                self.forms.setdefault(name, []).append(module)
+        for name, forms in list(self.forms.items()):
             others = [s for s in forms[0].sources if not s.endswith(COMPILED_SUFFIXES)]
             if others or not forms[0].sources:
                 why = f"archfit cannot compile {others[0]}" if others else "another tool builds it"
                 self.notes.append(f"the extension {name} is missing from the table: {why}")
-                del self._forms[name]
+                del self.forms[name]
 
     @property
     def modules(self) -> dict[str, Module]:
-        return {name: forms[0] for name, forms in self._forms.items()}
+        return {name: forms[0] for name, forms in self.forms.items()}
 
     def _conditions(self, name: str, entry: Entry | None) -> list[Condition]:
         def presence(run: Run) -> bool | None:
@@ -99,6 +87,7 @@ class TableWriter:
         found = conditions_for(presence, self._survey.usual, self._survey.axes, self._options)
         if entry and _needs_no_cuda_condition(entry):
             found = [{k: v for k, v in c.items() if (k, v) != ("cuda", True)} for c in found]
+        self._in_conditions.update(*found)
         return found
 
     def _one_condition(self, name: str, entry: Entry | None) -> Condition:
@@ -116,9 +105,15 @@ class TableWriter:
             )
         return first
 
-    def _sources(self, name: str, entries: Sequence[Entry]) -> list[str | Table]:
-        plain = {} if self._forms[name][0].for_torch else {"torch": False}
-        keys = {e.words[0]: {**plain, **_as_keys(self._one_condition(name, e))} for e in entries}
+    def _sources(self, name: str, entries: Sequence[Entry], with_archs: bool) -> list[str | Table]:
+        def conditions(entry: Entry) -> Table:
+            found = self._one_condition(name, entry)
+            if with_archs and entry.words[0].endswith(".cu"):
+                found = {**found, GPUS: self._archs(name, found.get(GPUS, []))}
+            return _as_keys(found)
+
+        plain = {} if self.forms[name][0].for_torch else {"torch": False}
+        keys = {e.words[0]: {**plain, **conditions(e)} for e in entries}
         sources: dict[str, Table] = {}
         for path, own in keys.items():
             folder = glob.escape(os.path.dirname(path))
@@ -128,28 +123,46 @@ class TableWriter:
             sources[pattern if is_all and len(matches) >= _FEWEST_FOR_A_GLOB else path] = own
         return [{"path": path, **own} if own else path for path, own in sources.items()]
 
-    def _named_targets(self, name: str) -> tuple[Target, ...]:
-        return tidy(code.as_target for form in self._forms[name] for code in form.codes)
+    @cached_property
+    def _oldest_gpu(self) -> str:
+        oldest = self.accepted("gpu").removeprefix(">=")
+        with_kernels = [forms for forms in self.forms.values() if forms[0].has_kernels]
+        if oldest or not with_kernels or not all(forms[0].codes for forms in with_kernels):
+            return oldest
+        codes = (code for forms in with_kernels for form in forms for code in form.codes)
+        return str(min(code.target for code in codes).plain)
 
     def _archs(self, name: str, ranges: list[str]) -> list[str]:
         """Code for `9.0a` or `12.0f` must be compiled as that, so those come first."""
-        spelled = {code.source for form in self._forms[name] for code in form.codes}
+        spelled = {code.source for form in self.forms[name] for code in form.codes}
         specific = [str(target) for target in sorted(spelled, reverse=True) if target.suffix]
-        if not specific:
-            return ranges
         plain = [target for target in spelled if not target.suffix]
-        with_kernels = (f for f in self._forms[name] if any(s.endswith(".cu") for s in f.sources))
-        if not all(form.codes for form in with_kernels):
-            return [*specific, *(ranges or [">=5.0"])]
+        if not all(form.codes for form in self.forms[name] if form.has_kernels):
+            return [*specific, *(ranges or [">=5.0"])] if specific else ranges
+        if not specific and (not plain or str(min(plain)) == self._oldest_gpu):
+            return ranges
         return [*specific, *((ranges or [f">={min(plain)}"]) if plain else ())]
 
+    def _single_keys(self, name: str) -> Table:
+        """They take no condition, so the first run that can have one decides."""
+        keys = {}
+        for key in dict.fromkeys(key for form in self.forms[name] for key in form.keys):
+            forms = (form for form in self.forms[name] if form.has_kernels or key != "dlink")
+            keys[key], *others = dict.fromkeys(form.keys.get(key) for form in forms)
+            if others:
+                self.notes.append(f"{key} of {name} varies in the script, and is now fixed")
+        return keys
+
     def _extension(self, name: str) -> tuple[Table, Groups]:
-        forms, condition = self._forms[name], self._one_condition(name, None)
+        forms, condition = self.forms[name], self._one_condition(name, None)
         if all(form.links_cuda for form in forms):
             condition = {"cuda": True, **condition}
-        condition[GPUS] = self._archs(name, condition.get(GPUS, []))
+        # An extension with archs needs CUDA. One that can do without has them on its kernels.
+        needs_cuda = bool(condition.get("cuda") or condition.get(GPUS))
+        if needs_cuda:
+            condition[GPUS] = self._archs(name, condition.get(GPUS, []))
         entries = list(dict.fromkeys(entry for form in forms for entry in form.entries))
-        groups: Groups = {_ALWAYS: {}}
+        groups: Groups = {ALWAYS: {}}
         for entry in (entry for entry in entries if entry.key != "sources"):
             for found in self._conditions(name, entry):
                 groups.setdefault(json.dumps(found), {}).setdefault(entry.key, []).append(entry)
@@ -158,8 +171,10 @@ class TableWriter:
                 f"the flags of {name} depend on the GPU, and a build for several gets the groups "
                 "of them all; device_config.h or a source's archs can tell them apart"
             )
-        sources = self._sources(name, [entry for entry in entries if entry.key == "sources"])
-        keys = {key: value for form in reversed(forms) for key, value in form.keys.items()}
+        for first, second in swapped(groups, forms):
+            self.notes.append(f"in {name}, {first} now comes after {second}, and not before it")
+        files = [entry for entry in entries if entry.key == "sources"]
+        sources, keys = self._sources(name, files, not needs_cuda), self._single_keys(name)
         return {"name": name, **_as_keys(condition), "sources": sources, **keys}, groups
 
     def accepted(self, kind: str) -> str:
@@ -173,14 +188,9 @@ class TableWriter:
         return ""
 
     def _gpu_keys(self) -> Table:
-        with_kernels = [n for n, m in self.modules.items() if any(".cu" in s for s in m.sources)]
-        if not any(form.links_cuda for forms in self._forms.values() for form in forms):
+        if not any(form.links_cuda for forms in self.forms.values() for form in forms):
             return {}
-        named = tidy(target for name in with_kernels for target in self._named_targets(name))
-        oldest = self.accepted("gpu").removeprefix(">=")
-        if not oldest and named and all(self._forms[name][0].codes for name in with_kernels):
-            oldest = str(min(named).plain)
-        usual = self._survey.usual.modules.values()
+        oldest, usual = self._oldest_gpu, self._survey.usual.modules.values()
         # An extension's archs turn these into its own `a` and `f` forms.
         here = tidy(replace(c.as_target, suffix="") for module in usual for c in module.codes)
         fallback = [str(target) for target in here if target.number in self._capabilities]
@@ -195,33 +205,41 @@ class TableWriter:
             "cuda": "on" if cannot_do_without else None,
         }
 
+    def _used_options(self) -> Table:
+        options = {}
+        for axis in self._switches:
+            if (name := self._options[axis.variable]) in self._in_conditions:
+                options[name] = {"default": axis.default, "env": axis.variable}
+            else:
+                self.notes.append(f"{axis.variable} got no option: no condition can say its effect")
+        return options
+
     def paths(self) -> Iterator[str]:
         """Every file and folder that an extension names."""
-        for form in (form for forms in self._forms.values() for form in forms):
+        for form in (form for forms in self.forms.values() for form in forms):
             for entry in form.entries:
                 is_path = entry.key in ("sources", "include-dirs", "library-dirs")
                 yield from entry.words if is_path else header_folders(entry.words)
 
     def keys(self) -> Table:
         """Those that follow from the extensions. An empty value is left out later."""
-        made = [self._extension(name) for name in sorted(self._forms)]
-        shared = _take_shared([groups for _, groups in made]) if made else {}
+        made = [self._extension(name) for name in sorted(self.forms)]
+        shared = take_shared([groups for _, groups in made]) if made else {}
         extensions = []
         for table, groups in made:
-            always = _words(groups.pop(_ALWAYS))
+            always = _words(groups.pop(ALWAYS))
             extensions.append({**table, **always, "flags": _as_groups(groups)})
         folders = {f for path in set(self.paths()) for f in submodules_around(self._root / path)}
         stable = {module.stable_abi for module in self.modules.values() if module.for_torch}
         if len(stable) > 1:
             self.notes.append("only some extensions use torch's stable ABI, so the table has none")
+        elif any(len({form.stable_abi for form in forms}) > 1 for forms in self.forms.values()):
+            self.notes.append("torch-stable-abi varies in the script, and is now fixed")
         return {
             "torch-stable-abi": stable.pop() if len(stable) == 1 else None,
             **self._gpu_keys(),
             "submodules": sorted(os.path.relpath(folder, self._root) for folder in folders),
-            "options": {
-                self._options[axis.variable]: {"default": axis.default, "env": axis.variable}
-                for axis in self._switches
-            },
+            "options": self._used_options(),
             "flags": _as_groups(shared),
             "extensions": extensions,
         }

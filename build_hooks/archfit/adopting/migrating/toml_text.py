@@ -8,9 +8,10 @@ import tomlkit
 
 _WIDTH = 100
 _ARRAYS_OF_TABLES = ("extensions", "flags")
-_INLINE_TABLES = ("when", "license", "readme", "version")
+_INLINE_TABLES = ("when", "license", "readme", "version", "dependencies")
 _OF_INLINE_TABLES = ("options",)
 _MEANINGFUL_WHEN_EMPTY = ("packages",)
+_SHARED_TABLES = ("project", "tool", "setuptools", "dynamic", "archfit")
 
 
 def _inline(value: Any) -> Any:
@@ -54,7 +55,7 @@ def add_missing(table: MutableMapping[str, Any], values: Mapping[str, Any], name
             continue
         if key not in table:
             table[key] = _item(key, value, name)
-        elif isinstance(value, Mapping) and key in ("project", "tool", "setuptools", "archfit"):
+        elif isinstance(value, Mapping) and key in _SHARED_TABLES:
             add_missing(table[key], value, key)
 
 

@@ -1,0 +1,130 @@
+"""The table that `archfit init` writes builds what the script built, or a note says otherwise."""
+
+import sys
+import tarfile
+
+import pytest
+
+from archfit.support.files import read_toml
+from support import fakes
+from support.projects import write_files
+from support.shell import Environment, archfit, run
+
+SCRIPT = """
+    import os, platform, sys
+    from setuptools import setup
+    from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, CUDAExtension
+
+    here = os.path.dirname(os.path.abspath(__file__))
+    open("demo/made.json", "w").write("{}")
+    macros = [("KERNELS", f'"{here}/kernels"')]
+    macros += [("FAST", None)] if os.getenv("DEMO_FAST", "ON") == "ON" else []
+    macros += [("TRACE", None)] if os.getenv("DEMO_TRACE") else []
+    macros += [("EXACT", None)] if os.getenv("DEMO_MODE", "exact") == "exact" else []
+    debug = ["-O0"] if os.getenv("DEMO_DEBUG", "0") == "1" else []
+    if sys.platform == "linux" and platform.machine() == "riscv64":
+        macros += [("RISCV", None)]
+
+    def flags(own, *gpus):
+        codes = [f"-gencode=arch=compute_{gpu},code=sm_{gpu}" for gpu in gpus]
+        return {"cxx": own, "nvcc": ["-O3", "-Xptxas", "-O3", "--use_fast_math", *codes]}
+
+    modules = [
+        (CUDAExtension if CUDA_HOME else CppExtension)(
+            "_both",
+            ["a.cpp", "k.cu"] if CUDA_HOME else ["a.cpp"],
+            define_macros=macros,
+            extra_compile_args=flags(["-DX", "-UX", "-DX", "-O2", *debug], "80", "90a"),
+            py_limited_api=os.getenv("DEMO_ABI3") == "1",
+        )
+    ]
+    if CUDA_HOME:
+        own = flags([*debug, "-O1"], "90")
+        modules += [CUDAExtension("_hopper", ["a.cpp", "k.cu"], extra_compile_args=own)]
+
+    class Build(BuildExtension):
+        def build_extensions(self):
+            self.compiler.add_library("z")
+            self.compiler.compiler_so.append("-ffp-contract=off")
+            super().build_extensions()
+
+    setup(
+        name="demo",
+        version=open("VERSION").read().strip(),
+        install_requires=open("requirements.txt").read().splitlines(),
+        author_email="The team <team@example.invalid>",
+        license_files=["legal/TERMS"],
+        packages=["demo"],
+        package_data={"demo": ["*.json"]},
+        ext_package="demo",
+        ext_modules=modules,
+        cmdclass={"build_ext": Build},
+    )
+"""
+FILES = {
+    **dict.fromkeys(["a.cpp", "k.cu", "demo/__init__.py", "legal/TERMS"], ""),
+    "setup.py": SCRIPT,
+    "setup.cfg": "[build_ext]\ndefine = FROM_CFG\n",
+    "VERSION": "1.0\n",
+    "requirements.txt": 'torch>=2.14.1\ntorch<2.3; python_version < "3.10"\nrich\n',
+}
+
+
+@pytest.fixture(scope="module")
+def moved(tmp_path_factory):
+    """The project, its table, and what the command said."""
+    root = write_files(tmp_path_factory.mktemp("moved"), FILES)
+    printed = archfit("init", "--write", cwd=root)
+    return root, read_toml(root / "pyproject.toml")["tool"]["archfit"], printed
+
+
+def test_only_switches_become_options_and_each_keeps_its_direction(moved):
+    _, table, printed = moved
+    defaults = {name: option["default"] for name, option in table["options"].items()}
+    assert defaults == {"debug": False, "fast": True, "trace": False}
+    assert {"when": {"fast": True}, "define-macros": ["FAST"]} in table["extensions"][0]["flags"]
+    assert "DEMO_MODE got no option: it has more values than on and off" in printed
+    assert "DEMO_ABI3 got no option" in printed and "py-limited-api" not in table["extensions"][0]
+
+
+def test_flags_keep_their_arguments_their_repeats_and_their_order(moved):
+    root, table, printed = moved
+    both = table["extensions"][0]
+    assert table["flags"] == [
+        {
+            "cxx-flags": ["-ffp-contract=off"],
+            "nvcc-flags": ["-Xptxas", "-O3", "--use_fast_math"],
+            "libraries": ["z"],
+        }
+    ]
+    assert both["cxx-flags"] == ["-DX", "-UX", "-DX", "-O2"]
+    assert {"when": {"debug": True}, "cxx-flags": ["-O0"]} in both["flags"]
+    assert both["define-macros"] == [f'KERNELS="{root}/kernels"', "EXACT", "FROM_CFG=1"]
+    assert "in demo._hopper, -O0 now comes after -O1" in printed
+    assert f"{root}/kernels is a path of this machine" in printed
+    assert "platform.machine() == 'riscv64'` was never taken" in printed
+
+
+def test_each_extension_keeps_its_own_gpus_and_its_build_without_cuda(moved):
+    both, hopper = moved[1]["extensions"]
+    assert both["sources"] == ["a.cpp", {"path": "k.cu", "archs": ["9.0a", ">=8.0"]}]
+    assert "archs" not in both and (hopper["name"], hopper["archs"]) == ("demo._hopper", [">=9.0"])
+
+
+def test_files_that_held_metadata_stay_in_charge(moved, tmp_path):
+    root, table, _ = moved
+    assert table["torch"] == ">=2.14.1"
+    write_files(root, {"VERSION": "2.0\n", "requirements.txt": "numpy\n"})
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-x", "-o", tmp_path, cwd=root)
+    with tarfile.open(tmp_path / "demo-2.0.tar.gz") as archive:
+        assert {"demo-2.0/demo/made.json", "demo-2.0/legal/TERMS"} <= set(archive.getnames())
+        lines = archive.extractfile("demo-2.0/PKG-INFO").read().decode().splitlines()
+    assert {"Requires-Dist: numpy", "Author-email: The team <team@example.invalid>"} <= set(lines)
+
+
+def test_a_cpu_only_torch_is_refused(tmp_path):
+    user = Environment(tmp_path / "env", borrow=False)
+    fakes.install_torch(user.site, "2.9.1+cpu", None)
+    project = write_files(tmp_path / "project", FILES)
+    printed = archfit("init", "--python", user.python, cwd=project, status=2)
+    assert "is CPU-only, so setup.py would not show its CUDA build" in printed
