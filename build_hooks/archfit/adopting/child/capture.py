@@ -22,7 +22,7 @@ from .channel import ask
 _ccompiler: Any = importlib.import_module("distutils.ccompiler")
 _sysconfig: Any = importlib.import_module("distutils.sysconfig")
 base_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
-_LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython")
+_LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setuptools_scm")
 _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 

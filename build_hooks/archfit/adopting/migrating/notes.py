@@ -13,11 +13,9 @@ from archfit.adopting.migrating.metadata import requirements
 from archfit.adopting.migrating.modules import Module
 from archfit.adopting.migrating.survey import Survey
 
-_OTHER_PLATFORM = re.compile(
-    r"(?<![a-z])(hip|rocm|win32|windows|darwin|macos|msvc)|\bos\.name|sys\.platform|\.system\(",
-    re.I,
-)
-_OTHER_CPU = re.compile(r"machine|processor|x86|amd64|aarch64|arm64", re.I)  # Linux has several
+_OTHER_PLATFORM = re.compile(r"(?<![a-z])(hip|rocm|win32|windows|darwin|macos|msvc)", re.I)
+_ANY_PLATFORM = re.compile(r"\bos\.name|sys\.platform|\.system\(")
+_CPU = re.compile(r"machine|processor|x86|amd64|aarch64|arm64", re.I)  # Linux has several
 _ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
 # What has gone into the new file, or has no meaning any more.
 _ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
@@ -40,7 +38,7 @@ def _branches(survey: Survey) -> Iterator[str]:
         )
         if len(results) != 1 or re.search(r"__name__|['\"]FORCE_CUDA", test):
             continue
-        if _OTHER_PLATFORM.search(test) and not _OTHER_CPU.search(test):
+        if _OTHER_PLATFORM.search(test) or (_ANY_PLATFORM.search(test) and not _CPU.search(test)):
             for_others.append(str(node.test.lineno))
         elif False in results:
             yield f"line {node.test.lineno}: the branch `if {test:.120}` was never taken"
@@ -73,7 +71,8 @@ def _side_effects(survey: Survey) -> Iterator[str]:
         yield f"it sets {', '.join(exported)} for the compilers, and the table does not"
     if SpecifierSet(survey.usual.metadata["python_requires"] or "").contains("3.9.0"):
         yield "building from source now takes Python 3.10 or later"
-    for name in survey.generated:
+    scm = survey.usual.metadata["use_scm_version"]
+    for name in (n for n in survey.generated if not (isinstance(scm, dict) and n in scm.values())):
         yield f"it writes {name}, which no build will write again"
 
 

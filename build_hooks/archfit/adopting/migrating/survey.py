@@ -22,6 +22,7 @@ _GPUS = ("7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 # archfit reads these itself.
 _HONOURED = {variable for setting in FIELDS.values() for variable in setting.metadata["also"]}
 _HONOURED |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
+_OF_SETUPTOOLS_SCM = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")  # it stays, and still reads them
 _IS_SET = "it is set here, and the table holds what that value gives"
 
 
@@ -134,7 +135,10 @@ def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
         name for run in surveyor.runs for name in run.seen.get("reads", {}).get("variables", ())
     }
     for variable in sorted(read - _HONOURED - set(usual.seen["exported"])):
-        is_own = any(variable.encode() in text for text in code)  # else a library reads it
+        if variable.startswith(_OF_SETUPTOOLS_SCM):
+            continue
+        quoted = re.compile(rb"""['"]%b['"]""" % re.escape(os.fsencode(variable)))
+        is_own = any(map(quoted.search, code))  # else a library reads it
         if variable in surveyor.node.environ:
             if is_own:
                 survey.unexplained.setdefault(_IS_SET, []).append(variable)
