@@ -209,7 +209,7 @@ def test_the_conventional_example_with_the_real_torch(example, tmp_path, offline
     (tmp_path / "build_hooks").symlink_to(PLUGIN)
     project = example("conventional", "examples/conventional")
     printed = environment.pip("install", "-v", project, "-C", "archs=9.0", env=offline)
-    assert "archfit-0" not in printed  # no index is asked for that name
+    assert "archfit-0." not in printed  # no index is asked for that name
     assert "the environment being installed into" in printed
     code = "import axpy, torch; print(axpy.axpy(2, torch.ones(2), torch.ones(2)).tolist())"
     assert environment.evaluate(code) == "[3.0, 3.0]"
