@@ -185,7 +185,7 @@ def test_a_project_table_is_kept_and_printing_changes_nothing(tmp_path):
         ({"setup.py": "#", "setup_legacy.py": ""}, (), "setup_legacy.py is in the way"),
         ({"setup.py": "#", "build_hooks/archfit/a": ""}, (), "archfit is in the way"),
         ({"setup.py": "#"}, ("--archfit-url", "archfit"), "which is no URL"),
-        ({"setup.py": "#", "pyproject.toml": "tool = 3"}, (), "tool"),
+        ({"setup.py": "#", "pyproject.toml": "tool = 3"}, (), "tool is 3"),
         ({"setup.py": "import setuptools; setuptools.setup()"}, (), "the project has no name"),
         ({"setup.py": "\nimport absent"}, (), "line 2: ModuleNotFoundError"),
     ],

@@ -8,7 +8,7 @@ import pytest
 import uv
 
 from support import fakes
-from support.builds import build, evaluate, wheel_of
+from support.builds import build, build_in_place, evaluate, wheel_of
 from support.projects import stand_in_project, write_files, write_project
 from support.shell import PLUGIN, REPOSITORY, Environment, archfit, run
 
@@ -193,14 +193,7 @@ def test_a_top_level_module_from_setup_py_beside_another_builder(tmp_path):
     )
     build(project)
     assert evaluate(project, code) == "1 2"
-    run(
-        sys.executable,
-        "setup.py",
-        "build_ext",
-        "--inplace",
-        cwd=project,
-        env={"PYTHONPATH": PLUGIN},
-    )
+    build_in_place(project)
     assert run(sys.executable, "-c", code, cwd=project).strip() == "1 2"
 
 

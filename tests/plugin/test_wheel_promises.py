@@ -15,9 +15,9 @@ from archfit.planning.inputs import gather
 from archfit.planning.planner import make_plan
 from archfit.rendering.record import CudaNeeds
 from archfit.support.errors import ArchfitError
-from support.builds import build, evaluate, unpacked, wheel_of
+from support.builds import build, build_in_place, evaluate, unpacked, wheel_of
 from support.projects import extension, write_files, write_project
-from support.shell import PLUGIN, run
+from support.shell import run
 
 MODULE = """
     #include <Python.h>
@@ -86,14 +86,7 @@ def test_a_build_in_place_removes_what_could_load_instead(tmp_path):
         "setup.py": "import archfit\narchfit.setup()",
     }
     project = module_project(tmp_path, LIMITED, files=files)
-    run(
-        sys.executable,
-        "setup.py",
-        "build_ext",
-        "--inplace",
-        cwd=project,
-        env={"PYTHONPATH": PLUGIN},
-    )
+    build_in_place(project)
     assert sorted(path.name for path in project.glob("demo/*.so")) == ["_C.abi3.so", "_C2.so"]
     run(sys.executable, "-c", "from demo._C import LIMIT", cwd=project)
 

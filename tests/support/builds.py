@@ -22,6 +22,11 @@ def build(project, env=None, status=0, **settings):
     )
 
 
+def build_in_place(project):
+    command = (sys.executable, "setup.py", "build_ext", "--inplace")
+    return run(*command, cwd=project, env={"PYTHONPATH": PLUGIN})
+
+
 def problems_of(project, env=None):
     return json.loads(archfit("doctor", "--json", cwd=project, env=env))["problems"]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import setuptools
+from packaging.requirements import Requirement
 
 Table = dict[str, Any]
 
@@ -87,6 +88,10 @@ def file_holding(value: str | list[str] | None, root: Path, read: Sequence[str])
         if _lines((root / name).read_text("utf-8", "replace")) == _lines(value):
             return name
     return None
+
+
+def is_torch(line: str) -> bool:
+    return Requirement(line).name.lower() == "torch"
 
 
 def requirements(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from archfit.adopting.extensions import ARCH_LIST
-from archfit.adopting.migrating.metadata import requirements
+from archfit.adopting.migrating.metadata import is_torch, requirements
 from archfit.adopting.migrating.modules import Module
 from archfit.adopting.migrating.survey import Survey
 
@@ -77,9 +77,7 @@ def _side_effects(survey: Survey) -> Iterator[str]:
 
 
 def _of_metadata(survey: Survey, written: str) -> Iterator[str]:
-    metadata = survey.usual.metadata
-    of_torch = [line for _, line in requirements(metadata) if re.match(r"torch(?![\w.-])", line)]
-    if any(";" in line for line in of_torch):
+    if any(is_torch(line) and ";" in line for _, line in requirements(survey.usual.metadata)):
         yield "torch's range depends on markers; the table holds the one for this machine"
     lists = (name for name in survey.read if "requirements" in name or "version" in name.lower())
     for name in (name for name in lists if f'"{name}"' not in written):

@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 from archfit.adopting.migrating.metadata import (
     file_holding,
+    is_torch,
     project_table,
     requirements,
     setuptools_table,
@@ -27,13 +28,9 @@ OLD_SCRIPT = "setup_legacy.py"
 _SCM = re.compile(r"setuptools[-_.]scm\b", re.I)
 
 
-def _is_torch(line: str) -> bool:
-    return Requirement(line).name.lower() == "torch"
-
-
 def _clauses_on_torch(metadata: Mapping[str, Any]) -> set[str]:
-    named = [Requirement(line) for extra, line in requirements(metadata) if not extra]
-    in_force = (r for r in named if _is_torch(str(r)) and (not r.marker or r.marker.evaluate()))
+    lines = (line for extra, line in requirements(metadata) if not extra and is_torch(line))
+    in_force = (r for r in map(Requirement, lines) if not r.marker or r.marker.evaluate())
     return {str(clause) for requirement in in_force for clause in requirement.specifier}
 
 
@@ -108,7 +105,7 @@ def pyproject_text(
         "package": _package(metadata, list(writer.modules)),
         "torch": _torch_range(survey, writer.accepted("torch")),
         "tested-torch": [torch.identity.version],
-        "dependencies": [line for line in dependencies if not _is_torch(line)],
+        "dependencies": [line for line in dependencies if not is_torch(line)],
         **{
             key: keys.pop(key)
             for key in list(keys)

@@ -224,7 +224,7 @@ class TableWriter:
     def keys(self) -> Table:
         """Those that follow from the extensions. An empty value is left out later."""
         made = [self._extension(name) for name in sorted(self.forms)]
-        shared = take_shared([groups for _, groups in made]) if made else {}
+        shared = take_shared([groups for _, groups in made])
         extensions = []
         for table, groups in made:
             always = _words(groups.pop(ALWAYS))
