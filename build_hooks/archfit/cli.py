@@ -117,6 +117,8 @@ def plan(args: argparse.Namespace, given: Given) -> None:
     from archfit.build import check_prerequisites
     from archfit.compiling.preview import commands_of
 
+    if isinstance(args.commands, str):  # a project may have an option of that name
+        given, args.commands = {**given, "commands": args.commands}, False
     made = _plan(gather(args.project, given))
     require_installable(args.project)
     commands = commands_of(made) if args.commands else []
@@ -277,7 +279,9 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--copy", action="store_true", help="put a copy of archfit in the project")
     add(schema, has_project=False)
     planning = add(plan)
-    planning.add_argument("--commands", action="store_true", help="also every command line")
+    planning.add_argument(
+        "--commands", nargs="?", const=True, metavar="X", help="alone: also every command line"
+    )
     for sub in (add(doctor), planning):
         sub.add_argument("--json", action="store_true", help="print JSON")
     add(render).add_argument("--out", type=Path, required=True, metavar="DIR")

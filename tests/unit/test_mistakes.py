@@ -113,6 +113,11 @@ def test_tune_starts_no_ray_cluster(refused, monkeypatch, address):
     assert "only joins one" in refused("tune", "--ray", address)
 
 
+def test_plan_still_sets_an_option_named_commands(refused, tmp_path):
+    edit_project(tmp_path, "kind = { default", "commands = 1, kind = { default")
+    assert "commands is 'many'" in refused("plan", "--commands", "many")
+
+
 def test_render_replaces_only_what_it_wrote(refused, tmp_path):
     render = ["render", "--torch-version", "2.9", "--out", "out"]
     assert main(render) == main([*render, "--archs", "8.0"]) == 0
