@@ -138,6 +138,8 @@ def test_an_options_own_variable_yields_to_archfits(tmp_path):
     project, own = project_with(tmp_path, '"k.cu"', table=table), {"DEMO_FP8": "TRUE"}
     assert fakes.plan(project, {}, own).options == {"fp8": True}
     assert fakes.plan(project, {}, {**own, "ARCHFIT_FP8": "0"}).options == {"fp8": False}
+    for text, value in (("Y", True), ("n", False)):
+        assert fakes.plan(project, {}, {"DEMO_FP8": text}).options == {"fp8": value}
     with pytest.raises(ArchfitError, match="'maybe' in DEMO_FP8"):
         fakes.plan(project, {}, {"DEMO_FP8": "maybe"})
 

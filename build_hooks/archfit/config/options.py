@@ -6,13 +6,14 @@ from archfit.config.declarations import Option
 from archfit.config.from_table import require_plain
 from archfit.support.errors import ArchfitError, unknown
 
-_TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+SPELLINGS = {True: ("1", "true", "on", "yes", "y"), False: ("0", "false", "off", "no", "n")}
 
 
 def parse_bool(text: str, where: str) -> bool:
-    if text.strip().lower() not in _TRUE + _FALSE:
-        raise unknown("value", text, _TRUE + _FALSE, where)
-    return text.strip().lower() in _TRUE
+    for value, spellings in SPELLINGS.items():
+        if text.strip().lower() in spellings:
+            return value
+    raise unknown("value", text, SPELLINGS[True] + SPELLINGS[False], where)
 
 
 def parse_option(name: str, option: Option, text: str, where: str) -> Any:

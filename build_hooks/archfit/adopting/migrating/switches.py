@@ -4,9 +4,9 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from archfit.adopting.migrating.runs import Imagined, Questions, Run
+from archfit.config.options import SPELLINGS
 
 NO_EFFECT = "no value that was tried changes an extension"
-_SPELLINGS = {True: ("1", "true", "on", "yes", "y"), False: ("0", "false", "off", "no", "n")}
 _TELLTALE = "73571"  # a value that shows up if the script passes its variable on
 
 
@@ -30,7 +30,7 @@ def as_switch(
     why_not = NO_EFFECT
     keeps: set[bool] = set()
     changes: dict[bool, Run] = {}
-    for state, spellings in _SPELLINGS.items():
+    for state, spellings in SPELLINGS.items():
         for value in sorted({spellings[0], *(t for t in texts if t.lower() in spellings)}):
             run = yield Imagined(variables={variable: value})
             if run.failed:
@@ -43,7 +43,7 @@ def as_switch(
     if not changes:
         return why_not
     others = [run.modules for run in (*changes.values(), telltale) if not run.failed]
-    plain = ("", *_SPELLINGS[True], *_SPELLINGS[False])
+    plain = ("", *SPELLINGS[True], *SPELLINGS[False])
     if any(modules not in (usual.modules, others[0]) for modules in others) or any(
         default.lower() not in plain for default in _defaults_of(variable, nodes)
     ):
