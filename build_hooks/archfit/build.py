@@ -21,6 +21,7 @@ from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.toolchain_check import build_whole_trial, check_toolchain
 from archfit.compiling.view import OUTSIDE
+from archfit.config.binary_interface import require_capable_python
 from archfit.config.project import uses_cuda
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
@@ -96,6 +97,7 @@ def check_prerequisites(plan: Plan) -> None:
     for extension in {extension.name: extension for extension, _ in plan.built_sources()}.values():
         library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
         if extension.py_limited_api:
+            require_capable_python(extension.py_limited_api)
             stable_symbols()
 
 

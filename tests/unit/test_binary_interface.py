@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from archfit.adopting.fit import _by_record
+from archfit.build import check_prerequisites
 from archfit.compiling.commands import compile_step, device_links
 from archfit.compiling.linking import library_flags
 from archfit.config.loading import load_project
@@ -81,6 +82,12 @@ def test_an_older_torch_neither_builds_nor_is_fetched(tmp_path):
         "abi3info",
         "torch>=2.10,>=2.4",
     ]
+
+
+def test_a_python_older_than_the_promise_is_found_before_the_build(tmp_path):
+    plan = fakes.plan(project_with(tmp_path, extra='py-limited-api = "3.99"'))
+    with pytest.raises(ArchfitError, match=r"asks for Python 3\.99 or later"):
+        check_prerequisites(plan)
 
 
 def test_only_a_project_that_may_be_limited_asks_for_the_list(tmp_path):

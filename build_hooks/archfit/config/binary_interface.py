@@ -1,6 +1,8 @@
 """What a project promises of its binaries: `py-limited-api`, `torch-stable-abi` and `dlink`."""
 
 import re
+import sys
+import sysconfig
 from dataclasses import replace
 
 from archfit.config.declarations import Config, Extension
@@ -52,6 +54,20 @@ def check_interfaces(config: Config) -> None:
             _check_release(oldest, _FIRST_LIMITED_API, f"py-limited-api of {extension.name}")
         if extension.dlink:
             _check_device_link(config, extension)
+
+
+def require_capable_python(oldest: str) -> None:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise ArchfitError(
+            "py-limited-api is set, but a free-threaded Python cannot load an abi3 module",
+            "build with a Python that has the GIL, or drop py-limited-api",
+        )
+    if sys.version_info[:2] < major_minor(oldest):
+        raise ArchfitError(
+            f"py-limited-api asks for Python {oldest} or later, but the build runs on "
+            f"{sysconfig.get_python_version()}",
+            f"build with Python {oldest}, or lower py-limited-api",
+        )
 
 
 def torch_range(config: Config) -> str:

@@ -1,10 +1,9 @@
 """Keeps a wheel's abi3 tag and its modules in agreement, whichever of the two asks for it."""
 
-import sys
-import sysconfig
 from dataclasses import replace
 from typing import Any
 
+from archfit.config.binary_interface import require_capable_python
 from archfit.config.declarations import Extension
 from archfit.support.errors import ArchfitError, reported
 from archfit.support.versions import major_minor
@@ -22,20 +21,6 @@ def _release_of(python_tag: str) -> str:
     return f"3.{min(map(int, minors))}"
 
 
-def _require_capable_python(oldest: str) -> None:
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        raise ArchfitError(
-            "py-limited-api is set, but a free-threaded Python cannot load an abi3 module",
-            "build with a Python that has the GIL, or drop py-limited-api",
-        )
-    if sys.version_info[:2] < major_minor(oldest):
-        raise ArchfitError(
-            f"py-limited-api asks for Python {oldest} or later, but the build runs on "
-            f"{sysconfig.get_python_version()}",
-            f"build with Python {oldest}, or lower py-limited-api",
-        )
-
-
 def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
     declared = {e.name: e.py_limited_api for e in extensions if e.py_limited_api}
 
@@ -44,7 +29,7 @@ def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
             with reported():
                 asked = [_release_of(self.py_limited_api)] if self.py_limited_api else []
                 for oldest in (*declared.values(), *asked):
-                    _require_capable_python(oldest)
+                    require_capable_python(oldest)
             python, abi, platform = super().get_tag()
             # Of a module that setuptools builds, only bdist_wheel's option can name the release.
             # Ours come from the table, since the build takes those it leaves out off the list.
@@ -63,7 +48,7 @@ def as_tagged(extensions: tuple[Extension, ...], command: Any) -> tuple[Extensio
     if abi != _LIMITED:
         return extensions
     oldest, ours = _release_of(python), {extension.name for extension in extensions}
-    _require_capable_python(oldest)
+    require_capable_python(oldest)
     for module in command.distribution.ext_modules:
         if module.name not in ours and not module.py_limited_api:
             raise ArchfitError(
