@@ -200,7 +200,8 @@ def test_an_undeclared_empty_submodule_is_named_too(tmp_path):
 def for_hopper(tmp_path):
     host = '[[tool.archfit.extensions]]\nname = "demo._host"\nsources = ["b.cpp"]\n'
     extra = f'archs = ["9.0a"]\nwhen = {{ kernels = true }}\n{host}'
-    return project_with(tmp_path, '"a.cpp", "k.cu"', extra, "options.kernels = true\n")
+    shared = 'flags = [{ when = { cuda = true }, define-macros = ["WITH_CUDA"] }]\n'
+    return project_with(tmp_path, '"a.cpp", "k.cu"', extra, f"options.kernels = true\n{shared}")
 
 
 @pytest.mark.parametrize(

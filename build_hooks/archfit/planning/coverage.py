@@ -1,5 +1,6 @@
 """Checks that every target gets an extension, and a kernel."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from archfit.config.declarations import Extension, Source, suffix_of
@@ -12,12 +13,12 @@ from archfit.support.errors import ArchfitError
 Pairs = list[tuple[Extension, Source]]
 
 
-def _wanted(plan: Plan) -> Pairs:
+def _wanted(plan: Plan, declared: Sequence[Extension]) -> Pairs:
     """The sources of extensions for GPUs, less those that the user's options turn off."""
     allows = plan.circumstances.options_allow
     return [
         (extension, source)
-        for extension in plan.project.config.extensions
+        for extension in declared
         if uses_cuda(extension) and allows(extension.when)
         for source in extension.sources
         if allows(source.when) and suffix_of(source.path) in COMPILED_SUFFIXES
@@ -41,9 +42,12 @@ def _must_stop(plan: Plan, unserved: list[Target]) -> bool:
     return is_named and len(unserved) == len(plan.targets)
 
 
-def check_coverage(plan: Plan) -> list[str]:
-    """Raises for a named target that no extension serves. Returns warnings about other gaps."""
-    wanted, notices = _wanted(plan), []
+def check_coverage(plan: Plan, declared: Sequence[Extension]) -> list[str]:
+    """Raises for a named target that no extension serves. Returns warnings about other gaps.
+
+    `declared` are the extensions without groups of flags: a shared macro makes none serve a GPU.
+    """
+    wanted, notices = _wanted(plan, declared), []
     if unserved := _unserved(plan, wanted):
         alone = replace(plan, targets=tuple(unserved))
         reasons = {extension.name: alone.why_left_out(extension, s) for extension, s in wanted}

@@ -32,6 +32,7 @@ from archfit.support.versions import satisfies
 
 def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     settings, machine = inputs.settings, inputs.machine
+    declared = inputs.project.config.extensions
     torch = choose_torch(inputs)
     cuda = choose_cuda(inputs, torch.value)
     toolkit = choose_toolkit(inputs, torch.value) if cuda.value else Decision(None, "not needed")
@@ -90,7 +91,7 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         cache_dir=machine.cache_dir,
         missing=tuple(missing),
     )
-    notices += (*check_submodules(plan), *check_coverage(plan))
+    notices += (*check_submodules(plan), *check_coverage(plan, declared))
     if inputs.project.has_leftover_script:
         notices += (f"warning: setup.py still uses torch's builder; {LEFTOVER_FIX}",)
     _require_capable_tools(plan)
