@@ -1,5 +1,6 @@
 """ROCm, Windows and macOS take the project's own builder. They are simulated: no compiler runs."""
 
+import email
 import json
 import sys
 import tarfile
@@ -61,6 +62,10 @@ def contents(project):
         return wheel.read("demo.py").decode(), wheel.read("demo-1.0.dist-info/METADATA").decode()
 
 
+def requirements(metadata):
+    return email.message_from_string(metadata).get_all("Requires-Dist")
+
+
 def with_kernel(root, table, files):
     return write_project(root, TABLE + table + extension('"k.cu"'), {"k.cu": "", **files})
 
@@ -73,7 +78,20 @@ def test_the_named_script_builds_with_the_users_torch(tmp_path, users, platform)
     assert f"this is {platform}, so own.py builds demo" in printed and "plan for" not in printed
     module, metadata = contents(project)
     assert ("rocm" in module) == (platform == "rocm")
-    assert all(f"Requires-Dist: {name}\n" in metadata for name in ("own", "numpy", "torch>=2.4"))
+    assert requirements(metadata) == ["own", "torch>=2.4"]
+
+
+def test_the_table_gives_the_dependencies_to_a_script_that_has_none(tmp_path, users):
+    script = OWN_SCRIPT.replace(', install_requires=["own"]', "")
+    project = with_kernel(tmp_path, HAND_OVER, {"own.py": script})
+    call(project, "build_wheel", "rocm", users)
+    assert requirements(contents(project)[1]) == ["numpy", "torch>=2.4"]
+
+
+def test_the_plan_names_the_script_that_builds_for_rocm(tmp_path, users):
+    project = with_kernel(tmp_path, HAND_OVER, {"own.py": OWN_SCRIPT})
+    printed = archfit("plan", "--python", users["rocm"].python, cwd=project, status=2)
+    assert "own.py builds demo by itself" in printed
 
 
 @pytest.mark.parametrize("platform", ["rocm", "macos"])

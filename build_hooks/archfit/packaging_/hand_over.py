@@ -71,6 +71,9 @@ class OwnBuilder:
         if not self.project.dynamic_dependencies:
             return original_setup(**arguments)
         from_table = runtime_dependencies(self.project, None)
+        if (config := self.project.config).hand_over and arguments.get("install_requires"):
+            # The table's are those of a CUDA build, and no marker can leave one out on ROCm.
+            from_table = [line for line in from_table if line not in config.dependencies]
         base: Any = arguments.get("distclass", setuptools.Distribution)
 
         class Distribution(base):  # type: ignore[misc]

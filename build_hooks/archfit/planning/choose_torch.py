@@ -56,6 +56,12 @@ def choose_torch(inputs: Inputs) -> Decision[Torch | None]:
     asked = inputs.settings.torch_version
     if asked and parse_version(asked).public != torch.identity.version:
         notices.append(f"torch-version={asked} is not used: {torch.version} is installed")
+    hand_over = inputs.project.config.hand_over
+    if torch.hip and hand_over and "rocm" in hand_over.platforms:
+        raise ArchfitError(
+            f"torch {torch.version} is a ROCm build, for which archfit plans nothing",
+            f"run pip install, and {hand_over.script} builds {inputs.project.name} by itself",
+        )
     if torch.hip:
         raise ArchfitError(
             f"torch {torch.version} is a ROCm build, which archfit does not support",
