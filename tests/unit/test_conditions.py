@@ -244,9 +244,12 @@ def test_a_later_macro_replaces_one_that_nvcc_gets_in_a_header(tmp_path):
     assert "-DPAIR=c" in command_for(plan, "k.cu") and "-include" not in command_for(plan, "k.cu")
 
 
-def test_an_option_that_skips_the_kernels_needs_no_cuda_torch(tmp_path):
-    table = 'cuda = "on"\noptions.skip = false\n'
-    project = project_with(tmp_path, '"k.cu"', "when = { skip = false }", table)
+@pytest.mark.parametrize(
+    ("sources", "extra"),
+    [('"k.cu"', "when = { skip = false }"), ('"a.cpp", { path = "k.cu", when.skip = false }', "")],
+)
+def test_an_option_that_skips_the_kernels_needs_no_cuda_torch(tmp_path, sources, extra):
+    project = project_with(tmp_path, sources, extra, 'cuda = "on"\noptions.skip = false\n')
     cpu_only = fakes.torch("2.14.1+cpu")
     assert not fakes.plan(project, {"skip": "on"}, torch=cpu_only).cuda
     with pytest.raises(ArchfitError, match="is CPU-only"):

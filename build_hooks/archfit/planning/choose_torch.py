@@ -1,5 +1,7 @@
 """Which torch a build is for, and whether it uses CUDA."""
 
+from dataclasses import replace
+
 from archfit.config.binary_interface import torch_range
 from archfit.config.conditions import Circumstances
 from archfit.config.project import uses_cuda
@@ -83,7 +85,12 @@ def _without_cuda(reason: str) -> Decision[bool]:
 def _options_turn_cuda_off(inputs: Inputs) -> bool:
     allows = Circumstances(choose_options(inputs).value, True, None, None).options_allow
     for_cuda = list(filter(uses_cuda, inputs.project.config.extensions))
-    return bool(for_cuda) and not any(allows(extension.when) for extension in for_cuda)
+    left = (
+        replace(extension, sources=tuple(s for s in extension.sources if allows(s.when)))
+        for extension in for_cuda
+        if allows(extension.when)
+    )
+    return bool(for_cuda) and not any(map(uses_cuda, left))
 
 
 def choose_cuda(inputs: Inputs, torch: Torch | None) -> Decision[bool]:
@@ -98,7 +105,7 @@ def choose_cuda(inputs: Inputs, torch: Torch | None) -> Decision[bool]:
     if torch is None or torch.cuda:
         return Decision(True, settings.origin("cuda"))
     if _options_turn_cuda_off(inputs):
-        return _without_cuda("the options turn off every extension that has any")
+        return _without_cuda("the options turn off all of them")
     if settings.cuda == "on":
         demand = f"{settings.origin('cuda')} asks for CUDA"
     elif settings.archs and settings.origin("archs") != "TORCH_CUDA_ARCH_LIST":
