@@ -1,6 +1,7 @@
 """`archfit init`, and the two ways in which its result gets archfit."""
 
 import email
+import json
 import shutil
 import sys
 import tarfile
@@ -23,12 +24,13 @@ FILES = {
     "src/mover/data.txt": "",
     "README.rst": "Mover\n=====\n",
     "pyproject.toml": """
+        # And this.
+        [build-system]
+        requires = ["torch"]
+
         # Keep this.
         [tool.ruff]
         line-length = 80
-
-        [build-system]
-        requires = ["torch"]
     """,
 }
 
@@ -50,7 +52,9 @@ def test_no_file_is_lost(moved):
     root, before, _ = moved
     renamed = {"setup.py": "setup_legacy.py", "pyproject.toml": "pyproject.toml.orig"}
     assert {name: files_of(root)[renamed.get(name, name)] for name in before} == before
-    assert "# Keep this.\n[tool.ruff]\nline-length = 80" in (root / "pyproject.toml").read_text()
+    text = (root / "pyproject.toml").read_text()
+    assert text.lstrip().startswith("# And this.\n[build-system]\n")
+    assert "# Keep this.\n[tool.ruff]\nline-length = 80" in text
     assert "has archfit's extensions already" in archfit("init", "--write", cwd=root, status=2)
 
 
@@ -99,7 +103,11 @@ def test_it_says_what_it_could_not_carry_over(moved):
     assert all(line.startswith("archfit: ") for line in printed.splitlines()), printed
     notes = [line.partition("not carried over: ")[2] for line in printed.splitlines()]
     assert list(filter(None, notes)) == [
+        "its build step Build.build_extensions no longer runs; "
+        "the table holds the flags that it adds",
         "it writes src/mover/stamp.py, which no build will write again",
+        "fallback-archs is a guess, since without a GPU it stops: line 42: RuntimeError: "
+        "the script asks for GPU 0; this build has no such target",
         "EXTRA_FLAGS got no option: its text goes into the build",
         "line 26: the branch `if os.path.exists('vendor/blas')` was never taken",
         "the branches for other platforms (line 28) were not taken; "
@@ -163,6 +171,7 @@ def test_a_project_table_is_kept_and_printing_changes_nothing(tmp_path):
     said = run("sh", "-c", command, sys.executable, cwd=tmp_path / "p", env={"PYTHONPATH": PLUGIN})
     assert files_of(tmp_path / "p") == before
     assert "the extension other is missing from the table: archfit cannot compile b.rs" in said
+    assert "the version loses its label +abc" in said
     new = read_toml(tmp_path / "new.toml")
     assert new["build-system"]["requires"] == [f"archfit @ {url}#subdirectory=build_hooks"]
     assert new["project"] == {
@@ -199,6 +208,20 @@ def test_a_refusal_changes_nothing(tmp_path, files, arguments, message):
 def test_a_copy_needs_what_this_repository_builds_with():
     requires = read_toml(REPOSITORY / "pyproject.toml")["build-system"]["requires"]
     assert set(NEEDS_OF_A_COPY) == set(requires)
+
+
+@pytest.mark.parametrize(
+    ("repository", "is_used"),
+    [("https://example.invalid/archfit", True), ("file:///archfit", False)],
+)
+def test_the_git_url_of_this_archfit_is_used_unless_it_is_local(tmp_path, repository, is_used):
+    copy_sources(PLUGIN / "archfit", tmp_path / "archfit")
+    origin = {"url": repository, "vcs_info": {"vcs": "git", "commit_id": "0123abc"}}
+    info = {"METADATA": "Name: archfit\nVersion: 1\n", "direct_url.json": json.dumps(origin)}
+    write_files(tmp_path / "archfit-1.dist-info", info)
+    code = "from archfit.adopting.migrating import dependence as d; print(d.installed_from_git())"
+    printed = run(sys.executable, "-c", code, cwd=tmp_path).strip()
+    assert printed == (f"git+{repository}@0123abc" if is_used else "None")
 
 
 def test_a_pinned_git_url_from_an_sdist(tmp_path, offline):

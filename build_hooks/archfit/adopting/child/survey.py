@@ -4,9 +4,11 @@ Each run is a fork, so torch is imported once, and no run sees what another did 
 """
 
 import ast
+import inspect
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,9 +33,10 @@ _CONTENTS = (
 )
 _OF_AN_EXTENSION = (
     "sources include_dirs define_macros undef_macros library_dirs libraries "
-    "runtime_library_dirs extra_objects extra_link_args py_limited_api depends"
+    "runtime_library_dirs extra_objects extra_link_args py_limited_api depends optional"
 )
 _OF_A_COMPILER = "include_dirs library_dirs libraries runtime_library_dirs"
+_SETTING_UP = ("__init__", "initialize_options", "finalize_options")
 
 
 class _NotingBranches(ast.NodeTransformer):
@@ -107,6 +110,16 @@ def _other_options(options: dict[str, Any]) -> list[str]:
     return [f"{name}'s {key}" for name, key in pairs if key != "py_limited_api"]
 
 
+def _own_steps(name: str, command: type) -> Iterator[str]:
+    """The methods of a command that the package replaces, less those that only set it up."""
+    skipped = _SETTING_UP if name == "build_ext" else ()  # the table holds what those set
+    for method in (method for method in dir(command) if method not in skipped):
+        own = capture.own_overrides(command, method)
+        replaces = sum(method in vars(base) for base in command.__mro__) > len(own)
+        if (replaces or method == "run") and inspect.isfunction(getattr(command, method, None)):
+            yield from (f"{owner.__name__}.{method}" for owner in own if owner is not object)
+
+
 class _Run:
     def __init__(self) -> None:
         self._watcher, self._environ = Watcher(), dict(os.environ)
@@ -149,12 +162,7 @@ class _Run:
                     "py_limited_api": _plain(wheel_options.get("py_limited_api", ("", ""))[1]),
                 },
                 arguments=[*self._arguments, *of_scm, *options],
-                own_steps=[
-                    f"{owner.__name__}.{method}"
-                    for command_class in commands.values()
-                    for method in ("run", "build_extension", "get_ext_filename", "get_tag")
-                    for owner in capture.own_overrides(command_class, method)
-                ],
+                own_steps=[step for pair in commands.items() for step in _own_steps(*pair)],
             )
 
         capture.base_build_ext.build_extensions = end

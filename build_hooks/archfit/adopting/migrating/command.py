@@ -10,6 +10,7 @@ from setuptools.config.pyprojecttoml import read_configuration
 
 from archfit.adopting.commands import open_node
 from archfit.adopting.migrating import dependence
+from archfit.adopting.migrating.generated import Content, ignored_by_git, new_to
 from archfit.adopting.migrating.notes import notes_on
 from archfit.adopting.migrating.pyproject import OLD_SCRIPT, pyproject_text
 from archfit.adopting.migrating.runs import Surveyor
@@ -52,7 +53,7 @@ def _require_free(root: Path, *names: str | Path) -> None:
             )
 
 
-def _new_names(root: Path, files: Mapping[str, bytes]) -> dict[str, str]:
+def _new_names(root: Path, files: Mapping[str, Content]) -> dict[str, str]:
     """For the files that are there."""
     moved = {"setup.py": OLD_SCRIPT}
     moved |= {name: f"{name}.orig" for name in files if os.path.lexists(root / name)}
@@ -60,18 +61,22 @@ def _new_names(root: Path, files: Mapping[str, bytes]) -> dict[str, str]:
     return moved
 
 
-def _write(root: Path, files: Mapping[str, bytes]) -> list[str]:
+def _write(root: Path, files: Mapping[str, Content]) -> list[str]:
     """Returns what became of the files that were there."""
     moved = _new_names(root, files)
     for name, data in files.items():
         if name in moved:
             (root / name).rename(root / moved[name])
-        write_atomically(root / name, data)
+        if isinstance(data, Path):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).symlink_to(data)
+        else:
+            write_atomically(root / name, data)
     (root / "setup.py").rename(root / OLD_SCRIPT)
     return [f"the old {name} is now {new}" for name, new in moved.items()]
 
 
-def _rehearse(surveyor: Surveyor, files: Mapping[str, bytes], given: Given) -> None:
+def _rehearse(surveyor: Surveyor, files: Mapping[str, Content], given: Given) -> None:
     """Plans the result in another copy, so that no project is left half moved."""
     _new_names(surveyor.original.root, files)
     root = surveyor.original.copy_under(surveyor.folder / "rehearsal").root
@@ -124,10 +129,10 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
                 "if a variable or a file turns its extensions on, provide that and run this again",
             )
         text = pyproject_text(tree, survey, writer, plan.torch, build_system)
-        notes = [*writer.notes, *notes_on(survey, writer.forms, text)]
+        notes = [*writer.notes, *notes_on(tree, survey, writer.forms, text)]
         if notes:
             text += "\n" + as_comments(f"Not carried over from {OLD_SCRIPT}:", notes)
-        files = {**survey.generated, _PYPROJECT: text.encode()}
+        files = {**new_to(tree.root, survey.generated), _PYPROJECT: text.encode()}
         _rehearse(surveyor, files, given)
 
     for note in notes:
@@ -137,7 +142,14 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
         copying = f", copies archfit to {dependence.COPY}" if needs_copy else ""
         say(f"--write saves this{copying}, and renames setup.py to {OLD_SCRIPT}")
         return
-    moved = _write(tree.root, {**(dependence.files_of_a_copy() if needs_copy else {}), **files})
+    files |= dependence.files_of_a_copy() if needs_copy else {}
+    moved = _write(tree.root, files)
     copied = [f"{dependence.COPY} is the project's copy of archfit"] if needs_copy else []
     say("; ".join([f"wrote {tree.root / _PYPROJECT}", *moved, *copied]))
+    needed = (*files, *survey.generated, *writer.paths(), OLD_SCRIPT)
+    if ignored := ignored_by_git(tree.root, needed):
+        say(
+            f"warning: git ignores {', '.join(ignored)}, which a clone needs to build; "
+            "change .gitignore, or use git add --force"
+        )
     say("next: archfit plan, then pip install .")

@@ -23,10 +23,11 @@ NEEDS_OF_A_COPY = (
 
 
 def installed_from_git() -> str | None:
-    """The URL, with its commit, of the archfit that is running."""
+    """The URL, with its commit, of the archfit that is running, unless it is a local one."""
     for installed in metadata.distributions(name="archfit"):
         is_running = Path(str(installed.locate_file("archfit"))).resolve() == _PLUGIN
-        if is_running and (line := requirement_of(installed)[-1]).startswith("archfit @ git+"):
+        line = requirement_of(installed)[-1] if is_running else ""
+        if re.match(r"archfit @ git\+(?!file:)", line):
             return line.removeprefix("archfit @ ")
     return None
 

@@ -3,7 +3,7 @@
 import configparser
 import email.utils
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,15 +69,18 @@ def top_packages(metadata: Mapping[str, Any]) -> list[str]:
     return [name for name in metadata["packages"] or () if "." not in name]
 
 
-def version_attribute(root: Path, metadata: Mapping[str, Any]) -> str | None:
+def version_attribute(
+    root: Path, metadata: Mapping[str, Any], generated: Container[str]
+) -> str | None:
     """Where the code states this version too, so that it need not stand in two places."""
     stated = re.compile(
         rf"""^__version__(: *str)? *= *["']{re.escape(metadata["version"])}["'] *(#|$)""", re.M
     )
     for package in top_packages(metadata):
         for module in ("__init__", "version", "_version"):
-            path = root / folder_of(package, metadata) / f"{module}.py"
-            if path.is_file() and stated.search(path.read_text("utf-8", "replace")):
+            name = str(folder_of(package, metadata) / f"{module}.py")
+            is_source = (root / name).is_file() and name not in generated
+            if is_source and stated.search((root / name).read_text("utf-8", "replace")):
                 return f"{package}.{module}".removesuffix(".__init__") + ".__version__"
     return None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from archfit.adopting.extensions import without_threads
 from archfit.adopting.gencode import Code, split_codes
-from archfit.config.flags import with_header_paths
+from archfit.config.flags import header_folders, with_header_paths
 from archfit.planning.standard import TORCH_FREE_STANDARD, split_standard
 
 _OF_TORCH = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
@@ -24,7 +24,7 @@ _TARGET_VERSION = re.compile(r"-D ?TORCH_TARGET_VERSION=0x(\w\w)(\w\w)0{12}\w*")
 _LIMITED_API = re.compile(r"Py_LIMITED_API=0x03(\w\w)")
 _SUPPLIED_FOLDER = "<supplied>"
 _USED_AT_RUN_TIME = re.compile(r"-D|.*-rpath(?!-link)")
-_WITHOUT_REPEATS = ("sources", "include-dirs", "library-dirs")
+_OF_PATHS = ("sources", "include-dirs", "library-dirs")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,13 @@ class Module:
     codes: tuple[Code, ...] = field(compare=False)  # archfit names the GPUs itself
     compiles_c_as_cxx: bool = False
     depends: tuple[str, ...] = field(default=(), compare=False)
+    optional: bool = field(default=False, compare=False)
+
+    @property
+    def paths(self) -> Iterator[str]:
+        """Every file and folder that it names."""
+        for entry in self.entries:
+            yield from entry.words if entry.key in _OF_PATHS else header_folders(entry.words)
 
     @property
     def sources(self) -> list[str]:
@@ -105,11 +112,18 @@ def _own_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
     ]
 
 
+def _own_link_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
+    def is_supplied(text: str) -> bool:
+        return text.startswith("-L") and places.rename(text[2:]) == _SUPPLIED_FOLDER
+
+    return [places.in_flag(f) for f in _with_arguments(words) if not is_supplied("".join(f))]
+
+
 def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]:
     for key, flags in lists.items():
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         for words in flags:
-            if not (counts[words] and key in _WITHOUT_REPEATS):
+            if not (counts[words] and key in _OF_PATHS):
                 yield Entry(key, words, counts[words])
             counts[words] += 1
 
@@ -144,7 +158,7 @@ def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Modul
         "define-macros": [(word[2:],) for (word,) in _own_flags(flags[: len(macros)], places)],
         "cxx-flags": _own_flags([*undefining, *raw["cxx_flags"]], places),
         "nvcc-flags": _own_flags([*undefining, *nvcc], places) if has_kernels else [],
-        "link-flags": list(map(places.in_flag, _with_arguments([*link, *raw["extra_link_args"]]))),
+        "link-flags": _own_link_flags([*link, *raw["extra_link_args"]], places),
         "libraries": [(name,) for name in raw["libraries"] if name not in supplied],
         "library-dirs": paths("library_dirs"),
     }
@@ -163,4 +177,5 @@ def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Modul
         tuple(codes),
         raw["compiles_c_as_cxx"],
         tuple(path for (path,) in paths("depends")),
+        bool(raw["optional"]),
     )

@@ -6,12 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import tomlkit
 from packaging.specifiers import SpecifierSet
 
 from archfit.adopting.extensions import ARCH_LIST
 from archfit.adopting.migrating.metadata import is_torch, requirements
 from archfit.adopting.migrating.modules import Module
-from archfit.adopting.migrating.survey import Survey
+from archfit.adopting.migrating.setup_cfg import origins_in_config
+from archfit.adopting.migrating.survey import Axis, Survey
+from archfit.adopting.source_tree import SourceTree
+from archfit.config.conditions import VERSIONED
 
 _OTHER_PLATFORM = re.compile(r"(?<![a-z])(hip|rocm|win32|windows|darwin|macos|msvc)", re.I)
 _ANY_PLATFORM = re.compile(r"\bos\.name|sys\.platform|\.system\(")
@@ -20,7 +24,20 @@ _ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
 # What has gone into the new file, or has no meaning any more.
 _ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
 _ARGUMENTS |= {"zip_safe", "tests_require", "test_suite"}
+_MOST_NAMED = 10
 _BUILD_TOOLS = {"setuptools", "distutils", "pkg_resources", "wheel", "packaging", "__future__"}
+
+
+def _is_about_platform(test: ast.expr) -> bool:
+    """About that alone: `is_linux and has_library` is about a feature of Linux builds."""
+    if isinstance(test, ast.UnaryOp):
+        return _is_about_platform(test.operand)
+    if isinstance(test, ast.BoolOp):
+        return all(map(_is_about_platform, test.values))
+    text = ast.unparse(test)
+    return bool(
+        _OTHER_PLATFORM.search(text) or (_ANY_PLATFORM.search(text) and not _CPU.search(text))
+    )
 
 
 def _branches(survey: Survey) -> Iterator[str]:
@@ -36,9 +53,9 @@ def _branches(survey: Survey) -> Iterator[str]:
             seen.get((node.test.lineno, node.test.col_offset), ()),
             ast.unparse(node.test),
         )
-        if len(results) != 1 or re.search(r"__name__|['\"]FORCE_CUDA", test):
+        if len(results) != 1 or re.search(r"__name__|'FORCE_CUDA'", test):
             continue
-        if _OTHER_PLATFORM.search(test) or (_ANY_PLATFORM.search(test) and not _CPU.search(test)):
+        if _is_about_platform(node.test):
             for_others.append(str(node.test.lineno))
         elif False in results:
             yield f"line {node.test.lineno}: the branch `if {test:.120}` was never taken"
@@ -52,10 +69,13 @@ def _branches(survey: Survey) -> Iterator[str]:
         )
 
 
-def _side_effects(survey: Survey) -> Iterator[str]:
-    seen = survey.usual.seen
-    for step in dict.fromkeys(seen["own_steps"]):
-        yield f"its build step {step} no longer runs"
+def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
+    seen, backend = survey.usual.seen, tree.build_system.build_backend
+    if not backend.startswith(("setuptools.", "archfit.")):
+        yield f"its build backend, {backend}, no longer runs"
+    for step in seen["own_steps"]:
+        kept = "; the table holds the flags that it adds" * step.endswith(".build_extensions")
+        yield f"its build step {step} no longer runs{kept}"
     if others := sorted(set(seen["arguments"]) - _ARGUMENTS - set(survey.usual.metadata)):
         yield f"setup() is also given {', '.join(others)}"
     if seen["helpers"]:
@@ -72,22 +92,51 @@ def _side_effects(survey: Survey) -> Iterator[str]:
     if SpecifierSet(survey.usual.metadata["python_requires"] or "").contains("3.9.0"):
         yield "building from source now takes Python 3.10 or later"
     scm = survey.usual.metadata["use_scm_version"]
-    for name in (n for n in survey.generated if not (isinstance(scm, dict) and n in scm.values())):
-        yield f"it writes {name}, which no build will write again"
+    if names := [n for n in survey.generated if not (isinstance(scm, dict) and n in scm.values())]:
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        yield f"it writes {', '.join(names[:_MOST_NAMED])}{more}, which no build will write again"
 
 
-def _of_metadata(survey: Survey, written: str) -> Iterator[str]:
+def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
+    fixed = tomlkit.parse(written).unwrap()["project"].get("version")
+    if (
+        fixed
+        and "version" in survey.usual.seen["arguments"]
+        and fixed.encode() not in survey.code[0]
+    ):
+        yield f"it computes the version, which is now fixed at {fixed}"
+    if fixed and (label := survey.usual.metadata["version"].partition("+")[2]):
+        yield f"the version loses its label +{label}; the setting local-version gives one"
     if any(is_torch(line) and ";" in line for _, line in requirements(survey.usual.metadata)):
         yield "torch's range depends on markers; the table holds the one for this machine"
     lists = (name for name in survey.read if "requirements" in name or "version" in name.lower())
-    for name in (name for name in lists if f'"{name}"' not in written):
+    of_config = (
+        name for origin in origins_in_config(tree.root).values() for name in origin.get("file", ())
+    )
+    for name in (name for name in (*lists, *of_config) if f'"{name}"' not in written):
         yield f"it reads {name}; the table holds what that says today"
 
 
+def _following_versions(axis: Axis) -> Iterator[str]:
+    """What is new in the last release, if the one before it had something all its own too."""
+    runs = {value: run for value, run in axis.runs.items() if not run.failed}
+    entries = [{e for m in run.modules.values() for e in m.entries} for run in runs.values()]
+    if len(entries) > 2 and entries[-2] - entries[-3] - entries[-1]:
+        for text in sorted(" ".join(entry.words) for entry in entries[-1] - entries[-2]):
+            yield (
+                f"{text} follows the version of {axis.kind}: the table has one for each release "
+                f"up to {[*runs][-1]}, with no patch level; let a template compute it"
+            )
+
+
 def _variation(survey: Survey) -> Iterator[str]:
+    if survey.without_gpu and survey.without_gpu.failed:
+        yield f"fallback-archs is a guess, since without a GPU it stops: {survey.without_gpu.error}"
     for reason, variables in survey.unexplained.items():
         yield f"{', '.join(variables)} got no option: {reason}"
     for axis in survey.axes:
+        if axis.kind in VERSIONED:
+            yield from _following_versions(axis)
         changed = {
             key
             for run in axis.runs.values()
@@ -104,13 +153,21 @@ def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
         for word in (word for entry in module.entries for word in entry.words):
             for path in _ABSOLUTE_PATH.findall(word):
                 yield f"{path} is a path of this machine"
+        if module.optional:
+            yield f"{name} was optional, and now a failure to build it stops the install"
         if module.depends:
             yield f"{name} has depends: list in MANIFEST.in those that no #include names outright"
         if module.compiles_c_as_cxx and any(source.endswith(".c") for source in module.sources):
             yield f"torch compiled the .c files of {name} as C++, and archfit compiles them as C"
 
 
-def notes_on(survey: Survey, forms: Mapping[str, Sequence[Module]], written: str) -> list[str]:
+def notes_on(
+    tree: SourceTree, survey: Survey, forms: Mapping[str, Sequence[Module]], written: str
+) -> list[str]:
     """`written` is the new pyproject.toml."""
-    notes = [*_of_modules(forms), *_side_effects(survey), *_of_metadata(survey, written)]
+    notes = [
+        *_of_modules(forms),
+        *_side_effects(tree, survey),
+        *_of_metadata(tree, survey, written),
+    ]
     return list(dict.fromkeys([*notes, *_variation(survey), *_branches(survey)]))

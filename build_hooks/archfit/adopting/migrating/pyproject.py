@@ -1,7 +1,7 @@
 """Puts together the new pyproject.toml."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from archfit.adopting.migrating.metadata import (
     top_packages,
     version_attribute,
 )
+from archfit.adopting.migrating.setup_cfg import DYNAMIC_KEYS, origins_in_config
 from archfit.adopting.migrating.survey import OLDEST_TORCH, Survey
 from archfit.adopting.migrating.table import Table, TableWriter
 from archfit.adopting.migrating.toml_text import add_missing
@@ -49,6 +50,35 @@ def _package(metadata: Mapping[str, Any], extensions: list[str]) -> str | None:
     return next((name for name in (*names, *tops) if name in tops), None)
 
 
+def _from_config(tree: SourceTree, survey: Survey) -> Table:
+    """What setup.cfg takes from files and attributes, unless something else gives that value."""
+    origins, found = origins_in_config(tree.root), {}
+    for name, key in DYNAMIC_KEYS.items():
+        is_given = name in survey.usual.seen["arguments"] or key in tree.pyproject.get(
+            "project", {}
+        )
+        if name in origins and not is_given:
+            found[key] = origins[name]
+    if "readme" in found and (kind := survey.usual.metadata["long_description_content_type"]):
+        found["readme"]["content-type"] = kind
+    return found
+
+
+def _with_scripts(keys: set[str]) -> set[str]:
+    """One file gives all three kinds of entry points."""
+    return keys | ({"scripts", "gui-scripts"} if "entry-points" in keys else set())
+
+
+def _for_the_table(dependencies: list[str]) -> Iterator[str]:
+    """The key `torch` holds torch's range, but not its extras."""
+    for line in dependencies:
+        if not is_torch(line):
+            yield line
+        elif (torch := Requirement(line)).extras:
+            torch.specifier = SpecifierSet()
+            yield str(torch)
+
+
 def _version(root: Path, old: Mapping[str, Any], survey: Survey) -> tuple[Table, Table]:
     """What goes into [project], and what under [tool]."""
     tools, metadata = old.get("tool", {}), survey.usual.metadata
@@ -59,7 +89,7 @@ def _version(root: Path, old: Mapping[str, Any], survey: Survey) -> tuple[Table,
     if scm := metadata["use_scm_version"]:
         return {"dynamic": ["version"]}, {"setuptools_scm": scm if isinstance(scm, dict) else {}}
     file = file_holding(metadata["version"], root, survey.read)
-    if origin := file or version_attribute(root, metadata):
+    if origin := file or version_attribute(root, metadata, survey.generated):
         dynamic = {"version": {"file" if file else "attr": origin}}
         return {"dynamic": ["version"]}, {"setuptools": {"dynamic": dynamic}}
     return {"version": metadata["version"].partition("+")[0]}, {}
@@ -73,20 +103,21 @@ def pyproject_text(
     dependencies = [line for extra, line in requirements(metadata) if not extra]
     for_script = [*tree.build_system.requires, *(metadata["setup_requires"] or ())]
     for_script += {"wheel"} & set(survey.usual.seen["reads"]["modules"])  # pip once gave it unasked
-    version, tools = _version(tree.root, old, survey)
+    of_files = _from_config(tree, survey)
+    version, tools = ({}, {}) if "version" in of_files else _version(tree.root, old, survey)
 
     # Keys that setuptools reads from files stay dynamic; archfit now gives the dependencies.
     document.get("project", {}).pop("dependencies", None)
     from_files = set(old.get("tool", {}).get("setuptools", {}).get("dynamic", ()))
-    from_files |= {"scripts", "gui-scripts"} if "entry-points" in from_files else set()
     listing = file_holding(metadata["install_requires"], tree.root, survey.read)
     if listing and len(dependencies) == len(metadata["install_requires"]):
-        of_files = tools.setdefault("setuptools", {}).setdefault("dynamic", {})
         of_files["dependencies"] = {"file": listing}
         dependencies = []
     elif "dependencies" in from_files:
         dependencies = []
-    still_dynamic = from_files & set(old.get("project", {}).get("dynamic", ()))
+    tools.setdefault("setuptools", {}).setdefault("dynamic", {}).update(of_files)
+    still_dynamic = _with_scripts(from_files) & set(old.get("project", {}).get("dynamic", ()))
+    still_dynamic |= _with_scripts(set(of_files)) - set(old.get("project", ()))
     dynamic = sorted({*still_dynamic, *version.pop("dynamic", ()), "dependencies"})
     project = {"name": metadata["name"], **version, "dynamic": dynamic}
     project |= {k: v for k, v in project_table(tree.root, metadata).items() if k not in dynamic}
@@ -95,17 +126,16 @@ def pyproject_text(
 
     if tree.build_system.build_backend != "archfit.backend":
         requires = [*build_system["requires"], *filter(_SCM.match, for_script)]
-        document.pop("build-system", None)
-        first = tomlkit.document()
-        add_missing(first, {"build-system": {**build_system, "requires": requires}})
-        document = tomlkit.parse(f"{tomlkit.dumps(first)}\n{tomlkit.dumps(document)}")
+        for key in old.get("build-system", ()):
+            del document["build-system"][key]
+        add_missing(document, {"build-system": {**build_system, "requires": requires}})
 
     keys = writer.keys()
     table = {
         "package": _package(metadata, list(writer.modules)),
         "torch": _torch_range(survey, writer.accepted("torch")),
         "tested-torch": [torch.identity.version],
-        "dependencies": [line for line in dependencies if not is_torch(line)],
+        "dependencies": list(_for_the_table(dependencies)),
         **{
             key: keys.pop(key)
             for key in list(keys)

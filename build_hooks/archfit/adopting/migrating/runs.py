@@ -15,6 +15,7 @@ from archfit.adopting.migrating.modules import Module, Places, read_module
 from archfit.adopting.script_builder import ScriptBuilder, device_of
 from archfit.gpu.targets import parse_target, parse_targets
 from archfit.planning.plan import Plan
+from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Imagined:
     """How a machine differs from this one."""
 
     without_cuda: bool = False
+    without_gpu: bool = False
     toolkit: str | None = None
     torch: str | None = None
     gpu: str | None = None
@@ -44,6 +46,14 @@ class Run:
 
 
 Questions = Generator[Imagined, Run, T]  # yields each machine to try, and is sent the result
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
 
 
 class Surveyor(ScriptBuilder):
@@ -104,6 +114,9 @@ class Surveyor(ScriptBuilder):
         if imagined.without_cuda:
             machine = {"cuda_home": None, "devices": []}
             variables |= dict.fromkeys((ARCH_LIST, "CUDA_HOME", "CUDA_PATH", "FORCE_CUDA"))
+        if imagined.without_gpu:
+            machine["devices"] = []
+            variables |= {ARCH_LIST: None, "FORCE_CUDA": "1"}
         if imagined.toolkit and toolkit:
             home = machine["cuda_home"] = self._toolkit_claiming(imagined.toolkit, toolkit.root)
             path = f"{home / 'bin'}{os.pathsep}{self.variables()['PATH']}"
@@ -125,13 +138,18 @@ class Surveyor(ScriptBuilder):
         assert torch and torch.root, "a script's plan has an installed torch"
         supplied = [torch.root, self.plan.tools.python_include, *torch.include_dirs]
         supplied += [*torch.nvidia_include_dirs, *torch.nvidia_library_dirs]
-        if home := imagined["machine"]["cuda_home"]:
-            supplied += [home / name for name in ("include", "lib", "lib64", "targets")]
+        extensions, toolkit = told["extensions"], self.plan.toolkit
+        if toolkit and (home := imagined["machine"]["cuda_home"]):
+            supplied += [toolkit.root / name for name in ("include", "lib", "lib64", "targets")]
+            extensions = _replaced(extensions, str(home), str(toolkit.root))  # it may be imagined
         places = Places(self.tree.root, self.folder / "source", supplied, self.original.root)
         tag = told["metadata"]["py_limited_api"]
-        modules = {raw["name"]: read_module(raw, places, tag) for raw in told["extensions"]}
+        modules = {raw["name"]: read_module(raw, places, tag) for raw in extensions}
         if listed := told["exported"].get(ARCH_LIST, "").replace("native", ""):
-            codes = tuple(codes_for(parse_targets(listed, f"the script's {ARCH_LIST}")))
+            try:
+                codes = tuple(codes_for(parse_targets(listed, f"the script's {ARCH_LIST}")))
+            except ArchfitError as error:
+                return Run({}, {}, True, error.problem, told)
             modules = {name: replace(m, codes=m.codes or codes) for name, m in modules.items()}
         sources = {source for module in modules.values() for source in module.sources}
         if self.runs:  # only what the first run generates is kept

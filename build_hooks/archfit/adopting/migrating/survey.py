@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from archfit.adopting.migrating.metadata import folder_of, top_packages
+from archfit.adopting.migrating.generated import Content, files_in, written_since
 from archfit.adopting.migrating.runs import Imagined, Questions, Run, Surveyor
 from archfit.adopting.migrating.switches import NO_EFFECT, as_switch
 from archfit.config.settings import FIELDS
-from archfit.config.submodules import submodules_around
-from archfit.config.validation import COMPILED_SUFFIXES, HEADER_SUFFIXES
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import major_minor
 
@@ -40,31 +38,12 @@ class Axis:
 class Survey:
     usual: Run  # on this machine
     runs: Sequence[Run]  # every one
-    generated: dict[str, bytes]  # the files that the script wrote, by path
+    generated: dict[str, Content]  # the files that the script wrote, by path
     code: Sequence[bytes]  # of the script, and of the modules beside it that it imports
     read: Sequence[str]  # the project's other files that it opened
     axes: list[Axis] = field(default_factory=list)
+    without_gpu: Run | None = None  # shows the GPUs that the script builds for by default
     unexplained: dict[str, list[str]] = field(default_factory=dict)  # variables, by the reason
-
-
-def _files_in(root: Path) -> dict[Path, int]:
-    """With the time at which each was written."""
-    found = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    return {path: path.stat().st_mtime_ns for path in found if path.is_file()}
-
-
-def _generated(surveyor: Surveyor, before: Mapping[Path, int], usual: Run) -> dict[str, bytes]:
-    """The code that the script wrote, and anything that it wrote into its packages."""
-    root, suffixes = surveyor.tree.root, (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
-    packages = [root / folder_of(name, usual.metadata) for name in top_packages(usual.metadata)]
-    generated = {}
-    for path, _ in sorted(_files_in(root).items() - before.items()):
-        is_data = any(map(path.is_relative_to, packages)) and path.suffix != ".pyc"
-        if (is_data or path.suffix in suffixes) and not submodules_around(path):
-            old = surveyor.original.root / path.relative_to(root)
-            if not old.is_file() or old.read_bytes() != path.read_bytes():
-                generated[str(path.relative_to(root))] = path.read_bytes()
-    return generated
 
 
 def _along(
@@ -113,7 +92,7 @@ def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
 
 def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
     root = surveyor.tree.root
-    before = _files_in(root)
+    before = files_in(root)
     usual = yield Imagined()
     if usual.failed:
         missing = re.search(r"No module named '(\w+)", usual.error)
@@ -128,9 +107,13 @@ def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
     helpers = (root / name for name in usual.seen["helpers"] if name.endswith(".py"))
     code = [surveyor.original.setup_script, *(path.read_bytes() for path in helpers)]
     opened = [path for path in map(Path, usual.seen["reads"]["files"]) if path in before]
+    opened = list(filter(Path.is_file, opened))  # and not a link to a folder
     files = [str(path.relative_to(root)) for path in opened if path.suffix not in (".py", ".pyc")]
-    survey = Survey(usual, surveyor.runs, _generated(surveyor, before, usual), code, files)
+    generated = written_since(before, surveyor, usual)
+    survey = Survey(usual, surveyor.runs, generated, code, [f for f in files if f not in generated])
     survey.axes += yield from _machines(surveyor, usual)
+    if surveyor.plan.toolkit:
+        survey.without_gpu = yield Imagined(without_gpu=True)
     read = {
         name for run in surveyor.runs for name in run.seen.get("reads", {}).get("variables", ())
     }

@@ -20,7 +20,6 @@ from archfit.adopting.migrating.modules import Entry, Module
 from archfit.adopting.migrating.order import ALWAYS, Groups, swapped, take_shared
 from archfit.adopting.migrating.runs import Run
 from archfit.adopting.migrating.survey import Survey
-from archfit.config.flags import header_folders
 from archfit.config.project import is_cuda_library
 from archfit.config.submodules import submodules_around
 from archfit.config.validation import COMPILED_SUFFIXES
@@ -187,13 +186,24 @@ class TableWriter:
             self.notes.append(f"the script stops for {kind} {refused}, and the table does not")
         return ""
 
+    def _default_gpus(self) -> list[str]:
+        """Those that the script builds for where it sees none; or else those of the first run."""
+        runs = (run for run in (self._survey.without_gpu, self._survey.usual) if run)
+        listed = ([c for module in run.modules.values() for c in module.codes] for run in runs)
+        in_archs = {c.source for forms in self.forms.values() for f in forms for c in f.codes}
+        # An extension's archs turn plain ones into its own `a` and `f` forms.
+        targets = tidy(
+            replace(code.as_target, suffix="") if code.source in in_archs else code.as_target
+            for code in next(filter(None, listed), ())
+        )
+        oldest = float(self._oldest_gpu or 0)
+        known = (target for target in targets if target.number in self._capabilities)
+        return [str(target) for target in known if float(str(target.plain)) >= oldest]
+
     def _gpu_keys(self) -> Table:
         if not any(form.links_cuda for forms in self.forms.values() for form in forms):
             return {}
-        oldest, usual = self._oldest_gpu, self._survey.usual.modules.values()
-        # An extension's archs turn these into its own `a` and `f` forms.
-        here = tidy(replace(c.as_target, suffix="") for module in usual for c in module.codes)
-        fallback = [str(target) for target in here if target.number in self._capabilities]
+        oldest, fallback = self._oldest_gpu, self._default_gpus()
         is_newer = oldest and float(oldest) > float(_USUAL_FALLBACK[0].removesuffix("+PTX"))
         cannot_do_without = any(
             a.kind == "cuda" and a.runs[False].failed for a in self._survey.axes
@@ -216,10 +226,7 @@ class TableWriter:
 
     def paths(self) -> Iterator[str]:
         """Every file and folder that an extension names."""
-        for form in (form for forms in self.forms.values() for form in forms):
-            for entry in form.entries:
-                is_path = entry.key in ("sources", "include-dirs", "library-dirs")
-                yield from entry.words if is_path else header_folders(entry.words)
+        return (path for forms in self.forms.values() for form in forms for path in form.paths)
 
     def keys(self) -> Table:
         """Those that follow from the extensions. An empty value is left out later."""

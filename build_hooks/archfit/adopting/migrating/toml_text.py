@@ -1,17 +1,27 @@
 """Adds keys to a pyproject.toml, keeping its comments and its other tables as they are."""
 
 import textwrap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tomlkit
+import tomlkit.items
 
 _WIDTH = 100
 _ARRAYS_OF_TABLES = ("extensions", "flags")
-_INLINE_TABLES = ("when", "license", "readme", "version", "dependencies")
+_INLINE_TABLES = (
+    "when",
+    "license",
+    "readme",
+    "version",
+    "dependencies",
+    "description",
+    "classifiers",
+)
 _OF_INLINE_TABLES = ("options",)
 _MEANINGFUL_WHEN_EMPTY = ("packages",)
-_SHARED_TABLES = ("project", "tool", "setuptools", "dynamic", "archfit")
+_SHARED_TABLES = ("build-system", "project", "tool", "setuptools", "dynamic", "archfit")
 
 
 def _inline(value: Any) -> Any:
@@ -46,6 +56,17 @@ def _table(values: Mapping[str, Any], name: str) -> Any:
     return table
 
 
+@contextmanager
+def _above_last_comments(table: Any) -> Iterator[None]:
+    """tomlkit counts the comments above the next table as the end of this one."""
+    body = table.value.body if isinstance(table, tomlkit.items.Table) else []
+    last: list[Any] = []
+    while body and isinstance(body[-1][1], tomlkit.items.Comment | tomlkit.items.Whitespace):
+        last.insert(0, body.pop())
+    yield
+    body += last
+
+
 def add_missing(table: MutableMapping[str, Any], values: Mapping[str, Any], name: str = "") -> None:
     """What the file says already stays. Empty values are left out."""
     keeps_empty = name in ("optional-dependencies", "tool", "package-dir")
@@ -56,7 +77,8 @@ def add_missing(table: MutableMapping[str, Any], values: Mapping[str, Any], name
         if key not in table:
             table[key] = _item(key, value, name)
         elif isinstance(value, Mapping) and key in _SHARED_TABLES:
-            add_missing(table[key], value, key)
+            with _above_last_comments(table[key]):
+                add_missing(table[key], value, key)
 
 
 def as_comments(heading: str, notes: Sequence[str]) -> str:

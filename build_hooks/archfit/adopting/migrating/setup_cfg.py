@@ -1,0 +1,28 @@
+"""The values that setup.cfg takes from elsewhere, with `attr:` or `file:`."""
+
+import configparser
+from pathlib import Path
+from typing import Any
+
+# The key in pyproject.toml of each that can go on doing so there.
+DYNAMIC_KEYS = {
+    "version": "version",
+    "description": "description",
+    "long_description": "readme",
+    "classifiers": "classifiers",
+    "entry_points": "entry-points",
+}
+
+
+def origins_in_config(root: Path) -> dict[str, dict[str, Any]]:
+    """By key, each spelled as `[tool.setuptools.dynamic]` takes it."""
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.read(root / "setup.cfg", "utf-8")
+    origins: dict[str, dict[str, Any]] = {}
+    for section in (s for s in parser.sections() if s.startswith(("metadata", "options"))):
+        for key, value in parser.items(section):
+            kind, _, rest = value.strip().partition(":")
+            if kind in ("attr", "file"):
+                names = [name.strip() for name in rest.split(",")]
+                origins[key] = {kind: names if kind == "file" else names[0]}
+    return origins
