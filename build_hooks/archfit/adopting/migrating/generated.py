@@ -16,39 +16,45 @@ _OF_TOOLS = re.compile(r"__pycache__|\.git|\.eggs|.*\.egg-info")
 _CODE = (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
 
 
+def _is_file_or_link(path: Path) -> bool:
+    return path.is_symlink() or path.is_file()
+
+
 def files_in(root: Path) -> dict[Path, int]:
     """Links too, and the time at which each was written."""
     found = (Path(top, name) for top, folders, files in os.walk(root) for name in folders + files)
-    return {p: p.lstat().st_mtime_ns for p in found if p.is_symlink() or p.is_file()}
+    return {p: p.lstat().st_mtime_ns for p in filter(_is_file_or_link, found)}
 
 
-def _content(path: Path, top: Path) -> Content | None:
+def _content(path: Path, top: Path) -> Content:
     """A link to something under `top` is made relative, so that it can move with the project."""
     if not path.is_symlink():
-        return path.read_bytes() if path.is_file() else None
+        return path.read_bytes()
     target = path.readlink()
     return Path(os.path.relpath(target, path.parent)) if target.is_relative_to(top) else target
 
 
 def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) -> dict[str, Content]:
-    """From `build/`, only code and what an extension may read."""
-    root, written = surveyor.tree.root, {}
-    named = [Path(path) for module in usual.modules.values() for path in module.paths]
-    for path, _ in sorted(files_in(root).items() - before.items()):
-        name = path.relative_to(root)
-        is_needed = name.suffix in _CODE or any(p.parts and name.is_relative_to(p) for p in named)
-        if any(map(_OF_TOOLS.fullmatch, name.parts)) or submodules_around(path):
-            continue
-        if (is_needed or name.parts[0] != "build") and (
-            content := _content(path, surveyor.folder)
-        ) is not None:
-            written[str(name)] = content
-    return written
+    root = surveyor.tree.root
+    named = {Path(path) for module in usual.modules.values() for path in module.paths} - {Path()}
+
+    def is_kept(name: Path) -> bool:
+        if any(map(_OF_TOOLS.fullmatch, name.parts)) or submodules_around(root / name):
+            return False
+        may_be_read = name.suffix in _CODE or any(map(name.is_relative_to, named))
+        return may_be_read or name.parts[0] != "build"
+
+    names = (path.relative_to(root) for path, _ in sorted(files_in(root).items() - before.items()))
+    return {str(name): _content(root / name, surveyor.folder) for name in filter(is_kept, names)}
 
 
 def new_to(root: Path, written: Mapping[str, Content]) -> dict[str, Content]:
     """Less what an earlier build has left there."""
-    return {name: new for name, new in written.items() if new != _content(root / name, root)}
+    return {
+        name: new
+        for name, new in written.items()
+        if not (_is_file_or_link(root / name) and _content(root / name, root) == new)
+    }
 
 
 def ignored_by_git(root: Path, needed: Iterable[str]) -> list[str]:

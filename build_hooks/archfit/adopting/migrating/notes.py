@@ -74,7 +74,8 @@ def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
     if not backend.startswith(("setuptools.", "archfit.")):
         yield f"its build backend, {backend}, no longer runs"
     for step in seen["own_steps"]:
-        kept = "; the table holds the flags that it adds" * step.endswith(".build_extensions")
+        adds_flags = step.endswith(".build_extensions")
+        kept = "; the table holds the flags that it adds" if adds_flags else ""
         yield f"its build step {step} no longer runs{kept}"
     if others := sorted(set(seen["arguments"]) - _ARGUMENTS - set(survey.usual.metadata)):
         yield f"setup() is also given {', '.join(others)}"
@@ -99,11 +100,8 @@ def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
 
 def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
     fixed = tomlkit.parse(written).unwrap()["project"].get("version")
-    if (
-        fixed
-        and "version" in survey.usual.seen["arguments"]
-        and fixed.encode() not in survey.code[0]
-    ):
+    is_from_script = "version" in survey.usual.seen["arguments"]
+    if fixed and is_from_script and fixed.encode() not in survey.code[0]:
         yield f"it computes the version, which is now fixed at {fixed}"
     if fixed and (label := survey.usual.metadata["version"].partition("+")[2]):
         yield f"the version loses its label +{label}; the setting local-version gives one"

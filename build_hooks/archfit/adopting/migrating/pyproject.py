@@ -52,13 +52,13 @@ def _package(metadata: Mapping[str, Any], extensions: list[str]) -> str | None:
 
 def _from_config(tree: SourceTree, survey: Survey) -> Table:
     """What setup.cfg takes from files and attributes, unless something else gives that value."""
-    origins, found = origins_in_config(tree.root), {}
-    for name, key in DYNAMIC_KEYS.items():
-        is_given = name in survey.usual.seen["arguments"] or key in tree.pyproject.get(
-            "project", {}
-        )
-        if name in origins and not is_given:
-            found[key] = origins[name]
+    origins = origins_in_config(tree.root)
+    arguments, project = survey.usual.seen["arguments"], tree.pyproject.get("project", {})
+    found = {
+        key: origins[name]
+        for name, key in DYNAMIC_KEYS.items()
+        if name in origins and name not in arguments and key not in project
+    }
     if "readme" in found and (kind := survey.usual.metadata["long_description_content_type"]):
         found["readme"]["content-type"] = kind
     return found

@@ -106,8 +106,7 @@ def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
         raise ArchfitError("the project has no name", 'give setup() one: name="..."')
     helpers = (root / name for name in usual.seen["helpers"] if name.endswith(".py"))
     code = [surveyor.original.setup_script, *(path.read_bytes() for path in helpers)]
-    opened = [path for path in map(Path, usual.seen["reads"]["files"]) if path in before]
-    opened = list(filter(Path.is_file, opened))  # and not a link to a folder
+    opened = [p for p in map(Path, usual.seen["reads"]["files"]) if p in before and p.is_file()]
     files = [str(path.relative_to(root)) for path in opened if path.suffix not in (".py", ".pyc")]
     generated = written_since(before, surveyor, usual)
     survey = Survey(usual, surveyor.runs, generated, code, [f for f in files if f not in generated])
