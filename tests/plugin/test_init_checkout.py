@@ -145,3 +145,20 @@ def test_what_setup_cfg_takes_from_files_still_comes_from_them(tmp_path):
         metadata = archive.extractfile("demo-2.0/PKG-INFO").read().decode()
         assert b"demo:main" in archive.extractfile("demo-2.0/demo.egg-info/entry_points.txt").read()
     assert "text/markdown" in metadata and metadata.split()[-2:] == ["Old", "New"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "table"),
+    [
+        ("use_scm_version={'write_to': 'stamp.py'}", ""),
+        ("", "[tool.setuptools_scm]\nversion_file = 'stamp.py'"),
+    ],
+)
+def test_the_file_that_setuptools_scm_writes_is_not_missed(tmp_path, arguments, table):
+    script = f"""
+        from setuptools import Extension, setup
+        open("stamp.py", "w").close()  # in its place
+        setup(name="demo", ext_modules=[Extension("_C", ["a.cpp"])], {arguments})
+    """
+    files = {"a.cpp": "", "setup.py": script, "pyproject.toml": table, ".gitignore": "stamp.py"}
+    assert "stamp.py" not in archfit("init", "--write", cwd=committed(write_files(tmp_path, files)))

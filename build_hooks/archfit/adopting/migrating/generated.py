@@ -34,12 +34,20 @@ def _content(path: Path, top: Path) -> Content:
     return Path(os.path.relpath(target, path.parent)) if target.is_relative_to(top) else target
 
 
+def _of_setuptools_scm(surveyor: Surveyor, usual: Run) -> list[object]:
+    """Its settings, which name the file that it will go on writing in every build."""
+    table = surveyor.original.pyproject.get("tool", {}).get("setuptools_scm")
+    both = (usual.metadata["use_scm_version"], table)
+    return [value for given in both if isinstance(given, dict) for value in given.values()]
+
+
 def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) -> dict[str, Content]:
-    root = surveyor.tree.root
+    root, of_scm = surveyor.tree.root, _of_setuptools_scm(surveyor, usual)
     named = {Path(path) for module in usual.modules.values() for path in module.paths} - {Path()}
 
     def is_kept(name: Path) -> bool:
-        if any(map(_OF_TOOLS.fullmatch, name.parts)) or submodules_around(root / name):
+        is_of_a_tool = str(name) in of_scm or any(map(_OF_TOOLS.fullmatch, name.parts))
+        if is_of_a_tool or submodules_around(root / name):
             return False
         may_be_read = name.suffix in _CODE or any(map(name.is_relative_to, named))
         return may_be_read or name.parts[0] != "build"

@@ -92,8 +92,7 @@ def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
         yield f"it sets {', '.join(exported)} for the compilers, and the table does not"
     if SpecifierSet(survey.usual.metadata["python_requires"] or "").contains("3.9.0"):
         yield "building from source now takes Python 3.10 or later"
-    scm = survey.usual.metadata["use_scm_version"]
-    if names := [n for n in survey.generated if not (isinstance(scm, dict) and n in scm.values())]:
+    if names := list(survey.generated):
         more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
         yield f"it writes {', '.join(names[:_MOST_NAMED])}{more}, which no build will write again"
 
