@@ -1,14 +1,27 @@
 """int8 kernels and layers for PyTorch."""
 
-from archfit_ops import _cached_operators  # noqa: F401
-from archfit_ops._build import build_info, kernel_for
-from archfit_ops.conversion import conversion_report, convert
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from archfit_ops import old_formats  # noqa: F401
+from archfit_ops.comparison import compare
+from archfit_ops.conversion import convert
 from archfit_ops.freezing import freeze
-from archfit_ops.functional import dequantize_int8, int8_conv2d, int8_linear, quantize_int8
+from archfit_ops.fusion import inductor
 from archfit_ops.layer_errors import sensitivity
+from archfit_ops.models.wrappers import on_new_child
+from archfit_ops.operators.build import build_info, kernel_for
+from archfit_ops.operators.functional import (
+    dequantize_int8,
+    int8_conv2d,
+    int8_linear,
+    quantize_int8,
+)
+from archfit_ops.operators.registration import when_traced
+from archfit_ops.reporting import conversion_report
 
 __all__ = [
     "build_info",
+    "compare",
     "conversion_report",
     "convert",
     "dequantize_int8",
@@ -19,3 +32,6 @@ __all__ = [
     "quantize_int8",
     "sensitivity",
 ]
+
+when_traced.append(inductor.install)
+register_module_module_registration_hook(on_new_child)

@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-from archfit_ops._build import build_info
 from archfit_ops._self_check import self_check
-from archfit_ops.op_lists import config_path, default_ops, save_default_ops
+from archfit_ops.models.op_lists import config_path, default_ops, save_default_ops
+from archfit_ops.operators.build import build_info
 
 
 def _describe() -> None:

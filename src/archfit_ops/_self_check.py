@@ -5,8 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from archfit_ops import _reference
-from archfit_ops._build import BUILD
-from archfit_ops.functional import dequantize_int8, int8_conv2d, int8_linear, quantize_int8
+from archfit_ops.operators.build import BUILD
+from archfit_ops.operators.functional import (
+    dequantize_int8,
+    int8_conv2d,
+    int8_linear,
+    quantize_int8,
+)
 
 
 def _is_near(actual: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -93,7 +93,7 @@ class Calls(TorchDispatchMode):
 
 
 def converted(ao, model, device="cpu"):
-    return ao.convert(model.to(device, memory_format=torch.channels_last))
+    return ao.convert(model.to(device, memory_format=torch.channels_last), include=nn.Conv2d)
 
 
 def step(model, x, run=None):
@@ -106,7 +106,7 @@ def step(model, x, run=None):
 
 def assert_trains_as_unfused(ao, model, x, run=None):
     plain = copy.deepcopy(model)
-    ao.fusion.classes.unfuse(plain)
+    ao.fusion.eager.modules.unfuse(plain, "for comparison")
     with torch.backends.cudnn.flags(enabled=False):  # whose backward kernels crash racecheck
         for actual, expected in zip(step(model, x, run), step(plain, x), strict=True):
             assert relative_error(actual, expected) < (0.02 if x.is_cuda else 1e-6)

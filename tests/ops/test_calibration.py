@@ -1,5 +1,6 @@
 """freeze(model, calibration=...): what is captured, what it computes, and what is refused."""
 
+import contextlib
 import copy
 import pickle
 from collections import Counter, OrderedDict
@@ -63,7 +64,8 @@ def test_images_stay_int8_from_the_first_convolution_to_the_last(ao, device):
     counts = operators_of(model, x).counts
     assert [counts[name] for name in ("static_conv2d", "conv2d", "max_pool")] == [7, 1, 1]
     assert counts["finish_image"] == 2  # the image, and what the average pooling reads
-    assert not [name for name in counts if any(w in name for w in ("norm", "relu", "add.", "add_"))]
+    assert not [name for name in counts if any(w in name for w in ("batch_norm", "relu", "add_"))]
+    assert counts["add.Tensor"] == 1  # which carries an input's NaN to the logits
     report = ao.conversion_report(model)
     assert len(report.static) == 8 and not report.uncaptured
     assert "in float around them: 1 AdaptiveAvgPool2d, 1 Linear" in repr(report)
@@ -258,7 +260,36 @@ class Scoring(Wrapper):
 
 class Choosy(Wrapper):
     def forward(self, x):
-        return self.conv(self.block(x)) * (2 if isinstance(x, torch.Tensor) else 1)
+        return self.conv(self.block(x)) * (2 if type(x) is torch.Tensor else 1)
+
+
+class AsksForTypes(Wrapper):
+    def forward(self, x):
+        is_large = isinstance(x, torch.Tensor) and x.shape[-1] > 40
+        return self.conv(self.block(x)) * (0.5 if is_large else 1)
+
+
+class CatchesErrors(Wrapper):
+    def forward(self, x):
+        gain = 1
+        with contextlib.suppress(Exception):
+            gain = 0.5 if int(x.shape[-1]) > 40 else 1
+        return self.conv(self.block(x)) * gain
+
+
+class ChecksItsDtype(Wrapper):
+    def forward(self, x):
+        return self.conv(self.block(x)) * (2 if x.dtype is torch.float16 else 1)
+
+
+class Collecting(Wrapper):
+    def __init__(self):
+        super().__init__()
+        self.features = []
+
+    def forward(self, x):
+        self.features.append(y := self.block(x))
+        return self.conv(y)
 
 
 @pytest.mark.parametrize(
@@ -270,16 +301,21 @@ class Choosy(Wrapper):
         (Aliasing, "reads by another name"),
         (Scoring, "reads by another name"),
         (Choosy, "another result"),
+        (AsksForTypes, "asks for the type"),
+        (CatchesErrors, "control flow"),
+        (ChecksItsDtype, "may depend on a tensor's dtype"),
+        (Collecting, "keeps a tensor"),
     ],
 )
 def test_what_cannot_be_captured_runs_as_before_and_is_reported(ao, cls, reason):
     model, original = calibrated(ao, nn.Sequential(nn.Conv2d(3, 8, 3), cls(), nn.Conv2d(8, 8, 3)))
-    x = images()
-    assert relative_error(model(x), original(x)) < 0.04
+    for x in (images(), images(2, side=48)):
+        assert relative_error(model(x), original(x)) < 0.04
     report = ao.conversion_report(model)
     assert reason in report.uncaptured["1"] and reason in repr(report)
     assert report.static >= {"1.block.conv1", "1.block.conv2"} and "1.conv" not in report.static
-    assert not any(isinstance(value, torch.fx.Proxy) for value in vars(model[1]).values())
+    kept = [getattr(model[1], "last", x), *getattr(model[1], "features", [])]
+    assert all(type(value) is torch.Tensor for value in kept)
 
 
 def with_fragile_layer():
@@ -301,7 +337,7 @@ def test_fragile_layers_stay_in_float(ao):
 
 def test_hooks_gradients_and_edits_get_the_plain_frozen_model(ao):
     model, original = calibrated(ao, ResidualNet())
-    plain, x = ao.freeze(original), images()
+    plain, x = ao.freeze(original, include=nn.Conv2d), images()
     static = model(x)
     assert not static.equal(plain(x))
     with model.blocks[0].bn1.register_forward_hook(lambda *call: None):

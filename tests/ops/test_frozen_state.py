@@ -28,7 +28,7 @@ def through_safetensors(state):
 def test_the_layout(ao, rotate):
     state = ao.freeze(image_model().bfloat16(), rotate=rotate)[3].state_dict()
     assert {name: (tensor.dtype, *tensor.shape) for name, tensor in state.items()} == {
-        "weight": (torch.int8, 40, 72),
+        "weight": (torch.int8, 40, 1, 1, 1, 1, 72),
         "weight_scale": (torch.float32, 40, 1),
         "bias": (torch.bfloat16, 40),
         **({"weight_rotation": (torch.int32, 2)} if rotate else {}),
@@ -91,10 +91,21 @@ def test_one_kind_never_loads_as_another(ao, saved, loading, message, options):
 
 @ANY_WAY
 @pytest.mark.parametrize("rotate", [False, True])
-def test_an_untouched_model_does_not_take_the_integers_for_floats(ao, rotate, options):
-    state = through_torch(ao.freeze(image_model(), rotate=rotate).state_dict())
-    with pytest.raises(RuntimeError, match=r'"3\.weight".*floating point'):
-        image_model().load_state_dict(state, **options)
+@pytest.mark.parametrize("through", [through_torch, through_safetensors])
+def test_an_untouched_model_does_not_take_the_integers_for_floats(ao, through, rotate, options):
+    state, model = through(ao.freeze(image_model(), rotate=rotate).state_dict()), image_model()
+    with pytest.raises(RuntimeError, match=r"(?s)size mismatch for 0\.weight.*for 3\.weight"):
+        model.load_state_dict(state, **options)
+    assert all(layer.weight.abs().max() <= 1 for layer in (model[0], model[3]))
+
+
+@pytest.mark.parametrize("name", ["0.weight", "3.weight"])
+def test_a_loader_that_copies_by_hand_fails_too(ao, name):
+    saved, own = ao.freeze(image_model()).state_dict()[name], image_model().state_dict()[name]
+    with pytest.raises(RuntimeError):
+        own.copy_(saved)
+    with pytest.raises(RuntimeError):
+        own[:] = saved
 
 
 def test_loading_copies_unless_told_to_assign(ao):
@@ -119,7 +130,7 @@ def test_a_part_of_a_model_is_guarded_too(ao):
         ("weight_scale", torch.ones(40), r"weight_scale is \[40\], but the layer's is \[40, 1\]"),
         ("weight", torch.ones(72, 40).char(), r"weight is \[72, 40\]"),
         ("weight_rotation", torch.tensor([2, 64]), "upgrade archfit-ops"),
-        ("weight_zero_point", torch.ones(40, 1), "weight_zero_point, which format 1 lacks"),
+        ("weight_zero_point", torch.ones(40, 1), "weight_zero_point, which format 2 lacks"),
         ("input_scale", torch.ones(1), "another int8 scheme"),
     ],
 )

@@ -76,26 +76,44 @@ def test_transformers_models(ao, device, family):
 def test_a_fused_model_looks_copies_and_pickles_as_before(ao):
     fused, unfused = both(ao, transformers_model("gpt2"))
     assert repr(fused) == repr(unfused) and list(fused.state_dict()) == list(unfused.state_dict())
-    assert repr(ao.conversion_report(fused)) == repr(ao.conversion_report(unfused))
+    assert ao.conversion_report(fused).converted == ao.conversion_report(unfused).converted
     for ours, theirs in zip(fused.modules(), unfused.modules(), strict=True):
-        assert isinstance(ours, type(theirs))
+        assert type(ours) is type(theirs)
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
     torch.save(fused, stored := io.BytesIO())
-    assert b"archfit_ops.fusion.classes\n_blank\n" in stored.getvalue()  # stored models name it
     expected, operators = operators_in(lambda: logits(fused))
     for twin in copy.deepcopy(fused), torch.load(io.BytesIO(stored.getvalue()), weights_only=False):
         actual, again = operators_in(lambda twin=twin: logits(twin))
         assert actual.equal(expected) and again == operators
     ao.freeze(fused, fuse=False)
-    assert list(map(type, fused.modules())) == list(map(type, unfused.modules()))
+    assert set(operators_in(lambda: logits(fused))[1]) == {"quantize_linear"}
 
 
-def test_what_is_skipped_keeps_its_class(ao):
-    model = transformers_model("llama")
-    before = list(map(type, model.model.layers[0].modules()))
-    ao.freeze(model, skip=iter(["model.layers.0"]))
-    assert list(map(type, model.model.layers[0].modules())) == before
-    assert type(model.model.layers[1]) is not before[0]
+def test_the_report_says_what_is_fused_and_why_the_rest_is_not(ao):
+    model = ao.freeze(transformers_model("llama").bfloat16(), skip=iter(["model.layers.0"]))
+    report, mlp = ao.conversion_report(model), "model.layers.1.mlp"
+    assert not [name for name in report.fused if name.startswith("model.layers.0")]
+    assert "share a quantization" in report.fused["model.layers.1.self_attn"]
+    assert f"{mlp}: an MLP whose activation quantizes" in repr(report) and not report.unfused
+    with model.get_submodule(mlp).act_fn.register_forward_hook(lambda *call: None):
+        assert "its act_fn" in ao.conversion_report(model).unfused[mlp]
+    assert "it is torch.float32" in ao.conversion_report(model.float()).unfused[mlp]
+    report = ao.conversion_report(ao.freeze(model, fuse=False))
+    assert "fuse=False" in report.unfused[mlp] and not report.fused
+    layers = ao.freeze(nn.Sequential(nn.Linear(32, 32), nn.ReLU()))
+    assert "only torch.compile fuses" in ao.conversion_report(layers).unfused[""]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@torch.no_grad()
+def test_patches_are_one_float_matmul(ao, device, layout):
+    original = nn.Sequential(nn.Conv2d(3, 32, (4, 8), (4, 8)), nn.Conv2d(32, 64, 3))
+    original.to(device, torch.bfloat16)
+    model = ao.freeze(copy.deepcopy(original))
+    assert ao.conversion_report(model).fused == {"0": "patches in one float matmul"}
+    x = torch.randn(2, 3, 18, 35, device=device).to(torch.bfloat16, memory_format=layout)
+    actual, expected = model[0](x), original[0](x)
+    assert relative_error(actual, expected) < 0.005 and actual.stride() == expected.stride()
 
 
 def spoil(module, arguments, *result):
@@ -324,12 +342,9 @@ def test_a_norm_keeps_the_order_of_a_permuted_input(ao):
 
 def test_convert_fuses_only_norms_and_gives_back_those_it_skips(ao):
     _, model = both(ao, transformers_model("llama"))
-    mlp, norm = model.model.layers[0].mlp, model.model.norm
-    classes = type(mlp), type(norm)
-    ao.convert(model)
-    assert type(mlp) is classes[0] and type(norm) is not classes[1]
-    ao.convert(model, skip=["model.norm"])
-    assert type(norm) is classes[1]
+    fused = ao.conversion_report(ao.convert(model)).fused
+    assert len(fused) == 5 and all(name.endswith("norm") for name in fused)
+    assert "model.norm" not in ao.conversion_report(ao.convert(model, skip=["model.norm"])).fused
 
 
 def test_adapters_gradients_and_autocast(ao, device):

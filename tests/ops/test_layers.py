@@ -64,7 +64,7 @@ def assert_near(actual, expected, tolerance=0.025):
 @pytest.mark.parametrize("name", LAYERS)
 def test_output_and_gradients_follow_the_original(ao, device, name, mode):
     original, converted, x = pair(ao, name, device)
-    assert type(converted) is not type(original)
+    assert type(converted) is type(original) and ao.conversion_report(converted).converted
     for layer in (original, converted):
         layer.to(torch.bfloat16 if mode == "bfloat16" else torch.float32).train(mode != "eval")
     x, autocast = x.bfloat16() if "bfloat16" in mode else x, "autocast" in mode
@@ -212,11 +212,12 @@ def test_rotation_lowers_the_error_of_outputs_and_gradients(ao, device, int8_bac
     original, rotated, x = pair(ao, "linear", device, rotate=True, int8_backward=int8_backward)
     assert_near(step(rotated, x), step(original, x))
     x[..., 3] *= 100
-    unrotated = ao.convert(copy.deepcopy(original), int8_backward=int8_backward)
+    unrotated = ao.convert(copy.deepcopy(original), rotate=False, int8_backward=int8_backward)
     ordinary = torch.arange(96, device=device) != 3
     expected = step(original, x)[2][:, ordinary]
     errors = [relative_error(step(m, x)[2][:, ordinary], expected) for m in (rotated, unrotated)]
-    assert errors[0] < 0.5 * errors[1]
+    # The int8 backward pass gives each column a scale of its own, and needs no help.
+    assert max(errors) < 0.01 if int8_backward else errors[0] < 0.5 * errors[1]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -99,7 +99,7 @@ def test_a_process_that_froze_a_model_can_reload_it(python, tmp_path):
         freeze(LlamaForCausalLM.from_pretrained("float")).save_pretrained("int8")
         print(LlamaForCausalLM.from_pretrained("int8").model.layers[0].mlp.up_proj)
         """
-    assert "FrozenLinear" in run(python, "-c", code, cwd=tmp_path)
+    assert "frozen, rotate=True" in run(python, "-c", code, cwd=tmp_path)
 
 
 def test_a_process_without_the_quantizer_is_told_to_import_it(ao, hf, python, tmp_path):
@@ -137,10 +137,10 @@ def test_experts_keep_their_implementation(ao, hf, tmp_path):
 @pytest.mark.parametrize("rotate", [False, True])
 def test_a_model_reloads_if_only_a_part_was_given_to_freeze(ao, hf, tmp_path, rotate):
     model = transformers_model("llama")
-    ao.freeze(model.model.layers[0].mlp.up_proj, rotate=rotate)  # which holds no config
-    assert_same_state(hf.from_pretrained(CausalLM, saved(model, tmp_path)), model)
-    ao.freeze(model.model.layers, rotate=rotate)
-    assert_same_state(CausalLM.from_pretrained(saved(model, tmp_path)), model)
+    for part in (model.model.layers[0].mlp.up_proj, model.model.layers):
+        ao.freeze(part, rotate=rotate)
+        assert_same_state(hf.from_pretrained(CausalLM, saved(model, tmp_path)), model)
+        assert relative_error(logits(CausalLM.from_pretrained(tmp_path)), logits(model)) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -164,8 +164,8 @@ def test_a_later_format_and_offloading_are_refused(ao, hf, tmp_path):
     saved(ao.freeze(transformers_model("llama")), tmp_path)
     with pytest.raises(ValueError, match="offloads part of the model"):
         CausalLM.from_pretrained(tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
-    edit_quantization_config(tmp_path, lambda config: config.update(format=2))
-    with pytest.raises(ValueError, match=r"format 2.*upgrade archfit-ops"):
+    edit_quantization_config(tmp_path, lambda config: config.update(format=3))
+    with pytest.raises(ValueError, match=r"format 3.*upgrade archfit-ops"):
         CausalLM.from_pretrained(tmp_path)
 
 
@@ -195,7 +195,7 @@ def test_a_compressed_tensors_checkpoint_runs_without_expanding(ao, hf, device, 
         "model.layers.0.mlp.up_proj",
     )
     assert stored[f"{key}.weight"].min() == -128
-    assert_same(model.state_dict()[f"{key}.weight"], stored[f"{key}.weight"])
+    assert_same(model.get_submodule(key).weight_int8, stored[f"{key}.weight"])
     actual = logits(model, device).cpu()
     assert relative_error(actual, expected) < 0.02
     assert relative_error(actual, logits(CausalLM.from_pretrained(tmp_path))) < 0.02
@@ -222,7 +222,7 @@ def group(config):
         (lambda c: c.update(quant_method="gptq"), "quant_method=gptq"),
         (lambda c: c.update(format="pack-quantized"), "format=pack-quantized"),
         (lambda c: c.update(kv_cache_scheme={"num_bits": 8}), "a kv_cache_scheme"),
-        (lambda c: c.update(transform_config={"config_groups": {}}), "a transform_config"),
+        (lambda c: c.update(transform_config={"config_groups": {"u": {}}}), "a transform_config"),
         (lambda c: c.update(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (lambda c: group(c).update(input_activations=None), "unquantized input_activations"),
         (lambda c: group(c)["weights"].update(num_bits=4), "weights with num_bits=4"),

@@ -5,12 +5,12 @@ from torch import nn
 
 
 def image_model():
-    layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten()]
+    layers = [nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(72, 40), nn.LayerNorm(40), nn.Linear(40, 8, bias=False))
 
 
 def images(device="cpu"):
-    return torch.randn(4, 3, 5, 5, device=device)
+    return torch.randn(4, 8, 5, 5, device=device)
 
 
 def transformers_model(family, **changes):

@@ -1,6 +1,18 @@
-"""Frozen models in transformers. Importing this registers the quantizer with `from_pretrained`."""
+"""Frozen models in transformers and diffusers.
 
+Importing this teaches their `from_pretrained` and `save_pretrained` about frozen layers.
+"""
+
+import importlib
+import importlib.util
+
+from archfit_ops.hf import saving
 from archfit_ops.hf.loading import from_pretrained
 from archfit_ops.hf.quantizer import Int8Config
+from archfit_ops.hf.saving import export_compressed_tensors
 
-__all__ = ["Int8Config", "from_pretrained"]
+__all__ = ["Int8Config", "export_compressed_tensors", "from_pretrained"]
+
+saving.install()
+if importlib.util.find_spec("diffusers"):
+    importlib.import_module("archfit_ops.hf.diffusion")

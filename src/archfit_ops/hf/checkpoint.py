@@ -1,36 +1,46 @@
-"""Prepares a model for an int8 checkpoint, whose headers say which layers it holds as int8."""
+"""Freezes a model while a library's loader fills it, from a float checkpoint or an int8 one."""
 
-import fnmatch
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.modeling_utils import load_state_dict
 
+from archfit_ops.fusion.eager.modules import fuse
+from archfit_ops.fusion.static import storage
+from archfit_ops.hf.config import Int8Config
 from archfit_ops.layers import frozen_format
-from archfit_ops.layers.frozen import in_kernel_layout
-from archfit_ops.models.freeze_layers import make_frozen
-from archfit_ops.models.selection import Layer
-from archfit_ops.static import storage
+from archfit_ops.layers.frozen import in_kernel_layout, is_frozen
+from archfit_ops.models.finishing import finish
+from archfit_ops.models.freeze_layers import (
+    check_finite,
+    freeze_group,
+    make_frozen,
+    select_for_freezing,
+)
+from archfit_ops.models.loading import AS_SAVED
+from archfit_ops.models.report import warn_if_little_is_int8
+from archfit_ops.models.selection import UNEVEN, Layer, has_uneven_columns, skipped_modules
+from archfit_ops.models.training import guard_training
+
+FloatDtype = Callable[[Layer], torch.dtype]
 
 
-class Int8Slots:
+class _Slots:
     """Gives a layer on `meta` a tensor under each of its checkpoint's names, for the loader to
-    fill. transformers looks the names up among parameters and buffers, where a frozen layer has
-    no "weight", so the layer is frozen only afterwards.
+    fill. The loaders look the names up among parameters and buffers, where a frozen layer has no
+    "weight", so the layer is frozen only afterwards.
     """
 
-    def __init__(self, layer: Layer, rotate: bool, float_dtype: torch.dtype) -> None:
+    def __init__(self, layer: Layer, saved: Mapping[str, Tensor], float_dtype: torch.dtype) -> None:
         module, frozen = layer.module, layer.kind.frozen
         empty = module.weight.T if frozen and frozen.transposed else module.weight
         self.layer, self.shape, self.float_dtype = layer, empty.shape, float_dtype
-        module.weight = nn.Parameter(empty.new_empty(self.shape, dtype=torch.int8), False)
+        is_plain = frozen_format.is_plain_int8(saved["weight"])
+        shape = self.shape if is_plain else frozen_format.stored_shape(self.shape)
+        module.weight = nn.Parameter(empty.new_empty(shape, dtype=torch.int8), False)
         module.weight_scale = nn.Parameter(empty.new_empty(len(empty), 1, dtype=torch.float32))
-        if rotate:
+        if "weight_rotation" in saved:
             marker = empty.new_empty(len(frozen_format.ROTATION), dtype=torch.int32)
             module.weight_rotation = nn.Parameter(marker, False)
 
@@ -41,103 +51,102 @@ class Int8Slots:
             raise ValueError(f"cannot load {self.layer.name}: {problem}")
         for name in loaded.keys() - {"weight", "bias"}:
             delattr(module, name)
-        w_q, w_scale = in_kernel_layout(loaded["weight"]), loaded["weight_scale"].float()
-        make_frozen(self.layer, w_q, w_scale, "weight_rotation" in loaded, self.float_dtype)
+        w_q = in_kernel_layout(loaded["weight"].reshape(self.shape))
+        rotate, w_scale = "weight_rotation" in loaded, loaded["weight_scale"].float()
+        make_frozen(self.layer, w_q, w_scale, rotate, self.float_dtype)
 
 
-def make_slots(model: Any, layers: list[Layer], files: Sequence[str] | None) -> list[Int8Slots]:
-    """The checkpoint's own tensors decide, since the names in a config may not be this model's."""
-    if not files:
-        raise ValueError("an int8 checkpoint is read from files; pass its name, not a state_dict")
-    saved, by_name = _int8_layers(model, files), {layer.name: layer for layer in layers}
-    slots = []
-    for name, entries in saved.items():
-        layer, rotate = by_name.get(name), "weight_rotation" in entries
-        if layer is None or layer.reason:
-            kind = type(model.get_submodule(name)).__name__
-            why = layer.reason if layer else "only Linear and Conv2d have an int8 form"
-            raise ValueError(f"cannot load {name}, a {kind}, as int8: {why}")
-        entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
-        if problem := frozen_format.problem_with_kind(entries, rotate):
-            raise ValueError(f"cannot load {name}: {problem}")
-        slots.append(Int8Slots(layer, rotate, _float_dtype(model, layer)))
-    for layer in layers:
-        if layer.reason is None and layer.name not in saved:
-            layer.reason = "the checkpoint has it in float"
-    return slots
+class Loading:
+    """One model's way from `meta` to frozen. The checkpoint's own tensors decide which layers are
+    int8, since a config may be missing, or may have another model's names.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Int8Config,
+        entries: Iterable[tuple[str, Tensor]],
+        float_dtype: FloatDtype,
+        tied: Iterable[str] = (),
+    ) -> None:
+        """`entries` are the checkpoint's, as meta tensors, under the model's names for them."""
+        self.config, self.slots = config, list[_Slots]()
+        modules = dict(model.named_modules(remove_duplicate=False))
+        by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.calibration_keys = []
+        for key, tensor in entries:
+            path, _, name = key.rpartition(".")
+            if path in modules and name in storage.ENTRIES:
+                modules[path].register_buffer(name, torch.empty_like(tensor))
+                self.calibration_keys.append(key)
+            elif path in modules and frozen_format.is_quantization_entry(name):
+                by_layer[path][name] = tensor
+        saved = {path: found for path, found in by_layer.items() if _is_quantized(found)}
+        self.is_int8 = bool(saved)
+        if self.is_int8:
+            self.layers = select_for_freezing(model, (), include="*")
+            self._make_slots(modules, saved, float_dtype)
+        else:
+            self.layers, tied = select_for_freezing(model, config.skip, config.include), set(tied)
+            for layer in self.layers:  # the loader ties weights only afterwards
+                if layer.reason is None and f"{layer.name}.weight" in tied:
+                    layer.reason = "its weight is tied"
+        self.by_key = {f"{each.name}.weight": each for each in self.layers if each.reason is None}
+
+    def _make_slots(
+        self,
+        modules: Mapping[str, nn.Module],
+        saved: Mapping[str, dict[str, Tensor]],
+        float_dtype: FloatDtype,
+    ) -> None:
+        by_name = {layer.name: layer for layer in self.layers}
+        for name, entries in saved.items():
+            if (layer := by_name.get(name)) is None or layer.reason:
+                why = layer.reason if layer else "only Linear and Conv2d have an int8 form"
+                kind = type(modules[name]).__name__
+                raise ValueError(f"cannot load {name}, a {kind}, as int8: {why}")
+            entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
+            if problem := frozen_format.problem_with_kind(entries, "weight_rotation" in entries):
+                raise ValueError(f"cannot load {name}: {problem}")
+            self.slots.append(_Slots(layer, entries, float_dtype(layer)))
+        for layer in self.layers:
+            if layer.reason is None and layer.name not in saved:
+                layer.reason = AS_SAVED
+
+    def take_float_weight(self, key: str, weight: Tensor) -> None:
+        """Freezes one layer, so that its float weight is gone before the next is read."""
+        layer = self.by_key[key]
+        if weight.shape != layer.module.weight.shape:
+            raise ValueError(
+                f"{key} is {list(weight.shape)} in the checkpoint, but the model needs "
+                f"{list(layer.module.weight.shape)}; use the config that belongs to the checkpoint"
+            )
+        check_finite(layer.name, weight)
+        layer.module.weight = nn.Parameter(weight)
+        if has_uneven_columns(layer):
+            layer.reason = UNEVEN
+            layer.module.weight._is_hf_initialized = True  # or it would get random values
+        else:
+            freeze_group([layer], self.config.rotate)
+
+    def make_layers_frozen(self) -> None:
+        for slots in self.slots:
+            slots.freeze()
+        for layer in self.by_key.values():
+            if layer.reason is None and not is_frozen(layer.module):
+                layer.reason = "the checkpoint has no weight for it"
+
+    def finish(self, model: nn.Module) -> None:
+        finish(model, self.layers)
+        guard_training(model)
+        fuse(model, () if self.is_int8 else skipped_modules(model, self.config.skip))
+        if calibration := {key: model.get_buffer(key) for key in self.calibration_keys}:
+            storage.check_entries(calibration)
+            storage.adopt(model, calibration)
+        storage.adopt_when_loading(model)
+        warn_if_little_is_int8(model)
 
 
-def make_calibration_slots(model: Any, files: Sequence[str]) -> list[str]:
-    """Buffers for the loader to put a calibration in. Returns their keys."""
-    modules, keys = dict(model.named_modules()), []
-    for key, tensor in _renamed_entries(model, files):
-        path, _, name = key.rpartition(".")
-        if name in storage.ENTRIES and path in modules:
-            modules[path].register_buffer(name, torch.empty_like(tensor))
-            keys.append(key)
-    return keys
-
-
-def has_quantized_layers(model: Any, files: Sequence[str]) -> bool:
-    return any("weight_scale" in entries for entries in _int8_layers(model, files).values())
-
-
-def _float_dtype(model: Any, layer: Layer) -> torch.dtype:
-    """transformers keeps some layers, such as T5's `wo`, wider than the rest."""
-    dtype: torch.dtype = layer.module.weight.dtype
-    for pattern, wider in model._get_dtype_plan(dtype).items():
-        if fnmatch.fnmatchcase(f"{layer.name}.weight", f"*{pattern}*"):
-            dtype = wider
-    return dtype
-
-
-def _int8_layers(model: Any, files: Sequence[str]) -> dict[str, dict[str, Tensor]]:
-    """For each such layer of the model, by name, its entries as meta tensors."""
-    by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in _renamed_entries(model, files):
-        layer, _, name = key.rpartition(".")
-        by_layer[layer][name] = tensor
-    modules = dict(model.named_modules(remove_duplicate=False))
-    return {
-        layer: {
-            name: tensor
-            for name, tensor in entries.items()
-            if frozen_format.is_quantization_entry(name)
-        }
-        for layer, entries in by_layer.items()
-        if layer in modules and _is_quantized(entries)
-    }
-
-
-def _is_quantized(entries: dict[str, Tensor]) -> bool:
+def _is_quantized(entries: Mapping[str, Tensor]) -> bool:
     has_int8 = any(tensor.dtype == torch.int8 for tensor in entries.values())
     return has_int8 or "weight_scale" in entries
-
-
-def _renamed_entries(model: Any, files: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """Under the names that transformers will load them as, which may differ from the files'."""
-    mapping = get_model_conversion_mapping(model)
-    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-    targets = {source: c.target_patterns for c in converters for source in c.source_patterns}
-    # The renaming adds or drops the base model's prefix only for keys that it finds in here.
-    known = dict(model.state_dict())
-    for key in [key for key in known if key.endswith(".weight")]:
-        layer = key.removesuffix("weight")
-        for name in ("weight_scale", "weight_rotation", "input_scale"):
-            known[layer + name] = known[key]
-    for path, _ in model.named_modules():
-        known |= {f"{path}.{name}": torch.empty((), device="meta") for name in storage.ENTRIES}
-
-    for file in files:
-        for key, tensor in load_state_dict(file, map_location="meta").items():
-            prefix = model.base_model_prefix
-            renamed, source = rename_source_key(key, renamings, converters, prefix, known)
-            if renamed not in known and key in known:
-                renamed, source = key, None
-            if source is None:
-                yield renamed, tensor
-            else:  # a fused tensor, which is split among several layers
-                yield from (
-                    (renamed.replace(targets[source][0], t), tensor) for t in targets[source]
-                )

@@ -1,159 +1,95 @@
 """The transformers quantizer: freezes each weight as it is read, or loads int8 ones as they are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+import torch
+from torch import Tensor
+from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from archfit_ops.fusion.classes import fuse
-from archfit_ops.hf.checkpoint import (
-    Int8Slots,
-    has_quantized_layers,
-    make_calibration_slots,
-    make_slots,
-)
-from archfit_ops.layers import Frozen, frozen_format
-from archfit_ops.models.finishing import finish
-from archfit_ops.models.freeze_layers import check_finite, freeze_group, select_for_freezing
-from archfit_ops.models.report import warn_if_little_is_int8
-from archfit_ops.models.saved_config import IMPORT_GUARD, QUANT_METHOD, update_saved_config
-from archfit_ops.models.selection import Layer, skipped_modules
-from archfit_ops.static import storage
+from archfit_ops.fusion.static import storage
+from archfit_ops.hf import _transformers
+from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
+from archfit_ops.hf.checkpoint import Loading
+from archfit_ops.hf.compressed import TRANSFORMS, undo_transforms
+from archfit_ops.hf.config import QUANT_METHOD, Int8Config
+from archfit_ops.models.selection import Layer
 
-ALL_EXPERTS_FUNCTIONS.register(IMPORT_GUARD, ALL_EXPERTS_FUNCTIONS["grouped_mm"])
+# Pickled models name these two by this module.
+__all__ = ["Int8Config", "Int8Quantizer"]
 
 
-def _names(patterns: str | Iterable[str], argument: str) -> list[str]:
-    names = [patterns] if isinstance(patterns, str) else list(patterns)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{argument} takes module names and glob patterns here, not {names!r}")
-    return names
-
-
-@register_quantization_config(QUANT_METHOD)
-class Int8Config(QuantizationConfigMixin):
-    """For `from_pretrained(name, quantization_config=Int8Config())`, with `freeze`'s arguments."""
-
-    def __init__(
-        self,
-        skip: str | Iterable[str] = (),
-        rotate: bool = True,
-        *,
-        include: str | Iterable[str] = (),
-    ) -> None:
-        self.quant_method = QUANT_METHOD  # type: ignore[assignment]
-        self.format = frozen_format.FORMAT
-        self.skip, self.include = _names(skip, "skip"), _names(include, "include")
-        self.rotate = rotate
-
-    @classmethod
-    def from_dict(
-        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
-    ) -> Any:
-        arguments = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        if (saved := arguments.pop("format", frozen_format.FORMAT)) != frozen_format.FORMAT:
-            raise ValueError(
-                f"this checkpoint has format {saved}, and this release reads format "
-                f"{frozen_format.FORMAT}; upgrade archfit-ops"
-            )
-        return super().from_dict(  # type: ignore[no-untyped-call]
-            arguments, return_unused_kwargs, **kwargs
-        )
-
-
-class _FreezeOnLoad(ConversionOps):
-    def __init__(self, layers: dict[str, Layer], rotate: bool) -> None:
-        self.layers, self.rotate = layers, rotate
+class _FreezeOnLoad(_transformers.ConversionOps):
+    def __init__(self, loading: Loading) -> None:
+        self.loading = loading
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
         """Returns the tensors that transformers must still put in place."""
-        for key in input_dict.keys() & self.layers.keys():
-            layer, loaded = self.layers[key], input_dict[key]
-            weight = loaded[0] if isinstance(loaded, list) else loaded
-            if weight.shape != layer.module.weight.shape or not weight.is_floating_point():
-                raise ValueError(
-                    f"{key} is {weight.dtype} {list(weight.shape)} in the checkpoint, but the "
-                    f"model needs float {list(layer.module.weight.shape)}; "
-                    "fix the config, or skip the layer"
-                )
-            check_finite(layer.name, weight)
-            layer.module.weight = nn.Parameter(weight)
-            freeze_group([layer], self.rotate)
+        taken = input_dict.keys() & self.loading.by_key.keys()
+        for key in taken:
+            loaded = input_dict[key]
+            self.loading.take_float_weight(key, loaded[0] if isinstance(loaded, list) else loaded)
             kwargs["missing_keys"].discard(key)
-        return {key: value for key, value in input_dict.items() if key not in self.layers}
+        return {key: value for key, value in input_dict.items() if key not in taken}
+
+
+def _possible_keys(model: Any) -> dict[str, Tensor]:
+    """Returns every key that an int8 checkpoint of this model may have."""
+    known, nothing = dict(model.state_dict()), torch.empty((), device="meta")
+    for layer in [key.removesuffix("weight") for key in known if key.endswith(".weight")]:
+        known |= {
+            layer + name: nothing for name in ("weight_scale", "weight_rotation", "input_scale")
+        }
+    for path, _ in model.named_modules():
+        known |= {f"{path}.{name}": nothing for name in storage.ENTRIES}
+    return known
 
 
 @register_quantizer(QUANT_METHOD)
 class Int8Quantizer(HfQuantizer):
     quantization_config: Int8Config
     pre_quantized: bool
-    _selection: list[Layer]
-    _slots: Sequence[Int8Slots] = ()
-    _calibration_keys: Sequence[str] = ()
-    _layers: dict[str, Layer]  # those to freeze, by the key of their weight
+    _loading: Loading
 
     def validate_environment(self, *_: Any, device_map: Any = None, **kwargs: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError(
-                "device_map offloads part of the model to the CPU or the disk, which frozen layers "
-                "do not support; give it more GPU memory, or load it in float and use convert"
-            )
+        refuse_offloading(device_map)
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **kwargs: Any
     ) -> None:
-        config = self.quantization_config
-        if model.config._experts_implementation == IMPORT_GUARD:
-            model.set_experts_implementation(model.get_correct_experts_implementation(None))
-        # A config does not say so if `freeze` was given only a layer of its model.
-        if checkpoint_files and not self.pre_quantized:
-            self.pre_quantized = has_quantized_layers(model, checkpoint_files)
-        if self.pre_quantized:
-            layers = select_for_freezing(model, (), include="*")
-            self._slots = make_slots(model, layers, checkpoint_files)
-            self._calibration_keys = make_calibration_slots(model, checkpoint_files or ())
-        else:
-            layers = select_for_freezing(model, config.skip, config.include)
-            tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-            for layer in layers:  # transformers ties weights only after loading
-                if layer.reason is None and f"{layer.name}.weight" in tied:
-                    layer.reason = "its weight is tied"
-        self._selection = layers
-        self._layers = {f"{layer.name}.weight": layer for layer in layers if layer.reason is None}
+        arguments = loading_arguments()
+        refuse_tensor_parallelism(arguments)
+        _transformers.remove_import_guard(model)
+
+        def float_dtype(layer: Layer) -> torch.dtype:
+            key = f"{layer.name}.weight"
+            return _transformers.float_dtype(model, key, layer.module.weight.dtype)
+
+        shards = list(map(_transformers.read_header, checkpoint_files or ()))
+        shards = shards or [{k: v.to("meta") for k, v in (arguments["state_dict"] or {}).items()}]
+        known = _possible_keys(model)
+        entries = _transformers.as_loaded(model, shards, known, arguments["key_mapping"])
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self._loading = Loading(model, self.quantization_config, entries, float_dtype, tied)
+        self.pre_quantized = self._loading.is_int8
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return not self.pre_quantized and param_name in self._layers
+        is_loading_floats = hasattr(self, "_loading") and not self.pre_quantized
+        return is_loading_floats and param_name in self._loading.by_key
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return 1 if param_name in self._layers else param.element_size()
+        is_int8 = hasattr(self, "_loading") and param_name in self._loading.by_key
+        return 1 if is_int8 else param.element_size()
 
-    def get_quantize_ops(self) -> ConversionOps:
-        return _FreezeOnLoad(self._layers, self.quantization_config.rotate)
+    def get_quantize_ops(self) -> _transformers.ConversionOps:
+        return _FreezeOnLoad(self._loading)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        for slots in self._slots:
-            slots.freeze()
-        for layer in self._layers.values():
-            if not isinstance(layer.module, Frozen):
-                layer.reason = "the checkpoint has no weight for it"
-        finish(model, self._selection)
-        fuse(
-            model,
-            () if self.pre_quantized else skipped_modules(model, self.quantization_config.skip),
-        )
-        if calibration := {key: model.get_buffer(key) for key in self._calibration_keys}:
-            storage.check_entries(calibration)
-            storage.adopt(model, calibration)
-        storage.adopt_when_loading(model)
-        self._selection, self._slots, self._layers = [], (), {}  # the model keeps its quantizer
-        update_saved_config(model)
-        warn_if_little_is_int8(model)
+        loading = vars(self).pop("_loading")  # the model keeps its quantizer
+        loading.make_layers_frozen()
+        undo_transforms(model, vars(model.config).pop(TRANSFORMS, None))
+        loading.finish(model)
         return model
 
     def is_serializable(self) -> bool:

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archfit_ops._build import BUILD
-from archfit_ops._operators import ops
-from archfit_ops.functional import int8_conv2d, is_channels_last
-from archfit_ops.layers.frozen import Frozen
+from archfit_ops.layers.forms import Form
+from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.gradients import (
     needs_gradient,
     only_wanted,
@@ -23,6 +21,9 @@ from archfit_ops.layers.quantize_inputs import (
     quantize_weight,
 )
 from archfit_ops.layers.scope import scope
+from archfit_ops.operators.build import BUILD
+from archfit_ops.operators.functional import int8_conv2d, is_channels_last
+from archfit_ops.operators.registration import ops
 
 Geometry = tuple[Any, Any, Any]  # stride, padding, dilation
 
@@ -139,16 +140,15 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
     return y if channels_last else y.contiguous()
 
 
-class Int8Conv2d(nn.Conv2d):
-    """Convolves in int8, and keeps its input as int8 if its weight needs a gradient."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _forward(self, input, parameter(self, "weight"), None)
+def _int8_conv2d(layer: Any, input: Tensor) -> Tensor:
+    return _forward(layer, input, parameter(layer, "weight"), None)
 
 
-class FrozenConv2d(Frozen, nn.Conv2d):  # type: ignore[override]
-    """Holds its weight as int8 only, and keeps no input for the backward pass."""
+def _frozen_conv2d(layer: Any, input: Tensor) -> Tensor:
+    w_q, w_scale = int8_weight(layer)
+    return _forward(layer, input, w_q, w_scale.view(-1))
 
-    def forward(self, input: Tensor) -> Tensor:
-        buffers: Any = self._buffers
-        return _forward(self, input, buffers["weight_int8"], buffers["weight_scale"].view(-1))
+
+# A converted layer keeps its input as int8 if its weight needs a gradient. A frozen one keeps none.
+INT8_CONV2D = Form("int8 Conv2d", {"forward": _int8_conv2d})
+FROZEN_CONV2D = FrozenForm("frozen Conv2d", _frozen_conv2d)

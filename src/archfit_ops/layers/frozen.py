@@ -1,22 +1,96 @@
-"""How a frozen layer holds its weight, and keeps it right when moved, cast, saved or loaded."""
+"""How a frozen layer holds its weight, and keeps it right when moved, cast, saved or loaded.
 
+Its int8 tensors are buffers, so that optimizers and `next(model.parameters()).dtype` never meet
+them. It also has the attributes `rotate`, and `float_dtype` and `channels_last`, which describe
+the float weight that it stands for.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archfit_ops.functional import is_channels_last
 from archfit_ops.layers import frozen_format
+from archfit_ops.layers.forms import Form, form_of, replicate, set_form
 from archfit_ops.layers.frozen_weight import FrozenWeight, refuse_write
-from archfit_ops.layers.quantize_inputs import dequantize_weight
+from archfit_ops.operators.functional import is_channels_last
 
-# Even with strict=False, torch fails to assign integers to a trainable weight, where it would copy
-# them. A true value under this key of a state dict's metadata makes it assign; its own is True.
-_ASSIGN, _NEVER_COPY = "assign_to_params_buffers", "int8 weights, for a frozen layer"
 # The buffers of a calibrated convolution: the scales at which it reads its input and a residual.
 INPUT_SCALE, RESIDUAL_SCALE = "static_scale", "static_residual_scale"
 _NEVER_CAST = ("weight_int8", "weight_scale", "weight_rotation", INPUT_SCALE, RESIDUAL_SCALE)
+_ASSIGN = "assign_to_params_buffers"
+
+
+class FrozenForm(Form):
+    """`transposed` says that the float weight is `[K, N]`, while the integers are `[N, K]`."""
+
+    def __init__(self, name: str, forward: Callable[..., Tensor], transposed: bool = False) -> None:
+        methods: dict[str, Callable[..., Any]] = {
+            "forward": forward,
+            "extra_repr": _extra_repr,
+            "register_parameter": functools.partial(_register, "register_parameter"),
+            "register_buffer": functools.partial(_register, "register_buffer"),
+            "_apply": _apply,
+            "_replicate_for_data_parallel": _replicate,
+            "_save_to_state_dict": _save_to_state_dict,
+            "_load_from_state_dict": _load_from_state_dict,
+        }
+        super().__init__(name, methods, ["weight"], _show_weight)
+        self.transposed = transposed
+
+
+def is_frozen(module: object) -> bool:
+    return isinstance(form_of(module), FrozenForm)
+
+
+def take_frozen_form(layer: nn.Module, form: FrozenForm) -> None:
+    """The layer must have its int8 buffers and its attributes already."""
+    set_form(layer, form)
+    _show_weight(layer)
+
+
+def drop_frozen_form(layer: Any) -> None:
+    """Leaves the layer with no weight at all."""
+    set_form(layer, None)
+    layer._non_persistent_buffers_set = set(layer._non_persistent_buffers_set)
+    for name in ("weight", *_NEVER_CAST):
+        layer._buffers.pop(name, None)
+    del layer.rotate, layer.float_dtype, layer.channels_last
+
+
+class _KeepsWeight(set[str]):
+    """A layer's non-persistent buffers' names, which are all that `del layer.weight` calls on."""
+
+    buffers: dict[str, Any]
+
+    def discard(self, name: Any) -> None:
+        if name == "weight":
+            self.buffers["weight"] = None
+            refuse_write()
+        super().discard(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+
+def _show_weight(layer: Any) -> None:
+    form: Any = form_of(layer)
+    # With this entry, torch takes any assignment to `weight` to `_register`.
+    layer._buffers["weight"] = None
+    weight = FrozenWeight(layer._buffers, layer.float_dtype, layer.rotate, form.transposed)
+    names = _KeepsWeight(layer._non_persistent_buffers_set)
+    names.buffers = layer._buffers
+    vars(layer).update(weight=weight, _non_persistent_buffers_set=names)
+
+
+def int8_weight(layer: Any) -> tuple[Tensor, Tensor]:
+    """Returns the integers and their scales, unless a loader has forced a float weight in."""
+    buffers = layer._buffers
+    if "weight" not in buffers or buffers["weight"] is not None:
+        refuse_write()
+    return buffers["weight_int8"], buffers["weight_scale"]
 
 
 def in_kernel_layout(w_q: Tensor) -> Tensor:
@@ -24,96 +98,70 @@ def in_kernel_layout(w_q: Tensor) -> Tensor:
     return w_q.detach().contiguous(memory_format=layout)
 
 
-class Frozen(nn.Module):
-    """The base of the frozen layers. Their int8 tensors are buffers, so that optimizers and
-    `next(model.parameters()).dtype` never meet them. The state dict calls `weight_int8` "weight".
-    """
+def _register(method: str, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    if name != "weight":
+        getattr(type(layer), method)(layer, name, value, *args, **kwargs)
+        return
+    _show_weight(layer)  # torch removes the old value before it registers the new one
+    # peft assigns a layer its own weight when it unwraps it.
+    if not (isinstance(value, FrozenWeight) and value.buffers is layer._buffers):
+        refuse_write()
 
-    weight_int8: Tensor
-    weight_scale: Tensor
-    bias: Tensor | None
-    rotate: bool
-    # Of the float weight that this stands for.
-    float_dtype: torch.dtype
-    channels_last: bool
-    transposed = False
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """peft makes a convolution's adapter with `type(layer)(...)`, and needs a float layer."""
-        if args or kwargs:  # pickle and copy pass none
-            return cls.__bases__[-1](*args, **kwargs)
-        return super().__new__(cls)
+def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`.to()`, `.half()` and the like move the buffers, but never cast or reorder them."""
+    w_q, _ = int8_weight(layer)
+    layout = torch.channels_last if layer.channels_last else torch.contiguous_format
+    probe = w_q.new_empty([2] * w_q.dim(), dtype=layer.float_dtype)
+    probe = fn(probe.contiguous(memory_format=layout))
+    own = [layer._buffers.get(name) for name in _NEVER_CAST]
 
-    @property
-    def weight(self) -> Tensor:
-        w_q, w_scale, dtype = self.weight_int8, self.weight_scale, self.float_dtype
-        rotate, transposed = self.rotate, self.transposed
+    def apply(tensor: Tensor) -> Tensor:
+        result = fn(tensor)
+        changed = result.dtype != tensor.dtype or result.stride() != tensor.stride()
+        is_own = any(tensor is buffer for buffer in own)
+        return tensor.to(result.device) if changed and is_own else result
 
-        def read() -> Tensor:
-            values = dequantize_weight(w_q, w_scale.view(-1), dtype, rotate)
-            return (values.T if transposed else values).contiguous()
+    type(layer)._apply(layer, apply, *args, **kwargs)
+    layer.float_dtype, layer.channels_last = probe.dtype, is_channels_last(probe)
+    _show_weight(layer)
+    return layer
 
-        if torch.compiler.is_compiling():  # which drops the work if only the dtype is read
-            return read()
-        shape = w_q.shape[::-1] if transposed else w_q.shape
-        weight: Tensor = FrozenWeight(read, shape, dtype, w_q.device, source=w_q)
-        return weight
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        # peft assigns a layer its own weight when it unwraps it.
-        elif not (isinstance(value, FrozenWeight) and value.source is self.weight_int8):
-            refuse_write()
+def _save_to_state_dict(layer: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+    int8_weight(layer)
+    type(layer)._save_to_state_dict(layer, destination, prefix, keep_vars)
+    destination[prefix + "weight"] = frozen_format.stored(destination.pop(prefix + "weight_int8"))
 
-    def __delattr__(self, name: str) -> None:
-        if name == "weight":
-            refuse_write()
-        super().__delattr__(name)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()`, `.half()` and the like move the buffers, but never cast or reorder them."""
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        probe = self.weight_int8.new_empty([2] * self.weight_int8.dim(), dtype=self.float_dtype)
-        probe = fn(probe.contiguous(memory_format=layout))
-        own = [self._buffers.get(name) for name in _NEVER_CAST]
+def _load_from_state_dict(
+    layer: Any,
+    state_dict: dict[str, Any],
+    prefix: str,
+    metadata: Any,
+    strict: bool,
+    missing_keys: list[str],
+    *rest: Any,
+) -> None:
+    frozen_format.check_state_dict(layer, state_dict, prefix)
+    w_q, scale_key = state_dict.pop(prefix + "weight", None), prefix + "weight_scale"
+    if w_q is not None:
+        state_dict[prefix + "weight_int8"] = in_kernel_layout(w_q.reshape(layer.weight_int8.shape))
+        state_dict[scale_key] = state_dict[scale_key].detach().float()
+    for key in state_dict.keys() & {prefix + INPUT_SCALE, prefix + RESIDUAL_SCALE}:
+        state_dict[key] = state_dict[key].float()
+    metadata = {**metadata, _ASSIGN: metadata.get(_ASSIGN) is True}  # format 1 put a string there
+    load = type(layer)._load_from_state_dict
+    load(layer, state_dict, prefix, metadata, strict, missing_keys, *rest)
+    if w_q is None and prefix + "weight_int8" in missing_keys:
+        missing_keys[missing_keys.index(prefix + "weight_int8")] = prefix + "weight"
+    _show_weight(layer)
 
-        def apply(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            changed = result.dtype != tensor.dtype or result.stride() != tensor.stride()
-            is_own = any(tensor is buffer for buffer in own)
-            return tensor.to(result.device) if changed and is_own else result
 
-        super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
-        self.float_dtype, self.channels_last = probe.dtype, is_channels_last(probe)
-        return self
+def _replicate(layer: Any) -> Any:
+    _show_weight(replica := replicate(layer))
+    return replica
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        # safetensors takes only contiguous tensors.
-        destination[prefix + "weight"] = destination.pop(prefix + "weight_int8").contiguous()
-        getattr(destination, "_metadata", {}).get(prefix[:-1], {})[_ASSIGN] = _NEVER_COPY
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        *rest: Any,
-    ) -> None:
-        frozen_format.check_state_dict(self, state_dict, prefix)
-        w_q, scale_key = state_dict.pop(prefix + "weight", None), prefix + "weight_scale"
-        if w_q is not None:
-            state_dict[prefix + "weight_int8"] = in_kernel_layout(w_q)
-            state_dict[scale_key] = state_dict[scale_key].detach().float()
-        for key in state_dict.keys() & {prefix + INPUT_SCALE, prefix + RESIDUAL_SCALE}:
-            state_dict[key] = state_dict[key].float()
-        metadata = {key: value for key, value in local_metadata.items() if value != _NEVER_COPY}
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing_keys, *rest)
-        if w_q is None and prefix + "weight_int8" in missing_keys:
-            missing_keys[missing_keys.index(prefix + "weight_int8")] = prefix + "weight"
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, rotate={self.rotate}"
+def _extra_repr(layer: Any) -> str:
+    return f"{type(layer).extra_repr(layer)}, frozen, rotate={layer.rotate}".removeprefix(", ")

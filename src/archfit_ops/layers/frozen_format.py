@@ -1,7 +1,7 @@
-"""The state dict of a frozen layer, format 1, and the checks on loading it. See docs/formats.md."""
+"""The state dict of a frozen layer, format 2, and the checks on loading it. See docs/formats.md."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,24 @@ from torch import Tensor, nn
 
 from archfit_ops._reference import ROTATION_BLOCK
 
-FORMAT = 1
-ROTATION = (FORMAT, ROTATION_BLOCK)  # the value of `weight_rotation`
+FORMAT = 2
+ROTATION = (1, ROTATION_BLOCK)  # the value of `weight_rotation`: its kind, and its block size
+_STORED_DIMENSIONS = 6  # no float layer's weight has as many, so no float layer can load it
 _KEYS = ("weight", "weight_scale", "weight_rotation")
+
+
+def stored_shape(shape: Sequence[int]) -> list[int]:
+    return [shape[0], *[1] * (_STORED_DIMENSIONS - len(shape)), *shape[1:]]
+
+
+def stored(w_q: Tensor) -> Tensor:
+    """Returns the state dict's `weight`. It is contiguous, since safetensors takes no other."""
+    return w_q.contiguous().view(stored_shape(w_q.shape))
+
+
+def is_plain_int8(weight: Tensor) -> bool:
+    """Whether it has a float weight's shape, as in compressed-tensors' layout and in format 1."""
+    return weight.dtype == torch.int8 and weight.dim() != _STORED_DIMENSIONS
 
 
 def is_quantization_entry(name: str) -> bool:
@@ -46,7 +61,8 @@ def problem_with_kind(entries: Mapping[str, Tensor], rotate: bool) -> str | None
 
 def problem_with_values(entries: Mapping[str, Tensor], shape: torch.Size) -> str | None:
     """Why entries of the right kind do not fit a layer whose int8 weight has this shape."""
-    for name, expected in (("weight", list(shape)), ("weight_scale", [shape[0], 1])):
+    of_weight = list(shape) if is_plain_int8(entries["weight"]) else stored_shape(shape)
+    for name, expected in (("weight", of_weight), ("weight_scale", [shape[0], 1])):
         if list(entries[name].shape) != expected:
             return f"its {name} is {list(entries[name].shape)}, but the layer's is {expected}"
     rotation = entries.get("weight_rotation")
@@ -73,12 +89,8 @@ def check_state_dict(model: nn.Module, state_dict: Mapping[str, Any], prefix: st
             raise RuntimeError(f"cannot load {name or 'the layer'}: {problem}")
 
 
-def _is_frozen(layer: nn.Module) -> bool:
-    return "weight_int8" in layer._buffers
-
-
 def _problem(layer: Any, entries: Mapping[str, Tensor]) -> str | None:
-    if _is_frozen(layer):
+    if "weight_int8" in layer._buffers:
         shape = layer.weight_int8.shape
         return problem_with_kind(entries, layer.rotate) or problem_with_values(entries, shape)
     saved, own = entries.get("weight"), layer._parameters.get("weight")
@@ -88,16 +100,3 @@ def _problem(layer: Any, entries: Mapping[str, Tensor]) -> str | None:
         "its weight is int8, but the layer is not frozen; "
         "freeze the model first, with the same skip and include as when it was saved"
     )
-
-
-def _load_hook(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Pickled models name this function, so it must keep its name and module."""
-    if not _is_frozen(module):  # which checks for itself, before its hooks run
-        check_state_dict(module, state_dict, prefix)
-
-
-def check_when_loading(module: nn.Module) -> None:
-    """Without this, torch would copy integers into a float weight as they are."""
-    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
-    if _load_hook not in hooks:
-        module._register_load_state_dict_pre_hook(_load_hook, with_module=True)

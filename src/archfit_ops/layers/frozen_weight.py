@@ -1,11 +1,21 @@
-"""What `.weight` gives on a frozen layer: a float tensor that can be read but not written."""
+"""What `.weight` gives on a frozen layer: a float tensor that can be read but not written.
 
-from collections.abc import Callable, Sequence
+Both classes tell compilers which tensors they hold, so compiled code is held to the same rules.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from archfit_ops._torch import (
+    NO_TORCH_FUNCTION,
+    refuse_access_to_storage,
+    tree_leaves,
+    tree_map_only,
+)
+from archfit_ops.layers.quantize_inputs import dequantize_weight
 
 _NO_VALUES = (
     "a frozen weight has no float values in memory to point to; use weight.clone(), "
@@ -22,39 +32,24 @@ def refuse_write() -> NoReturn:
     )
 
 
-def _guard_storage(weight: Tensor) -> None:
-    """`other.data = weight` takes the empty storage unseen, and reading that would crash."""
-    if guard := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        guard(weight.untyped_storage()._cdata, _NO_VALUES)
+class _ReadOnly(Tensor):
+    """An operation that needs the values reads them, and one that would write is refused."""
 
-
-class FrozenWeight(Tensor):
-    """Its shape, dtype and device cost nothing. An operation that needs its values dequantizes
-    them, and one that would write to it, or to a view of it, is refused.
-    """
-
-    _read: Callable[[], Tensor]
-    source: Tensor | None  # the int8 tensor, unless this is a view
     _is_hf_initialized = True  # or transformers would give it random values after loading
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
-    @staticmethod
-    def __new__(
-        cls: Any,
-        read: Callable[[], Tensor],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device,
-        strides: Sequence[int] | None = None,
-        source: Tensor | None = None,
-    ) -> Any:
+    def _read(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def _empty(cls: Any, shape: Sequence[int], **options: Any) -> Any:
         # torch cannot take a view of an ordinary tensor and get an inference tensor back.
         with torch.inference_mode(False):
-            weight = cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        _guard_storage(weight)
-        weight._read, weight.source = read, source
-        return weight
+            tensor = cls._make_wrapper_subclass(cls, shape, **options)
+        # `other.data = weight` takes the empty storage unseen, and reading that would crash.
+        refuse_access_to_storage(tensor, _NO_VALUES)
+        return tensor
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -64,25 +59,17 @@ class FrozenWeight(Tensor):
         for position, formal in enumerate(func._schema.arguments):
             if formal.alias_info is not None and formal.alias_info.is_write:
                 given = args[position] if position < len(args) else kwargs.get(formal.name)
-                if any(isinstance(tensor, cls) for tensor in tree_leaves(given)):
+                if any(isinstance(tensor, _ReadOnly) for tensor in tree_leaves(given)):
                     refuse_write()
-
-        storages = []
-
-        def read(weight: FrozenWeight) -> Tensor:
-            values = weight._read()
-            storages.append(values.untyped_storage())
-            return values
-
-        def protect_view(result: Tensor) -> Tensor:
-            if result.layout != torch.strided or result.untyped_storage() not in storages:
-                return result
-            layout = result.shape, result.dtype, result.device, result.stride()
-            view: Tensor = cls(lambda: result, *layout)
-            return view
-
-        args, kwargs = tree_map_only(cls, read, (args, kwargs))
-        return tree_map_only(Tensor, protect_view, func(*args, **kwargs))
+        args, kwargs = tree_map_only(_ReadOnly, lambda weight: weight._read(), (args, kwargs))
+        results = func(*args, **kwargs)
+        if not func.is_view:
+            return results
+        # `weight.to(dtype)` counts as a view, but may return a copy.
+        source = args[0].untyped_storage()
+        return tree_map_only(
+            Tensor, lambda x: _View(x) if x.untyped_storage() is source else x, results
+        )
 
     # The rest never reaches __torch_dispatch__.
 
@@ -116,4 +103,74 @@ class FrozenWeight(Tensor):
         return self.clone().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FrozenWeight({self._read()!r})"
+        return f"FrozenWeight(size={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+class _View(_ReadOnly):
+    viewed: Tensor
+
+    @staticmethod
+    def __new__(cls: Any, values: Tensor) -> Any:
+        view = cls._empty(
+            values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
+        )
+        view.viewed = values
+        return view
+
+    def _read(self) -> Tensor:
+        return self.viewed
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["viewed"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: Mapping[str, Tensor], *_: Any) -> Any:
+        return _View(tensors["viewed"])
+
+
+class FrozenWeight(_ReadOnly):
+    """Its shape, dtype and device cost nothing, and its values are dequantized for each use.
+
+    It holds the layer's dict of buffers, so it follows whatever replaces a tensor in there.
+    """
+
+    buffers: Mapping[str, Any]
+    layout_of_integers: tuple[bool, bool]
+
+    @staticmethod
+    def __new__(
+        cls: Any, buffers: Mapping[str, Any], dtype: torch.dtype, rotate: bool, transposed: bool
+    ) -> Any:
+        w_q = buffers["weight_int8"]
+        shape = w_q.shape[::-1] if transposed else w_q.shape
+        # The storage's size is nominal, so that code which adds up a layer's bytes is not misled.
+        weight = cls._empty(shape, dtype=dtype, device=w_q.device, storage_size=1)
+        weight.buffers, weight.layout_of_integers = buffers, (rotate, transposed)
+        return weight
+
+    @property
+    def weight_int8(self) -> Tensor:
+        w_q: Tensor = self.buffers["weight_int8"]
+        return w_q
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """accelerate and DataParallel move a layer's buffers without telling it."""
+        return self.weight_int8.device
+
+    @property
+    def weight_scale(self) -> Tensor:
+        w_scale: Tensor = self.buffers["weight_scale"]
+        return w_scale
+
+    def _read(self) -> Tensor:
+        rotate, transposed = self.layout_of_integers
+        values = dequantize_weight(self.weight_int8, self.weight_scale.view(-1), self.dtype, rotate)
+        return (values.T if transposed else values).contiguous()
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["weight_int8", "weight_scale"], (self.dtype, *self.layout_of_integers)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: Mapping[str, Tensor], settings: Any, *_: Any) -> Any:
+        return FrozenWeight(tensors, *settings)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._checks import FLOAT_DTYPES
-from archfit_ops._image_fakes import BATCH_NORM_CHANNELS
-from archfit_ops._operators import ops
 from archfit_ops.layers.scope import Quantized, scope
+from archfit_ops.operators.checks import FLOAT_DTYPES
+from archfit_ops.operators.image_fakes import BATCH_NORM_CHANNELS
+from archfit_ops.operators.registration import ops
 
 _batch_norm_layer = ops._batch_norm_layer.default._op  # less its Python wrapper
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from archfit_ops._checks import FLOAT_DTYPES
+from archfit_ops._torch import is_in_forward_mode
+from archfit_ops.operators.checks import FLOAT_DTYPES
 
 # While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, which would
 # zero all before it. 2.11 is the earliest release that was seen to get it right.
@@ -37,7 +38,7 @@ def refuse_unsupported(*tensors: Tensor | None) -> None:
                 "int8 layers do not support tensor parallelism (DTensor operands); use FSDP or "
                 "DDP, or leave the sharded layers in float with skip=..."
             )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        if is_in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
             raise RuntimeError(
                 "int8 layers have no forward-mode derivative (jvp, jacfwd); "
                 "leave them in float with skip=..."

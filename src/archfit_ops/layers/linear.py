@@ -5,14 +5,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archfit_ops._checks import MAX_DEPTH
-from archfit_ops._operators import ops
-from archfit_ops._reference import ROTATION_BLOCK, unrotate
-from archfit_ops.functional import dequantize_int8, int8_linear, quantize_int8
-from archfit_ops.layers.frozen import Frozen
+from archfit_ops._reference import ROTATION_BLOCK
+from archfit_ops._torch import is_eager_inference
+from archfit_ops.layers.forms import Form
+from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.gradients import needs_gradient, refuse_unsupported, wanted_gradients
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
-from archfit_ops.layers.scope import is_eager_inference, scope
+from archfit_ops.layers.scope import scope
+from archfit_ops.operators.checks import MAX_DEPTH
+from archfit_ops.operators.functional import dequantize_int8, int8_linear, quantize_int8
+from archfit_ops.operators.registration import ops
 
 _quantize_columns: Callable[..., tuple[Tensor, Tensor]] = ops.quantize_columns.default
 _quantize_linear = ops.quantize_linear.default._op  # less its Python wrapper, which only forwards
@@ -32,19 +34,19 @@ def _int8_grad_input(grad: Tensor, weight: Tensor) -> Tensor:
     return int8_linear(*_rotated_rows(grad), w_q, w_scale, None, grad.dtype)
 
 
-def _int8_grad_weight(
-    grad: Tensor, q: Tensor, scale: Tensor, rotate: bool, dtype: torch.dtype
-) -> Tensor:
-    def product(rows: slice, dtype: torch.dtype) -> Tensor:
-        left, right = _quantize_columns(grad[rows], None), _quantize_columns(q[rows], scale[rows])
-        return int8_linear(*left, *right, None, dtype)
+def _quantized_columns(x: Tensor) -> list[Tensor]:
+    """Returns `q` and `scale` for each run of rows that one int32 sum can hold."""
+    rows = x.reshape(-1, x.shape[-1])
+    runs = rows.split(_MOST_ROWS) if len(rows) > _MOST_ROWS else [rows]
+    return [tensor for run in runs for tensor in _quantize_columns(run, None)]
 
-    if len(q) <= _MOST_ROWS and not rotate:
-        return product(slice(None), dtype)
-    total = product(slice(_MOST_ROWS), torch.float32)
-    for start in range(_MOST_ROWS, len(q), _MOST_ROWS) if len(q) > _MOST_ROWS else ():
-        total += product(slice(start, start + _MOST_ROWS), torch.float32)
-    return unrotate(total) if rotate else total
+
+def _int8_grad_weight(grad: Tensor, saved: list[Tensor], dtype: torch.dtype) -> Tensor:
+    left = _quantized_columns(grad)
+    if len(left) == 2:
+        return int8_linear(left[0], left[1], saved[0], saved[1], None, dtype)
+    runs = zip(left[::2], left[1::2], saved[::2], saved[1::2], strict=True)
+    return torch.stack([int8_linear(*run, None, torch.float32) for run in runs]).sum(0)
 
 
 class _Linear(torch.autograd.Function):
@@ -59,7 +61,10 @@ class _Linear(torch.autograd.Function):
         int8_backward: bool,
     ) -> Tensor:
         q, scale = quantize_int8(x, "row", rotate=rotate)
-        ctx.save_for_backward(weight, *((q, scale) if weight.requires_grad else ()))
+        saved = []
+        if weight.requires_grad:
+            saved = _quantized_columns(x) if int8_backward else [q, scale]
+        ctx.save_for_backward(weight, *saved)
         ctx.rotate, ctx.int8_backward = rotate, int8_backward
         return int8_linear(q, scale, *quantize_weight(weight, rotate), bias, dtype)
 
@@ -71,12 +76,11 @@ class _Linear(torch.autograd.Function):
         if wanted[0]:
             in_int8 = ctx.int8_backward and weight.shape[0] <= _MOST_ROWS
             grad_x = _int8_grad_input(grad, weight) if in_int8 else grad @ weight.to(grad.dtype)
-        if wanted[1]:
+        if wanted[1] and ctx.int8_backward:
+            grad_weight = _int8_grad_weight(rows, saved, weight.dtype)
+        elif wanted[1]:
             q, scale = saved[0].reshape(-1, weight.shape[1]), saved[1].reshape(-1)
-            if ctx.int8_backward:
-                grad_weight = _int8_grad_weight(rows, q, scale, ctx.rotate, weight.dtype)
-            else:
-                grad_weight = rows.T @ dequantize_int8(q, scale, grad.dtype, rotate=ctx.rotate)
+            grad_weight = rows.T @ dequantize_int8(q, scale, grad.dtype, rotate=ctx.rotate)
         return grad_x, grad_weight, rows.sum(0) if wanted[2] else None, None, None, None
 
 
@@ -93,14 +97,12 @@ def converted_linear(
     return int8_linear(*operands, bias, dtype)
 
 
-class Int8Linear(nn.Linear):
-    """Multiplies in int8, and keeps its input as int8 for the backward pass."""
+def _int8_linear(layer: Any, input: Tensor) -> Tensor:
+    return converted_linear(input, layer.weight, layer.bias, layer.rotate, layer.int8_backward)
 
-    rotate = False
-    int8_backward = False
 
-    def forward(self, input: Tensor) -> Tensor:
-        return converted_linear(input, self.weight, self.bias, self.rotate, self.int8_backward)
+def _int8_conv1d(layer: Any, x: Tensor) -> Tensor:
+    return converted_linear(x, layer.weight.T, layer.bias, layer.rotate, layer.int8_backward)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -136,21 +138,22 @@ def parameter(module: nn.Module, name: str) -> Any:
 
 
 def operands(layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Of a frozen Linear."""
-    return layer._buffers["weight_int8"], layer._buffers["weight_scale"], parameter(layer, "bias")
+    """Returns a frozen layer's int8 weight, scale and bias."""
+    w_q, w_scale = int8_weight(layer)
+    return w_q, w_scale, parameter(layer, "bias")
 
 
 def multiply_alone(layer: Any, x: Tensor) -> Tensor:
-    """In one operator call, to keep host time down."""
+    """Quantizes and multiplies in one operator call, to keep host time down."""
     y: Tensor = _quantize_linear(x, *operands(layer), layer.rotate)
     return y
 
 
-def frozen_linear(layer: Frozen, x: Tensor) -> Tensor:
+def _frozen_product(layer: Any, x: Tensor) -> Tensor:
     if is_eager_inference() and type(x) is Tensor:
         step = scope.steps.get(layer)
         return step(x) if step else multiply_alone(layer, x)
-    w_q, w_scale, bias = layer.weight_int8, layer.weight_scale, layer.bias
+    w_q, w_scale, bias = operands(layer)
     refuse_unsupported(x, bias)
     dtype = compute_dtype(x)
     if needs_gradient(x, bias):
@@ -159,11 +162,14 @@ def frozen_linear(layer: Frozen, x: Tensor) -> Tensor:
     return int8_linear(*quantize_int8(x, "row", rotate=layer.rotate), w_q, w_scale, bias, dtype)
 
 
-class FrozenLinear(Frozen, nn.Linear):  # type: ignore[misc, override]
-    """Holds its weight as int8 only, and keeps no input for the backward pass."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return frozen_linear(self, input)
+def _frozen_linear(layer: Any, input: Tensor) -> Tensor:
+    return _frozen_product(layer, input)
 
 
-FROZEN_LINEARS: set[type] = {FrozenLinear}  # transposed.py adds its own
+# A converted layer keeps its input as int8 for the backward pass, and a frozen one keeps none.
+# transformers' `Conv1D`, which GPT-2 uses, is a Linear whose weight is `[K, N]`.
+INT8_LINEAR = Form("int8 Linear", {"forward": _int8_linear})
+INT8_CONV1D = Form("int8 Conv1D", {"forward": _int8_conv1d})
+FROZEN_LINEAR = FrozenForm("frozen Linear", _frozen_linear)
+FROZEN_CONV1D = FrozenForm("frozen Conv1D", _frozen_product, transposed=True)
+FROZEN_LINEARS = (FROZEN_LINEAR, FROZEN_CONV1D)

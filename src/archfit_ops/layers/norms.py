@@ -1,18 +1,22 @@
-"""Norms compute in floating point. In training they keep their input as int8."""
+"""Norms compute in floating point. In training they keep their input as int8.
+
+A row is rotated first, or an outlier channel would leave the others too few integers.
+"""
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from archfit_ops._operators import ops
-from archfit_ops.functional import dequantize_int8, is_channels_last, quantize_int8
+from archfit_ops.layers.forms import Form, own_forward
 from archfit_ops.layers.fused_batch_norm import fused_batch_norm, suits_fused_kernels
 from archfit_ops.layers.gradients import only_wanted, saves_input, wanted_gradients
 from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.quantize_inputs import dequantize_samples, quantize_samples
+from archfit_ops.operators.functional import dequantize_int8, is_channels_last, quantize_int8
+from archfit_ops.operators.registration import ops
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -37,9 +41,10 @@ class _LayerNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any, eps: float
     ) -> Tensor:
         y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
-        ctx.save_for_backward(
-            *quantize_int8(x.flatten(-len(shape)), "row"), mean, rstd, weight, bias
-        )
+        # A large mean would take up the integers' range too. What rounding leaves of it is kept.
+        removed = mean.to(x.dtype)
+        saved = quantize_int8((x - removed).flatten(-len(shape)), "row", rotate=True)
+        ctx.save_for_backward(*saved, mean - removed, rstd, weight, bias)
         ctx.shape = shape
         return y
 
@@ -47,7 +52,7 @@ class _LayerNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         q, scale, mean, rstd, weight, bias = ctx.saved_tensors
         x, wanted = (
-            dequantize_int8(q, scale, grad.dtype).view(grad.shape),
+            dequantize_int8(q, scale, grad.dtype, rotate=True).view(grad.shape),
             wanted_gradients(ctx, 3),
         )
         parameters = _in_forward_dtype(weight, grad), _in_forward_dtype(bias, grad)
@@ -55,12 +60,11 @@ class _LayerNorm(torch.autograd.Function):
         return *only_wanted(gradients, wanted), None, None
 
 
-class Int8LayerNorm(nn.LayerNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        if not saves_input(self, input, self.weight, self.bias):
-            return super().forward(input)
-        y: Tensor = _LayerNorm.apply(input, self.weight, self.bias, self.normalized_shape, self.eps)
-        return y
+def _layer_norm(layer: Any, input: Tensor) -> Tensor:
+    if not saves_input(layer, input, layer.weight, layer.bias):
+        return own_forward(layer, input)
+    y: Tensor = _LayerNorm.apply(input, layer.weight, layer.bias, layer.normalized_shape, layer.eps)
+    return y
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -69,7 +73,7 @@ class _RMSNorm(torch.autograd.Function):
         rows = x.flatten(-len(shape))
         length = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)
         rstd = (length.square() / math.prod(shape) + eps).rsqrt()
-        ctx.save_for_backward(*quantize_int8(rows, "row"), rstd, weight)
+        ctx.save_for_backward(*quantize_int8(rows, "row", rotate=True), rstd, weight)
         ctx.shape = shape
         return functional.rms_norm(x, shape, weight, eps)
 
@@ -77,20 +81,19 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         q, scale, rstd, weight = ctx.saved_tensors
         x, wanted = (
-            dequantize_int8(q, scale, grad.dtype).view(grad.shape),
+            dequantize_int8(q, scale, grad.dtype, rotate=True).view(grad.shape),
             wanted_gradients(ctx, 2),
         )
         gradients = ops.rms_norm_backward(grad, x, ctx.shape, rstd, weight, wanted)
         return *only_wanted(gradients, wanted), None, None
 
 
-class Int8RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        if not saves_input(self, x, self.weight):
-            return super().forward(x)
-        eps = rms_norm_eps(self.eps, x)
-        y: Tensor = _RMSNorm.apply(x, self.weight, self.normalized_shape, eps)
-        return y
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    if not saves_input(layer, x, layer.weight):
+        return own_forward(layer, x)
+    eps = rms_norm_eps(layer.eps, x)
+    y: Tensor = _RMSNorm.apply(x, layer.weight, layer.normalized_shape, eps)
+    return y
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -126,22 +129,26 @@ class _BatchNorm(torch.autograd.Function):
         return *only_wanted(gradients, wanted), None, None, None, None
 
 
-class Int8BatchNorm2d(nn.BatchNorm2d):
-    def forward(self, input: Tensor) -> Tensor:
-        weight, bias = parameter(self, "weight"), parameter(self, "bias")
-        # An input that is empty, too small or not 4-D gets torch's own answer or error.
-        is_regular = input.dim() == 4 and input.numel() > input.shape[1]
-        if not (is_regular and saves_input(self, input, weight, bias)):
-            return super().forward(input)
-        momentum, buffers = self.momentum, self._buffers
-        statistics = buffers["running_mean"], buffers["running_var"]
-        if not self.track_running_stats:
-            statistics = (None, None)
-        elif (batches := buffers["num_batches_tracked"]) is not None:
-            batches.add_(1)
-            momentum = 1 / float(batches) if momentum is None else momentum
-        settings = *statistics, momentum or 0.0, self.eps
-        if suits_fused_kernels(input, weight, bias, *statistics):
-            return fused_batch_norm(self, input, weight, bias, *settings)
-        y: Tensor = _BatchNorm.apply(input, weight, bias, *settings)
-        return y
+def _batch_norm(layer: Any, input: Tensor) -> Tensor:
+    weight, bias = parameter(layer, "weight"), parameter(layer, "bias")
+    # An input that is empty, too small or not 4-D gets torch's own answer or error.
+    is_regular = input.dim() == 4 and input.numel() > input.shape[1]
+    if not (is_regular and saves_input(layer, input, weight, bias)):
+        return own_forward(layer, input)
+    momentum, buffers = layer.momentum, layer._buffers
+    statistics = buffers["running_mean"], buffers["running_var"]
+    if not layer.track_running_stats:
+        statistics = (None, None)
+    elif (batches := buffers["num_batches_tracked"]) is not None:
+        batches.add_(1)
+        momentum = 1 / float(batches) if momentum is None else momentum
+    settings = *statistics, momentum or 0.0, layer.eps
+    if suits_fused_kernels(input, weight, bias, *statistics):
+        return fused_batch_norm(layer, input, weight, bias, *settings)
+    y: Tensor = _BatchNorm.apply(input, weight, bias, *settings)
+    return y
+
+
+INT8_LAYER_NORM = Form("int8 LayerNorm", {"forward": _layer_norm})
+INT8_RMS_NORM = Form("int8 RMSNorm", {"forward": _rms_norm})
+INT8_BATCH_NORM = Form("int8 BatchNorm2d", {"forward": _batch_norm})

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from archfit_ops._operators import ops
-from archfit_ops.functional import dequantize_int8, quantize_int8
+from archfit_ops.operators.functional import dequantize_int8, quantize_int8
+from archfit_ops.operators.registration import ops
 
 _dequantize_samples: Callable[..., Tensor] = ops.dequantize_samples.default
 

@@ -1,12 +1,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from archfit_ops._operators import ops
-from archfit_ops.functional import is_channels_last
+from archfit_ops.layers.forms import Form, own_forward
 from archfit_ops.layers.gradients import saves_input, wanted_gradients
 from archfit_ops.layers.scope import scope
+from archfit_ops.operators.functional import is_channels_last
+from archfit_ops.operators.registration import ops
 
 
 class _ReLU(torch.autograd.Function):
@@ -41,20 +42,21 @@ def _memory_order(x: Tensor) -> list[int] | None:
     )
 
 
-class BitReLU(nn.ReLU):
-    """In training, keeps one bit an element for the backward pass."""
+def _relu(layer: Any, input: Tensor) -> Tensor:
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and input is scope.rectified:
+        scope.rectified = None
+        return input
+    saves = saves_input(layer, input)
+    if saves and layer.inplace and is_eager and _may_overwrite(input):
+        ops._relu_layer.default(input)
+        return input
+    if (order := _memory_order(input) if saves else None) is None:
+        return own_forward(layer, input)
+    y: Tensor = _ReLU.apply(input.permute(order))
+    y = y.permute([order.index(dim) for dim in range(len(order))])
+    return input.copy_(y) if layer.inplace else y
 
-    def forward(self, input: Tensor) -> Tensor:
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager and input is scope.rectified:
-            scope.rectified = None
-            return input
-        saves = saves_input(self, input)
-        if saves and self.inplace and is_eager and _may_overwrite(input):
-            ops._relu_layer.default(input)
-            return input
-        if (order := _memory_order(input) if saves else None) is None:
-            return super().forward(input)
-        y: Tensor = _ReLU.apply(input.permute(order))
-        y = y.permute([order.index(dim) for dim in range(len(order))])
-        return input.copy_(y) if self.inplace else y
+
+# In training, it keeps one bit an element for the backward pass.
+BIT_RELU = Form("one-bit ReLU", {"forward": _relu})

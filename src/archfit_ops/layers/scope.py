@@ -1,12 +1,10 @@
-"""When eager calls may be fused, and what the enclosing module has planned for its children."""
+"""Holds what the enclosing module has planned for its children, while it runs."""
 
 import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 Step = Callable[[Tensor], Tensor]
 
@@ -27,15 +25,3 @@ class _Scope(threading.local):
 
 
 scope = _Scope()
-
-
-def is_eager_inference() -> bool:
-    """Nothing is being compiled, traced, differentiated, mapped or autocast."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )

@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from archfit_ops.layers import Frozen
-from archfit_ops.layers.frozen_format import check_when_loading
+from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.kinds import is_int8
+from archfit_ops.models.loading import check_when_loading
 from archfit_ops.models.report import record_reasons
 from archfit_ops.models.selection import Layer
 
@@ -14,7 +14,7 @@ def finish(model: nn.Module, layers: list[Layer]) -> None:
     _disable_fast_paths(model)
     # The model's check comes before anything is loaded; a layer's covers loading only a part.
     for module in (model, *(layer.module for layer in layers if layer.kind.frozen)):
-        if not isinstance(module, Frozen):
+        if not is_frozen(module):
             check_when_loading(module)
 
 

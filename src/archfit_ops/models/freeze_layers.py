@@ -2,17 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Set
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archfit_ops.functional import is_channels_last
-from archfit_ops.layers.frozen_format import ROTATION, check_when_loading
+from archfit_ops.layers.frozen import drop_frozen_form, take_frozen_form
+from archfit_ops.layers.frozen_format import ROTATION
 from archfit_ops.layers.quantize_inputs import quantize_weight
-from archfit_ops.models.kinds import change_class
-from archfit_ops.models.report import FRAGILE, NOT_IN_OPS
-from archfit_ops.models.selection import Layer, Patterns, matching, select
-from archfit_ops.op_lists import BUILT
+from archfit_ops.models.op_lists import BUILT
+from archfit_ops.models.selection import (
+    FRAGILE,
+    NOT_IN_OPS,
+    PRECAUTIONS,
+    Layer,
+    Patterns,
+    matching,
+    select,
+)
+from archfit_ops.operators.functional import is_channels_last
 
 
 def select_for_freezing(
@@ -25,10 +33,10 @@ def select_for_freezing(
         weight = layer.module._parameters.get("weight")
         if not layer.kind.frozen:
             layer.reason = NOT_IN_OPS
+        elif layer.module in fragile and layer.reason in (None, *PRECAUTIONS):
+            layer.reason = FRAGILE
         elif layer.reason:
             continue
-        elif layer.module in fragile:
-            layer.reason = FRAGILE
         elif layer.kind.op not in BUILT:
             layer.reason = f"archfit-ops was built without {layer.kind.op}"
         elif weight is None:
@@ -85,18 +93,13 @@ def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None =
 
 
 @torch.inference_mode(False)
-def thaw(layer: Layer) -> None:
+def thaw(module: Any) -> None:
     """Makes a frozen layer a float one again, with the weight that its integers stand for."""
-    module = layer.module
     weight = module.weight.clone()
     if module.channels_last:
         weight = weight.contiguous(memory_format=torch.channels_last)
-    change_class(module, layer.kind.original)
-    for name in ("weight_int8", "weight_scale", "weight_rotation", "rotate", "float_dtype"):
-        delattr(module, name)
-    del module.channels_last
+    drop_frozen_form(module)
     module.weight = nn.Parameter(weight)
-    check_when_loading(module)
 
 
 def make_frozen(
@@ -111,8 +114,8 @@ def make_frozen(
     assert frozen is not None
     marker = w_q.new_tensor(ROTATION, dtype=torch.int32) if rotate else None
     del module.weight
-    change_class(module, frozen)
     module.register_buffer("weight_int8", w_q)
     module.register_buffer("weight_scale", w_scale)
     module.register_buffer("weight_rotation", marker)
     module.rotate, module.float_dtype, module.channels_last = rotate, float_dtype, channels_last
+    take_frozen_form(module, frozen)

@@ -8,13 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archfit_ops.layers import Frozen
+from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.kinds import is_int8, kind_of
-from archfit_ops.models.selection import ADAPTER, HEAD, SKIPPED, Layer, adapters_in
-from archfit_ops.static.survey import survey_calibration
+from archfit_ops.models.selection import ADAPTER, HEAD, NOT_IN_OPS, SKIPPED, Layer, adapters_in
 
-NOT_IN_OPS = "not in ops"
-FRAGILE = "calibration found it fragile"
 _REASON = "_archfit_reason"
 _STORED_REPORT = "_archfit_conversion_report"  # on models that release 0.1 converted and pickled
 _INT8, _EMBEDDINGS = "int8", "embeddings"
@@ -34,9 +31,14 @@ class ConversionReport:
     static: set[str] = field(default_factory=set)
     uncaptured: dict[str, str] = field(default_factory=dict)
     in_float: Counter[str] = field(default_factory=Counter)
+    # For each calibrated module that has met such an input: its peak, over the calibration's.
+    out_of_range: dict[str, float] = field(default_factory=dict)
+    # The modules that run their children in fewer kernels, and how; those that do not, and why.
+    fused: dict[str, str] = field(default_factory=dict)
+    unfused: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1 pickled only the first three fields."""
+        """A pickle may lack the fields that were added after it was made."""
         vars(self).update(vars(ConversionReport(**state)))
 
     @property
@@ -63,12 +65,18 @@ class ConversionReport:
         lines.append(f"left as they are: {len(self.left)}")
         for shown, reason in _by_reason(self.left):
             lines.append(f"  {shown}: {reason} ({self._share_of(reason):.1%})")
+        for title, modules in (("fused", self.fused), ("not fused", self.unfused)):
+            if modules:
+                lines.append(f"{title}: {len(modules)}")
+                lines += [f"  {shown}: {text}" for shown, text in _by_reason(modules)]
         if self.static or self.uncaptured:
             between = ", ".join(f"{count} {name}" for name, count in self.in_float.most_common())
             lines.append(f"with static scales: {len(self.static)} nn.Conv2d")
             lines.append(f"in float around them: {between or 'nothing'}")
             lines.append(f"not captured: {len(self.uncaptured)}")
             lines += [f"  {shown}: {reason}" for shown, reason in _by_reason(self.uncaptured)]
+        for name, ratio in self.out_of_range.items():
+            lines.append(f"an input of {name or 'the model'} had {ratio:.3g} times its range")
         return "\n".join(lines)
 
 
@@ -92,15 +100,13 @@ def record_reasons(layers: Iterable[Layer]) -> None:
         setattr(layer.module, _REASON, layer.reason)
 
 
-def conversion_report(model: nn.Module) -> ConversionReport:
-    """Which layers are int8, their share of the parameters, and why others are not. Print it."""
+def report_on_layers(model: nn.Module) -> ConversionReport:
+    """Returns the report, less what it says about fusion and calibration."""
     known = [module for module in model.modules() if kind_of(module)]
     seen = any(is_int8(module) or _REASON in vars(module) for module in known)
     if known and not seen and not hasattr(model, _STORED_REPORT):
         raise ValueError("this model has no report; pass one that was given to convert or freeze")
-    report = _survey(model)[0]
-    report.static, report.uncaptured, report.in_float = survey_calibration(model)
-    return report
+    return _survey(model)[0]
 
 
 def warn_if_little_is_int8(model: nn.Module) -> None:
@@ -117,8 +123,8 @@ def warn_if_little_is_int8(model: nn.Module) -> None:
 
 def _own_parameters(module: nn.Module) -> Iterator[Tensor]:
     yield from (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
-    if isinstance(module, Frozen):
-        yield module.weight_int8
+    if is_frozen(module):
+        yield module.get_buffer("weight_int8")
     if isinstance(parametrizations := getattr(module, "parametrizations", None), nn.Module):
         yield from parametrizations.parameters()
 
@@ -137,7 +143,7 @@ def _survey(model: nn.Module) -> tuple[ConversionReport, Counter[str]]:
         if kind and is_int8(module):
             group = cause = _INT8
             report.converted[name] = kind.name
-            if isinstance(module, Frozen):
+            if is_frozen(module):
                 report.frozen.add(name)
         elif kind and reason != NOT_IN_OPS:
             group = cause = report.left[name] = reason

@@ -11,9 +11,12 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from archfit_ops._checks import FLOAT_DTYPES, MAX_DEPTH
-from archfit_ops.layers import Frozen
-from archfit_ops.models.kinds import Kind, inherits_from, kind_of, runs_own_forward, unfused_class
+from archfit_ops.layers.forms import runs_own_forward
+from archfit_ops.layers.frozen import is_frozen
+from archfit_ops.models.kinds import Kind, inherits_from, kind_of, library_class
+from archfit_ops.models.raw_inputs import MOST_SPREAD, column_spread, entry_layers, raw_input_layers
+from archfit_ops.models.subclasses import computes_the_same
+from archfit_ops.operators.checks import FLOAT_DTYPES, MAX_DEPTH
 
 Pattern = str | nn.Module | type[nn.Module]
 Patterns = Pattern | Iterable[Pattern]
@@ -21,6 +24,11 @@ Patterns = Pattern | Iterable[Pattern]
 SKIPPED = "skipped"
 HEAD = "an output head"
 ADAPTER = "an adapter"
+NOT_IN_OPS = "not in ops"
+RAW_INPUT = "it may read raw input"
+UNEVEN = "its columns show features of very different sizes"
+FRAGILE = "calibration found it fragile"
+PRECAUTIONS = (RAW_INPUT, UNEVEN)  # reasons that a measurement or a checkpoint can overrule
 _HEAD_WORDS = {"head", "heads", "classifier", "score", "logits", "outputs", "predictor"}
 
 
@@ -30,17 +38,19 @@ class Layer:
     module: Any
     kind: Kind
     reason: str | None  # why it stays in float
+    is_entry: bool = False  # its weight decides whether it is safe in int8
 
 
 def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
-    """Every module that is of a known kind and is not frozen. Changes nothing."""
+    """Returns every module that is of a known kind and is not frozen. It changes nothing."""
     skipped, included = matching(model, skip, "skip"), matching(model, include, "include")
     by_default = dict.fromkeys(_heads(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    raw, entries = set(raw_input_layers(model)) - included, entry_layers(model) - included
     selected = []
     for name, module in model.named_modules():
         kind = kind_of(module)
-        if kind is None or isinstance(module, Frozen):
+        if kind is None or is_frozen(module):
             continue
         reason: str | None
         if module in skipped:
@@ -51,8 +61,17 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
             reason = by_default[module]
         else:
             reason = _obstacle(module, kind)
-        selected.append(Layer(name, module, kind, reason))
+        layer = Layer(name, module, kind, reason, module in entries)
+        if reason is None and module in raw:
+            layer.reason = RAW_INPUT
+        elif reason is None and has_uneven_columns(layer):
+            layer.reason = UNEVEN
+        selected.append(layer)
     return selected
+
+
+def has_uneven_columns(layer: Layer) -> bool:
+    return layer.is_entry and column_spread(layer.module, layer.module.weight) > MOST_SPREAD
 
 
 def reusable(patterns: Patterns) -> list[Pattern]:
@@ -143,7 +162,9 @@ def _wraps_base_layer(module: nn.Module) -> bool:
 def _obstacle(module: Any, kind: Kind) -> str | None:
     if parametrize.is_parametrized(module):
         return "it is parametrized"
-    if unfused_class(module) not in (kind.original, kind.converted):
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        return "it has no shape yet"
+    if not computes_the_same(type(module), library_class(module) or object):
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if not runs_own_forward(module):
         return "its forward method has been replaced"

@@ -1,0 +1,99 @@
+"""What this package needs from torch that torch does not publish, apart from Inductor's.
+
+`nn.Module`'s `_parameters`, `_buffers` and `_modules` are read directly everywhere, since the
+public ways to them cost too much host time.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+__all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
+
+# torch 2.4's compiler cannot call a weak reference, and misjudges whether two objects are one.
+DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.6"
+_MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def is_eager_inference() -> bool:
+    """Whether nothing is being compiled, traced, differentiated, mapped or autocast."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Sets aside modes such as `with torch.device(...)`, and torch.export's patches of Module."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    patched = {}
+    if torch.compiler.is_compiling():
+        patched = {name: vars(nn.Module)[name] for name in _MODULE_METHODS}
+    try:
+        for name in patched:
+            setattr(nn.Module, name, _MODULE_METHODS[name])
+        yield
+    finally:
+        for name, method in patched.items():
+            setattr(nn.Module, name, method)
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def guarded_answers(answer: Callable[[str], bool]) -> Any:
+    """Returns an object whose attribute `name` is `answer(name)`, even in compiled code.
+
+    Dynamo does not trace into a Python module's `__getattr__`. It takes the result as a constant,
+    and reads it again before each call of the compiled code, as a guard.
+    """
+
+    def read(name: str) -> bool:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return answer(name)
+
+    answers = ModuleType("answers")
+    vars(answers)["__getattr__"] = read
+    return answers
+
+
+def traceable_reference(module: nn.Module) -> Callable[[], Any]:
+    """Returns a weak reference, unless this torch's compiler cannot follow one."""
+    return weakref.ref(module) if DYNAMO_FOLLOWS_OBJECTS else lambda: module
+
+
+def refuse_access_to_storage(tensor: Tensor, message: str) -> None:
+    if guard := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        guard(tensor.untyped_storage()._cdata, message)
+
+
+def add_load_hook(module: nn.Module, hook: Callable[..., None], first: bool = False) -> None:
+    """Makes `load_state_dict` call `hook(module, state_dict, prefix, ...)` once, beforehand."""
+    hooks: Any = module._load_state_dict_pre_hooks
+    if hook not in (getattr(each, "hook", each) for each in hooks.values()):
+        handle = module._register_load_state_dict_pre_hook(hook, with_module=True)
+        hooks.move_to_end(handle.id, last=not first)

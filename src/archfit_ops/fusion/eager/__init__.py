@@ -1,0 +1,1 @@
+"""Fusion without a compiler: a module's source shows which of its children can run together."""

@@ -1,0 +1,181 @@
+"""Modules whose children can share a quantization. They still run their own `forward`.
+
+Nothing is cached by a tensor's version, which misses writes through `.data` and in inference mode.
+A quantization is reused only where the source shows that nothing runs that could write.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from archfit_ops._torch import has_global_hooks, is_eager_inference
+from archfit_ops.fusion.eager import children
+from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
+from archfit_ops.fusion.eager.source import Call, Stretch
+from archfit_ops.layers.forms import Method, form_of, is_unobserved
+from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
+from archfit_ops.layers.scope import Step, scope
+
+RULE = "_archfit_rule"
+
+
+def rule_of(module: Any) -> Any:
+    """Returns what runs in place of its class's `forward`, if the module is fused."""
+    return None if module is None else module.__dict__.get(RULE)
+
+
+def _norm_rule_of(module: Any) -> NormRule | None:
+    rule = rule_of(module)
+    return rule if isinstance(rule, NormRule) else torch_norm_rule(type(module))
+
+
+def _cannot_write(module: Any) -> bool:
+    return (
+        form_of(module) in FROZEN_LINEARS
+        or type(module) is nn.Identity
+        or bool(_norm_rule_of(module))
+    )
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """Frozen Linears that take the same input. The first to be called computes for all."""
+
+    names: tuple[str, ...]
+    bystanders: tuple[str, ...]  # the other children that run before the last of them
+    is_first: bool  # nothing else runs before them
+
+    def steps(self, modules: dict[str, Any]) -> dict[nn.Module, Step]:
+        layers: list[Any] = [modules.get(name) for name in self.names]
+        others = [modules.get(name) for name in self.bystanders]
+        if not (
+            all(children.is_frozen_linear(m) and m.rotate == layers[0].rotate for m in layers)
+            and all(_cannot_write(m) and is_unobserved(m) for m in others)
+            and all(list(modules.values()).count(layer) == 1 for layer in layers)
+        ):
+            return {}
+        ready: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+        def first(x: Tensor) -> Tensor:
+            q, scale = children.quantized(x, layers[0])
+            y, *rest = children.multiply_all(layers, q, scale, x)
+            ready.update((layer, (x, y)) for layer, y in zip(layers[1:], rest, strict=True))
+            return y
+
+        def later(layer: Any, x: Tensor) -> Tensor:
+            source, y = ready.pop(layer, (None, x))
+            return y if source is x else multiply_alone(layer, x)
+
+        return {layers[0]: first} | {m: functools.partial(later, m) for m in layers[1:]}
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A norm, and the child that runs next and starts by quantizing its input."""
+
+    norm: str
+    reader: str
+
+    def steps(self, modules: dict[str, Any]) -> dict[nn.Module, Step]:
+        norm, reader = modules.get(self.norm), modules.get(self.reader)
+        rule, linear = rule_of(norm), _first_linear(reader)
+        if not (
+            isinstance(rule, NormRule)
+            and is_unobserved(norm)
+            and children.is_frozen_linear(linear)
+            and _starts_unobserved(reader)
+        ):
+            return {}
+        return {norm: functools.partial(rule.hand_over, norm, linear)}  # type: ignore[dict-item]
+
+
+def _starts_unobserved(module: Any) -> bool:
+    forward = module.__dict__.get("forward")
+    is_ours = isinstance(forward, Method) and forward.original is type(module).forward
+    return is_ours and not module._forward_pre_hooks
+
+
+def _first_linear(module: Any) -> Any:
+    name = getattr(rule_of(module), "first_linear", None)
+    calls_forward = type(module).__call__ is nn.Module.__call__
+    return module._modules.get(name) if name and calls_forward else None
+
+
+@dataclass(frozen=True)
+class BlockRule:
+    siblings: tuple[Siblings, ...]
+    handovers: tuple[Handover, ...]
+
+    @property
+    def first_linear(self) -> str | None:
+        return next((group.names[0] for group in self.siblings if group.is_first), None)
+
+    @property
+    def description(self) -> str:
+        shares = any(len(group.names) > 1 for group in self.siblings)
+        parts = {
+            "layers that share a quantization": shares,
+            "a norm that quantizes": self.handovers,
+        }
+        return " and ".join(text for text, has in parts.items() if has) or "a norm quantizes for it"
+
+    def obstacle(self, module: Any) -> str | None:
+        """Says why a call in inference would take the separate operators now, if it would."""
+        modules = module._modules
+        for group in self.siblings:
+            if not group.steps(modules):
+                return f"one of its {', '.join(group.names)} {children.IN_THE_WAY}"
+        for handover in self.handovers:
+            if not handover.steps(modules):
+                return f"its {handover.norm} or {handover.reader} {children.IN_THE_WAY}"
+            if problem := rule_of(modules[handover.norm]).obstacle(modules[handover.norm]):
+                return str(problem)
+        return None
+
+    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_eager_inference() or has_global_hooks():
+            return original(module, *args, **kwargs)
+        steps: dict[nn.Module, Step] = {}
+        for part in self.siblings + self.handovers:
+            steps |= part.steps(module._modules)
+        outer, scope.steps = scope.steps, steps
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            scope.steps, scope.handed_over = outer, None
+
+
+def _siblings_in(stretch: Stretch, modules: dict[str, Any]) -> Iterator[Siblings]:
+    def cannot_write(call: Call) -> bool:
+        return _cannot_write(modules.get(call.child))
+
+    is_first = stretch.is_first
+    for is_safe, grouped in itertools.groupby(stretch.calls, cannot_write):
+        calls, groups = list(grouped), dict[object, list[str]]()
+        for call in calls:
+            if is_safe and form_of(modules[call.child]) in FROZEN_LINEARS:
+                groups.setdefault(call.argument, []).append(call.child)
+        order = [call.child for call in calls]
+        for names in groups.values():
+            leads = is_first and names[0] == order[0]
+            if len(names) > 1 or leads:
+                span = order[order.index(names[0]) : order.index(names[-1])]
+                yield Siblings(tuple(names), tuple(n for n in span if n not in names), leads)
+        is_first = False
+
+
+def block_rule(module: nn.Module, stretches: list[Stretch]) -> BlockRule | None:
+    """The module's children must have their own rules already."""
+    modules = module._modules
+    siblings = tuple(group for stretch in stretches for group in _siblings_in(stretch, modules))
+    handovers = tuple(
+        Handover(before.child, after.child)
+        for stretch in stretches
+        for before, after in itertools.pairwise(stretch.calls)
+        if _norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
+    )
+    return BlockRule(siblings, handovers) if siblings or handovers else None

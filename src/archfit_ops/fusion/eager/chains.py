@@ -1,0 +1,169 @@
+"""Modules that are one chain of children, such as an MLP. The fused form calls none of them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from archfit_ops._torch import has_global_hooks, is_eager_inference
+from archfit_ops.fusion.eager import children
+from archfit_ops.fusion.eager.children import multiply, multiply_all, project, quantized
+from archfit_ops.layers.forms import form_of, is_unobserved
+from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
+from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
+from archfit_ops.operators.registration import ops
+
+_activation_quantize: Callable[..., tuple[Tensor, Tensor]] = ops.activation_quantize.default
+_finished_linear = ops.finished_linear.default
+_norm = ops.norm.default
+
+# Each returns None, before doing any work, if it cannot take its arguments.
+Chain = Callable[..., Tensor | None]
+
+
+def _activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
+    return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
+
+
+def _width(layer: Any) -> int:
+    width: int = layer._buffers["weight_int8"].shape[0]
+    return width
+
+
+def _fits(down: Any) -> bool:
+    return can_fuse_width(down._buffers["weight_int8"].shape[1])
+
+
+def _gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | None:
+    if not _fits(down) or first.rotate != up.rotate or _width(first) != _width(up):
+        return None
+    gates, values = multiply_all([first, up], *quantized(x, first), x)
+    return _activate_and_project(down, gates, values, act)
+
+
+def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
+    if not _fits(down):
+        return None
+    gates, values = project(first, x).chunk(2, dim=-1)
+    return _activate_and_project(down, gates, values, act)
+
+
+def _mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
+    if not _fits(down):
+        return None
+    return _activate_and_project(down, project(first, x), None, act)
+
+
+def _activated(x: Tensor, first: Any, act: str) -> Tensor:
+    q, scale = quantized(x, first)
+    y: Tensor = _finished_linear(q, scale, *operands(first), x.dtype, act, None)
+    return y
+
+
+def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Tensor | None:
+    weight, bias = parameter(norm, "weight"), parameter(norm, "bias")
+    is_like_product = other.dtype == x.dtype and other.shape == (*x.shape[:-1], _width(first))
+    if not (is_like_product and children.fits_norm(other, weight, bias)):
+        return None
+    product = project(first, x)
+    y: Tensor = _norm(product, other, weight, bias, norm.eps, "layer")
+    return y
+
+
+_CHAINS: dict[str, Chain] = {
+    "DOWN(ACT(FIRST(x)) * UP(x))": _gated_mlp,
+    "DOWN(UP(x) * ACT(FIRST(x)))": _gated_mlp,
+    "DOWN(FIRST(x).chunk(2, dim=-1)[1] * ACT(FIRST(x).chunk(2, dim=-1)[0]))": _packed_gated_mlp,
+    "DOWN(ACT(FIRST(x)))": _mlp,
+    "ACT(FIRST(x))": _activated,
+    "NORM(FIRST(x) + other)": _added_and_normalized,
+    "NORM(other + FIRST(x))": _added_and_normalized,
+}
+_DESCRIPTIONS: dict[Chain, str] = {
+    _gated_mlp: "an MLP whose activation quantizes",
+    _packed_gated_mlp: "an MLP whose activation quantizes",
+    _mlp: "an MLP whose activation quantizes",
+    _activated: "a matmul that applies its activation",
+    _added_and_normalized: "a norm that adds the residual",
+}
+
+
+def _in_role(role: str, child: Any) -> Any:
+    """What a chain takes for this child, or None if it cannot stand in for it."""
+    if role == "act":
+        return children.activation_of(child)
+    if role == "norm":
+        is_plain = type(child) is nn.LayerNorm and children.is_unpatched(nn.LayerNorm)
+        return child if is_plain and is_unobserved(child) else None
+    return child if children.is_frozen_linear(child) else None
+
+
+@dataclass(frozen=True)
+class ChainRule:
+    chain: Chain
+    inputs: int
+    roles: tuple[tuple[str, str], ...]  # each with its child's name
+    idle: frozenset[str]  # children that the chain leaves out, such as dropout
+
+    @property
+    def description(self) -> str:
+        return _DESCRIPTIONS[self.chain]
+
+    def obstacle(self, module: Any) -> str | None:
+        """Says why a call in inference would take the separate operators now, if it would."""
+        modules = module._modules
+        blocked = [name for role, name in self.roles if _in_role(role, modules.get(name)) is None]
+        blocked += [name for name in self.idle if not children.passes_through(modules.get(name))]
+        if blocked:
+            return f"its {blocked[0]} {children.IN_THE_WAY}"
+        first, down = modules[self.first_linear], modules.get(dict(self.roles).get("down"))
+        width = _width(first) if down is None else down.weight_int8.shape[1]
+        return children.obstacle_in_rows(
+            first.float_dtype, None if self.chain is _activated else width
+        )
+
+    @property
+    def first_linear(self) -> str:
+        return dict(self.roles)["first"]
+
+    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        y = self._fused(module._modules, args) if not kwargs and is_eager_inference() else None
+        return original(module, *args, **kwargs) if y is None else y
+
+    def _fused(self, modules: dict[str, Any], args: tuple[Any, ...]) -> Tensor | None:
+        # Plain loops: on small models this is a good part of a call's host time.
+        if len(args) != self.inputs or has_global_hooks():
+            return None
+        for x in args:
+            if not children.is_ordinary(x) or x.dtype not in HALF_DTYPES:
+                return None
+        for name in self.idle:
+            if not children.passes_through(modules.get(name)):
+                return None
+        parts = {}
+        for role, name in self.roles:
+            if (part := _in_role(role, modules.get(name))) is None:
+                return None
+            parts[role] = part
+        return self.chain(*args, **parts)
+
+
+def _names_by_role(template: str, formula: str) -> dict[str, str] | None:
+    roles = [role.lower() for role in re.findall("[A-Z]+", template)]
+    found = re.fullmatch(re.sub("[A-Z]+", r"self\\.(\\w+)", re.escape(template)), formula)
+    pairs = set(zip(roles, found.groups(), strict=True)) if found else set()
+    # One child for each role. A result with two roles could be changed by an in-place activation.
+    is_one_to_one = len(pairs) == len(set(roles)) == len({name for _, name in pairs})
+    return dict(sorted(pairs)) if is_one_to_one else None
+
+
+def chain_rule(module: nn.Module, formula: str | None, idle: frozenset[str]) -> ChainRule | None:
+    for template, chain in _CHAINS.items():
+        names = _names_by_role(template, formula or "")
+        if names and form_of(module._modules.get(names["first"])) in FROZEN_LINEARS:
+            act = module._modules.get(names.get("act", ""))
+            if "act" not in names or children.activation_of(act):
+                return ChainRule(chain, 1 + ("other" in template), tuple(names.items()), idle)
+    return None

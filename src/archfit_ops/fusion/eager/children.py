@@ -1,0 +1,112 @@
+"""What a child module is right now. Hooks and adapters come and go, so every call asks again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from archfit_ops.layers.forms import form_of, is_unobserved
+from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone, operands
+from archfit_ops.layers.scope import scope
+from archfit_ops.operators.fakes import HALF_DTYPES, MAX_FUSED_ROW, can_fuse_rows, can_fuse_width
+from archfit_ops.operators.functional import quantize_int8
+from archfit_ops.operators.registration import ops
+
+_ACTIVATIONS: dict[str, str | None] = {
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+}
+IN_THE_WAY = "is in float or in training, or has a hook or an adapter"
+_linear = ops.linear.default
+_sibling_linears = ops.sibling_linears.default
+
+
+def is_unpatched(cls: Any) -> bool:
+    """Whether a library's class still has the `forward` that it came with."""
+    home: str | None = getattr(cls.forward, "__globals__", {}).get("__name__")
+    return bool(home == cls.__module__)
+
+
+def is_frozen_linear(module: Any) -> bool:
+    return form_of(module) in FROZEN_LINEARS and is_unobserved(module)
+
+
+def passes_through(module: Any) -> bool:
+    is_idle = type(module) is nn.Dropout and not (module.training and module.p > 0)
+    is_idle = is_idle or type(module) is nn.Identity
+    return is_idle and is_unobserved(module) and is_unpatched(type(module))
+
+
+def activation_of(module: Any) -> str | None:
+    """Returns the module's name among the operators' activations."""
+    cls = type(module)
+    name = f"{cls.__module__}.{cls.__name__}"
+    if cls is nn.GELU:
+        kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate)
+    elif name == "transformers.activations.GELUActivation":
+        kind = "gelu" if module.act is functional.gelu else None
+    else:
+        kind = _ACTIVATIONS.get(name)
+    return kind if kind and is_unobserved(module) and is_unpatched(cls) else None
+
+
+def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:
+    """Whether the norm operators take these as they are."""
+    return (
+        type(x) is Tensor
+        and can_fuse_rows(x)
+        and _is_like_a_row(weight, x)
+        and (bias is None or _is_like_a_row(bias, x))
+    )
+
+
+def obstacle_in_rows(dtype: torch.dtype, width: int | None) -> str | None:
+    if dtype not in HALF_DTYPES:
+        return f"it is {dtype}, and fused norms and activations need float16 or bfloat16"
+    if width is not None and not can_fuse_width(width):
+        return f"its width of {width} is not a multiple of 32 up to {MAX_FUSED_ROW}"
+    return None
+
+
+def _is_like_a_row(vector: Any, x: Tensor) -> bool:
+    return (
+        type(vector) in (nn.Parameter, Tensor)
+        and vector.dtype == x.dtype
+        and vector.shape == x.shape[-1:]
+    )
+
+
+def is_ordinary(x: Any) -> bool:
+    """A tensor that the operators have kernels for."""
+    return type(x) is Tensor and (x.is_cuda or x.is_cpu) and not x.is_nested
+
+
+def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
+    """Quantizes the input of a frozen Linear, unless a norm has done so already."""
+    handed, scope.handed_over = scope.handed_over, None
+    if handed and handed.source is x and handed.reader is layer:
+        return handed.q, handed.scale
+    return quantize_int8(x, "row", rotate=layer.rotate)
+
+
+def project(layer: Any, x: Tensor) -> Tensor:
+    """What calling a frozen Linear gives."""
+    return (
+        multiply(layer, *quantized(x, layer), x) if scope.handed_over else multiply_alone(layer, x)
+    )
+
+
+def multiply(layer: Any, q: Tensor, scale: Tensor, like: Tensor) -> Tensor:
+    y: Tensor = _linear(q, scale, *operands(layer), like.dtype)
+    return y
+
+
+def multiply_all(layers: list[Any], q: Tensor, scale: Tensor, like: Tensor) -> list[Tensor]:
+    ys: list[Tensor] = _sibling_linears(
+        q, scale, *zip(*map(operands, layers), strict=True), like.dtype
+    )
+    return ys

@@ -1,0 +1,135 @@
+"""Finds a rule for each module, and makes the module's `forward` follow it."""
+
+import functools
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import nn
+
+from archfit_ops.fusion.eager import source
+from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
+from archfit_ops.fusion.eager.chains import chain_rule
+from archfit_ops.fusion.eager.norms import TORCH_NORMS, norm_rule
+from archfit_ops.fusion.eager.patches import patch_rule
+from archfit_ops.fusion.eager.training import training_rule
+from archfit_ops.layers.forms import Form, can_take_form, form_of, runs_own_forward, set_form
+from archfit_ops.layers.norms import INT8_BATCH_NORM
+from archfit_ops.models.op_lists import BUILT
+from archfit_ops.models.report import reason_of
+from archfit_ops.models.selection import RAW_INPUT
+
+LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from being fused: how
+_HELPERS = "_archfit_helpers"
+# A class's methods are part of each key, since they may be patched.
+_formula = functools.cache(lambda cls, methods, idle: source.formula(cls, idle))
+_stretches = functools.cache(lambda cls, methods: source.stretches(cls))
+_pipelines = functools.cache(lambda cls, methods: source.pipelines(cls))
+
+
+def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cls = type(module)
+    if torch.compiler.is_compiling():  # a compiler gets the plain operators, and fuses them itself
+        return cls.forward(module, *args, **kwargs)
+    own = module.__dict__
+    for name, helper in own[_HELPERS]:
+        if name in own or getattr(cls, name) is not helper:
+            return cls.forward(module, *args, **kwargs)
+    return own[RULE](module, cls.forward, *args, **kwargs)
+
+
+def _methods(cls: Any) -> tuple[object, ...]:
+    return cls.forward, *source.helpers(cls)
+
+
+def _training_rule_for(module: nn.Module, cls: Any) -> Any:
+    has_norm = any(form_of(child) is INT8_BATCH_NORM for child in module._modules.values())
+    return training_rule(module, cls, _pipelines(cls, _methods(cls))) if has_norm else None
+
+
+def _rule_for(module: nn.Module, cls: Any) -> Any:
+    if reason_of(module) == RAW_INPUT:
+        return patch_rule(module)
+    if rule := _training_rule_for(module, cls):
+        return rule
+    modules = module._modules.items()
+    idle = frozenset(name for name, child in modules if type(child) in (nn.Dropout, nn.Identity))
+    formula = _formula(cls, _methods(cls), idle)
+    return (
+        norm_rule(cls, None if idle else formula)
+        or chain_rule(module, formula, idle)
+        or (block_rule(module, _stretches(cls, _methods(cls))) if modules else None)
+    )
+
+
+def _may_fuse(module: nn.Module) -> bool:
+    is_free = form_of(module) in (None, FUSED) and runs_own_forward(module)
+    return is_free and can_take_form(type(module))
+
+
+def fuse_module(module: nn.Module) -> None:
+    _unfuse_module(module)
+    if _may_fuse(module) and (rule := _rule_for(module, type(module))):
+        set_form(module, FUSED)
+        vars(module).update({RULE: rule, _HELPERS: source.helpers(type(module))})
+
+
+# A copy or a pickle holds no rule. It is found again, from the source that is installed then.
+FUSED = Form("fused", {"forward": _forward}, [RULE, _HELPERS], fuse_module)
+
+
+def _unfuse_module(module: nn.Module) -> None:
+    if form_of(module) is FUSED:
+        set_form(module, None)
+
+
+def _gains_nothing_alone(module: nn.Module) -> bool:
+    """torch's norms are one kernel already, and a single Linear has nobody to share with."""
+    if isinstance(rule := rule_of(module), BlockRule):
+        return not rule.handovers and all(len(group.names) == 1 for group in rule.siblings)
+    return type(module) in TORCH_NORMS
+
+
+def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
+    if "nn.Linear" not in BUILT:  # whose kernels the fused norms are among
+        return
+    modules = []
+    for module in model.modules():
+        if module in skipped:
+            unfuse(module, "skipped")
+        else:
+            vars(module).pop(LEFT_ALONE, None)
+            modules.append(module)
+    for module in reversed(modules):  # a parent's rule depends on its children's
+        fuse_module(module)
+    in_handovers = {
+        module.get_submodule(name)
+        for module in modules
+        for handover in getattr(rule_of(module), "handovers", ())
+        for name in (handover.norm, handover.reader)
+    }
+    for module in modules:
+        if module not in in_handovers and _gains_nothing_alone(module):
+            _unfuse_module(module)
+
+
+def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
+    """Fuses a library's own norms, which are the only modules without children that gain alone."""
+    for module in model.modules():
+        if module in skipped:
+            unfuse(module, "skipped")
+        elif not module._modules and type(module) not in TORCH_NORMS:
+            fuse(module)
+
+
+def fuse_batch_norms(model: nn.Module) -> None:
+    for module in model.modules():
+        if _may_fuse(module) and _training_rule_for(module, type(module)):
+            fuse_module(module)
+
+
+def unfuse(model: nn.Module, reason: str) -> None:
+    for module in model.modules():
+        _unfuse_module(module)
+        if module._modules:
+            vars(module)[LEFT_ALONE] = reason

@@ -1,0 +1,92 @@
+"""Norms as one kernel, which can quantize its result for the layers that follow."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from archfit_ops._torch import is_eager_inference
+from archfit_ops.fusion.eager.children import fits_norm, is_ordinary, is_unpatched, obstacle_in_rows
+from archfit_ops.layers.linear import parameter
+from archfit_ops.layers.norms import rms_norm_eps
+from archfit_ops.layers.scope import Quantized, scope
+from archfit_ops.operators.registration import ops
+
+_norm, _norm_quantize = ops.norm.default, ops.norm_quantize.default
+_TORCH_FUSES_RMS_NORM = torch.__version__ >= "2.9"
+
+_FLOAT = r"x\.(?:float\(\)|to\(torch\.float32\))"
+_UNIT = rf"{_FLOAT} \* torch\.rsqrt\({_FLOAT}\.pow\(2\)\.mean\(-1, keepdim=True\) \+ self\.(\w+)\)"
+_BACK = r"\.(?:to\(x\.dtype\)|type_as\(x\))"
+_FORMULAS = {
+    rf"self\.weight \* \({_UNIT}\){_BACK}": "rms_rounded",
+    rf"\({_UNIT}\){_BACK} \* self\.weight": "rms_rounded",
+    rf"\(self\.weight \* \({_UNIT}\)\){_BACK}": "rms",
+    rf"\({_UNIT} \* self\.weight\.float\(\)\){_BACK}": "rms",
+    rf"\({_UNIT} \* \(1\.0 \+ self\.weight\.float\(\)\)\){_BACK}": "rms_offset",
+}
+
+
+@dataclass(frozen=True)
+class NormRule:
+    kind: str
+    eps_name: str = "eps"
+
+    description = "a norm in one kernel"
+
+    def obstacle(self, module: Any) -> str | None:
+        weight = parameter(module, "weight")
+        if weight is None or weight.dim() != 1:
+            return "it has no weight with one value for each column"
+        return obstacle_in_rows(weight.dtype, len(weight))
+
+    def arguments(self, module: Any, x: Any) -> tuple[Any, ...] | None:
+        """The operators' weight, bias, eps and kind, if they can stand in for the module."""
+        weight, eps = parameter(module, "weight"), getattr(module, self.eps_name)
+        bias = parameter(module, "bias") if self.kind == "layer" else None
+        if not (is_ordinary(x) and fits_norm(x, weight, bias)):
+            return None
+        if not x.is_contiguous() and list(x.stride()) != sorted(x.stride(), reverse=True):
+            return None  # the separate steps keep that order of dimensions, which a view may need
+        eps = rms_norm_eps(eps, x) if isinstance(module, nn.RMSNorm) else eps
+        return (weight, bias, eps, self.kind) if isinstance(eps, float) else None
+
+    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and (arguments := self.arguments(module, x := args[0])):
+            if is_eager_inference():
+                step = scope.steps.get(module)
+                return step(x) if step else _norm(x, None, *arguments)
+            if self._trains_fused(x):
+                weight, _, eps, _ = arguments
+                return functional.rms_norm(x, weight.shape, weight, eps)
+        return original(module, *args, **kwargs)
+
+    def _trains_fused(self, x: Tensor) -> bool:
+        """torch's own kernel has a backward pass. Autocast would change its result's dtype."""
+        is_plain_rms = self.kind in ("rms", "rms_rounded") and x.is_cuda
+        return is_plain_rms and _TORCH_FUSES_RMS_NORM and not torch.is_autocast_enabled("cuda")
+
+    def hand_over(self, module: Any, reader: Any, x: Tensor) -> Tensor:
+        arguments = self.arguments(module, x)
+        assert arguments is not None
+        y, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, True)
+        scope.handed_over = Quantized(y, reader, q, scale)
+        result: Tensor = y
+        return result
+
+
+TORCH_NORMS: dict[type, NormRule] = {nn.LayerNorm: NormRule("layer"), nn.RMSNorm: NormRule("rms")}
+
+
+def torch_norm_rule(cls: type) -> NormRule | None:
+    return TORCH_NORMS[cls] if cls in TORCH_NORMS and is_unpatched(cls) else None
+
+
+def norm_rule(cls: type, formula: str | None) -> NormRule | None:
+    for pattern, kind in _FORMULAS.items():
+        if found := re.fullmatch(pattern, formula or ""):
+            return NormRule(kind, found[1])
+    return torch_norm_rule(cls)

@@ -1,0 +1,85 @@
+"""In training, a BatchNorm also does the ReLU after it, and quantizes for the next convolution."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from archfit_ops._torch import has_global_hooks
+from archfit_ops.fusion.eager import children
+from archfit_ops.layers.conv import INT8_CONV2D
+from archfit_ops.layers.forms import Form, form_of, is_unobserved
+from archfit_ops.layers.norms import INT8_BATCH_NORM
+from archfit_ops.layers.relu import BIT_RELU
+from archfit_ops.layers.scope import scope
+
+
+def _is_alone(module: Any, form: Form) -> bool:
+    """Whether the module has this form, and no hook in either pass."""
+    return (
+        form_of(module) is form
+        and is_unobserved(module)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+    )
+
+
+def _followers(modules: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
+    """The next two that do anything."""
+    active = (m for m in map(modules.get, names) if not children.passes_through(m))
+    return [*itertools.islice(active, 2), None, None][:2]
+
+
+@dataclass(frozen=True)
+class TrainingRule:
+    pipelines: tuple[tuple[str, tuple[str, ...]], ...]  # each BatchNorm, and the children after it
+    order: tuple[str, ...] | None  # of a Sequential's children
+
+    description = "a BatchNorm that also rectifies, in training"
+
+    def obstacle(self, module: Any) -> str | None:
+        modules = module._modules
+        for name, after in self.pipelines:
+            relu = _followers(modules, after)[0]
+            if not (_is_alone(modules.get(name), INT8_BATCH_NORM) and _is_alone(relu, BIT_RELU)):
+                return f"its {name}, or the ReLU after that, has a hook or is not converted"
+        return None
+
+    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        modules = module._modules
+        is_stale = self.order is not None and self.order != tuple(modules)
+        if is_stale or not torch.is_grad_enabled() or has_global_hooks():
+            return original(module, *args, **kwargs)
+        readers, all_children = {}, list(modules.values())
+        for name, after in self.pipelines:
+            norm, (relu, conv) = modules.get(name), _followers(modules, after)
+            is_only_use = _is_alone(norm, INT8_BATCH_NORM) and all_children.count(norm) == 1
+            if is_only_use and _is_alone(relu, BIT_RELU):
+                readers[norm] = conv if _is_alone(conv, INT8_CONV2D) else None
+        outer, scope.readers = scope.readers, readers
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            scope.readers, scope.rectified, scope.handed_over = outer, None, None
+
+
+def training_rule(
+    module: nn.Module, cls: Any, pipelines: Mapping[str, tuple[str, ...]]
+) -> TrainingRule | None:
+    modules, order = module._modules, None
+    if cls.forward is nn.Sequential.forward and cls.__iter__ is nn.Sequential.__iter__:
+        order = tuple(modules)
+        pipelines = {name: order[index + 1 :] for index, name in enumerate(order)}
+    found = [
+        (name, after)
+        for name, after in pipelines.items()
+        if form_of(modules.get(name)) is INT8_BATCH_NORM
+        if form_of(_followers(modules, after)[0]) is BIT_RELU
+    ]
+    # A BatchNorm that is also some child's child is called from there too.
+    uses = Counter(m for _, m in module.named_modules(remove_duplicate=False)) if found else {}
+    found = [(name, after) for name, after in found if uses[modules[name]] == 1]
+    return TrainingRule(tuple(found), order) if found else None

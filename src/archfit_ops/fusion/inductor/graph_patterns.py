@@ -1,0 +1,90 @@
+"""Finds norms and activations in an Inductor graph, where they are broken into small operators."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from archfit_ops.operators.checks import FLOAT_DTYPES
+
+aten = torch.ops.aten
+# A pattern is an operator with its arguments, a constant, or a name to give to what is there.
+Found = dict[str, Any]
+
+
+def _mul(a: Any, b: Any) -> Any:
+    return aten.mul, a, b
+
+
+def _add(a: Any, b: Any) -> Any:
+    return aten.add, a, b
+
+
+def _gelu(inner: Any) -> Any:
+    return _mul(_mul("x", 0.5), _add(inner, 1))
+
+
+def _gelu_tanh(cube: Any) -> Any:
+    return _gelu((aten.tanh, _mul(_add("x", _mul(cube, 0.044715)), math.sqrt(2 / math.pi))))
+
+
+_RMS = _mul("x", (aten.rsqrt, _add((aten.mean, (aten.pow, "x", 2), "dims", True), "eps")))
+_VARIANCE, _MEAN = ((operator.getitem, (aten.var_mean, "x", "dims"), i) for i in range(2))
+_LAYER = _mul(_mul((aten.sub, "x", _MEAN), (aten.rsqrt, _add(_VARIANCE, "eps"))), "weight")
+NORMS = [
+    ("rms_offset", _mul(_RMS, _add("weight", 1))),
+    ("rms", _mul(_RMS, "weight")),
+    ("layer", _add(_LAYER, "bias")),
+    ("layer", _LAYER),
+]
+_ALONE = [
+    ("silu", (aten.div, "x", _add((aten.exp, (aten.neg, "x")), 1))),
+    ("silu", _mul("x", (aten.sigmoid, "x"))),
+    ("gelu", _gelu((aten.erf, _mul("x", math.sqrt(0.5))))),
+    ("gelu_tanh", _gelu_tanh(_mul(_mul("x", "x"), "x"))),
+    ("gelu_tanh", _gelu_tanh((aten.pow, "x", 3))),
+    ("relu", (aten.relu, "x")),
+]
+ACTIVATIONS = _ALONE + [(name, _mul(pattern, "multiplier")) for name, pattern in _ALONE]
+
+
+def _without_casts(node: Any) -> Any:
+    """Inductor drops such roundings too, when it fuses."""
+    while isinstance(node, Node) and node.target is torch.ops.prims.convert_element_type.default:
+        source: Any = node.args[0]
+        if not {node.meta["val"].dtype, source.meta["val"].dtype} <= set(FLOAT_DTYPES):
+            break
+        node = source
+    return node
+
+
+def matches(pattern: Any, node: Any, found: Found) -> Iterator[Found]:
+    """Each way to give the pattern's names a value, in addition to those already `found`."""
+    node = _without_casts(node)
+    if isinstance(pattern, str):
+        if found.get(pattern, node) == node:
+            yield {**found, pattern: node}
+    elif not isinstance(pattern, tuple):
+        if isinstance(node, int | float) and math.isclose(node, pattern):
+            yield found
+    elif isinstance(node, Node):
+        target, *arguments = pattern
+        keywords = {"correction": 0, "keepdim": True} if target is aten.var_mean else {}
+        if (
+            getattr(node.target, "overloadpacket", node.target) is target
+            and node.kwargs == keywords
+        ):
+            yield from _each_matches(arguments, node.args, found)
+            if target in (aten.mul, aten.add):
+                yield from _each_matches(arguments, node.args[::-1], found)
+
+
+def _each_matches(patterns: list[Any], nodes: tuple[Any, ...], found: Found) -> Iterator[Found]:
+    if not patterns and not nodes:
+        yield found
+    elif len(patterns) == len(nodes):
+        for so_far in matches(patterns[0], nodes[0], found):
+            yield from _each_matches(patterns[1:], nodes[1:], so_far)

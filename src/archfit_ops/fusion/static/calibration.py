@@ -1,0 +1,142 @@
+"""Measures a model on the user's batches. Nothing here changes it."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from archfit_ops._torch import tree_leaves
+from archfit_ops.fusion.static import ranges
+from archfit_ops.fusion.static.program import Program, is_image, program_of
+from archfit_ops.fusion.static.regions import Region, RegionFinder, Watcher
+from archfit_ops.fusion.static.tracing import fingerprint
+from archfit_ops.layers.frozen import INPUT_SCALE
+from archfit_ops.models.batches import call_with, evaluating
+
+_TRIAL_SAMPLES = 8  # `sensitivity` runs them once for each layer
+Buffer = tuple[nn.Module, str]
+
+
+@dataclass
+class Calibration:
+    input_ranges: dict[nn.Module, float]  # for each module that was captured as a whole
+    fingerprints: dict[nn.Module, int]  # for the same
+    scales: dict[Buffer, Tensor]
+    uncaptured: dict[nn.Module, str]
+
+
+@torch.inference_mode(False)  # whose tensors would not count the writes to them
+@torch.no_grad()
+def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Calibration:
+    """`convs` has the convolutions that are frozen, or will be."""
+    with evaluating(model):
+        finder = RegionFinder(
+            model, functools.partial(call_with, model, trial_batch(inputs)), convs
+        )
+        counts, input_ranges = _measure(model, inputs, finder.regions)
+    names = {module: name for name, module in model.named_modules()}
+    for (conv, _), found in counts.items():
+        if not ranges.is_finite(found):
+            raise ValueError(
+                f"during calibration, {names[conv]} gets NaN or infinite values; "
+                "check the batches, and the weights and dtype of the layers before it"
+            )
+    scales: dict[Buffer, Tensor] = {}
+    for region in finder.regions:
+        for group in {frozenset(group) for group in region.plan.scales.values()}:
+            keys = [(region.root.get_submodule(path), name) for path, name in group]
+            merged = torch.stack([counts[key] for key in keys]).sum(0)
+            scales |= dict.fromkeys(keys, ranges.best_scale(merged))
+    fingerprints = {region.root: fingerprint(region.graph) for region in finder.regions}
+    return Calibration(input_ranges, fingerprints, scales, finder.reasons)
+
+
+def saturated_shares(model: nn.Module, inputs: list[Any]) -> dict[str, float]:
+    """Returns, for each convolution with a static scale, the share of its inputs beyond that."""
+    names = {module: name for name, module in model.named_modules()}
+    regions = [
+        Region(root, program.graph, program.plan)
+        for root in names
+        if isinstance(program := program_of(root), Program)
+        if isinstance(program.guard.modules_of(root), list)
+    ]
+    counts = _measure(model, inputs, regions)[0] if regions else {}
+    return {
+        names[conv]: ranges.share_beyond(found, conv.get_buffer(name))
+        for (conv, name), found in counts.items()
+        if name == INPUT_SCALE
+    }
+
+
+def checked_batches(batches: Iterable[Any]) -> list[Any]:
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise TypeError("calibration must be an iterable of inputs; for one batch, pass [batch]")
+    inputs = list(batches)
+    for index, batch in enumerate(inputs):
+        leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise ValueError(f"calibration batch {index} has NaN or infinite values; leave it out")
+    inputs = [batch for batch in inputs if not isinstance(batch, Tensor) or batch.numel()]
+    if not inputs:
+        raise ValueError(
+            "calibration has no batches, or only empty ones; "
+            "give at least one input like those the model will see"
+        )
+    return inputs
+
+
+def trial_batch(inputs: list[Any]) -> Any:
+    """Returns a few samples from all over the batches, if they are images of one size."""
+    first = inputs[0]
+    if not (isinstance(first, Tensor) and first.dim() == 4):
+        return first
+    alike = (b for b in inputs if isinstance(b, Tensor) and b.shape[1:] == first.shape[1:])
+    samples = [sample for batch in alike for sample in batch.split(1)]
+    return torch.cat(samples[:: math.ceil(len(samples) / _TRIAL_SAMPLES)])
+
+
+def _measure(
+    model: nn.Module, inputs: list[Any], regions: list[Region]
+) -> tuple[dict[Buffer, Tensor], dict[nn.Module, float]]:
+    """Runs the model with each region's graph in place of its forward.
+
+    Returns a histogram for each scale, and the largest magnitude in each region's input.
+    """
+    counts: dict[Buffer, Any] = {}
+    input_ranges = {region.root: 0.0 for region in regions}
+
+    def stand_in(region: Region) -> Any:
+        readers: dict[fx.Node, list[Buffer]] = {}
+        for unit in dict.fromkeys(region.plan.units.values()):
+            for (path, name), node in unit.int8_inputs().items():
+                readers.setdefault(node, []).append((region.root.get_submodule(path), name))
+
+        def see(node: fx.Node, value: Any) -> None:
+            if node.op == "placeholder" and value.numel():
+                peak = float(value.float().abs().max())
+                input_ranges[region.root] = max(input_ranges[region.root], peak)
+            if node in readers:
+                found = ranges.histogram(value)
+                for key in readers[node]:
+                    counts[key] = counts.get(key, 0) + found
+
+        original, watcher = region.root.forward, Watcher(region.root, region.graph, see)
+        return lambda *a, **k: watcher.run(*a) if is_image(a, k) else original(*a, **k)
+
+    before = {region.root: vars(region.root).get("forward") for region in regions}
+    try:
+        for region in regions:
+            vars(region.root)["forward"] = stand_in(region)
+        for batch in inputs:
+            call_with(model, batch)
+    finally:
+        for root, forward in before.items():
+            vars(root).pop("forward", None)
+            if forward is not None:
+                vars(root)["forward"] = forward
+    return counts, input_ranges

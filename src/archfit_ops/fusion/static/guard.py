@@ -1,0 +1,105 @@
+"""Decides, on each call, whether a traced graph is still what its module's `forward` would do."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
+from archfit_ops.fusion.static.symbols import UncapturableError
+from archfit_ops.fusion.static.tracing import Traced
+from archfit_ops.layers.forms import Method, form_of
+
+_READ_ON_EVERY_CALL = {*dir(nn.Module()), "channels_last"}
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_setting, value))
+    return value is None or isinstance(value, bool | int | float | str) or inspect.isroutine(value)
+
+
+def _description(module: nn.Module) -> object:
+    """Returns what the plan may have relied on. A rehearsal covers the modules that it enters."""
+    if not (is_library_layer(module) or type(module).__name__ == "FrozenBatchNorm2d"):
+        return None
+    settings = {
+        name: repr(value)
+        for name, value in vars(module).items()
+        if _is_setting(value) and name not in _READ_ON_EVERY_CALL and "_archfit" not in name
+    }
+    return type(module), type(module).forward, form_of(module), settings
+
+
+class _Snapshot:
+    """The modules as they were at one time, and all that can be worked out from that alone.
+
+    It does not hold the root, which holds it.
+    """
+
+    def __init__(self, root: nn.Module, guard: "Guard") -> None:
+        named = dict(root.named_modules())
+        self.members = list(named.values())[1:]
+        self.classes: list[Any] = [type(root), *map(type, self.members)]
+        self.forwards = {cls: cls.forward for cls in self.classes}
+        self.live = [part for m in self.members for part in (vars(m), m._modules)]
+        self.live.append(root._modules)
+        self.copies = [dict(part) for part in self.live]
+        self.of_root = {**vars(root), PROGRAM: None}
+        self.stand_in = StandIn(root, guard.opaque)
+        self.modules = [named.get(path) for path in guard.paths[1:]]
+        watched = {path: named.get(path) for path in guard.described if path not in guard.opaque}
+        self.changed = [
+            path
+            for path, module in watched.items()
+            if module is None
+            or module.training
+            or not isinstance(vars(module).get("forward"), Method | None)
+            or _description(module) != guard.described[path]
+        ]
+        self.hook_owners = [path for path, module in watched.items() if module is not None]
+        self.hooks = [named[path]._forward_hooks for path in self.hook_owners]
+        self.hooks += [named[path]._forward_pre_hooks for path in self.hook_owners]
+
+    def is_current(self, root: nn.Module) -> bool:
+        try:
+            return (
+                self.live == self.copies
+                and {**vars(root), PROGRAM: None} == self.of_root
+                and [type(root), *map(type, self.members)] == self.classes
+                and all(cls.forward is forward for cls, forward in self.forwards.items())
+            )
+        except (RuntimeError, ValueError):  # from comparing a tensor or an array with a new one
+            return False
+
+
+class Guard:
+    def __init__(self, root: nn.Module, traced: Traced) -> None:
+        self.steps, self.opaque = traced.steps, set(traced.opaque)
+        used = [target for op, target, _, _ in traced.steps if op in ("enter", "call_module")]
+        owners = [t.rpartition(".")[0] for op, t, _, _ in traced.steps if op == "get_attr"]
+        self.paths = list(dict.fromkeys(["", *used, *owners]))
+        self.described = {path: _description(root.get_submodule(path)) for path in used if path}
+        self._snapshot: _Snapshot | None = None
+        self._given_up: str | None = None
+
+    def modules_of(self, root: nn.Module) -> list[Any] | str:
+        """Returns the modules that `paths` names, or else the reason not to run the graph."""
+        if self._given_up:
+            return self._given_up
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.is_current(root):
+            snapshot = self._snapshot = _Snapshot(root, self)
+        if snapshot.changed or any(snapshot.hooks):
+            hooks = zip(snapshot.hook_owners * 2, snapshot.hooks, strict=True)
+            path = [*snapshot.changed, *(path for path, found in hooks if found)][0]
+            return f"{path} is in training mode, has a hook or was changed"
+        try:
+            steps = snapshot.stand_in.rehearse()
+        except UncapturableError as error:
+            if snapshot.stand_in.has_leaked:  # cleaning up after that is too slow to repeat
+                self._given_up = str(error)
+            return str(error)
+        if steps != self.steps:
+            return "its forward now computes something else than when it was traced"
+        return [root, *snapshot.modules]

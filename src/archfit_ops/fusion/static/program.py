@@ -1,0 +1,125 @@
+"""What a calibrated module runs in place of its `forward`, for as long as that is the same thing.
+
+Only the scales are stored. The program is made again from the module's source after loading.
+"""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from archfit_ops._torch import (
+    guarded_answers,
+    has_global_hooks,
+    is_in_forward_mode,
+)
+from archfit_ops.fusion.static.guard import Guard
+from archfit_ops.fusion.static.input_range import INPUT_RANGE, RangeMonitor
+from archfit_ops.fusion.static.planning import Scale, plan
+from archfit_ops.fusion.static.rehearsal import PROGRAM
+from archfit_ops.fusion.static.rewriting import Rewriter
+from archfit_ops.fusion.static.symbols import UncapturableError
+from archfit_ops.fusion.static.tracing import fingerprint, trace
+from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
+
+MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
+FINGERPRINT = "static_fingerprint"  # another: that of the graph whose scales were measured
+_roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Program:
+    def __init__(self, root: nn.Module) -> None:
+        def has_scale(scale: Scale) -> bool:
+            return scale.name in root.get_submodule(scale.path)._buffers
+
+        traced, saved = trace(root), root._buffers.get(FINGERPRINT)
+        if saved is not None and not saved.is_meta and int(saved) != fingerprint(traced.graph):
+            raise UncapturableError(
+                "its forward computes something else than when it was calibrated; "
+                "undo that and call freeze, or calibrate again"
+            )
+        self.graph, self.plan = traced.graph, plan(traced.graph, root, has_scale)
+        self.guard, self.monitor = Guard(root, traced), RangeMonitor()
+        rewriter = Rewriter(traced.graph, self.plan, root, self.guard.paths)
+        self.function = fx.GraphModule({}, rewriter.graph).forward
+        self.static = {str(unit.conv) for unit in self.plan.units.values() if unit.is_static}
+        self.opaque, self.in_float = traced.opaque, rewriter.in_float
+        self.routes = tuple(tuple(filter(None, path.split("."))) for path in self.guard.paths)
+        self.key = f"program{next(_numbers)}"
+        _roots[self.key] = root
+
+
+def _prepare(module: nn.Module) -> None:
+    try:
+        vars(module)[PROGRAM] = Program(module)
+    except UncapturableError as error:
+        vars(module)[PROGRAM] = str(error)
+
+
+def program_of(module: Any) -> Program | str:
+    """Returns the module's program, or the reason that there is none."""
+    program: Program | str = getattr(module, PROGRAM, "its forward method cannot be replaced")
+    return program
+
+
+def is_image(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether these arguments are what a graph is traced for."""
+    return len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dim() == 4
+
+
+def _is_differentiated(module: nn.Module, x: Tensor) -> bool:
+    if not torch.is_grad_enabled():
+        return is_in_forward_mode()
+    return (
+        x.requires_grad
+        or is_in_forward_mode()
+        or hasattr(module, "_is_replica")  # DataParallel's, which hides its parameters
+        or any(parameter.requires_grad for parameter in module.parameters())
+    )
+
+
+def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    program = program_of(module)
+    may_run = isinstance(program, Program) and not module.training and is_image(args, kwargs)
+    if may_run and not has_global_hooks() and not _is_differentiated(module, args[0]):
+        assert isinstance(program, Program)
+        if torch.compiler.is_compiling():
+            if getattr(_HOLDS_NOW, program.key):  # so compiled code rehearses on each call too
+                modules = [_module_at(module, route) for route in program.routes]
+                return program.function(modules, args[0])[0]
+        elif isinstance(found := program.guard.modules_of(module), list):
+            result, peaks = program.function(found, args[0])
+            if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
+                program.monitor.see(peaks, module._buffers[INPUT_RANGE])
+            return result
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _holds_now(key: str) -> bool:
+    root = _roots.get(key)
+    program = program_of(root)
+    if root is None or not isinstance(program, Program):
+        return False
+    return isinstance(program.guard.modules_of(root), list)
+
+
+_HOLDS_NOW = guarded_answers(_holds_now)
+
+
+def _module_at(module: Any, route: tuple[str, ...]) -> Any:
+    for name in route:
+        module = module._modules[name]
+    return module
+
+
+CALIBRATED = Form("calibrated", {"forward": _forward}, [PROGRAM], _prepare)
+
+
+def activate(module: nn.Module) -> None:
+    set_form(module, None)
+    if can_take_form(type(module)) and runs_own_forward(module):
+        set_form(module, CALIBRATED)
+        _prepare(module)

@@ -1,0 +1,168 @@
+"""Finds the largest modules that a graph can stand for, and proves that on a real input."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from archfit_ops._torch import tree_flatten
+from archfit_ops.fusion.static import patterns
+from archfit_ops.fusion.static.planning import Plan, Scale, plan
+from archfit_ops.fusion.static.program import is_image
+from archfit_ops.fusion.static.rehearsal import is_library_layer
+from archfit_ops.fusion.static.symbols import UncapturableError
+from archfit_ops.fusion.static.tracing import trace
+from archfit_ops.layers.forms import can_take_form, runs_own_forward
+from archfit_ops.layers.frozen import RESIDUAL_SCALE
+from archfit_ops.operators.checks import FLOAT_DTYPES
+
+_MOST_SPREAD = 4  # between the inputs of a convolution that is called several times
+
+
+class Watcher(fx.Interpreter):
+    """Runs a graph in float, and shows each node's value to `see`."""
+
+    def __init__(self, root: nn.Module, graph: fx.Graph, see: Callable[[fx.Node, Any], None]):
+        super().__init__(root, graph=graph)
+        self.see, self.extra_traceback = see, False
+
+    def run_node(self, n: fx.Node) -> Any:
+        self.see(n, value := super().run_node(n))
+        return value
+
+
+@dataclass
+class Region:
+    root: nn.Module
+    graph: fx.Graph
+    plan: Plan
+
+
+class RegionFinder:
+    def __init__(self, model: nn.Module, run: Callable[[], object], int8: Iterable[nn.Module]):
+        """`run` calls the model once, and `int8` has the convolutions that will be frozen."""
+        self.int8 = set(int8)
+        self.regions: list[Region] = []
+        self.reasons: dict[nn.Module, str] = {}  # why a module is not a region, nor traced in one
+        self._images: dict[nn.Module, Tensor | None] = {}
+        hooks = [
+            module.register_forward_pre_hook(self._note_call, with_kwargs=True)
+            for module in model.modules()
+            if self._holds_int8(module)
+        ]
+        largest: dict[nn.Module, list[float]] = {conv: [] for conv in self.int8}
+
+        def note_range(conv: nn.Module, args: Any) -> None:
+            largest[conv] += [float(x.abs().max()) for x in args if x.any()]
+
+        hooks += [conv.register_forward_pre_hook(note_range) for conv in self.int8]
+        try:
+            run()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for conv, ranges in largest.items():
+            if ranges and max(ranges) > _MOST_SPREAD * min(ranges):
+                self.int8.remove(conv)
+                self.reasons[conv] = "its calls' inputs differ too much in range to share a scale"
+        self._search(model)
+
+    def _holds_int8(self, module: nn.Module) -> bool:
+        return not is_library_layer(module) and any(m in self.int8 for m in module.modules())
+
+    def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._images.get(module) is None:
+            self._images[module] = args[0].clone() if is_image(args, kwargs) else None
+
+    def _search(self, module: nn.Module) -> None:
+        if module in self.reasons or any(module is region.root for region in self.regions):
+            return
+        inside = list(module.children())
+        if module in self._images:
+            try:
+                inside = self._capture(module)
+            except UncapturableError as error:
+                self.reasons[module] = str(error)
+        for child in inside:
+            self._search(child)
+
+    def _capture(self, root: nn.Module) -> list[nn.Module]:
+        """Returns the children that it could not look inside."""
+        if (image := self._images[root]) is None:
+            raise UncapturableError("it takes other arguments than one batch of images")
+        if not can_take_form(type(root)) or not runs_own_forward(root) or "_hf_hook" in vars(root):
+            raise UncapturableError("its forward method cannot be replaced")
+        traced = trace(root)
+        shapes = _verify(root, traced.graph, image)
+        planned = self._plan(root, traced.graph, shapes)
+        if any(unit.is_static for unit in planned.units.values()):
+            self.regions.append(Region(root, traced.graph, planned))
+        return [root.get_submodule(path) for path in traced.opaque]
+
+    def _plan(self, root: nn.Module, graph: fx.Graph, shapes: dict[fx.Node, Any]) -> Plan:
+        """An addition that broadcasts is left out of its convolution."""
+        refused: set[Scale] = set()
+
+        def has_scale(scale: Scale) -> bool:
+            return root.get_submodule(scale.path) in self.int8 and scale not in refused
+
+        while True:
+            planned = plan(graph, root, has_scale)
+            misfits = {
+                Scale(str(unit.conv), RESIDUAL_SCALE)
+                for unit in planned.units.values()
+                if unit.is_static and unit.residual
+                if shapes.get(unit.residual) != shapes[unit.nodes[0]]
+            }
+            if not misfits:
+                return planned
+            refused |= misfits
+
+
+def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, Any]:
+    """Compares the graph with `forward`. Returns the shape of each node that is a float image."""
+    shapes: dict[fx.Node, Any] = {}
+    versions: dict[fx.Node, tuple[Tensor, int]] = {}
+    overwritten: set[fx.Node] = set()
+
+    def see(node: fx.Node, value: Any) -> None:
+        if not overwritten.isdisjoint(node.all_input_nodes):
+            raise UncapturableError("it writes to a tensor that it also reads by another name")
+        for earlier, (tensor, version) in list(versions.items()):
+            if tensor._version != version:
+                overwritten.add(earlier)
+            if earlier not in watcher.env:
+                del versions[earlier]
+        if isinstance(value, Tensor) and not value.is_inference():
+            versions[node] = value, value._version
+        if isinstance(value, Tensor) and value.dim() == 4 and value.dtype in FLOAT_DTYPES:
+            shapes[node] = value.shape
+        elif patterns.is_convolution(node, root) or patterns.norm(node, root):
+            raise UncapturableError(f"{node.target} gets something else than a batch of images")
+
+    watcher, inputs = Watcher(root, graph, see), (image.clone(), image.clone())
+    expected, structure = tree_flatten((type(root).forward(root, inputs[0]), inputs[0]))
+    try:
+        actual, traced_structure = tree_flatten((watcher.run(inputs[1]), inputs[1]))
+    except UncapturableError:
+        raise
+    except Exception as error:  # a wrong trace may fail in any way
+        raise UncapturableError(f"its traced graph fails: {error}") from error
+    same_structure = str(traced_structure).replace("immutable_", "") == str(structure)
+    if not same_structure or not all(map(_agree, actual, expected)):
+        raise UncapturableError("its traced graph gives another result than its forward")
+    return shapes
+
+
+def _agree(actual: Any, expected: Any) -> bool:
+    if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
+        return type(actual) is type(expected) and bool(actual == expected)
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    if not expected.is_floating_point() or expected.numel() == 0:
+        return actual.equal(expected)
+    # Some of torch's kernels sum in a different order each time.
+    steps, usual = 2 * torch.finfo(expected.dtype).eps, expected.nan_to_num(0, 0, 0).abs().median()
+    return torch.allclose(actual, expected, steps, steps * float(usual), equal_nan=True)

@@ -1,0 +1,153 @@
+"""Runs a module's own `forward` on symbols, which shows what it would compute right now.
+
+Whatever Python state that depends on, such as a global or a field of some object, is read afresh.
+So no list of such state is needed, and none could be complete.
+"""
+
+import functools
+import gc
+import operator
+import threading
+import weakref
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from archfit_ops._torch import untraced
+from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
+from archfit_ops.layers.forms import Method, is_unobserved
+
+PROGRAM = "_archfit_program"
+_running = threading.local()
+
+
+def is_library_layer(module: nn.Module) -> bool:
+    """Whether it is one of torch's, which take an image in any layout."""
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    return is_torchs and not isinstance(module, nn.Sequential)
+
+
+def _is_foreign(module: nn.Module) -> bool:
+    """A transformer's block, say, has its own fusions, and nothing to gain here."""
+    has_images = any(isinstance(m, nn.Conv2d | nn.BatchNorm2d) for m in module.modules())
+    return not has_images and bool([*module.parameters(), *module.buffers()])
+
+
+class _Tensors(Mapping[str, Any]):
+    """A module's parameters or buffers, which read as symbols."""
+
+    def __init__(self, real: Mapping[str, Any], path: str) -> None:
+        self.real, self.prefix = real, f"{path}." if path else ""
+
+    def __getitem__(self, name: str) -> Any:
+        if self.real[name] is None:
+            return None
+        return _running.tape.record("get_attr", self.prefix + name, (), {})
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.real
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.real)
+
+    def __len__(self) -> int:
+        return len(self.real)
+
+
+def _call_leaf(path: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _running.tape.record("call_module", path, args, kwargs)
+
+
+def _enter(reference: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    twin, tape = reference(), _running.tape
+    attributes = twin.__dict__
+    before, outer, tape.path = list(attributes.values()), tape.path, path
+    tape.steps.append(("enter", path, (), {}))
+    try:
+        result = type(twin).forward(twin, *args, **kwargs)
+    except UncapturableError:
+        raise
+    except Exception as error:  # a forward may fail on symbols in any way
+        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
+        tape.fail(f"it cannot be traced: {cause}")
+    if len(attributes) != len(before) or not all(map(operator.is_, attributes.values(), before)):
+        for name in list(attributes)[len(before) :]:
+            del attributes[name]
+        attributes.update(zip(list(attributes), before, strict=False))
+        tape.fail("its forward changes the module")
+    tape.path = outer
+    return result
+
+
+class StandIn:
+    """Copies of a module and its children, in evaluation mode, whose leaves only note their calls.
+
+    The copies share their lists, dicts and other objects with the real modules.
+    """
+
+    def __init__(self, root: nn.Module, opaque: Container[str]) -> None:
+        """`opaque` has the paths of children to call without looking inside."""
+        self._opaque, self._twins = opaque, dict[int, nn.Module]()
+        self.hooked: set[str] = set()
+        self.has_leaked = False
+        self._root = self._twin(root, "")
+
+    def _twin(self, module: nn.Module, path: str) -> nn.Module:
+        if id(module) in self._twins:  # one that is registered twice goes by its first name
+            return self._twins[id(module)]
+        twin = self._twins[id(module)] = object.__new__(type(module))
+        own = vars(twin)
+        own.update((k, v) for k, v in vars(module).items() if not isinstance(v, Method))
+        children = {
+            name: None if child is None else self._twin(child, f"{path}.{name}".removeprefix("."))
+            for name, child in module._modules.items()
+        }
+        own.update(children, _modules=children, training=False, _compiled_call_impl=None)
+        own.update({name: _Tensors(own[name], path) for name in ("_parameters", "_buffers")})
+        own.pop(PROGRAM, None)
+        if path and not is_unobserved(module):
+            self.hooked.add(path)
+        is_opaque = path in self._opaque or path in self.hooked
+        if path and (is_opaque or is_library_layer(module) or _is_foreign(module)):
+            own["_call_impl"] = own["forward"] = functools.partial(_call_leaf, path)
+        else:  # the root's own hooks run around the graph
+            own["_call_impl"] = functools.partial(_enter, weakref.ref(twin), path)
+        return twin
+
+    def rehearse(self) -> list[Step]:
+        """Returns the steps for one image argument, or raises `UncapturableError`."""
+        outer, tape = getattr(_running, "tape", None), Tape()
+        _running.tape = tape
+        try:
+            with untraced():
+                result = self._root._call_impl(tape.record("placeholder", "image", (), {}))
+            tape.record("output", "output", (result,), {})
+        except UncapturableError:
+            pass  # the tape has it, and the traceback would keep the symbols alive
+        finally:
+            _running.tape, result = outer, None
+        steps, failure, questions = tape.steps, tape.failure, tape.type_questions
+        survivor = weakref.ref(tape)
+        del tape
+        if survivor() is not None and _remove_symbols(survivor):
+            self.has_leaked = True
+            failure = failure or ("its forward keeps a tensor somewhere", "")
+        for path in questions.values():
+            failure = failure or ("it asks for the type of a value", path)
+        if failure:
+            raise UncapturableError(*failure)
+        return steps
+
+
+def _remove_symbols(tape: weakref.ref[Tape]) -> bool:
+    """Takes them out of the lists and dicts where `forward` left them. Says if there were any."""
+    gc.collect()
+    symbols = tuple(each for each in gc.get_referrers(tape()) if type(each) is Symbol)
+    for holder in gc.get_referrers(*symbols) if symbols else ():
+        if type(holder) is list:
+            holder[:] = [item for item in holder if type(item) is not Symbol]
+        elif isinstance(holder, dict):
+            for key in [key for key, item in holder.items() if type(item) is Symbol]:
+                del holder[key]
+    return bool(symbols)

@@ -1,0 +1,120 @@
+"""Where a calibration is kept, and how a frozen model takes one from a state dict."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archfit_ops._torch import add_load_hook
+from archfit_ops.fusion.static import program
+from archfit_ops.fusion.static.calibration import Buffer, Calibration
+from archfit_ops.fusion.static.input_range import INPUT_RANGE
+from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT, MARKER
+from archfit_ops.fusion.static.survey import UNCAPTURED
+from archfit_ops.layers.conv import FROZEN_CONV2D
+from archfit_ops.layers.forms import form_of, set_form
+from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
+from archfit_ops.models import loading
+from archfit_ops.models.loading import FRAGILE_MARKER
+
+FORMAT = 1  # the markers' value
+_MARKERS = (MARKER, FRAGILE_MARKER)
+ENTRIES = (*_MARKERS, FINGERPRINT, INPUT_RANGE, INPUT_SCALE, RESIDUAL_SCALE)
+
+
+@torch.inference_mode(False)
+def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
+    """Replaces any earlier calibration."""
+    for module in model.modules():
+        if form_of(module) is CALIBRATED:
+            set_form(module, None)
+        vars(module).pop(UNCAPTURED, None)
+        for name in ENTRIES:
+            module._buffers.pop(name, None)
+    for (module, name), value in entries.items():
+        device = next(itertools.chain(module.buffers(), module.parameters())).device
+        dtype = torch.int32 if name in (*_MARKERS, FINGERPRINT) else torch.float32
+        module.register_buffer(name, value.detach().to(device, dtype, copy=True).reshape(()))
+
+
+def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn.Module]) -> None:
+    marker = torch.tensor(FORMAT, device="cpu")
+    entries = {(layer, FRAGILE_MARKER): marker for layer in fragile}
+    for root, peak in found.input_ranges.items():
+        entries[root, MARKER] = marker
+        entries[root, FINGERPRINT] = torch.tensor(found.fingerprints[root], device="cpu")
+        if 0 < peak < torch.inf:
+            entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
+    _store(model, found.scales | entries)
+    for module, reason in found.uncaptured.items():
+        vars(module)[UNCAPTURED] = reason
+
+
+def activate(model: nn.Module) -> None:
+    """Children go first, since a parent's program notes what they are like."""
+    for module in reversed(list(model.modules())):
+        if MARKER in module._buffers:
+            program.activate(module)
+
+
+def fragile_layers(model: nn.Module) -> set[nn.Module]:
+    marked = (module for module in model.modules() if FRAGILE_MARKER in module._buffers)
+    return {module for module in marked if not is_frozen(module)}
+
+
+def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> None:
+    """Gives a frozen model the calibration that is among these entries of a state dict."""
+    found = {}
+    for path, module in model.named_modules():
+        start = f"{prefix}{path}." if path else prefix
+        for name in ENTRIES:
+            is_scale = name in (INPUT_SCALE, RESIDUAL_SCALE)
+            if start + name in entries and (not is_scale or form_of(module) is FROZEN_CONV2D):
+                found[module, name] = entries[start + name]
+    _store(model, found)
+    activate(model)
+
+
+def check_entries(entries: Mapping[str, Any]) -> None:
+    for key, value in entries.items():
+        name = key.rpartition(".")[2]
+        if name not in ENTRIES or value.is_meta:
+            continue
+        if name in _MARKERS and value.tolist() != FORMAT:
+            raise RuntimeError(
+                f"cannot load {key}: it is {value.tolist()}, and this release knows {FORMAT}; "
+                "upgrade archfit-ops"
+            )
+        if value.numel() != 1 or not 0 < float(value) < torch.inf:
+            raise RuntimeError(
+                f"cannot load {key}: it must be one positive number; calibrate again"
+            )
+
+
+def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Pickled models name this function, so it must keep its name and module."""
+    own = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
+    if not any(key.rpartition(".")[2] in ENTRIES for key in own):
+        _refuse_weights_without_scales(model, own, prefix)
+        return
+    check_entries(own)
+    loading.load_hook(model, own, prefix)  # the layers must be of the saved kinds first
+    adopt(model, own, prefix)
+
+
+def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], prefix: str) -> None:
+    for path, module in model.named_modules(prefix=prefix.rstrip(".")):
+        weight = own.get(f"{path}.weight")
+        is_bare = weight is not None and f"{path}.{INPUT_SCALE}" not in own
+        if is_bare and INPUT_SCALE in module._buffers:
+            raise RuntimeError(
+                f"cannot load {path}: the layer is calibrated, but was saved without calibration; "
+                "load the weights first, and calibrate afterwards"
+            )
+
+
+def adopt_when_loading(model: nn.Module) -> None:
+    if any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        add_load_hook(model, load_hook, first=True)  # a bad entry must stop it before any change

@@ -1,0 +1,37 @@
+"""Which convolutions of a calibrated model run with static scales now, and why the rest do not."""
+
+from torch import nn
+
+from archfit_ops.fusion.static.program import MARKER, Program, program_of
+from archfit_ops.layers.conv import FROZEN_CONV2D
+from archfit_ops.layers.forms import form_of
+from archfit_ops.models.report import ConversionReport
+
+UNCAPTURED = "_archfit_uncaptured"  # on a module that calibration could not capture: the reason
+
+
+def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
+    """Fills in the report's `static`, `uncaptured`, `in_float` and `out_of_range`."""
+    names = {module: name for name, module in model.named_modules()}
+    reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
+    static = set[nn.Module]()
+    for root in (module for module in names if MARKER in module._buffers):
+        if not isinstance(program := program_of(root), Program):
+            reasons[root] = program
+            continue
+        program.monitor.settle(wait=True)
+        if program.monitor.worst is not None:
+            report.out_of_range[names[root]] = program.monitor.worst
+        found = "it is in training mode" if root.training else program.guard.modules_of(root)
+        if isinstance(found, str):
+            reasons[root] = found
+        else:
+            static |= set(map(root.get_submodule, program.static))
+            reasons |= {root.get_submodule(path): why for path, why in program.opaque.items()}
+            report.in_float += program.in_float
+    if static or reasons:
+        explained = static.union(*(module.modules() for module in reasons))
+        others = (m for m in names if form_of(m) is FROZEN_CONV2D and m not in explained)
+        reasons |= dict.fromkeys(others, "no captured graph calls it")
+    report.static = {names[module] for module in static}
+    report.uncaptured = {name: reasons[m] for m, name in names.items() if m in reasons}

@@ -1,0 +1,181 @@
+"""Values that only note what is done to them, so that a `forward` can run without computing.
+
+They are like torch.fx's proxies, but cheap enough to run a whole network on every call.
+"""
+
+import dis
+import functools
+import operator
+import sys
+from collections import OrderedDict
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+Step = tuple[str, Any, tuple[Any, ...], dict[str, Any]]  # as an fx node's op, target, args, kwargs
+_CONSTANTS = (type(None), int, float, complex, str, type(...))
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
+_UNPACK = dis.opmap["UNPACK_SEQUENCE"]
+
+
+class UncapturableError(Exception):
+    def __init__(self, reason: str, path: str = "") -> None:
+        super().__init__(reason)
+        self.path = path
+
+
+class Result:
+    """Stands for a step's result among a later step's arguments."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+_result = functools.cache(Result)  # so that equal recordings hold the same objects
+
+
+class Tape:
+    """The steps of one run. A failure stays on it even if `forward` catches the exception."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.path = ""  # of the module that is running
+        self.failure: tuple[str, str] | None = None
+        self.type_questions: dict[tuple[int, int], str] = {}
+
+    def fail(self, reason: str) -> NoReturn:
+        self.failure = self.failure or (reason, self.path)
+        raise UncapturableError(*self.failure)
+
+    def record(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) == 1 and type(args[0]) is Symbol:  # the usual case, taken quickly
+            args = (args[0]._result,)
+        else:
+            args = self._encoded(args)
+        self.steps.append((op, target, args, self._encoded(kwargs) if kwargs else {}))
+        return Symbol(self, _result(len(self.steps) - 1))
+
+    def _encoded(self, value: Any) -> Any:
+        """Returns a copy with no symbols in it, which later changes to a list cannot reach."""
+        cls = type(value)
+        if cls is Symbol:
+            return value._result
+        if isinstance(value, _CONSTANTS + _TORCH_CONSTANTS):
+            return value
+        if cls in (tuple, list, torch.Size):
+            return (list if cls is list else tuple)(map(self._encoded, value))
+        if isinstance(value, tuple) and hasattr(cls, "_fields"):
+            return cls(*map(self._encoded, value))
+        if cls is slice:
+            return slice(*self._encoded((value.start, value.stop, value.step)))
+        if cls is dict:
+            return {key: self._encoded(item) for key, item in value.items()}
+        if cls is OrderedDict:  # which torch.fx would make a plain dict
+            return self.record("call_function", OrderedDict, ([*value.items()],), {})._result
+        if isinstance(value, Tensor):
+            self.fail("it uses a tensor that is neither a parameter nor a buffer")
+        return self.fail(f"it passes on a {cls.__name__}, which a graph cannot hold")
+
+
+def _place(frame: FrameType) -> tuple[int, int]:
+    return id(frame), frame.f_lasti
+
+
+class Symbol:
+    __slots__ = ("_result", "_tape")
+
+    def __init__(self, tape: Tape, result: Result) -> None:
+        self._tape, self._result = tape, result
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this, and would get another answer from a real value."""
+        self._tape.type_questions[_place(sys._getframe(1))] = self._tape.path
+        return Symbol
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tape = _tape_in([args, kwargs or {}])
+        assert tape is not None
+        # torch's own parser of arguments has just asked for their types, which is harmless.
+        tape.type_questions.pop(_place(sys._getframe(1)), None)
+        return tape.record("call_function", function, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._tape.record("call_function", getattr, (self, name), {})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tape = self._tape
+        _, target, operands, _ = tape.steps[self._result.index]
+        if target is not getattr:
+            tape.fail("it calls a value that it has computed")
+        tape.steps[self._result.index] = ("called", None, (), {})
+        return tape.record("call_method", operands[1], (Symbol(tape, operands[0]), *args), kwargs)
+
+    def __iter__(self) -> Any:
+        """Only an assignment such as `a, b = x.chunk(2)` shows how many items there are."""
+        frame = sys._getframe(1)
+        instruction, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if instruction != _UNPACK:
+            self._refuse()
+        return iter(
+            [
+                self._tape.record("call_function", operator.getitem, (self, i), {})
+                for i in range(count)
+            ]
+        )
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        self._tape.fail("its control flow depends on a tensor's values or sizes")
+
+    __bool__ = __len__ = __int__ = __float__ = __index__ = __contains__ = __hash__ = _refuse
+
+
+def _tape_in(value: Any) -> Tape | None:
+    if type(value) is Symbol:
+        return value._tape
+    items = value.values() if isinstance(value, dict) else value
+    is_nested = isinstance(value, tuple | list | dict)
+    return next(filter(None, map(_tape_in, items)), None) if is_nested else None
+
+
+def add_assign(target: Any, value: Any) -> Any:
+    return assign(target, value, "iadd")
+
+
+def assign(target: Any, value: Any, operation: str) -> Any:
+    return getattr(operator, operation)(target, value)
+
+
+def _define(name: str, function: Any, *extra: Any, swapped: bool = False) -> None:
+    def method(*args: Any) -> Any:
+        operands = args[::-1] if swapped else args
+        return args[0]._tape.record("call_function", function, (*operands, *extra), {})
+
+    setattr(Symbol, f"__{name}__", method)
+
+
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+):
+    _function = getattr(operator, f"__{_name}__")
+    _define(_name, _function)
+    _define(f"r{_name}", _function, swapped=True)
+    _define(f"i{_name}", assign, f"i{_name}")  # `x *= y` writes to x, unlike `x = x * y`
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem"):
+    _define(_name, getattr(operator, _name))
+_define("iadd", add_assign)

@@ -1,0 +1,107 @@
+"""A module's `forward` in evaluation, for one image argument, as a torch.fx graph."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from archfit_ops._torch import tree_leaves
+from archfit_ops.fusion.static.rehearsal import StandIn, is_library_layer
+from archfit_ops.fusion.static.symbols import Result, Step, UncapturableError
+from archfit_ops.layers.forms import is_unobserved
+
+_IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)
+
+
+@dataclass
+class Traced:
+    graph: fx.Graph
+    steps: list[Step]  # as they were recorded
+    opaque: dict[str, str]  # the children that it should have looked inside, and why it could not
+
+
+def trace(module: nn.Module) -> Traced:
+    """A child that cannot be traced becomes a single call. The module is not touched."""
+    opaque: dict[str, str] = {}
+    while True:
+        stand_in = StandIn(module, set(opaque))
+        try:
+            steps = stand_in.rehearse()
+            graph = _graph_of(steps)
+        except UncapturableError as error:
+            if not error.path:
+                raise
+            opaque[error.path] = str(error)
+            continue
+        called = {target for op, target, _, _ in steps if op == "call_module"}
+        opaque |= dict.fromkeys(stand_in.hooked & called, "it has a hook, or a replaced forward")
+        _simplify(graph, module)
+        return Traced(graph, steps, opaque)
+
+
+def _graph_of(steps: list[Step]) -> fx.Graph:
+    graph, nodes = fx.Graph(), dict[int, fx.Node]()
+
+    def node_of(value: Any) -> Any:
+        return nodes[value.index] if isinstance(value, Result) else value
+
+    for index, (op, target, args, kwargs) in enumerate(steps):
+        if op not in ("enter", "called"):
+            arguments = fx.node.map_aggregate((args, kwargs), node_of)
+            nodes[index] = graph.create_node(op, target, *arguments)
+    # `x.dtype is torch.half` gets an answer that the symbol never hears of. A second read that
+    # goes unused, as for an assertion's message, is harmless.
+    reads = [node for node in graph.nodes if node.target is getattr]
+    used = {node.args for node in reads if node.users}
+    if unused := [node.args[1] for node in reads if node.args not in used]:
+        raise UncapturableError(f"its control flow may depend on a tensor's {unused[0]}")
+    return graph
+
+
+def fingerprint(graph: fx.Graph) -> int:
+    """Returns a positive int32 that changes with the graph's operations and their numbers.
+
+    It leaves out names and flags, which may differ between releases of a library.
+    """
+    places = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+
+    def describe(node: fx.Node) -> object:
+        operands = tree_leaves(fx.map_arg((node.args, node.kwargs), places.__getitem__))
+        kept = [each for each in operands if type(each) in (int, float, str, slice)]
+        return getattr(node.target, "__name__", node.target), kept
+
+    return zlib.crc32(repr(list(map(describe, graph.nodes))).encode()) // 2 or 1
+
+
+def _writes_to_input(node: fx.Node, root: nn.Module) -> bool:
+    if node.op == "call_module":
+        layer = root.get_submodule(str(node.target))
+        return is_library_layer(layer) and getattr(layer, "inplace", False)
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    is_torchs = node.op == "call_method" or "torch" in str(getattr(node.target, "__module__", ""))
+    in_name = str(name).endswith("_") and not str(name).endswith("__")
+    return is_torchs and (in_name or node.kwargs.get("inplace") is True)
+
+
+def _names_a_dtype(node: fx.Node) -> bool:
+    return any(isinstance(value, torch.dtype) for value in (*node.args, *node.kwargs.values()))
+
+
+def _simplify(graph: fx.Graph, root: nn.Module) -> None:
+    """Afterwards a node's value never changes, and no node relies on a layout."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in position:
+        source = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+        if source is None or node.op == "output":
+            continue
+        layer = root.get_submodule(node.target) if node.op == "call_module" else None
+        if type(layer) in _IDLE and is_unobserved(layer):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+        elif _writes_to_input(node, root):
+            for user in [user for user in source.users if position[user] > position[node]]:
+                user.replace_input_with(source, node)
+        elif node.target in ("view", "view_as") and layer is None and not _names_a_dtype(node):
+            node.target = node.target.replace("view", "reshape")

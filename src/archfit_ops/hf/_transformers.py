@@ -1,0 +1,74 @@
+"""What this package needs from transformers that transformers does not publish."""
+
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    ConversionOps,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import load_state_dict
+
+__all__ = ["ConversionOps"]
+
+# transformers only warns of a `quant_method` that it does not know. But it does refuse an unknown
+# `experts_implementation`, in any model, and quotes it. So our configs name this one.
+IMPORT_GUARD = "int8 weights: import archfit_ops.hf to load them"
+ALL_EXPERTS_FUNCTIONS.register(IMPORT_GUARD, ALL_EXPERTS_FUNCTIONS["grouped_mm"])
+
+
+def remove_import_guard(model: Any) -> None:
+    if model.config._experts_implementation == IMPORT_GUARD:
+        model.set_experts_implementation(model.get_correct_experts_implementation(None))
+    vars(model.config).pop("experts_implementation", None)
+
+
+def float_dtype(model: Any, key: str, usual: torch.dtype) -> torch.dtype:
+    """transformers keeps some weights, such as T5's `wo`, wider than the rest."""
+    plan: Mapping[str, torch.dtype] = model._get_dtype_plan(usual)
+    return next((t for part, t in plan.items() if fnmatch.fnmatchcase(key, f"*{part}*")), usual)
+
+
+def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns meta tensors under the names that `save_pretrained` gives them."""
+    return dict(revert_weight_conversion(model, {k: v.to("meta") for k, v in state.items()}))
+
+
+def read_header(file: str) -> dict[str, Tensor]:
+    return load_state_dict(file, map_location="meta")
+
+
+def as_loaded(
+    model: Any,
+    shards: Iterable[Mapping[str, Tensor]],
+    known: dict[str, Tensor],
+    key_mapping: dict[str, str] | None,
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields a checkpoint's entries under the names that they will be loaded as.
+
+    The base model's prefix is added or dropped only for the keys that are in `known`.
+    """
+    mapping = get_model_conversion_mapping(model, key_mapping)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    targets = {source: c.target_patterns for c in converters for source in c.source_patterns}
+    for shard in shards:
+        for key, tensor in shard.items():
+            prefix = model.base_model_prefix
+            renamed, source = rename_source_key(key, renamings, converters, prefix, known)
+            if renamed not in known and key in known:
+                renamed, source = key, None
+            if source is None:
+                yield renamed, tensor
+            else:  # a fused tensor, which is split among several layers
+                yield from (
+                    (renamed.replace(targets[source][0], t), tensor) for t in targets[source]
+                )

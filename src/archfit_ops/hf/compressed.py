@@ -1,0 +1,192 @@
+"""compressed-tensors' W8A8 layout, which vLLM, SGLang and transformers read.
+
+Its Hadamard transform has no signs, unlike our rotation. So a weight that goes from one to the
+other is rounded again.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archfit_ops._reference import ROTATION_BLOCK
+from archfit_ops.hf import _transformers
+from archfit_ops.layers.forms import form_of
+from archfit_ops.layers.frozen import is_frozen, take_frozen_form
+from archfit_ops.layers.frozen_format import ROTATION
+from archfit_ops.layers.linear import FROZEN_LINEAR
+from archfit_ops.operators.functional import dequantize_int8, quantize_int8
+
+TRANSFORMS = "_archfit_transforms"  # on a config, from `from_pretrained` until the model is loaded
+_WEIGHTS = {
+    "num_bits": 8,
+    "type": "int",
+    "symmetric": True,
+    "strategy": "channel",
+    "dynamic": False,
+}
+_INPUTS = _WEIGHTS | {"strategy": "token", "dynamic": True}
+_INT8_FORMATS = ("int-quantized", "naive-quantized")
+# What compressed-tensors assumes for a key that is absent.
+_DEFAULTS = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
+
+
+def obstacle(model: nn.Module) -> str | None:
+    """Says why the layout cannot describe this model, if it cannot."""
+    for name, module in model.named_modules():
+        if is_frozen(module) and form_of(module) is not FROZEN_LINEAR:
+            return f"{name} is a frozen {type(module).__name__}, and it covers nn.Linear only"
+        if hasattr(module, "base_layer") and is_frozen(module.base_layer):
+            return f"{name} has an adapter, which is saved by itself"
+        if any(key.startswith("static_") for key in module._buffers):
+            return "the model is calibrated"
+    return None
+
+
+def plain_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Gives each frozen weight its float layer's shape."""
+    modules = model.named_modules(remove_duplicate=False)
+    frozen = {f"{name}.weight" for name, module in modules if is_frozen(module)}
+    return {key: value.flatten(1) if key in frozen else value for key, value in state.items()}
+
+
+def _names(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
+    """Returns the layers' names in the model, which transformers matches, and in the files, which
+    the engines match. In the files, a mixture's experts are separate layers.
+    """
+    owners = [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]
+    linears = [name for name in owners if isinstance(model.get_submodule(name), nn.Linear)]
+    in_files = [
+        key.removesuffix(".weight")
+        for key, value in _transformers.as_saved(model, weights).items()
+        if key.endswith(".weight") and value.dim() == 2
+    ]
+    # The files may be loaded with a head that this model lacks, or without the one that it has.
+    prefix, has_head = f"{model.base_model_prefix}.", model.base_model is not model
+    others = [name.removeprefix(prefix) if has_head else prefix + name for name in linears]
+    return list(dict.fromkeys([*linears, *in_files, *others]))
+
+
+def quantization_config(model: Any, block_sizes: Mapping[nn.Module, int] = {}) -> dict[str, Any]:
+    """`block_sizes` has the layers whose inputs are transformed."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    in_float = {
+        key: value
+        for key, value in model.named_parameters(remove_duplicate=False)
+        if not isinstance(modules[key.rpartition(".")[0]], nn.Embedding)
+    }
+    ignore = _names(model, in_float) + (["lm_head"] if model.base_model is model else [])
+    transforms = {}
+    for size in sorted({block_sizes[m] for m in modules.values() if m in block_sizes}):
+        layers = {name: m for name, m in modules.items() if block_sizes.get(m) == size}
+        targets = _names(model, {f"{name}.weight": m.weight_int8 for name, m in layers.items()})
+        steps = [
+            {"targets": targets, "location": "input", "inverse": False},
+            {"targets": targets, "location": "weight_input", "inverse": True},
+        ]
+        transforms[f"blocks_of_{size}"] = {"type": "hadamard", "head_dim": size, "apply": steps}
+    group = {"targets": ["Linear"], "weights": dict(_WEIGHTS), "input_activations": dict(_INPUTS)}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ignore,
+        **({"transform_config": {"config_groups": transforms}} if transforms else {}),
+    }
+
+
+def block_size(layer: Any) -> int:
+    """Returns the largest block that divides the layer's inputs, since blocks must be alike."""
+    return math.gcd(layer.in_features, ROTATION_BLOCK)
+
+
+def _transformed(x: Tensor, size: int) -> Tensor:
+    """Multiplies each block by Sylvester's normalized matrix, which is its own inverse."""
+    matrix = x.new_ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
+    blocks: Tensor = x.unflatten(-1, (-1, size))
+    return (blocks.double() @ matrix.double() / math.sqrt(size)).flatten(-2).float()
+
+
+def exported_weight(layer: Any, size: int) -> tuple[Tensor, Tensor]:
+    """Returns a rotated layer's integers and scales for blocks of this size; 1 is no transform."""
+    values = dequantize_int8(layer.weight_int8, layer.weight_scale.view(-1), rotate=True)
+    w_q, w_scale = quantize_int8(_transformed(values, size), "row")
+    return w_q.cpu(), w_scale[:, None].cpu()
+
+
+def _matches(name: str, module: nn.Module, patterns: str | Iterable[str]) -> bool:
+    classes = {cls.__name__ for cls in type(module).__mro__}
+    return any(
+        re.match(pattern[3:], name) if pattern.startswith("re:") else pattern in {name, *classes}
+        for pattern in ([patterns] if isinstance(patterns, str) else patterns)
+    )
+
+
+def undo_transforms(model: Any, config: Mapping[str, Any] | None) -> None:
+    """Gives our rotation to each layer whose input the checkpoint would transform."""
+    groups, prefix = (config or {}).get("config_groups") or {}, f"{model.base_model_prefix}."
+    for name, layer in model.named_modules() if groups else ():
+        names = (name, name.removeprefix(prefix), prefix + name)  # with and without a head
+        sizes = [
+            group["head_dim"]
+            for group in groups.values()
+            for step in group["apply"]
+            if step["location"] == "input"
+            if any(_matches(each, layer, step["targets"]) for each in names)
+            if not any(_matches(each, layer, step.get("ignore") or ()) for each in names)
+        ]
+        if not sizes:
+            continue
+        if form_of(layer) is not FROZEN_LINEAR or len(sizes) > 1:
+            raise ValueError(
+                f"cannot load {name}: only an int8 Linear can have a transform, and only one"
+            )
+        values = dequantize_int8(layer.weight_int8, layer.weight_scale.view(-1))
+        w_q, w_scale = quantize_int8(_transformed(values, sizes[0]), "row", rotate=True)
+        layer.weight_int8, layer.weight_scale = w_q, w_scale[:, None]
+        layer.weight_rotation, layer.rotate = w_q.new_tensor(ROTATION, dtype=torch.int32), True
+        take_frozen_form(layer, FROZEN_LINEAR)
+
+
+def _is_plain_hadamard(group: Mapping[str, Any]) -> bool:
+    """Whether it only transforms blocks of Linears' inputs, and undoes that in their weights."""
+    size = group.get("head_dim") or 0
+    is_fixed = group.get("type") == "hadamard" and not group.get("randomize")
+    places = {step.get("location") for step in group.get("apply") or ()}
+    return is_fixed and size.bit_count() == 1 and places == {"input", "weight_input"}
+
+
+def differences_from_w8a8(config: Mapping[str, Any]) -> Iterator[str]:
+    if config.get("quant_method") != "compressed-tensors":
+        yield f"quant_method={config.get('quant_method')}"
+        return
+    if config.get("format") not in _INT8_FORMATS:
+        yield f"format={config.get('format')}"
+    if config.get("kv_cache_scheme"):
+        yield "a kv_cache_scheme"
+    transforms = (config.get("transform_config") or {}).get("config_groups") or {}
+    if not all(map(_is_plain_hadamard, transforms.values())):
+        yield "a transform_config that is more than a Hadamard transform of blocks of the inputs"
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        yield f"sparsity format={sparsity}"
+    if not config.get("config_groups"):
+        yield "no config_groups"
+    for group in (config.get("config_groups") or {}).values():
+        if not isinstance(group, Mapping):
+            yield f"a config group without a scheme, {group}"
+            continue
+        if group.get("output_activations"):
+            yield "quantized output_activations"
+        for part, scheme in (("weights", _WEIGHTS), ("input_activations", _INPUTS)):
+            if not group.get(part):
+                yield f"unquantized {part}"
+                continue
+            given = _DEFAULTS | group[part]
+            if wrong := [f"{k}={given.get(k)}" for k, v in scheme.items() if given.get(k) != v]:
+                yield f"{part} with {', '.join(wrong)}"

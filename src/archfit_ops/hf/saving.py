@@ -1,0 +1,112 @@
+"""Writes a frozen transformers model, with a config that is true of it at that moment.
+
+A model's own config is never marked, since other models may share it.
+"""
+
+import copy
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from archfit_ops.hf import _transformers, compressed
+from archfit_ops.hf.config import SAVED
+from archfit_ops.layers.frozen import is_frozen
+
+_save_pretrained = PreTrainedModel.save_pretrained
+
+
+def _save(
+    model: Any, folder: Any, describe: Callable[[Any], dict[str, Any]], *args: Any, **kwargs: Any
+) -> Any:
+    """Saves a shallow copy of the model, with the `quantization_config` that `describe` gives.
+
+    A tower can be loaded alone, by its own part of the config, so that part gets one too.
+    """
+    copies: dict[int, Any] = {}
+    config = copy.deepcopy(model.config, copies)
+    for part in reversed([m for m in model.modules() if isinstance(m, PreTrainedModel)]):
+        if id(part.config) in copies and any(map(is_frozen, part.modules())):
+            copies[id(part.config)].quantization_config = describe(part)
+    vars(config).pop("experts_implementation", None)
+    if config.quantization_config == SAVED:
+        config.experts_implementation = _transformers.IMPORT_GUARD
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), config=config, hf_quantizer=None)
+    return _save_pretrained(twin, folder, *args, **kwargs)
+
+
+def _is_plain_w8a8(model: Any) -> bool:
+    """Nothing says how a tower's own class names its layers, so a model with towers is not."""
+    parts = (getattr(model.config, name, None) for name in model.config.sub_configs)
+    has_towers = any(getattr(part, "model_type", None) for part in parts)
+    is_rotated = any(module.rotate for module in model.modules() if is_frozen(module))
+    return not (is_rotated or has_towers or compressed.obstacle(model))
+
+
+@functools.wraps(_save_pretrained)
+def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(is_frozen, self.modules())):
+        return _save_pretrained(self, save_directory, *args, **kwargs)
+    if not _is_plain_w8a8(self) or len(args) > 1:  # the second would be `state_dict`
+        return _save(self, save_directory, lambda part: dict(SAVED), *args, **kwargs)
+    state = kwargs.get("state_dict") or self.state_dict()
+    kwargs["state_dict"] = compressed.plain_state(self, state)
+    return _save(self, save_directory, compressed.quantization_config, *args, **kwargs)
+
+
+def export_compressed_tensors(
+    model: Any, folder: str | os.PathLike[str], *, rotate: bool = True, **kwargs: Any
+) -> None:
+    """Writes a frozen model as a compressed-tensors W8A8 checkpoint, for vLLM and SGLang.
+
+    A rotated model gets a `transform_config`. For an engine that does not apply one, pass
+    `rotate=False`. The other arguments go to `save_pretrained`. The model is not changed.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"export_compressed_tensors takes a transformers model, not {type(model).__name__}; "
+            "merge an adapter into the float model, and freeze that"
+        )
+    modules = model.named_modules(remove_duplicate=False)
+    if not (frozen := {name: module for name, module in modules if is_frozen(module)}):
+        raise ValueError("the model has no frozen layers; give it to freeze first")
+    if problem := compressed.obstacle(model):
+        raise ValueError(
+            f"compressed-tensors' layout cannot hold this model: {problem}. Freeze the float "
+            "model with such layers in skip, or use save_pretrained"
+        )
+    rotated = {name: layer for name, layer in frozen.items() if layer.rotate}
+    # vLLM refuses a transform on a layer that has a bias.
+    sizes = {
+        name: compressed.block_size(layer) if rotate and layer.bias is None else 1
+        for name, layer in rotated.items()
+    }
+    state = compressed.plain_state(model, model.state_dict())
+    for name, layer in rotated.items():
+        del state[f"{name}.weight_rotation"]
+        weights = compressed.exported_weight(layer, sizes[name])
+        state[f"{name}.weight"], state[f"{name}.weight_scale"] = weights
+    if transformed := {rotated[name]: size for name, size in sizes.items() if size > 1}:
+        warnings.warn(
+            f"{folder} needs an engine that applies its transform_config, as vLLM and "
+            "archfit_ops.hf.from_pretrained do. transformers' own loader and SGLang ignore that, "
+            "and compute garbage; for them, export with rotate=False",
+            stacklevel=2,
+        )
+    if rotate and (plain := [name for name, size in sizes.items() if size == 1]):
+        warnings.warn(
+            f"{len(plain)} layers, such as {plain[0]}, are exported unrotated, which is less "
+            "accurate: vLLM cannot transform a layer with a bias, or with an odd width",
+            stacklevel=2,
+        )
+    describe = functools.partial(compressed.quantization_config, block_sizes=transformed)
+    _save(model, folder, describe, state_dict=state, **kwargs)
+
+
+def install() -> None:
+    """transformers has no hook that can change what it saves and leave the model as it is."""
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]

@@ -1,0 +1,92 @@
+"""Finds the layers that probably read the model's raw input, with no data to go by.
+
+Raw features and pixels are not normalized. One column can be thousands of times another, or the
+information can lie in small differences, and 255 steps then lose it. A model does not say which
+layer runs first, so this goes by order and by widths. A wrong guess only leaves a layer in float.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from archfit_ops.models.kinds import CONV1D, kind_of
+
+_MOST_COLOURS = 4
+_NARROW = 128  # int8 gains nothing on a shorter sum
+_ROUND = 32  # hidden widths are multiples of this, and numbers of features seldom are
+MOST_SPREAD = 3.0
+
+
+def _widths(layer: Any) -> tuple[int, int]:
+    """Returns the number of inputs and of outputs."""
+    if isinstance(layer, nn.Conv2d):
+        return layer.in_channels, layer.out_channels
+    return (
+        (layer.nx, layer.nf)
+        if kind_of(layer) is CONV1D
+        else (layer.in_features, layer.out_features)
+    )
+
+
+def _products(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if (kind := kind_of(module)) and kind.frozen]
+
+
+def _widths_made_in(model: nn.Module) -> set[int]:
+    made = {_widths(layer)[1] for layer in _products(model)}
+    made |= {width // 2 for width in made if width % 2 == 0}  # a gate and its values, packed
+    for module in model.modules():
+        if not ((kind := kind_of(module)) and kind.frozen):
+            own = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            made.update(p.shape[-1 if is_table else 0] for p in own if p.dim())
+    return made
+
+
+def entry_layers(model: nn.Module) -> set[nn.Module]:
+    """Returns the layers where a model or one of its towers may start."""
+    starts = [model, *(module for module in model.modules() if isinstance(module, nn.Sequential))]
+    entries = {products[0] for products in map(_products, starts) if products}
+    entries |= set(model.children()).intersection(_products(model))
+    embedded = {m.embedding_dim for m in model.modules() if isinstance(m, nn.Embedding)}
+    return {layer for layer in entries if _widths(layer)[0] not in embedded}
+
+
+def raw_input_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """A layer that is given alone is not among them: it is all that the caller can have meant."""
+    products, made, entries = _products(model), _widths_made_in(model), entry_layers(model)
+    filters = {layer.out_channels for layer in products if isinstance(layer, nn.Conv2d)}
+    for layer in products if model not in products else ():
+        inputs, outputs = _widths(layer)
+        is_conv = isinstance(layer, nn.Conv2d)
+        if is_conv and inputs > _MOST_COLOURS and layer is not products[0]:
+            continue  # it reads images that were joined or split, which any width can come from
+        is_flattened_image = not is_conv and any(inputs % count == 0 for count in filters if count)
+        comes_from_outside = inputs not in made and not is_flattened_image
+        # An autoencoder's last layer makes its input's width too.
+        has_odd_start = layer is products[0] and inputs != outputs and inputs % _ROUND != 0
+        if (
+            (is_conv and inputs <= _MOST_COLOURS)
+            or (comes_from_outside and inputs < _NARROW)
+            or (layer in entries and (comes_from_outside or has_odd_start))
+        ):
+            yield layer
+
+
+def column_spread(layer: nn.Module, weight: Tensor) -> float:
+    """Returns about how many times the usual error this Linear would have in int8.
+
+    Small columns are taken to meet large features, so that each feature matters about equally.
+    """
+    if weight.dim() != 2 or weight.is_meta or type(weight) not in (Tensor, nn.Parameter):
+        return 1.0
+    outputs = 1 if kind_of(layer) is CONV1D else 0
+    if weight.shape[outputs] < 4:  # so few values say nothing about a column's size
+        return 1.0
+    rows = functional.normalize(weight.detach().float(), dim=1 - outputs)  # each has its own scale
+    sizes = torch.linalg.vector_norm(rows, dim=outputs).double()
+    squares = sizes[sizes > 0].square()
+    return float((squares.mean() * squares.reciprocal().mean()).sqrt())

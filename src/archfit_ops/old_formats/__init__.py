@@ -1,0 +1,7 @@
+"""Opens what earlier releases stored. Importing this makes the names in their files resolve.
+
+Format 1 of the state dict needs no reader of its own: it is compressed-tensors' layout, which
+`layers.frozen_format` reads.
+"""
+
+from archfit_ops.old_formats import pickles, programs  # noqa: F401

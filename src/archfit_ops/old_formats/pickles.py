@@ -1,0 +1,81 @@
+"""The classes and functions that earlier releases' pickled models name.
+
+Their layers were subclasses of torch's. Each name now makes torch's own class, and gives it a form.
+"""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from archfit_ops import conversion
+from archfit_ops.fusion.eager.modules import fuse_module
+from archfit_ops.fusion.static import program, storage
+from archfit_ops.layers import conv, frozen_format, linear, norms, relu
+from archfit_ops.layers.forms import Form, blank_then, set_form
+from archfit_ops.layers.frozen import FrozenForm, take_frozen_form
+from archfit_ops.models.loading import load_hook
+from archfit_ops.models.report import ConversionReport
+
+_CONV1D = "transformers.pytorch_utils.Conv1D"
+
+
+def _layer(qualified_name: str, form: Form) -> type:
+    def finish(layer: Any) -> None:
+        if isinstance(form, FrozenForm):
+            take_frozen_form(layer, form)
+            return
+        set_form(layer, form)
+        if form in (linear.INT8_LINEAR, linear.INT8_CONV1D):  # their classes had these defaults
+            vars(layer).setdefault("rotate", False)
+            vars(layer).setdefault("int8_backward", False)
+
+    def make(_: type) -> Any:
+        module, _dot, name = qualified_name.rpartition(".")
+        return blank_then(getattr(importlib.import_module(module), name), finish)
+
+    return type("OldLayer", (), {"__new__": make})
+
+
+def _fuse_again(module: Any) -> None:
+    vars(module).pop("_archfit_program", None)
+    if program.MARKER in module._buffers:
+        program.activate(module)
+    else:
+        fuse_module(module)
+
+
+def _gone(name: str) -> ModuleType:
+    """Returns a stand-in for a module that no longer exists."""
+    return sys.modules.setdefault(f"archfit_ops.{name}", ModuleType(f"archfit_ops.{name}"))
+
+
+_gone("static")
+_NAMES: dict[ModuleType, dict[str, object]] = {
+    conversion: {"ConversionReport": ConversionReport},
+    linear: {
+        "Int8Linear": _layer("torch.nn.Linear", linear.INT8_LINEAR),
+        "FrozenLinear": _layer("torch.nn.Linear", linear.FROZEN_LINEAR),
+    },
+    conv: {
+        "Int8Conv2d": _layer("torch.nn.Conv2d", conv.INT8_CONV2D),
+        "FrozenConv2d": _layer("torch.nn.Conv2d", conv.FROZEN_CONV2D),
+    },
+    norms: {
+        "Int8LayerNorm": _layer("torch.nn.LayerNorm", norms.INT8_LAYER_NORM),
+        "Int8RMSNorm": _layer("torch.nn.RMSNorm", norms.INT8_RMS_NORM),
+        "Int8BatchNorm2d": _layer("torch.nn.BatchNorm2d", norms.INT8_BATCH_NORM),
+    },
+    relu: {"BitReLU": _layer("torch.nn.ReLU", relu.BIT_RELU)},
+    frozen_format: {"_load_hook": load_hook},
+    _gone("layers.transposed"): {
+        "Int8Conv1D": _layer(_CONV1D, linear.INT8_CONV1D),
+        "FrozenConv1D": _layer(_CONV1D, linear.FROZEN_CONV1D),
+    },
+    _gone("fusion.classes"): {"_blank": functools.partial(blank_then, finish=_fuse_again)},
+    _gone("static.program"): {"_Cache": object},
+    _gone("static.storage"): {"_load_hook": storage.load_hook},
+}
+for _module, _names in _NAMES.items():
+    vars(_module).update(_names)

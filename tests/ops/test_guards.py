@@ -1,0 +1,251 @@
+"""A calibrated model computes what its forward would now, and compiled code is never stale."""
+
+import copy
+import importlib
+import os
+import random
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from support.images import ResidualNet, with_trained_norms
+from support.references import assert_same, relative_error
+
+SETTINGS = {}
+GAIN = 1.0
+
+
+@pytest.fixture(autouse=True)
+def _serving(monkeypatch):
+    monkeypatch.setitem(SETTINGS, "gain", 1.0)
+    monkeypatch.setenv("TEST_GAIN", "1")
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+class Inner(nn.Module):
+    factor = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.relu = nn.Conv2d(8, 8, 3), nn.ReLU()
+        self.options, self.gains, self.table = SimpleNamespace(gain=1.0), [1.0], {"a": {"b": 1.0}}
+
+    def finish(self, x):
+        return x
+
+    def forward(self, x):
+        gain = self.options.gain * self.gains[-1] * self.table["a"]["b"] * self.factor
+        return self.finish(self.relu(self.conv(x)) * (gain * GAIN * SETTINGS["gain"]))
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner = nn.Conv2d(8, 8, 1), Inner()
+
+    def forward(self, x):
+        return self.inner(self.first(x))
+
+
+def halved(self, x):
+    return x / 2
+
+
+CHANGES = {
+    "a field of an object": lambda m, patch: patch.setattr(m.inner.options, "gain", 3.0),
+    "a list": lambda m, patch: patch.setattr(m.inner, "gains", [1.0, 3.0]),
+    "a nested dict": lambda m, patch: patch.setitem(m.inner.table["a"], "b", 3.0),
+    "a global": lambda m, patch: patch.setitem(globals(), "GAIN", 3.0),
+    "a global dict": lambda m, patch: patch.setitem(SETTINGS, "gain", 3.0),
+    "its class": lambda m, patch: patch.setattr(Inner, "factor", 3.0),
+    "a method": lambda m, patch: patch.setattr(Inner, "finish", halved),
+    "a child": lambda m, patch: patch.setitem(m.inner._modules, "relu", nn.Tanh()),
+    "a layer's setting": lambda m, patch: patch.setattr(m.inner.conv, "dilation", (2, 2)),
+    "torch's class": lambda m, patch: patch.setattr(nn.ReLU, "forward", halved),
+}
+
+
+def calibrated(ao, original, x):
+    model = ao.freeze(copy.deepcopy(original), calibration=[x], include=nn.Conv2d)
+    assert len(ao.conversion_report(model).static) >= 2
+    return model
+
+
+def plain(model, x):
+    """A global hook makes every module take the plain route."""
+    with nn.modules.module.register_module_forward_hook(lambda *call: None):
+        return model(x)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_changes_take_effect_and_undoing_them_brings_the_graph_back(ao, seed):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Outer(), x)
+    static, names = model(x), list(CHANGES)
+    assert not static.equal(plain(model, x))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [names[seed % len(names)], *random.Random(seed).sample(names, seed // 10 * 3)]:
+            CHANGES[name](model, patch)
+            assert_same(model(x), plain(model, x))
+        assert not ao.conversion_report(model).static
+    assert_same(model(x), static)
+
+
+def test_a_list_that_changes_in_place_and_the_environment(ao, monkeypatch):
+    class Steered(Outer):
+        def forward(self, x):
+            return super().forward(x) * float(os.environ["TEST_GAIN"])
+
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Steered(), x)
+    before = model(x)
+    model.inner.gains.append(3.0)
+    assert relative_error(model(x), 3 * before) < 0.03
+    model.inner.gains.pop()
+    monkeypatch.setenv("TEST_GAIN", "5")
+    assert relative_error(model(x), 5 * before) < 0.03
+
+
+def test_scales_are_not_used_for_another_computation_after_copying_or_loading(ao):
+    class Amplified(Outer):
+        def forward(self, x):
+            return super().forward(x * self.inner.options.gain)
+
+    x = torch.randn(2, 8, 9, 9)
+    model, loaded = calibrated(ao, Amplified(), x), ao.freeze(Amplified().eval())
+    static = model(x)
+    model.inner.options.gain = loaded.inner.options.gain = 10.0
+    loaded.load_state_dict(model.state_dict())
+    for twin in (copy.deepcopy(model), loaded):
+        assert_same(twin(x), plain(model, x))
+        assert "than when it was calibrated" in ao.conversion_report(twin).uncaptured[""]
+    loaded.inner.options.gain = 1.0
+    assert_same(ao.freeze(loaded)(x), static)
+
+
+def test_a_forward_that_starts_to_keep_tensors_keeps_real_ones(ao):
+    class Logging(Outer):
+        def forward(self, x):
+            y = super().forward(x)
+            if SETTINGS["gain"] is True:
+                self.inner.table.setdefault("log", []).append(y)
+            return y
+
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Logging(), x)
+    SETTINGS["gain"] = True
+    results = [model(x), model(x)]
+    assert list(map(id, model.inner.table["log"])) == list(map(id, results))
+
+
+def test_a_default_device_does_not_cost_the_graph(ao):
+    x = torch.randn(2, 3, 16, 16)
+    model = calibrated(ao, with_trained_norms(ResidualNet()), x)
+    with torch.device("cpu"):
+        inside = model(x)
+    assert_same(inside, model(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [("a field of an object", None), ("a global", True), ("a nested dict", True)],
+)
+def test_compiled_code_follows_too(ao, name, dynamic):
+    torch.compiler.reset()
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Outer(), x)
+    compiled, static = (
+        torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic),
+        model(x),
+    )
+    assert_same(compiled(x), static)
+    with pytest.MonkeyPatch.context() as patch:
+        CHANGES[name](model, patch)
+        assert_same(compiled(x), plain(model, x))
+    assert_same(compiled(x), static)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_holds_the_graph(ao, strict):
+    x = torch.randn(2, 3, 16, 16)
+    model = calibrated(ao, with_trained_norms(ResidualNet()), x)
+    assert_same(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("skip", [(), "stem.0"])
+def test_nan_in_gives_nan_out_for_that_sample_alone(ao, device, value, skip):
+    x = torch.randn(3, 3, 16, 16, device=device)
+    original = with_trained_norms(ResidualNet()).to(device)
+    model = ao.freeze(original, skip, calibration=[x], include=nn.Conv2d)
+    expected = model(x)
+    x[1, 2, 7, 7] = value
+    expected[1] = torch.nan
+    assert ao.conversion_report(model).static
+    assert_same(model(x), expected)
+
+
+class Rooted(Outer):
+    def forward(self, x):
+        return self.inner(self.first(x.nan_to_num().sqrt()))
+
+
+def test_nan_that_the_model_makes_or_removes(ao):
+    x = torch.rand(2, 8, 9, 9)
+    model = calibrated(ao, Rooted(), x)
+    x[0, 0, 0, 0], x[1, 0, 0, 0] = torch.nan, -1
+    assert model(x).isnan().flatten(1).any(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("factor", [10, 1 / 255])
+def test_an_input_far_from_the_calibrations_is_reported(ao, device, factor):
+    x = torch.randn(2, 8, 9, 9, device=device)
+    saved, model = calibrated(ao, Outer().to(device), x), ao.freeze(Outer().eval().to(device))
+    model.load_state_dict(saved.state_dict())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model(x * 1.5), model(x * 0)
+        assert not ao.conversion_report(model).out_of_range
+    with pytest.warns(UserWarning, match=f"has {factor:.3g} times the range"):
+        model(x * factor)
+        report = ao.conversion_report(model)  # on a GPU the warning waits for this, or a call
+    assert report.out_of_range == {"": pytest.approx(factor)} and "times its range" in repr(report)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="Inductor's cache is off by default")
+def test_inductors_cache_is_not_used_after_our_pass_has_changed(ao, tmp_path, monkeypatch):
+    from torch._inductor import config
+
+    graph_pass = importlib.import_module("archfit_ops.fusion.inductor.graph_pass")
+    rewrites, runs = importlib.import_module("archfit_ops.fusion.inductor.rewrites"), []
+    monkeypatch.setattr(rewrites, "fuse_quantizers", runs.append)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    layer, x = ao.freeze(nn.Linear(32, 32)), torch.randn(4, 32)
+    for digest, count in (("first", 1), ("first", 1), ("second", 2)):
+        torch.compiler.reset()
+        monkeypatch.setattr(graph_pass, "_digest", lambda digest=digest: digest)
+        with config.patch(post_grad_custom_post_pass=None):  # as in a new process
+            assert_same(torch.compile(layer)(x), layer(x))
+        assert len(runs) == count
+
+
+def test_a_users_own_pass_runs_beside_ours(ao, monkeypatch):
+    rewrites, runs = importlib.import_module("archfit_ops.fusion.inductor.rewrites"), []
+    monkeypatch.setattr(rewrites, "fuse_quantizers", lambda graph: runs.append("ours"))
+    options = {"post_grad_custom_post_pass": lambda graph: runs.append("theirs")}
+    torch.compiler.reset()
+    layer = ao.freeze(nn.Linear(32, 32))
+    torch.compile(layer, options=options | {"fx_graph_cache": False})(torch.randn(4, 32))
+    assert runs == ["theirs", "ours"]
+
+
+def test_inductor_knows_every_operator_of_a_calibrated_model(ao, device):
+    """torch 2.11 takes exponential time over one that it does not know."""
+    x = torch.randn(2, 3, 16, 16, device=device)
+    model = calibrated(ao, with_trained_norms(ResidualNet()).to(device), x)
+    options = {"fx_graph_cache": False, "implicit_fallbacks": False}
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, options=options)(x), model(x))

@@ -1,0 +1,196 @@
+"""With no arguments and no data, neither freeze nor convert ruins a model; compare shows that."""
+
+import copy
+import dataclasses
+import itertools
+import statistics
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from support.images import ResidualNet, with_trained_norms
+from support.references import assert_same, relative_error
+from support.small_models import tokens, transformers_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:only .* parameters are in int8 layers")
+
+
+def mlp(*widths):
+    layers = [each for pair in itertools.pairwise(widths) for each in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def on_raw_features(*widths, offset=0):
+    """Returns an MLP and its inputs, whose scales differ by 10,000 and matter equally."""
+    model, sizes = mlp(*widths), torch.logspace(-2, 2, widths[0])[torch.randperm(widths[0])]
+    model[0].weight.data /= sizes
+    model[0].bias.data -= model[0].weight.data @ (offset * sizes)
+    return model, (torch.randn(64, widths[0]) + offset) * sizes
+
+
+@pytest.mark.parametrize("verb", ["convert", "freeze"])
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_any_mlp_on_raw_features_stays_close(ao, verb, seed):
+    torch.manual_seed(seed)
+    inputs, hidden = (5, 20, 64, 128, 300, 512)[seed % 6], (64, 128)[seed // 6]
+    outputs = (8, inputs, hidden)[seed % 3]
+    original, x = on_raw_features(inputs, hidden, hidden, outputs, offset=seed % 2 * 30)
+    model = getattr(ao, verb)(copy.deepcopy(original))
+    assert {"2", "4"} <= set(ao.conversion_report(model).converted)
+    assert relative_error(model(x), original(x)) < 0.025
+    forced = getattr(ao, verb)(copy.deepcopy(original), include="0")
+    assert relative_error(forced(x), original(x)) > 0.1
+
+
+def test_a_model_that_was_trained_on_raw_features_keeps_its_accuracy(ao):
+    """Its first layer's columns end up nearly even, so they do not give it away."""
+    model, features = mlp(20, 128, 128, 2), torch.randn(1000, 20)
+    x, labels = features * torch.logspace(-2, 2, 20), (features.sum(1) > 0).long()
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for _ in range(200):
+        optimizer.zero_grad()
+        functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+    expected = model(x).argmax(1)
+    assert (ao.freeze(model)(x).argmax(1) == expected).float().mean() > 0.99
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.category = nn.Embedding(9, 64)
+        self.left, self.right = mlp(64, 64, 64), mlp(200, 64, 64)
+        self.extra = nn.ModuleDict({"time": nn.Linear(3, 64)})
+
+
+def test_every_tower_starts_in_float_and_hidden_layers_do_not(ao):
+    assert set(ao.conversion_report(ao.freeze(Towers())).left) == {"right.0", "extra.time"}
+    assert not ao.conversion_report(ao.freeze(mlp(256, 512, 256))).left
+
+
+@pytest.mark.parametrize("widths", [(20, 64, 8), (64, 64, 64)], ids=["by width", "by columns"])
+@pytest.mark.parametrize("include", [(), "0"])
+def test_a_model_on_meta_takes_the_state_dicts_choice(ao, widths, include):
+    original, x = on_raw_features(*widths)
+    saved = ao.freeze(copy.deepcopy(original), include=include)
+    for model in (ao.freeze(mlp(*widths).to("meta")), ao.freeze(copy.deepcopy(original))):
+        with pytest.raises(RuntimeError, match="freeze afterwards"):
+            model.load_state_dict(original.state_dict(), assign=True)
+        model.load_state_dict(saved.state_dict(), assign=True)
+        assert_same(model(x), saved(x))
+        assert ao.conversion_report(model).left == ao.conversion_report(saved).left
+
+
+def pretrained(auto, name, **options):
+    if pytest.importorskip("huggingface_hub").is_offline_mode():
+        pytest.skip("downloads a model")
+    return getattr(pytest.importorskip("transformers"), auto).from_pretrained(name, **options)
+
+
+@torch.no_grad()
+def test_every_token_of_dinov2_survives(ao):
+    """The image is bright and smooth, so its patches differ by little."""
+    original = pretrained("AutoModel", "facebook/dinov2-small")
+    x = functional.interpolate(torch.randn(1, 3, 3, 3), 112, mode="bicubic") * 0.3 + 1.5
+
+    def worst_cosine(**options):
+        actual = ao.freeze(copy.deepcopy(original), **options)(x).last_hidden_state
+        return functional.cosine_similarity(actual, original(x).last_hidden_state, dim=-1).min()
+
+    assert worst_cosine() > 0.98 > worst_cosine(include=nn.Conv2d)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize("kind", ["outliers", "a mean"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norms_gradients_with_outliers_or_a_large_mean(ao, device, norm, kind, dtype):
+    original, x, grad = norm(768).to(device), *torch.randn(2, 64, 768, device=device)
+    if kind == "outliers":
+        x[:, [5, 300, 301]] *= 60
+    else:
+        x += 100
+    x, grad, results = x.to(dtype), grad.to(dtype), []
+    for layer, own in ((ao.convert(copy.deepcopy(original).to(dtype)), dtype), (original, None)):
+        leaf = x.to(own or torch.float32, copy=True).requires_grad_()
+        layer(leaf).backward(grad.to(leaf.dtype))
+        results.append((leaf.grad, layer.weight.grad, layer.weight.grad[6:300]))
+    assert max(map(relative_error, *results)) < 0.05
+
+
+def test_gpt2s_gradients(ao):
+    name, still = (
+        "openai-community/gpt2",
+        {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    )
+    model = pretrained("AutoModelForCausalLM", name, **still).train()
+    ids = torch.tensor([pretrained("AutoTokenizer", name)(topics["execmodel"][:500]).input_ids])
+
+    def gradients():
+        return torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()))
+
+    expected, _ = gradients(), ao.convert(model)
+    assert statistics.median(map(relative_error, gradients(), expected)) < 0.06
+
+
+def test_compare_measures_the_error_and_names_its_cause(ao, device):
+    original, x = on_raw_features(20, 64, 64, 8)
+    model = ao.freeze(copy.deepcopy(original), include="0", device=device).train()
+    found = ao.compare(original, model, iter(x.split(32)))
+    assert found.total == pytest.approx(relative_error(model(x.to(device)).cpu(), original(x)))
+    assert (
+        next(iter(found.errors)) == "0" and found.errors["0"] > 0.1 > 0.02 > found.errors["2"] > 0
+    )
+    assert found.report == ao.conversion_report(model) and model.training
+    assert f"output error: {found.total:.4f}" in repr(found) and "not fused" in repr(found)
+    assert not any(module._forward_hooks for module in original.modules())
+
+
+@dataclasses.dataclass
+class Sample:
+    value: torch.Tensor
+
+
+class Sampler(nn.Linear):
+    def __init__(self):
+        super().__init__(32, 32)
+        self.inner = nn.Linear(32, 32)
+
+    def forward(self, x, steps):
+        return Sample(self.inner(x) + steps * torch.randn_like(x))
+
+
+def test_compare_takes_any_model(ao):
+    ids, x = tokens(), torch.randn(4, 32)
+    for original, batch, prepare in (
+        (transformers_model("gpt2"), {"input_ids": ids}, lambda m: ao.freeze(m.bfloat16())),
+        (transformers_model("llama"), ids, ao.convert),
+        (Sampler(), (x, 1), ao.freeze),
+    ):
+        found = ao.compare(original, prepare(copy.deepcopy(original)), [batch])
+        assert min(found.errors.values()) > 0 and 0 < found.total < 0.03
+
+
+def test_compare_finds_saturation(ao):
+    original, x = with_trained_norms(ResidualNet()), torch.randn(4, 3, 16, 16)
+    model = ao.freeze(copy.deepcopy(original), calibration=[x], include=nn.Conv2d)
+    usual, bright = ao.compare(original, model, [x]), ao.compare(original, model, [x * 1.9])
+    assert usual.saturated["stem.0"] < 0.002 and 0.02 < bright.saturated["stem.0"] < 0.15
+    assert "inputs that saturate" in repr(bright) and bright.total > usual.total
+
+
+def test_mistakes_with_compare(ao):
+    original, x = mlp(32, 32, 32), torch.randn(4, 32)
+    model = ao.freeze(copy.deepcopy(original))
+    for arguments, error, message in (
+        ((model, model, [x]), ValueError, r"keep the original: compare\(model, freeze\(copy"),
+        ((original, original, [x]), ValueError, "no int8 layers"),
+        ((mlp(32, 32), model, [x]), ValueError, "no layer like 2"),
+        ((original, model, x), TypeError, r"pass \[batch\]"),
+        ((original, model, [x * torch.nan]), ValueError, "not finite"),
+    ):
+        with pytest.raises(error, match=message):
+            ao.compare(*arguments)
