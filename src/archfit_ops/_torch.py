@@ -5,7 +5,6 @@ public ways to them cost too much host time.
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -19,8 +18,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 __all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
 
-# torch 2.4's compiler cannot call a weak reference, and misjudges whether two objects are one.
-DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.6"
+# torch 2.4's compiler cannot follow a weak reference or a method that is bound to another object,
+# and misjudges whether two functions are one. 2.11 is the earliest that was seen to get it right.
+DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -79,11 +79,6 @@ def guarded_answers(answer: Callable[[str], bool]) -> Any:
     answers = ModuleType("answers")
     vars(answers)["__getattr__"] = read
     return answers
-
-
-def traceable_reference(module: nn.Module) -> Callable[[], Any]:
-    """Returns a weak reference, unless this torch's compiler cannot follow one."""
-    return weakref.ref(module) if DYNAMO_FOLLOWS_OBJECTS else lambda: module
 
 
 def refuse_access_to_storage(tensor: Tensor, message: str) -> None:

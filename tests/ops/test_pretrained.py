@@ -140,7 +140,8 @@ def test_a_model_reloads_if_only_a_part_was_given_to_freeze(ao, hf, tmp_path, ro
     for part in (model.model.layers[0].mlp.up_proj, model.model.layers):
         ao.freeze(part, rotate=rotate)
         assert_same_state(hf.from_pretrained(CausalLM, saved(model, tmp_path)), model)
-        assert relative_error(logits(CausalLM.from_pretrained(tmp_path)), logits(model)) < 0.01
+        if rotate:  # the other layout goes to the compressed-tensors package
+            assert_same_state(CausalLM.from_pretrained(tmp_path), model)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_every_module_keeps_its_class_also_in_copies(ao, way):
         assert ao.conversion_report(twin) == report
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler needs strong references")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its compiler needs strong references")
 @EVERY_WAY
 @torch.no_grad()
 def test_a_deleted_model_is_freed_at_once_and_its_copies_live_on(ao, way):
@@ -94,6 +94,39 @@ def test_super_and_a_later_change_of_class(ao):
         layer = verb(copy.deepcopy(original.up))
         layer.__class__ = Negated
         assert relative_error(layer(x), -original.up(x)) < 0.02
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it compiles each module by itself")
+@pytest.mark.parametrize("verb", ["convert", "freeze"])
+@torch.no_grad()
+def test_blocks_that_are_compiled_one_by_one_share_a_graph(ao, verb):
+    torch.compiler.reset()
+    model, graphs = getattr(ao, verb)(nn.Sequential(*(GatedBlock() for _ in range(3)))), []
+    expected = model(x := torch.randn(4, 32))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for block in model:
+        block.compile(backend=backend, fullgraph=True)
+    assert_same(model(x), expected)
+    assert len(graphs) == 1
+
+
+@torch.no_grad()
+def test_a_layer_stays_int8_when_accelerate_wraps_and_unwraps_it(ao):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    layer, x = ao.convert(nn.Linear(32, 32)), torch.randn(4, 32)
+    expected, accelerator = layer(x), accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        assert_same(accelerator.prepare(layer)(x), expected.bfloat16().float())
+        accelerator.unwrap_model(layer, keep_fp32_wrapper=False)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert_same(twin(x), expected)
 
 
 def test_accelerate_finds_every_block_by_its_name(ao):

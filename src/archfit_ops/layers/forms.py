@@ -6,6 +6,7 @@ The methods go into the module's own `__dict__`, where Python looks first. So `t
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -13,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import DYNAMO_FOLLOWS_OBJECTS, traceable_reference
+from archfit_ops._torch import DYNAMO_FOLLOWS_OBJECTS
 
 FORM = "_archfit_form"
+_REPLACED = "_archfit_replaced"  # the class's functions, as they were when the form was taken
 _FORMS: dict[str, "Form"] = {}
+_ORIGINALS: dict[object, Any] = {}
 
 
 class Form:
@@ -35,77 +38,77 @@ class Form:
         copying = {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": replicate}
         self.name = name
         self.methods: dict[str, Any] = {**copying, **methods}
-        self.derived, self.derive = derived, derive
+        self.derived, self.derive = (*derived, _REPLACED), derive
         _FORMS[name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return form_named, (self.name,)
 
 
-class Method:
-    """A form's method on one module.
+class Handle:
+    """What a form's methods are bound to, in place of the module. Pickled models name this class.
 
-    It refers to the module weakly. A bound method would make a cycle, and a deleted model would
-    then hold its GPU memory until the next garbage collection.
+    It refers to the module weakly. Methods that were bound to the module would make a cycle, and
+    a deleted model would then hold its GPU memory until the next garbage collection.
     """
 
-    __slots__ = ("form", "function", "name", "original", "reference")
+    def __init__(self, module: nn.Module) -> None:
+        self.reference = weakref.ref(module)
 
-    def __init__(self, module: nn.Module, form: Form, name: str) -> None:
-        self.reference, self.form, self.name = traceable_reference(module), form, name
-        self.function, self.original = form.methods[name], getattr(type(module), name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.reference()
-        if module is None:
-            raise ReferenceError(
-                f"this {self.name} belongs to a module that no longer exists; "
-                "keep the module in a variable for as long as you use its method"
-            )
-        if not DYNAMO_FOLLOWS_OBJECTS and torch.compiler.is_compiling():
-            return self.function(module, *args, **kwargs)
-        current = getattr(type(module), self.name)
-        # Somebody has patched or changed the class since, or has kept a method of an earlier form.
-        if current is not self.original or getattr(module, FORM, None) is not self.form:
-            return current(module, *args, **kwargs)
-        return self.function(module, *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(self.original, self))
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    @property
-    def __code__(self) -> Any:
-        """torch.export reads this, to say where a program came from."""
-        return self.original.__code__
+    def __getattr__(self, name: str) -> MethodType:
+        """pickle restores a bound method by looking its name up on its owner."""
+        cls: type = type(vars(self)["reference"]())
+        if not any(name in form.methods for form in _FORMS.values()):
+            raise AttributeError(name)
+        return MethodType(_function(cls, name, getattr(cls, name)), self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return method, (self.reference(), self.form, self.name)
+        return Handle, (self.reference(),)
+
+
+def _call(owner: Any, /, *args: Any, _method_name: str, **kwargs: Any) -> Any:
+    """The owner is the module itself on an old torch, or after accelerate has bound this anew."""
+    module = owner.reference() if isinstance(owner, Handle) else owner
+    if module is None:
+        raise ReferenceError(
+            f"this {_method_name} belongs to a module that no longer exists; "
+            "keep the module in a variable for as long as you use its method"
+        )
+    form, of_class = getattr(module, FORM, None), getattr(type(module), _method_name)
+    if form is None or _method_name not in form.methods:
+        return of_class(module, *args, **kwargs)
+    can_compare = DYNAMO_FOLLOWS_OBJECTS or not torch.compiler.is_compiling()
+    if can_compare and of_class is not getattr(module, _REPLACED)[_method_name]:
+        return of_class(module, *args, **kwargs)  # somebody has patched or changed the class since
+    return form.methods[_method_name](module, *args, **kwargs)
 
 
 @functools.cache
-def _method_class(cls: type) -> type[Method]:
-    """Dynamo limits the compilations of each code object, so classes must not share one."""
-    call = FunctionType(Method.__call__.__code__.replace(), globals())
-    return type("Method", (Method,), {"__call__": call, "__slots__": ()})
+def _function(cls: type, name: str, original: Any) -> Any:
+    """Returns a copy of `_call` for one class, whose modules can then share compiled code.
+
+    Dynamo limits the compilations of each code object, so different classes must not share one.
+    """
+    function = FunctionType(_call.__code__.replace(), globals(), name)
+    function.__kwdefaults__ = {"_method_name": name}
+    # With `functools.wraps`, code that unwraps a method would go on to the class's own.
+    vars(function)["__signature__"] = inspect.signature(original)
+    _ORIGINALS[function] = original
+    return function
 
 
-# Pickled models name the next three functions, so they must keep their names and their module.
+def replaced_by(method: object) -> Any:
+    """Returns the class's function that a form's method stands for, or None for anything else."""
+    return _ORIGINALS.get(method.__func__) if type(method) is MethodType else None
+
+
+# Pickled models name the next two functions, so they must keep their names and their module.
 
 
 def form_named(name: str) -> Form:
     if name not in _FORMS:
         raise RuntimeError(f"this model has a {name!r} layer, which needs a later archfit-ops")
     return _FORMS[name]
-
-
-def method(module: nn.Module, form: Form, name: str) -> Method:
-    cls: type = type(module)
-    return _method_class(cls)(module, form, name)
 
 
 def blank(cls: type[nn.Module]) -> nn.Module:
@@ -151,16 +154,21 @@ def _place_of(module: nn.Module, name: str) -> str:
 
 def _is_unreplaced(module: nn.Module, name: str) -> bool:
     found = vars(module).get(_place_of(module, name))
-    if found is None or isinstance(found, Method):
+    if found is None or replaced_by(found):
         return True
     return getattr(found, "__func__", None) is getattr(type(module), name)
 
 
 def _bind(module: nn.Module, form: Form) -> None:
-    for name in form.methods:
+    cls: type = type(module)
+    owner = Handle(module) if DYNAMO_FOLLOWS_OBJECTS else module
+    replaced = {name: getattr(cls, name) for name in form.methods}
+    for name, original in replaced.items():
         if _is_unreplaced(module, name):
-            vars(module)[_place_of(module, name)] = method(module, form, name)
-    vars(module)[FORM] = form
+            vars(module)[_place_of(module, name)] = MethodType(
+                _function(cls, name, original), owner
+            )
+    vars(module).update({FORM: form, _REPLACED: replaced})
 
 
 def form_of(module: object) -> Form | None:
@@ -172,7 +180,7 @@ def set_form(module: nn.Module, form: Form | None) -> None:
     own = vars(module)
     if earlier := own.pop(FORM, None):
         for name in earlier.methods:
-            if isinstance(own.get(place := _place_of(module, name)), Method):
+            if replaced_by(own.get(place := _place_of(module, name))):
                 del own[place]
                 if place != name:
                     own[place] = MethodType(type(module).forward, module)
@@ -198,9 +206,7 @@ def is_unobserved(module: Any) -> bool:
     if module._forward_hooks or module._forward_pre_hooks:
         return False
     forward = module.__dict__.get("forward")
-    return forward is None or (
-        isinstance(forward, Method) and forward.original is type(module).forward
-    )
+    return forward is None or replaced_by(forward) is type(module).forward
 
 
 def can_take_form(cls: type) -> bool:
