@@ -93,7 +93,14 @@ def test_super_and_a_later_change_of_class(ao):
     for verb in (ao.convert, ao.freeze):
         layer = verb(copy.deepcopy(original.up))
         layer.__class__ = Negated
-        assert relative_error(layer(x), -original.up(x)) < 0.02
+        for twin in (layer, copy.deepcopy(layer)):
+            assert relative_error(twin(x), -original.up(x)) < 0.02
+
+
+def test_a_library_that_patches_module_does_not_cast_the_scales(ao, monkeypatch):
+    layer, apply = ao.freeze(nn.Linear(8, 8)), nn.Module._apply
+    monkeypatch.setattr(nn.Module, "_apply", lambda *args: apply(*args))
+    assert (layer.half().bias.dtype, layer.weight_scale.dtype) == (torch.float16, torch.float32)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="it compiles each module by itself")

@@ -5,6 +5,9 @@ Importing this teaches their `from_pretrained` and `save_pretrained` about froze
 
 import importlib
 import importlib.util
+from importlib.metadata import version
+
+from packaging.version import Version
 
 from archfit_ops.hf import saving
 from archfit_ops.hf.loading import from_pretrained
@@ -14,5 +17,6 @@ from archfit_ops.hf.saving import export_compressed_tensors
 __all__ = ["Int8Config", "export_compressed_tensors", "from_pretrained"]
 
 saving.install()
-if importlib.util.find_spec("diffusers"):
+# An earlier diffusers lacks these interfaces, and refuses a frozen weight for its shape.
+if importlib.util.find_spec("diffusers") and Version(version("diffusers")) >= Version("0.35"):
     importlib.import_module("archfit_ops.hf.diffusion")

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from archfit_ops._torch import DYNAMO_FOLLOWS_OBJECTS
 
 FORM = "_archfit_form"
-_REPLACED = "_archfit_replaced"  # the class's functions, as they were when the form was taken
+_REPLACED = "_archfit_replaced"  # the class's `forward`, as it was when the form was taken
 _FORMS: dict[str, "Form"] = {}
-_ORIGINALS: dict[object, Any] = {}
+_FUNCTIONS: set[object] = set()
 
 
 class Form:
@@ -78,7 +78,7 @@ def _call(owner: Any, /, *args: Any, _method_name: str, **kwargs: Any) -> Any:
     if form is None or _method_name not in form.methods:
         return of_class(module, *args, **kwargs)
     can_compare = DYNAMO_FOLLOWS_OBJECTS or not torch.compiler.is_compiling()
-    if can_compare and of_class is not getattr(module, _REPLACED)[_method_name]:
+    if _method_name == "forward" and can_compare and of_class is not getattr(module, _REPLACED):
         return of_class(module, *args, **kwargs)  # somebody has patched or changed the class since
     return form.methods[_method_name](module, *args, **kwargs)
 
@@ -93,13 +93,12 @@ def _function(cls: type, name: str, original: Any) -> Any:
     function.__kwdefaults__ = {"_method_name": name}
     # With `functools.wraps`, code that unwraps a method would go on to the class's own.
     vars(function)["__signature__"] = inspect.signature(original)
-    _ORIGINALS[function] = original
+    _FUNCTIONS.add(function)
     return function
 
 
-def replaced_by(method: object) -> Any:
-    """Returns the class's function that a form's method stands for, or None for anything else."""
-    return _ORIGINALS.get(method.__func__) if type(method) is MethodType else None
+def is_form_method(method: object) -> bool:
+    return type(method) is MethodType and method.__func__ in _FUNCTIONS
 
 
 # Pickled models name the next two functions, so they must keep their names and their module.
@@ -132,6 +131,8 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     cls: Any = type(module)
     reduced = cls.__reduce_ex__(module, max(protocol, 2))
     state = {k: v for k, v in reduced[2].items() if k not in vars(module)[FORM].derived}
+    if vars(module)[_REPLACED] is not cls.forward:  # the copy must run the new `forward` too
+        state[_REPLACED] = None
     return blank, (cls,), state, *reduced[3:]
 
 
@@ -154,7 +155,7 @@ def _place_of(module: nn.Module, name: str) -> str:
 
 def _is_unreplaced(module: nn.Module, name: str) -> bool:
     found = vars(module).get(_place_of(module, name))
-    if found is None or replaced_by(found):
+    if found is None or is_form_method(found):
         return True
     return getattr(found, "__func__", None) is getattr(type(module), name)
 
@@ -162,13 +163,13 @@ def _is_unreplaced(module: nn.Module, name: str) -> bool:
 def _bind(module: nn.Module, form: Form) -> None:
     cls: type = type(module)
     owner = Handle(module) if DYNAMO_FOLLOWS_OBJECTS else module
-    replaced = {name: getattr(cls, name) for name in form.methods}
-    for name, original in replaced.items():
+    for name in form.methods:
         if _is_unreplaced(module, name):
             vars(module)[_place_of(module, name)] = MethodType(
-                _function(cls, name, original), owner
+                _function(cls, name, getattr(cls, name)), owner
             )
-    vars(module).update({FORM: form, _REPLACED: replaced})
+    vars(module)[FORM] = form
+    vars(module).setdefault(_REPLACED, type(module).forward)
 
 
 def form_of(module: object) -> Form | None:
@@ -180,7 +181,7 @@ def set_form(module: nn.Module, form: Form | None) -> None:
     own = vars(module)
     if earlier := own.pop(FORM, None):
         for name in earlier.methods:
-            if replaced_by(own.get(place := _place_of(module, name))):
+            if is_form_method(own.get(place := _place_of(module, name))):
                 del own[place]
                 if place != name:
                     own[place] = MethodType(type(module).forward, module)
@@ -201,12 +202,17 @@ def runs_own_forward(module: nn.Module) -> bool:
     return _is_unreplaced(module, "forward")
 
 
+def runs_form(module: Any) -> bool:
+    """Whether calling `forward` leads straight to that of the module's form."""
+    own = module.__dict__
+    return is_form_method(own.get("forward")) and own.get(_REPLACED) is type(module).forward
+
+
 def is_unobserved(module: Any) -> bool:
     """Whether nobody could tell if it was called: it has no hook, and no replaced `forward`."""
     if module._forward_hooks or module._forward_pre_hooks:
         return False
-    forward = module.__dict__.get("forward")
-    return forward is None or replaced_by(forward) is type(module).forward
+    return "forward" not in module.__dict__ or runs_form(module)
 
 
 def can_take_form(cls: type) -> bool:

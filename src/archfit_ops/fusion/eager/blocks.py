@@ -16,7 +16,7 @@ from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
 from archfit_ops.fusion.eager.source import Call, Stretch
-from archfit_ops.layers.forms import form_of, is_unobserved, replaced_by
+from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
 from archfit_ops.layers.scope import Step, scope
 
@@ -94,8 +94,7 @@ class Handover:
 
 
 def _starts_unobserved(module: Any) -> bool:
-    is_ours = replaced_by(module.__dict__.get("forward")) is type(module).forward
-    return is_ours and not module._forward_pre_hooks
+    return runs_form(module) and not module._forward_pre_hooks
 
 
 def _first_linear(module: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import nn
 from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
-from archfit_ops.layers.forms import form_of, replaced_by
+from archfit_ops.layers.forms import form_of, is_form_method
 
 _READ_ON_EVERY_CALL = {*dir(nn.Module()), "channels_last"}
 
@@ -54,7 +54,7 @@ class _Snapshot:
             for path, module in watched.items()
             if module is None
             or module.training
-            or ("forward" in vars(module) and not replaced_by(module.forward))
+            or ("forward" in vars(module) and not is_form_method(module.forward))
             or _description(module) != guard.described[path]
         ]
         self.hook_owners = [path for path, module in watched.items() if module is not None]

@@ -16,7 +16,7 @@ from torch import nn
 
 from archfit_ops._torch import untraced
 from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
-from archfit_ops.layers.forms import is_unobserved, replaced_by
+from archfit_ops.layers.forms import is_form_method, is_unobserved
 
 PROGRAM = "_archfit_program"
 _running = threading.local()
@@ -98,7 +98,7 @@ class StandIn:
             return self._twins[id(module)]
         twin = self._twins[id(module)] = object.__new__(type(module))
         own = vars(twin)
-        own.update((k, v) for k, v in vars(module).items() if not replaced_by(v))
+        own.update((k, v) for k, v in vars(module).items() if not is_form_method(v))
         children = {
             name: None if child is None else self._twin(child, f"{path}.{name}".removeprefix("."))
             for name, child in module._modules.items()
