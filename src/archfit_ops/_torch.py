@@ -56,7 +56,8 @@ def untraced() -> Iterator[None]:
     try:
         for name in patched:
             setattr(nn.Module, name, _MODULE_METHODS[name])
-        yield
+        with torch._C._EnableTorchFunction():  # Dynamo turns it off while it checks its guards
+            yield
     finally:
         for name, method in patched.items():
             setattr(nn.Module, name, method)

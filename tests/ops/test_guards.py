@@ -48,7 +48,7 @@ class Outer(nn.Module):
         self.first, self.inner = nn.Conv2d(8, 8, 1), Inner()
 
     def forward(self, x):
-        return self.inner(self.first(x))
+        return torch.flatten(self.inner(self.first(x)), 1)
 
 
 def halved(self, x):
