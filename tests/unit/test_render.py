@@ -1,9 +1,12 @@
 import re
 import runpy
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from archfit.config.lock import Choice
 from archfit.planning.dispatch import tables_of
 from archfit.planning.units import units_of
 from archfit.rendering.record import record_text
@@ -189,3 +192,20 @@ class TestRecord:
         monkeypatch.setitem(sys.modules, "torch", type("torch", (), {"cuda": Cuda}))
         with pytest.raises(RuntimeError, match=r"(?s)8\.6, 10\.0a, 12\.0f, which H100.*archs=9\.0"):
             record["check_device"]()
+
+
+def test_a_table_serves_only_the_cards_that_have_room_for_its_tiles(tmp_path):
+    table = """
+        [tool.archfit.tunables.t]
+        template = "t.cu.j2"
+        inputs = "m:i"
+        reference = "m:r"
+        cases = [{ n = 8 }]
+        spaces = [{ parameters = { kib = [64, 128] }, shared-memory = "kib * 1024" }]
+        defaults = [{ params = { kib = 64 } }]
+        """ + extension('{ path = "t.cu.j2", for-each = "t" }')
+    plan = fakes.plan(write_project(tmp_path, table, {"t.cu.j2": ""}), {"archs": "8.0"})
+    measured = SimpleNamespace(choices=[Choice({"n": 8}, {"kib": 128})], device="A100")
+    tuned, others = tables_of(replace(plan, tuning={"t": {"8.0": measured}}), "t")
+    assert 80 in tuned.reach and 86 not in tuned.reach and 89 not in tuned.reach
+    assert 86 in others.reach and others.rows[0].candidate.params == {"kib": 64}

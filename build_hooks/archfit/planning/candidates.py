@@ -55,6 +55,7 @@ class Candidate:
     archs: tuple[Target, ...] = field(compare=False)  # what it is compiled as
     space: int = field(compare=False)
     python: str | None = field(compare=False)
+    shared_memory: float = field(default=0, compare=False)  # bytes, where its space says
 
 
 @dataclass(frozen=True)
@@ -91,17 +92,22 @@ class TunableOnTarget:
             self.config.select(space.archs, self.targets),
             self.tunable.spaces.index(space),
             space.python,
+            self._shared_memory(space, params),
         )
 
-    def _excess(self, space: Space, params: Params) -> str | None:
+    def _shared_memory(self, space: Space, params: Params) -> float:
         if not (space.shared_memory and self.target):
-            return None
+            return 0
         needed = evaluate(space.shared_memory, params)
         if not isinstance(needed, int | float):
             raise ArchfitError(
                 f"the shared-memory of {self.name} is {needed!r:.80}", "make it a number of bytes"
             )
-        limit = hardware_of(self.target).max_shared_memory
+        return needed
+
+    def _excess(self, space: Space, params: Params) -> str | None:
+        needed = self._shared_memory(space, params)
+        limit = hardware_of(self.target).max_shared_memory if self.target else 0
         return (
             f"{needed} bytes of shared memory; {self.target} has {limit}"
             if needed > limit

@@ -1,5 +1,6 @@
 """Dispatch tables: which candidate serves each case, and on which GPUs."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -38,7 +39,14 @@ class Table:
         """The GPUs that can run all its kernels, less those older than its own target."""
         reaches = (reach_of_any(c.archs, self.toolkit_version).gpus for c in self.candidates)
         plain = [replace(self.on_target.target, ptx=True)] if self.on_target.target else []
-        return Reach(reach_of_any(plain).gpus.intersection(*reaches))
+        needed = max((candidate.shared_memory for candidate in self.candidates), default=0)
+        gpus = reach_of_any(plain).gpus.intersection(*reaches)
+        return Reach(frozenset(gpu for gpu in gpus if _shared_memory_of(gpu) >= needed))
+
+
+@functools.cache
+def _shared_memory_of(gpu: int) -> int:
+    return hardware_of(Target(*divmod(gpu, 10))).max_shared_memory
 
 
 def _table(
@@ -69,7 +77,7 @@ def _misses_later_gpus(table: Table) -> bool:
 
 
 def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
-    """One table for each target, and a second for later GPUs that cannot run its kernels."""
+    """One table for each target, and a second for other GPUs that cannot run its kernels."""
     if name not in blueprint.active_tunables():
         return []
     tables = []
@@ -82,7 +90,8 @@ def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
         )
         tables.append(table)
         if _misses_later_gpus(table) and (portable := on_target.defaults(portable=True)):
-            tables.append(_table(blueprint, on_target, portable))
+            fallback = _table(blueprint, on_target, portable)
+            tables += [fallback] if fallback.reach.gpus - table.reach.gpus else []
     return tables
 
 
