@@ -152,3 +152,15 @@ def test_a_named_interpreter_is_not_swapped_for_an_activated_one(find, full, bar
     assert (
         find(Installer("uv", words=words, variables={"VIRTUAL_ENV": str(full.path)})).torch is None
     )
+
+
+def test_with_no_home_the_cache_stays_out_of_the_project(project, tmp_path, monkeypatch):
+    def nameless(_):
+        raise KeyError
+
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", nameless)
+    monkeypatch.setattr("tempfile.tempdir", str(temporary := tmp_path / "temporary"))
+    temporary.mkdir()
+    folder = fakes.inputs(project).machine.cache_dir
+    assert folder.parent == temporary and folder.stat().st_mode & 0o777 == 0o700

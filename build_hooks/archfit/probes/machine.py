@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -125,5 +126,21 @@ class Machine:
 
     @cached_property
     def cache_dir(self) -> Path:
-        home = self.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return self._settings.cache_dir or Path(home, "archfit").absolute()
+        if self._settings.cache_dir:
+            return self._settings.cache_dir
+        for home in (self.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+            if os.path.isabs(home):
+                return Path(home, "archfit")
+        return _cache_without_home()
+
+
+def _cache_without_home() -> Path:
+    """For a user id that has no name and no HOME, as under `docker run -u`."""
+    folder = Path(tempfile.gettempdir(), f"archfit-cache-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # its owner would decide what this build links
+        raise ArchfitError(
+            f"there is no home directory for the cache, and {folder} is another user's",
+            "set HOME or ARCHFIT_CACHE_DIR",
+        )
+    return folder
