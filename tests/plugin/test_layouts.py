@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from support import fakes
-from support.builds import build, compiled, evaluate, wheel_of
+from support.builds import build, compiled, evaluate, unpacked, wheel_of
 from support.projects import answer_project, edit_project, write_files
 from support.shell import Environment, archfit, run
 
@@ -146,3 +146,13 @@ def test_plan_and_build_agree_about_a_byte_order_mark(tmp_path):
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
     printed = archfit("plan", cwd=tmp_path, status=2)
     assert "byte-order mark" in printed and printed == build(tmp_path, status=2)
+
+
+def test_an_editable_installs_binaries_are_never_shipped(tmp_path):
+    left_out = '[[tool.archfit.extensions]]\nname = "demo._gpu"\nsources = ["k.cu"]'
+    stale = ["demo/_gpu.cpython-311-x86_64-linux-gnu.so", "demo/_C.cpython-39-x86_64-linux-gnu.so"]
+    files = {**dict.fromkeys([*stale, "k.cu", "demo/libown.so"], ""), "MANIFEST.in": "graft demo"}
+    build(answer_project(tmp_path, extra=left_out, files=files), cuda="off")
+    shipped = {path.name.partition(".")[0]: path for path in unpacked(tmp_path).rglob("*.so")}
+    assert len(list(unpacked(tmp_path).rglob("*.so"))) == 2 and sorted(shipped) == ["_C", "libown"]
+    assert shipped["_C"].stat().st_size

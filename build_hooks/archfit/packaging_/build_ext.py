@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.packaging_.limited_wheel import as_tagged
-from archfit.packaging_.module_files import own_suffix, remove_rivals
+from archfit.packaging_.module_files import own_suffix, remove_builds_of, remove_rivals
 from archfit.packaging_.python_packages import NAME_THE_PACKAGES
 from archfit.planning.inputs import Inputs
 from archfit.planning.source_files import source_files
@@ -53,6 +53,8 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
                 remove_rivals(ours[name], file := Path(self.get_ext_fullpath(name)))
                 if name in left_out:
                     file.unlink(missing_ok=True)
+            for name in ours:  # MANIFEST.in may have brought an editable install's along
+                remove_builds_of(name, Path(self.build_lib))
             self.extensions[:] = [e for e in self.extensions if e.name not in left_out]
             super().run()
             for paths in self._record_mapping().items():

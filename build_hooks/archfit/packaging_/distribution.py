@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from archfit.packaging_.build_ext import build_ext_for
 from archfit.packaging_.dependencies import add_requirements
 from archfit.packaging_.hand_over import not_served, own_builder
 from archfit.packaging_.limited_wheel import bdist_wheel_for
+from archfit.packaging_.module_files import is_build_of
 from archfit.packaging_.python_packages import discover
 from archfit.planning.choose_torch import choose_torch
 from archfit.planning.inputs import Inputs, gather
@@ -73,12 +74,15 @@ def _copy_file_lists(root: Path, egg_base: Path) -> None:
             write_atomically(egg_base / listing.parent.name / listing.name, listing.read_bytes())
 
 
-def _sdist_without_record(base: Any) -> type:
-    """An editable install leaves one beside the sources."""
+def _sdist_without_builds(base: Any, extensions: Sequence[Extension]) -> type:
+    """An editable install leaves its record and its binaries beside the sources."""
+
+    def is_built(file: Path) -> bool:
+        return file.name == RECORD_FILE or any(is_build_of(e.name, file) for e in extensions)
 
     class sdist(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
         def make_release_tree(self, base_dir: str, files: list[str]) -> None:
-            super().make_release_tree(base_dir, [f for f in files if Path(f).name != RECORD_FILE])
+            super().make_release_tree(base_dir, [f for f in files if not is_built(Path(f))])
 
     return sdist
 
@@ -105,8 +109,11 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
         def parse_config_files(self, *args: Any, **kwargs: Any) -> None:
             super().parse_config_files(*args, **kwargs)
             self.cmdclass["build_ext"] = build_ext_for(inputs, self.get_command_class("build_ext"))
-            self.cmdclass["sdist"] = _sdist_without_record(self.get_command_class("sdist"))
-            if extensions := project.config.extensions:
+            extensions = project.config.extensions
+            self.cmdclass["sdist"] = _sdist_without_builds(
+                self.get_command_class("sdist"), extensions
+            )
+            if extensions:
                 bdist_wheel = self.get_command_class("bdist_wheel")
                 self.cmdclass["bdist_wheel"] = bdist_wheel_for(extensions, bdist_wheel)
             if project.dynamic_dependencies:

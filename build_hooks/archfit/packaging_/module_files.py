@@ -16,6 +16,17 @@ def own_suffix(extension: Extension) -> str | None:
     return ".abi3.so" if extension.py_limited_api else None
 
 
+def is_build_of(name: str, file: Path) -> bool:
+    """Whether the path ends with this extension's file, for any Python."""
+    return bool(re.search(rf"(^|/){re.escape(name.replace('.', '/'))}(\.[\w-]+)?\.so$", str(file)))
+
+
+def remove_builds_of(name: str, root: Path) -> None:
+    for file in root.joinpath(*name.split(".")[:-1]).glob("*.so"):
+        if is_build_of(name, file):
+            file.unlink()
+
+
 def remove_rivals(extension: Extension, path: Path) -> None:
     """Another Python's build stays, unless it would hide one that serves that Python too."""
     name = extension.name.rpartition(".")[2]
