@@ -20,7 +20,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.adopting.commands import open_node
+from archfit.install.node import open_node
 from archfit.support.console import show_table
 
 PACKAGES = ("causal-conv1d", "torch-scatter", "torch-cluster", "mamba-ssm", "grouped-gemm")

@@ -4,10 +4,9 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from archfit.compiling.diagnostics import lacked_room
-from archfit.compiling.limited_api import stable_symbols
 from archfit.compiling.link_jobs import link_jobs
 from archfit.compiling.linking import (
     check_symbols,
@@ -15,11 +14,12 @@ from archfit.compiling.linking import (
     link_with_runtime,
     torch_libraries,
 )
-from archfit.compiling.load_check import Binary, check_loading
-from archfit.compiling.promises import check_promises, cuda_needs
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
-from archfit.compiling.toolchain_check import build_whole_trial, check_toolchain
+from archfit.compiling.verify.limited_api import stable_symbols
+from archfit.compiling.verify.load_check import Binary, check_loading
+from archfit.compiling.verify.promises import check_promises, cuda_needs
+from archfit.compiling.verify.toolchain_check import build_whole_trial, check_toolchain
 from archfit.compiling.view import OUTSIDE
 from archfit.config.binary_interface import require_capable_python
 from archfit.config.project import uses_cuda
@@ -30,19 +30,16 @@ from archfit.planning.replay import refuse_stale
 from archfit.planning.summary import announce, rows_of
 from archfit.planning.units import Unit, units_of
 from archfit.rendering.record import record_text
+from archfit.store.sharing import Built, SharedBuild
+from archfit.store.stand_ins import STAND_INS
 from archfit.support.console import plain_table, say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_if_changed
+from archfit.support.secrets import masked
 from archfit.tuner.lock_review import apply_review
 from archfit.tuner.session import tune_plan
 from archfit.tuner.slots import Slot, local_slots
 from archfit.tuner.verification import verify_as_shipped
-
-
-@dataclass(frozen=True)
-class Built:
-    binaries: dict[str, bytes]  # by extension name; those left out are absent
-    record: str
 
 
 def build(inputs: Inputs) -> Built:
@@ -52,8 +49,15 @@ def build(inputs: Inputs) -> Built:
 
 
 def carry_out(plan: Plan) -> Built:
-    started = time.monotonic()
-    with open_runner(plan) as runner, _blaming_the_toolchain(runner):
+    with open_runner(plan, needs_headers=STAND_INS not in plan.environ) as runner:
+        if store := plan.settings.wheel_store:
+            return SharedBuild(runner, store).take_or_build(_build)
+        return _build(runner)
+
+
+def _build(runner: Runner) -> Built:
+    plan, started = runner.plan, time.monotonic()
+    with _blaming_the_toolchain(runner):
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         check_prerequisites(plan)
         runner.read_ahead(torch_libraries(plan))
@@ -138,7 +142,7 @@ def _write_compile_commands(runner: Runner, steps: list[Step]) -> None:
             "directory": str(runner.plan.project.root),
             "file": str(runner.real_path(step.inputs[0])),
             "output": str(runner.real_path(step.output)),
-            "arguments": list(map(runner.view.reveal, step.command)),
+            "arguments": [masked(runner.view.reveal(word)) for word in step.command],
         }
         for step in steps
     ]

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from archfit.build import check_prerequisites
-from archfit.compiling.load_check import check_loading
 from archfit.compiling.runner import open_runner
-from archfit.compiling.toolchain_check import build_whole_trial, check_toolchain, try_projects_needs
-from archfit.config.declarations import Config, Extension, Source
+from archfit.compiling.verify.load_check import check_loading
+from archfit.compiling.verify.toolchain_check import (
+    build_whole_trial,
+    check_toolchain,
+    try_projects_needs,
+)
+from archfit.config.declarations import ANY_CUDA_EXTENSION, Config, Source
 from archfit.config.loading import is_project, load_project, require_installable
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, variable_of
@@ -106,7 +110,7 @@ def _plan_for_any_extension(diagnosis: Diagnosis, inputs: Inputs) -> Plan:
     config = Config(
         torch="" if machine.torch else None,
         fallback_archs=("8.0",),
-        extensions=(Extension("any", sources),),
+        extensions=(replace(ANY_CUDA_EXTENSION, sources=sources),),
     )
     project = replace(inputs.project, name="an extension", config=config)
     return make_plan(replace(inputs, project=project, lock=None))

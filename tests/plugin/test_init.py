@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from archfit.adopting.migrating.dependence import NEEDS_OF_A_COPY, build_system
+from archfit.init.dependence import NEEDS_OF_A_COPY, build_system
 from archfit.support.files import read_toml
 from support import fakes
 from support.packages import committed
@@ -219,7 +219,7 @@ def test_the_git_url_of_this_archfit_is_used_unless_it_is_local(tmp_path, reposi
     origin = {"url": repository, "vcs_info": {"vcs": "git", "commit_id": "0123abc"}}
     info = {"METADATA": "Name: archfit\nVersion: 1\n", "direct_url.json": json.dumps(origin)}
     write_files(tmp_path / "archfit-1.dist-info", info)
-    code = "from archfit.adopting.migrating import dependence as d; print(d.installed_from_git())"
+    code = "from archfit.init import dependence as d; print(d.installed_from_git())"
     printed = run(sys.executable, "-c", code, cwd=tmp_path).strip()
     assert printed == (f"git+{repository}@0123abc" if is_used else "None")
 

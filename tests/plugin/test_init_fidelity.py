@@ -128,3 +128,35 @@ def test_a_cpu_only_torch_is_refused(tmp_path):
     project = write_files(tmp_path / "project", FILES)
     printed = archfit("init", "--python", user.python, cwd=project, status=2)
     assert "is CPU-only, so setup.py would not show its CUDA build" in printed
+
+
+def test_globs_and_ptx_are_kept_and_what_is_frozen_gets_a_note(tmp_path):
+    script = """
+        import glob, os, pathlib, setuptools
+        from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+
+        sources = glob.glob("csrc/**/*.cpp", recursive=True)
+        sources += [str(path) for path in pathlib.Path("cuda").rglob("*.cu")]
+        sources += [path for path in glob.glob("some/*.cpp") if "unused" not in path]
+        sources += [f"listed/{name}" for name in os.listdir("listed")]
+        macros = [("TILE", open("tile.txt").read().strip())]
+        flags = {"nvcc": ["-arch=sm_90a"]}
+        module = CUDAExtension("m", sorted(sources), define_macros=macros, extra_compile_args=flags)
+        setuptools.setup(name="m", ext_modules=[module], cmdclass={"build_ext": BuildExtension})
+        """
+    names = [
+        "csrc/a.cpp",
+        "csrc/x/b.cpp",
+        "cuda/k.cu",
+        "some/c.cpp",
+        "some/unused.cpp",
+        "listed/d.cpp",
+    ]
+    write_files(tmp_path, {**dict.fromkeys(names, ""), "tile.txt": "128", "setup.py": script})
+    printed = archfit("init", "--write", cwd=tmp_path)
+    table = read_toml(tmp_path / "pyproject.toml")["tool"]["archfit"]
+    sources = ["csrc/**/*.cpp", "cuda/**/*.cu", "listed/d.cpp", "some/c.cpp"]
+    assert table["extensions"][0]["sources"] == sources and table["fallback-archs"] == ["9.0+PTX"]
+    assert "sources in some/*.cpp" in printed and "sources in listed/" in printed
+    assert "sources in csrc" not in printed and "TILE=128 may come from tile.txt" in printed
+    assert "code=compute_90 " in archfit("plan", "--commands", cwd=tmp_path)

@@ -86,7 +86,7 @@ def test_a_wheel_file_is_a_named_package_whose_source_is_unknown(node, index, tm
     assert node.evaluate(ANSWER) != "43"
 
 
-def test_check_keeps_a_wheel_file_out_of_the_command_for_the_others(node):
+def test_check_says_that_an_origin_is_unknown_and_gives_each_its_own_command(node):
     record = {"targets": ["8.0"], "compiled_for": ["8.0"], "torch": None, "settings": {}}
     for name in ("filed", "indexed"):
         files = {"METADATA": f"Name: {name}\nVersion: 1", "archfit.json": json.dumps(record)}
@@ -94,11 +94,12 @@ def test_check_keeps_a_wheel_file_out_of_the_command_for_the_others(node):
     origin = {"url": "file:///wheels/filed-1-py3-none-any.whl", "archive_info": {}}
     write_files(node.site / "filed-1.dist-info", {"direct_url.json": json.dumps(origin)})
     *_, why, own, _, others = node.archfit("check", "--archs", "9.0", status=1).splitlines()
-    assert why.startswith("filed came from a wheel file, and rebuilding it needs its source")
+    assert why.startswith("Where the source of filed came from is unknown")
     assert own.endswith("--archs 9.0 filed==1") and others.endswith("--archs 9.0 indexed==1")
 
 
-def test_check_tells_two_builds_of_one_torch_apart(node):
+def test_check_tells_two_builds_of_one_torch_apart(tmp_path):
+    node = Node(tmp_path / "node", tmp_path, borrow=False)
     torch = {"version": "2.9.0a0", "cuda": "13.0", "cxx11_abi": True, "build": "nv25.09"}
     record = {"targets": [], "compiled_for": [], "torch": torch, "settings": {}}
     files = {"METADATA": "Name: demo\nVersion: 1", "archfit.json": json.dumps(record)}
@@ -130,10 +131,10 @@ def test_the_store_sees_options_and_headers_outside_the_project(node, tmp_path):
     node.variables["ARCHFIT_WHEEL_STORE"] = str(tmp_path / "store")
     assert compiled(node.archfit("install", project))
     write_files(tmp_path, {"tens.h": "#define TENS 50"})
-    assert "built from another ../tens.h" in node.archfit("install", project)
+    assert "built from another first/../../tens.h" in node.archfit("install", project)
     assert node.evaluate(ANSWER) == "52"
     printed = node.archfit("install", project, env={"ARCHFIT_ONES": 1})
-    assert "has ones unset, and this node 1" in printed
+    assert "was built with another value of the option ones" in printed
 
 
 @pytest.mark.parametrize(
@@ -141,9 +142,10 @@ def test_the_store_sees_options_and_headers_outside_the_project(node, tmp_path):
     [
         ((), "no requirement is named"),
         (("x", "--arch", "9.0"), "did you mean '--archs'"),
-        (("x", "--force-reinstall"), "did you mean '--reinstall'"),
         (("x", "--dryrun"), "did you mean '--dry-run'"),
-        (("x", "--no-build-isolation"), "leave it out"),
+        (("x", "--platform", "win32"), "cannot use --platform"),
+        (("x", "--global-option=--cpp_ext"), "--config-settings=--build-option="),
+        (("x", "--use-deprecated=legacy-resolver"), "cannot use --use-deprecated"),
         (("x", "-C", "archs"), "write it as -C KEY=VALUE"),
     ],
 )

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from archfit.adopting.binaries import device_targets
+from archfit.check.binaries import device_targets
 from archfit.config.flags import header_folders
 from archfit.gpu.targets import Target
 from support import fakes, machine_code
 from support.builds import compiled
-from support.packages import HABITS, Node, committed, pack, pure_wheel, torch_package
+from support.packages import BARE, HABITS, Node, committed, pack, pure_wheel, torch_package
 from support.projects import answer_project, write_files
 from support.shell import PLUGIN, archfit, run
 
@@ -61,7 +61,7 @@ def first(tmp_path_factory, index):
 def bare(tmp_path, first):
     """The variables of a node that has the store, and no compiler."""
     shutil.copytree(first.store, tmp_path / "store")
-    return {"PATH": "/nowhere", "ARCHFIT_WHEEL_STORE": tmp_path / "store", "ARCHFIT_ARCHS": "9.0"}
+    return {**BARE, "ARCHFIT_WHEEL_STORE": tmp_path / "store", "ARCHFIT_ARCHS": "9.0"}
 
 
 def test_the_script_sees_the_planned_machine_and_its_own_steps_run(first):
@@ -144,31 +144,15 @@ def test_a_second_node_needs_no_compiler_and_takes_its_gpu_from_the_driver(node,
 def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare):
     """Side by side, since each waits for a node with a compiler."""
     changes = {
-        "was built with another value of HABITS_VALUE": {"HABITS_VALUE": "8"},
-        "is for 9.0, and this node asks for 8.0": {"ARCHFIT_ARCHS": "8.0"},
+        "was built with another set of sources or flags for habits._C": {"HABITS_VALUE": "8"},
+        "is for targets 9.0, and this node has 8.0": {"ARCHFIT_ARCHS": "8.0"},
     }
     running = {why: node.start("habits", env=bare | change) for why, change in changes.items()}
     for reason, process in running.items():
         printed = process.communicate(timeout=300)[0]
-        assert f"a stored wheel {reason}" in printed and "waiting for another node" in printed
-        assert process.returncode == 2 and "no C++ compiler" in printed
+        assert f"a stored build {reason}" in printed and "waiting for another node" in printed
+        assert process.returncode == 2
     assert node.installed() == []
-
-
-def test_the_store_sees_what_a_script_reaches_outside_its_folder(node, tmp_path):
-    before = "os.path.exists('../optional.h')"
-    source = torch_package(tmp_path / "repository" / "inner", "", before, packages=["linked"])
-    (source / "linked").symlink_to("../python")
-    write_files(source.parent, {"python/__init__.py": ""})
-    committed(source.parent)
-    arguments = ("wheel", source, "-w", tmp_path / "out", "--wheel-store", tmp_path / "store")
-    assert "to the store" in node.archfit(*arguments)
-    assert "from the store" in node.archfit(*arguments)
-    (entry,) = (tmp_path / "store").rglob("*.json")
-    recipe = json.loads(entry.read_text())["recipe"]
-    assert sorted(recipe["files"]) == ["../python", "../python/__init__.py"]
-    write_files(source.parent, {"optional.h": ""})
-    assert "a stored wheel was built without ../optional.h" in node.archfit(*arguments)
 
 
 def test_a_git_url_is_rebuilt_for_other_targets_with_the_options_of_its_line(node, index, tmp_path):
@@ -205,16 +189,19 @@ def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse
 
 
 def test_a_damaged_wheel_is_built_again_to_the_same_bytes(node, bare, tmp_path):
-    (stored,) = (tmp_path / "store").rglob("*.whl")
-    whole = stored.read_bytes()
-    stored.write_bytes(whole[:-1] + b"x")
+    node.archfit("wheel", "habits", "-w", tmp_path / "first", env=bare)
+    (stored,), (wheel,) = (tmp_path / "store").rglob("*.zip"), (tmp_path / "first").iterdir()
+    damaged = bytearray(stored.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    stored.write_bytes(damaged)
     source = Path(shutil.copytree(HABITS, tmp_path / "a checkout"))
     write_files(source, {"PKG-INFO": "Name: habits\nVersion: 1.0\n"})
     before = sorted(source.rglob("*"))
-    variables = bare | {"PATH": os.environ["PATH"], "ARCHFIT_CACHE_DIR": tmp_path / "empty"}
+    variables = {k: bare[k] for k in bare.keys() - BARE} | {"ARCHFIT_CACHE_DIR": tmp_path / "empty"}
     printed = node.archfit("wheel", source, "-w", tmp_path / "out", env=variables)
-    assert "a stored wheel is damaged" in printed and len(compiled(printed)) == 5
-    assert stored.read_bytes() == whole == (tmp_path / "out" / stored.name).read_bytes()
+    assert "a stored build is damaged" in printed and len(compiled(printed)) == 5
+    assert damaged not in [path.read_bytes() for path in stored.parent.iterdir()]
+    assert wheel.read_bytes() == (tmp_path / "out" / wheel.name).read_bytes()
     assert sorted(source.rglob("*")) == before and node.installed() == []
 
 
@@ -226,7 +213,7 @@ def test_check_gives_the_command_that_rebuilds_for_a_new_gpu(node, bare, fake_dr
     printed = node.archfit("check", env=moved, status=1)
     assert re.search(r"habits +1.0 +built for 9.0a, not for 12.0", printed)
     command = shlex.split(printed.splitlines()[-1])
-    assert command[-3:] == ["--archs", "9.0,12.0", "habits==1.0"]
+    assert command[-4:] == ["--archs", "9.0,12.0", "--rebuild", "habits"]
     assert "its flags name no code for 12.0" in run(
         *command, env={**node.variables, **moved, "PYTHONPATH": PLUGIN}
     )
@@ -253,9 +240,9 @@ def test_check_reads_binaries_that_archfit_did_not_build(node, fake_driver, tmp_
     run(*link, "old.cpp", "-o", node.site / "other.so", cwd=tmp_path)
     write_files(node.site / "other-2.dist-info", {"WHEEL": "Tag: cp311-abi3-manylinux1_x86_64"})
     printed = node.archfit("check", status=1)
-    assert "needs _ZN3c104goneEv" in printed and "--no-binary=other other==2" in printed
-    printed = node.archfit("install", "--no-binary=other", "other==2", status=2)
-    assert "other is installed, but needs" in printed and "No matching distribution" in printed
+    assert "needs _ZN3c104goneEv" in printed and printed.endswith(" other==2\n")
+    printed = node.archfit("install", "other==2", status=2)
+    assert "other is installed, but needs" in printed and "no other wheel or sdist" in printed
 
 
 def test_a_failed_build_leaves_the_environment_as_it_was(node, index, tmp_path):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from archfit.adopting.records import build_of
-from archfit.compiling.load_check import Binary
-from archfit.compiling.promises import check_promises, cuda_needs
+from archfit.check.installed import build_of
+from archfit.compiling.verify.load_check import Binary
+from archfit.compiling.verify.promises import check_promises, cuda_needs
 from archfit.planning.inputs import gather
 from archfit.planning.planner import make_plan
 from archfit.rendering.record import CudaNeeds

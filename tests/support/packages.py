@@ -1,5 +1,6 @@
 """Other people's packages, and nodes that install them."""
 
+import shlex
 import sys
 import tarfile
 import zipfile
@@ -8,6 +9,8 @@ from support.projects import write_files
 from support.shell import PLUGIN, REPOSITORY, Environment, archfit, run, start
 
 HABITS = REPOSITORY / "tests" / "fixtures" / "habits"
+# The variables of a node that has neither a compiler nor a toolkit.
+BARE = {"PATH": "/nowhere", "CUDA_HOME": "/nowhere"}
 
 
 def pack(source, index, name, version="1.0"):
@@ -26,11 +29,13 @@ def committed(root):
     return root
 
 
-def pure_wheel(index, name, version="1.0", requires=()):
+def pure_wheel(index, name, version="1.0", requires=(), files=None):
     index.mkdir(exist_ok=True)
     info = f"{name}-{version}.dist-info"
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     with zipfile.ZipFile(index / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for path, data in (files or {}).items():
+            wheel.writestr(path, data)
         wheel.writestr(f"{name}.py", f"VERSION = {version!r}")
         wheel.writestr(
             f"{info}/METADATA", metadata + "".join(f"Requires-Dist: {r}\n" for r in requires)
@@ -53,16 +58,61 @@ def torch_package(root, modules, before="", arguments="", files=None, packages=(
     return write_files(root, {"setup.py": script, **(files or {})})
 
 
+def valued_package(root, before="", keys="", code="", files=None, kernel=False, **more):
+    """Its module `NAME._C` has ANSWER, which is the macro VALUE. It compiles in a second."""
+    module = (REPOSITORY / "tests/fixtures/answer.cpp").read_text()
+    files = {
+        f"{root.name}/__init__.py": "",
+        "m.cpp": f"{code}\n{module}\nint answer() {{ return VALUE; }}\n",
+        "k.cu": "__global__ void k() {}" if kernel else None,
+        **(files or {}),
+    }
+    kind, sources = ("CUDA", ["m.cpp", "k.cu"]) if kernel else ("Cpp", ["m.cpp"])
+    extension = f"{kind}Extension('{root.name}._C', {sources}, {keys})"
+    more = {"packages": [root.name], **more}
+    present = {name: text for name, text in files.items() if text is not None}
+    return torch_package(root, extension, before, files=present, **more)
+
+
+def quick_package(root, version="1.0", requires=(), build_requires=(), code=""):
+    """A source tree whose own backend needs no setuptools. `code` may set the module's SEEN."""
+    backend = f"""
+import pathlib, sys, zipfile
+SEEN = None
+def build_wheel(directory, config_settings=None, metadata_directory=None):
+    exec({code!r}, globals(), dict(config=config_settings))
+    name, info = "{root.name}-{version}-py3-none-any.whl", "{root.name}-{version}.dist-info"
+    lines = ["Metadata-Version: 2.1", "Name: {root.name}", "Version: {version}"]
+    lines += [f"Requires-Dist: {{r}}" for r in {list(requires)}]
+    with zipfile.ZipFile(pathlib.Path(directory, name), "w") as wheel:
+        wheel.writestr("{root.name}.py", f"SEEN = {{SEEN!r}}")
+        wheel.writestr(info + "/METADATA", "\\n".join(lines))
+        wheel.writestr(info + "/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
+        wheel.writestr(info + "/RECORD", "")
+    return name
+"""
+    table = f'[build-system]\nrequires = {list(build_requires)}\nbuild-backend = "own"\n'
+    return write_files(root, {"own.py": backend, "pyproject.toml": table + 'backend-path = ["."]'})
+
+
 class Node(Environment):
     """An environment, and the commands that install into it from a local index."""
 
-    def __init__(self, path, index, **variables):
-        super().__init__(path)
+    def __init__(self, path, index, borrow=True, **variables):
+        super().__init__(path, borrow)
         self.variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index), **variables}
 
     def archfit(self, command, *arguments, env=None, **options):
         environ = {**self.variables, **(env or {})}
         return archfit(command, "--python", self.python, *arguments, env=environ, **options)
+
+    def answer(self, package, **options):
+        return int(self.evaluate(f"import {package}._C as c; print(c.ANSWER)", **options))
+
+    def cure(self, printed, env=None, **options):
+        """Runs the last command that `archfit check` printed."""
+        environ = {**self.variables, "PYTHONPATH": PLUGIN, **(env or {})}
+        return run(*shlex.split(printed.splitlines()[-1]), env=environ, **options)
 
     def start(self, *arguments, env=None):
         command = (sys.executable, "-m", "archfit", "install", "--python", self.python)

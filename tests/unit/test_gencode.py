@@ -2,8 +2,8 @@
 
 import pytest
 
-from archfit.adopting.gencode import select_codes, split_codes
 from archfit.gpu.targets import join, parse_targets
+from archfit.install.builders.gencode import select_codes, split_codes
 from support.fakes import CAPABILITIES
 
 
@@ -30,6 +30,10 @@ def select(flags, targets):
         ("-gencode=arch=compute_80,code=sm_86", "8.6", "80,sm_86"),
         ("-arch sm_80", "8.0", "80,sm_80"),
         ("-arch=compute_80 -code=sm_80,sm_90", "9.0", "80,sm_90"),
+        (pairs(75, 80, "90a"), "9.0+PTX", "80,compute_80 90a,sm_90a"),
+        (pairs("90a"), "9.0+PTX", "90a,compute_90a 90a,sm_90a"),
+        ("-arch=sm_90a", "9.0+PTX", "90,compute_90 90a,sm_90a"),
+        ("-arch=sm_90a", "12.0", "90,sm_120"),
         ("-arch=native", "8.9", "89,sm_89"),
         ("", "8.0 9.0a", "80,sm_80 90a,sm_90a"),
     ],

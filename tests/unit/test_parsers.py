@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from archfit.compiling.preprocessed import take_listing
+from archfit.compiling.cache.preprocessed import take_listing
 from archfit.config.declarations import Config, Option
 from archfit.config.project import Project
 from archfit.config.settings import KEYS, resolve_settings, variable_of

@@ -1,11 +1,11 @@
 import os
 
-from archfit.compiling.store import Store
+from archfit.compiling.cache.entries import Cache
 from support.shell import archfit
 
 
 def test_the_least_recently_used_objects_go_first(tmp_path):
-    store = Store(tmp_path)
+    store = Cache(tmp_path)
     keys = [("tuning", "a"), ("objects", "b"), ("objects", "c"), ("objects", "d")]
     for age, (kind, key) in enumerate(keys):
         store.put(kind, key * 64, "v", {}, bytes(1000))
@@ -17,7 +17,7 @@ def test_the_least_recently_used_objects_go_first(tmp_path):
 
 
 def test_info_and_clean_touch_only_what_is_archfits(tmp_path):
-    Store(tmp_path).put("objects", "a" * 64, "v", {}, bytes(2_000_000))
+    Cache(tmp_path).put("objects", "a" * 64, "v", {}, bytes(2_000_000))
     (tmp_path / "notes.txt").write_text("mine")
     assert "objects  1        2.0" in archfit(
         "cache", "info", "--cache-dir", tmp_path, cwd=tmp_path

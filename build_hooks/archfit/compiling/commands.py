@@ -9,7 +9,7 @@ from archfit.compiling.device_link import device_link_step, with_relocation
 from archfit.compiling.line_info import records_file_times, stand_in_for
 from archfit.compiling.step import Step, scratch_of
 from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, in_view
-from archfit.config.declarations import AdoptedExtension, Extension
+from archfit.config.declarations import Extension
 from archfit.config.flags import (
     header_folders,
     macros_named_in,
@@ -102,9 +102,7 @@ def _for_stable_paths(compiler: Compiler) -> list[str]:
 
 
 def _is_c(unit: Unit) -> bool:
-    extension = unit.extension
-    as_cxx = isinstance(extension, AdoptedExtension) and extension.compiles_c_as_cxx
-    return unit.suffix == ".c" and not as_cxx
+    return unit.suffix == ".c" and not unit.extension.compiles_c_as_cxx
 
 
 def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
@@ -112,7 +110,7 @@ def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     ambient = split_standard(plan.flags.c if _is_c(unit) else plan.flags.cxx)[2]
     # clang warns of -I and -D when it is given preprocessed text.
     first = [*(_for_stable_paths(plan.compiler) or ["-Qunused-arguments"]), *ambient]
-    if isinstance(extension, AdoptedExtension):
+    if extension.has_complete_flags:
         flags = [*first, *extension.cxx_flags]
     else:
         flags = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if extension.openmp else []), *first]
@@ -149,7 +147,7 @@ def _nvcc_flags(
     plan: Plan, unit: Unit, torch: Torch | None, output: str
 ) -> tuple[list[str], dict[str, str]]:
     """The flags, and the files that they need written."""
-    if isinstance(unit.extension, AdoptedExtension):
+    if unit.extension.has_complete_flags:
         flags, header = [*plan.flags.nvcc_first, *unit.extension.nvcc_flags], ""
     else:
         flags, header = _declared_nvcc_flags(plan, unit, torch)
@@ -157,7 +155,7 @@ def _nvcc_flags(
         flags = list(split_host_compiler(flags)[1])
     flags += _passed_to_host(plan.cuda_host_compiler) if not _names_host_compiler(flags) else []
     flags += plan.flags.nvcc_last
-    if not isinstance(unit.extension, AdoptedExtension):
+    if not unit.extension.has_complete_flags:
         flags = with_relocation(flags, unit.extension.dlink)
     side_files = {f"{output}.macros.h": header} if header else {}
     flags += [word for name in side_files for word in ("-include", name)]
@@ -212,7 +210,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     if unit.source.is_template:  # it may include what lies beside it, as any source may
         own.append((root / unit.source.path).parent)
     own_folders = [RENDERED, *(in_view(plan, folder) for folder in (*own, OWN_HEADERS))]
-    if isinstance(extension, AdoptedExtension):  # its flags name its folders
+    if extension.has_complete_flags:  # they name its folders
         own_folders = []
     system_folders = [in_view(plan, folder) for folder in _system_headers(plan, unit, torch)]
     kind: Literal["c", "c++", "cuda"]
@@ -232,7 +230,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         kind, tool = "c" if _is_c(unit) else "c++", list(plan.compiler.command)
         flags, side_files = _host_flags(plan, unit, torch), {}
     flags = with_header_paths(flags, lambda p: in_view(plan, Path(p)) if p.startswith("/") else p)
-    if isinstance(extension, AdoptedExtension):  # -isystem would change their place in the search
+    if extension.has_complete_flags:  # -isystem would change their place in the search
         system_folders = [f for f in system_folders if f not in header_folders(flags)]
     flags += [f"-I{folder}" for folder in own_folders]
     flags += [word for folder in system_folders for word in ("-isystem", folder)]

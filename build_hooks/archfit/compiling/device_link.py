@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from archfit.compiling.context import Context
+from archfit.compiling.cache.context import Context
 from archfit.compiling.step import Outcome, Step, scratch_of
 from archfit.compiling.view import in_view
-from archfit.config.declarations import AdoptedExtension, Extension
-from archfit.config.flags import possible_files, split_host_compiler
+from archfit.config.declarations import Extension
+from archfit.config.flags import parse, possible_files, split_host_compiler
 from archfit.config.project import uses_cuda
 from archfit.gpu.targets import gencode_flags, parse_target, tidy
 from archfit.planning.plan import Plan
@@ -18,24 +18,20 @@ from archfit.planning.plan import Plan
 _RELOCATABLE, _OPTIMIZE = "-rdc=true", "-dlto"
 _ASKS_TO_OPTIMIZE = {_OPTIMIZE, "--dlink-time-opt", "-lto", "--lto"}
 _ASKS_TO_RELOCATE = {"-dc", "--device-c"}  # each is -rdc=true with -c
-_RELOCATION = re.compile(r"(?:-rdc|--relocatable-device-code)(?:=(\w+))?")
 _CODE = re.compile(r"-gencode=arch=compute_(\w+),code=(\w+?)_\w+")  # as archfit spells it
 # Of a source's flags, these matter to the link too.
 _LINK_SWITCH = re.compile(r"-G|--device-debug|--?allow-unsupported-compiler")
-_LINK_OPTION = re.compile(
-    r"(-Xnvlink|--nvlink-options|-Xfatbin|--?compress-mode|--?maxrregcount|-Xptxas"
-    r"|--ptxas-options)(=.*)?"
+_LINK_OPTIONS = (
+    "-Xnvlink|--nvlink-options|-Xfatbin|--?compress-mode|--?maxrregcount|-Xptxas|--ptxas-options"
 )
 _NO_DEVICE_CODE = ("-lcuda", "-lcudart", "-lcudart_static")
 
 
 def with_relocation(nvcc_flags: Sequence[str], dlink: bool) -> list[str]:
     """Spells each way to ask for relocatable or link-time optimized code in one way."""
-    kept, words = [], iter(nvcc_flags)
-    relocates, optimizes = dlink, False
-    for word in words:
-        if match := _RELOCATION.fullmatch(word):
-            value = match[1] or next(words, "")
+    kept, relocates, optimizes = [], dlink, False
+    for name, value, (word, *_) in parse(nvcc_flags, "-rdc|--relocatable-device-code"):
+        if name:
             relocates = value == "true"
             kept += [] if value in ("true", "false") else [f"-rdc={value}"]  # for nvcc to refuse
         elif word in _ASKS_TO_RELOCATE:
@@ -50,10 +46,9 @@ def with_relocation(nvcc_flags: Sequence[str], dlink: bool) -> list[str]:
 
 
 def _link_options(nvcc_flags: Sequence[str]) -> Iterator[str]:
-    words = iter(nvcc_flags)
-    for word in words:
-        if match := _LINK_OPTION.fullmatch(word):
-            yield word if match[2] else f"{word}={next(words, '')}"
+    for name, value, (word, *_) in parse(nvcc_flags, _LINK_OPTIONS):
+        if name:
+            yield f"{name}={value}"
         elif _LINK_SWITCH.fullmatch(word):
             yield word
 
@@ -94,15 +89,13 @@ def device_link_step(
     inputs = [step for step in objects if step.kind == "cuda"]
     if plan.toolkit is None:
         return None
-    if isinstance(extension, AdoptedExtension):
-        if extension.dlink_flags is None:
-            return None
-        flags = list(extension.dlink_flags)
-    else:
+    flags = list(extension.dlink_flags)
+    if not extension.has_complete_flags:
         inputs = [step for step in inputs if _RELOCATABLE in step.flags]
-        if not (inputs or (extension.dlink and uses_cuda(extension))):
-            return None
-        flags = _declared_flags(plan, extension, inputs)
+        if inputs or (extension.dlink and uses_cuda(extension)):
+            flags = _declared_flags(plan, extension, inputs)
+    if not flags:
+        return None
     if not split_host_compiler(flags)[0]:
         flags += ["-ccbin", plan.cuda_host_compiler.executable, *host]
     return Step(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import in_view
-from archfit.config.declarations import AdoptedExtension, Extension
+from archfit.config.declarations import Extension
 from archfit.config.project import is_cuda_library, uses_cuda
 from archfit.planning.plan import Plan
 from archfit.probes.libraries import DRIVER
@@ -19,13 +19,10 @@ _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
 _RUNTIME, _STATIC_RUNTIME = "cudart", "cudart_static"
 _OF_THE_RUNTIME = re.compile(r"_*cuda[A-Z]\w+$")
 _UNDEFINED = re.compile(r"undefined (?:reference to [`'‘](.+)['’]|symbol: (.+))$", re.M)  # noqa: RUF001
-_FIX_FOR_OWN = (
-    "add the source or library that defines them (archs or when may have left it out); "
-    'if another module supplies them at run time, set link-flags = ["-Wl,-z,undefs"]'
-)
-_FIX_FOR_ADOPTED = (
-    "try a release of the package that supports this torch; "
-    "if another module supplies them at run time, set LDFLAGS=-Wl,-z,undefs"
+_FIX = (
+    "add the source or library that defines them (archs or when may have left it out), or try a "
+    "release that supports this torch; if another module supplies them at run time, add "
+    "-Wl,-z,undefs to link-flags or LDFLAGS"
 )
 
 
@@ -146,13 +143,13 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
     # With no entry point at all, it is a library for torch.ops.load_library or ctypes.
     modules = {name.decode() for name in re.findall(rb"\0PyInit_(\w+)\0", binary)}
     # Another project may load a module in those ways too, under any name.
-    is_adopted, wanted = isinstance(extension, AdoptedExtension), extension.name.rpartition(".")[2]
-    if modules and wanted not in modules and not is_adopted:
+    is_declared, wanted = not extension.has_complete_flags, extension.name.rpartition(".")[2]
+    if modules and wanted not in modules and is_declared:
         raise ArchfitError(
             f"{extension.name} could not be imported: its sources define the module {min(modules)}",
             f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
         )
-    if not is_adopted and "__cudaRegisterLinkedBinary" in printed:
+    if is_declared and "__cudaRegisterLinkedBinary" in printed:
         raise ArchfitError(
             f"{extension.name} links relocatable device code that no device link has seen",
             "set dlink = true, and name each static library that holds such code in libraries",
@@ -161,5 +158,5 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
     if cpp := [name for name in undefined_symbols(printed) if re.search(r"::|\(| ", name)]:
         raise ArchfitError(
             "\n  ".join([f"{extension.name} uses C++ symbols that nothing defines:", *cpp[:5]]),
-            _FIX_FOR_ADOPTED if is_adopted else _FIX_FOR_OWN,
+            _FIX,
         )

@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from archfit.compiling.build_folder import claim_folder
-from archfit.compiling.cached_link import link
+from archfit.compiling.cache.cached_link import link
+from archfit.compiling.cache.context import CannotKeyError, Context
+from archfit.compiling.cache.cuda_compile import compile_cuda, cuda_headers
+from archfit.compiling.cache.entries import Cache
+from archfit.compiling.cache.file_digests import FileDigests
+from archfit.compiling.cache.host_compile import compile_host, host_headers
+from archfit.compiling.cache.observed import Observed
 from archfit.compiling.commands import compile_step
-from archfit.compiling.context import CannotKeyError, Context
-from archfit.compiling.cuda_compile import compile_cuda, cuda_headers
 from archfit.compiling.device_link import link_device_code
 from archfit.compiling.diagnostics import first_error, fix_for, ran_out_of_memory
-from archfit.compiling.file_digests import FileDigests
-from archfit.compiling.host_compile import compile_host, host_headers
 from archfit.compiling.step import Outcome, Step
-from archfit.compiling.store import Store
 from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.plan import Plan
@@ -33,6 +34,7 @@ from archfit.support.console import progress, say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
 from archfit.support.processes import Finished, Lifeline
+from archfit.support.secrets import masked
 
 T = TypeVar("T")
 
@@ -54,13 +56,14 @@ _PERFORM = {
 class Runner:
     def __init__(self, plan: Plan, folder: Path, view: View) -> None:
         self.plan, self.folder, self.view = plan, folder, view
-        self.store = Store(plan.cache_dir)
+        self.cache = Cache(plan.cache_dir)
         self.log = folder / "build.log"
         self.rendered = self.real_path(RENDERED)
         self.ran = self.reused = 0
         self.hides_source_path = True  # until the toolchain check finds that nvcc cannot
         self.failed: Outcome | None = None  # what `run` stopped at
-        self._digests = FileDigests()
+        self.observed = Observed()
+        self.digests = FileDigests()
         self._answers: dict[object, Finished] = {}
 
     def real_path(self, name: str) -> Path:
@@ -75,14 +78,14 @@ class Runner:
     def read_ahead(self, paths: Iterable[Path]) -> None:
         """Hashes large files on cores that the compilers leave idle."""
         for path in paths:
-            threading.Thread(target=self._digests.of, args=(str(path),), daemon=True).start()
+            threading.Thread(target=self.digests.of, args=(str(path),), daemon=True).start()
 
     def step_for(self, unit: Unit) -> Step:
         return compile_step(self.plan, unit, self.hides_source_path)
 
     def note(self, text: str) -> None:
         with self.log.open("a", errors="replace") as log:
-            log.write(text + "\n")
+            log.write(masked(text) + "\n")
 
     def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
@@ -104,10 +107,11 @@ class Runner:
                 self.view,
                 environ | _OWN_VARIABLES,
                 self.plan.launcher,
-                self.store,
-                self._digests,
+                self.cache,
+                self.digests,
                 self._answers,
                 lifeline,
+                self.observed,
             )
 
     @contextlib.contextmanager
@@ -172,6 +176,7 @@ class Runner:
         if outcome.not_cached and not outcome.status:
             notice = f"{step.label} is not cached: {self.view.reveal(outcome.not_cached)}"
             self.note(f"# {notice}")
+            self.observed.doubts.append(notice)
             say(notice)
         return outcome
 
@@ -214,10 +219,10 @@ def _headers(context: Context, step: Step) -> set[str] | Outcome:
 
 
 @contextlib.contextmanager
-def open_runner(plan: Plan) -> Iterator[Runner]:
+def open_runner(plan: Plan, needs_headers: bool = True) -> Iterator[Runner]:
     """Takes a build folder for one build, and tidies up after it."""
     plan.require_installed()
-    if error := plan.tools.missing_headers():
+    if needs_headers and (error := plan.tools.missing_headers()):
         raise error
     with claim_folder(plan.build_dir) as folder, open_view(plan, folder) as view:
         runner = Runner(plan, folder, view)
@@ -226,4 +231,4 @@ def open_runner(plan: Plan) -> Iterator[Runner]:
             yield runner
         finally:
             if runner.ran:
-                runner.store.trim(plan.settings.cache_size * 1e9)
+                runner.cache.trim(plan.settings.cache_size * 1e9)

@@ -25,6 +25,7 @@ Libraries = Annotated[Words, "names to link, as after -l"]
 Folders = Annotated[Words, "folders, relative to the project"]
 
 MACRO_KEYS = ("define-macros", "cuda-macros")
+_NO_KEY = {"is_key": False}
 OTHER_PLATFORMS = ("rocm", "windows", "macos")
 
 
@@ -116,16 +117,18 @@ class Extension:
     py_limited_api: Annotated[str | None, 'an abi3 module for this Python and later: "3.10"'] = None
     abi_suffix: Annotated[bool, "false: the file is NAME.so, with no Python in its name"] = True
 
+    # These are no keys of the table. They hold what torch's builder would do with a setup.py:
+    # its flags are complete, and name the GPUs in `targets`.
+    has_complete_flags: bool = field(default=False, metadata=_NO_KEY)
+    targets: tuple[Target, ...] = field(default=(), metadata=_NO_KEY)
+    dlink_flags: Words = field(default=(), metadata=_NO_KEY)
+    compiles_c_as_cxx: bool = field(default=False, metadata=_NO_KEY)
+
     expand = staticmethod(_with_macros_as_text)
 
 
-@dataclass(frozen=True)
-class AdoptedExtension(Extension):
-    """One from another project's setup.py. Its flags are complete, `-gencode` included."""
-
-    targets: tuple[Target, ...] = ()  # what those flags compile for
-    dlink_flags: Words | None = None  # None: it has no device link
-    compiles_c_as_cxx: bool = False
+# Stands in where a plan is needed before the real extensions are known.
+ANY_CUDA_EXTENSION = Extension("any", (), libraries=("cudart",))
 
 
 @dataclass(frozen=True)

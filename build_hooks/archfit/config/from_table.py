@@ -21,6 +21,11 @@ def key_of(field_name: str) -> str:
     return field_name.replace("_", "-")
 
 
+def keys_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    """The fields of a dataclass that a table may set."""
+    return {key_of(f.name): f for f in dataclasses.fields(kind) if f.metadata.get("is_key", True)}
+
+
 def convert(kind: type[T], value: object, where: str) -> T:
     """A dataclass may define `expand(value)`, which turns its short forms into a table."""
     result: T = _convert(kind, value, where)
@@ -62,12 +67,12 @@ def require_plain(value: object, where: str) -> None:
 
 
 def _convert_table(kind: Any, value: Any, where: str) -> Any:
+    fields = keys_of(kind)
     if isinstance(value, kind):
-        value = {key_of(name): item for name, item in vars(value).items()}
+        value = {key: getattr(value, field.name) for key, field in fields.items()}
     if hasattr(kind, "expand"):
         value = kind.expand(value)
     _require(isinstance(value, Mapping), "a table", value, where)
-    fields = {key_of(field.name): field for field in dataclasses.fields(kind)}
     for key in value:
         if key not in fields:
             raise unknown("key", key, fields, where)

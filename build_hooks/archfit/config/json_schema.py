@@ -7,7 +7,7 @@ import typing
 from typing import Annotated, Any
 
 from archfit.config.declarations import MACRO_KEYS, Config, Option, Source, Submodule, Tunable
-from archfit.config.from_table import key_of
+from archfit.config.from_table import keys_of
 from archfit.config.settings import FIELDS
 
 Schema = dict[str, Any]
@@ -49,8 +49,8 @@ def _schema_of(kind: Any) -> Schema:
 def _table(kind: type) -> Schema:
     hints = typing.get_type_hints(kind, include_extras=True)
     properties, required = {}, []
-    for field in dataclasses.fields(kind):
-        key, schema = key_of(field.name), _schema_of(hints[field.name])
+    for key, field in keys_of(kind).items():
+        schema = _schema_of(hints[field.name])
         is_macros = key in MACRO_KEYS
         properties[key] = {"description": schema["description"], **_MACROS} if is_macros else schema
         if field.default is field.default_factory is dataclasses.MISSING:

@@ -98,7 +98,7 @@ class Settings:
     build_dir: Path | None = _setting("where archfit/ holds objects and log; else build", None)
     cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)
     cache_size: float = _setting("the cache's bound in GB", _number(float), 5.0)
-    wheel_store: Path | None = _setting("a directory of finished wheels that machines share", None)
+    wheel_store: Path | None = _setting("a directory of finished builds that machines share", None)
     script_timeout: float = _setting(
         "seconds that another project's setup.py may take, compiling aside",
         _number(float, most=MAX_SECONDS),

@@ -4,13 +4,13 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import setuptools
 
 from archfit.config.declarations import Extension, Flags, Source
+from archfit.config.from_table import keys_of
 from archfit.support.errors import TRACEBACK_SWITCH, ArchfitError
 
 original_setup: Callable[..., Any] = setuptools.setup
@@ -35,7 +35,7 @@ def _script_error(script: Path, error: Exception) -> ArchfitError:
     fix = f"correct the script; {TRACEBACK_SWITCH}=1 shows the traceback"
     for kind in (Extension, Source, Flags):
         if isinstance(error, TypeError) and str(error).startswith(f"{kind.__name__}."):
-            fix = f"it takes {', '.join(field.name for field in fields(kind))}"
+            fix = f"it takes {', '.join(field.name for field in keys_of(kind).values())}"
     return ArchfitError(f"{script}{line}: {type(error).__name__}: {error}", fix)
 
 

@@ -2,21 +2,23 @@
 
 import base64
 import hashlib
-import io
+import os
+import shutil
 import stat
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from archfit.support.files import write_atomically
+from archfit.support.files import PARTIAL_SUFFIX
 
 _EARLIEST_ZIP_TIME = (1980, 1, 1, 0, 0, 0)
 
 
-def _write(wheel: zipfile.ZipFile, name: str, data: bytes, executable: bool = False) -> None:
+def _info(name: str, executable: bool = False) -> zipfile.ZipInfo:
     info = zipfile.ZipInfo(name, _EARLIEST_ZIP_TIME)
     info.external_attr = (stat.S_IFREG | (0o755 if executable else 0o644)) << 16
-    wheel.writestr(info, data, zipfile.ZIP_DEFLATED)
+    info.compress_type = zipfile.ZIP_DEFLATED
+    return info
 
 
 def _record_line(name: str, data: bytes) -> bytes:
@@ -26,13 +28,20 @@ def _record_line(name: str, data: bytes) -> bytes:
 
 def normalize_wheel(path: Path, for_dist_info: Mapping[str, bytes] | None = None) -> None:
     """`for_dist_info` holds files to add to that folder."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(path) as old, zipfile.ZipFile(buffer, "w") as new:
-        for member in old.infolist():
-            data, (folder, _, rest) = old.read(member), member.filename.partition("/")
-            if folder.endswith(".dist-info") and rest == "RECORD":
-                for name, added in (for_dist_info or {}).items():
-                    _write(new, f"{folder}/{name}", added)
-                    data = _record_line(f"{folder}/{name}", added) + data
-            _write(new, member.filename, data, bool(member.external_attr >> 16 & stat.S_IXUSR))
-    write_atomically(path, buffer.getvalue())
+    partial = path.with_suffix(PARTIAL_SUFFIX)
+    try:
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(partial, "w") as new:
+            for member in old.infolist():
+                folder, _, rest = member.filename.partition("/")
+                is_record, lines = folder.endswith(".dist-info") and rest == "RECORD", b""
+                for name, added in (for_dist_info or {}).items() if is_record else ():
+                    new.writestr(_info(f"{folder}/{name}"), added)
+                    lines += _record_line(f"{folder}/{name}", added)
+                info = _info(member.filename, bool(member.external_attr >> 16 & stat.S_IXUSR))
+                info.file_size = member.file_size  # tells zipfile whether it needs 64-bit sizes
+                with old.open(member) as source, new.open(info, "w") as copy:
+                    copy.write(lines)
+                    shutil.copyfileobj(source, copy)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from archfit.config.conditions import Circumstances
-from archfit.config.declarations import AdoptedExtension, Extension, Source, suffix_of
+from archfit.config.declarations import Extension, Source, suffix_of
 from archfit.config.lock import Tuning
 from archfit.config.options import check_option
 from archfit.config.project import Project
@@ -36,7 +36,7 @@ class Blueprint:
         return None
 
     def targets_of(self, extension: Extension, source: Source) -> tuple[Target, ...]:
-        if isinstance(extension, AdoptedExtension):
+        if extension.has_complete_flags:
             return extension.targets
         select = self.project.config.select
         return select(source.archs, select(extension.archs, self.targets))

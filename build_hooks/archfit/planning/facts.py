@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from archfit.config.declarations import Extension
+from archfit.config.declarations import ANY_CUDA_EXTENSION
 from archfit.config.loading import read_table
 from archfit.config.lock import read_lock
 from archfit.config.settings import resolve_settings
@@ -23,9 +23,6 @@ from archfit.probes.platform import LINUX, platform_of
 from archfit.probes.toolkit import Toolkit
 from archfit.probes.torch import Torch
 from archfit.support.errors import ArchfitError
-
-# The script has not declared its extensions yet; one that asks about CUDA will have some for it.
-_SOME_CUDA_EXTENSION = Extension("any", (), when={"cuda": True})
 
 
 class Facts:
@@ -88,6 +85,7 @@ def facts() -> Facts:
     project = read_table(Path.cwd())
     settings = resolve_settings(project, given, environ, directory)
     machine = Machine(settings, environ, project)
-    config = replace(project.config, extensions=(_SOME_CUDA_EXTENSION,))
+    # The script has not declared its extensions yet; one that asks about CUDA will have some.
+    config = replace(project.config, extensions=(ANY_CUDA_EXTENSION,))
     lock = read_lock(settings.lock) if settings.lock and settings.lock.exists() else None
     return Facts(Inputs(replace(project, config=config), settings, machine, lock))

@@ -7,6 +7,7 @@ from typing import Any
 from archfit.config.conditions import Circumstances
 from archfit.config.declarations import Flags
 from archfit.config.loading import LEFTOVER_FIX
+from archfit.config.project import Project
 from archfit.gpu.targets import Target
 from archfit.planning.blueprint import Blueprint, choose_options
 from archfit.planning.choose_compiler import too_old
@@ -22,9 +23,17 @@ from archfit.planning.requirements import cutlass_wheel
 from archfit.planning.standard import split_standard
 from archfit.planning.submodules import check_submodules
 from archfit.planning.units import units_of
-from archfit.probes.compiler import split_words
+from archfit.probes.compiler import (
+    COMPILER_VARIABLES,
+    Compiler,
+    named_for_nvcc,
+    probe_compiler,
+    probe_flags,
+    split_words,
+)
 from archfit.probes.cutlass import Cutlass
 from archfit.probes.environments import Environment
+from archfit.probes.libraries import find_cuda_libraries
 from archfit.probes.torch import Torch, expected_torch
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import satisfies
@@ -98,6 +107,31 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     if inputs.lock and enforce_lock:
         notices += check_against_lock(inputs, inputs.lock, plan)
     return replace(plan, notices=(*notices, *raised_standards(plan)))
+
+
+def with_project(plan: Plan, project: Project, environ: Mapping[str, str]) -> Plan:
+    """For the extensions that a setup.py has just handed over, in the environment that it left.
+
+    A script may name another compiler or other flags there. Nothing else is probed again.
+    """
+
+    def compiler(planned: Compiler, origin: str, named: str | None = None) -> Compiler:
+        is_same = all(environ.get(v) == plan.environ.get(v) for v in (*COMPILER_VARIABLES, "PATH"))
+        is_same &= named_for_nvcc(environ, project) == named_for_nvcc(plan.environ, plan.project)
+        return planned if is_same else probe_compiler(environ, origin, named)
+
+    flags, toolkit = probe_flags(environ), plan.toolkit
+    for_nvcc = named_for_nvcc(environ, project) or ("CXX", "")
+    libraries = toolkit and find_cuda_libraries(project, toolkit, plan.torch, flags.link, environ)
+    return replace(
+        plan,
+        project=project,
+        compiler=compiler(plan.compiler, "CXX"),
+        cuda_host_compiler=compiler(plan.cuda_host_compiler, *for_nvcc),
+        flags=flags,
+        cuda_libraries=libraries or {},
+        environ=environ,
+    )
 
 
 def _with_flags(

@@ -1,14 +1,15 @@
 """The C++ standard of each source."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
+from archfit.config.flags import parse
 from archfit.probes.torch import Torch
 from archfit.support.versions import cxx_standard_for
 
 # Fixed, so that the objects of torch-free sources outlive a torch upgrade.
 TORCH_FREE_STANDARD = 17
-_FLAG = re.compile(r"(?:-Xcompiler=|--compiler-options=)?--?std=(c|gnu)\+\+(\w+)")
+_OPTION = "(?:-Xcompiler=|--compiler-options=)?--?std"
 _DRAFT_NAMES = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 
 
@@ -16,25 +17,18 @@ def least_standard(torch: Torch | None) -> int:
     return cxx_standard_for(torch.version) if torch else TORCH_FREE_STANDARD
 
 
-def _joined(flags: Iterable[str]) -> Iterator[str]:
-    """With `-std c++17` as one word."""
-    words = iter(flags)
-    for word in words:
-        yield f"-std={next(words, '')}" if word in ("-std", "--std") else word
-
-
 def split_standard(flags: Iterable[str]) -> tuple[str, int, list[str]]:
     """The dialect and year that the flags ask for (0 if none), and the other flags."""
     dialect, year = "c", 0
     others: list[str] = []
-    for flag in _joined(flags):
-        if match := _FLAG.fullmatch(flag):
+    for flag in parse(flags, _OPTION):
+        if match := re.fullmatch(r"(c|gnu)\+\+(\w+)", flag.value):
             if others[-1:] in (["-Xcompiler"], ["--compiler-options"]):
                 others.pop()  # nvcc passes its own -std on to the host compiler
             dialect = match[1]
             year = _DRAFT_NAMES.get(match[2], int(match[2]) if match[2].isdigit() else 0)
         else:
-            others.append(flag)
+            others += flag.words
     return dialect, year, others
 
 

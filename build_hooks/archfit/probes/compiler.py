@@ -13,6 +13,12 @@ from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
 LAST_NVCC_FLAGS = "NVCC_APPEND_FLAGS"
+COMPILER_VARIABLES = ("CXX", "CC", "CUDAHOSTCXX", "NVCC_CCBIN")
+FLAG_VARIABLES = (
+    *("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_PREPEND_FLAGS", LAST_NVCC_FLAGS),
+    *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH"),
+)
+GLIBC_QUESTION = ("-x", "c++", "-E", "-dM", "-include", "features.h", os.devnull)
 
 
 @dataclass(frozen=True)
@@ -135,7 +141,6 @@ def probe_compiler(
 
 def probe_glibc(compiler: Compiler, environ: Mapping[str, str]) -> tuple[int, int] | None:
     """The release whose headers this compiler reads. With conda's, that is not the system's."""
-    asking = ("-x", "c++", "-E", "-dM", "-include", "features.h", os.devnull)
-    macros = run([*compiler.command, *asking], environ).stdout
+    macros = run([*compiler.command, *GLIBC_QUESTION], environ).stdout
     found = dict(re.findall(r"^#define __GLIBC(|_MINOR)__ (\d+)$", macros, re.M))
     return (int(found[""]), int(found["_MINOR"])) if len(found) == 2 else None

@@ -17,9 +17,12 @@ from archfit.support.processes import run
 
 _ASK = """
 import importlib.util, json, sys, sysconfig
+sys.path[:] = filter(None, sys.path)
 spec = importlib.util.find_spec("torch")
-sites = [sysconfig.get_path(name) for name in ("purelib", "platlib")]
-print(json.dumps([sysconfig.get_config_var("SOABI"), sys.prefix, sites, spec and spec.origin]))
+print(json.dumps([
+    sysconfig.get_config_var("SOABI"), sys.prefix, sysconfig.get_paths(), spec and spec.origin,
+    sys.path, sys.version_info[:2],
+]))
 """
 
 
@@ -32,6 +35,9 @@ class Environment:
     abi: str = ""  # empty if the interpreter does not work
     prefix: str = ""
     sites: tuple[Path, ...] = ()  # where its packages are installed
+    include: Path = Path()  # Python's headers
+    path: tuple[str, ...] = ()  # its sys.path
+    version: tuple[int, ...] = ()
     guessed: bool = False  # for a wheel that is not being installed
     is_unknown: bool = False  # something installs, and does not show where
 
@@ -49,9 +55,19 @@ def _ask(python: str, variables: Mapping[str, str], origin: str) -> Environment:
     finished = run([python, "-c", _ASK], variables)
     if finished.failure or not finished.stdout.strip().endswith("]"):
         return Environment(python, variables, origin)
-    abi, prefix, sites, init = json.loads(finished.stdout.splitlines()[-1])
-    torch = Path(init).parent.resolve() if init else None
-    return Environment(python, variables, origin, torch, abi, prefix, tuple(map(Path, sites)))
+    abi, prefix, paths, init, path, version = json.loads(finished.stdout.splitlines()[-1])
+    return Environment(
+        python,
+        variables,
+        origin,
+        Path(init).parent.resolve() if init else None,
+        abi,
+        prefix,
+        (Path(paths["purelib"]), Path(paths["platlib"])),
+        Path(paths["include"]).resolve(),
+        tuple(path),
+        tuple(version),
+    )
 
 
 def _own(environ: Mapping[str, str]) -> Environment:
@@ -65,7 +81,7 @@ def find_environment(
 ) -> Environment:
     """The user's, if it has a torch. Else the build's own, where one can be fetched."""
     if python:
-        return _named(python, installer.variables if installer else environ)
+        return named_environment(python, installer.variables if installer else environ)
     own = _own(environ)
     if installer is None or not installer.is_isolated:
         return own
@@ -110,7 +126,8 @@ def _guess(installer: Installer, project_root: Path) -> Environment | None:
     return None
 
 
-def _named(python: str, variables: Mapping[str, str]) -> Environment:
+def named_environment(python: str, variables: Mapping[str, str]) -> Environment:
+    """`python` is a command, a path or a virtual environment."""
     path = os.path.expanduser(python)
     path = os.path.join(path, "bin", "python") if os.path.isdir(path) else path
     path = shutil.which(path, path=variables.get("PATH")) or path

@@ -1,19 +1,21 @@
 """The build record and import check, `<package>/_archfit.py`. It names no path, host or date."""
 
 import ast
+import inspect
 import pprint
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from archfit.gpu.compatibility import reach_of
-from archfit.gpu.targets import tidy
+from archfit.gpu.targets import Target, tidy
 from archfit.planning.candidates import evaluate
 from archfit.planning.dispatch import Table
 from archfit.planning.plan import Plan
 from archfit.planning.units import units_of
 from archfit.probes.torch import RELEASE_LABEL
 from archfit.rendering.renderer import Renderer
+from archfit.rendering.stable_rule import unmet_need
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import major_minor
 
@@ -78,6 +80,17 @@ def _stable_abi(plan: Plan, oldest: str, needs: CudaNeeds | None) -> dict[str, A
     }
 
 
+def facts_of(plan: Plan, compiled_for: Iterable[Target]) -> dict[str, Any]:
+    """What every record holds, whether it is `_archfit.py` or another package's `archfit.json`."""
+    return {
+        "targets": list(map(str, plan.targets)),
+        "compiled_for": list(map(str, compiled_for)),
+        "settings": _settings_to_repeat(plan),
+        "torch": plan.torch and plan.torch.as_recorded,
+        "toolkit": plan.toolkit and {"version": plan.toolkit.version},
+    }
+
+
 def record_text(plan: Plan, needs: CudaNeeds | None = None) -> str:
     """Without `needs`, which only the binaries can show, it assumes the most."""
     renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
@@ -87,12 +100,8 @@ def record_text(plan: Plan, needs: CudaNeeds | None = None) -> str:
     build: dict[str, Any] = {
         "project": plan.project.name,
         "cuda": plan.cuda,
-        "targets": context["archs"],
+        **facts_of(plan, compiled_for),
         "targets_from": plan.origins["targets"],
-        "compiled_for": list(map(str, compiled_for)),
-        "settings": _settings_to_repeat(plan),
-        "torch": plan.torch and plan.torch.as_recorded,
-        "toolkit": plan.toolkit and {"version": plan.toolkit.version},
         "cutlass": plan.cutlass and {"version": plan.cutlass.version},
         "compiler": plan.compiler.version,
         "options": dict(plan.options),
@@ -110,6 +119,7 @@ def record_text(plan: Plan, needs: CudaNeeds | None = None) -> str:
         "build": pprint.pformat(build, width=100),
         "runs_on": [(reach.first, reach.last, reach.skipped) for reach in reaches],
         "is_stable": bool(oldest),
+        "unmet_need": inspect.getsource(unmet_need),
         "release_label": repr(RELEASE_LABEL),
     }
     return renderer.text_of("archfit/record.py.j2", values)

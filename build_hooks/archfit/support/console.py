@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
+from archfit.support.secrets import masked
+
 Rows = Sequence[Sequence[str]]
 
 
 def say(message: str) -> None:
-    print(f"archfit: {message}", file=sys.stderr, flush=True)
+    print(f"archfit: {masked(message)}", file=sys.stderr, flush=True)
 
 
 def describe(values: Mapping[str, object]) -> str:
@@ -31,7 +33,7 @@ def plain_table(header: Sequence[str], rows: Rows) -> str:
 
 
 def show_table(title: str, header: Sequence[str], rows: Rows, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
+    stream, rows = stream or sys.stdout, [list(map(masked, row)) for row in rows]
     if not _is_terminal(stream):
         print(title, plain_table(header, rows), sep="\n", file=stream, flush=True)
         return

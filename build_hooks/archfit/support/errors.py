@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from archfit.support.secrets import masked
+
 TRACEBACK_SWITCH = "ARCHFIT_TRACEBACK"
 
 
@@ -41,7 +43,7 @@ def reported() -> Iterator[None]:
         yield
     except (ArchfitError, OSError) as error:
         if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0"):
-            traceback.print_exc()
+            print(masked(traceback.format_exc()), end="", file=sys.stderr)
         message = str(error)
         if isinstance(error, OSError):
             fix = "make room on that disk" if error.errno == errno.ENOSPC else "check that path"
@@ -51,5 +53,5 @@ def reported() -> Iterator[None]:
     else:
         return
     sys.stdout.flush()  # an installer merges both streams, and the error belongs at the end
-    print(f"archfit: error: {message}", file=sys.stderr, flush=True)
+    print(f"archfit: error: {masked(message)}", file=sys.stderr, flush=True)
     raise SystemExit(2)

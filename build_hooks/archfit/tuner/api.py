@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.runner import open_runner
-from archfit.compiling.toolchain_check import check_toolchain
+from archfit.compiling.verify.toolchain_check import check_toolchain
 from archfit.config.from_table import key_of
 from archfit.config.loading import load_project
 from archfit.planning.inputs import Inputs, gather, to_rewrite_lock

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from archfit.compiling.cache.identity import shared_libraries
 from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import first_error
-from archfit.compiling.identity import shared_libraries
 from archfit.compiling.linking import link_step, undefined_symbols
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Outcome, Step

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
+from archfit.compiling.cache.entries import Entry
 from archfit.compiling.runner import Runner
-from archfit.compiling.store import Entry
 from archfit.config.declarations import Case
 from archfit.config.lock import Choice
 from archfit.planning.candidates import Candidate, TunableOnTarget
@@ -24,7 +24,7 @@ class MeasurementCache:
     """What is known about one tunable on one target, with today's reference."""
 
     def __init__(self, runner: Runner, on_target: TunableOnTarget) -> None:
-        self._runner, self._store, self._on_target = runner, runner.store, on_target
+        self._runner, self._cache, self._on_target = runner, runner.cache, on_target
         project, tunable = runner.plan.project, on_target.tunable
         modules = list(map(digest_source, tuning_modules(project, on_target.name)))
         self._key = digest_of(
@@ -39,7 +39,7 @@ class MeasurementCache:
 
     def _entries(self, key: str) -> Iterator[Entry]:
         """Those whose workers read no project file that has changed since."""
-        for entry in self._store.entries("tuning", key):
+        for entry in self._cache.entries("tuning", key):
             if all(self._digest(name) == digest for name, digest in entry.header["read"].items()):
                 yield entry
 
@@ -67,7 +67,7 @@ class MeasurementCache:
         for entry in self._entries(self._case_key(device, case, timed)):
             stored = entry.header["trials"]
             if all(name in stored for name in names.values()):
-                self._store.mark_used(entry)
+                self._cache.mark_used(entry)
                 self._files_read |= entry.header["read"]
                 return {symbol: Trial(**stored[name]) for symbol, name in names.items()}
         return None
@@ -77,7 +77,7 @@ class MeasurementCache:
     ) -> None:
         self._files_read |= run.files_read
         stored = {self._what_runs(c, run.libraries): asdict(trials[c.symbol]) for c in candidates}
-        self._store.put(
+        self._cache.put(
             "tuning",
             self._case_key(run.slot.model, run.case, timed),
             digest_of(sorted(stored)),
@@ -110,4 +110,4 @@ class MeasurementCache:
             "choices": list(map(asdict, choices)),
             "libraries": {digest: [c.params for c in group] for digest, group in digests.items()},
         }
-        self._store.put("tuning", self._winners_key(), digest_of(device), stored)
+        self._cache.put("tuning", self._winners_key(), digest_of(device), stored)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
+from archfit.compiling.cache.snapshot import search_folders
 from archfit.compiling.runner import Runner
-from archfit.compiling.snapshot import search_folders
 from archfit.compiling.view import OUTSIDE, RENDERED, SHARED_TORCH_HEADERS
 from archfit.config.declarations import Tunable
 from archfit.config.flags import response_files, with_header_paths

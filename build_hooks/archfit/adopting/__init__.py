@@ -1,1 +1,0 @@
-"""Other people's packages: built unchanged, installed by pip, shared through a store."""

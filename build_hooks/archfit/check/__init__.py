@@ -1,0 +1,1 @@
+"""`archfit check`: whether installed binaries fit this torch and these GPUs."""

@@ -1,0 +1,102 @@
+"""What `archfit check` prints: each package that does not fit, and the command that cures it."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import Distribution
+
+from packaging.version import Version
+
+from archfit.check.installed import came_from_wheel_file, direct_source, distributions_in, record_of
+from archfit.check.receipts import receipt_of
+from archfit.check.verdicts import Judge, Verdict
+from archfit.gpu.targets import Target, parse_targets, tidy
+from archfit.probes.machine import Machine
+from archfit.support.console import say, show_table
+from archfit.support.secrets import masked
+
+
+def _release(distribution: Distribution, needs_another: bool) -> str:
+    """For another release, pip looks for the one that takes this torch."""
+    name = distribution.name
+    return name if needs_another else f"{name}=={Version(distribution.version).public}"
+
+
+def source_arguments(distribution: Distribution, needs_another_release: bool) -> list[str] | None:
+    """pip's arguments for the same source again, or None if nothing says where that is."""
+    if direct := direct_source(distribution):
+        return ["--no-deps", *direct]
+    if not (receipt := receipt_of(distribution)) or came_from_wheel_file(distribution):
+        return None
+    if needs_another_release and not receipt.sha256:
+        return [_release(distribution, True)]
+    building = [f"--no-binary={distribution.name}"] if receipt.sha256 else []
+    return ["--no-deps", *building, _release(distribution, False)]
+
+
+def _command(
+    machine: Machine, gpus: Sequence[Target], misfits: Iterable[Distribution], words: Iterable[str]
+) -> str:
+    """It keeps the targets that the first builds were given."""
+    user = machine.environment
+    script = shutil.which("archfit", path=machine.environ.get("PATH"))
+    command = ["archfit"] if script else [sys.executable, "-m", "archfit"]
+    command += ["install", *(["--python", user.python] if user.python != sys.executable else [])]
+    records = filter(None, (record_of(distribution, user) for distribution in misfits))
+    kept = (name for r in records if "archs" in r["settings"] or not gpus for name in r["targets"])
+    if targets := tidy([*gpus, *parse_targets(" ".join(set(kept)), "a record")]):
+        command += ["--archs", ",".join(map(str, targets))]
+    return f"  {shlex.join([*command, *words])}"
+
+
+def _show_cures(
+    machine: Machine, gpus: Sequence[Target], misfits: Mapping[Distribution, Verdict]
+) -> None:
+    """One whose source is not known gets its own command, which only the user can vouch for."""
+    known = []
+    for distribution, verdict in misfits.items():
+        name, receipt = distribution.name, receipt_of(distribution)
+        if source_arguments(distribution, verdict.needs_another_release) is None:
+            settings = (record_of(distribution, machine.environment) or {}).get("settings", {})
+            words = [w for k, v in settings.items() if k != "archs" for w in ("-C", f"{k}={v}")]
+            words.append(_release(distribution, verdict.needs_another_release))
+            print(
+                f"Where the source of {name} came from is unknown, and that name may be another "
+                "package's on an index. If pip's index has this one, run the command below; else "
+                "add its -i or -f, or put its folder or URL in place of the last word.",
+                masked(_command(machine, gpus, [distribution], words)),
+                sep="\n",
+            )
+            continue
+        known.append(distribution)
+        if receipt is None:
+            print(f"The variables that {name} was built with are unknown: set any that it needs.")
+        elif missing := receipt.missing_secrets(machine.environ, {}):
+            print(f"Rebuilding {name} needs {' and '.join(missing)}, whose value is not recorded.")
+    if known:
+        words = [word for distribution in known for word in ("--rebuild", distribution.name)]
+        which = "them" if len(known) == len(misfits) else "the others"
+        print(f"Rebuild {which} with:", _command(machine, gpus, known, words), sep="\n")
+
+
+def check(machine: Machine, gpus: Sequence[Target]) -> bool:
+    """Returns whether nothing is known not to fit."""
+    installed = distributions_in(*machine.environment.path)
+    judge = Judge(machine, gpus, installed)
+    verdicts = {
+        d: v for _, d in sorted(installed.items()) if (v := judge.verdict_on(d)) and v.reason
+    }
+    if not gpus:
+        say(f"{machine.driver.absence}, so only torch is compared; --archs names GPUs")
+    if not verdicts:
+        print(f"Every installed extension fits{'' if gpus else ' this torch'}.")
+    for is_known, title in ((False, "Not known:"), (True, "These no longer fit:")):
+        rows = [
+            (d.name, d.version, v.reason) for d, v in verdicts.items() if v.is_known == is_known
+        ]
+        if rows:
+            show_table(title, ("package", "version", "why"), rows, sys.stdout)
+    misfits = {distribution: v for distribution, v in verdicts.items() if v.is_misfit}
+    _show_cures(machine, gpus, misfits)
+    return not misfits

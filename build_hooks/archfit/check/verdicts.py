@@ -1,0 +1,149 @@
+"""The one rule for whether a package fits this torch and these GPUs, installed or in a wheel."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import Distribution
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from archfit.check.binaries import device_targets, links_to_torch, unresolved, uses_torchs_classes
+from archfit.check.installed import LIBRARY, files_in_use, files_of, record_of, requirements_of
+from archfit.gpu.compatibility import reach_of_any
+from archfit.gpu.targets import Target, join, parse_targets, tidy
+from archfit.probes.machine import Machine
+from archfit.probes.torch import describe_recorded
+from archfit.rendering.stable_rule import unmet_need
+from archfit.support.versions import major_minor
+
+_FROM_TORCH = ("libc10", "libtorch", "libcudart")
+_MODULE = re.compile(r"\.(cpython-[\w-]+|abi3)\.so$")
+
+
+def is_part_of_torch(name: str) -> bool:
+    return name == "torch" or name.startswith(("nvidia-", "cuda-", "triton", "pytorch-triton"))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: str = ""  # empty if it fits
+    is_known: bool = True
+    needs_another_release: bool = False
+
+    @property
+    def is_misfit(self) -> bool:
+        return self.is_known and bool(self.reason)
+
+
+class Judge:
+    def __init__(
+        self,
+        machine: Machine,
+        gpus: Sequence[Target],
+        installed: Mapping[str, Distribution],
+        coming: Collection[str] = (),
+    ) -> None:
+        """`coming` are the names of libraries that are about to be installed."""
+        self._machine, self._gpus, self._installed, self._coming = machine, gpus, installed, coming
+
+    @cached_property
+    def _in_packages(self) -> set[str]:
+        """A package may load any of these itself before its extension, as torch does."""
+        files = (file for other in self._installed.values() for file in files_of(other, LIBRARY))
+        return {"libcuda.so.1", *self._coming, *(file.name for file in files)}
+
+    def by_recorded_torch(self, record: Mapping[str, Any]) -> Verdict:
+        torch = self._machine.torch
+        # Earlier releases wrote no such key, though a project's own `record` table may have.
+        if isinstance(stable := record.get("stable_abi"), dict) and "needs_cuda_torch" in stable:
+
+            def cuda_of_driver() -> int | None:
+                version = self._machine.driver.version
+                return major_minor(version)[0] if version else None
+
+            needed = (
+                unmet_need(dict(record), torch.as_recorded, cuda_of_driver) if torch else "torch"
+            )
+            return Verdict(f"needs {needed}; this torch is {torch or 'none'}" if needed else "")
+        if record["torch"] and record["torch"] != (torch and torch.as_recorded):
+            built_for = describe_recorded(record["torch"])
+            return Verdict(f"built for torch {built_for}; this is {torch or 'none'}")
+        return Verdict()
+
+    def _by_required_torch(self, distribution: Distribution, binaries: list[Path]) -> Verdict:
+        """For binaries that link to torch and have no record."""
+        if (torch := self._machine.torch) is None:
+            return Verdict("it needs torch, and none is installed", is_known=False)
+        is_pinned = False
+        for needed in (r for r in requirements_of(distribution) if r.name.lower() == "torch"):
+            if not needed.specifier.contains(torch.version, prereleases=True):
+                reason = f"needs torch{needed.specifier}; this is {torch.version}"
+                return Verdict(reason, needs_another_release=True)
+            is_pinned |= any(clause.operator.startswith("==") for clause in needed.specifier)
+        if is_pinned or not any(map(uses_torchs_classes, binaries)):
+            return Verdict()
+        return Verdict("nothing says which torch it was built for", is_known=False)
+
+    def _by_loader(self, binary: Path, own: Collection[str], has_record: bool) -> Verdict:
+        torch, user = self._machine.torch, self._machine.environment
+        folders = [
+            *(torch.library_dirs if torch else ()),
+            *(torch.nvidia_library_dirs if torch else ()),
+        ]
+        folders.append(Path(user.prefix, "lib"))
+        absent, symbol = unresolved(binary, folders, user.variables, with_symbols=not has_record)
+        for name in (name for name in absent if name not in own and name not in self._in_packages):
+            # What archfit built loaded then. Another package may need a library for one feature.
+            is_known = has_record or bool(torch and name.startswith(_FROM_TORCH))
+            return Verdict(f"needs {name}, which cannot be found", is_known)
+        if symbol and torch and not absent:  # an absent library might have defined it
+            return Verdict(f"needs {symbol:.60}, which torch {torch.version} lacks")
+        return Verdict()
+
+    def by_gpus(self, targets: Collection[Target], record: Mapping[str, Any]) -> Verdict:
+        """Device code counts where there is any. Host code may hold a target's limits too."""
+        targets = targets or parse_targets(" ".join(record.get("compiled_for", ())), "a record")
+        if not (targets or (record.get("lacks_kernels") and "cuda" not in record["settings"])):
+            return Verdict()
+        torch = self._machine.torch
+        cuda = (record.get("toolkit") or {}).get("version") or (torch.cuda if torch else None)
+        reach = reach_of_any(targets, cuda)
+        missed = tidy(gpu for gpu in self._gpus if not (targets and gpu.number in reach))
+        built_for = join(tidy(targets)) or "no GPU"
+        return Verdict(f"built for {built_for}, not for {join(missed)}" if missed else "")
+
+    def verdict_on(self, distribution: Distribution) -> Verdict | None:
+        """Returns None for a package that has nothing to do with torch or a GPU."""
+        if is_part_of_torch(canonicalize_name(distribution.name)):
+            return None
+        user = self._machine.environment
+        binaries = [file for file in files_in_use(distribution, user, LIBRARY) if _is_elf(file)]
+        record = record_of(distribution, user) or {}
+        for_torch = list(filter(links_to_torch, binaries))
+        targets = {binary: device_targets(binary) for binary in binaries}
+        if not (record or for_torch or any(targets.values())):
+            return None
+        verdicts = []
+        if record.get("is_outdated"):
+            record = {}
+            verdicts += [] if binaries else [Verdict("its binaries are gone from its checkout")]
+        if record:
+            verdicts.append(self.by_recorded_torch(record))
+        elif for_torch:
+            verdicts.append(self._by_required_torch(distribution, for_torch))
+        verdicts.append(self.by_gpus(set().union(*targets.values()), record))
+        if not any(verdict.is_misfit for verdict in verdicts):
+            # A package may hold a library for each CUDA, and choose among them as it runs.
+            modules = (b for b in binaries if targets[b] and _MODULE.search(b.name))
+            own = {binary.name for binary in binaries}
+            loaded = binaries if record else dict.fromkeys([*for_torch, *modules])
+            verdicts += (self._by_loader(binary, own, bool(record)) for binary in loaded)
+        return max(verdicts, key=lambda verdict: (verdict.is_misfit, bool(verdict.reason)))
+
+
+def _is_elf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6) == b"\x7fELF\x02\x01"

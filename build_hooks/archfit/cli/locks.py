@@ -1,0 +1,81 @@
+"""The commands that write a lock."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from archfit.cli.projects import inputs_anywhere, reviewed_plan
+from archfit.config.loading import is_project
+from archfit.config.lock import Lock, read_lock
+from archfit.config.lock_merging import merge_locks
+from archfit.config.lock_writing import LOCK_FILE, require_lock_or_nothing, write_lock
+from archfit.config.settings import PYPROJECT, Given
+from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
+from archfit.planning.replay import lock_of
+from archfit.planning.summary import announce
+from archfit.support.console import say, show_table
+from archfit.support.errors import ArchfitError
+
+
+def _named_by_project(inputs: Inputs) -> Path | None:
+    return inputs.settings.lock if inputs.settings.origin("lock") == PYPROJECT else None
+
+
+def _to_write_lock(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
+    inputs = gather(args.project, given, with_lock=False)
+    out = args.out or _named_by_project(inputs) or args.project / LOCK_FILE
+    require_lock_or_nothing(out, args.force)  # now, not after an hour of measuring
+    return to_rewrite_lock(inputs, out, args.force), out
+
+
+def tune(args: argparse.Namespace, given: Given) -> None:
+    """measure the candidates, print the table and write the lock"""
+    from archfit.tuner.api import tune_project
+
+    inputs, out = _to_write_lock(args, given)
+    report = tune_project(inputs, args.ray)
+    show_table("archfit tune", *report.table(everything=args.all))
+    say(report.summary())
+    report.write_lock(out, args.force)
+
+
+def lock(args: argparse.Namespace, given: Given) -> None:
+    """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
+    if not args.merge and (args.no_project or (args.update and not is_project(args.project))):
+        old = (
+            (inputs_anywhere(args, given).settings.lock or Path(LOCK_FILE)) if args.update else None
+        )
+        out = args.out or old or Path(LOCK_FILE)
+        write_lock(out, _lock_of_machine(given, old), args.force)
+    elif args.merge:
+        out = (
+            args.out or _named_by_project(inputs_anywhere(args, given)) or args.project / LOCK_FILE
+        )
+        write_lock(out, merge_locks(args.merge), args.force)
+    else:
+        if args.update:
+            inputs = gather(args.project, given, with_lock=False)
+            path = inputs.settings.lock or args.project / LOCK_FILE
+            inputs = replace(gather(inputs.project, {**given, "lock": path}), rewrites_lock=True)
+            out = args.out or path
+        else:
+            inputs, out = _to_write_lock(args, given)
+        made = reviewed_plan(inputs, enforce_lock=not args.update)
+        made.require_installed()
+        announce(made)
+        write_lock(out, lock_of(made), args.force, [stale.table for stale in made.stale])
+    say(f"wrote {out}")
+
+
+def _lock_of_machine(given: Given, updated: Path | None) -> Lock:
+    """It keeps the targets of the lock that is `updated`."""
+    from archfit.install.node import open_node
+
+    kept = {}
+    if updated:
+        old = read_lock(updated)
+        if old.options or old.tuning or old.cutlass:
+            raise ArchfitError(f"{updated} belongs to a project", "name its folder with --project")
+        kept = {"archs": ",".join(old.targets)} if old.targets else {"cuda": "off"}
+    with open_node({**kept, **given}, with_lock=False) as node:
+        return lock_of(node.plan(has_cuda_sources=True))

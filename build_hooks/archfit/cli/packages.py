@@ -1,0 +1,107 @@
+"""The commands for other people's packages, and for the store that shares their builds."""
+
+import argparse
+import datetime
+import math
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from archfit.config.project import Project
+from archfit.config.settings import FIELDS, Given, resolve_settings
+from archfit.gpu.targets import tidy
+from archfit.support.console import say, show_table
+from archfit.support.errors import ArchfitError
+
+if TYPE_CHECKING:
+    from archfit.install.commands import Request
+
+# Keys such as --build-option and cmake.args are a backend's, and so are setuptools' own.
+_FOR_A_BACKEND = re.compile(r"-.*|.*\..*|editable[-_]mode|verbose|quiet")
+_DAY = 86_400
+
+
+def _request(args: argparse.Namespace, given: Given) -> tuple["Request", dict[str, Any]]:
+    """Also returns the --config-settings that are no setting of archfit's."""
+    from archfit.install.commands import Request
+
+    given, config, for_pip = dict(given), dict[str, list[str]](), []
+    for pair in args.config_settings:
+        key, has_value, value = pair.partition("=")
+        if not has_value:
+            raise ArchfitError(f"cannot use -C {key}", "write it as -C KEY=VALUE")
+        if not _FOR_A_BACKEND.fullmatch(key):
+            given[key] = value
+        if key not in FIELDS:
+            config.setdefault(key, []).append(value)
+            for_pip.append(f"--config-settings={pair}")
+    request = Request(
+        [*for_pip, *args.for_pip], given, args.as_is, getattr(args, "reinstall", False)
+    )
+    return request, {key: values if values[1:] else values[0] for key, values in config.items()}
+
+
+def _require_something(args: argparse.Namespace) -> None:
+    if not args.for_pip:
+        raise ArchfitError("no requirement is named", "name a package, a path, a URL or -r FILE")
+
+
+def install(args: argparse.Namespace, given: Given) -> None:
+    """build anyone's CUDA packages for this machine, unchanged, and install them"""
+    from archfit.install.commands import rebuild, run_pip
+
+    request, config = _request(args, given)
+    for name in args.rebuild:
+        rebuild(name, replace(request, arguments=args.for_pip, config=config))
+    if not args.rebuild:
+        _require_something(args)
+        run_pip("install", request)
+
+
+def wheel(args: argparse.Namespace, given: Given) -> None:
+    """build as install does, and write the wheels to a directory"""
+    from archfit.install.commands import run_pip
+
+    _require_something(args)
+    args.for_pip.insert(0, "--no-deps")
+    run_pip("wheel", _request(args, given)[0])
+
+
+def check(args: argparse.Namespace, given: Given) -> int:
+    """list the installed extensions that no longer fit this torch or these GPUs"""
+    from archfit.check.report import check as report
+    from archfit.install.node import open_node
+
+    with open_node(given) as node:
+        is_told = given.get("archs") or given.get("lock")
+        visible = () if is_told else tidy(gpu.target for gpu in node.machine.driver.gpus)
+        return 0 if report(node.machine, visible or node.asked_gpus) else 1
+
+
+def store(args: argparse.Namespace, given: Given) -> int:
+    """list the builds in the wheel store, or remove those that are no longer used"""
+    from archfit.store.entries import all_entries, prune
+
+    root = resolve_settings(Project(Path.cwd()), given, os.environ, Path.cwd()).wheel_store
+    if root is None or not root.is_dir():
+        problem = f"there is no store in {root}" if root else "no store is named"
+        raise ArchfitError(problem, "name it with --wheel-store or ARCHFIT_WHEEL_STORE")
+    if args.action == "prune":
+        if not (args.older_than is not None and 0 <= args.older_than < math.inf):
+            raise ArchfitError("prune needs an age", "add --older-than DAYS; 0 removes every build")
+        freed, failures = prune(root, args.older_than * _DAY)
+        for error in failures:
+            say(f"cannot remove {error.filename}: {error.strerror}")
+        say(f"freed {freed / 1e6:.1f} MB in {root}")
+        return 1 if failures else 0
+    rows = []
+    for path, entry in all_entries(root):
+        status, keys = path.stat(), ("targets", "toolkit", "torch", "Python")
+        facts = [entry.recipe[key] for key in keys] if entry else ["damaged", "", "", ""]
+        used = datetime.date.fromtimestamp(status.st_mtime)
+        rows.append((path.parent.name, *facts, f"{status.st_size / 1e6:.1f}", str(used)))
+    header = ("package", "targets", "toolkit", "torch", "Python", "MB", "last used")
+    show_table(str(root), header, rows)
+    return 0

@@ -1,0 +1,118 @@
+"""The commands that look at a project or at the machine, and build nothing."""
+
+import argparse
+import json
+import shlex
+import sys
+from dataclasses import replace
+
+from archfit.compiling.cache.entries import KINDS, Cache
+from archfit.config.json_schema import pyproject_schema
+from archfit.config.loading import is_project, require_installable
+from archfit.config.project import Project
+from archfit.config.settings import FIELDS, Given
+from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
+from archfit.planning.plan import Plan
+from archfit.planning.planner import make_blueprint, make_plan
+from archfit.planning.requirements import build_requirements
+from archfit.planning.summary import announce, as_json, show_extensions
+from archfit.planning.units import units_of
+from archfit.rendering.renderer import Renderer
+from archfit.rendering.user_folder import write_rendered
+from archfit.support.console import say, show_table
+from archfit.support.errors import ArchfitError, unknown
+
+
+def inputs_anywhere(args: argparse.Namespace, given: Given) -> Inputs:
+    """For commands that need no project, but heed its settings where there is one."""
+    project = args.project if is_project(args.project) else Project(args.project)
+    return gather(project, given, with_lock=False)
+
+
+def reviewed_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
+    made = make_plan(inputs, enforce_lock)
+    if not (made.tuning or made.stale):
+        return made
+    from archfit.tuner.lock_review import review_without_building
+
+    return review_without_building(made, enforce_lock)
+
+
+def init(args: argparse.Namespace, given: Given) -> None:
+    """print, or write, the pyproject.toml that replaces a project's setup.py"""
+    from archfit.init import command
+
+    for key in given.keys() - FIELDS.keys():
+        raise unknown("argument", f"--{key}", args.flags)
+    command.init(args.project, given, args.write, args.archfit_url, args.copy)
+
+
+def schema(args: argparse.Namespace, given: Given) -> None:
+    """print a JSON schema of [tool.archfit], for editors"""
+    print(json.dumps(pyproject_schema(), indent=2))
+
+
+def doctor(args: argparse.Namespace, given: Given) -> int:
+    """report GPUs, driver, torch, toolkits, compilers and limits, and try a small build"""
+    from archfit.doctor import diagnose
+
+    diagnosis = diagnose(args.project, given)
+    if args.json:
+        print(json.dumps(diagnosis.as_json(), indent=2))
+    else:
+        diagnosis.show()
+    return 0
+
+
+def plan(args: argparse.Namespace, given: Given) -> None:
+    """show every decision, and what is built and left out; compiles nothing"""
+    from archfit.build import check_prerequisites
+    from archfit.compiling.preview import commands_of
+
+    if isinstance(args.commands, str):  # a project may have an option of that name
+        given, args.commands = {**given, "commands": args.commands}, False
+    made = reviewed_plan(gather(args.project, given))
+    require_installable(args.project)
+    commands = commands_of(made) if args.commands else []
+    try:
+        check_prerequisites(made)
+    except ArchfitError as error:  # the rest of the plan is still worth seeing
+        made = replace(made, notices=(*made.notices, f"warning: the build would stop: {error}"))
+    if args.json:
+        listed = [{"for": label, "arguments": words} for label, words in commands]
+        print(json.dumps(as_json(made) | ({"commands": listed} if args.commands else {}), indent=2))
+        return
+    announce(made, sys.stdout)
+    show_extensions(made)
+    for label, words in commands:
+        print(f"\n# {' '.join(label.split())}\n{shlex.join(words)}")
+
+
+def render(args: argparse.Namespace, given: Given) -> None:
+    """write the rendered files; with --torch-version and --archs it needs no torch or toolkit"""
+    inputs = gather(args.project, given)
+    blueprint = make_blueprint(inputs) if inputs.settings.torch_version else reviewed_plan(inputs)
+    if inputs.settings.torch_version and blueprint.tuning:
+        say("with torch-version no compiler runs, so the lock's headers are not checked")
+    for notice in blueprint.notices:
+        say(notice)
+    print(*write_rendered(args.out, Renderer(blueprint).texts(units_of(blueprint))), sep="\n")
+
+
+def requirements(args: argparse.Namespace, given: Given) -> None:
+    """print what a build would ask for, to fill a wheelhouse or to equip a node"""
+    inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))  # `tune` comes later
+    print(*inputs.project.build_requires, *build_requirements(inputs, args.all), sep="\n")
+
+
+def cache(args: argparse.Namespace, given: Given) -> None:
+    """show or empty the object and tuning cache"""
+    inputs = inputs_anywhere(args, given)
+    kept = Cache(inputs.machine.cache_dir)
+    if args.action == "clean":
+        say(f"freed {kept.trim(0) / 1e6:.1f} MB in {kept.directory}")
+        return
+    sizes = {kind: [size for _, size, _ in kept.files(kind)] for kind in KINDS}
+    rows = [(kind, str(len(found)), f"{sum(found) / 1e6:.1f}") for kind, found in sizes.items()]
+    title = f"{kept.directory} (at most {inputs.settings.cache_size:g} GB)"
+    show_table(title, ("kind", "entries", "MB"), rows)

@@ -1,0 +1,74 @@
+"""What every step of one batch shares: the view, the environment, the cache and the lifeline."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+
+from archfit.compiling.cache.entries import Cache
+from archfit.compiling.cache.file_digests import FileDigests
+from archfit.compiling.cache.observed import Observed
+from archfit.compiling.step import Outcome, Step
+from archfit.compiling.view import View
+from archfit.support.files import write_atomically
+from archfit.support.processes import Finished, Lifeline, run
+
+
+class CannotKeyError(Exception):
+    """A result may depend on something that no key covers. The message says what."""
+
+
+def _for_launcher(step: Step, view: View) -> tuple[str, ...]:
+    """sccache remembers where a compiler lies, and gives nvcc the source's real path."""
+    flags = [
+        view.reveal(f) if before == "-ccbin" else f for before, f in pairwise(("", *step.flags))
+    ]
+    folder = os.path.dirname(step.inputs[0])
+    real = os.path.dirname(os.path.realpath(view.path(step.inputs[0])))
+    if re.fullmatch(r"[\w/.-]+", real + folder):  # what nvcc can pass on
+        flags.append(f"-Xcompiler=-ffile-prefix-map={real}/={os.path.join(folder, '')}")
+    return replace(step, tool=tuple(map(view.reveal, step.tool)), flags=tuple(flags)).command
+
+
+@dataclass(frozen=True)
+class Context:
+    view: View
+    environ: Mapping[str, str]
+    launcher: tuple[str, ...]
+    cache: Cache
+    digests: FileDigests
+    answers: dict[object, Finished]  # to questions that many steps ask of a tool
+    lifeline: Lifeline
+    observed: Observed
+    needs_expanding: dict[str, bool] = field(default_factory=dict)  # by a header's digest
+
+    def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
+        environ = {**self.environ, **(variables or {})}
+        return run(command, environ, None, self.view.directory, self.lifeline)
+
+    def compile(self, step: Step) -> Outcome:
+        is_launched_nvcc = self.launcher and step.kind == "cuda"
+        command = _for_launcher(step, self.view) if is_launched_nvcc else step.command
+        done = self.run([*self.launcher, *command])
+        return Outcome(step, done.status, done.stdout + done.stderr)
+
+    def start_of(self, step: Step) -> int:
+        """When the step began, in nanoseconds by the file system's own clock."""
+        return os.stat(self.view.path(step.start_mark)).st_ctime_ns
+
+    def digest(self, name: str) -> str | None:
+        return self.digests.of(self.view.path(name))
+
+    def restore(self, step: Step, key: str, variant: str) -> Outcome | None:
+        """Puts the step's output in place, if the cache has it."""
+        if entry := self.cache.get("objects", key, variant):
+            write_atomically(Path(self.view.path(step.output)), entry.payload, entry.header["mode"])
+            return Outcome(step, 0, entry.header["printed"], reused=True)
+        return None
+
+    def publish(self, outcome: Outcome, key: str, variant: str, **more: object) -> None:
+        output = Path(self.view.path(outcome.step.output))
+        header = {"mode": output.stat().st_mode & 0o777, "printed": outcome.printed, **more}
+        self.cache.put("objects", key, variant, header, output.read_bytes())

@@ -1,0 +1,66 @@
+"""Compiles CUDA sources through the cache.
+
+nvcc preprocesses by itself, so it is told to keep those files, and the object is stored under
+their hash: the key is what it really compiled.
+
+Making the same files for a lookup costs a tenth of a compile, mostly to expand macros. So a
+shortcut comes first: a snapshot of the input leads to the object that the same input gave before.
+"""
+
+import os
+from dataclasses import replace
+
+from archfit.compiling.cache.context import CannotKeyError, Context
+from archfit.compiling.cache.nvcc_stages import Stages, identify, stages_of
+from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
+from archfit.compiling.step import Outcome, Step
+
+
+def _snapshot(context: Context, step: Step, stages: Stages) -> tuple[Snapshot | None, bool]:
+    """Returns one if the source can be preprocessed, and whether it will do as a shortcut."""
+    for quick in ((DIRECTIVES_ONLY,), ()):
+        if not (done := stages.preprocess(context, "-v", *quick)).status:
+            text = stages.take_preprocessed(context)
+            snapshot = Snapshot(context, step, text, stages.take_listings(context), done.stderr)
+            return snapshot, bool(quick) and not snapshot.needs_expanding()
+    return None, False
+
+
+def cuda_headers(context: Context, step: Step) -> set[str] | Outcome:
+    """The files that the source reads now, or else the preprocessor's failure."""
+    stages = stages_of(context, step)
+    for flags in ((DIRECTIVES_ONLY,), ()):
+        if not (done := stages.preprocess(context, *flags)).status:
+            return stages.take_listings(context)
+    return Outcome(step, done.status, done.stderr)
+
+
+def compile_cuda(context: Context, step: Step) -> Outcome:
+    outcome = None
+    try:
+        stages = stages_of(context, step)
+        identity = identify(context, step, stages)
+        key, cache = identity.key, context.cache
+        snapshot, is_shortcut = _snapshot(context, step, stages)
+        shortcut = snapshot if is_shortcut else None
+        known = shortcut and cache.get("objects", key, shortcut.digest)
+        if known and (outcome := context.restore(step, key, known.header["same as"])):
+            return outcome
+        if cache.has("objects", key) and not stages.preprocess(context).status:
+            text = stages.take_preprocessed(context)
+            outcome = context.restore(step, key, text.digest())
+        if outcome is None:
+            if (outcome := context.compile(step)).status:
+                return outcome
+            text = stages.take_preprocessed(context)
+            text.require_self_contained()
+            identity.require_unchanged()
+            context.publish(outcome, key, text.digest())
+        listed = set(map(os.path.normpath, snapshot.files)) if snapshot else set()
+        if not (snapshot and text.headers() <= listed and snapshot.still_holds()):
+            context.observed.doubts.append(f"the headers of {step.label} changed as it compiled")
+        elif shortcut:
+            cache.put("objects", key, shortcut.digest, {"same as": text.digest()})
+        return outcome
+    except CannotKeyError as reason:
+        return replace(outcome or context.compile(step), not_cached=str(reason))

@@ -1,0 +1,71 @@
+"""Compiles C and C++ through the cache.
+
+The compiler is given the source itself, since preprocessed text loses what some pragmas and
+warnings need. So the object is stored only if its input stayed as the key's preprocessor saw it.
+"""
+
+import os
+from dataclasses import replace
+
+from archfit.compiling.cache.context import CannotKeyError, Context
+from archfit.compiling.cache.identity import Identity
+from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
+from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
+from archfit.compiling.step import Outcome, Step
+from archfit.support.processes import Finished
+
+
+def _list_of(step: Step) -> str:
+    return f"{step.scratch}/input.d"
+
+
+def _preprocess(context: Context, step: Step, *flags: str) -> Finished:
+    flags = (*step.flags, *listing_flags(_list_of(step)), *flags)
+    return context.run([*step.tool, *flags, *step.inputs, "-o", f"{step.scratch}/input.ii"])
+
+
+def host_headers(context: Context, step: Step) -> set[str] | Outcome:
+    """The files that the source reads now, or else the preprocessor's failure."""
+    if (done := _preprocess(context, step, "-E")).status:
+        return Outcome(step, done.status, done.stderr)
+    return take_listing(context, _list_of(step))
+
+
+def _snapshot(context: Context, step: Step) -> Snapshot:
+    for quick in ((DIRECTIVES_ONLY,), ()):
+        if (done := _preprocess(context, step, "-E", "-v", *quick)).status:
+            continue
+        text = Preprocessed(context, [f"{step.scratch}/input.ii"])
+        snapshot = Snapshot(context, step, text, take_listing(context, _list_of(step)), done.stderr)
+        if not quick:
+            text.require_self_contained()
+        if not (quick and snapshot.needs_expanding()):
+            return snapshot
+    raise CannotKeyError("it cannot be preprocessed")  # the compiler will say why
+
+
+def compile_host(context: Context, step: Step) -> Outcome:
+    try:
+        identity = Identity(context)
+        identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
+        identity.add_words(step.command[1:], ignoring=[step.output])
+        snapshot = _snapshot(context, step)
+    except CannotKeyError as reason:
+        # By its real name: coverage data is written beside the object, long after the build.
+        outcome = context.compile(replace(step, output=context.view.reveal(step.output)))
+        return replace(outcome, step=step, not_cached=str(reason))
+    if restored := context.restore(step, identity.key, snapshot.digest):
+        return restored
+    listing = replace(step, flags=(*step.flags, *listing_flags(_list_of(step))))
+    outcome = replace(context.compile(listing), step=step)
+    try:
+        if not outcome.status:
+            identity.require_unchanged()
+            if not snapshot.still_holds():
+                raise CannotKeyError("a header, or a folder of them, changed while it compiled")
+            if take_listing(context, _list_of(step)) != snapshot.files:
+                raise CannotKeyError("it read other files than its preprocessor, as with a .gch")
+            context.publish(outcome, identity.key, snapshot.digest)
+    except CannotKeyError as reason:
+        return replace(outcome, not_cached=str(reason))
+    return outcome

@@ -1,0 +1,58 @@
+"""A source's input just before it is compiled, and whether it stayed so."""
+
+import os
+import re
+from pathlib import Path
+
+from archfit.compiling.cache.context import Context
+from archfit.compiling.cache.file_digests import Watch
+from archfit.compiling.cache.preprocessed import Preprocessed, needs_expanding
+from archfit.compiling.step import Step
+from archfit.support.files import digest_of
+
+# Follows every #include and #if but expands no other macro, in a third of the time.
+DIRECTIVES_ONLY = "-fdirectives-only"
+_SEARCH_LIST = re.compile(r'^#include "\.\.\." search.*?^End of search list', re.M | re.S)
+_ABSENT_FOLDER = re.compile(r'^ignoring nonexistent directory "(.*)"$', re.M)
+
+
+def search_folders(printed: str) -> set[str]:
+    """Where a preprocessor that ran with -v looks for headers."""
+    lists = "\n".join(_SEARCH_LIST.findall(printed))
+    return {*re.findall(r"^ (.+)", lists, re.M), *_ABSENT_FOLDER.findall(printed)}
+
+
+class Snapshot:
+    def __init__(
+        self, context: Context, step: Step, text: Preprocessed, files: set[str], printed: str
+    ) -> None:
+        """From a preprocessor that has just run with -v: its text, its list and its messages."""
+        self.files = files
+        self._context, self._step, self._started = context, step, context.start_of(step)
+        searched = search_folders(printed)
+        # A header of macros lies among the objects, whose folder changes with every step.
+        folders = {*(os.path.dirname(f) for f in files if f not in step.side_files), *searched}
+        self._folders = Watch(map(context.view.path, folders))
+        self._watch = Watch(map(context.view.path, sorted(files)))
+        self._contents = {
+            p: context.digests.of(p, stamp) for p, stamp in self._watch.stamps.items()
+        }
+        context.observed.add({name: self._contents[context.view.path(name)] for name in files})
+        context.observed.headers.update(files)
+        context.observed.search_folders.update(searched)
+        # The text lacks some things that count, such as columns and macros in pragmas.
+        self.digest = digest_of(text.digest(), *self._contents.values())
+
+    def needs_expanding(self) -> bool:
+        """Whether a text made with DIRECTIVES_ONLY is too little to key this input by."""
+        known = self._context.needs_expanding
+        for path, digest in self._contents.items():
+            if digest and digest not in known:
+                known[digest] = needs_expanding(Path(path).read_bytes())
+        in_flags = needs_expanding(os.fsencode(" ".join(self._step.command)))
+        return in_flags or any(known.get(digest or "", True) for digest in self._contents.values())
+
+    def still_holds(self) -> bool:
+        """Whether no file has changed, and none has come or gone where headers are looked for."""
+        changed_early = self._folders.last_change() > self._started
+        return not (changed_early or self._folders.was_written() or self._watch.was_written())

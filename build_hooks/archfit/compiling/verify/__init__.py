@@ -1,0 +1,1 @@
+"""Proves that a toolchain works, and that a binary loads and keeps its promises."""

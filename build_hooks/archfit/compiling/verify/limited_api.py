@@ -1,0 +1,66 @@
+"""Holds a module to Python's stable ABI, as its `py-limited-api` promises."""
+
+import importlib
+import re
+
+from archfit.compiling.verify.elf import Linkage
+from archfit.config.declarations import Extension
+from archfit.planning.plan import Plan
+from archfit.planning.requirements import STABLE_ABI_LIST
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+from archfit.support.files import read_text
+from archfit.support.versions import major_minor
+
+_OF_PYTHON = re.compile(r"_?(Py[A-Z_]|PY_)")
+_FOR_ONE_PYTHON = re.compile(r"libpython3\.\d|libtorch_python\.")
+_SINGLETONS = {"_Py_NoneStruct", "_Py_TrueStruct", "_Py_FalseStruct", "_Py_NotImplementedStruct"}
+_FIRST_WITH_IMMORTALS = (3, 12)
+
+
+def stable_symbols() -> dict[str, tuple[int, int]]:
+    """The release that added each. Python's headers cannot say: they leave some unguarded."""
+    try:
+        listed = importlib.import_module(STABLE_ABI_LIST)
+    except ImportError as error:
+        raise ArchfitError(
+            f"checking an abi3 module needs {STABLE_ABI_LIST}, which this environment lacks",
+            f"add it to requires in [build-system], or without build isolation: "
+            f"pip install {STABLE_ABI_LIST}",
+        ) from error
+    members = (*listed.FUNCTIONS.values(), *listed.DATAS.values())
+    return {member.symbol.name: (member.added.major, member.added.minor) for member in members}
+
+
+def _warn_of_lost_references(plan: Plan, extension: Extension, oldest: str) -> None:
+    """Some releases' headers take None and its kin for immortal, whatever Python they target."""
+    header = read_text(plan.tools.python_include / "object.h")
+    if not re.search(r"define\s+Py_RETURN_NONE\b.*(NewRef|INCREF)", header):
+        say(
+            f"warning: this Python's Py_RETURN_NONE and its kin take no reference, which can crash "
+            f"Python before 3.12; if {extension.name} uses them, build it with Python {oldest}"
+        )
+
+
+def check_limited_api(plan: Plan, extension: Extension, oldest: str, linkage: Linkage) -> None:
+    promise = f"{extension.name} is an abi3 module for Python {oldest} and later, but"
+    if library := min(filter(_FOR_ONE_PYTHON.match, linkage.libraries), default=None):
+        raise ArchfitError(
+            f"{promise} links {library}, which is made for one Python",
+            "take that out of libraries and link-flags, or drop py-limited-api",
+        )
+    added, used = stable_symbols(), sorted(filter(_OF_PYTHON.match, linkage.imports))
+    if outside := [name for name in used if name not in added]:
+        raise ArchfitError(
+            f"{promise} uses symbols outside Python's stable ABI: {', '.join(outside[:5])}",
+            "use only the limited API, in static libraries too, or drop py-limited-api",
+        )
+    if newer := [name for name in used if added[name] > major_minor(oldest)]:
+        major, minor = max(added[name] for name in newer)
+        raise ArchfitError(
+            f"{promise} uses symbols that its stable ABI gained later: {', '.join(newer[:5])}",
+            f'do without them, or set py-limited-api = "{major}.{minor}"; newer headers may bring '
+            f"them in by themselves, so building with Python {oldest} can help too",
+        )
+    if major_minor(oldest) < _FIRST_WITH_IMMORTALS and _SINGLETONS & linkage.imports:
+        _warn_of_lost_references(plan, extension, oldest)

@@ -1,0 +1,125 @@
+"""Proves that new binaries load, in the interpreter and beside the torch that will import them.
+
+It needs no GPU: loading runs no kernel and does not start the driver.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from archfit.compiling.verify import load_child
+from archfit.compiling.verify.load_errors import SKIP_IT, explain, missing_library
+from archfit.config.declarations import Extension
+from archfit.planning.plan import Plan
+from archfit.probes.libraries import DRIVER
+from archfit.support.errors import ArchfitError
+from archfit.support.processes import describe_exit, run
+
+_SECONDS = 600  # importing torch from a cluster's file system can take minutes
+_DRIVER_FILE = "libcuda.so.1"
+
+
+@dataclass(frozen=True)
+class Binary:
+    extension: Extension
+    path: Path
+
+    @property
+    def looks_beside_itself(self) -> bool:
+        """Then it finds some libraries only once it is installed."""
+        return b"$ORIGIN" in (data := self.path.read_bytes()) or b"${ORIGIN}" in data
+
+
+def _link_flags(plan: Plan, extension: Extension) -> list[str]:
+    return [*extension.link_flags, *plan.flags.link]
+
+
+def _stand_ins(plan: Plan, binary: Binary) -> dict[str, str]:
+    """Libraries that the loader cannot find now, although the installed package may have them."""
+    extension, root = binary.extension, plan.project.root
+    flags = _link_flags(plan, extension)
+    folders = [*extension.library_dirs, *(flag[2:] for flag in flags if flag.startswith("-L"))]
+    folders += [os.path.dirname(flag) for flag in flags if ".so" in flag and flag[0] != "-"]
+    found: dict[str, str] = {}
+    for folder in (root / name for name in reversed(folders)):
+        if plan.toolkit and folder.resolve() in plan.toolkit.library_dirs:
+            continue  # no package loads these, and a fetched toolkit is gone after the build
+        # A package may load these itself before its extension, as torch does.
+        is_a_packages = {"site-packages", "dist-packages"} & set(folder.resolve().parts)
+        is_its_own = extension.has_complete_flags and folder.is_relative_to(root)
+        if is_a_packages or is_its_own or binary.looks_beside_itself:
+            found |= {file.name: str(file) for file in folder.glob("*.so*")}
+    if driver := plan.cuda_libraries.get(DRIVER):
+        found[_DRIVER_FILE] = str(min(driver.directory.glob("libcuda.so*"), default=_DRIVER_FILE))
+    return found
+
+
+def _unproven(name: str, reason: str) -> str:
+    return f"warning: cannot prove here that {name} loads: {reason}"
+
+
+def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) -> list[str]:
+    name = binary.extension.name
+    if "error" not in report:
+        ending = describe_exit(report.get("status", 0))
+        lines = [line for line in printed.splitlines() if line and not line.startswith("frame #")]
+        cause = "\n  ".join([f"loading it {ending}", *lines[-4:]])
+        if "ASan runtime does not come first" in printed:
+            return [_unproven(name, "it needs AddressSanitizer's runtime in LD_PRELOAD")]
+        if plan.cuda and not plan.gpus and "cuda" in printed.lower():
+            return [_unproven(name, f"it seems to need a GPU as it loads; {cause}")]
+        raise ArchfitError(
+            f"{name} was built, but {cause}",
+            f"correct the code that runs as it loads, such as a global's constructor; {SKIP_IT}",
+        )
+    if error := report["error"]:
+        if "undefined symbol" in error and any(
+            "undefs" in flag or "ignore-all" in flag for flag in _link_flags(plan, binary.extension)
+        ):
+            return [_unproven(name, f"another module must supply {error.rpartition(' ')[2]}")]
+        library = missing_library(error)
+        if library == _DRIVER_FILE or (library and binary.looks_beside_itself):
+            return [_unproven(name, f"it needs {library}, which must be there when it runs")]
+        raise explain(plan, binary.extension, error, list(map(Path, report["loaded"])))
+    return [
+        f"{name} loads with the toolkit's stub of {library}; where it runs, it needs a driver"
+        if library == _DRIVER_FILE
+        else f"{name} loads once {library} is found; its package must load or hold that"
+        for library in report["stand_ins"]
+    ]
+
+
+def check_loading(plan: Plan, binaries: Sequence[Binary]) -> list[str]:
+    """Raises if one cannot be loaded. Returns a notice for all that could not be proven."""
+    names = ", ".join(binary.extension.name for binary in binaries)
+    if not binaries:
+        return []
+    if not plan.settings.load_check:
+        return [f"load-check is off, so nothing has proven that {names} loads"]
+    task = {
+        "with_torch": plan.torch is not None,
+        "binaries": [
+            {"name": b.extension.name, "path": str(b.path), "stand_ins": _stand_ins(plan, b)}
+            for b in binaries
+        ],
+    }
+    task_file = binaries[0].path.with_name("load-check.json")  # too long for a command line
+    task_file.write_text(json.dumps(task))
+    python = plan.environment.python
+    # torch could import an installed copy of this package, whose operators have the same names.
+    variables = {**plan.environment.variables, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    done = run([python, "-W", "ignore", load_child.__file__, task_file], variables, _SECONDS)
+    lines = (line.partition(load_child.MARK) for line in done.stdout.splitlines())
+    reports = {r["name"]: r for r in (json.loads(text) for _, mark, text in lines if mark)}
+    if not reports:
+        last_words = done.stderr.strip().rpartition("\n")[2] or done.failure
+        what = "import torch" if plan.torch else "load a library"
+        return [_unproven(names, f"{python} cannot {what}: {last_words}")]
+    return [
+        notice
+        for binary in binaries
+        for notice in _judge(plan, binary, reports.get(binary.extension.name, {}), done.stderr)
+    ]

@@ -1,0 +1,64 @@
+"""Says, as the table would, on which machines a script has an extension or an entry of one."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from archfit.config.conditions import VERSIONED
+from archfit.config.validation import RESERVED_NAMES
+from archfit.init.runs import Run
+from archfit.init.survey import Axis
+
+GPUS = "archs"  # in a condition, the one key that does not go under `when`
+Condition = dict[str, Any]
+Presence = Callable[[Run], bool | None]  # None: this run says nothing about it
+
+
+def ranges_where(holds: Mapping[str, bool]) -> list[str]:
+    """`holds` has rising versions as its keys. A range that reaches an end stays open there."""
+    starts = [(key, next(same)) for key, same in itertools.groupby(holds, holds.__getitem__)]
+    ranges = []
+    for index, (is_in, start) in enumerate(starts):
+        lower = [f">={start}"] if index else []
+        upper = [f"<{after}" for _, after in starts[index + 1 : index + 2]]
+        ranges += [",".join([*lower, *upper])] if is_in else []
+    return ranges
+
+
+def option_names(variables: Iterable[str], project: str) -> dict[str, str]:
+    """DEMO_WITH_FP8 is the option with-fp8."""
+    names: dict[str, str] = {}
+    prefix = re.sub(r"[\W_]+", "-", project.lower()) + "-"
+    for variable in variables:
+        whole = variable.lower().replace("_", "-")
+        taken = {*RESERVED_NAMES, *VERSIONED, *names.values()}
+        tries = itertools.chain(
+            [whole.removeprefix(prefix), whole], (f"{whole}-{n}" for n in itertools.count(2))
+        )
+        names[variable] = next(name for name in tries if name not in taken)
+    return names
+
+
+def _on_axis(axis: Axis, presence: Presence, options: Mapping[str, str]) -> Condition | None:
+    """Empty if it is there for every value, and None if for none."""
+    found = {value: presence(run) for value, run in axis.runs.items() if not run.failed}
+    holds = {value: is_there for value, is_there in found.items() if is_there is not None}
+    if len(set(holds.values())) < 2:
+        return {} if any(holds.values()) else None
+    if axis.kind in ("cuda", "switch"):
+        return {options.get(axis.variable, "cuda"): holds[True]}
+    ranges = ranges_where(holds)
+    if axis.kind == "gpu":
+        return {GPUS: ranges}
+    return {axis.kind: ranges if len(ranges) > 1 else ranges[0]}
+
+
+def conditions_for(
+    presence: Presence, usual: Run, axes: Iterable[Axis], options: Mapping[str, str]
+) -> list[Condition]:
+    """Any one of them is enough."""
+    found = [c for axis in axes if (c := _on_axis(axis, presence, options)) is not None]
+    if presence(usual):  # each change that takes it away must be absent
+        return [{key: value for condition in found for key, value in condition.items()}]
+    return [{}] if {} in found else found

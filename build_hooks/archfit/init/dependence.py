@@ -1,0 +1,54 @@
+"""How a project gets archfit, which is on no index: from a pinned URL, or from its own copy."""
+
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from archfit.check.installed import direct_source
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+
+COPY = Path("build_hooks", "archfit")
+_PLUGIN = Path(__file__).resolve().parents[1]
+# What the backend imports. The `archfit` command needs more.
+NEEDS_OF_A_COPY = (
+    "setuptools>=70.1",
+    "jinja2>=3.1",
+    "packaging>=23",
+    "pybind11>=2.12",
+    "tomli>=2; python_version < '3.11'",
+)
+
+
+def installed_from_git() -> str | None:
+    """The URL, with its commit, of the archfit that is running, unless it is a local one."""
+    for installed in metadata.distributions(name="archfit"):
+        is_running = Path(str(installed.locate_file("archfit"))).resolve() == _PLUGIN
+        line = (direct_source(installed) or [""])[-1] if is_running else ""
+        if re.match(r"archfit @ git\+(?!file:)", line):
+            return line.removeprefix("archfit @ ")
+    return None
+
+
+def build_system(url: str | None) -> dict[str, Any]:
+    """Without a URL, it names the copy."""
+    backend = {"build-backend": "archfit.backend"}
+    if url is None:
+        return {"requires": NEEDS_OF_A_COPY, **backend, "backend-path": [str(COPY.parent)]}
+    if not re.fullmatch(r"[\w+]+://\S+", url):
+        raise ArchfitError(
+            f"--archfit-url is {url!r}, which is no URL",
+            "give git+https://HOST/REPOSITORY@COMMIT, or the URL of a wheel",
+        )
+    if url.startswith("git+") and "@" not in urlsplit(url).path:
+        say(f"warning: {url} names no commit, so builds will change with it; add @COMMIT")
+    if url.startswith("git+") and "subdirectory=" not in url:
+        url += f"{'&' if '#' in url else '#'}subdirectory=build_hooks"
+    return {"requires": [f"archfit @ {url}"], **backend}
+
+
+def files_of_a_copy() -> dict[str, bytes]:
+    files = (path for path in sorted(_PLUGIN.rglob("*")) if "__pycache__" not in path.parts)
+    return {str(COPY / p.relative_to(_PLUGIN)): p.read_bytes() for p in files if p.is_file()}

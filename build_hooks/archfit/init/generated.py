@@ -1,0 +1,81 @@
+"""The files that a script writes into its project. After the move, no build writes them again."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from archfit.config.submodules import submodules_around
+from archfit.config.validation import COMPILED_SUFFIXES, HEADER_SUFFIXES
+from archfit.init.runs import Run, Surveyor
+from archfit.support.processes import run
+
+Content = bytes | Path  # a path is the target of a symbolic link
+
+_OF_TOOLS = re.compile(r"__pycache__|\.git|\.eggs|.*\.egg-info")
+_CODE = (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
+
+
+def _is_file_or_link(path: Path) -> bool:
+    return path.is_symlink() or path.is_file()
+
+
+def files_in(root: Path) -> dict[Path, int]:
+    """Links too, and the time at which each was written."""
+    found = (Path(top, name) for top, folders, files in os.walk(root) for name in folders + files)
+    return {p: p.lstat().st_mtime_ns for p in filter(_is_file_or_link, found)}
+
+
+def _content(path: Path, top: Path) -> Content:
+    """A link to something under `top` is made relative, so that it can move with the project."""
+    if not path.is_symlink():
+        return path.read_bytes()
+    target = path.readlink()
+    return Path(os.path.relpath(target, path.parent)) if target.is_relative_to(top) else target
+
+
+def _of_setuptools_scm(surveyor: Surveyor, usual: Run) -> list[object]:
+    """Its settings, which name the file that it will go on writing in every build."""
+    table = surveyor.original.pyproject.get("tool", {}).get("setuptools_scm")
+    both = (usual.metadata["use_scm_version"], table)
+    return [value for given in both if isinstance(given, dict) for value in given.values()]
+
+
+def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) -> dict[str, Content]:
+    root, of_scm = surveyor.tree.root, _of_setuptools_scm(surveyor, usual)
+    named = {Path(path) for module in usual.modules.values() for path in module.paths} - {Path()}
+
+    def is_kept(name: Path) -> bool:
+        is_of_a_tool = str(name) in of_scm or any(map(_OF_TOOLS.fullmatch, name.parts))
+        if is_of_a_tool or submodules_around(root / name):
+            return False
+        may_be_read = name.suffix in _CODE or any(map(name.is_relative_to, named))
+        return may_be_read or name.parts[0] != "build"
+
+    names = (path.relative_to(root) for path, _ in sorted(files_in(root).items() - before.items()))
+    return {str(name): _content(root / name, surveyor.folder) for name in filter(is_kept, names)}
+
+
+def new_to(root: Path, written: Mapping[str, Content]) -> dict[str, Content]:
+    """Less what an earlier build has left there."""
+    return {
+        name: new
+        for name, new in written.items()
+        if not (_is_file_or_link(root / name) and _content(root / name, root) == new)
+    }
+
+
+def ignored_by_git(root: Path, needed: Iterable[str]) -> list[str]:
+    """The files and folders that a clone would lack. Outside a repository there are none."""
+    listing = [
+        "git",
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+        "--directory",
+    ]
+    ignored = filter(None, run(listing, os.environ, cwd=root).stdout.split("\0"))
+    paths = [Path(name) for name in needed]
+    return [name for name in ignored if any(path.is_relative_to(name) for path in paths)]

@@ -1,0 +1,180 @@
+"""Turns one extension of a script into entries of the table, less what archfit supplies itself."""
+
+import collections
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from archfit.config.flags import header_folders, with_header_paths, without_threads
+from archfit.install.builders.gencode import Code, split_codes
+from archfit.planning.standard import TORCH_FREE_STANDARD, split_standard
+
+_OF_TORCH = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
+_SUPPLIED = re.compile(
+    r"--?expt-relaxed-constexpr|-fPIC|(-Xcompiler|--compiler-options)[= ]'?-fPIC'?"
+    r"|-D ?(TORCH_API_INCLUDE_EXTENSION_H|TORCH_EXTENSION_NAME|_GLIBCXX_USE_CXX11_ABI"
+    r"|PYBIND11_(COMPILER_TYPE|STDLIB|BUILD_ABI)|Py_LIMITED_API)(=.*)?"
+)
+_TAKES_A_FLAG = re.compile(r"-X[a-z]+|--[a-z]+-options")
+_TARGET_VERSION = re.compile(r"-D ?TORCH_TARGET_VERSION=0x(\w\w)(\w\w)0{12}\w*")
+_LIMITED_API = re.compile(r"Py_LIMITED_API=0x03(\w\w)")
+_SUPPLIED_FOLDER = "<supplied>"
+_USED_AT_RUN_TIME = re.compile(r"-D|.*-rpath(?!-link)")
+_OF_PATHS = ("sources", "include-dirs", "library-dirs")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One source, folder, macro or library, or one flag with its argument."""
+
+    key: str
+    words: tuple[str, ...]
+    repeat: int = 0  # tells equal ones apart, since a repeat may undo a flag between them
+
+
+@dataclass(frozen=True)
+class Module:
+    entries: tuple[Entry, ...]
+    keys: Mapping[str, Any]  # those of the table that hold one value
+    for_torch: bool
+    links_cuda: bool
+    stable_abi: str | None
+    codes: tuple[Code, ...] = field(compare=False)  # archfit names the GPUs itself
+    compiles_c_as_cxx: bool = False
+    depends: tuple[str, ...] = field(default=(), compare=False)
+    optional: bool = field(default=False, compare=False)
+
+    @property
+    def paths(self) -> Iterator[str]:
+        """Every file and folder that it names."""
+        for entry in self.entries:
+            yield from entry.words if entry.key in _OF_PATHS else header_folders(entry.words)
+
+    @property
+    def sources(self) -> list[str]:
+        return [entry.words[0] for entry in self.entries if entry.key == "sources"]
+
+    @property
+    def has_kernels(self) -> bool:
+        return any(source.endswith(".cu") for source in self.sources)
+
+
+@dataclass(frozen=True)
+class Places:
+    root: Path  # of the copy that the script ran in
+    top: Path  # which mirrors the folders around it
+    supplied: Sequence[Path]  # torch, the toolkit and Python
+    original: Path
+
+    def rename(self, text: str) -> str:
+        path = Path(os.path.normpath(self.root / text))
+        spellings = (path, path.resolve())
+        if any(p.is_relative_to(folder) for p in spellings for folder in self.supplied):
+            return _SUPPLIED_FOLDER
+        is_near = path.is_relative_to(self.top) and "site-packages" not in path.parts
+        return os.path.relpath(path, self.root) if is_near else str(path)
+
+    def in_flag(self, flag: tuple[str, ...]) -> tuple[str, ...]:
+        """For any other flag that holds a path of the project."""
+        root = str(self.root)
+        if _USED_AT_RUN_TIME.match(" ".join(flag)):  # a relative path would start anywhere
+            return tuple(word.replace(root, str(self.original)) for word in flag)
+        return tuple(word.replace(f"{root}/", "").replace(root, ".") for word in flag)
+
+
+def _with_arguments(words: Sequence[str]) -> list[tuple[str, ...]]:
+    flags: list[tuple[str, ...]] = []
+    for word in words:
+        awaits = flags and len(flags[-1]) == 1 and flags[-1][0].startswith("-")
+        if awaits and (_TAKES_A_FLAG.fullmatch(flags[-1][0]) or not word.startswith("-")):
+            flags[-1] += (word,)
+        else:
+            flags.append((word,))
+    return flags
+
+
+def _own_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
+    dialect, year, others = split_standard(with_header_paths(words, places.rename))
+    if dialect != "c" or year > TORCH_FREE_STANDARD:  # else the standard follows torch
+        others.insert(0, f"-std={dialect}++{year}")
+    flags = list(map(places.in_flag, _with_arguments(others)))
+    if {flag for flag in flags if re.fullmatch(r"-O\w*", flag[0])} == {("-O3",)}:
+        flags = [flag for flag in flags if flag != ("-O3",)]
+    return [
+        flag
+        for flag in flags
+        if not any(pattern.fullmatch(" ".join(flag)) for pattern in (_SUPPLIED, _TARGET_VERSION))
+        and _SUPPLIED_FOLDER not in flag[-1]
+    ]
+
+
+def _own_link_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
+    def is_supplied(text: str) -> bool:
+        return text.startswith("-L") and places.rename(text[2:]) == _SUPPLIED_FOLDER
+
+    return [places.in_flag(f) for f in _with_arguments(words) if not is_supplied("".join(f))]
+
+
+def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]:
+    for key, flags in lists.items():
+        counts: collections.Counter[tuple[str, ...]] = collections.Counter()
+        for words in flags:
+            if not (counts[words] and key in _OF_PATHS):
+                yield Entry(key, words, counts[words])
+            counts[words] += 1
+
+
+def _limited_api(raw: Mapping[str, Any], flags: Sequence[str], wheel_tag: str) -> str | None:
+    """The wheel's tag is the promise that users were given, so it comes first."""
+    minors = [int(minor, 16) for minor in _LIMITED_API.findall(" ".join(flags))]
+    if not (raw["py_limited_api"] or minors):
+        return None
+    return f"3.{wheel_tag.removeprefix('cp3') if wheel_tag else next(iter(minors), 10)}"
+
+
+def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Module:
+    """`raw` is what `child/survey.py` described."""
+
+    def paths(name: str) -> list[tuple[str, ...]]:
+        renamed = map(places.rename, raw[name])
+        return [(path,) for path in renamed if path != _SUPPLIED_FOLDER]
+
+    has_kernels = any(source.endswith(".cu") for source in raw["sources"])
+    codes, nvcc = split_codes(without_threads(raw["nvcc_flags"]) if has_kernels else [])
+    undefining = [f"-U{name}" for name in raw["undef_macros"]]
+    macros = [
+        "=".join(str(part) for part in pair if part is not None) for pair in raw["define_macros"]
+    ]
+    flags = [*(f"-D{macro}" for macro in macros), *raw["cxx_flags"], *nvcc]
+    link = [*raw["extra_objects"], *(f"-Wl,-rpath,{d}" for d in raw["runtime_library_dirs"])]
+    supplied = (*_OF_TORCH, *(["cudart"] if has_kernels else []))
+    lists: dict[str, list[tuple[str, ...]]] = {
+        "sources": paths("sources"),
+        "include-dirs": paths("include_dirs"),
+        "define-macros": [(word[2:],) for (word,) in _own_flags(flags[: len(macros)], places)],
+        "cxx-flags": _own_flags([*undefining, *raw["cxx_flags"]], places),
+        "nvcc-flags": _own_flags([*undefining, *nvcc], places) if has_kernels else [],
+        "link-flags": _own_link_flags([*link, *raw["extra_link_args"]], places),
+        "libraries": [(name,) for name in raw["libraries"] if name not in supplied],
+        "library-dirs": paths("library_dirs"),
+    }
+    keys = {
+        "dlink": True if has_kernels and raw["dlink"] else None,
+        "py-limited-api": _limited_api(raw, flags, wheel_tag),
+        "abi-suffix": None if raw["abi_suffix"] else False,
+    }
+    target = next(filter(None, map(_TARGET_VERSION.fullmatch, flags)), None)
+    return Module(
+        tuple(_numbered(lists)),
+        {key: value for key, value in keys.items() if value is not None},
+        raw["for_torch"],
+        has_kernels or "cudart" in raw["libraries"],
+        f"{int(target[1], 16)}.{int(target[2], 16)}" if target else None,
+        tuple(codes),
+        raw["compiles_c_as_cxx"],
+        tuple(path for (path,) in paths("depends")),
+        bool(raw["optional"]),
+    )

@@ -1,0 +1,185 @@
+"""What a script does that the table does not, for its maintainer to judge."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import tomlkit
+from packaging.specifiers import SpecifierSet
+
+from archfit.config.conditions import VERSIONED
+from archfit.init.metadata import is_torch, requirements
+from archfit.init.modules import Module
+from archfit.init.setup_cfg import origins_in_config
+from archfit.init.survey import Axis, Survey
+from archfit.install.builders.extensions import ARCH_LIST
+from archfit.install.source_tree import SourceTree
+from archfit.support.files import MAX_TEXT_BYTES
+
+_OTHER_PLATFORM = re.compile(r"(?<![a-z])(hip|rocm|win32|windows|darwin|macos|msvc)", re.I)
+_ANY_PLATFORM = re.compile(r"\bos\.name|sys\.platform|\.system\(")
+_CPU = re.compile(r"machine|processor|x86|amd64|aarch64|arm64", re.I)  # Linux has several
+_ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
+# What has gone into the new file, or has no meaning any more.
+_ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
+_ARGUMENTS |= {"zip_safe", "tests_require", "test_suite"}
+_MOST_NAMED = 10
+_BUILD_TOOLS = {"setuptools", "distutils", "pkg_resources", "wheel", "packaging", "__future__"}
+
+
+def _is_about_platform(test: ast.expr) -> bool:
+    """About that alone: `is_linux and has_library` is about a feature of Linux builds."""
+    if isinstance(test, ast.UnaryOp):
+        return _is_about_platform(test.operand)
+    if isinstance(test, ast.BoolOp):
+        return all(map(_is_about_platform, test.values))
+    text = ast.unparse(test)
+    return bool(
+        _OTHER_PLATFORM.search(text) or (_ANY_PLATFORM.search(text) and not _CPU.search(text))
+    )
+
+
+def _branches(survey: Survey) -> Iterator[str]:
+    seen: dict[tuple[int, int], set[bool]] = {}
+    for run in survey.runs:
+        for line, column, held in run.seen.get("branches", ()):
+            seen.setdefault((line, column), set()).add(held)
+    script = ast.parse(survey.code[0])
+    nodes = [node for node in ast.walk(script) if isinstance(node, ast.If | ast.IfExp)]
+    for_others = []
+    for node in sorted(nodes, key=lambda node: node.test.lineno):
+        results, test = (
+            seen.get((node.test.lineno, node.test.col_offset), ()),
+            ast.unparse(node.test),
+        )
+        if len(results) != 1 or re.search(r"__name__|'FORCE_CUDA'", test):
+            continue
+        if _is_about_platform(node.test):
+            for_others.append(str(node.test.lineno))
+        elif False in results:
+            yield f"line {node.test.lineno}: the branch `if {test:.120}` was never taken"
+        else:
+            rest = "its else was never taken" if node.orelse else "the table assumes so"
+            yield f"line {node.test.lineno}: `{test:.120}` always held, and {rest}"
+    if for_others:
+        yield (
+            f"the branches for other platforms (line {', '.join(dict.fromkeys(for_others))}) were "
+            "not taken; ROCm, Windows and macOS still build with the script"
+        )
+
+
+def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
+    seen, backend = survey.usual.seen, tree.build_system.build_backend
+    if not backend.startswith(("setuptools.", "archfit.")):
+        yield f"its build backend, {backend}, no longer runs"
+    for step in seen["own_steps"]:
+        adds_flags = step.endswith(".build_extensions")
+        kept = "; the table holds the flags that it adds" if adds_flags else ""
+        yield f"its build step {step} no longer runs{kept}"
+    if others := sorted(set(seen["arguments"]) - _ARGUMENTS - set(survey.usual.metadata)):
+        yield f"setup() is also given {', '.join(others)}"
+    if seen["helpers"]:
+        helpers = ", ".join(sorted(seen["helpers"]))
+        yield f"it imports {helpers}, whose branches are not listed here"
+    own = {Path(helper).parts[0].removesuffix(".py") for helper in seen["helpers"]}
+    if modules := sorted(set(seen["reads"]["modules"]) - _BUILD_TOOLS - own):
+        yield f"it looks for {', '.join(modules)}; the table holds what came of that here"
+    programs = {os.path.basename(word.split()[0]) for word in seen["reads"]["programs"] if word}
+    if programs := programs - {"nvcc"}:
+        yield f"it runs {', '.join(sorted(programs))}; the table holds what came of that here"
+    if exported := sorted(set(seen["exported"]) - {ARCH_LIST, "MAX_JOBS", "PLAT"}):
+        yield f"it sets {', '.join(exported)} for the compilers, and the table does not"
+    if SpecifierSet(survey.usual.metadata["python_requires"] or "").contains("3.9.0"):
+        yield "building from source now takes Python 3.10 or later"
+    if names := list(survey.generated):
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        yield f"it writes {', '.join(names[:_MOST_NAMED])}{more}, which no build will write again"
+
+
+def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
+    fixed = tomlkit.parse(written).unwrap()["project"].get("version")
+    is_from_script = "version" in survey.usual.seen["arguments"]
+    if fixed and is_from_script and fixed.encode() not in survey.code[0]:
+        yield f"it computes the version, which is now fixed at {fixed}"
+    if fixed and (label := survey.usual.metadata["version"].partition("+")[2]):
+        yield f"the version loses its label +{label}; the setting local-version gives one"
+    if any(is_torch(line) and ";" in line for _, line in requirements(survey.usual.metadata)):
+        yield "torch's range depends on markers; the table holds the one for this machine"
+    of_config = (
+        name for origin in origins_in_config(tree.root).values() for name in origin.get("file", ())
+    )
+    for name in (name for name in (*survey.read, *of_config) if f'"{name}"' not in written):
+        yield f"it reads {name}; the table holds what that says today"
+
+
+def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
+    """Finds the flags whose values stand in a file that the script opened, wherever that lies."""
+    modules = (module for each in forms.values() for module in each)
+    flags = {word for m in modules for e in m.entries for word in e.words if "=" in word}
+    files = (f for f in survey.seen("files") if f.is_file() and f.stat().st_size < MAX_TEXT_BYTES)
+    for file in (file for file in files if file != survey.root / "setup.py"):
+        words = set(re.findall(r"[\w.+-]+", file.read_text("latin-1")))
+        name = file.relative_to(survey.root) if file.is_relative_to(survey.root) else file.name
+        for flag in sorted(
+            flag for flag in flags if flag.rpartition("=")[2].strip("\\\"'") in words
+        ):
+            yield f"{flag} may come from {name}, and is now fixed"
+
+
+def _following_versions(axis: Axis) -> Iterator[str]:
+    """What is new in the last release, if the one before it had something all its own too."""
+    runs = {value: run for value, run in axis.runs.items() if not run.failed}
+    entries = [{e for m in run.modules.values() for e in m.entries} for run in runs.values()]
+    if len(entries) > 2 and entries[-2] - entries[-3] - entries[-1]:
+        for text in sorted(" ".join(entry.words) for entry in entries[-1] - entries[-2]):
+            yield (
+                f"{text} follows the version of {axis.kind}: the table has one for each release "
+                f"up to {[*runs][-1]}, with no patch level; let a template compute it"
+            )
+
+
+def _variation(survey: Survey) -> Iterator[str]:
+    if survey.without_gpu and survey.without_gpu.failed:
+        yield f"fallback-archs is a guess, since without a GPU it stops: {survey.without_gpu.error}"
+    for reason, variables in survey.unexplained.items():
+        yield f"{', '.join(variables)} got no option: {reason}"
+    for axis in survey.axes:
+        if axis.kind in VERSIONED:
+            yield from _following_versions(axis)
+        changed = {
+            key
+            for run in axis.runs.values()
+            for key, value in run.metadata.items()
+            if value != survey.usual.metadata[key]
+        }
+        if changed:
+            keys = ", ".join(sorted(changed))
+            yield f"{keys} changes with {axis.variable or axis.kind}, and is now fixed"
+
+
+def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
+    for name, module in ((key, form) for key in forms for form in forms[key]):
+        for word in (word for entry in module.entries for word in entry.words):
+            for path in _ABSOLUTE_PATH.findall(word):
+                yield f"{path} is a path of this machine"
+        if module.optional:
+            yield f"{name} was optional, and now a failure to build it stops the install"
+        if module.depends:
+            yield f"{name} has depends: list in MANIFEST.in those that no #include names outright"
+        if module.compiles_c_as_cxx and any(source.endswith(".c") for source in module.sources):
+            yield f"torch compiled the .c files of {name} as C++, and archfit compiles them as C"
+
+
+def notes_on(
+    tree: SourceTree, survey: Survey, forms: Mapping[str, Sequence[Module]], written: str
+) -> list[str]:
+    """`written` is the new pyproject.toml."""
+    notes = [
+        *_of_modules(forms),
+        *_side_effects(tree, survey),
+        *_of_metadata(tree, survey, written),
+        *_from_files(survey, forms),
+    ]
+    return list(dict.fromkeys([*notes, *_variation(survey), *_branches(survey)]))

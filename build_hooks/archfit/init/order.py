@@ -1,0 +1,62 @@
+"""Keeps track of the order of flags, where a later one overrides an earlier one."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from archfit.init.modules import Entry, Module
+
+Groups = dict[str, dict[str, list[Entry]]]  # by condition, as JSON, and then by key
+
+ALWAYS = json.dumps({})
+# Each leaves what two flags about the same thing have in common.
+_TO_SUBJECT = ((r"-[DU] ?(\w+).*", r"-D\1"), (r"-O\w*", "-O"), (r"no-|=[^-].*", ""))
+
+
+def _subject(entry: Entry) -> tuple[str, str]:
+    text = "" if entry.key.endswith("-dirs") else " ".join(entry.words)
+    for pattern, replacement in _TO_SUBJECT:
+        text = re.sub(pattern, replacement, text)
+    return entry.key, text
+
+
+def _are_rivals(one: Entry, other: Entry) -> bool:
+    return one.words != other.words and _subject(one) == _subject(other)
+
+
+def _in_order(groups: Groups) -> list[Entry]:
+    return [entry for lists in groups.values() for entries in lists.values() for entry in entries]
+
+
+def swapped(groups: Groups, forms: Sequence[Module]) -> list[tuple[str, str]]:
+    """The rivals that the script has in one order, and these groups in the other."""
+    places = {entry: index for index, entry in enumerate(_in_order(groups))}
+
+    def pairs(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
+        for first, second in itertools.combinations(filter(places.__contains__, entries), 2):
+            if places[first] > places[second] and _are_rivals(first, second):
+                yield " ".join(first.words), " ".join(second.words)
+
+    distinct = dict.fromkeys(form.entries for form in forms)
+    return list(dict.fromkeys(pair for entries in distinct for pair in pairs(entries)))
+
+
+def take_shared(of_extensions: Sequence[Groups]) -> Groups:
+    """Removes from each what all of them start with. It then comes before all their other flags."""
+
+    def may_move(entry: Entry, condition: str) -> bool:
+        others = (other for groups in of_extensions for other in _in_order(groups))
+        return condition == ALWAYS or not any(_are_rivals(entry, other) for other in others)
+
+    shared: Groups = {}
+    for condition, lists in of_extensions[0].items() if len(of_extensions) > 1 else ():
+        for key, first in lists.items():
+            all_lists = [groups.get(condition, {}).get(key, []) for groups in of_extensions]
+            while first and all(entries[:1] == first[:1] for entries in all_lists):
+                if not may_move(first[0], condition):
+                    break
+                shared.setdefault(condition, {}).setdefault(key, []).append(first[0])
+                for entries in all_lists:
+                    del entries[0]
+    return shared

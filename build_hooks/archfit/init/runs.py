@@ -1,0 +1,162 @@
+"""Runs a setup.py in several scenarios, in a copy of its project. `child/survey.py` does each."""
+
+import os
+import shlex
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from archfit.gpu.targets import parse_target, parse_targets
+from archfit.init.modules import Module, Places, read_module
+from archfit.install.builders.extensions import ARCH_LIST
+from archfit.install.builders.gencode import codes_for
+from archfit.install.builders.script import ScriptBuilder, device_of
+from archfit.install.channel import Topics
+from archfit.planning.plan import Plan
+from archfit.support.errors import ArchfitError
+from archfit.support.files import write_atomically
+
+T = TypeVar("T")
+_DIED = {"error": "its process ended before it called setup()"}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """How a machine differs from this one."""
+
+    without_cuda: bool = False
+    without_gpu: bool = False
+    toolkit: str | None = None
+    torch: str | None = None
+    gpu: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Two are equal if they would build the same."""
+
+    modules: Mapping[str, Module]
+    metadata: Mapping[str, Any]
+    failed: bool
+    error: str = field(default="", compare=False)
+    seen: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what else it did
+
+
+Questions = Generator[Scenario, Run, T]  # yields each machine to try, and is sent the result
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
+
+
+class Surveyor(ScriptBuilder):
+    backend = "_archfit_child.survey"
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.node.plan(has_cuda_sources=True, announces=False)
+
+    def answer(self, questions: Questions[T]) -> T:
+        """The child asks for work, so the questions are a generator and not calls."""
+        self.runs: list[Run] = []
+        results: list[T] = []
+        told: list[dict[str, Any]] = []
+        current: dict[str, Any] | None = None
+
+        def next_machine() -> dict[str, Any] | None:
+            nonlocal current
+            try:
+                if current is not None:
+                    self.runs.append(self._read(current, told.pop() if told else _DIED))
+                current = self._for_child(
+                    questions.send(self.runs[-1]) if current else next(questions)
+                )
+            except StopIteration as end:
+                results.append(end.value)
+                return None
+            return current
+
+        self._topics = {"next": next_machine, "ran": lambda **found: told.append(found)}
+        self.seconds = self.node.settings.script_timeout
+        self.call("survey")
+        return results[0]
+
+    def topics(self) -> Topics:
+        return {"require": self._require, **self._topics}
+
+    def _toolkit_claiming(self, release: str, real: Path) -> Path:
+        """The real one, but for the version that its nvcc prints."""
+        root = self.node.new_folder()
+        for entry in (*real.iterdir(), *(real / "bin").iterdir()):
+            if entry.name not in ("bin", "nvcc"):
+                (root / entry.relative_to(real)).parent.mkdir(exist_ok=True)
+                (root / entry.relative_to(real)).symlink_to(entry)
+        nvcc = shlex.quote(str(real / "bin" / "nvcc"))
+        rewrite = f"s/release .*/release {release}, V{release}.0/; s/cuda_.*/cuda_{release}/"
+        script = (
+            f'#!/bin/sh\ncase "$1" in -V|--version) {nvcc} -V | sed "{rewrite}"; exit ;; esac\n'
+            f'exec {nvcc} "$@"\n'
+        )
+        write_atomically(root / "bin" / "nvcc", os.fsencode(script), 0o755)
+        return root
+
+    def _for_child(self, scenario: Scenario) -> dict[str, Any]:
+        torch, toolkit, machine = self.plan.torch, self.plan.toolkit, self.planned_machine()
+        assert torch, "a script's plan has a torch"
+        variables: dict[str, str | None] = dict(scenario.variables)
+        if scenario.without_cuda:
+            machine = {"cuda_home": None, "devices": []}
+            variables |= dict.fromkeys((ARCH_LIST, "CUDA_HOME", "CUDA_PATH", "FORCE_CUDA"))
+        if scenario.without_gpu:
+            machine["devices"] = []
+            variables |= {ARCH_LIST: None, "FORCE_CUDA": "1"}
+        if scenario.toolkit and toolkit:
+            home = machine["cuda_home"] = self._toolkit_claiming(scenario.toolkit, toolkit.root)
+            path = f"{home / 'bin'}{os.pathsep}{self.variables()['PATH']}"
+            variables |= {"CUDA_HOME": str(home), "CUDA_PATH": str(home), "PATH": path}
+        if scenario.gpu:
+            machine["devices"] = [device_of(parse_target(scenario.gpu, "a GPU"))]
+            variables[ARCH_LIST] = scenario.gpu
+        return {
+            "variables": variables,
+            "machine": machine,
+            "version": f"{scenario.torch}.0" if scenario.torch else torch.version,
+            "cuda": None if scenario.without_cuda else scenario.toolkit or torch.cuda,
+        }
+
+    def _read(self, scenario: Mapping[str, Any], told: Mapping[str, Any]) -> Run:
+        if "error" in told:
+            return Run({}, {}, True, told["error"], told)
+        torch = self.plan.torch
+        assert torch and torch.root, "a script's plan has an installed torch"
+        supplied = [torch.root, self.plan.tools.python_include, *torch.include_dirs]
+        supplied += [*torch.nvidia_include_dirs, *torch.nvidia_library_dirs]
+        extensions, toolkit = told["extensions"], self.plan.toolkit
+        if toolkit and (home := scenario["machine"]["cuda_home"]):
+            supplied += [toolkit.root / name for name in ("include", "lib", "lib64", "targets")]
+            extensions = _replaced(extensions, str(home), str(toolkit.root))
+        places = Places(self.tree.root, self.folder / "source", supplied, self.original.root)
+        tag = told["metadata"]["py_limited_api"]
+        modules = {raw["name"]: read_module(raw, places, tag) for raw in extensions}
+        if listed := told["exported"].get(ARCH_LIST, "").replace("native", ""):
+            try:
+                codes = tuple(codes_for(parse_targets(listed, f"the script's {ARCH_LIST}")))
+            except ArchfitError as error:
+                return Run({}, {}, True, error.problem, told)
+            modules = {name: replace(m, codes=m.codes or codes) for name, m in modules.items()}
+        sources = {source for module in modules.values() for source in module.sources}
+        if self.runs:  # only what the first run generates is kept
+            known = {
+                source for module in self.runs[0].modules.values() for source in module.sources
+            }
+            for source in sorted(sources - known):
+                if not (self.original.root / source).is_file():
+                    return Run({}, {}, True, f"{source} is not in the project", told)
+        return Run(modules, told["metadata"], False, "", told)

@@ -1,0 +1,145 @@
+"""Finds what a script's extensions depend on, by changing one thing at a time and running it."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from archfit.config.settings import FIELDS
+from archfit.init.generated import Content, files_in, written_since
+from archfit.init.runs import Questions, Run, Scenario, Surveyor
+from archfit.init.switches import NO_EFFECT, as_switch
+from archfit.support.errors import ArchfitError
+from archfit.support.versions import major_minor
+
+OLDEST_TORCH = (2, 4)
+_TOOLKITS = {11: range(9), 12: (*range(7), 8, 9), 13: range(6)}
+_GPUS = ("7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
+# archfit reads these itself.
+_HONOURED = {variable for setting in FIELDS.values() for variable in setting.metadata["also"]}
+_HONOURED |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
+_OF_SETUPTOOLS_SCM = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")  # it stays, and still reads them
+_IS_SET = "it is set here, and the table holds what that value gives"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One thing that was changed, and the run for each of its values, in order."""
+
+    kind: str  # cuda, toolkit, torch, gpu or switch
+    runs: Mapping[Any, Run]
+    variable: str = ""  # of a switch
+    default: bool = False
+
+
+@dataclass
+class Survey:
+    usual: Run  # on this machine
+    runs: Sequence[Run]  # every one
+    generated: dict[str, Content]  # the files that the script wrote, by path
+    code: Sequence[bytes]  # of the script, and of the modules beside it that it imports
+    read: Sequence[str]  # the project's other files that it opened
+    root: Path  # of the copy that it ran in
+    axes: list[Axis] = field(default_factory=list)
+    without_gpu: Run | None = None  # shows the GPUs that the script builds for by default
+    unexplained: dict[str, list[str]] = field(default_factory=dict)  # variables, by the reason
+
+    def seen(self, kind: str) -> list[Path]:
+        """The files and folders that any run read, or the patterns that it expanded."""
+        return sorted(
+            {Path(p) for run in self.runs for p in run.seen.get("reads", {}).get(kind, ())}
+        )
+
+
+def _along(
+    values: Sequence[str], known: Mapping[str, Run], scenario_of: Callable[[str], Scenario]
+) -> Questions[dict[str, Run]]:
+    """Bisects: what lies between two equal runs is taken to be equal too."""
+    runs = dict(known)
+    for end in (values[0], values[-1]):
+        if end not in runs:
+            runs[end] = yield scenario_of(end)
+    while len(runs) < len(values):
+        start = next(index for index, value in enumerate(values) if value not in runs)
+        stop = next(index for index in range(start, len(values)) if values[index] in runs)
+        if runs[values[start - 1]] == runs[values[stop]]:
+            runs |= dict.fromkeys(values[start:stop], runs[values[stop]])
+        else:
+            middle = values[(start + stop) // 2]
+            runs[middle] = yield scenario_of(middle)
+    return {value: runs[value] for value in values}
+
+
+def _releases(known: Sequence[tuple[int, int]], here: str) -> tuple[list[str], str]:
+    listed = sorted({*known, major_minor(here)})
+    return ["{}.{}".format(*release) for release in listed], "{}.{}".format(*major_minor(here))
+
+
+def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
+    torch, toolkit = surveyor.plan.torch, surveyor.plan.toolkit
+    assert torch, "a script's plan has a torch"
+    major, minor = major_minor(torch.version)
+    values, here = _releases([(major, m) for m in range(OLDEST_TORCH[1], minor + 3)], torch.version)
+    axes = [Axis("torch", (yield from _along(values, {here: usual}, lambda v: Scenario(torch=v))))]
+    if toolkit is None:
+        return axes
+    values, here = _releases([(a, b) for a in _TOOLKITS for b in _TOOLKITS[a]], toolkit.version)
+    runs = yield from _along(values, {here: usual}, lambda value: Scenario(toolkit=value))
+    axes.append(Axis("toolkit", runs))
+    on_gpus = {}
+    for gpu in _GPUS:  # not by bisecting: much code is for one generation alone
+        on_gpus[gpu] = yield Scenario(gpu=gpu)
+    without = yield Scenario(without_cuda=True)
+    if any(module.links_cuda for module in without.modules.values()):
+        without = Run({}, {}, True, "it needs CUDA", without.seen)
+    return [Axis("cuda", {False: without, True: usual}), *axes, Axis("gpu", on_gpus)]
+
+
+def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
+    root = surveyor.tree.root
+    before = files_in(root)
+    usual = yield Scenario()
+    if usual.failed:
+        missing = re.search(r"No module named '(\w+)", usual.error)
+        raise ArchfitError(
+            f"setup.py does not run here: {usual.error}",
+            f"install {missing[1]} first"
+            if missing
+            else "make it run here; --archs names another GPU",
+        )
+    if not usual.metadata["name"]:
+        raise ArchfitError("the project has no name", 'give setup() one: name="..."')
+    helpers = (root / name for name in usual.seen["helpers"] if name.endswith(".py"))
+    code = [surveyor.original.setup_script, *(path.read_bytes() for path in helpers)]
+    opened = [p for p in map(Path, usual.seen["reads"]["files"]) if p in before and p.is_file()]
+    files = [str(path.relative_to(root)) for path in opened if path.suffix not in (".py", ".pyc")]
+    generated = written_since(before, surveyor, usual)
+    read_files = [name for name in files if name not in generated]
+    survey = Survey(usual, surveyor.runs, generated, code, read_files, root)
+    survey.axes += yield from _machines(surveyor, usual)
+    if surveyor.plan.toolkit:
+        survey.without_gpu = yield Scenario(without_gpu=True)
+    read = {
+        name for run in surveyor.runs for name in run.seen.get("reads", {}).get("variables", ())
+    }
+    for variable in sorted(read - _HONOURED - set(usual.seen["exported"])):
+        if variable.startswith(_OF_SETUPTOOLS_SCM):
+            continue
+        quoted = re.compile(rb"""['"]%b['"]""" % re.escape(os.fsencode(variable)))
+        is_own = any(map(quoted.search, code))  # else a library reads it
+        if variable in surveyor.node.environ:
+            if is_own:
+                survey.unexplained.setdefault(_IS_SET, []).append(variable)
+        elif isinstance(found := (yield from as_switch(variable, usual, code)), tuple):
+            default, other = found
+            runs = {default: usual, not default: other}
+            survey.axes.append(Axis("switch", runs, variable, default))
+        elif is_own or found != NO_EFFECT:
+            survey.unexplained.setdefault(found, []).append(variable)
+    return survey
+
+
+def take_survey(surveyor: Surveyor) -> Survey:
+    return surveyor.answer(_ask_all(surveyor))

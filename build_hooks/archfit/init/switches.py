@@ -1,0 +1,53 @@
+"""Finds out whether an environment variable turns something on and off, and its default."""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from archfit.config.options import SPELLINGS
+from archfit.init.runs import Questions, Run, Scenario
+
+NO_EFFECT = "no value that was tried changes an extension"
+_TELLTALE = "73571"  # a value that shows up if the script passes its variable on
+
+
+def _defaults_of(variable: str, nodes: Sequence[ast.AST]) -> Iterator[str]:
+    """From calls like `os.getenv(variable, default)`."""
+    for call in (node for node in nodes if isinstance(node, ast.Call) and len(node.args) == 2):
+        name, default = (getattr(argument, "value", None) for argument in call.args)
+        if name == variable and isinstance(default, str | int):
+            yield str(default)
+
+
+def as_switch(
+    variable: str, usual: Run, code: Sequence[bytes]
+) -> Questions[tuple[bool, Run] | str]:
+    """Its default and the run with the opposite value; or else why it is no switch."""
+    telltale = yield Scenario(variables={variable: _TELLTALE})
+    if _TELLTALE in repr((telltale.modules, telltale.metadata)):
+        return "its text goes into the build"
+    nodes = [node for text in code for node in ast.walk(ast.parse(text))]
+    texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+    why_not = NO_EFFECT
+    keeps: set[bool] = set()
+    changes: dict[bool, Run] = {}
+    for state, spellings in SPELLINGS.items():
+        for value in sorted({spellings[0], *(t for t in texts if t.lower() in spellings)}):
+            run = yield Scenario(variables={variable: value})
+            if run.failed:
+                why_not = f"with the value {value} the script fails: {run.error}"
+            elif run.modules != usual.modules:
+                changes.setdefault(state, run)
+            else:
+                keeps.add(state)
+                why_not = why_not if run.metadata == usual.metadata else "it changes the metadata"
+    if not changes:
+        return why_not
+    others = [run.modules for run in (*changes.values(), telltale) if not run.failed]
+    plain = ("", *SPELLINGS[True], *SPELLINGS[False])
+    if any(modules not in (usual.modules, others[0]) for modules in others) or any(
+        default.lower() not in plain for default in _defaults_of(variable, nodes)
+    ):
+        return "it has more values than on and off"
+    # A script that compares with "ON" takes "1" for off, so a change alone does not show the way.
+    default = True not in changes or (False in changes and keeps == {True})
+    return default, changes[not default]

@@ -1,0 +1,268 @@
+"""Writes `[tool.archfit]` from a survey."""
+
+import functools
+import glob
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+from archfit.config.project import is_cuda_library
+from archfit.config.submodules import submodules_around
+from archfit.config.validation import COMPILED_SUFFIXES
+from archfit.gpu.targets import tidy
+from archfit.init.conditions import (
+    GPUS,
+    Condition,
+    conditions_for,
+    option_names,
+    ranges_where,
+)
+from archfit.init.modules import Entry, Module
+from archfit.init.order import ALWAYS, Groups, swapped, take_shared
+from archfit.init.runs import Run
+from archfit.init.survey import Survey
+
+Table = dict[str, Any]
+
+_USUAL_FALLBACK = ["8.0+PTX"]
+_FEWEST_FOR_A_GLOB = 4
+
+
+def _as_keys(condition: Condition) -> Table:
+    when = {key: value for key, value in condition.items() if key != GPUS}
+    return {key: value for key, value in {"when": when, GPUS: condition.get(GPUS)}.items() if value}
+
+
+def _needs_no_cuda_condition(entry: Entry) -> bool:
+    """A build without CUDA leaves these out by itself."""
+    is_library = entry.key == "libraries" and is_cuda_library(entry.words[0])
+    is_kernel = entry.key == "sources" and entry.words[0].endswith(".cu")
+    return is_library or is_kernel or entry.key == "nvcc-flags"
+
+
+def _words(lists: Mapping[str, Sequence[Entry]]) -> Table:
+    return {key: [w for entry in lists[key] for w in entry.words] for key in lists if lists[key]}
+
+
+def _as_groups(groups: Groups) -> list[Table]:
+    tables = ((json.loads(condition), _words(lists)) for condition, lists in groups.items())
+    return [{**_as_keys(condition), **words} for condition, words in tables if words]
+
+
+class TableWriter:
+    def __init__(self, survey: Survey, root: Path, capabilities: frozenset[int]) -> None:
+        """`capabilities` are those that the toolkit here can compile for."""
+        self.notes: list[str] = []
+        self._in_conditions: set[str] = set()
+        self._survey, self._root, self._capabilities = survey, root, capabilities
+        self._switches = [axis for axis in survey.axes if axis.kind == "switch"]
+        variables = (axis.variable for axis in self._switches)
+        self._options = option_names(variables, survey.usual.metadata["name"] or "")
+        runs = [survey.usual, *(run for axis in survey.axes for run in axis.runs.values())]
+        self.forms: dict[str, list[Module]] = {}  # each extension in every run that has it
+        for run in runs:
+            for name, module in run.modules.items():
+                self.forms.setdefault(name, []).append(module)
+        for name, forms in list(self.forms.items()):
+            others = [s for s in forms[0].sources if not s.endswith(COMPILED_SUFFIXES)]
+            if others or not forms[0].sources:
+                why = f"archfit cannot compile {others[0]}" if others else "another tool builds it"
+                self.notes.append(f"the extension {name} is missing from the table: {why}")
+                del self.forms[name]
+
+    @property
+    def modules(self) -> dict[str, Module]:
+        return {name: forms[0] for name, forms in self.forms.items()}
+
+    def _conditions(self, name: str, entry: Entry | None) -> list[Condition]:
+        def presence(run: Run) -> bool | None:
+            if entry is None:
+                return name in run.modules
+            return entry in run.modules[name].entries if name in run.modules else None
+
+        found = conditions_for(presence, self._survey.usual, self._survey.axes, self._options)
+        if entry and _needs_no_cuda_condition(entry):
+            found = [{k: v for k, v in c.items() if (k, v) != ("cuda", True)} for c in found]
+        self._in_conditions.update(*found)
+        return found
+
+    def _one_condition(self, name: str, entry: Entry | None) -> Condition:
+        """Of several switches that each bring it, the narrowest is its own."""
+
+        def breadth(condition: Condition) -> int:
+            axes = (a for a in self._switches if self._options[a.variable] in condition)
+            return sum(len(axis.runs[not axis.default].modules) for axis in axes)
+
+        first, *others = sorted(self._conditions(name, entry), key=breadth)
+        if others:
+            self.notes.append(
+                f"{entry.words[0] if entry else name} is built when {json.dumps(first)}; "
+                f"the script also built it when {' or '.join(map(json.dumps, others))}"
+            )
+        return first
+
+    def _sources(self, name: str, entries: Sequence[Entry], with_archs: bool) -> list[str | Table]:
+        def conditions(entry: Entry) -> Table:
+            found = self._one_condition(name, entry)
+            if with_archs and entry.words[0].endswith(".cu"):
+                found = {**found, GPUS: self._archs(name, found.get(GPUS, []))}
+            return _as_keys(found)
+
+        plain = {} if self.forms[name][0].for_torch else {"torch": False}
+        keys = {e.words[0]: {**plain, **conditions(e)} for e in entries}
+        survey, sources = self._survey, dict[str, Table]()
+        patterns = [os.path.relpath(pattern, survey.root) for pattern in survey.seen("globs")]
+        listed = [p for p in survey.seen("files") if p.is_dir()]
+
+        @functools.cache
+        def matches(pattern: str) -> list[str]:
+            found = glob.glob(pattern, root_dir=self._root, recursive=True)
+            return [path for path in found if (self._root / path).is_file()]
+
+        for path, own in keys.items():
+            scripts = [pattern for pattern in patterns if path in matches(pattern)]
+            beside = os.path.join(glob.escape(os.path.dirname(path)), f"*{PurePath(path).suffix}")
+            is_many = path in matches(beside) and len(matches(beside)) >= _FEWEST_FOR_A_GLOB
+            tried = [*scripts, *([beside] if is_many else [])]
+            kept = next((p for p in tried if all(keys.get(m) == own for m in matches(p))), path)
+            sources[kept] = own
+            if kept not in scripts and (scripts or (survey.root / path).parent in listed):
+                where = scripts[0] if scripts else f"{PurePath(path).parent}/"
+                note = (
+                    f"it looks for sources in {where}; the table lists those that {name} has today"
+                )
+                self.notes += [note] if note not in self.notes else []
+        return [{"path": path, **own} if own else path for path, own in sources.items()]
+
+    @cached_property
+    def _oldest_gpu(self) -> str:
+        oldest = self.accepted("gpu").removeprefix(">=")
+        with_kernels = [forms for forms in self.forms.values() if forms[0].has_kernels]
+        if oldest or not with_kernels or not all(forms[0].codes for forms in with_kernels):
+            return oldest
+        codes = (code for forms in with_kernels for form in forms for code in form.codes)
+        return str(min(code.target for code in codes).plain)
+
+    def _archs(self, name: str, ranges: list[str]) -> list[str]:
+        """Code for `9.0a` or `12.0f` must be compiled as that, so those come first."""
+        spelled = {code.source for form in self.forms[name] for code in form.codes}
+        specific = [str(target) for target in sorted(spelled, reverse=True) if target.suffix]
+        plain = [target for target in spelled if not target.suffix]
+        if not all(form.codes for form in self.forms[name] if form.has_kernels):
+            return [*specific, *(ranges or [">=5.0"])] if specific else ranges
+        if not specific and (not plain or str(min(plain)) == self._oldest_gpu):
+            return ranges
+        return [*specific, *((ranges or [f">={min(plain)}"]) if plain else ())]
+
+    def _single_keys(self, name: str) -> Table:
+        """They take no condition, so the first run that can have one decides."""
+        keys = {}
+        for key in dict.fromkeys(key for form in self.forms[name] for key in form.keys):
+            forms = (form for form in self.forms[name] if form.has_kernels or key != "dlink")
+            keys[key], *others = dict.fromkeys(form.keys.get(key) for form in forms)
+            if others:
+                self.notes.append(f"{key} of {name} varies in the script, and is now fixed")
+        return keys
+
+    def _extension(self, name: str) -> tuple[Table, Groups]:
+        forms, condition = self.forms[name], self._one_condition(name, None)
+        if all(form.links_cuda for form in forms):
+            condition = {"cuda": True, **condition}
+        # An extension with archs needs CUDA. One that can do without has them on its kernels.
+        needs_cuda = bool(condition.get("cuda") or condition.get(GPUS))
+        if needs_cuda:
+            condition[GPUS] = self._archs(name, condition.get(GPUS, []))
+        entries = list(dict.fromkeys(entry for form in forms for entry in form.entries))
+        groups: Groups = {ALWAYS: {}}
+        for entry in (entry for entry in entries if entry.key != "sources"):
+            for found in self._conditions(name, entry):
+                groups.setdefault(json.dumps(found), {}).setdefault(entry.key, []).append(entry)
+        if any(GPUS in json.loads(found) for found in groups):
+            self.notes.append(
+                f"the flags of {name} depend on the GPU, and a build for several gets the groups "
+                "of them all; device_config.h or a source's archs can tell them apart"
+            )
+        for first, second in swapped(groups, forms):
+            self.notes.append(f"in {name}, {first} now comes after {second}, and not before it")
+        files = [entry for entry in entries if entry.key == "sources"]
+        sources, keys = self._sources(name, files, not needs_cuda), self._single_keys(name)
+        return {"name": name, **_as_keys(condition), "sources": sources, **keys}, groups
+
+    def accepted(self, kind: str) -> str:
+        """The one range of toolkits, torches or GPUs outside which the script stops."""
+        for axis in (axis for axis in self._survey.axes if axis.kind == kind):
+            ranges = ranges_where({value: not run.failed for value, run in axis.runs.items()})
+            if len(ranges) == 1 and (kind != "gpu" or "<" not in ranges[0]):
+                return ranges[0]
+            refused = ", ".join(value for value, run in axis.runs.items() if run.failed)
+            self.notes.append(f"the script stops for {kind} {refused}, and the table does not")
+        return ""
+
+    def _default_gpus(self) -> list[str]:
+        """Those that the script builds for where it sees none; or else those of the first run."""
+        runs = (run for run in (self._survey.without_gpu, self._survey.usual) if run)
+        listed = ([c for module in run.modules.values() for c in module.codes] for run in runs)
+        in_archs = {c.source for forms in self.forms.values() for f in forms for c in f.codes}
+        # An extension's archs turn plain ones into its own `a` and `f` forms.
+        targets = tidy(
+            replace(code.as_target, suffix="") if code.source in in_archs else code.as_target
+            for code in next(filter(None, listed), ())
+        )
+        oldest = float(self._oldest_gpu or 0)
+        known = (target for target in targets if target.number in self._capabilities)
+        return [str(target) for target in known if float(str(target.plain)) >= oldest]
+
+    def _gpu_keys(self) -> Table:
+        if not any(form.links_cuda for forms in self.forms.values() for form in forms):
+            return {}
+        oldest, fallback = self._oldest_gpu, self._default_gpus()
+        is_newer = oldest and float(oldest) > float(_USUAL_FALLBACK[0].removesuffix("+PTX"))
+        cannot_do_without = any(
+            a.kind == "cuda" and a.runs[False].failed for a in self._survey.axes
+        )
+        return {
+            "toolkit": self.accepted("toolkit"),
+            "min-arch": oldest,
+            "fallback-archs": fallback or ([f"{oldest}+PTX"] if is_newer else _USUAL_FALLBACK),
+            "cuda": "on" if cannot_do_without else None,
+        }
+
+    def _used_options(self) -> Table:
+        options = {}
+        for axis in self._switches:
+            if (name := self._options[axis.variable]) in self._in_conditions:
+                options[name] = {"default": axis.default, "env": axis.variable}
+            else:
+                self.notes.append(f"{axis.variable} got no option: no condition can say its effect")
+        return options
+
+    def paths(self) -> Iterator[str]:
+        """Every file and folder that an extension names."""
+        return (path for forms in self.forms.values() for form in forms for path in form.paths)
+
+    def keys(self) -> Table:
+        """Those that follow from the extensions. An empty value is left out later."""
+        made = [self._extension(name) for name in sorted(self.forms)]
+        shared = take_shared([groups for _, groups in made])
+        extensions = []
+        for table, groups in made:
+            always = _words(groups.pop(ALWAYS))
+            extensions.append({**table, **always, "flags": _as_groups(groups)})
+        folders = {f for path in set(self.paths()) for f in submodules_around(self._root / path)}
+        stable = {module.stable_abi for module in self.modules.values() if module.for_torch}
+        if len(stable) > 1:
+            self.notes.append("only some extensions use torch's stable ABI, so the table has none")
+        elif any(len({form.stable_abi for form in forms}) > 1 for forms in self.forms.values()):
+            self.notes.append("torch-stable-abi varies in the script, and is now fixed")
+        return {
+            "torch-stable-abi": stable.pop() if len(stable) == 1 else None,
+            **self._gpu_keys(),
+            "submodules": sorted(os.path.relpath(folder, self._root) for folder in folders),
+            "options": self._used_options(),
+            "flags": _as_groups(shared),
+            "extensions": extensions,
+        }

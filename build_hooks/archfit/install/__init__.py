@@ -1,0 +1,1 @@
+"""`archfit install` and `archfit wheel`: pip finds and installs, and archfit builds."""

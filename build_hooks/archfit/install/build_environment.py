@@ -1,0 +1,131 @@
+"""A virtual environment for one build, so that its requirements never touch the user's."""
+
+import math
+import os
+import shlex
+import subprocess
+from collections.abc import Iterable, Mapping
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from archfit.check.installed import distributions_in, files_of, is_met, needed_by
+from archfit.install.channel import Channel, Topics
+from archfit.install.pip_runner import Pip, pip_folder
+from archfit.probes.environments import Environment
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+from archfit.support.files import write_atomically
+from archfit.support.processes import Lifeline, kill_group, run, watched
+
+
+def parse_requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text.partition(" #")[0])
+    except InvalidRequirement as error:
+        raise ArchfitError(
+            f"its build requirement {text!r} is not valid", "tell its authors, or correct a copy"
+        ) from error
+
+
+class BuildEnvironment:
+    def __init__(self, folder: Path, user: Environment, pip: Pip, borrows: bool) -> None:
+        """`borrows`: it also sees the user's packages, torch among them, behind its own."""
+        self.folder, self.python = folder, folder / "bin" / "python"
+        self.required: set[str] = set()
+        self._pip, self._borrowed = pip, user.path if borrows else ()
+        made = run([user.python, "-m", "venv", "--without-pip", folder], os.environ)
+        if made.failure:
+            raise ArchfitError(
+                f"{user.python} cannot make a venv: {made.stderr.strip()}",
+                "install its venv module (apt install python3-venv)",
+            )
+        self.site = next(folder.glob("lib/*/site-packages"))
+        lines = (f"import site; site.addsitedir({entry!a})\n" for entry in self._borrowed)
+        (self.site / "borrowed.pth").write_text("".join(lines))
+        pip_command = shlex.join([str(self.python), str(pip_folder() / "pip/__pip-runner__.py")])
+        for name in ("pip", "pip3", "pip{}.{}".format(*user.version)):
+            script = f'#!/bin/sh\nexec {pip_command} "$@"\n'
+            write_atomically(self.python.with_name(name), os.fsencode(script), 0o755)
+
+    def installed(self) -> dict[str, Distribution]:
+        return distributions_in(self.site, *self._borrowed)
+
+    def require(
+        self, requirements: Iterable[str], purpose: str, takes_any_wheel: bool = False
+    ) -> None:
+        """The user's torch stands in for whichever is asked for."""
+        installed = self.installed()
+        has_users_torch = bool(self._borrowed) and "torch" in installed
+        wanted = []
+        for requirement in map(parse_requirement, requirements):
+            name = canonicalize_name(requirement.name)
+            if name != "torch" or not has_users_torch:
+                self.required.add(name)
+                wanted.append(requirement)
+            elif not is_met(requirement, installed):
+                version = installed["torch"].version
+                say(f"{purpose} asks to be built with {requirement}; using the installed {version}")
+        if any(r.url or r.extras or not is_met(r, installed) for r in wanted):
+            self._pip.fetch(
+                self.python, map(str, wanted), purpose, has_users_torch, takes_any_wheel
+            )
+        installed = self.installed()
+        for tool in self.asked_for():  # one that the user has may bring a program, as cmake does
+            for program in files_of(installed[canonicalize_name(tool)], r"^(\.\./)+bin/[^/]+$"):
+                if not os.path.lexists(link := self.python.with_name(program.name)):
+                    link.symlink_to(program)
+
+    def asked_for(self) -> list[str]:
+        """The required packages and those that they need, by the names in their metadata."""
+        installed = self.installed()
+        names = {*self.required, "setuptools", "wheel", *distributions_in(self.site)}
+        names |= {canonicalize_name(needed.name) for needed in needed_by(names, installed)}
+        return sorted(installed[name].name for name in names if name in installed)
+
+    def _variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """With these, any pip or uv that a script runs works on this environment."""
+        options, python = self._pip.options, str(self.python)
+        own = {
+            "PATH": os.pathsep.join([str(self.python.parent), environ.get("PATH", os.defpath)]),
+            "PYTHONPATH": "",  # its folders are among the borrowed ones, behind the requirements
+            "VIRTUAL_ENV": str(self.folder),
+            "UV_PYTHON": python,
+            "PIP_PYTHON": python,
+            "PIP_USER": "0",
+            "PIP_TARGET": str(self.site) if options.target_dir else "",
+            "PIP_PREFIX": str(self.folder) if options.prefix_path else "",
+            "PIP_ROOT": "/" if options.root_path else "",
+        }
+        # With a fixed seed, a set of flags or files has the same order in every build.
+        variables = {"PYTHONHASHSEED": "0", **environ, **own}
+        return {name: value for name, value in variables.items() if value or name not in own}
+
+    def run_child(
+        self,
+        source: Path,
+        environ: Mapping[str, str],
+        topics: Topics,
+        log: Path,
+        shows_errors: bool = False,
+        seconds: float = math.inf,
+    ) -> int | None:
+        """Runs `child/hooks.py`. Returns its exit status, or None if its time ran out."""
+        with Channel() as channel, Lifeline() as lifeline, log.open("ab") as output:
+            child = subprocess.Popen(
+                watched(channel.command(self.python, "hooks")),
+                stdin=lifeline.for_children,
+                stdout=output,
+                stderr=None if shows_errors else output,
+                cwd=source,
+                env=self._variables(environ),
+                pass_fds=[channel.descriptor],
+                start_new_session=True,
+            )
+            try:
+                return channel.serve(child, topics, seconds)
+            finally:
+                if child.returncode is None:
+                    kill_group(child)

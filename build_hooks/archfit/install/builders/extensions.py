@@ -1,0 +1,138 @@
+"""Turns what `child/capture.py` took from a setup.py into extensions that archfit can compile."""
+
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from archfit.config.declarations import Extension, Source
+from archfit.config.flags import header_folders, with_header_paths, without_threads
+from archfit.config.validation import COMPILED_SUFFIXES
+from archfit.gpu.targets import parse_targets, split_list
+from archfit.install.builders.gencode import Code, Selection, codes_for, select_codes, split_codes
+from archfit.planning.plan import Plan
+from archfit.planning.units import CUTLASS_GB
+from archfit.support.errors import ArchfitError
+
+ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
+_LTO = {"-dlto", "--dlink-time-opt"}
+
+
+@dataclass(frozen=True)
+class Captured:
+    name: str
+    sources: list[str]
+    for_torch: bool
+    nvcc_flags: list[str]
+    # The rest is known only once build_ext runs.
+    python_flags: list[str] = field(default_factory=list)
+    cxx_flags: list[str] = field(default_factory=list)
+    dlink_flags: list[str] | None = None
+    link_flags: list[str] = field(default_factory=list)
+    compiles_c_as_cxx: bool = False
+
+    @property
+    def cuda_sources(self) -> list[str]:
+        return [source for source in self.sources if source.endswith(".cu")]
+
+
+def arch_list_of(plan: Plan) -> str:
+    return ";".join(map(str, plan.targets))
+
+
+def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
+    """`arch_list` is the variable as the script left it: another way to name GPUs."""
+    if not captured.cuda_sources:
+        return Selection(())
+    if plan.toolkit is None:
+        raise ArchfitError(
+            f"{captured.name} has CUDA sources, but this build has no CUDA",
+            "install a CUDA build of torch, and name a target, as in --archs 9.0",
+        )
+    offered = split_codes(captured.nvcc_flags)[0]
+    if not offered and arch_list != arch_list_of(plan):
+        named = (word for word in split_list(arch_list, ARCH_LIST) if word.lower() != "native")
+        offered = codes_for(parse_targets(" ".join(named), f"the script's {ARCH_LIST}"))
+    return select_codes(offered, plan.targets, plan.toolkit.capabilities)
+
+
+def _with_codes(
+    captured: Captured, codes: Sequence[Code], rename: Callable[[str], str]
+) -> tuple[list[str], list[str]]:
+    """The flags to compile with, and those of the device link."""
+    compiling = without_threads(split_codes(captured.nvcc_flags)[1])
+    if set(compiling) & _LTO:  # beside -gencode, nvcc wants it said there
+        compiling = [flag for flag in compiling if flag not in _LTO]
+        codes = [replace(code, kind="lto") if code.kind == "sm" else code for code in codes]
+    linking = split_codes(captured.dlink_flags or ())[1]
+    if not any(code.kind == "lto" for code in codes):
+        # torch always adds it, and with NVIDIA's wheels nvlink cannot find its optimizer.
+        linking = [flag for flag in linking if flag not in _LTO]
+    linked = {replace(code, kind="sm") if code.kind == "lto" else code for code in codes}
+    linking = [f"-L{rename(flag[2:])}" if flag[:2] == "-L" else flag for flag in linking]
+    linking += [code.flag for code in sorted(linked)] if linking else []
+    return [*compiling, *(code.flag for code in codes)], linking
+
+
+def _without_debug_information(
+    python_flags: Sequence[str], environ: Mapping[str, str]
+) -> list[str]:
+    """Python's own -g was meant for Python. It slows each compile, and fills the wheel."""
+    asked = shlex.split(environ.get("CFLAGS", ""))
+    return [flag for flag in python_flags if flag != "-g" or flag in asked]
+
+
+def stable_names(root: Path, scratch: Path) -> Callable[[str], str]:
+    """Gives a path the spelling that is the same in every build: `scratch` is a new folder."""
+
+    def rename(path: str) -> str:
+        if not os.path.isabs(path):
+            return path
+        if Path(path).is_relative_to(scratch) or Path(path).is_relative_to(root):
+            return os.path.relpath(path, root)
+        return os.path.realpath(path)
+
+    return rename
+
+
+def to_extension(
+    captured: Captured,
+    selection: Selection,
+    threads: int,
+    rename: Callable[[str], str],
+    environ: Mapping[str, str],
+) -> Extension:
+    """`threads` is how many targets of one source may be compiled at once."""
+    for source in captured.sources:
+        if not source.endswith(COMPILED_SUFFIXES):
+            raise ArchfitError(
+                f"{captured.name} has the source {source}, which archfit cannot compile",
+                "add --as-is with the package's name, so that it builds itself",
+            )
+    threads = min(threads, len({code.source for code in selection.codes}))
+    nvcc, dlink = _with_codes(captured, selection.codes, rename)
+    nvcc += [f"--threads={threads}"] if threads > 1 else []
+    cxx = [*_without_debug_information(captured.python_flags, environ), *captured.cxx_flags]
+    folders = [flag for flag in captured.link_flags if flag.startswith("-L") and flag != "-L"]
+    has_cutlass = any(Path(d, "cutlass", "cutlass.h").is_file() for d in header_folders(nvcc))
+    memory = CUTLASS_GB if has_cutlass else None
+    return Extension(
+        captured.name,
+        tuple(
+            Source(rename(s), memory=memory if s.endswith(".cu") else None)
+            for s in captured.sources
+        ),
+        cxx_flags=tuple(with_header_paths(cxx, rename)),
+        nvcc_flags=tuple(with_header_paths(nvcc, rename)) if captured.cuda_sources else (),
+        link_flags=tuple(
+            rename(flag) if flag.endswith((".a", ".o")) else flag
+            for flag in captured.link_flags
+            if flag not in folders
+        ),
+        library_dirs=tuple(rename(flag.removeprefix("-L")) for flag in folders),
+        has_complete_flags=True,
+        targets=selection.targets,
+        dlink_flags=tuple(dlink) if captured.cuda_sources else (),
+        compiles_c_as_cxx=captured.compiles_c_as_cxx,
+    )

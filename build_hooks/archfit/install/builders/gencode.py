@@ -1,0 +1,122 @@
+"""Keeps, of the GPUs that a package's nvcc flags name, those that the targets need."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from archfit.config.flags import parse
+from archfit.gpu.compatibility import reach_of
+from archfit.gpu.targets import Target, gencode_flags, parse_target, tidy
+
+_OPTIONS = "-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code"
+_NAME = re.compile(r"(sm|compute|lto)_(\d+[af]?)")
+_MOST_SPECIFIC_LAST = ("", "f", "a")
+
+
+@dataclass(frozen=True, order=True)
+class Code:
+    """One output of nvcc."""
+
+    source: Target  # the architecture that the source is compiled as
+    kind: str  # sm, compute for PTX, or lto
+    target: Target
+
+    @property
+    def flag(self) -> str:
+        source, target = (f"{t.number}{t.suffix}" for t in (self.source, self.target))
+        return f"-gencode=arch=compute_{source},code={self.kind}_{target}"
+
+    @property
+    def as_target(self) -> Target:
+        return replace(self.target, ptx=self.kind == "compute")
+
+
+@dataclass(frozen=True)
+class Selection:
+    codes: tuple[Code, ...]
+    added: tuple[Target, ...] = ()  # built for, although the package names only other GPUs
+    unserved: tuple[Target, ...] = ()  # the package's code is for particular other GPUs
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return tidy(code.as_target for code in self.codes)
+
+
+def _names(text: str) -> list[tuple[str, Target]]:
+    return [(kind, parse_target(n, "the package's nvcc flags")) for kind, n in _NAME.findall(text)]
+
+
+def _codes(architecture: str, outputs: str) -> Iterator[Code]:
+    """`native` and `all` name nothing, and so leave the choice to the targets."""
+    for kind, source in _names(architecture)[:1]:
+        usual = [(kind, source), ("compute", source)]  # what -arch alone stands for
+        yield from (Code(source, *output) for output in _names(outputs) or dict.fromkeys(usual))
+        if kind == "sm" and source.suffix and not _names(outputs):
+            yield Code(source.plain, "compute", source.plain)  # nvcc adds it for later GPUs
+
+
+def split_codes(nvcc_flags: Sequence[str]) -> tuple[list[Code], list[str]]:
+    """The code that the flags ask for, and the other flags."""
+    codes: list[Code] = []
+    others: list[str] = []
+    architecture, outputs = "", ""
+    for name, value, words in parse(nvcc_flags, _OPTIONS):
+        if not name:
+            others += words
+        elif name in ("-gencode", "--generate-code"):
+            before, _, after = value.partition("code=")
+            codes += _codes(before, after)
+        elif name in ("-arch", "--gpu-architecture"):
+            architecture = value
+        else:
+            outputs += f",{value}"
+    return [*codes, *_codes(architecture, outputs)], others
+
+
+def codes_for(targets: Sequence[Target]) -> list[Code]:
+    return split_codes(gencode_flags(targets))[0]
+
+
+def _closest(codes: Sequence[Code], target: Target) -> list[Code]:
+    """Of those that run on the target. Machine code goes before PTX."""
+
+    def rank(code: Code) -> tuple[bool, int, int]:
+        specific = _MOST_SPECIFIC_LAST.index(code.target.suffix)
+        return code.kind != "compute", code.target.number, specific
+
+    running = [code for code in codes if target.number in reach_of(code.as_target)]
+    return [code for code in running if rank(code) == max(map(rank, running))]
+
+
+def _serving(codes: Sequence[Code], target: Target) -> list[Code]:
+    kept = _closest(codes, target)
+    if kept and kept[0].kind == "compute":  # compile now what the driver would at each start
+        real = replace(target.plain, suffix=kept[0].target.suffix)
+        kept = [Code(kept[0].source, "sm", real)]
+    if kept and target.ptx:
+        # Later GPUs cannot run the PTX of an `a` or `f` architecture, so a plain one goes first.
+        plain = [c.source for c in codes if not c.source.suffix and c.source <= target.plain]
+        source = kept[0].source
+        source = max(plain, default=source) if source.suffix else source
+        kept.append(Code(source, "compute", source))
+    return kept
+
+
+def select_codes(
+    offered: Sequence[Code], targets: Sequence[Target], capabilities: Collection[int]
+) -> Selection:
+    """`capabilities` are those that the toolkit can compile for."""
+    usable = [code for code in offered if code.source.number in capabilities]
+    is_for_particular_gpus = bool(offered) and all(code.source.suffix for code in offered)
+    kept: list[Code] = []
+    added, unserved = [], []
+    for target in targets:
+        if serving := _serving(usable, target):
+            kept += serving
+        elif is_for_particular_gpus:
+            unserved.append(target)
+        else:
+            added.append(target)
+    # With nothing for these targets the module is still built, as the package may import it.
+    kept = [*kept, *codes_for(added)] or usable[:1]
+    return Selection(tuple(sorted(set(kept))), tuple(added if offered else ()), tuple(unserved))

@@ -1,0 +1,52 @@
+"""Runs a module of `child/` in another interpreter, and answers its questions while it runs."""
+
+import fcntl
+import json
+import math
+import os
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from pathlib import Path
+
+Topics = Mapping[str, Callable[..., object]]
+
+_POLL_SECONDS = 0.02
+_FIRST_FREE_DESCRIPTOR = 10  # the shell that watches a child uses lower ones
+
+
+class Channel:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self.descriptor = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+        os.close(self.descriptor)
+
+    def command(self, python: str | Path, module: str) -> list[str | Path]:
+        """The child must inherit `descriptor`."""
+        return [python, Path(__file__).with_name("child"), module, str(self.descriptor)]
+
+    def serve(
+        self, child: "subprocess.Popen[bytes]", topics: Topics, seconds: float = math.inf
+    ) -> int | None:
+        """The child's exit status, or None if its time ran out. Answering takes none of it."""
+        deadline = time.monotonic() + seconds
+        while child.poll() is None:
+            if time.monotonic() > deadline:
+                return None
+            if self._connection.poll(_POLL_SECONDS):
+                (topic, details), asked = (
+                    json.loads(self._connection.recv_bytes()),
+                    time.monotonic(),
+                )
+                answer = topics[topic](**details)
+                self._connection.send_bytes(json.dumps(answer, default=os.fspath).encode())
+                deadline += time.monotonic() - asked
+        return child.returncode

@@ -1,0 +1,220 @@
+"""Takes the compiling away from setuptools and torch, and leaves them everything else.
+
+The two methods that it replaces are the last in their chain. So the package's own `build_ext` and
+torch's `BuildExtension` run as always, and what they add to an extension's flags is there to take.
+"""
+
+import contextlib
+import importlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import setuptools
+from setuptools import build_meta
+from torch.utils import cpp_extension
+
+from . import plugins
+from .channel import ask
+
+# Which distutils this is, setuptools decides.
+_ccompiler: Any = importlib.import_module("distutils.ccompiler")
+_sysconfig: Any = importlib.import_module("distutils.sysconfig")
+base_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
+_LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setuptools_scm")
+_READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
+
+
+def own_overrides(command: type, method: str) -> list[type]:
+    """The package's classes that define this method."""
+    classes = (base for base in command.__mro__ if method in vars(base))
+    return [base for base in classes if base.__module__.partition(".")[0] not in _LIBRARY_CODE]
+
+
+def is_for_torch(command: type, extension: Any) -> bool:
+    return issubclass(command, cpp_extension.BuildExtension) or "c10" in extension.libraries
+
+
+def extra_flags(extension: Any, tool: str) -> list[str]:
+    extra = extension.extra_compile_args or []
+    flags = extra.get(tool, ()) if isinstance(extra, dict) else extra
+    return [os.fspath(flag) for flag in flags if flag != ""]
+
+
+def _outline(command: type, extension: Any) -> dict[str, Any]:
+    """What is known before `build_ext` runs."""
+    return {
+        "name": extension.name,
+        "sources": sorted(map(os.fspath, extension.sources)),
+        "for_torch": is_for_torch(command, extension),
+        "nvcc_flags": extra_flags(extension, "nvcc"),
+    }
+
+
+def added_to_command(compiler: Any, tool: str) -> list[str]:
+    """What the package put into the command of the `compiler` or the `linker` itself."""
+    usual = _ccompiler.new_compiler()
+    _sysconfig.customize_compiler(usual)
+    for name in (f"{tool}_so_cxx", f"{tool}_so"):
+        words = list(getattr(compiler, name, None) or ())[1:]
+        for word in list(getattr(usual, name, None) or ())[1:]:
+            with contextlib.suppress(ValueError):
+                words.remove(word)
+        if words:
+            return words
+    return []
+
+
+def _describe(command: Any, extension: Any) -> dict[str, Any]:
+    """With the flags that torch's builder would pass, in its order."""
+    compiler, extra = command.compiler, extension.extra_compile_args
+    macros = [*extension.define_macros, *((name,) for name in extension.undef_macros)]
+    folders = list(map(os.fspath, [*extension.include_dirs, *compiler.include_dirs]))
+    common = _ccompiler.gen_preprocess_options([*map(tuple, macros), *compiler.macros], folders)
+    for_nvcc = [*cpp_extension.COMMON_NVCC_FLAGS, "--compiler-options", "-fPIC"]
+    libraries = _ccompiler.gen_lib_options(
+        compiler,
+        list(map(os.fspath, [*extension.library_dirs, *compiler.library_dirs])),
+        list(map(os.fspath, [*extension.runtime_library_dirs, *compiler.runtime_library_dirs])),
+        [*command.get_libraries(extension), *compiler.libraries],
+    )
+    has_dlink = isinstance(extra, dict) and "nvcc_dlink" in extra
+    return {
+        **_outline(type(command), extension),
+        "python_flags": compiler.compiler_so[1:],
+        "cxx_flags": [*common, *extra_flags(extension, "cxx")],
+        "nvcc_flags": [*common, *for_nvcc, *extra_flags(extension, "nvcc")],
+        "dlink_flags": [*for_nvcc, *extra_flags(extension, "nvcc_dlink")] if has_dlink else None,
+        "link_flags": [
+            *added_to_command(compiler, "linker"),
+            *map(os.fspath, [*extension.extra_objects, *compiler.objects]),
+            *libraries,
+            *map(os.fspath, extension.extra_link_args),
+        ],
+        "compiles_c_as_cxx": bool(getattr(command, "use_ninja", False)),
+    }
+
+
+def _can_start_early(command: Any, extension: Any) -> bool:
+    """Not if a step of the package's, or an extension before it, may still make what it needs."""
+    folders = [
+        *extension.library_dirs,
+        *(f[2:] for f in extension.extra_link_args if f[:2] == "-L"),
+    ]
+    return (
+        not own_overrides(type(command), "build_extension")
+        and all(os.fspath(source).endswith(_READY_SOURCES) for source in extension.sources)
+        and all(map(os.path.exists, extension.extra_objects))
+        and not any(os.path.abspath(folder).startswith(os.getcwd()) for folder in folders)
+    )
+
+
+def _take_compiling() -> None:
+    build_all, build_one = base_build_ext.build_extensions, base_build_ext.build_extension
+    finished: dict[str, str] = {}  # the path of each binary, by the extension's name
+
+    def compile_together(command: Any, extensions: Iterable[Any]) -> None:
+        if described := [_describe(command, extension) for extension in extensions]:
+            finished.update(ask("compile", extensions=described, environ=dict(os.environ)))
+
+    def build_extensions(self: Any) -> None:
+        ours = (e for e in self.extensions if is_for_torch(type(self), e))
+        compile_together(self, (e for e in ours if _can_start_early(self, e)))
+        self.parallel = None
+        build_all(self)
+
+    def build_extension(self: Any, extension: Any) -> None:
+        if not is_for_torch(type(self), extension):
+            build_one(self, extension)
+            return
+        if extension.name not in finished:
+            compile_together(self, [extension])
+        path = self.get_ext_fullpath(extension.name)
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        shutil.move(finished.pop(extension.name), path)
+
+    base_build_ext.build_extensions, base_build_ext.build_extension = (
+        build_extensions,
+        build_extension,
+    )
+
+
+def _watch_distribution() -> None:
+    run_commands = setuptools.Distribution.run_commands
+
+    def report_and_run(self: Any) -> None:
+        # A package replaces this method to download a wheel, which is built for another machine.
+        downloaders = own_overrides(self.get_command_class("bdist_wheel"), "run")
+        for command in downloaders:
+            delattr(command, "run")
+        command = self.get_command_class("build_ext")
+        ask(
+            "distribution",
+            extensions=[_outline(command, extension) for extension in self.ext_modules or ()],
+            skipped=[downloader.__name__ for downloader in downloaders],
+            arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST", ""),
+        )
+        run_commands(self)
+
+    def fetch_build_eggs(self: Any, requirements: str | Iterable[str]) -> list[object]:
+        lines = requirements.splitlines() if isinstance(requirements, str) else requirements
+        stripped = (str(line).strip() for line in lines)
+        wanted = [line for line in stripped if line[:1] not in ("", "#")]
+        plugins.allowed.update(ask("require", requirements=wanted))
+        importlib.invalidate_caches()
+        return []
+
+    distribution: Any = setuptools.Distribution
+    distribution.run_commands, distribution.fetch_build_eggs = report_and_run, fetch_build_eggs
+    # Asking for setup_requires beforehand would cost one more run of the script.
+    vars(build_meta)["no_install_setup_requires"] = contextlib.nullcontext
+
+
+def _show_build_options(options: list[str]) -> None:
+    """setuptools puts them on a script's command line only when it builds the wheel."""
+    backend: Any = build_meta._BuildMetaBackend
+    distribution: Any = setuptools.Distribution
+    run_setup, parse_command_line = backend.run_setup, distribution.parse_command_line
+
+    def run_with_options(self: Any, *args: Any, **kwargs: Any) -> Any:
+        sys.argv += options
+        return run_setup(self, *args, **kwargs)
+
+    def parse_without_them(self: Any) -> Any:
+        for option in reversed(options):  # those that the script has left are for bdist_wheel
+            if self.script_args[-1:] == [option]:
+                self.script_args.pop()
+        return parse_command_line(self)
+
+    backend.run_setup, distribution.parse_command_line = run_with_options, parse_without_them
+
+
+def _map_folders_of_extensions() -> None:
+    """An editable install finds only listed packages, though an extension needs none around it."""
+    distribution: Any = setuptools.Distribution
+    run_commands = distribution.run_commands
+
+    def list_and_run(self: Any) -> None:
+        self.set_defaults()
+        building = self.get_command_obj("build_py")
+        building.ensure_finalized()
+        for extension in self.ext_modules or ():
+            package = ".".join(filter(None, [self.ext_package, extension.name])).rpartition(".")[0]
+            if package and package not in (self.packages or ()):
+                os.makedirs(building.get_package_dir(package), exist_ok=True)
+                self.packages = building.packages = [*(self.packages or ()), package]
+        run_commands(self)
+
+    distribution.run_commands = list_and_run
+
+
+def take_over(hook: str, config: dict[str, Any]) -> None:
+    _take_compiling()
+    _watch_distribution()
+    if hook == "build_editable":
+        _map_folders_of_extensions()
+    if hook != "build_wheel" and (options := config.get("--build-option")):
+        _show_build_options(shlex.split(options) if isinstance(options, str) else options)

@@ -1,0 +1,181 @@
+"""What `archfit install` and `archfit wheel` do."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from archfit.check.installed import record_of
+from archfit.check.receipts import Receipt, receipt_of, write_receipt
+from archfit.check.report import source_arguments
+from archfit.check.verdicts import Judge
+from archfit.config.settings import FIELDS, Given, variable_of
+from archfit.install.builders.plain import Builder
+from archfit.install.builds import Builds
+from archfit.install.channel import Topics
+from archfit.install.node import Node, open_node
+from archfit.install.resolution import Resolution, Resolved, places_to_record
+from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+from archfit.support.secrets import may_be_secret
+
+# A rebuild keeps these settings. The others describe the machine, or are in the build's record.
+_KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
+# These say where a command runs, or are the plan's to set.
+_OF_THE_MACHINE = re.compile(
+    r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|PYTHON\w*|CONDA_\w+"
+    r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|FORCE_CUDA|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
+    r"|(_?ARCHFIT|PIP|UV)_\w+|_|\w+_(proxy|PROXY)"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    arguments: Sequence[str]  # pip's own, which archfit does not read
+    given: Given  # settings, and options of archfit projects
+    as_is: Sequence[str] = ()
+    reinstall: bool = False
+    config: Mapping[str, Any] = field(default_factory=dict)  # a rebuild's --config-settings
+    places: Mapping[str, list[str]] | None = None  # and its indexes and links
+
+
+def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.environ) -> None:
+    """`command` is install or wheel. pip installs nothing until every build has succeeded."""
+    options = {key: value for key, value in request.given.items() if key not in FIELDS}
+    with (
+        open_node(request.given, environ) as node,
+        contextlib.closing(Builds(node, options, request.as_is)) as builds,
+    ):
+        resolution = Resolution(node, builds, request.reinstall)
+
+        def metadata(config: Mapping[str, Any], **details: Any) -> str:
+            return builds.metadata(config={**config, **request.config}, **details)
+
+        topics: Topics = {**builds.topics, "metadata": metadata, "resolved": resolution.review}
+        if not node.pip.run(command, request.arguments, request.places, topics):
+            raise _failure(command, resolution.refused)
+        told = node.pip.options
+        is_elsewhere = told.target_dir or told.prefix_path or told.root_path
+        if command == "install" and not (told.dry_run or is_elsewhere):
+            _after_installing(node, builds, resolution)
+
+
+def _failure(command: str, refused: Mapping[str, str]) -> ArchfitError:
+    if refused:
+        return ArchfitError(
+            "\n  ".join(["pip finds no other wheel or sdist in its place:", *refused.values()]),
+            "name a release that fits, or the source by its folder or git URL; "
+            f"--as-is {min(refused)} takes the wheel as it is",
+        )
+    return ArchfitError(
+        f"pip {command} failed, as it says above",
+        "correct what it names. If that is a conflict with the installed torch or its "
+        "libraries, which always stay, pick another release or pass --no-deps",
+    )
+
+
+def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str | None]:
+    """A script may also hand the whole environment to a program, so those that it names count."""
+    named = {word for word in builder.original.words_in_scripts() if word.isupper()}
+    is_set = {*builder.variables_read, *named, *COMPILER_VARIABLES, *FLAG_VARIABLES} & set(environ)
+    is_unset = (builder.variables_read & named) - {*COMPILER_VARIABLES, *FLAG_VARIABLES}
+    names = (name for name in sorted(is_set | is_unset) if not _OF_THE_MACHINE.fullmatch(name))
+    return {name: environ.get(name) for name in names}
+
+
+def _receipt(node: Node, builds: Builds, package: Resolved, checksum: str) -> Receipt:
+    told, settings = node.pip.options, node.settings
+    builder = builds.packages[package.source].builder if package.source else None
+    variables = _variables_of(builder, node.environ) if builder else {}
+    config = dict(builder.config) if builder else {}
+    secret_variables = [n for n, value in variables.items() if value and may_be_secret(n, value)]
+    secret_config = [key for key, value in config.items() if may_be_secret(key, _as_text(value))]
+    constraints = (os.path.abspath(f) for f in told.build_constraints or () if os.path.isfile(f))
+    return Receipt(
+        sha256=checksum,
+        places=places_to_record(node),
+        arguments=(
+            *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
+            *(f"--build-constraint={file}" for file in constraints),
+            *([] if told.is_isolated else ["--no-build-isolation"]),
+        ),
+        as_is=bool(builder) and package.name in builds.as_is,
+        settings={
+            key: str(getattr(settings, setting.name))
+            for key, setting in FIELDS.items()
+            if _KEPT_SETTINGS.fullmatch(key) and settings.origin(key) in (key, variable_of(key))
+        },
+        variables={n: value for n, value in variables.items() if n not in secret_variables},
+        config={key: value for key, value in config.items() if key not in secret_config},
+        secret_variables=tuple(secret_variables),
+        secret_config=tuple(secret_config),
+    )
+
+
+def _as_text(value: str | list[str]) -> str:
+    return value if isinstance(value, str) else " ".join(value)
+
+
+def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> None:
+    """Notes where each extension came from, and warns of those that do not fit.
+
+    That is no error, since an image may be built for other GPUs than its builder has.
+    """
+    node = Node(before.settings, before.environ, before.scratch)  # pip may have added torch
+    gpus = before.asked_gpus
+    with contextlib.suppress(ArchfitError):  # naming the targets is the way around a broken driver
+        gpus = tuple(gpu.target for gpu in before.machine.driver.gpus) or gpus
+    installed = node.installed()
+    judge = Judge(node.machine, gpus, installed)
+    for package in resolution.packages:
+        if not (
+            package.name in installed and (verdict := judge.verdict_on(installed[package.name]))
+        ):
+            continue
+        if package.is_new:
+            checksum = resolution.checksums.get(package.name, "")
+            write_receipt(installed[package.name], _receipt(before, builds, package, checksum))
+        if verdict.is_misfit:
+            say(f"warning: {package.name} does not fit: {verdict.reason}; see archfit check")
+
+
+def rebuild(name: str, request: Request) -> None:
+    """Installs a package again from the same source, with its first build's settings."""
+    with open_node(request.given) as node:
+        installed = node.installed().get(canonicalize_name(name))
+        if installed is None:
+            raise ArchfitError(
+                f"{name} is not installed in {node.user.prefix}", "check the name, or --python"
+            )
+        verdict = Judge(node.machine, (), node.installed()).verdict_on(installed)
+        arguments = source_arguments(installed, bool(verdict and verdict.needs_another_release))
+        if arguments is None:
+            raise ArchfitError(
+                f"nothing says where the source of {name} came from",
+                "name it yourself: archfit install --reinstall REQUIREMENT",
+            )
+        receipt = receipt_of(installed) or Receipt()
+        receipt.require_secrets(name, os.environ, request.config)
+        recorded = dict((record_of(installed, node.user) or {}).get("settings", {}))
+        if node.asked.value and node.asked.origin != "gpus":
+            recorded.pop("archs", None)
+        if receipt.sha256 and "==" in arguments[-1] and " @ " not in arguments[-1]:
+            path = node.new_folder() / "requirements.txt"  # pip takes a hash only from a file
+            path.write_text(f"{arguments.pop()} --hash=sha256:{receipt.sha256}\n")
+            arguments.append(f"--requirement={path}")
+        again = replace(
+            request,
+            arguments=[*receipt.arguments, *arguments, *request.arguments],
+            given={**recorded, **receipt.settings, **request.given},
+            as_is=[*request.as_is, *([name] if receipt.as_is else [])],
+            reinstall=True,
+            config={**receipt.config, **request.config},
+            places=receipt.places_with(os.environ),
+        )
+        variables = {**os.environ, **receipt.variables}
+        run_pip("install", again, {k: v for k, v in variables.items() if v is not None})

@@ -1,0 +1,120 @@
+"""Lets a node take a package from the store although it could not, or would not, make that build.
+
+It runs the package's script as every node does, with stand-ins for the tools that it lacks, and
+with the stored build's targets if its own GPUs are among them.
+"""
+
+import functools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from archfit.gpu.targets import parse_targets
+from archfit.install.node import Node
+from archfit.planning.choose_toolkit import choose_toolkit, names_a_toolkit, toolkit_wheels
+from archfit.planning.requirements import build_requirements
+from archfit.store.entries import Entry, PackageFolder
+from archfit.store.recipe import differences
+from archfit.store.sharing import POLL_SECONDS
+from archfit.store.stand_ins import STAND_INS, place_compiler, place_toolkit
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+
+AT_WORK = ".building"  # ends the name of a claim which says that a node will add this package
+_START_SECONDS = 20.0
+
+
+def _has_compiler(node: Node) -> bool:
+    try:
+        return bool(node.machine.compiler) and not node.machine.tools.missing_headers()
+    except ArchfitError:
+        return False
+
+
+def _has_toolkit(node: Node) -> bool:
+    try:
+        toolkit = choose_toolkit(node.inputs, node.machine.torch).value
+        return bool(toolkit) and not (node.machine.torch and build_requirements(node.inputs))
+    except ArchfitError:
+        return False
+
+
+def can_build(node: Node) -> bool:
+    return _has_compiler(node) and bool(
+        not node.asked.value
+        or _has_toolkit(node)
+        or toolkit_wheels(node.inputs, node.machine.torch)
+    )
+
+
+def _why_not(node: Node, entry: Entry) -> str | None:
+    """Tells apart, without running the script, the builds that cannot be this node's."""
+    known = {"Python": node.user.abi}
+    known |= (
+        {"torch": str(node.machine.torch)} if node.machine.torch and entry.recipe["torch"] else {}
+    )
+    known |= (
+        {"toolkit": node.lock.toolkit}
+        if node.lock and node.lock.toolkit and entry.recipe["toolkit"]
+        else {}
+    )
+    stored = {target.plain for target in parse_targets(entry.recipe["targets"], "the store")}
+    asked = set(node.asked_gpus)
+    # A project may leave out some of the targets that are named.
+    if asked and not (stored <= asked or (node.asked.origin == "gpus" and asked <= stored)):
+        known["targets"] = ", ".join(map(str, node.asked.value))
+    return next(differences(entry.recipe, known), None)
+
+
+def _to_borrow(node: Node, entry: Entry) -> dict[str, Any]:
+    borrowed: dict[str, Any] = {}
+    if not _has_compiler(node):
+        borrowed["compiler"] = entry.toolchain
+    is_own_toolkit_used = "compiler" not in borrowed or names_a_toolkit(node.inputs)
+    if entry.recipe["toolkit"] and not (is_own_toolkit_used and _has_toolkit(node)):
+        borrowed["toolkit"] = entry.toolchain, entry.recipe["toolkit"]
+    stored = parse_targets(entry.recipe["targets"], "the store")
+    if node.asked.origin == "gpus" and stored and stored != node.asked.value:
+        borrowed["archs"] = entry.recipe["targets"]
+    return borrowed
+
+
+def _borrowing(node: Node, borrowed: dict[str, Any]) -> Node:
+    folder = node.new_folder()
+    variables, settings = {STAND_INS: str(folder)}, {}
+    if "compiler" in borrowed:
+        variables |= place_compiler(borrowed["compiler"], folder, node.environ)
+    if "toolkit" in borrowed:
+        toolchain, version = borrowed["toolkit"]
+        settings["cuda_home"] = str(place_toolkit(toolchain, version, folder))
+    if "archs" in borrowed:
+        settings["archs"] = borrowed["archs"]
+    return node.changed(variables, **settings)
+
+
+def ways_to_build(node: Node, name: str, folder: PackageFolder) -> Iterator[Node]:
+    """Yields the node in each state that may find a stored build, and last the node as it is."""
+    deadline, claim_on = time.monotonic() + _START_SECONDS, functools.cache(folder.claim)
+    seen: list[Entry] = []
+    may_wait = not (can_build(node) or node.pip.options.dry_run)
+    has_waited = False
+    while True:
+        is_awaited = any(claim_on(claim).is_alive() for claim in folder.names(AT_WORK))
+        new, tried = [entry for entry in folder.entries() if entry not in seen], []
+        seen += new
+        for entry in sorted(new, key=lambda entry: len(entry.recipe["targets"])):
+            if reason := _why_not(node, entry):
+                if not can_build(node):
+                    say(f"{name}: a stored build {reason}")
+            elif not (borrowed := _to_borrow(node, entry)):
+                yield node
+            elif borrowed not in tried:
+                tried.append(borrowed)
+                yield _borrowing(node, borrowed)
+        if not may_wait or not (new or is_awaited or time.monotonic() < deadline):
+            break
+        if not has_waited:
+            say(f"{name}: this node cannot compile it; waiting for another node")
+            has_waited = True
+        time.sleep(POLL_SECONDS)
+    yield node

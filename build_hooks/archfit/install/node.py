@@ -1,0 +1,160 @@
+"""The machine and environment of one `archfit install`. Each part is probed when first needed."""
+
+import contextlib
+import copy
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from archfit.check.installed import distributions_in
+from archfit.config.declarations import ANY_CUDA_EXTENSION, Config
+from archfit.config.lock import Lock, read_lock
+from archfit.config.project import Project
+from archfit.config.settings import FIELDS, Given, Settings, resolve_settings
+from archfit.gpu.targets import Target, tidy
+from archfit.install.build_environment import BuildEnvironment
+from archfit.install.pip_runner import Pip
+from archfit.planning.choose_targets import choose_targets
+from archfit.planning.choose_toolkit import best_installed
+from archfit.planning.decision import Decision
+from archfit.planning.inputs import Inputs
+from archfit.planning.plan import Plan
+from archfit.planning.planner import make_plan
+from archfit.planning.requirements import build_requirements
+from archfit.planning.summary import announce
+from archfit.probes.environments import Environment, named_environment
+from archfit.probes.machine import BuildTools, Machine
+from archfit.store.stand_ins import STAND_INS
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+from archfit.support.processes import Lifeline, remove_when_cut
+
+
+class _MachineOf(Machine):
+    """The interpreter may be another Python than archfit's own."""
+
+    def __init__(self, settings: Settings, environ: Mapping[str, str], user: Environment) -> None:
+        super().__init__(settings, environ, Project(Path.cwd()))
+        self.environment, self.tools = user, BuildTools(user.abi, user.include, None)
+
+    def add_site(self, folder: Path) -> None:
+        self._site_dirs.append(folder)
+        vars(self).pop("toolkits", None)
+
+
+class Node:
+    def __init__(self, settings: Settings, environ: Mapping[str, str], scratch: Path) -> None:
+        self.settings, self.environ, self.scratch = settings, dict(environ), scratch
+        self.user = named_environment(settings.python or sys.executable, self.environ)
+        if self.user.version < (3, 10):
+            raise ArchfitError(f"{self.user.python} is older than Python 3.10", "use a newer one")
+        self.machine = _MachineOf(settings, environ, self.user)
+        self.lock = read_lock(settings.lock) if settings.lock else None
+        self.pip = Pip(self.user, bool(settings.python), scratch)
+        self._plans: dict[bool, Plan] = {}
+        self._fetched: dict[tuple[str, ...], Path] = {}
+
+    def changed(self, variables: Mapping[str, str], **settings: str) -> "Node":
+        """Returns this node as it would be with these variables and settings."""
+        origins = {key: key for key, field in FIELDS.items() if field.name in settings}
+        other = copy.copy(self)
+        other.settings = replace(self.settings, origins={**self.settings.origins, **origins})
+        other.settings = replace(other.settings, **settings)  # type: ignore[arg-type]
+        other.environ, other._plans = {**self.environ, **variables}, {}
+        other.machine = _MachineOf(other.settings, other.environ, self.user)
+        for probed in ("inputs", "asked"):
+            vars(other).pop(probed, None)
+        return other
+
+    def installed(self) -> dict[str, Distribution]:
+        return distributions_in(*self.user.path)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    @cached_property
+    def _common_lock(self) -> Lock | None:
+        """What a lock fixes for every package: its options and tuning belong to one project."""
+        if self.lock is None:
+            return None
+        here = self.machine.torch.identity if self.machine.torch else None
+        return replace(
+            self.lock, torch=self.lock.torch or here, cutlass=None, options={}, tuning={}
+        )
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """One plan serves every package."""
+        config = Config(torch="", extensions=(ANY_CUDA_EXTENSION,))
+        project = Project(self.scratch, "these packages", config)
+        return Inputs(project, self.settings, self.machine, self._common_lock)
+
+    @cached_property
+    def asked(self) -> Decision[tuple[Target, ...]]:
+        """The targets that the settings or the GPUs name, if any do. It needs no toolkit."""
+        settings, lock = self.settings, self.lock
+        if settings.cuda == "off" or (lock and not lock.targets):
+            return Decision(())
+        if not (settings.archs or lock or self.machine.driver.gpus):
+            return Decision(())
+        says_all = "all" in (settings.archs or "").lower()
+        toolkit = best_installed(self.inputs, self.machine.torch) if says_all else None
+        return choose_targets(self.inputs, toolkit)
+
+    @property
+    def asked_gpus(self) -> tuple[Target, ...]:
+        return tidy(target.plain for target in self.asked.value)
+
+    def require_torch(self) -> None:
+        if self.machine.torch is None:
+            raise ArchfitError(
+                f"it is built against torch, and {self.user.python} has none",
+                "install torch first (pip install torch), or name the environment with --python",
+            )
+
+    def plan(self, has_cuda_sources: bool, announces: bool = True) -> Plan:
+        """A package with no CUDA source can do without a target."""
+        self.require_torch()
+        may_use_cuda = has_cuda_sources or bool(self.asked.value) or self.settings.cuda == "on"
+        if may_use_cuda not in self._plans:
+            inputs = self.inputs
+            if not may_use_cuda:
+                project = replace(inputs.project, config=Config(torch=""))
+                inputs = replace(inputs, project=project)
+            elif self.asked.value and (wheels := build_requirements(inputs)):
+                self.machine.compiler  # noqa: B018 - without one, fail before the download
+                self.fetch_toolkit(wheels)
+            self._plans[may_use_cuda] = make_plan(inputs)
+            if announces and STAND_INS not in self.environ:
+                announce(self._plans[may_use_cuda])
+        return self._plans[may_use_cuda]
+
+    def fetch_toolkit(self, wheels: Sequence[str]) -> Path:
+        """Its root. It gets an environment of its own: beside torch, pip would leave parts out."""
+        if tuple(wheels) not in self._fetched:
+            say(f"fetching a CUDA toolkit: {' '.join(wheels)}")
+            environment = BuildEnvironment(self.new_folder(), self.user, self.pip, False)
+            environment.require(wheels, "the compiler", takes_any_wheel=True)
+            self.machine.add_site(environment.site)
+            self._fetched[tuple(wheels)] = next(environment.site.glob("nvidia/cu[0-9]*"))
+        return self._fetched[tuple(wheels)]
+
+
+@contextlib.contextmanager
+def open_node(
+    given: Given, environ: Mapping[str, str] = os.environ, with_lock: bool = True
+) -> Iterator[Node]:
+    known = {key: value for key, value in given.items() if key in FIELDS}
+    settings = resolve_settings(Project(Path.cwd()), known, environ, Path.cwd())
+    settings = settings if with_lock else replace(settings, lock=None)
+    scratch = Path(tempfile.mkdtemp(prefix="archfit-")).resolve()
+    with Lifeline() as lifeline, remove_when_cut(scratch, lifeline):
+        try:
+            yield Node(settings, environ, scratch)
+        finally:
+            lifeline.cut()

@@ -1,0 +1,53 @@
+"""One source tree on its way to a wheel."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from archfit.install.builders.plain import Builder
+from archfit.store.stand_ins import STAND_INS, asked_for_more
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+
+T = TypeVar("T")
+
+
+class Package:
+    def __init__(self, builders: Iterator[Builder]) -> None:
+        """All but the last of `builders` can only take binaries from the store."""
+        self._builders, self.builder = builders, next(builders)
+        self._prepared: Builder | None = None
+
+    def _attempt(self, step: Callable[[Builder], T]) -> T:
+        while True:
+            builder = self.builder
+            try:
+                if self._prepared is not builder:
+                    builder.prepare()
+                    self._prepared = builder
+                result = step(builder)
+                if not asked_for_more(builder.node.environ):
+                    return result
+            except ArchfitError as error:
+                if STAND_INS not in builder.node.environ:
+                    raise
+                reason = error.problem
+            if tool := asked_for_more(builder.node.environ):
+                reason = f"its build runs {tool} itself, and the store cannot know to what end"
+            say(f"{builder.name}: {reason}")
+            self.builder = next(self._builders)
+
+    def metadata(self, directory: Path) -> str:
+        """Writes the .dist-info folder there, and returns its name."""
+        if name := self._attempt(lambda builder: builder.metadata(directory)):
+            return name
+        with zipfile.ZipFile(self.wheel) as archive:
+            members = [n for n in archive.namelist() if n.split("/")[0].endswith(".dist-info")]
+            archive.extractall(directory, members)
+        return members[0].split("/")[0]
+
+    @cached_property
+    def wheel(self) -> Path:
+        return self._attempt(lambda builder: builder.build())

@@ -1,0 +1,188 @@
+"""Runs pip, which reads the requirements and finds, resolves, fetches and installs everything."""
+
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import IO, Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from archfit.check.installed import distributions_in, is_built_by_archfit, is_met, needed_by
+from archfit.config.settings import FIELDS
+from archfit.install.channel import Channel, Topics
+from archfit.probes.environments import Environment
+from archfit.support.errors import ArchfitError, unknown
+from archfit.support.secrets import masked
+
+_OWN_FLAGS = ("--reinstall", "--rebuild", "--as-is", *(f"--{key}" for key in FIELDS))
+_FOR_ANOTHER_PYTHON = "archfit builds for the interpreter that --python names, on this machine"
+_AS_CONFIG_SETTING = "write it as --config-settings=--build-option=OPTION"
+# By the name of pip's value for it: the flag, and what to do instead.
+_REFUSED = {
+    "platforms": ("--platform", _FOR_ANOTHER_PYTHON),
+    "python_version": ("--python-version", _FOR_ANOTHER_PYTHON),
+    "implementation": ("--implementation", _FOR_ANOTHER_PYTHON),
+    "abis": ("--abi", _FOR_ANOTHER_PYTHON),
+    "global_options": ("--global-option", _AS_CONFIG_SETTING),
+    "build_options": ("--build-option", _AS_CONFIG_SETTING),
+    "install_options": ("--install-option", _AS_CONFIG_SETTING),
+    "legacy_resolver": ("--use-deprecated=legacy-resolver", "leave it out"),
+}
+
+
+@dataclass(frozen=True)
+class PipOptions:
+    """What pip made of its configuration, its variables, its arguments and the user's files."""
+
+    pickled: str | None = None  # all of it, for the pip that fetches a build's tools
+    places: Mapping[str, list[str]] | None = None  # its indexes and --find-links
+    names_places: bool = False  # the command or its files changed those of the configuration
+    is_isolated: bool = True
+    dry_run: bool | None = None
+    target_dir: str | None = None
+    prefix_path: str | None = None
+    root_path: str | None = None
+    trusted_hosts: list[str] | None = None
+    build_constraints: list[str] | None = None
+
+
+def pip_folder() -> Path:
+    """The folder that holds archfit's own pip, which runs in any interpreter."""
+    # An ordinary search would make setuptools think that it runs in pip, and drop its distutils.
+    spec = PathFinder.find_spec("pip")
+    if not (spec and spec.origin):
+        raise ArchfitError(f"{sys.executable} has no pip", "install pip beside archfit")
+    return Path(spec.origin).parents[1]
+
+
+def _refuse_mistake(text: str, flags: list[str]) -> None:
+    flag = re.match(r"no such option: (\S+)", text)
+    for name, fix in _REFUSED.values():
+        if flag and flag[1] == name:
+            raise ArchfitError(f"cannot use {name}", fix)
+    if flag:
+        raise unknown("argument", flag[1], {*flags, *_OWN_FLAGS})
+    raise ArchfitError(f"pip refuses the arguments: {text}", "see pip install --help")
+
+
+class Pip:
+    def __init__(self, environment: Environment, is_named: bool, scratch: Path) -> None:
+        """`is_named`: the user chose the environment, and so overrides pip's own `python`."""
+        self._environment, self._is_named, self._scratch = environment, is_named, scratch
+        self.options = PipOptions()  # those of the user's command, once pip has read them
+        self.for_fetches: Topics = {}  # how archfit builds the tools that have no wheel
+
+    def _refuse_flags(self, given: list[str]) -> None:
+        for flag, fix in (_REFUSED[name] for name in given if name in _REFUSED):
+            raise ArchfitError(f"cannot use {flag}", fix)
+        if "python" in given and not self._is_named:
+            raise ArchfitError(
+                "pip's configuration or PIP_PYTHON names an interpreter", "name it with --python"
+            )
+
+    def _torch_pins(self) -> dict[str, str]:
+        """torch, and the libraries that it needs at one release, directly or through others."""
+        installed = distributions_in(*self._environment.path)
+
+        def is_pin(needed: Requirement) -> bool:
+            return str(needed.specifier).startswith(("==", "~=")) and is_met(needed, installed)
+
+        pins = {
+            str(canonicalize_name(r.name)): str(r.specifier)
+            for r in needed_by(["torch"], installed, is_pin)
+        }
+        return {"torch": f"=={installed['torch'].version}", **pins} if "torch" in installed else {}
+
+    def _run(
+        self,
+        python: str | Path,
+        environ: Mapping[str, str],
+        task: Mapping[str, Any],
+        topics: Topics,
+        output: IO[bytes] | None = None,
+    ) -> int | None:
+        task = {"pip": pip_folder(), **task}
+        topics = {"task": lambda: task, "parsed": self._refuse_flags, **topics}
+        environ = {**environ, "TMPDIR": tempfile.mkdtemp(dir=self._scratch)}
+        with (
+            Channel() as channel,
+            subprocess.Popen(
+                channel.command(python, "pip_driver"),
+                env=environ,
+                stdout=output,
+                stderr=output,
+                pass_fds=[channel.descriptor],
+            ) as pip,
+        ):
+            try:
+                return channel.serve(pip, {**topics, "mistake": _refuse_mistake})
+            except KeyboardInterrupt:
+                pip.send_signal(signal.SIGINT)  # it may be installing, and must roll back
+                raise
+            except BaseException:
+                pip.kill()  # it is waiting for an answer, and would bury the cause
+                raise
+
+    def run(
+        self,
+        command: str,
+        arguments: Sequence[str],
+        places: Mapping[str, list[str]] | None,
+        topics: Topics,
+    ) -> bool:
+        """Returns whether it succeeded. `places` replace the configured indexes and links."""
+        pins, installed = self._torch_pins(), distributions_in(*self._environment.path)
+        task = {
+            "command": command,
+            "arguments": arguments,
+            "places": places,
+            "fetch": None,
+            "pins": [name + specifier for name, specifier in pins.items()],
+            "kept": list(pins),
+            "built_here": [name for name in installed if is_built_by_archfit(installed[name])],
+        }
+
+        def keep_options(**options: Any) -> None:
+            self.options = PipOptions(**options)
+
+        environment = self._environment
+        topics = {**topics, "options": keep_options}
+        return not self._run(environment.python, environment.variables, task, topics)
+
+    def fetch(
+        self,
+        python: Path,
+        requirements: Iterable[str],
+        purpose: str,
+        keeps_torch: bool,
+        takes_any_wheel: bool,
+    ) -> None:
+        """Installs into a build's own environment, from where the user's command would."""
+        requirements, pins = list(requirements), self._torch_pins() if keeps_torch else {}
+        task = {
+            "command": "install",
+            "arguments": ["--", *requirements],
+            "places": None,
+            "fetch": {"pickled": self.options.pickled, "takes_any_wheel": takes_any_wheel},
+            "pins": [name + specifier for name, specifier in pins.items()],
+            "kept": [],
+            "built_here": [],
+        }
+        environ = {k: v for k, v in self._environment.variables.items() if k != "PYTHONPATH"}
+        topics = {**self.for_fetches, "options": lambda **_: None}
+        with tempfile.TemporaryFile(dir=self._scratch) as output:
+            if self._run(python, environ, task, topics, output):
+                output.seek(0)
+                printed = output.read().decode(errors="replace")
+                causes = masked(printed[max(printed.find("ERROR"), 0) :].strip())[-2000:]
+                raise ArchfitError(
+                    f"pip cannot fetch what {purpose} needs ({', '.join(requirements)}):\n{causes}",
+                    "make those available to pip, through its index or --find-links",
+                )

@@ -1,0 +1,143 @@
+"""A package's source: what kind it is, what it holds, and a copy to build in."""
+
+import fnmatch
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from archfit.compiling.view import mirror_around
+from archfit.config.from_table import convert
+from archfit.support.files import read_toml
+
+_LEFTOVERS = ("__pycache__", "_archfit.py")
+_LARGEST_TO_COPY = 16 << 20
+_IN_BUILD_FOLDER = ("archfit", "lib.*", "temp.*", "bdist.*")
+_PACKING_BACKENDS = ("flit_core", "uv_build", "hatchling", "pdm", "poetry")
+_SCRIPT = re.compile(r".*\.(py|sh|mk)|Makefile|configure|CMakeLists\.txt")
+_IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|^\s*import .*, *torch\b", re.M)
+_USES_TORCH_BUILDER = re.compile(rb"\b(CUDA|Cpp)Extension\b")
+
+
+@dataclass(frozen=True)
+class BuildSystem:
+    requires: tuple[str, ...] = ("setuptools>=70.1",)
+    build_backend: str = "setuptools.build_meta:__legacy__"
+    backend_path: tuple[str, ...] = ()
+
+
+def _copy_or_link(source: str, destination: str) -> None:
+    """A large file, such as a checkpoint, is seldom read by a build and hardly ever written."""
+    if os.path.getsize(source) > _LARGEST_TO_COPY:
+        os.symlink(source, destination)
+    else:
+        shutil.copy2(source, destination)
+
+
+class SourceTree:
+    def __init__(self, root: Path, skipped: Collection[Path]) -> None:
+        """`skipped` are folders of archfit's own, which may lie inside it."""
+        self.root, self._skipped = root, skipped
+
+    @cached_property
+    def pyproject(self) -> dict[str, Any]:
+        path = self.root / "pyproject.toml"
+        return read_toml(path) if path.is_file() else {}
+
+    @cached_property
+    def build_system(self) -> BuildSystem:
+        table = self.pyproject.get("build-system", {})
+        known = {k: table[k] for k in ("requires", "build-backend", "backend-path") if k in table}
+        return convert(BuildSystem, known, f"the build-system of {self.name}")
+
+    @cached_property
+    def name(self) -> str:
+        """As far as it can be told without running anything."""
+        info = self.root / "PKG-INFO"
+        listed = re.search(rb"^Name: (\S+)", info.read_bytes(), re.M) if info.is_file() else None
+        declared = self.pyproject.get("project", {}).get("name")
+        folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # as pip names a checkout
+        listed = listed or re.search(
+            rb"setup\(\s*name\s*=\s*['\"]([\w.-]+)['\"]", self.setup_script
+        )
+        folder = "checkout" if folder.startswith("pip-req-build-") else folder
+        return str(declared or (listed[1].decode(errors="replace") if listed else folder))
+
+    @cached_property
+    def setup_script(self) -> bytes:
+        path = self.root / "setup.py"
+        return path.read_bytes() if path.is_file() else b""
+
+    @property
+    def has_cuda_sources(self) -> bool:
+        return any(file.suffix in (".cu", ".cuh") for file in self._files)
+
+    @property
+    def may_compile(self) -> bool:
+        """Some backends only pack files, unless a build script extends them."""
+        backend = self.build_system.build_backend.partition(".")[0]
+        return backend not in _PACKING_BACKENDS or any(self.root.glob("*build*.py"))
+
+    @property
+    def script_uses_torch(self) -> bool:
+        if not self.setup_script or _IMPORTS_TORCH.search(self.setup_script):
+            return bool(self.setup_script)
+        modules = (file for file in self._files if file.suffix == ".py" and file.is_file())
+        return any(_USES_TORCH_BUILDER.search(module.read_bytes()) for module in modules)
+
+    def words_in_scripts(self) -> set[str]:
+        """Those of the build scripts in its root, among which are the variables that they read."""
+        files = (f for f in self._files if f.parent == self.root and _SCRIPT.fullmatch(f.name))
+        texts = (file.read_text("latin-1") for file in files if file.is_file())
+        return {word for text in texts for word in re.findall(r"\w+", text)}
+
+    @property
+    def cmake_uses_torch_or_cuda(self) -> bool:
+        path = self.root / "CMakeLists.txt"
+        return path.is_file() and bool(re.search(rb"\b(Torch|CUDA)", path.read_bytes()))
+
+    def _left_out(self, folder: str, names: list[str]) -> set[str]:
+        patterns = list(_LEFTOVERS)
+        if Path(folder) == self.root / "build":
+            patterns += _IN_BUILD_FOLDER
+        if not (self.root / "PKG-INFO").exists():  # an sdist's lists the data files to install
+            patterns.append("*.egg-info")
+        left_out = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+        return left_out | {name for name in names if self._is_no_source(Path(folder, name))}
+
+    def _is_no_source(self, path: Path) -> bool:
+        if path.is_dir():
+            marks = (path / "pyvenv.cfg", path / "conda-meta")
+            return path in self._skipped or any(map(os.path.exists, marks))
+        return not (path.is_file() or path.is_symlink())
+
+    def _walk(self) -> Iterator[Path]:
+        for folder, folders, files in os.walk(self.root):
+            left_out = {".git", *self._left_out(folder, [*folders, *files])}
+            folders[:] = [name for name in folders if name not in left_out]
+            yield from (Path(folder, name) for name in files if name not in left_out)
+            yield from filter(Path.is_symlink, (Path(folder, name) for name in folders))
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        return sorted(self._walk())
+
+    def copy_under(self, top: Path) -> "SourceTree":
+        """Scripts write into their folder. From the copy, `../` still leads to the same files."""
+        top.mkdir()
+        root = mirror_around(self.root, top)
+        shutil.copytree(
+            self.root,
+            root,
+            symlinks=True,
+            ignore=self._left_out,
+            copy_function=_copy_or_link,
+            dirs_exist_ok=True,
+        )
+        for folder, _, _ in os.walk(root):  # the original may be read-only
+            os.chmod(folder, 0o755)
+        return SourceTree(root, ())

@@ -1,0 +1,1 @@
+"""The wheel store: finished binaries that machines share through a directory."""

@@ -1,0 +1,91 @@
+"""Lets one node build while the others wait for it.
+
+Cluster file systems often have no locks, and their nodes' clocks differ. So a claim is a file that
+its owner keeps rewriting, and it is abandoned once another node has watched it stand still.
+Two builds at once would only waste time: the store stays right without this.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+_BEAT_SECONDS = 2.0
+_ABANDONED_AFTER = 90.0  # longer than NFS caches a file's attributes
+
+
+def _machine() -> str:
+    """Where a process number means the same process. Containers may share a host's name."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+class Claim:
+    def __init__(self, path: Path, create: Callable[[Path], IO[bytes]]) -> None:
+        """`create` opens a new file, and fails if it exists."""
+        self._path, self._create = path, create
+        self._owner = f"{socket.gethostname()} {_machine()} {os.getpid()} {uuid.uuid4().hex}"
+        self._released = threading.Event()
+        self._beating: threading.Thread | None = None
+        self._seen, self._seen_at = "", time.monotonic()
+
+    @property
+    def holder(self) -> str:
+        """The host that had it at the last try."""
+        return self._seen.partition(" ")[0] or "another node"
+
+    def try_to_take(self) -> bool:
+        """Raises OSError if the store cannot be written."""
+        try:
+            if self._path.exists() and not self.is_alive():
+                self._path.unlink(missing_ok=True)
+            with self._create(self._path) as file:
+                file.write(self._owner.encode())
+        except OSError as error:
+            if error.errno in (errno.EEXIST, errno.ESTALE):
+                return False
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # an empty claim would hold up others
+                self._path.unlink(missing_ok=True)
+            raise
+        self._released.clear()
+        self._beating = threading.Thread(target=self._beat, daemon=True)
+        self._beating.start()
+        return True
+
+    def is_alive(self) -> bool:
+        try:
+            text = self._path.read_text(errors="replace")
+        except FileNotFoundError:
+            return False
+        except OSError:  # as NFS answers while another node replaces the file
+            text = self._seen
+        if text != self._seen:
+            self._seen, self._seen_at = text, time.monotonic()
+        words = text.split()
+        has_died = words[1:2] == [_machine()] and not Path("/proc", *words[2:3]).exists()
+        return not has_died and time.monotonic() - self._seen_at <= _ABANDONED_AFTER
+
+    def _is_ours(self) -> bool:
+        return self._path.read_text(errors="replace").startswith(self._owner)
+
+    def _beat(self) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    with self._path.open("r+") as file:
+                        file.write(f"{self._owner} {time.time():.0f}")
+
+    def release(self) -> None:
+        if self._beating:
+            self._released.set()
+            self._beating.join()
+            self._beating = None
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    self._path.unlink()

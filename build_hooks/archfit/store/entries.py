@@ -1,0 +1,139 @@
+"""The store's directory: a folder for each package, and in it a zip file for each build.
+
+An entry appears whole or not at all, so readers and writers need no lock.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import stat
+import time
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from archfit.store.claim import Claim
+from archfit.support.files import PARTIAL_SUFFIX, digest_bytes
+
+_LAYOUT = "v2"
+_HEADER = "entry.json"
+_ABANDONED_AFTER = 3600  # seconds
+DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    recipe: dict[str, str]
+    extensions: list[str]
+    toolchain: dict[str, Any]  # see stand_ins.py
+
+    def read(self, member: str) -> bytes:
+        """Raises one of `DAMAGE` if its checksum is wrong, or if it has been pruned."""
+        with zipfile.ZipFile(self.path) as archive:
+            return archive.read(member)
+
+    def mark_used(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
+
+
+def _read_entry(path: Path) -> Entry | None:
+    with contextlib.suppress(*DAMAGE), zipfile.ZipFile(path) as archive:
+        return Entry(path, **json.loads(archive.read(_HEADER)))
+    return None
+
+
+def _listed(folder: Path, pattern: str) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return sorted(folder.glob(pattern))
+    return []
+
+
+class PackageFolder:
+    """What it creates gets the permissions and the group of the store, whatever the umask."""
+
+    def __init__(self, store: Path, package: str) -> None:
+        self._store = store
+        self.path = store / _LAYOUT / (re.sub(r"[\W_]+", "-", package.lower())[:100] or "-")
+
+    def files(self) -> list[Path]:
+        return _listed(self.path, "*.zip")
+
+    def entries(self) -> list[Entry]:
+        return list(filter(None, map(_read_entry, self.files())))
+
+    def claim(self, name: str) -> Claim:
+        return Claim(self.path / name, self._create)
+
+    def names(self, suffix: str) -> list[str]:
+        return [path.name for path in _listed(self.path, f"*{suffix}")]
+
+    def _share(self, path: Path, mask: int) -> None:
+        like = self._store.stat()
+        with contextlib.suppress(OSError):  # some file systems have no owners or modes
+            os.chown(path, -1, like.st_gid)
+        with contextlib.suppress(OSError):
+            path.chmod(stat.S_IMODE(like.st_mode) & mask)
+
+    def _create(self, path: Path) -> IO[bytes]:
+        self._store.mkdir(parents=True, exist_ok=True)
+        for folder in (self.path.parent, self.path):
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                self._share(folder, 0o7777)
+        file = path.open("xb")
+        self._share(path, 0o666)
+        return file
+
+    def publish(self, key: str, header: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+        """The caller holds the claim on `key`, so a partial file under it is a dead node's."""
+        for path in _listed(self.path, "*"):
+            with contextlib.suppress(OSError):
+                is_ours = path.name.startswith(key) and path.suffix == PARTIAL_SUFFIX
+                if is_ours or (path.suffix != ".zip" and _age(path) > _ABANDONED_AFTER):
+                    path.unlink()
+        members = {_HEADER: json.dumps(header).encode(), **members}
+        variant = digest_bytes("".join(map(digest_bytes, members.values())).encode())[:16]
+        partial = self.path / f"{key}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        try:
+            with self._create(partial) as file, zipfile.ZipFile(file, "w") as archive:
+                for name, data in members.items():
+                    archive.writestr(name, data, zipfile.ZIP_DEFLATED, compresslevel=1)
+            os.replace(partial, self.path / f"{key}-{variant}.zip")
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.lstat().st_mtime
+
+
+def all_entries(store: Path) -> Iterator[tuple[Path, Entry | None]]:
+    """A damaged one is None."""
+    return ((path, _read_entry(path)) for path in _listed(store, f"{_LAYOUT}/*/*.zip"))
+
+
+def prune(store: Path, seconds: float) -> tuple[int, list[OSError]]:
+    """Removes what no node has used for that long. Returns the bytes freed, and the failures."""
+    freed, failures = 0, []
+    # The other pattern is the layout of earlier releases, whose wheels no node can use now.
+    for path in (*_listed(store, f"{_LAYOUT}/*/*"), *_listed(store, f"v1/{'[0-9a-f]' * 24}")):
+        try:
+            is_finished = path.suffix in (".zip", "")  # else a running build may own it
+            if _age(path) > (seconds if is_finished else _ABANDONED_AFTER):
+                size = sum(file.lstat().st_size for file in (*path.rglob("*.*"), path))
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                freed += size
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            failures.append(error)
+    return freed, failures

@@ -1,0 +1,127 @@
+"""The files that a stored build was made from, and whether this node has the same.
+
+The compilers and the linker report what they read. Only the linker also reports where it looked
+in vain, so for headers this lists every file that could answer an include, and a new one counts.
+"""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from archfit.compiling.cache.cached_link import identify_link
+from archfit.compiling.cache.context import CannotKeyError
+from archfit.compiling.cache.identity import Identity
+from archfit.compiling.runner import Runner
+from archfit.compiling.step import Step
+from archfit.compiling.view import BUILD, OUTSIDE
+from archfit.store.recipe import SITE, portable_name
+from archfit.store.stand_ins import is_stand_in
+
+_SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", f"{OUTSIDE}/python/")
+_TOOLKIT = f"{OUTSIDE}/toolkit/"
+_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(?:if|elif|define|include)(?:.*\\\r?\n)*.*", re.M)
+_WITH_SUFFIX = re.compile(r"[\w./+-]+\.(?:hh?|h[px]{2}|cuh|in[cl]|def|[it]pp)\b")
+_QUOTED = re.compile(r'(?:<|include(?:_next)?\W*")([\w./+-]+)[>"]')
+
+
+class Inputs:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._plan = runner, runner.plan
+        self._has_compiler = not is_stand_in(self._plan, self._plan.compiler.executable)
+        toolkit = self._plan.toolkit
+        self._has_toolkit = not (toolkit and is_stand_in(self._plan, toolkit.root))
+
+    def _path(self, name: str) -> str:
+        if name.startswith(SITE) and self._plan.environment.sites:
+            return str(self._plan.environment.sites[0]) + name.removeprefix(SITE)
+        return self._runner.view.path(name)
+
+    def _names(self, paths: Iterable[str]) -> list[str]:
+        return sorted({portable_name(self._plan, p) for p in paths if not p.startswith(BUILD)})
+
+    @cached_property
+    def _compilers(self) -> list[str]:
+        """What the drivers would run now, since PATH or a wrapper can change that."""
+        plan, keys = self._plan, []
+        with self._runner.context() as context:
+            try:
+                for compiler in (plan.compiler, plan.cuda_host_compiler):
+                    identity = Identity(context)
+                    identity.add_driver(compiler.command, ["-x", "c++", "-c", os.devnull])
+                    keys.append(identity.key)
+                link = Step("", "link", plan.compiler.command, ("-shared",), (), os.devnull)
+                keys.append(identify_link(context, link).key)
+            except CannotKeyError as reason:
+                context.observed.doubts.append(str(reason))
+        return keys
+
+    def _header_names(self, headers: list[str], searched: list[str]) -> list[str]:
+        """All that were included, and all that a directive or a flag could have asked for."""
+        names = {h[len(f) :].lstrip("/") for f in searched for h in headers if h.startswith(f)}
+        flags = repr((self._plan.project.config.extensions, self._plan.flags))
+        names.update(_WITH_SUFFIX.findall(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
+        for path in (*map(self._path, headers), *map(str, self._runner.rendered.iterdir())):
+            directives = b"\n".join(_DIRECTIVE.findall(Path(path).read_bytes())).decode("latin-1")
+            names.update(_QUOTED.findall(directives), _WITH_SUFFIX.findall(directives))
+        return sorted(names)
+
+    def _candidates(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:
+        """The files that those names reach from those folders."""
+        by_first_part = defaultdict(list)
+        for name in names:
+            by_first_part[name.partition("/")[0]].append(name)
+        paths = list(by_first_part[""])  # the absolute ones
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                parts = by_first_part.keys() & {".", "..", *os.listdir(self._path(folder))}
+                paths += [os.path.join(folder, n) for part in parts for n in by_first_part[part]]
+        return {name for name in paths if os.path.isfile(self._path(name))}
+
+    def describe(self) -> dict[str, Any]:
+        """For the build that has just run."""
+        observed, plan = self._runner.observed, self._plan
+        compilers = self._compilers
+        headers, searched = self._names(observed.headers), self._names(observed.search_folders)
+        folders = sorted({*searched, *map(os.path.dirname, headers)})
+        names = self._header_names(headers, searched)
+        prefix = Path(plan.compiler.executable).resolve().parent.parent
+        is_installation = any((prefix / "lib" / name).is_dir() for name in ("gcc", "clang"))
+        return {
+            "compilers": compilers,
+            "system": [*_SYSTEM, *([f"{prefix}/"] if is_installation else [])],
+            "programs": self._names(observed.programs),
+            "files": {portable_name(plan, n): observed.files[n] for n in sorted(observed.files)},
+            "folders": folders,
+            "names": names,
+            "candidates": sorted(self._candidates(folders, names)),
+        }
+
+    def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for name, there in stored["files"].items():
+            if self._has_toolkit or not name.startswith(_TOOLKIT):
+                here = self._runner.digests.of(self._path(name))
+                if here != there:
+                    yield name, "from another" if here and there else "without" if here else "with"
+        before = set(stored["candidates"])
+        for name in sorted(before ^ self._candidates(stored["folders"], stored["names"])):
+            if self._has_toolkit or not name.startswith(_TOOLKIT):
+                yield name, "with" if name in before else "without"
+
+    def difference(self, stored: Mapping[str, Any]) -> str | None:
+        """The first one found. It completes "a stored build ..."."""
+        if self._has_compiler and stored["compilers"] != self._compilers:
+            return "was built with another compiler or linker"
+        for name, how in self._changes(stored):
+            # A node with no compiler has no use for the system's headers and programs, and the
+            # load check judges its shared libraries.
+            is_of_system = name.startswith(tuple(stored["system"]))
+            is_excused = is_of_system and (how == "with" or ".so" in os.path.basename(name))
+            if self._has_compiler or not (is_excused or name in stored["programs"]):
+                shown = self._runner.view.reveal(self._path(name) if SITE in name else name)
+                return f"was built {how} {shown}{', which is absent here' * (how == 'with')}"
+        return None

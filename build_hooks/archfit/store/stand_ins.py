@@ -1,0 +1,94 @@
+"""A stored build's compiler and toolkit, for a node that lacks them.
+
+Scripts and probes ask these tools for their versions. A stand-in gives the answers that the real
+tool gave, and can do nothing else.
+"""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from archfit.planning.plan import Plan
+from archfit.probes.compiler import COMPILER_VARIABLES, GLIBC_QUESTION, Compiler, split_words
+from archfit.support.files import write_atomically
+from archfit.support.processes import run
+from archfit.support.versions import major_minor
+
+# Names the stand-ins' folder. Where it is set, a build must come from the store.
+STAND_INS = "_ARCHFIT_STAND_INS"
+_FOR_THE_COMPILER = ("--version", "-v", "-dumpfullversion -dumpversion", "-dumpversion")
+_FOR_NVCC = ("--version", "-V", "--list-gpu-code", "--list-gpu-arch", "-code-ls", "-arch-ls")
+_ASKED_FOR_MORE = "asked-for-more"
+
+
+def is_stand_in(plan: Plan, path: str | Path) -> bool:
+    return STAND_INS in plan.environ and Path(path).is_relative_to(plan.environ[STAND_INS])
+
+
+def describe_toolchain(plan: Plan) -> dict[str, Any]:
+    def answers(tool: str | Path, questions: Iterable[str]) -> dict[str, list[str]]:
+        done = {q: run([tool, *q.split()], {**plan.environ, "LC_ALL": "C"}) for q in questions}
+        return {q: [d.stdout, d.stderr] for q, d in done.items() if not d.failure}
+
+    toolchain: dict[str, Any] = {"compiler": answers(plan.compiler.executable, _FOR_THE_COMPILER)}
+    if toolkit := plan.toolkit:
+        folders = {name: (toolkit.root / name).resolve() for name in ("include", "lib", "lib64")}
+        toolchain["nvcc"] = answers(toolkit.nvcc, _FOR_NVCC)
+        toolchain["folders"] = {
+            name: str(real.relative_to(toolkit.root)) if real.is_relative_to(toolkit.root) else name
+            for name, real in folders.items()
+            if real.is_dir()
+        }
+    return toolchain
+
+
+def _write_tool(path: Path, answers: Mapping[str, list[str]], folder: Path) -> None:
+    cases = (
+        f"{shlex.quote(' ' + question)}) printf %s {shlex.quote(out)}; "
+        f"printf %s {shlex.quote(errors)} >&2 ;;\n"
+        for question, (out, errors) in answers.items()
+    )
+    # The flags of CXX="g++ -m64" come before the question.
+    script = (
+        f'#!/bin/sh\ncase " $*" in\n{"".join(f"*{case}" for case in cases)}'
+        f"*) echo {path.name} > {shlex.quote(str(folder / _ASKED_FOR_MORE))}; exit 1 ;;\nesac\n"
+    )
+    write_atomically(path, os.fsencode(script), 0o755)
+
+
+def place_compiler(
+    toolchain: Mapping[str, Any], folder: Path, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the variables that lead to it."""
+    answers = {**toolchain["compiler"], " ".join(GLIBC_QUESTION): ["", ""]}
+    for name in ("g++", "c++", "gcc", "cc"):
+        _write_tool(folder / "bin" / name, answers, folder)
+    variables = {"PATH": os.pathsep.join([str(folder / "bin"), environ.get("PATH", os.defpath)])}
+    for name in filter(environ.get, COMPILER_VARIABLES):
+        flags = Compiler(split_words(environ[name], name), "").flags
+        variables[name] = shlex.join([str(folder / "bin" / "g++"), *flags])
+    return variables
+
+
+def place_toolkit(toolchain: Mapping[str, Any], version: str, folder: Path) -> Path:
+    """Returns its root, whose folders are laid out as the real ones were."""
+    root, (major, minor) = folder / "toolkit", major_minor(version)
+    answers = {**toolchain["nvcc"], f"--dryrun -E -x cu {os.devnull}": ["", ""]}
+    _write_tool(root / "bin" / "nvcc", answers, folder)
+    for real in toolchain["folders"].values():
+        (root / real).mkdir(parents=True, exist_ok=True)
+    for name, real in toolchain["folders"].items():
+        if name != real:
+            (root / name).symlink_to(real)
+    for header, macro in (("cuda_runtime_api.h", "CUDART_VERSION"), ("cuda.h", "CUDA_VERSION")):
+        text = f"#define {macro} {major * 1000 + minor * 10}\n"
+        write_atomically(root / "include" / header, text.encode())
+    return root
+
+
+def asked_for_more(environ: Mapping[str, str]) -> str | None:
+    """The stand-in that something tried to compile with. Whatever came of that is not right."""
+    note = Path(environ.get(STAND_INS, os.devnull), _ASKED_FOR_MORE)
+    return note.read_text().strip() if note.is_file() else None

@@ -1,0 +1,187 @@
+"""`archfit check` judges the binaries that are there, and its command cures what it finds."""
+
+import hashlib
+import shutil
+
+import pytest
+
+from support import fakes, machine_code
+from support.packages import Node, committed, pack, pure_wheel, valued_package
+from support.projects import stand_in_project, write_files
+from support.shell import REPOSITORY, run
+
+TOKEN = "t0ps3cr3t"
+SWITCHED = "value = 1 + 10 * int(os.getenv('FP8', 0)) + 100 * ('--more' in sys.argv)"
+BEFORE = f"""
+import sys
+os.environ.get("MY_TOKEN")
+{SWITCHED}
+sys.argv = [word for word in sys.argv if word != "--more"]
+"""
+
+
+def speedy(root, **more):
+    return valued_package(root, BEFORE, "define_macros=[('VALUE', value)]", kernel=True, **more)
+
+
+def targets_in(folder):
+    (binary,) = folder.rglob("_C*.so")
+    return machine_code.embedded(binary)
+
+
+@pytest.fixture
+def node(tmp_path):
+    """Its usual index has a stranger's package of the same name and version."""
+    pure_wheel(tmp_path / "public", "speedy")
+    return Node(tmp_path / "node", tmp_path / "public")
+
+
+def test_the_command_repeats_the_origin_the_variables_and_the_settings(node, tmp_path):
+    pack(speedy(tmp_path / "speedy"), private := tmp_path / "private", "speedy")
+    first = {"PIP_FIND_LINKS": private, "FP8": "1", "MY_TOKEN": TOKEN}
+    node.archfit("install", "speedy", "-C", "--build-option=--more", "--archs", "8.0", env=first)
+    assert not any(TOKEN in path.read_text() for path in node.site.glob("*.dist-info/*.json"))
+    assert "may be another package's" in node.archfit(
+        "install", "speedy", "--archs", "9.0", status=2
+    )
+
+    printed = node.archfit("check", "--archs", "9.0", status=1)
+    assert "needs the variable MY_TOKEN" in printed
+    assert "the variable MY_TOKEN" in node.cure(printed, status=2)
+    sdist = private / "speedy-1.0.tar.gz"
+    whole = sdist.read_bytes()
+    sdist.write_bytes(whole + b"\0" * 512)
+    assert "DO NOT MATCH THE HASHES" in node.cure(printed, {"MY_TOKEN": TOKEN}, status=2)
+    sdist.write_bytes(whole)
+    node.cure(printed, {"MY_TOKEN": TOKEN})
+    assert node.answer("speedy") == 111 and targets_in(node.site) == {"sm_80", "sm_90"}
+    assert "fits" in node.archfit("check", "--archs", "9.0")
+    node.pip("uninstall", "-y", "speedy")
+    assert node.installed() == []
+
+
+def test_a_rebuild_for_other_targets_reads_the_users_files_as_pip_does(node, tmp_path):
+    pack(speedy(tmp_path / "speedy"), private := tmp_path / "private", "speedy")
+    sdist = private / "speedy-1.0.tar.gz"
+    checksum = hashlib.sha256(whole := sdist.read_bytes()).hexdigest()
+    lock = f"""
+        lock-version = "1.0"
+        created-by = "test"
+        [[packages]]
+        name = "speedy"
+        version = "1.0"
+        sdist = {{ path = "{sdist}", hashes = {{ sha256 = "{checksum}" }} }}
+        """
+    pinned = f"-f private\nspeedy==1.0 --hash=sha256:{checksum}"
+    write_files(tmp_path, {"r.txt": pinned, "pylock.toml": lock})
+    node.variables["PIP_FIND_LINKS"] = private
+    node.archfit("install", "-r", tmp_path / "r.txt", "--archs", "8.0")
+    sdist.write_bytes(whole + b"\0" * 512)
+    printed = node.archfit("install", "-r", tmp_path / "r.txt", "--archs", "9.0", status=2)
+    assert "DO NOT MATCH THE HASHES" in printed and targets_in(node.site) == {"sm_80"}
+    sdist.write_bytes(whole)
+    node.archfit("install", "-r", tmp_path / "pylock.toml", "--archs", "9.0")
+    assert targets_in(node.site) == {"sm_90"} and node.installed() == ["speedy"]
+
+
+def test_a_ready_wheel_is_judged_before_it_is_installed(tmp_path):
+    node, source = Node(tmp_path / "node", tmp_path / "index"), speedy(tmp_path / "speedy")
+    node.archfit("wheel", source, "-w", tmp_path / "index", "--archs", "8.0")
+    printed = node.archfit("install", "speedy", "--archs", "9.0", status=2)
+    assert "does not fit: built for 8.0, not for 9.0" in printed and node.installed() == []
+    assert "does not fit" in node.archfit(
+        "install", "speedy", "--archs", "9.0", "--as-is", "speedy"
+    )
+    pack(source, tmp_path / "index", "speedy")
+    node.cure(node.archfit("check", "--archs", "9.0", status=1))
+    assert "sm_90" in targets_in(node.site) and "fits" in node.archfit("check", "--archs", "9.0")
+
+
+def binary_wheel(index, name, version, library, requires=()):
+    """Its module links to a library of that name, and to libc10."""
+    folder = write_files(index.parent / f"{name}-{version}", {"empty.c": ""})
+    for needed in (library, "libc10.so"):
+        run("gcc", "-shared", "empty.c", f"-Wl,-soname,{needed}", "-o", needed, cwd=folder)
+    run("gcc", "-shared", "-Wl,--no-as-needed", library, "libc10.so", "-o", "m.so", cwd=folder)
+    pure_wheel(index, name, version, requires, {f"{name}_c.so": (folder / "m.so").read_bytes()})
+
+
+def test_a_wheel_for_another_cuda_is_refused(tmp_path):
+    binary_wheel(tmp_path / "index", "gptq", "1", "libcudart.so.11.0")
+    node = Node(tmp_path / "node", tmp_path / "index")
+    assert "needs libcudart.so.11.0" in node.archfit("install", "gptq", status=2)
+    assert node.installed() == []
+
+
+def test_a_wheel_for_an_old_torch_gives_way_to_the_release_for_this_one(tmp_path):
+    for version, torch in (("1", "2.4.1"), ("2", "2.14.1"), ("3", "2.15.0")):
+        binary_wheel(tmp_path / "index", "vision", version, "libtorch.so", [f"torch=={torch}"])
+    node = Node(tmp_path / "node", tmp_path / "index")
+    node.pip("install", "--no-deps", "vision==1", env=node.variables)
+    printed = node.archfit("check", status=1)
+    assert "needs torch==2.4.1" in printed and "came from is unknown" in printed
+    node.cure(printed)
+    assert node.evaluate("import vision; print(vision.VERSION)") == "2"
+    assert "fits" in node.archfit("check")
+
+
+def test_a_git_origin_with_a_space_is_rebuilt(node, tmp_path):
+    source = committed(speedy(tmp_path / "my repositories" / "speedy"))
+    node.archfit("install", f"git+{source.as_uri()}", "--archs", "8.0")
+    node.cure(node.archfit("check", "--archs", "9.0", status=1))
+    assert "sm_90" in targets_in(node.site)
+
+
+def test_a_checkouts_binary_is_what_counts(node, tmp_path):
+    """The package has no __init__.py, and lists no packages."""
+    source = speedy(tmp_path / "speedy", files={"speedy/__init__.py": None}, packages=[])
+    node.archfit("install", "-e", source, "--archs", "8.0")
+    assert node.answer("speedy") == 1 and "fits" in node.archfit("check", "--archs", "8.0")
+    Node(tmp_path / "other", tmp_path).archfit("install", "-e", source, "--archs", "9.0")
+    assert "built for 9.0, not for 8.0" in node.archfit("check", "--archs", "8.0", status=1)
+    for path in node.site.glob("*.dist-info/archfit*.json"):  # as after a plain pip install -e
+        path.unlink()
+    printed = node.archfit("check", "--archs", "8.0", status=1)
+    assert "variables that speedy was built with are unknown" in printed
+    node.cure(printed)
+    assert "fits" in node.archfit("check", "--archs", "8.0")
+
+
+def test_what_cannot_be_judged_is_not_said_to_fit(node, tmp_path):
+    info = {"METADATA": "Name: other\nVersion: 2", "RECORD": "other.so,,"}
+    write_files(node.site / "other-2.dist-info", info)
+    code = "namespace c10 { void UpdateLoggingLevelsFromFlags(); }"
+    write_files(tmp_path, {"a.cpp": code + "void f() { c10::UpdateLoggingLevelsFromFlags(); }"})
+    torch = node.evaluate("import importlib.util as u; print(u.find_spec('torch').origin[:-11])")
+    run(
+        "g++",
+        "-shared",
+        "-fPIC",
+        "a.cpp",
+        f"-L{torch}lib",
+        "-lc10",
+        "-o",
+        node.site / "other.so",
+        cwd=tmp_path,
+    )
+    printed = node.archfit("check")
+    assert "Not known:" in printed and "which torch" in printed and "fits" not in printed
+
+
+def test_a_record_of_the_first_release_is_read(node):
+    info = write_files(
+        node.site / "old-1.dist-info", {"METADATA": "Name: old\nVersion: 1", "RECORD": ""}
+    )
+    shutil.copy(REPOSITORY / "tests/fixtures/archfit-record-1.json", info / "archfit.json")
+    assert "fits" in node.archfit("check", "--archs", "8.6")
+    printed = node.archfit("check", "--archs", "9.0", status=1)
+    assert "built for 8.0, not for 9.0" in printed and "--archs 8.0,9.0 old==1" in printed
+
+
+def test_a_project_that_pins_its_torch_is_built_again_for_the_next(tmp_path, wheelhouse):
+    node = Node(tmp_path / "node", f"{wheelhouse} {tmp_path}/index", borrow=False)
+    pack(stand_in_project(tmp_path / "demo"), tmp_path / "index", "demo")
+    for version in ("2.9.0", "2.10.0"):
+        fakes.install_torch(node.site, f"{version}+cpu", None)
+        node.archfit("install", "demo")
+        assert node.evaluate("import demo; print(demo.BUILD['torch']['version'])") == version

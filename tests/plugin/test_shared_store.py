@@ -1,0 +1,77 @@
+"""A store that several users share, that fills up, or that a node dies in."""
+
+import errno
+import os
+import stat
+import time
+
+import pytest
+
+from archfit.build import build as build_here
+from archfit.planning.inputs import gather
+from archfit.store.entries import PackageFolder
+from support.builds import build, compiled, evaluate
+from support.projects import answer_project, write_files
+from support.shell import archfit
+
+ANSWER = "import demo; print(demo.ANSWER)"
+
+
+def test_what_is_added_follows_the_stores_permissions_and_holds_no_secret(tmp_path):
+    (store := tmp_path / "store").mkdir()
+    store.chmod(0o2777)
+    usual = os.umask(0o077)
+    try:
+        flags = {"CXXFLAGS": '-DKEY=hunter-two -DOTHER="hunter-two"'}
+        build(project := answer_project(tmp_path / "p"), flags, wheel_store=store)
+    finally:
+        os.umask(usual)
+    assert [stat.S_IMODE(p.stat().st_mode) for p in sorted(store.rglob("*"))] == [
+        0o2777,
+        0o2777,
+        0o666,
+    ]
+    (entry,) = PackageFolder(store, "demo").entries()
+    assert b"hunter-two" not in entry.read("entry.json") + entry.read("inputs.json")
+    assert "-DKEY=****" in next(project.glob("build/archfit/*/build.log")).read_text()
+
+
+def test_a_full_store_costs_a_warning(tmp_path, monkeypatch, capsys):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("zipfile.ZipFile.writestr", full)
+    built = build_here(gather(answer_project(tmp_path / "p"), {"wheel-store": tmp_path / "store"}))
+    assert f"cannot add demo to {tmp_path}/store/v2/demo: No space" in capsys.readouterr().err
+    assert list(built.binaries) == ["demo._C"] and not list(tmp_path.glob("store/v2/demo/*"))
+
+
+def test_an_unreachable_store_costs_a_warning(tmp_path):
+    (tmp_path / "mount").write_text("")
+    project = answer_project(tmp_path / "p")
+    assert "warning: cannot add demo" in build(project, wheel_store=tmp_path / "mount/store")
+    assert evaluate(project, ANSWER) == "42"
+
+
+def test_a_dead_nodes_partial_file_goes_and_prune_takes_what_is_unused(tmp_path):
+    project, store = answer_project(tmp_path / "p"), tmp_path / "store"
+    build(project, wheel_store=store)
+    (first,) = store.glob("v2/demo/*")
+    first.rename(first.with_suffix(".partial"))
+    assert "to the store" in build(project, wheel_store=store)
+    assert list(store.glob("v2/demo/*")) == [first]
+    build(project, wheel_store=store, ones=3)
+    write_files(store, {f"v1/{'0' * 24}/a.json": "", "notes.txt": ""})
+    for path in store.rglob("*"):
+        os.utime(path, (long_ago := time.time() - 10 * 86_400, long_ago))
+    assert not compiled(build(project, wheel_store=store))
+    archfit("store", "prune", "--wheel-store", store, "--older-than", "9")
+    assert {path for path in store.rglob("*") if path.is_file()} == {first, store / "notes.txt"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(("list",), "no store is named"), (("prune", "--wheel-store", "."), "--older-than DAYS")],
+)
+def test_mistakes(tmp_path, arguments, cause):
+    assert cause in archfit("store", *arguments, cwd=tmp_path, status=2)

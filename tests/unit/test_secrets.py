@@ -1,0 +1,51 @@
+"""What is kept out of messages and records."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from archfit.support.secrets import masked, may_be_secret, without_secrets
+
+passwords = st.text("XYZ0189%-_.~!@", min_size=1).map("Qq7".__add__)
+
+
+@given(
+    passwords, st.sampled_from(["https://u:{}@h/x", "git+https://{}@h/x@v1", "https://h/x?t={}"])
+)
+def test_a_password_in_a_url_is_never_kept(password, url):
+    url = url.format(password)
+    assert password not in masked(f"cannot fetch ({url}) now") + without_secrets(url, {})
+    assert may_be_secret("PLACE", url)
+
+
+@given(passwords, st.sampled_from(["-DKEY={}", "'-DAPI_TOKEN=\"{}\"'", "password={}"]))
+def test_a_value_that_is_named_as_a_secret_is_masked(password, flag):
+    assert password not in masked(f"g++ {flag.format(password)} -c a.cpp")
+
+
+@pytest.mark.parametrize(
+    "text", ["git+ssh://git@h/x@v1", "git+https://h/x@v1", "-C KEY=VALUE", "MAX_TOKENS=4 AUTHOR=me"]
+)
+def test_other_text_stays(text):
+    assert masked(text) == text
+
+
+def test_a_url_keeps_the_names_of_its_variables():
+    environ = {"PASSWORD": "firstone", "REPO_TOKEN": "second"}
+    url = without_secrets("https://me:firstone@h/second/simple", environ)
+    assert url == "https://me:${PASSWORD}@h/${REPO_TOKEN}/simple"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("FP8", "1", False),
+        ("MODE", "fast", False),
+        ("CXXFLAGS", "-O2 -march=native -DVALUE=1 -I/usr/include", False),
+        ("MY_TOKEN", "a", True),
+        ("CXXFLAGS", "-DKEY=token", True),
+        ("LICENCE", "abc123def", True),
+    ],
+)
+def test_which_variables_are_recorded(name, value, is_secret):
+    assert may_be_secret(name, value) == is_secret
