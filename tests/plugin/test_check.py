@@ -185,3 +185,12 @@ def test_a_project_that_pins_its_torch_is_built_again_for_the_next(tmp_path, whe
         fakes.install_torch(node.site, f"{version}+cpu", None)
         node.archfit("install", "demo")
         assert node.evaluate("import demo; print(demo.BUILD['torch']['version'])") == version
+
+
+def test_a_wheel_may_bring_its_torch_along(tmp_path):
+    fakes.publish_torch(index := tmp_path / "index", "2.14.1")
+    record = (REPOSITORY / "tests/fixtures/archfit-record-1.json").read_text()
+    pure_wheel(index, "ready", "1", ["torch"], {"ready-1.dist-info/archfit.json": record})
+    node = Node(tmp_path / "node", index, borrow=False)
+    node.archfit("install", "ready")
+    assert node.installed() == ["ready", "torch"]

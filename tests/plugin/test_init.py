@@ -76,7 +76,7 @@ def test_the_scripts_branches_become_conditions(moved):
         "extensions": [
             {
                 "name": "mover._C",
-                "sources": ["csrc/module.cpp", "csrc/kernel.cu"],
+                "sources": ["csrc/module.cpp", "csrc/*.cu"],
                 "include-dirs": ["include"],
                 "define-macros": ['TITLE="a b"'],
                 "cxx-flags": ["-include", "include/tens.h"],
@@ -92,7 +92,7 @@ def test_the_scripts_branches_become_conditions(moved):
                 "name": "mover._hopper",
                 "when": {"cuda": True},
                 "archs": ["9.0a"],
-                "sources": ["csrc/kernel.cu"],
+                "sources": ["csrc/*.cu"],
             },
         ],
     }

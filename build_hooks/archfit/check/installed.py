@@ -35,8 +35,10 @@ def distributions_in(*folders: str | Path) -> dict[str, Distribution]:
     """By canonical name. The first of a name hides the others, as it does for an import."""
     found: dict[str, Distribution] = {}
     for distribution in distributions(path=list(map(str, folders))):
-        if name := distribution.metadata["Name"]:
-            found.setdefault(canonicalize_name(name), distribution)
+        # Parsing all of each package's metadata would take most of a second.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+        if name := re.search(r"^Name: *(\S+)", text, re.M):
+            found.setdefault(canonicalize_name(name[1]), distribution)
     return found
 
 

@@ -56,7 +56,8 @@ class Judge:
         return {"libcuda.so.1", *self._coming, *(file.name for file in files)}
 
     def by_recorded_torch(self, record: Mapping[str, Any]) -> Verdict:
-        torch = self._machine.torch
+        if not (torch := self._machine.torch):
+            return Verdict()
         # Earlier releases wrote no such key, though a project's own `record` table may have.
         if isinstance(stable := record.get("stable_abi"), dict) and "needs_cuda_torch" in stable:
 
@@ -64,20 +65,17 @@ class Judge:
                 version = self._machine.driver.version
                 return major_minor(version)[0] if version else None
 
-            needed = (
-                unmet_need(dict(record), torch.as_recorded, cuda_of_driver) if torch else "torch"
-            )
-            return Verdict(f"needs {needed}; this torch is {torch or 'none'}" if needed else "")
-        if record["torch"] and record["torch"] != (torch and torch.as_recorded):
+            needed = unmet_need(dict(record), torch.as_recorded, cuda_of_driver)
+            return Verdict(f"needs {needed}; this torch is {torch}" if needed else "")
+        if record["torch"] and record["torch"] != torch.as_recorded:
             built_for = describe_recorded(record["torch"])
-            return Verdict(f"built for torch {built_for}; this is {torch or 'none'}")
+            return Verdict(f"built for torch {built_for}; this is {torch}")
         return Verdict()
 
     def _by_required_torch(self, distribution: Distribution, binaries: list[Path]) -> Verdict:
         """For binaries that link to torch and have no record."""
-        if (torch := self._machine.torch) is None:
-            return Verdict("it needs torch, and none is installed", is_known=False)
-        is_pinned = False
+        torch, is_pinned = self._machine.torch, False
+        assert torch, "without one, nothing is compared"
         for needed in (r for r in requirements_of(distribution) if r.name.lower() == "torch"):
             if not needed.specifier.contains(torch.version, prereleases=True):
                 reason = f"needs torch{needed.specifier}; this is {torch.version}"
@@ -97,7 +95,7 @@ class Judge:
         absent, symbol = unresolved(binary, folders, user.variables, with_symbols=not has_record)
         for name in (name for name in absent if name not in own and name not in self._in_packages):
             # What archfit built loaded then. Another package may need a library for one feature.
-            is_known = has_record or bool(torch and name.startswith(_FROM_TORCH))
+            is_known = bool(torch) if name.startswith(_FROM_TORCH) else has_record
             return Verdict(f"needs {name}, which cannot be found", is_known)
         if symbol and torch and not absent:  # an absent library might have defined it
             return Verdict(f"needs {symbol:.60}, which torch {torch.version} lacks")
@@ -130,7 +128,9 @@ class Judge:
         if record.get("is_outdated"):
             record = {}
             verdicts += [] if binaries else [Verdict("its binaries are gone from its checkout")]
-        if record:
+        if self._machine.torch is None and (record.get("torch") or for_torch):
+            verdicts.append(Verdict("it needs torch, and none is installed", is_known=False))
+        elif record:
             verdicts.append(self.by_recorded_torch(record))
         elif for_torch:
             verdicts.append(self._by_required_torch(distribution, for_torch))

@@ -54,6 +54,8 @@ _PERFORM = {
 
 
 class Runner:
+    digests = FileDigests()  # for all builds of this process, since each reads torch's libraries
+
     def __init__(self, plan: Plan, folder: Path, view: View) -> None:
         self.plan, self.folder, self.view = plan, folder, view
         self.cache = Cache(plan.cache_dir)
@@ -63,7 +65,6 @@ class Runner:
         self.hides_source_path = True  # until the toolchain check finds that nvcc cannot
         self.failed: Outcome | None = None  # what `run` stopped at
         self.observed = Observed()
-        self.digests = FileDigests()
         self._answers: dict[object, Finished] = {}
 
     def real_path(self, name: str) -> Path:

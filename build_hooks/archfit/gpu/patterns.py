@@ -20,8 +20,12 @@ def select(patterns: Sequence[str], targets: Iterable[Target]) -> tuple[Target, 
     """What a source marked `patterns` is compiled as. No patterns select everything."""
     if not patterns:
         return tuple(targets)
-    found = (next(filter(None, (_match(p, target) for p in patterns)), None) for target in targets)
-    return tidy(filter(None, found))
+    found = []
+    for target in targets:
+        matches = list(filter(None, (_match(pattern, target) for pattern in patterns)))
+        # Later GPUs cannot run an `a` or `f` form, so their PTX stays if a pattern allows it.
+        found += [*matches[:1], *(match for match in matches if match.ptx)]
+    return tidy(found)
 
 
 def _match(pattern: str, target: Target) -> Target | None:

@@ -116,7 +116,11 @@ class TableWriter:
         keys = {e.words[0]: {**plain, **conditions(e)} for e in entries}
         survey, sources = self._survey, dict[str, Table]()
         patterns = [os.path.relpath(pattern, survey.root) for pattern in survey.seen("globs")]
-        listed = [p for p in survey.seen("files") if p.is_dir()]
+        # A glob lists folders too.
+        globbed = {
+            Path(f) for p in survey.seen("globs") for f in glob.glob(str(p.parent), recursive=True)
+        }
+        listed = set(survey.seen("files")) - globbed
 
         @functools.cache
         def matches(pattern: str) -> list[str]:

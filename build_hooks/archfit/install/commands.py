@@ -2,36 +2,24 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from archfit.check.installed import record_of
+from archfit.check.installed import direct_source, record_of
 from archfit.check.receipts import Receipt, receipt_of, write_receipt
 from archfit.check.report import source_arguments
 from archfit.check.verdicts import Judge
-from archfit.config.settings import FIELDS, Given, variable_of
-from archfit.install.builders.plain import Builder
+from archfit.config.settings import FIELDS, Given
 from archfit.install.builds import Builds
 from archfit.install.channel import Topics
 from archfit.install.node import Node, open_node
-from archfit.install.resolution import Resolution, Resolved, places_to_record
-from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
+from archfit.install.recording import receipt_for
+from archfit.install.resolution import Resolution
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
-from archfit.support.secrets import may_be_secret
-
-# A rebuild keeps these settings. The others describe the machine, or are in the build's record.
-_KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
-# These say where a command runs, or are the plan's to set.
-_OF_THE_MACHINE = re.compile(
-    r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|PYTHON\w*|CONDA_\w+"
-    r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|FORCE_CUDA|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
-    r"|(_?ARCHFIT|PIP|UV)_\w+|_|\w+_(proxy|PROXY)"
-)
 
 
 @dataclass(frozen=True)
@@ -79,48 +67,6 @@ def _failure(command: str, refused: Mapping[str, str]) -> ArchfitError:
     )
 
 
-def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str | None]:
-    """A script may also hand the whole environment to a program, so those that it names count."""
-    named = {word for word in builder.original.words_in_scripts() if word.isupper()}
-    is_set = {*builder.variables_read, *named, *COMPILER_VARIABLES, *FLAG_VARIABLES} & set(environ)
-    is_unset = (builder.variables_read & named) - {*COMPILER_VARIABLES, *FLAG_VARIABLES}
-    names = (name for name in sorted(is_set | is_unset) if not _OF_THE_MACHINE.fullmatch(name))
-    return {name: environ.get(name) for name in names}
-
-
-def _receipt(node: Node, builds: Builds, package: Resolved, checksum: str) -> Receipt:
-    told, settings = node.pip.options, node.settings
-    builder = builds.packages[package.source].builder if package.source else None
-    variables = _variables_of(builder, node.environ) if builder else {}
-    config = dict(builder.config) if builder else {}
-    secret_variables = [n for n, value in variables.items() if value and may_be_secret(n, value)]
-    secret_config = [key for key, value in config.items() if may_be_secret(key, _as_text(value))]
-    constraints = (os.path.abspath(f) for f in told.build_constraints or () if os.path.isfile(f))
-    return Receipt(
-        sha256=checksum,
-        places=places_to_record(node),
-        arguments=(
-            *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
-            *(f"--build-constraint={file}" for file in constraints),
-            *([] if told.is_isolated else ["--no-build-isolation"]),
-        ),
-        as_is=bool(builder) and package.name in builds.as_is,
-        settings={
-            key: str(getattr(settings, setting.name))
-            for key, setting in FIELDS.items()
-            if _KEPT_SETTINGS.fullmatch(key) and settings.origin(key) in (key, variable_of(key))
-        },
-        variables={n: value for n, value in variables.items() if n not in secret_variables},
-        config={key: value for key, value in config.items() if key not in secret_config},
-        secret_variables=tuple(secret_variables),
-        secret_config=tuple(secret_config),
-    )
-
-
-def _as_text(value: str | list[str]) -> str:
-    return value if isinstance(value, str) else " ".join(value)
-
-
 def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> None:
     """Notes where each extension came from, and warns of those that do not fit.
 
@@ -133,13 +79,12 @@ def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> N
     installed = node.installed()
     judge = Judge(node.machine, gpus, installed)
     for package in resolution.packages:
-        if not (
-            package.name in installed and (verdict := judge.verdict_on(installed[package.name]))
-        ):
+        verdict = judge.verdict_on(installed[package.name]) if package.name in installed else None
+        if verdict is None:
             continue
         if package.is_new:
             checksum = resolution.checksums.get(package.name, "")
-            write_receipt(installed[package.name], _receipt(before, builds, package, checksum))
+            write_receipt(installed[package.name], receipt_for(before, builds, package, checksum))
         if verdict.is_misfit:
             say(f"warning: {package.name} does not fit: {verdict.reason}; see archfit check")
 
@@ -164,7 +109,7 @@ def rebuild(name: str, request: Request) -> None:
         recorded = dict((record_of(installed, node.user) or {}).get("settings", {}))
         if node.asked.value and node.asked.origin != "gpus":
             recorded.pop("archs", None)
-        if receipt.sha256 and "==" in arguments[-1] and " @ " not in arguments[-1]:
+        if receipt.sha256 and not direct_source(installed):
             path = node.new_folder() / "requirements.txt"  # pip takes a hash only from a file
             path.write_text(f"{arguments.pop()} --hash=sha256:{receipt.sha256}\n")
             arguments.append(f"--requirement={path}")

@@ -1,0 +1,65 @@
+"""Decides what of an install goes into its receipt, for a rebuild to repeat."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from archfit.check.receipts import Receipt
+from archfit.config.settings import FIELDS, variable_of
+from archfit.install.builders.plain import Builder
+from archfit.install.builds import Builds
+from archfit.install.node import Node
+from archfit.install.resolution import Resolved, places_to_record
+from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
+from archfit.support.secrets import may_be_secret
+
+# A rebuild keeps these settings. The others describe the machine, or are in the build's record.
+_KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
+# These say where a command runs, or are the plan's to set.
+_OF_THE_MACHINE = re.compile(
+    r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|PYTHON\w*|CONDA_\w+"
+    r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|FORCE_CUDA|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
+    r"|(_?ARCHFIT|PIP|UV)_\w+|_|\w+_(proxy|PROXY)"
+)
+
+
+def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str | None]:
+    """A script may also hand the whole environment to a program, so those that it names count."""
+    named = {word for word in builder.original.words_in_scripts() if word.isupper()}
+    is_set = {*builder.variables_read, *named, *COMPILER_VARIABLES, *FLAG_VARIABLES} & set(environ)
+    is_unset = (builder.variables_read & named) - {*COMPILER_VARIABLES, *FLAG_VARIABLES}
+    names = (name for name in sorted(is_set | is_unset) if not _OF_THE_MACHINE.fullmatch(name))
+    return {name: environ.get(name) for name in names}
+
+
+def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) -> Receipt:
+    told, settings = node.pip.options, node.settings
+    builder = builds.packages[package.source].builder if package.source else None
+    variables = _variables_of(builder, node.environ) if builder else {}
+    config = dict(builder.config) if builder else {}
+    secret_variables = [n for n, value in variables.items() if value and may_be_secret(n, value)]
+    secret_config = [key for key, value in config.items() if may_be_secret(key, _as_text(value))]
+    constraints = (os.path.abspath(f) for f in told.build_constraints or () if os.path.isfile(f))
+    return Receipt(
+        sha256=checksum,
+        places=places_to_record(node),
+        arguments=(
+            *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
+            *(f"--build-constraint={file}" for file in constraints),
+            *([] if told.is_isolated else ["--no-build-isolation"]),
+        ),
+        as_is=bool(builder) and package.name in builds.as_is,
+        settings={
+            key: str(getattr(settings, setting.name))
+            for key, setting in FIELDS.items()
+            if _KEPT_SETTINGS.fullmatch(key) and settings.origin(key) in (key, variable_of(key))
+        },
+        variables={n: value for n, value in variables.items() if n not in secret_variables},
+        config={key: value for key, value in config.items() if key not in secret_config},
+        secret_variables=tuple(secret_variables),
+        secret_config=tuple(secret_config),
+    )
+
+
+def _as_text(value: str | list[str]) -> str:
+    return value if isinstance(value, str) else " ".join(value)
