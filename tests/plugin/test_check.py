@@ -42,7 +42,7 @@ def test_the_command_repeats_the_origin_the_variables_and_the_settings(node, tmp
     node.archfit("install", "speedy", "-C", "--build-option=--more", "--archs", "8.0", env=first)
     assert not any(TOKEN in path.read_text() for path in node.site.glob("*.dist-info/*.json"))
     assert "may be another package's" in node.archfit(
-        "install", "speedy", "--archs", "9.0", status=2
+        "install", "speedy", "-f", tmp_path, "--archs", "9.0", status=2
     )
 
     printed = node.archfit("check", "--archs", "9.0", status=1)
@@ -53,7 +53,7 @@ def test_the_command_repeats_the_origin_the_variables_and_the_settings(node, tmp
     sdist.write_bytes(whole + b"\0" * 512)
     assert "DO NOT MATCH THE HASHES" in node.cure(printed, {"MY_TOKEN": TOKEN}, status=2)
     sdist.write_bytes(whole)
-    node.cure(printed, {"MY_TOKEN": TOKEN})
+    node.cure(printed, {"MY_TOKEN": TOKEN, "CXXFLAGS": "--no-such-flag"})
     assert node.answer("speedy") == 111 and targets_in(node.site) == {"sm_80", "sm_90"}
     assert "fits" in node.archfit("check", "--archs", "9.0")
     node.pip("uninstall", "-y", "speedy")
@@ -175,7 +175,9 @@ def test_a_record_of_the_first_release_is_read(node):
     shutil.copy(REPOSITORY / "tests/fixtures/archfit-record-1.json", info / "archfit.json")
     assert "fits" in node.archfit("check", "--archs", "8.6")
     printed = node.archfit("check", "--archs", "9.0", status=1)
-    assert "built for 8.0, not for 9.0" in printed and "--archs 8.0,9.0 old==1" in printed
+    assert (
+        "built for 8.0, not for 9.0" in printed and "--archs 8.0,9.0 --reinstall old==1" in printed
+    )
 
 
 def test_a_project_that_pins_its_torch_is_built_again_for_the_next(tmp_path, wheelhouse):
@@ -194,3 +196,45 @@ def test_a_wheel_may_bring_its_torch_along(tmp_path):
     node = Node(tmp_path / "node", index, borrow=False)
     node.archfit("install", "ready")
     assert node.installed() == ["ready", "torch"]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    """A library for each of two GPUs."""
+    root = write_files(tmp_path_factory.mktemp("libraries"), {"k.cu": "__global__ void k() {}"})
+    for gpu in ("80", "90"):
+        code = f"-gencode=arch=compute_{gpu},code=sm_{gpu}"
+        run(machine_code.TOOLS / "nvcc", code, "-Xcompiler=-fPIC", "-c", "k.cu", cwd=root)
+        run("g++", "-shared", "k.o", "-o", f"{gpu}.so", cwd=root)
+    return {path.name: path.read_bytes() for path in root.glob("*.so")}
+
+
+def test_no_name_is_exempt_and_one_fitting_binary_does_not_speak_for_all(node, tmp_path, libraries):
+    pure_wheel(tmp_path / "public", "triton_ops", files={"80.so": libraries["80.so"]})
+    assert "not for 9.0" in node.archfit("install", "triton_ops", "--archs", "9.0", status=2)
+    pure_wheel(tmp_path / "public", "mixed", files=libraries)
+    node.archfit("install", "mixed", "--archs", "9.0")
+    printed = node.archfit("check", "--archs", "9.0")
+    assert "Not known:" in printed and "80.so is built for 8.0, not for 9.0" in printed
+
+
+def test_a_source_that_ships_an_unfit_binary_is_not_installed(node, tmp_path, libraries):
+    script = (
+        "__import__('setuptools').setup(name='ships', packages=['p'], package_data={'': ['*.so']})"
+    )
+    source = write_files(tmp_path / "ships", {"setup.py": script, "p/__init__.py": ""})
+    (source / "p/80.so").write_bytes(libraries["80.so"])
+    printed = node.archfit("install", source, "--no-build-isolation", "--archs", "9.0", status=2)
+    assert "not for 9.0, although it was just built" in printed and node.installed() == []
+
+
+def test_damage_is_reported(node, libraries):
+    files = {"METADATA": "Name: old\nVersion: 1", "RECORD": "old.so,,", "archfit-install.json": "{"}
+    info = write_files(node.site / "old-1.dist-info", files)
+    shutil.copy(REPOSITORY / "tests/fixtures/archfit-record-1.json", info / "archfit.json")
+    assert "old.so is missing or damaged" in node.archfit("check", status=1)
+    (node.site / "old.so").write_bytes(libraries["80.so"][:3000])
+    assert "old.so is missing or damaged" in node.archfit("check", status=1)
+    (node.site / "old.so").write_bytes(libraries["80.so"])
+    (info / "archfit.json").write_text("{")
+    assert "not for 9.0" in node.archfit("check", "--archs", "9.0", status=1)

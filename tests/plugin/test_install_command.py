@@ -95,7 +95,9 @@ def test_check_says_that_an_origin_is_unknown_and_gives_each_its_own_command(nod
     write_files(node.site / "filed-1.dist-info", {"direct_url.json": json.dumps(origin)})
     *_, why, own, _, others = node.archfit("check", "--archs", "9.0", status=1).splitlines()
     assert why.startswith("Where the source of filed came from is unknown")
-    assert own.endswith("--archs 9.0 filed==1") and others.endswith("--archs 9.0 indexed==1")
+    assert own.endswith("9.0 --reinstall filed==1") and others.endswith(
+        "9.0 --reinstall indexed==1"
+    )
 
 
 def test_check_tells_two_builds_of_one_torch_apart(tmp_path):

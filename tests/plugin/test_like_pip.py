@@ -229,3 +229,10 @@ open({str(tmp_path / "seen")!r}, "w").write(
         "install", "--dry-run", "--no-build-isolation", "-r", tmp_path / "r.txt", env=variables
     )
     assert (tmp_path / "seen").read_text() == "['1', True, True]" and state_of(node) == state
+
+
+def test_a_shells_substitution_reaches_pip(tmp_path, index):
+    node = Node(tmp_path / "node", index, borrow=False)
+    command = f"{sys.executable} -m archfit install --python {node.python} -r <(echo lib)"
+    run("bash", "-c", command, env={**node.variables, "PYTHONPATH": PLUGIN})
+    assert node.installed() == ["lib"]

@@ -236,13 +236,16 @@ def test_check_reads_binaries_that_archfit_did_not_build(node, fake_driver, tmp_
     run(*link, "k.o", "-o", node.site / "other.so", cwd=tmp_path)
     assert "fits" in node.archfit("check", "--archs", "8.9,12.0")
     printed = node.archfit("check", env={**fake_driver, "FAKE_GPUS": "A100:8.0"}, status=1)
-    assert "built for 8.6+PTX, not for 8.0" in printed and "--archs 8.0 other==2" in printed
+    assert (
+        "built for 8.6+PTX, not for 8.0" in printed
+        and "--archs 8.0 --reinstall other==2" in printed
+    )
     run(*link, "old.cpp", "-o", node.site / "other.so", cwd=tmp_path)
     write_files(node.site / "other-2.dist-info", {"WHEEL": "Tag: cp311-abi3-manylinux1_x86_64"})
     printed = node.archfit("check", status=1)
     assert "needs _ZN3c104goneEv" in printed and printed.endswith(" other==2\n")
     printed = node.archfit("install", "other==2", status=2)
-    assert "other is installed, but needs" in printed and "no other wheel or sdist" in printed
+    assert "other is installed, but needs" in printed and "may be another package's" in printed
 
 
 def test_a_failed_build_leaves_the_environment_as_it_was(node, index, tmp_path):

@@ -10,7 +10,8 @@ import pytest
 from archfit.build import build as build_here
 from archfit.planning.inputs import gather
 from archfit.store.entries import PackageFolder
-from support.builds import build, compiled, evaluate
+from support.builds import build, compiled, evaluate, script
+from support.packages import BARE, Node
 from support.projects import answer_project, write_files
 from support.shell import archfit
 
@@ -75,3 +76,27 @@ def test_a_dead_nodes_partial_file_goes_and_prune_takes_what_is_unused(tmp_path)
 )
 def test_mistakes(tmp_path, arguments, cause):
     assert cause in archfit("store", *arguments, cwd=tmp_path, status=2)
+
+
+def test_a_node_with_a_compiler_asks_it_and_one_without_owns_up(tmp_path, wheelhouse):
+    code = """
+        #define NAME(stem) <stem.cfg>
+        #if __has_include(NAME(site))
+        #define TENS (100 + WRAPPED)
+        #else
+        #define TENS WRAPPED
+        #endif
+        """
+    project = answer_project(tmp_path / "p", files={"include/tens.h": code, "../value": "10"})
+    adding = f'case "$*" in *answer.cpp*) set -- -DWRAPPED=$(cat {tmp_path}/value) "$@" ;; esac'
+    variables = {"CXX": script(tmp_path / "g++", f'{adding}; exec g++ "$@"')}
+    variables["ARCHFIT_WHEEL_STORE"] = tmp_path / "store"
+    for change, answer in (
+        ({}, "12"),
+        ({"../value": "20"}, "22"),
+        ({"include/site.cfg": ""}, "122"),
+    ):
+        build(write_files(project, change), variables)
+        assert evaluate(project, ANSWER) == answer
+    node = Node(tmp_path / "node", wheelhouse, **BARE, ARCHFIT_WHEEL_STORE=tmp_path / "store")
+    assert "gives __has_include a computed name" in node.archfit("install", project, status=2)

@@ -18,22 +18,37 @@ def test_a_password_in_a_url_is_never_kept(password, url):
     assert may_be_secret("PLACE", url)
 
 
-@given(passwords, st.sampled_from(["-DKEY={}", "'-DAPI_TOKEN=\"{}\"'", "password={}"]))
+@given(
+    passwords,
+    st.sampled_from(["-DKEY={}", "'-DAPI_TOKEN=\"{}\"'", "password={}", '-DTOKEN="a {}"']),
+)
 def test_a_value_that_is_named_as_a_secret_is_masked(password, flag):
     assert password not in masked(f"g++ {flag.format(password)} -c a.cpp")
 
 
 @pytest.mark.parametrize(
-    "text", ["git+ssh://git@h/x@v1", "git+https://h/x@v1", "-C KEY=VALUE", "MAX_TOKENS=4 AUTHOR=me"]
+    "text",
+    [
+        "git+ssh://git@h/x@v1",
+        "git+https://h/x@v1",
+        "-C KEY=VALUE",
+        "MAX_TOKENS=4 AUTHOR=me sorted(x, key=len)",
+    ],
 )
 def test_other_text_stays(text):
     assert masked(text) == text
 
 
-def test_a_url_keeps_the_names_of_its_variables():
-    environ = {"PASSWORD": "firstone", "REPO_TOKEN": "second"}
-    url = without_secrets("https://me:firstone@h/second/simple", environ)
-    assert url == "https://me:${PASSWORD}@h/${REPO_TOKEN}/simple"
+@pytest.mark.parametrize(
+    ("url", "recorded"),
+    [
+        ("https://me:firstone@h/second/simple", "https://me:${PASSWORD}@h/${ENTITLEMENT}/simple"),
+        ("https://me:pw@a.b/whl/cu128", "https://me:${PASSWORD_A_B}@a.b/whl/cu128"),
+        ("https://h/Zx81kq0PPa7719bc/simple", "https://h/${TOKEN_H}/simple"),
+    ],
+)
+def test_a_recorded_url_names_its_secrets(url, recorded):
+    assert without_secrets(url, {"PASSWORD": "firstone", "ENTITLEMENT": "second"}) == recorded
 
 
 @pytest.mark.parametrize(
@@ -42,6 +57,10 @@ def test_a_url_keeps_the_names_of_its_variables():
         ("FP8", "1", False),
         ("MODE", "fast", False),
         ("CXXFLAGS", "-O2 -march=native -DVALUE=1 -I/usr/include", False),
+        ("DTYPES", "float16,bfloat16", False),
+        ("CFLAGS", "-mavx512f -march=znver3", False),
+        ("MYSQL_PWD", "correct-horse", True),
+        ("--build-option", "--token abcdefg", True),
         ("MY_TOKEN", "a", True),
         ("CXXFLAGS", "-DKEY=token", True),
         ("LICENCE", "abc123def", True),

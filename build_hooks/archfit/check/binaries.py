@@ -10,6 +10,7 @@ from pathlib import Path
 
 from archfit.compiling.verify.elf import read_linkage
 from archfit.gpu.targets import Target
+from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
 _OF_TORCHS_CLASSES = r"_Z[NTVIK]*(?:3c10|2at|5torch)\w+"
@@ -29,6 +30,13 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
+def is_whole(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(read_linkage(path))
+    except (ArchfitError, struct.error, LookupError):
+        return False
+
+
 def links_to_torch(path: Path) -> bool:
     with _mapped(path) as data:
         return any(data.find(name) >= 0 for name in (b"\0libc10.so\0", b"\0libtorch_cpu.so\0"))
@@ -43,7 +51,7 @@ def device_targets(path: Path) -> set[Target]:
     targets = set()
     with _mapped(path) as data:
         for start in [match.start() for match in re.finditer(re.escape(_FATBIN_START), data)]:
-            header, size = _FATBIN.unpack_from(data, start)
+            header, size = _FATBIN.unpack(data[start : start + _FATBIN.size].ljust(_FATBIN.size))
             at, end = start + header, min(start + header + size, len(data))
             while header == _FATBIN.size and at + _ENTRY.size <= end:
                 kind, entry_header, code, number, flags = _ENTRY.unpack_from(data, at)

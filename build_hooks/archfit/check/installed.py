@@ -90,14 +90,18 @@ def _path_of(origin: dict[str, Any]) -> Path:
     return Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
 
 
-def files_of(distribution: Distribution, pattern: str) -> list[Path]:
-    """Returns the listed files whose names match. `Distribution.files` would look at every one."""
+def listed_files(distribution: Distribution, pattern: str) -> list[Path]:
+    """Returns those whose names match. `Distribution.files` would look at every one."""
     listing = distribution.read_text("RECORD") or distribution.read_text("installed-files.txt")
     is_wanted = re.compile(pattern).search
     names = (
         row[0] for row in csv.reader((listing or "").splitlines()) if row and is_wanted(row[0])
     )
-    return [path for name in names if (path := Path(str(distribution.locate_file(name)))).is_file()]
+    return [Path(str(distribution.locate_file(name))) for name in names]
+
+
+def files_of(distribution: Distribution, pattern: str) -> list[Path]:
+    return list(filter(Path.is_file, listed_files(distribution, pattern)))
 
 
 def _is_in_place(distribution: Distribution) -> bool:
@@ -144,7 +148,10 @@ def is_built_by_archfit(distribution: Distribution) -> bool:
 def record_of(distribution: Distribution, user: Environment) -> dict[str, Any] | None:
     """It has the key `is_outdated` if another build has since replaced a checkout's binaries."""
     if text := distribution.read_text(RECORD_IN_DIST_INFO):
-        record: dict[str, Any] = json.loads(text)
+        try:
+            record: dict[str, Any] = json.loads(text)
+        except ValueError:  # its binaries are then judged as anyone's are
+            return None
         if not _origin(distribution).get("dir_info", {}).get("editable"):
             return record
         present = set(map(digest_file, files_in_use(distribution, user, LIBRARY)))

@@ -4,6 +4,7 @@ A wheel is the same on every node, so this is written beside it after the instal
 secret, only the names of those that a rebuild must be given.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ class Receipt:
     sha256: str = ""  # of the sdist
     places: Mapping[str, list[str]] | None = None  # pip's indexes and --find-links
     arguments: tuple[str, ...] = ()  # pip's others that shaped the build
-    as_is: bool = False
+    as_is: tuple[str, ...] = ()  # the name that --as-is knew it by
     settings: Mapping[str, str] = field(default_factory=dict)
     variables: Mapping[str, str | None] = field(default_factory=dict)  # None: read, and not set
     config: Mapping[str, Any] = field(default_factory=dict)  # its --config-settings
@@ -57,8 +58,11 @@ class Receipt:
 
 
 def receipt_of(distribution: Distribution) -> Receipt | None:
-    stored = json.loads(distribution.read_text(_FILE) or "{}")
-    return Receipt(**stored["receipt"]) if stored.get("format") == _FORMAT else None
+    """A damaged one says no more than a missing one."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        stored = json.loads(distribution.read_text(_FILE) or "{}")
+        return Receipt(**stored["receipt"]) if stored["format"] == _FORMAT else None
+    return None
 
 
 def write_receipt(distribution: Distribution, receipt: Receipt) -> None:

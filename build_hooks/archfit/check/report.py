@@ -60,7 +60,8 @@ def _show_cures(
         if source_arguments(distribution, verdict.needs_another_release) is None:
             settings = (record_of(distribution, machine.environment) or {}).get("settings", {})
             words = [w for k, v in settings.items() if k != "archs" for w in ("-C", f"{k}={v}")]
-            words.append(_release(distribution, verdict.needs_another_release))
+            another = verdict.needs_another_release
+            words += [*([] if another else ["--reinstall"]), _release(distribution, another)]
             print(
                 f"Where the source of {name} came from is unknown, and that name may be another "
                 "package's on an index. If pip's index has this one, run the command below; else "

@@ -10,8 +10,22 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from archfit.check.binaries import device_targets, links_to_torch, unresolved, uses_torchs_classes
-from archfit.check.installed import LIBRARY, files_in_use, files_of, record_of, requirements_of
+from archfit.check.binaries import (
+    device_targets,
+    is_whole,
+    links_to_torch,
+    unresolved,
+    uses_torchs_classes,
+)
+from archfit.check.installed import (
+    LIBRARY,
+    files_in_use,
+    files_of,
+    listed_files,
+    needed_by,
+    record_of,
+    requirements_of,
+)
 from archfit.gpu.compatibility import reach_of_any
 from archfit.gpu.targets import Target, join, parse_targets, tidy
 from archfit.probes.machine import Machine
@@ -20,11 +34,8 @@ from archfit.rendering.stable_rule import unmet_need
 from archfit.support.versions import major_minor
 
 _FROM_TORCH = ("libc10", "libtorch", "libcudart")
+_LIBRARIES_OF_TORCH = ("nvidia-", "cuda-bindings", "triton", "pytorch-triton")
 _MODULE = re.compile(r"\.(cpython-[\w-]+|abi3)\.so$")
-
-
-def is_part_of_torch(name: str) -> bool:
-    return name == "torch" or name.startswith(("nvidia-", "cuda-", "triton", "pytorch-triton"))
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,15 @@ class Judge:
     ) -> None:
         """`coming` are the names of libraries that are about to be installed."""
         self._machine, self._gpus, self._installed, self._coming = machine, gpus, installed, coming
+
+    @cached_property
+    def _needed_by_torch(self) -> set[str]:
+        return {canonicalize_name(needed.name) for needed in needed_by(["torch"], self._installed)}
+
+    def is_part_of_torch(self, name: str) -> bool:
+        """Until torch is installed, only the names can show which libraries it brings."""
+        is_needed = name in self._needed_by_torch or "torch" not in self._installed
+        return name == "torch" or (is_needed and name.startswith(_LIBRARIES_OF_TORCH))
 
     @cached_property
     def _in_packages(self) -> set[str]:
@@ -115,7 +135,7 @@ class Judge:
 
     def verdict_on(self, distribution: Distribution) -> Verdict | None:
         """Returns None for a package that has nothing to do with torch or a GPU."""
-        if is_part_of_torch(canonicalize_name(distribution.name)):
+        if self.is_part_of_torch(canonicalize_name(distribution.name)):
             return None
         user = self._machine.environment
         binaries = [file for file in files_in_use(distribution, user, LIBRARY) if _is_elf(file)]
@@ -124,6 +144,9 @@ class Judge:
         targets = {binary: device_targets(binary) for binary in binaries}
         if not (record or for_torch or any(targets.values())):
             return None
+        for binary in (*for_torch, *(listed_files(distribution, r"\.so$") if record else ())):
+            if not is_whole(binary):
+                return Verdict(f"{binary.name} is missing or damaged")
         verdicts = []
         if record.get("is_outdated"):
             record = {}
@@ -135,6 +158,9 @@ class Judge:
         elif for_torch:
             verdicts.append(self._by_required_torch(distribution, for_torch))
         verdicts.append(self.by_gpus(set().union(*targets.values()), record))
+        for binary in (binary for binary in binaries if targets[binary] and not record):
+            if reason := self.by_gpus(targets[binary], {}).reason:  # it may be for one generation
+                verdicts.append(Verdict(f"{binary.name} is {reason}", is_known=False))
         if not any(verdict.is_misfit for verdict in verdicts):
             # A package may hold a library for each CUDA, and choose among them as it runs.
             modules = (b for b in binaries if targets[b] and _MODULE.search(b.name))

@@ -14,6 +14,7 @@ from archfit.config.settings import FIELDS, Given, resolve_settings
 from archfit.gpu.targets import tidy
 from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError
+from archfit.support.secrets import watch_for
 
 if TYPE_CHECKING:
     from archfit.install.commands import Request
@@ -32,6 +33,7 @@ def _request(args: argparse.Namespace, given: Given) -> tuple["Request", dict[st
         key, has_value, value = pair.partition("=")
         if not has_value:
             raise ArchfitError(f"cannot use -C {key}", "write it as -C KEY=VALUE")
+        watch_for(key, value)
         if not _FOR_A_BACKEND.fullmatch(key):
             given[key] = value
         if key not in FIELDS:

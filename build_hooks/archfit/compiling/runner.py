@@ -16,10 +16,11 @@ from typing import TypeVar
 from archfit.compiling.build_folder import claim_folder
 from archfit.compiling.cache.cached_link import link
 from archfit.compiling.cache.context import CannotKeyError, Context
-from archfit.compiling.cache.cuda_compile import compile_cuda, cuda_headers
+from archfit.compiling.cache.cuda_compile import compile_cuda, cuda_headers, cuda_snapshot
 from archfit.compiling.cache.entries import Cache
 from archfit.compiling.cache.file_digests import FileDigests
-from archfit.compiling.cache.host_compile import compile_host, host_headers
+from archfit.compiling.cache.host_compile import compile_host, host_headers, host_snapshot
+from archfit.compiling.cache.nvcc_stages import stages_of
 from archfit.compiling.cache.observed import Observed
 from archfit.compiling.commands import compile_step
 from archfit.compiling.device_link import link_device_code
@@ -191,6 +192,21 @@ class Runner:
                     raise self.failure(self._record(found))
                 headers |= found
         return headers - {source for step in steps for source in step.inputs}
+
+    def observe(self, steps: Sequence[Step]) -> None:
+        """Only preprocesses these sources, which fills `observed` as compiling them would."""
+        jobs = self.plan.jobs_for((0.3, 1) for _ in steps)
+        with self._side_by_side(_observe, steps, jobs) as results:
+            list(results)
+
+
+def _observe(context: Context, step: Step) -> None:
+    with contextlib.suppress(CannotKeyError):
+        if step.kind == "cuda":
+            cuda_snapshot(context, step, stages_of(context, step))
+        else:
+            host_snapshot(context, step)
+    shutil.rmtree(context.view.path(step.scratch))
 
 
 def _prepared(work: Callable[[Context, Step], T], context: Context, step: Step) -> T:

@@ -17,7 +17,6 @@ from archfit.install.builders.plain import AsIsBuilder, Builder
 from archfit.install.builders.project import ProjectBuilder
 from archfit.install.builders.review import cannot_take_over
 from archfit.install.builders.script import ScriptBuilder
-from archfit.install.channel import Topics
 from archfit.install.from_store import AT_WORK, can_build, ways_to_build
 from archfit.install.node import Node
 from archfit.install.package import Package
@@ -50,8 +49,11 @@ class Builds:
         self.packages: dict[str, Package] = {}  # by the folder of the source
         self._at_work: dict[str, Claim] = {}
         self._preparing: list[str] = []
-        self.topics: Topics = {"metadata": self.metadata, "wheel": self._wheel}
-        node.pip.for_fetches = {**self.topics, "resolved": self.require_seen}
+        node.pip.for_fetches = {
+            "metadata": self.metadata,
+            "resolved": self.require_seen,
+            "wheel": self.wheel,
+        }
 
     def _kind_of(self, tree: SourceTree) -> type[Builder]:
         if canonicalize_name(tree.name) in self.as_is:
@@ -108,7 +110,7 @@ class Builds:
         self._preparing.pop()
         return folder
 
-    def _wheel(self, source: str, directory: str, **_: object) -> str:
+    def wheel(self, source: str, directory: str, **_: object) -> str:
         package = self.packages[source]
         with _blaming(package.builder.name):
             shutil.copy(package.wheel, directory)

@@ -44,9 +44,17 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
         def metadata(config: Mapping[str, Any], **details: Any) -> str:
             return builds.metadata(config={**config, **request.config}, **details)
 
-        topics: Topics = {**builds.topics, "metadata": metadata, "resolved": resolution.review}
+        topics: Topics = {
+            "metadata": metadata,
+            "resolved": resolution.review,
+            "wheel": resolution.build,
+        }
         if not node.pip.run(command, request.arguments, request.places, topics):
-            raise _failure(command, resolution.refused)
+            raise _failure(command, resolution.unfit_wheels)
+        names = (package.builder.name for package in builds.packages.values())
+        seen = {*map(canonicalize_name, names), *(package.name for package in resolution.packages)}
+        for name in sorted(builds.as_is - seen):
+            say(f"warning: --as-is {name} had no effect: no package here has that name")
         told = node.pip.options
         is_elsewhere = told.target_dir or told.prefix_path or told.root_path
         if command == "install" and not (told.dry_run or is_elsewhere):
@@ -117,7 +125,7 @@ def rebuild(name: str, request: Request) -> None:
             request,
             arguments=[*receipt.arguments, *arguments, *request.arguments],
             given={**recorded, **receipt.settings, **request.given},
-            as_is=[*request.as_is, *([name] if receipt.as_is else [])],
+            as_is=[*request.as_is, *receipt.as_is],
             reinstall=True,
             config={**receipt.config, **request.config},
             places=receipt.places_with(os.environ),

@@ -20,7 +20,8 @@ from archfit.store.stand_ins import STAND_INS, place_compiler, place_toolkit
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
-AT_WORK = ".building"  # ends the name of a claim which says that a node will add this package
+# A node that can compile keeps a file with this suffix alive, so that the others know to wait.
+AT_WORK = ".building"
 _START_SECONDS = 20.0
 
 
@@ -50,14 +51,10 @@ def can_build(node: Node) -> bool:
 def _why_not(node: Node, entry: Entry) -> str | None:
     """Tells apart, without running the script, the builds that cannot be this node's."""
     known = {"Python": node.user.abi}
-    known |= (
-        {"torch": str(node.machine.torch)} if node.machine.torch and entry.recipe["torch"] else {}
-    )
-    known |= (
-        {"toolkit": node.lock.toolkit}
-        if node.lock and node.lock.toolkit and entry.recipe["toolkit"]
-        else {}
-    )
+    if node.machine.torch and entry.recipe["torch"]:
+        known["torch"] = str(node.machine.torch)
+    if node.lock and node.lock.toolkit and entry.recipe["toolkit"]:
+        known["toolkit"] = node.lock.toolkit
     stored = {target.plain for target in parse_targets(entry.recipe["targets"], "the store")}
     asked = set(node.asked_gpus)
     # A project may leave out some of the targets that are named.

@@ -1,11 +1,13 @@
 """Runs pip, which reads the requirements and finds, resolves, fetches and installs everything."""
 
+import contextlib
+import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -43,7 +45,7 @@ class PipOptions:
 
     pickled: str | None = None  # all of it, for the pip that fetches a build's tools
     places: Mapping[str, list[str]] | None = None  # its indexes and --find-links
-    names_places: bool = False  # the command or its files changed those of the configuration
+    configured: Sequence[str] = ()  # those of them that its configuration names
     is_isolated: bool = True
     dry_run: bool | None = None
     target_dir: str | None = None
@@ -60,6 +62,13 @@ def pip_folder() -> Path:
     if not (spec and spec.origin):
         raise ArchfitError(f"{sys.executable} has no pip", "install pip beside archfit")
     return Path(spec.origin).parents[1]
+
+
+def _inherited_descriptors() -> Iterator[int]:
+    """A shell passes `-r <(...)` as one of these."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            yield from [descriptor] if os.get_inheritable(descriptor) else []
 
 
 def _refuse_mistake(text: str, flags: list[str]) -> None:
@@ -118,7 +127,7 @@ class Pip:
                 env=environ,
                 stdout=output,
                 stderr=output,
-                pass_fds=[channel.descriptor],
+                pass_fds=[channel.descriptor, *_inherited_descriptors()],
             ) as pip,
         ):
             try:

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
+from packaging.utils import canonicalize_name
+
 from archfit.check.receipts import Receipt
 from archfit.config.settings import FIELDS, variable_of
 from archfit.install.builders.plain import Builder
@@ -17,8 +19,8 @@ from archfit.support.secrets import may_be_secret
 _KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
 # These say where a command runs, or are the plan's to set.
 _OF_THE_MACHINE = re.compile(
-    r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|PYTHON\w*|CONDA_\w+"
-    r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|FORCE_CUDA|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
+    r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|CONDA_\w+"
+    r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|PYTHON[A-Z]*|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
     r"|(_?ARCHFIT|PIP|UV)_\w+|_|\w+_(proxy|PROXY)"
 )
 
@@ -26,9 +28,12 @@ _OF_THE_MACHINE = re.compile(
 def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str | None]:
     """A script may also hand the whole environment to a program, so those that it names count."""
     named = {word for word in builder.original.words_in_scripts() if word.isupper()}
-    is_set = {*builder.variables_read, *named, *COMPILER_VARIABLES, *FLAG_VARIABLES} & set(environ)
-    is_unset = (builder.variables_read & named) - {*COMPILER_VARIABLES, *FLAG_VARIABLES}
-    names = (name for name in sorted(is_set | is_unset) if not _OF_THE_MACHINE.fullmatch(name))
+    prefixes = tuple(word for word in named if word.endswith("_") and word.strip("_"))
+    is_set = {name for name in environ if name in named or name.startswith(prefixes)}
+    is_set |= {*builder.variables_read, *COMPILER_VARIABLES} & set(environ)
+    # A compiler that is named only later may be what a new torch needs.
+    even_if_unset = {*(builder.variables_read & named), *FLAG_VARIABLES} - {*COMPILER_VARIABLES}
+    names = (name for name in sorted(is_set | even_if_unset) if not _OF_THE_MACHINE.fullmatch(name))
     return {name: environ.get(name) for name in names}
 
 
@@ -48,7 +53,9 @@ def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) ->
             *(f"--build-constraint={file}" for file in constraints),
             *([] if told.is_isolated else ["--no-build-isolation"]),
         ),
-        as_is=bool(builder) and package.name in builds.as_is,
+        as_is=tuple(builds.as_is & {package.name, canonicalize_name(builder.name)})
+        if builder
+        else (),
         settings={
             key: str(getattr(settings, setting.name))
             for key, setting in FIELDS.items()

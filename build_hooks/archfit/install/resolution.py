@@ -1,4 +1,4 @@
-"""Judges what pip has resolved, before anything is built or installed."""
+"""Judges what pip has resolved, and what was built of it, before anything is installed."""
 
 import csv
 import re
@@ -10,9 +10,12 @@ from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
-from archfit.check.installed import direct_source, is_prebuilt, record_of
+from packaging.utils import canonicalize_name
+
+from archfit.check.installed import LIBRARY, is_prebuilt, record_of
 from archfit.check.receipts import receipt_of
-from archfit.check.verdicts import Judge, is_part_of_torch
+from archfit.check.report import source_arguments
+from archfit.check.verdicts import Judge
 from archfit.install.builds import Builds
 from archfit.install.node import Node
 from archfit.support.console import say
@@ -20,7 +23,7 @@ from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_file
 from archfit.support.secrets import without_secrets
 
-_TO_JUDGE = re.compile(r"\.so(\.\d+)*$|\.dist-info/|(^|/)_archfit\.py$")
+_TO_JUDGE = re.compile(rf"{LIBRARY}|\.dist-info/|(^|/)_archfit\.py$")
 
 
 @dataclass(frozen=True)
@@ -35,86 +38,125 @@ class Resolved:
 
 
 def places_to_record(node: Node) -> dict[str, list[str]]:
-    places = node.pip.options.places or {}
-    return {key: [without_secrets(url, node.environ) for url in places[key]] for key in places}
+    """pip's configuration will supply the logins that it supplies now."""
+    told = node.pip.options
+    return {
+        key: [without_secrets(url, node.environ, url in told.configured) for url in urls]
+        for key, urls in (told.places or {}).items()
+    }
+
+
+def _addresses(places: Mapping[str, list[str]] | None) -> set[str]:
+    """The same whoever logs in."""
+    return {re.sub(r"//[^/]*@", "//", url) for urls in (places or {}).values() for url in urls}
 
 
 class Resolution:
     def __init__(self, node: Node, builds: Builds, reinstall: bool) -> None:
         self._node, self._builds, self._reinstall = node, builds, reinstall
         self._installed = node.installed()
-        self._accepted: set[tuple[str, str | None]] = set()
+        self._reviewed: set[tuple[str, str | None]] = set()
         self.packages: list[Resolved] = []
-        self.refused: dict[str, str] = {}  # why, for what pip has not yet found a replacement
+        self.unfit_wheels: dict[str, str] = {}  # why, until pip has found a replacement
         self.checksums: dict[str, str] = {}  # of the sdists
 
-    def _why_not_keep(self, package: Resolved, judge: Judge) -> str | None:
+    def _why_not_keep(self, package: Resolved) -> str | None:
         node, installed = self._node, self._installed[package.name]
-        if self._reinstall:
-            return "--reinstall is given"
-        record, verdict = record_of(installed, node.user) or {}, judge.verdict_on(installed)
+        record, verdict = record_of(installed, node.user) or {}, self._judge.verdict_on(installed)
         left_cuda_out = "cuda" in record.get("settings", ()) and record.get("lacks_kernels", True)
         if left_cuda_out and node.asked.value and node.asked.origin != "gpus":
             return "built with cuda=off"
         is_as_is_wheel = package.name in self._builds.as_is and is_prebuilt(installed)
-        if is_as_is_wheel or not (verdict and verdict.is_misfit):
-            return None
-        receipt, rebuild = receipt_of(installed), f"archfit install --rebuild {package.name}"
-        came_from_elsewhere = direct_source(installed) or (
-            receipt and receipt.places and receipt.places != places_to_record(node)
-        )
-        if came_from_elsewhere and not (package.names_its_file or node.pip.options.names_places):
-            raise ArchfitError(
-                f"{package.name} is installed, but {verdict.reason}. It did not come from pip's "
-                "usual indexes, where that name may be another package's",
-                f"{rebuild} builds it from its own source; --reinstall takes it from those",
-            )
-        for name, value in receipt.variables.items() if receipt else ():
-            if node.environ.get(name) != value:
-                say(f"warning: {package.name} was built with another {name}; {rebuild} keeps that")
-        return verdict.reason
+        return verdict.reason if verdict and verdict.is_misfit and not is_as_is_wheel else None
 
-    def _why_not_install(self, package: Resolved, judge: Judge) -> str | None:
-        """A ready wheel is judged as it will be once it is installed."""
-        if package.name in self._builds.as_is or not package.archive:
+    def _require_same_origin(self, package: Resolved, reason: str) -> None:
+        """pip would keep what is installed, so archfit must not swap it for a stranger's."""
+        name, installed, node = package.name, self._installed[package.name], self._node
+        receipt, rebuild = receipt_of(installed), f"archfit install --rebuild {name}"
+        is_from_these = (
+            receipt
+            and not installed.read_text("direct_url.json")
+            and (_addresses(receipt.places) == _addresses(places_to_record(node)))
+        )
+        if not (package.names_its_file or is_from_these):
+            own = f"{rebuild} builds it from its own source; " * bool(
+                source_arguments(installed, False)
+            )
+            raise ArchfitError(
+                f"{name} is installed, but {reason}. Nothing shows that it came from this "
+                "command's indexes, where that name may be another package's",
+                f"{own}--reinstall takes it from them",
+            )
+        for variable, value in receipt.variables.items() if receipt else ():
+            if node.environ.get(variable) != value:
+                say(f"warning: {name} was built with another {variable}; {rebuild} keeps that")
+
+    def _why_not_install(self, name: str, wheel: str | Path, is_ready: bool) -> str | None:
+        """A wheel is judged as it will be once it is installed."""
+        if name in self._builds.as_is or self._judge.is_part_of_torch(name):
             return None
         folder = self._node.new_folder()
-        with zipfile.ZipFile(package.archive) as archive:
+        with zipfile.ZipFile(wheel) as archive:
             names = list(filter(_TO_JUDGE.search, archive.namelist()))
             archive.extractall(folder, names)
         info = next(folder.glob("*.dist-info"))
         with (info / "RECORD").open("w", newline="") as listing:  # pip does not rely on the wheel's
             csv.writer(listing).writerows([name] for name in names)
-        verdict = judge.verdict_on(Distribution.at(info))
+        unpacked = Distribution.at(info)
+        # What archfit has just compiled was judged as it was built.
+        is_judged = not is_ready and record_of(unpacked, self._node.user)
+        verdict = None if is_judged else self._judge.verdict_on(unpacked)
         shutil.rmtree(folder)
-        return verdict.reason if verdict and verdict.is_misfit else None
+        is_misfit = verdict and verdict.is_misfit
+        return (
+            f"{Path(wheel).name} does not fit: {verdict.reason}" if verdict and is_misfit else None
+        )
+
+    def _must_replace(self, package: Resolved) -> bool:
+        name = package.name
+        if package.is_named and not package.is_new and name in self._installed:
+            if self._reinstall:
+                return not self._judge.is_part_of_torch(name)
+            if reason := self._why_not_keep(package):
+                self._require_same_origin(package, reason)
+                say(f"{name} is installed, but {reason}")
+            return bool(reason)
+        is_ready = package.archive and not package.source
+        if is_ready and (reason := self._why_not_install(name, str(package.archive), True)):
+            say(reason)
+            self.unfit_wheels[name] = reason
+        return name in self.unfit_wheels
 
     def review(self, packages: list[Mapping[str, Any]]) -> list[str]:
         """Returns the names for which pip must find another file of the same release."""
         self._builds.require_seen(packages)
-        self.packages, self.refused = [Resolved(**package) for package in packages], {}
-        wheels = [p for p in self.packages if p.archive and not p.source]
+        self.packages, self.unfit_wheels = [Resolved(**package) for package in packages], {}
+        wheels = (p.archive for p in self.packages if p.archive and not p.source)
         coming = {name for wheel in wheels for name in _libraries_in(wheel)}
-        judge = Judge(self._node.machine, self._node.asked_gpus, self._installed, coming)
-        for package in self.packages:
-            name, key = package.name, (package.name, package.archive)
-            if is_part_of_torch(name) or key in self._accepted:
-                continue
-            if package.is_named and not package.is_new and name in self._installed:
-                if reason := self._why_not_keep(package, judge):
-                    self.refused[name] = f"{name} is installed, but {reason}"
-            elif package in wheels and (reason := self._why_not_install(package, judge)):
-                self.refused[name] = f"{Path(str(package.archive)).name} does not fit: {reason}"
-            self._accepted.add(key)
-        for reason in self.refused.values():
-            say(reason)
-        if not self.refused:
+        self._judge = Judge(self._node.machine, self._node.asked_gpus, self._installed, coming)
+        new = [p for p in self.packages if (p.name, p.archive) not in self._reviewed]
+        self._reviewed.update((package.name, package.archive) for package in new)
+        if not (refused := [package.name for package in new if self._must_replace(package)]):
             self._builds.require_options_used()
-            sdists = (p for p in self.packages if p.source)
+            sdists = (package for package in self.packages if package.source)
             self.checksums = {p.name: digest_file(Path(p.archive)) for p in sdists if p.archive}
-        return list(self.refused)
+        return refused
+
+    def build(self, source: str, directory: str, **more: object) -> str:
+        """A source may hold ready binaries too."""
+        wheel = self._builds.wheel(source, directory, **more)
+        name = next(package.name for package in self.packages if package.source == source)
+        is_as_is = (
+            canonicalize_name(self._builds.packages[source].builder.name) in self._builds.as_is
+        )
+        if not is_as_is and (reason := self._why_not_install(name, Path(directory, wheel), False)):
+            raise ArchfitError(
+                f"{reason}, although it was just built from the source",
+                f"see how its makers build its binaries; --as-is {name} installs it all the same",
+            )
+        return wheel
 
 
-def _libraries_in(wheel: Resolved) -> list[str]:
-    with zipfile.ZipFile(wheel.archive or "") as archive:
+def _libraries_in(wheel: str) -> list[str]:
+    with zipfile.ZipFile(wheel) as archive:
         return [Path(name).name for name in archive.namelist() if ".so" in name]

@@ -24,7 +24,16 @@ from archfit.support.files import PARTIAL_SUFFIX, digest_bytes
 _LAYOUT = "v2"
 _HEADER = "entry.json"
 _ABANDONED_AFTER = 3600  # seconds
-DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (
+    OSError,
+    EOFError,
+    KeyError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 @dataclass(frozen=True)

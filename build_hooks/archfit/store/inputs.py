@@ -1,7 +1,8 @@
 """The files that a stored build was made from, and whether this node has the same.
 
-The compilers and the linker report what they read. Only the linker also reports where it looked
-in vain, so for headers this lists every file that could answer an include, and a new one counts.
+The compilers and the linker report what they read, but only the linker reports where it looked in
+vain. So a node that has the compilers preprocesses each source again. For one that has none, this
+lists every file that could answer an include, and a new one counts.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from archfit.compiling.cache.context import CannotKeyError
 from archfit.compiling.cache.identity import Identity
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Step
-from archfit.compiling.view import BUILD, OUTSIDE
+from archfit.compiling.view import BUILD, OUTSIDE, RENDERED
+from archfit.planning.units import units_of
 from archfit.store.recipe import SITE, portable_name
 from archfit.store.stand_ins import is_stand_in
 
@@ -26,7 +28,12 @@ _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", f"{OUTSIDE}/python/")
 _TOOLKIT = f"{OUTSIDE}/toolkit/"
 _DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(?:if|elif|define|include)(?:.*\\\r?\n)*.*", re.M)
 _WITH_SUFFIX = re.compile(r"[\w./+-]+\.(?:hh?|h[px]{2}|cuh|in[cl]|def|[it]pp)\b")
-_QUOTED = re.compile(r'(?:<|include(?:_next)?\W*")([\w./+-]+)[>"]')
+_QUOTED = re.compile(r'(?:<|include\w*\W*")([^\s<>"]+)[>"]', re.I)
+# `#define HAS(x) __has_include(x)` passes a name on, and computes none.
+_COMPUTED_NAME = re.compile(
+    r'^(?![ \t]*#[ \t]*define[^\n]*include\w*\(\w+\)\s*$).*has_include\w*\s*\(\s*[^\s<"].*',
+    re.I | re.M,
+)
 
 
 class Inputs:
@@ -60,15 +67,20 @@ class Inputs:
                 context.observed.doubts.append(str(reason))
         return keys
 
-    def _header_names(self, headers: list[str], searched: list[str]) -> list[str]:
-        """All that were included, and all that a directive or a flag could have asked for."""
+    def _header_names(self, headers: list[str], searched: list[str]) -> tuple[list[str], str]:
+        """Returns all that were included or could have been asked for, and a file that asks for
+        a name which only a preprocessor can tell.
+        """
         names = {h[len(f) :].lstrip("/") for f in searched for h in headers if h.startswith(f)}
         flags = repr((self._plan.project.config.extensions, self._plan.flags))
         names.update(_WITH_SUFFIX.findall(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
-        for path in (*map(self._path, headers), *map(str, self._runner.rendered.iterdir())):
-            directives = b"\n".join(_DIRECTIVE.findall(Path(path).read_bytes())).decode("latin-1")
-            names.update(_QUOTED.findall(directives), _WITH_SUFFIX.findall(directives))
-        return sorted(names)
+        computing = ""
+        for name in (*headers, *(f"{RENDERED}/{f.name}" for f in self._runner.rendered.iterdir())):
+            text = os.fsdecode(b"\n".join(_DIRECTIVE.findall(Path(self._path(name)).read_bytes())))
+            names.update(_QUOTED.findall(text), _WITH_SUFFIX.findall(text))
+            is_users = name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
+            computing = name if is_users and _COMPUTED_NAME.search(text) else computing
+        return sorted(names), computing
 
     def _candidates(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:
         """The files that those names reach from those folders."""
@@ -88,7 +100,7 @@ class Inputs:
         compilers = self._compilers
         headers, searched = self._names(observed.headers), self._names(observed.search_folders)
         folders = sorted({*searched, *map(os.path.dirname, headers)})
-        names = self._header_names(headers, searched)
+        names, computing = self._header_names(headers, searched)
         prefix = Path(plan.compiler.executable).resolve().parent.parent
         is_installation = any((prefix / "lib" / name).is_dir() for name in ("gcc", "clang"))
         return {
@@ -98,30 +110,53 @@ class Inputs:
             "files": {portable_name(plan, n): observed.files[n] for n in sorted(observed.files)},
             "folders": folders,
             "names": names,
+            "computing": computing,
+            "texts": observed.texts,
             "candidates": sorted(self._candidates(folders, names)),
         }
 
-    def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, bool, bool]]:
+        """Each file that differs, whether it was there for the build, and whether it is here."""
         for name, there in stored["files"].items():
-            if self._has_toolkit or not name.startswith(_TOOLKIT):
-                here = self._runner.digests.of(self._path(name))
-                if here != there:
-                    yield name, "from another" if here and there else "without" if here else "with"
+            if (here := self._runner.digests.of(self._path(name))) != there:
+                yield name, bool(there), bool(here)
         before = set(stored["candidates"])
         for name in sorted(before ^ self._candidates(stored["folders"], stored["names"])):
-            if self._has_toolkit or not name.startswith(_TOOLKIT):
-                yield name, "with" if name in before else "without"
+            yield name, name in before, name not in before
+
+    def _is_excused(self, name: str, is_here: bool, stored: Mapping[str, Any]) -> bool:
+        """A node that does not compile has no use for the system's headers and programs, and the
+        load check judges its shared libraries.
+        """
+        if name.startswith(_TOOLKIT):
+            return not self._has_toolkit
+        is_of_system = name.startswith(tuple(stored["system"]))
+        is_needless = is_of_system and (not is_here or ".so" in os.path.basename(name))
+        return not self._has_compiler and (is_needless or name in stored["programs"])
+
+    @cached_property
+    def _sources(self) -> list[tuple[Step, str | None]]:
+        """Each with the hash of what the preprocessor makes of it on this node."""
+        runner, units = self._runner, units_of(self._plan)
+        runner.render(self._plan, units)
+        steps = [runner.step_for(unit) for unit in units if unit.is_compiled]
+        runner.observe(steps)
+        return [(step, runner.observed.texts.get(step.output)) for step in steps]
 
     def difference(self, stored: Mapping[str, Any]) -> str | None:
         """The first one found. It completes "a stored build ..."."""
         if self._has_compiler and stored["compilers"] != self._compilers:
             return "was built with another compiler or linker"
-        for name, how in self._changes(stored):
-            # A node with no compiler has no use for the system's headers and programs, and the
-            # load check judges its shared libraries.
-            is_of_system = name.startswith(tuple(stored["system"]))
-            is_excused = is_of_system and (how == "with" or ".so" in os.path.basename(name))
-            if self._has_compiler or not (is_excused or name in stored["programs"]):
+        for name, was_there, is_here in self._changes(stored):
+            if not self._is_excused(name, is_here, stored):
                 shown = self._runner.view.reveal(self._path(name) if SITE in name else name)
-                return f"was built {how} {shown}{', which is absent here' * (how == 'with')}"
+                if not is_here:
+                    return f"was built with {shown}, which is absent here"
+                return f"was built {'from another' if was_there else 'without'} {shown}"
+        # A tuned build has other sources than this plan, which does not know the winners yet.
+        if self._has_compiler and self._has_toolkit and self._plan.settings.tune == "off":
+            changed = (s for s, text in self._sources if text != stored["texts"].get(s.output))
+            return next((f"had another preprocessed text of {s.label}" for s in changed), None)
+        if computing := stored["computing"]:
+            return f"cannot be checked here: {computing} gives __has_include a computed name"
         return None

@@ -3,15 +3,28 @@
 import os
 import re
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 MASK = "****"
-_NAME = r"\w*(?:(?:TOKEN|KEY|PASS|AUTH|_PAT)(?![A-Z])|SECRET|PASS(?:WORD|WD|PHRASE)|CREDENTIAL)\w*"
-_AFTER_A_NAME = re.compile(rf"(\b{_NAME}=[\\\"']*)(?!VALUE\b)[^\s\"'\\&]+", re.I)
+_NAME = (
+    r"\w*(?:(?:TOKEN|KEY|PASS|AUTH|_PAT|_PWD)(?![A-Z])|SECRET|PASS(?:WORD|WD|PHRASE)|CREDENTIAL)\w*"
+)
+# A bare `key=` is usually Python's, and `KEY=VALUE` is how messages spell a form.
+_AFTER_A_NAME = re.compile(
+    rf"""(\b(?!(?-i:key)=){_NAME}=)(?!VALUE\b)(\\*"[^"\n]*"|'[^'\n]*'|[^\s'&]+)""", re.I
+)
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?!git@|(\$\{\w+\}:?)+@)[^/\s]+(?=@)")
 _QUERY_IN_URL = re.compile(r"(://[^\s?]+\?)[^\s#'\"]+")
-# Long enough, and mixed enough, to be a token whatever it is called.
-_RANDOM = re.compile(r"[^\W_]{20}|(?=[^\W\d_]*\d)(?=\d*[^\W\d_])[^\W_]{6}")
+# Long enough, or mixed enough, to be a token whatever it is called. `float16` is neither.
+_RANDOM = re.compile(r"[^\W_]{20}|(?=[^\W_]{6})([a-z]+\d+[a-z]|\d+[a-z]+\d)", re.I)
 _SHORTEST = 6  # masking every "1" or "true" would garble the text and hide nothing
+_LONG_TOKEN = 16
+_given: dict[str, str] = {}
+
+
+def watch_for(name: str, value: str) -> None:
+    """Treats a value from the command line as a variable of that name would be treated."""
+    _given[re.sub(r"\W", "_", name)] = value
 
 
 def _secret_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -23,7 +36,7 @@ def _secret_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 def masked(text: str) -> str:
     """Hides logins and queries in URLs, and values whose variable or macro is named as a secret."""
-    for value in _secret_variables(os.environ).values():
+    for value in _secret_variables({**os.environ, **_given}).values():
         text = text.replace(value, MASK)
     text = _QUERY_IN_URL.sub(rf"\1{MASK}", _LOGIN_IN_URL.sub(MASK, text))
     return _AFTER_A_NAME.sub(rf"\1{MASK}", text)
@@ -31,15 +44,41 @@ def masked(text: str) -> str:
 
 def may_be_secret(name: str, value: str) -> bool:
     """Whether a variable or a setting must stay out of a record. In doubt, it must."""
-    words = (word for word in re.split(r"[\s:,=]|(?<!\S)-[ILB]", value) if not os.path.exists(word))
-    return masked(f"{name}={value}") != f"{name}={value}" or any(map(_RANDOM.search, words))
+    words = re.split(r"[\s:,=]|(?<!\S)-[ILB]|(?<!\S)-[mfW][\w=-]+", value)
+    others = [word for word in words if not os.path.exists(word)]
+    is_named = re.search(rf"\b{_NAME}\b", " ".join([name, *others]), re.I)
+    return bool(is_named) or masked(value) != value or any(map(_RANDOM.search, others))
 
 
-def without_secrets(url: str, environ: Mapping[str, str]) -> str:
-    """A secret that a variable holds becomes `${NAME}`, as pip's files write it. Others go."""
-    for name, value in _secret_variables(environ).items():
-        url = url.replace(value, f"${{{name}}}")
-    login = _LOGIN_IN_URL.search(url)
-    if login and not re.fullmatch(r"[\w.-]+:\$\{\w+\}", login[0]):
-        url = url.replace(f"{login[0]}@", "", 1)
-    return url.partition("?")[0]
+def without_secrets(url: str, environ: Mapping[str, str], drops_login: bool = False) -> str:
+    """A part that may be secret becomes `${NAME}`, as pip's files write it.
+
+    The name is that of the variable which holds it, or else is made from the host's.
+    """
+    parts = urlsplit(url)
+    if not parts.hostname:
+        return url
+    names = {value: name for name, value in environ.items() if len(value) >= _SHORTEST}
+    host = re.sub(r"\W", "_", parts.hostname).upper()
+
+    def hidden(text: str, kind: str) -> str:
+        return f"${{{names.get(text, f'{kind}_{host}')}}}"
+
+    login, _, address = parts.netloc.rpartition("@")
+    user, colon, password = login.rpartition(":")
+    if login:  # a token may stand in the place of the user's name
+        is_plain = password and password != "x-oauth-basic" and not _RANDOM.search(user)
+        login = (
+            f"{user}{colon}{hidden(password, 'PASSWORD')}@"
+            if is_plain
+            else f"{hidden(login, 'LOGIN')}@"
+        )
+    path = "/".join(
+        hidden(part, "TOKEN")
+        if (part in names and part != "simple")
+        or (len(part) >= _LONG_TOKEN and _RANDOM.search(part))
+        else part
+        for part in parts.path.split("/")
+    )
+    query = f"?{hidden(parts.query, 'QUERY')}" if parts.query else ""
+    return f"{parts.scheme}://{'' if drops_login else login}{address}{path}{query}"

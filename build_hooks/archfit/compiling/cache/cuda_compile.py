@@ -16,7 +16,7 @@ from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
 
 
-def _snapshot(context: Context, step: Step, stages: Stages) -> tuple[Snapshot | None, bool]:
+def cuda_snapshot(context: Context, step: Step, stages: Stages) -> tuple[Snapshot | None, bool]:
     """Returns one if the source can be preprocessed, and whether it will do as a shortcut."""
     for quick in ((DIRECTIVES_ONLY,), ()):
         if not (done := stages.preprocess(context, "-v", *quick)).status:
@@ -41,7 +41,7 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
         stages = stages_of(context, step)
         identity = identify(context, step, stages)
         key, cache = identity.key, context.cache
-        snapshot, is_shortcut = _snapshot(context, step, stages)
+        snapshot, is_shortcut = cuda_snapshot(context, step, stages)
         shortcut = snapshot if is_shortcut else None
         known = shortcut and cache.get("objects", key, shortcut.digest)
         if known and (outcome := context.restore(step, key, known.header["same as"])):

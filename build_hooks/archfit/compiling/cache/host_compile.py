@@ -31,7 +31,7 @@ def host_headers(context: Context, step: Step) -> set[str] | Outcome:
     return take_listing(context, _list_of(step))
 
 
-def _snapshot(context: Context, step: Step) -> Snapshot:
+def host_snapshot(context: Context, step: Step) -> Snapshot:
     for quick in ((DIRECTIVES_ONLY,), ()):
         if (done := _preprocess(context, step, "-E", "-v", *quick)).status:
             continue
@@ -49,7 +49,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
         identity = Identity(context)
         identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
         identity.add_words(step.command[1:], ignoring=[step.output])
-        snapshot = _snapshot(context, step)
+        snapshot = host_snapshot(context, step)
     except CannotKeyError as reason:
         # By its real name: coverage data is written beside the object, long after the build.
         outcome = context.compile(replace(step, output=context.view.reveal(step.output)))

@@ -14,6 +14,7 @@ class Observed:
     headers: set[str] = field(default_factory=set)  # those of the files that a preprocessor read
     programs: set[str] = field(default_factory=set)  # and those that ran, with their libraries
     search_folders: set[str] = field(default_factory=set)  # for headers
+    texts: dict[str, str] = field(default_factory=dict)  # each object's preprocessed input, hashed
     doubts: list[str] = field(default_factory=list)  # why this may not be all
 
     def add(self, digests: Mapping[str, str | None]) -> None:

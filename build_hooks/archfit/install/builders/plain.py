@@ -146,3 +146,7 @@ class AsIsBuilder(Builder):
     """For a package that needs the user's torch, but cannot be taken over."""
 
     sees_torch = True
+
+    def variables(self) -> dict[str, str]:
+        targets = ";".join(map(str, self.node.asked.value))
+        return super().variables() | ({"TORCH_CUDA_ARCH_LIST": targets} if targets else {})

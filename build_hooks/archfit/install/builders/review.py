@@ -15,7 +15,7 @@ from archfit.support.errors import ArchfitError
 def cannot_take_over(reason: str) -> ArchfitError:
     return ArchfitError(
         f"archfit cannot take it over: {reason}",
-        "add --as-is with its name, so that it builds itself against your torch; "
+        "add --as-is with the name above, so that it builds itself against your torch; "
         "its own instructions say what that needs",
     )
 

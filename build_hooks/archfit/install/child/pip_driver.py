@@ -170,7 +170,7 @@ def _drive(command: Any, task: dict[str, Any]) -> None:
             "options",
             pickled=base64.b64encode(pickle.dumps(vars(options))).decode(),
             places=_places(options),
-            names_places=_places(options) != configured,
+            configured=[*configured["indexes"], *configured["links"]],
             is_isolated=command.is_isolated,
             **{name: getattr(options, name, None) for name in _REPORTED},
         )
