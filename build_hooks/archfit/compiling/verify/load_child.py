@@ -4,6 +4,7 @@ It reads its task from the JSON file that it is given, and prints a line of JSON
 """
 
 import ctypes
+import gc
 import json
 import os
 import re
@@ -48,6 +49,7 @@ def main() -> None:
     with open(sys.argv[1]) as file:
         task = json.load(file)
     if task["with_torch"]:
+        gc.disable()  # it only slows the import
         __import__("torch")
     _report(name="")
     for binary in task["binaries"]:

@@ -1,5 +1,6 @@
 """Calls one hook of a package's build backend."""
 
+import gc
 import importlib
 import sys
 from typing import Any
@@ -23,8 +24,11 @@ def main() -> None:
     plugins.allowed.update(task["plugins"])
     plugins.hide_others()
     if task["machine"] is not None:
+        gc.disable()  # collecting among torch's objects slows its import, and later the exit
         from . import capture, planned_machine
 
+        gc.freeze()
+        gc.enable()
         planned_machine.show_to_torch(task["machine"])
         capture.take_over(task["hook"], task["arguments"][-1] or {})
     watcher = VariableWatcher()
