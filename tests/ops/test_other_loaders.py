@@ -16,6 +16,7 @@ transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 CausalLM = transformers.AutoModelForCausalLM
 ROTATED_OR_NOT = pytest.mark.parametrize("rotate", [False, True])
+NOT_AS_FLOATS = r"is int8 in this checkpoint.*archfit_ops\.hf\.from_pretrained"
 pytestmark = pytest.mark.filterwarnings("ignore:only .* of the model's parameters")
 
 
@@ -49,6 +50,30 @@ def test_one_tower_of_clip(ao, hf, tmp_path, rotate):
         hf.from_pretrained(transformers.CLIPTextModel, tmp_path),
     ):
         assert_same(tower(tokens()).last_hidden_state, expected)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["text_config"]["quantization_config"]  # format 1 did not mark the towers
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=NOT_AS_FLOATS):
+        transformers.CLIPTextModel.from_pretrained(tmp_path)
+    tower = hf.from_pretrained(transformers.CLIPTextModel, tmp_path)
+    assert_same(tower(tokens()).last_hidden_state, expected)
+
+
+@ROTATED_OR_NOT
+@pytest.mark.parametrize("lenient", [False, True])
+def test_an_unmarked_config_never_puts_integers_in_a_float_layer(ao, hf, tmp_path, rotate, lenient):
+    model = ao.freeze(transformers_model("llama"), rotate=rotate)
+    model.save_pretrained(tmp_path)
+    options = {"ignore_mismatched_sizes": lenient}
+    with pytest.raises(ValueError, match=NOT_AS_FLOATS):
+        CausalLM.from_pretrained(tmp_path, config=model.config, **options)
+    with pytest.raises(ValueError, match=NOT_AS_FLOATS):
+        type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+    assert_same(logits(hf.from_pretrained(CausalLM, tmp_path, config=model.config)), logits(model))
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=NOT_AS_FLOATS):
+        transformers.AutoModel.from_pretrained(tmp_path, **options)
+    assert_same(logits(hf.from_pretrained(CausalLM, tmp_path, **options)), logits(model))
 
 
 @ROTATED_OR_NOT
@@ -187,9 +212,11 @@ def run_by_compressed_tensors(folder):
     transforms, as an engine does. The weights hold the other part already.
     """
     transform = pytest.importorskip("compressed_tensors.transform")
-    model = CausalLM.from_pretrained(folder)
+    bare = transformers.AutoConfig.from_pretrained(folder)
+    saved = bare.quantization_config.pop("transform_config", None)
+    model = CausalLM.from_pretrained(folder, config=bare)
     logits(model)  # it expands them in its first call
-    if saved := config_in(folder).get("transform_config"):
+    if saved:
         config = transform.TransformConfig.model_validate(saved)
         for scheme in config.config_groups.values():
             scheme.apply = [step for step in scheme.apply if step.is_online()]
@@ -221,9 +248,22 @@ def test_an_export_runs_in_compressed_tensors_and_reads_back(
         assert relative_error(logits(twin), logits(original)) < 0.02
 
 
+def test_the_default_export_runs_in_transformers_own_loader(ao, hf, tmp_path):
+    model = ao.freeze(transformers_model("llama"))
+    hf.export_compressed_tensors(model, tmp_path)
+    assert "transform_config" not in config_in(tmp_path)
+    pytest.importorskip("compressed_tensors")
+    assert relative_error(logits(CausalLM.from_pretrained(tmp_path)), logits(model)) < 0.02
+
+
 def test_an_export_says_who_can_run_it_and_what_it_cannot_hold(ao, hf, tmp_path):
+    llama = ao.freeze(transformers_model("llama"))
     with pytest.warns(UserWarning, match="SGLang ignore that.*rotate=False"):
-        hf.export_compressed_tensors(ao.freeze(transformers_model("llama")), tmp_path / "llama")
+        hf.export_compressed_tensors(llama, tmp_path / "llama", rotate=True)
+    with pytest.raises(ValueError, match=r"ignores its transform_config.*hf\.from_pretrained"):
+        CausalLM.from_pretrained(tmp_path / "llama")
+    twin = hf.from_pretrained(CausalLM, tmp_path / "llama", config=llama.config)
+    assert relative_error(logits(twin), logits(llama)) < 0.02
     for model, error, message in (
         (ao.freeze(transformers_model("gpt2")), ValueError, "is a frozen Conv1D"),
         (transformers_model("llama"), ValueError, "give it to freeze first"),

@@ -216,6 +216,26 @@ def test_training_the_whole_of_a_frozen_model_raises_before_any_change(ao):
     assert not logits(frozen).equal(before)
 
 
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_one_fixed_parameter_does_not_hide_training_the_whole_model(ao, family):
+    model = ao.freeze(transformers_model(family))
+    for parameter in model.parameters():
+        model.requires_grad_(True)
+        parameter.requires_grad_(False)
+        with pytest.raises(RuntimeError, match="int8 weights cannot be trained"):
+            torch.optim.SGD(model.parameters()).step()
+
+
+@pytest.mark.parametrize("parts", [["cls."], ["LayerNorm"], ["cls.", "bias"]], ids="+".join)
+def test_a_head_or_the_norms_or_the_biases_of_a_frozen_model_train(ao, parts):
+    model = ao.freeze(transformers_model("bert"))  # its head has a frozen layer
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(any(part in name for part in parts))
+    before = logits(model)
+    step(model, model.parameters())
+    assert not logits(model).equal(before)
+
+
 def test_trainer_evaluates_a_frozen_model_but_does_not_train_it(ao, tmp_path):
     transformers = pytest.importorskip("transformers")
     data = [{"input_ids": row, "labels": row} for row in tokens()]

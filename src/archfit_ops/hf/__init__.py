@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
-from archfit_ops.hf import saving
+from archfit_ops.hf import refusals, saving
 from archfit_ops.hf.loading import from_pretrained
 from archfit_ops.hf.quantizer import Int8Config
 from archfit_ops.hf.saving import export_compressed_tensors
@@ -17,6 +17,7 @@ from archfit_ops.hf.saving import export_compressed_tensors
 __all__ = ["Int8Config", "export_compressed_tensors", "from_pretrained"]
 
 saving.install()
+refusals.install()
 # An earlier diffusers lacks these interfaces, and refuses a frozen weight for its shape.
 if importlib.util.find_spec("diffusers") and Version(version("diffusers")) >= Version("0.35"):
     importlib.import_module("archfit_ops.hf.diffusion")

@@ -1,11 +1,13 @@
 """What this package needs from transformers that transformers does not publish."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
@@ -56,7 +58,12 @@ def as_loaded(
 
     The base model's prefix is added or dropped only for the keys that are in `known`.
     """
-    mapping = get_model_conversion_mapping(model, key_mapping)
+    return _renamed(model, shards, known, get_model_conversion_mapping(model, key_mapping))
+
+
+def _renamed(
+    model: Any, shards: Iterable[Mapping[str, Tensor]], known: dict[str, Tensor], mapping: list[Any]
+) -> Iterator[tuple[str, Tensor]]:
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
     targets = {source: c.target_patterns for c in converters for source in c.source_patterns}
@@ -72,3 +79,50 @@ def as_loaded(
                 yield from (
                     (renamed.replace(targets[source][0], t), tensor) for t in targets[source]
                 )
+
+
+def before_choosing_a_quantizer(check: Callable[[Any], None]) -> None:
+    """Has every `from_pretrained` call `check(config)` while that is still as it was saved."""
+    module: Any = modeling_utils
+    original = module.get_hf_quantizer
+
+    @functools.wraps(original)
+    def choose(config: Any, *args: Any, **kwargs: Any) -> Any:
+        check(config)
+        return original(config, *args, **kwargs)
+
+    module.get_hf_quantizer = choose
+
+
+def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
+    """Has every `from_pretrained` call `refuse(model, key)` before a float weight is filled from an
+    int8 one. transformers would cast it, or make up a random one if their shapes differ.
+    """
+    module: Any = modeling_utils
+    original = module.convert_and_load_state_dict_in_model
+
+    @functools.wraps(original)
+    def load(model: Any, state_dict: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        # A quantizer that expects quantized weights may have its own use for a float parameter.
+        if not getattr(load_config.hf_quantizer, "pre_quantized", False):
+            for key in _floats_given_int8(model, state_dict, load_config.weight_mapping or []):
+                refuse(model, key)
+        return original(model, state_dict, load_config, *args, **kwargs)
+
+    module.convert_and_load_state_dict_in_model = load
+
+
+def _floats_given_int8(model: Any, state: Mapping[str, Any], mapping: list[Any]) -> Iterator[str]:
+    nothing = torch.empty((), device="meta")
+    if int8 := {k: nothing for k, v in state.items() if k.endswith("weight") and _is_int8(v)}:
+        known = dict(model.state_dict())
+        for key, _ in _renamed(model, [int8], known, mapping):
+            if key in known and known[key].is_floating_point():
+                yield key
+
+
+def _is_int8(value: Any) -> bool:
+    """`value` is a tensor, or a part of a safetensors file that has not been read yet."""
+    if hasattr(value, "get_dtype"):
+        return bool(value.get_dtype() == "I8")
+    return getattr(value, "dtype", None) == torch.int8

@@ -21,6 +21,7 @@ from archfit_ops.layers.linear import FROZEN_LINEAR
 from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 
 TRANSFORMS = "_archfit_transforms"  # on a config, from `from_pretrained` until the model is loaded
+TRANSFORM_GROUP = "blocks_of_"  # how the names of an export's transforms start
 _WEIGHTS = {
     "num_bits": 8,
     "type": "int",
@@ -87,7 +88,8 @@ def quantization_config(model: Any, block_sizes: Mapping[nn.Module, int] = {}) -
             {"targets": targets, "location": "input", "inverse": False},
             {"targets": targets, "location": "weight_input", "inverse": True},
         ]
-        transforms[f"blocks_of_{size}"] = {"type": "hadamard", "head_dim": size, "apply": steps}
+        scheme = {"type": "hadamard", "head_dim": size, "apply": steps}
+        transforms[f"{TRANSFORM_GROUP}{size}"] = scheme
     group = {"targets": ["Linear"], "weights": dict(_WEIGHTS), "input_activations": dict(_INPUTS)}
     return {
         "quant_method": "compressed-tensors",

@@ -5,7 +5,7 @@ import importlib
 import os
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from archfit_ops.hf.arguments import refuse_tensor_parallelism
 from archfit_ops.hf.compressed import TRANSFORMS, differences_from_w8a8
@@ -38,6 +38,12 @@ def from_pretrained(model_class: Any, name: str | os.PathLike[str], **kwargs: An
     saved = getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(decoder=True), "quantization_config", None
     )
+    if not saved and name is not None and kwargs.get("config") is not None:
+        # Only the folder's own config says whether its weights are transformed.
+        in_folder, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments)
+        saved = in_folder.get("quantization_config")
+        if saved and saved.get("quant_method") == QUANT_METHOD:
+            saved = None  # the tensors say all the rest
     if not saved:
         kwargs.setdefault("quantization_config", Int8Config())
     elif dict(saved).get("quant_method") != QUANT_METHOD:

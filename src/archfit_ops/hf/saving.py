@@ -59,12 +59,13 @@ def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -
 
 
 def export_compressed_tensors(
-    model: Any, folder: str | os.PathLike[str], *, rotate: bool = True, **kwargs: Any
+    model: Any, folder: str | os.PathLike[str], *, rotate: bool = False, **kwargs: Any
 ) -> None:
     """Writes a frozen model as a compressed-tensors W8A8 checkpoint, for vLLM and SGLang.
 
-    A rotated model gets a `transform_config`. For an engine that does not apply one, pass
-    `rotate=False`. The other arguments go to `save_pretrained`. The model is not changed.
+    Rotated layers are turned back, which every reader can run. `rotate=True` is more accurate, but
+    writes a `transform_config`, which vLLM applies and SGLang ignores. The other arguments go to
+    `save_pretrained`. The model is not changed.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(

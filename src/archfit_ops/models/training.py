@@ -39,20 +39,47 @@ def _watch_optimizers() -> None:
 
 
 def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """An optimizer that has every parameter of a model is meant to train the whole of it."""
     if torch.compiler.is_compiling() or optimizer in _checked:
         return
     trained = {
         id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad
     }
     for model in list(_guarded):
-        own = set(map(id, model.parameters()))
-        is_whole = own and own <= trained and not any(True for _ in adapters_in(model))
-        if is_whole and any(map(is_frozen, model.modules())):
+        if _is_meant_for_frozen_layers(model, trained) and not any(
+            True for _ in adapters_in(model)
+        ):
             raise RuntimeError(
-                f"this optimizer trains the whole of a frozen {type(model).__name__}, but its int8 "
-                "weights cannot be trained. Add an adapter such as LoRA, or use convert in place "
-                "of freeze. To train only some of the float parameters, such as a head, call "
-                "requires_grad_(False) on the others"
+                f"this optimizer trains the whole of a frozen {type(model).__name__}, or most of "
+                "it, but its int8 weights cannot be trained. Add an adapter such as LoRA, or use "
+                "convert in place of freeze. To train only a head, or only the norms, call "
+                "requires_grad_(False) on the rest; to train both, give each its own optimizer"
             )
     _checked.add(optimizer)
+
+
+def _is_meant_for_frozen_layers(model: nn.Module, trained: set[int]) -> bool:
+    """Whether the optimizer has the whole model, or the blocks of at least half its frozen layers.
+
+    A model may hold some parameters fixed, as Whisper does its positions, and a head may have a
+    frozen layer of its own.
+    """
+    own = [p for p in model.parameters() if id(p) in trained]
+    frozen = {name: module for name, module in model.named_modules() if is_frozen(module)}
+    if not own or not frozen:
+        return False
+    if all(id(p) in trained for p in model.parameters()):
+        return True
+    if all(p.dim() < 2 for p in own):  # only norms and biases
+        return False
+    biases = {id(p) for module in frozen.values() for p in module.parameters()}
+    reached = sum(_block_parameters(model, name, biases) <= trained for name in frozen)
+    return reached > 1 and 2 * reached >= len(frozen)
+
+
+def _block_parameters(model: nn.Module, name: str, biases: set[int]) -> set[int]:
+    """A layer's block is the nearest module around it that has more parameters than `biases`."""
+    while True:
+        name = name.rpartition(".")[0]
+        found = set(map(id, model.get_submodule(name).parameters()))
+        if found - biases or not name:
+            return found
