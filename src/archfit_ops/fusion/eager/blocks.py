@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
-from archfit_ops.fusion.eager.source import Call, Stretch
+from archfit_ops.fusion.eager.source import Call, CallSequence
 from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
 from archfit_ops.layers.scope import Step, scope
@@ -147,12 +147,12 @@ class BlockRule:
             scope.steps, scope.handed_over = outer, None
 
 
-def _siblings_in(stretch: Stretch, modules: dict[str, Any]) -> Iterator[Siblings]:
+def _siblings_in(sequence: CallSequence, modules: dict[str, Any]) -> Iterator[Siblings]:
     def cannot_write(call: Call) -> bool:
         return _cannot_write(modules.get(call.child))
 
-    is_first = stretch.is_first
-    for is_safe, grouped in itertools.groupby(stretch.calls, cannot_write):
+    is_first = sequence.is_first
+    for is_safe, grouped in itertools.groupby(sequence.calls, cannot_write):
         calls, groups = list(grouped), dict[object, list[str]]()
         for call in calls:
             if is_safe and form_of(modules[call.child]) in FROZEN_LINEARS:
@@ -166,14 +166,14 @@ def _siblings_in(stretch: Stretch, modules: dict[str, Any]) -> Iterator[Siblings
         is_first = False
 
 
-def block_rule(module: nn.Module, stretches: list[Stretch]) -> BlockRule | None:
+def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | None:
     """The module's children must have their own rules already."""
     modules = module._modules
-    siblings = tuple(group for stretch in stretches for group in _siblings_in(stretch, modules))
+    siblings = tuple(group for sequence in sequences for group in _siblings_in(sequence, modules))
     handovers = tuple(
         Handover(before.child, after.child)
-        for stretch in stretches
-        for before, after in itertools.pairwise(stretch.calls)
+        for sequence in sequences
+        for before, after in itertools.pairwise(sequence.calls)
         if _norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
     )
     return BlockRule(siblings, handovers) if siblings or handovers else None

@@ -23,7 +23,7 @@ LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from bein
 _HELPERS = "_archfit_helpers"
 # A class's methods are part of each key, since they may be patched.
 _formula = functools.cache(lambda cls, methods, idle: source.formula(cls, idle))
-_stretches = functools.cache(lambda cls, methods: source.stretches(cls))
+_call_sequences = functools.cache(lambda cls, methods: source.call_sequences(cls))
 _pipelines = functools.cache(lambda cls, methods: source.pipelines(cls))
 
 
@@ -58,7 +58,7 @@ def _rule_for(module: nn.Module, cls: Any) -> Any:
     return (
         norm_rule(cls, None if idle else formula)
         or chain_rule(module, formula, idle)
-        or (block_rule(module, _stretches(cls, _methods(cls))) if modules else None)
+        or (block_rule(module, _call_sequences(cls, _methods(cls))) if modules else None)
     )
 
 

@@ -155,7 +155,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class CallSequence:
     """Calls of children with nothing between them that could write to a tensor."""
 
     calls: tuple[Call, ...]
@@ -215,7 +215,7 @@ def _has_harmless_decorators(function: Any) -> bool:
     )
 
 
-def stretches(cls: Any) -> list[Stretch]:
+def call_sequences(cls: Any) -> list[CallSequence]:
     if (found := _definition(cls.forward)) is None:
         return []
     own = (cast(ast.Attribute, node).attr for node in ast.walk(found) if _is_of_self(node))
@@ -235,7 +235,7 @@ def stretches(cls: Any) -> list[Stretch]:
             is_variable = isinstance(only, ast.Name)
             calls.append(Call(name, values.setdefault(only.id, event) if is_variable else event))  # type: ignore[union-attr]
         else:
-            result += [Stretch(tuple(calls), is_first)] if calls else []
+            result += [CallSequence(tuple(calls), is_first)] if calls else []
             calls, is_first = [], False
     return result
 
