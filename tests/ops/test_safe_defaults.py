@@ -59,6 +59,32 @@ def test_a_model_that_was_trained_on_raw_features_keeps_its_accuracy(ao):
     assert (ao.freeze(model)(x).argmax(1) == expected).float().mean() > 0.99
 
 
+@pytest.mark.parametrize("has_table", [False, True])
+@pytest.mark.parametrize(
+    "widths", [(16, 64, 64, 8), (32, 64, 64, 2), (64, 128, 128, 2), (32, 64, 32, 2), (64, 32, 64)]
+)
+def test_a_round_number_of_features_stays_in_float(ao, widths, has_table):
+    """The columns are even, so the widths alone must tell."""
+    model = nn.ModuleDict({"mlp": mlp(*widths)})
+    if has_table:
+        model["category"] = nn.Embedding(10, widths[0])
+    assert set(ao.conversion_report(ao.freeze(model)).left) == {"mlp.0"}
+
+
+@pytest.mark.parametrize("widths", [(64, 64, 8), (128, 256, 8)])
+def test_an_embedding_does_not_hide_uneven_columns(ao, widths):
+    layers, _ = on_raw_features(*widths)
+    model = nn.ModuleDict({"category": nn.Embedding(10, widths[0]), "mlp": layers})
+    assert set(ao.conversion_report(ao.freeze(model)).left) == {"mlp.0"}
+
+
+def test_half_of_a_width_is_hidden_only_after_a_gate(ao):
+    gated = nn.Sequential(nn.Linear(64, 192), nn.GLU(), nn.Linear(96, 64))
+    assert not ao.conversion_report(ao.freeze(gated)).left
+    towers = nn.ModuleList([mlp(128, 256, 256), mlp(128, 256, 256)])
+    assert set(ao.conversion_report(ao.freeze(towers)).left) == {"0.0", "1.0"}
+
+
 class Towers(nn.Module):
     def __init__(self):
         super().__init__()

@@ -37,7 +37,6 @@ def _products(model: nn.Module) -> list[nn.Module]:
 
 def _widths_made_in(model: nn.Module) -> set[int]:
     made = {_widths(layer)[1] for layer in _products(model)}
-    made |= {width // 2 for width in made if width % 2 == 0}  # a gate and its values, packed
     for module in model.modules():
         if not ((kind := kind_of(module)) and kind.frozen):
             own = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
@@ -46,32 +45,67 @@ def _widths_made_in(model: nn.Module) -> set[int]:
     return made
 
 
+def _first_layers(model: nn.Module) -> set[nn.Module]:
+    starts = [model, *(module for module in model.modules() if isinstance(module, nn.Sequential))]
+    return {products[0] for products in map(_products, starts) if products}
+
+
+def _gated_layers(model: nn.Module) -> set[nn.Module]:
+    """Returns those that read half of an earlier layer's result: a gate and its values, packed."""
+    gated, earlier = set(), set()
+    for layer in _products(model):
+        inputs, outputs = _widths(layer)
+        if (outputs, 2 * inputs) in earlier:
+            gated.add(layer)
+        earlier.add((inputs, outputs))
+    return gated - _first_layers(model)
+
+
+def _token_widths(model: nn.Module) -> set[int]:
+    """A transformer normalizes its embeddings. A table alone may just sit beside raw features."""
+    normalized = set[int]()
+    for module in model.modules():
+        if isinstance(shape := getattr(module, "normalized_shape", None), tuple):
+            normalized.update(shape)
+        if not hasattr(module, "running_mean"):
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim() == 1:
+                normalized.add(len(weight))
+    return normalized & {m.embedding_dim for m in model.modules() if isinstance(m, nn.Embedding)}
+
+
+def _starts_like_an_mlp(products: list[nn.Module]) -> bool:
+    """A later layer may make the features' width too, by chance or as an autoencoder's last."""
+    inputs, outputs = _widths(products[0])
+    is_feed_forward_block = outputs > inputs == _widths(products[-1])[1]
+    is_narrow = inputs < _NARROW and not isinstance(products[0], nn.Conv2d)
+    return inputs != outputs and (inputs % _ROUND != 0 or (is_narrow and not is_feed_forward_block))
+
+
 def entry_layers(model: nn.Module) -> set[nn.Module]:
     """Returns the layers where a model or one of its towers may start."""
-    starts = [model, *(module for module in model.modules() if isinstance(module, nn.Sequential))]
-    entries = {products[0] for products in map(_products, starts) if products}
-    entries |= set(model.children()).intersection(_products(model))
-    embedded = {m.embedding_dim for m in model.modules() if isinstance(m, nn.Embedding)}
-    return {layer for layer in entries if _widths(layer)[0] not in embedded}
+    entries = _first_layers(model) | set(model.children()).intersection(_products(model))
+    tokens = _token_widths(model)
+    return {layer for layer in entries if _widths(layer)[0] not in tokens}
 
 
 def raw_input_layers(model: nn.Module) -> Iterator[nn.Module]:
     """A layer that is given alone is not among them: it is all that the caller can have meant."""
     products, made, entries = _products(model), _widths_made_in(model), entry_layers(model)
+    gated = _gated_layers(model)
     filters = {layer.out_channels for layer in products if isinstance(layer, nn.Conv2d)}
     for layer in products if model not in products else ():
-        inputs, outputs = _widths(layer)
+        inputs = _widths(layer)[0]
         is_conv = isinstance(layer, nn.Conv2d)
         if is_conv and inputs > _MOST_COLOURS and layer is not products[0]:
             continue  # it reads images that were joined or split, which any width can come from
         is_flattened_image = not is_conv and any(inputs % count == 0 for count in filters if count)
-        comes_from_outside = inputs not in made and not is_flattened_image
-        # An autoencoder's last layer makes its input's width too.
-        has_odd_start = layer is products[0] and inputs != outputs and inputs % _ROUND != 0
+        comes_from_outside = inputs not in made and layer not in gated and not is_flattened_image
+        starts_an_mlp = layer is products[0] and _starts_like_an_mlp(products)
         if (
             (is_conv and inputs <= _MOST_COLOURS)
             or (comes_from_outside and inputs < _NARROW)
-            or (layer in entries and (comes_from_outside or has_odd_start))
+            or (layer in entries and (comes_from_outside or starts_an_mlp))
         ):
             yield layer
 
