@@ -5,6 +5,7 @@ public ways to them cost too much host time.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,8 @@ __all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
 DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# Each write in place raises this number. Tensors that were made in inference mode have none.
+version_of = operator.attrgetter("_version")
 
 
 def is_eager_inference() -> bool:

@@ -259,8 +259,10 @@ class Scoring(Wrapper):
 
 
 class Choosy(Wrapper):
+    class_of = type  # under another name, only a comparison of the results finds it
+
     def forward(self, x):
-        return self.conv(self.block(x)) * (2 if type(x) is torch.Tensor else 1)
+        return self.conv(self.block(x)) * (2 if self.class_of(x) is torch.Tensor else 1)
 
 
 class AsksForTypes(Wrapper):
@@ -346,7 +348,7 @@ def test_hooks_gradients_and_edits_get_the_plain_frozen_model(ao):
     with torch.enable_grad():
         assert model(x).requires_grad
         assert_same(model.requires_grad_(False)(x), static)
-    model.blocks[2].bn2.weight.data.mul_(1.5), plain.blocks[2].bn2.weight.data.mul_(1.5)
+    model.blocks[2].bn2.weight.mul_(1.5), plain.blocks[2].bn2.weight.mul_(1.5)
     assert relative_error(model(x), plain(x)) < 0.03 < relative_error(static, plain(x))
     model.stem[3].stride = plain.stem[3].stride = 1
     assert_same(model(x), plain(x))

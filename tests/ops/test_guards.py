@@ -127,6 +127,65 @@ def test_scales_are_not_used_for_another_computation_after_copying_or_loading(ao
     assert_same(ao.freeze(loaded)(x), static)
 
 
+def train_one_step(model, x):
+    optimizer = torch.optim.Adam(model.stem[1].parameters(), lr=2.0, fused=True)
+    with torch.enable_grad():
+        model(x).sum().backward()
+    optimizer.step()
+
+
+def estimate_statistics_again(model, x):
+    model.train()(x * 5)
+    model.eval()
+
+
+WEIGHT_CHANGES = {
+    "in place": lambda m, x: m.stem[1].weight.mul_(10),
+    "one channel of a buffer": lambda m, x: m.blocks[0].bn1.running_var[3].div_(100),
+    "a new parameter": lambda m, x: setattr(m.stem[1], "bias", nn.Parameter(m.stem[1].bias + 9)),
+    "new data": lambda m, x: setattr(m.stem[1].weight, "data", m.stem[1].weight * 10),
+    "a partial state dict": lambda m, x: m.load_state_dict(
+        {"stem.1.weight": m.stem[1].weight * 10}, strict=False
+    ),
+    "training": train_one_step,
+    "new statistics": estimate_statistics_again,
+}
+
+
+@pytest.mark.parametrize("name", WEIGHT_CHANGES)
+def test_scales_are_not_used_for_other_weights(ao, device, name):
+    x = torch.randn(2, 3, 16, 16, device=device)
+    model = calibrated(ao, with_trained_norms(ResidualNet()).to(device), x)
+    original, static = copy.deepcopy(model.state_dict()), model(x)
+    WEIGHT_CHANGES[name](model, x)
+    loaded = ao.freeze(ResidualNet().eval().to(device))
+    loaded.load_state_dict(model.state_dict())
+    for each in (model, copy.deepcopy(model), loaded):
+        assert_same(each(x), plain(model, x))
+        assert "calibrate again" in ao.conversion_report(each).uncaptured[""]
+    assert ao.conversion_report(ao.freeze(loaded, calibration=[x])).static
+    model.load_state_dict(original)
+    assert_same(model(x), static)
+
+
+def test_compiled_code_notices_other_weights(ao):
+    torch.compiler.reset()
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, nn.Sequential(nn.BatchNorm2d(8), Outer()).eval(), x)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert not compiled(x).equal(plain(model, x))
+    model[0].weight.mul_(10)
+    assert_same(compiled(x), plain(model, x))
+
+
+def test_casts_and_a_new_head_do_not_cost_the_graph(ao):
+    model = calibrated(ao, with_trained_norms(ResidualNet()), torch.randn(2, 3, 16, 16))
+    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    head.weight.mul_(3)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        assert not ao.conversion_report(model.to(dtype)).uncaptured
+
+
 def test_a_forward_that_starts_to_keep_tensors_keeps_real_ones(ao):
     class Logging(Outer):
         def forward(self, x):
@@ -140,6 +199,47 @@ def test_a_forward_that_starts_to_keep_tensors_keeps_real_ones(ao):
     SETTINGS["gain"] = True
     results = [model(x), model(x)]
     assert list(map(id, model.inner.table["log"])) == list(map(id, results))
+
+
+def is_plain_tensor(x):
+    return type(x) is torch.Tensor
+
+
+QUESTIONS = {
+    "type": lambda y: SETTINGS["gain"] > 1 and type(y) is torch.Tensor,
+    "type in a helper": lambda y: SETTINGS["gain"] > 1 and is_plain_tensor(y),
+    "type of a size": lambda y: type(y.shape[-1]) is int and y.shape[-1] == 12,
+    "str": lambda y: str(y.shape[-1]) == "12",
+    "repr": lambda y: repr(y.size(-1)) == "12",
+    "f-string": lambda y: f"{y.shape[-1]}" == "12",
+    "str, later": lambda y: SETTINGS["gain"] > 1 and str(y).startswith("tensor"),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_branch_on_a_values_type_or_text_is_followed(ao, name):
+    class Asking(Outer):
+        def forward(self, x):
+            y = self.first(x)
+            return self.inner.conv(y * 0.5 if QUESTIONS[name](y) else y)
+
+    original, x = Asking().eval(), torch.randn(2, 8, 12, 12)
+    model = ao.freeze(copy.deepcopy(original), calibration=[x[..., :9]], include=nn.Conv2d)
+    SETTINGS["gain"] = 2.0
+    assert relative_error(model(x), original(x)) < 0.03
+    assert ("type" if "type" in name else "text") in ao.conversion_report(model).uncaptured[""]
+
+
+def test_types_and_text_in_messages_do_not_cost_the_graph(ao):
+    class Checking(Outer):
+        def forward(self, x):
+            if x is None:
+                raise TypeError(f"it got {type(x)}")
+            torch._assert(x.shape[1] == 8, f"{type(self).__name__} got {x.shape[1]} channels")
+            return super().forward(x)
+
+    x = torch.randn(2, 8, 9, 9)
+    assert not ao.conversion_report(calibrated(ao, Checking(), x)).uncaptured
 
 
 def test_a_default_device_does_not_cost_the_graph(ao):

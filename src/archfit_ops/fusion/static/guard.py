@@ -8,6 +8,7 @@ from torch import nn
 from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
+from archfit_ops.fusion.static.weights import WeightWatch
 from archfit_ops.layers.forms import form_of, is_form_method
 
 _READ_ON_EVERY_CALL = {*dir(nn.Module()), "channels_last"}
@@ -80,6 +81,7 @@ class Guard:
         owners = [t.rpartition(".")[0] for op, t, _, _ in traced.steps if op == "get_attr"]
         self.paths = list(dict.fromkeys(["", *used, *owners]))
         self.described = {path: _description(root.get_submodule(path)) for path in used if path}
+        self.weights = WeightWatch(traced.graph)
         self._snapshot: _Snapshot | None = None
         self._given_up: str | None = None
 
@@ -90,6 +92,7 @@ class Guard:
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current(root):
             snapshot = self._snapshot = _Snapshot(root, self)
+            self.weights.look_again()
         if snapshot.changed or any(snapshot.hooks):
             hooks = zip(snapshot.hook_owners * 2, snapshot.hooks, strict=True)
             path = [*snapshot.changed, *(path for path, found in hooks if found)][0]
@@ -102,4 +105,6 @@ class Guard:
             return str(error)
         if steps != self.steps:
             return "its forward now computes something else than when it was traced"
+        if not self.weights.are_as_calibrated(root):
+            return "its weights or statistics have changed since it was calibrated; calibrate again"
         return [root, *snapshot.modules]

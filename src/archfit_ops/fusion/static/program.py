@@ -95,6 +95,8 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
                 program.monitor.see(peaks, module._buffers[INPUT_RANGE])
             return result
+    elif isinstance(program, Program) and not torch.compiler.is_compiling():
+        program.guard.weights.look_again()  # this may be a step of training
     return type(module).forward(module, *args, **kwargs)
 
 

@@ -4,6 +4,7 @@ Whatever Python state that depends on, such as a global or a field of some objec
 So no list of such state is needed, and none could be complete.
 """
 
+import contextlib
 import functools
 import gc
 import operator
@@ -16,6 +17,7 @@ from torch import nn
 
 from archfit_ops._torch import untraced
 from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
+from archfit_ops.fusion.static.type_calls import noting_type_calls
 from archfit_ops.layers.forms import is_form_method, is_unobserved
 
 PROGRAM = "_archfit_program"
@@ -115,19 +117,22 @@ class StandIn:
             own["_call_impl"] = functools.partial(_enter, weakref.ref(twin), path)
         return twin
 
-    def rehearse(self) -> list[Step]:
-        """Returns the steps for one image argument, or raises `UncapturableError`."""
+    def rehearse(self, read_code: bool = False) -> list[Step]:
+        """Returns the steps for one image argument, or raises `UncapturableError`.
+
+        `read_code` also looks for calls of `type`, which is too slow to do on every call.
+        """
         outer, tape = getattr(_running, "tape", None), Tape()
         _running.tape = tape
         try:
-            with untraced():
+            with untraced(), noting_type_calls(tape) if read_code else contextlib.nullcontext():
                 result = self._root._call_impl(tape.record("placeholder", "image", (), {}))
             tape.record("output", "output", (result,), {})
         except UncapturableError:
             pass  # the tape has it, and the traceback would keep the symbols alive
         finally:
             _running.tape, result = outer, None
-        steps, failure, questions = tape.steps, tape.failure, tape.type_questions
+        steps, failure, questions, texts = tape.steps, tape.failure, tape.type_questions, tape.texts
         survivor = weakref.ref(tape)
         del tape
         if survivor() is not None and _remove_symbols(survivor):
@@ -135,6 +140,8 @@ class StandIn:
             failure = failure or ("its forward keeps a tensor somewhere", "")
         for path in questions.values():
             failure = failure or ("it asks for the type of a value", path)
+        for path in texts.values():
+            failure = failure or ("it turns a tensor or its size into text", path)
         if failure:
             raise UncapturableError(*failure)
         return steps

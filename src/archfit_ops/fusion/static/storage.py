@@ -13,6 +13,8 @@ from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.input_range import INPUT_RANGE
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT, MARKER
 from archfit_ops.fusion.static.survey import UNCAPTURED
+from archfit_ops.fusion.static.tracing import fingerprint
+from archfit_ops.fusion.static.weights import WEIGHTS, summary
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -21,7 +23,8 @@ from archfit_ops.models.loading import FRAGILE_MARKER
 
 FORMAT = 1  # the markers' value
 _MARKERS = (MARKER, FRAGILE_MARKER)
-ENTRIES = (*_MARKERS, FINGERPRINT, INPUT_RANGE, INPUT_SCALE, RESIDUAL_SCALE)
+ENTRIES = (*_MARKERS, FINGERPRINT, INPUT_RANGE, WEIGHTS, INPUT_SCALE, RESIDUAL_SCALE)
+_DTYPES = dict.fromkeys((*_MARKERS, FINGERPRINT), torch.int32) | {WEIGHTS: torch.bfloat16}
 
 
 @torch.inference_mode(False)
@@ -35,8 +38,8 @@ def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
             module._buffers.pop(name, None)
     for (module, name), value in entries.items():
         device = next(itertools.chain(module.buffers(), module.parameters())).device
-        dtype = torch.int32 if name in (*_MARKERS, FINGERPRINT) else torch.float32
-        module.register_buffer(name, value.detach().to(device, dtype, copy=True).reshape(()))
+        own = value.detach().to(device, _DTYPES.get(name, torch.float32), copy=True)
+        module.register_buffer(name, own if name == WEIGHTS else own.reshape(()))
 
 
 def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn.Module]) -> None:
@@ -44,7 +47,9 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
     entries = {(layer, FRAGILE_MARKER): marker for layer in fragile}
     for root, peak in found.input_ranges.items():
         entries[root, MARKER] = marker
-        entries[root, FINGERPRINT] = torch.tensor(found.fingerprints[root], device="cpu")
+        entries[root, FINGERPRINT] = torch.tensor(fingerprint(found.graphs[root]), device="cpu")
+        if len(weights := summary(root, found.graphs[root])):
+            entries[root, WEIGHTS] = weights
         if 0 < peak < torch.inf:
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
     _store(model, found.scales | entries)
@@ -80,7 +85,7 @@ def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> 
 def check_entries(entries: Mapping[str, Any]) -> None:
     for key, value in entries.items():
         name = key.rpartition(".")[2]
-        if name not in ENTRIES or value.is_meta:
+        if name not in ENTRIES or name == WEIGHTS or value.is_meta:
             continue
         if name in _MARKERS and value.tolist() != FORMAT:
             raise RuntimeError(

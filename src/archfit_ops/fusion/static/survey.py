@@ -19,6 +19,7 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
         if not isinstance(program := program_of(root), Program):
             reasons[root] = program
             continue
+        program.guard.weights.look_again()
         program.monitor.settle(wait=True)
         if program.monitor.worst is not None:
             report.out_of_range[names[root]] = program.monitor.worst

@@ -44,6 +44,7 @@ class Tape:
         self.path = ""  # of the module that is running
         self.failure: tuple[str, str] | None = None
         self.type_questions: dict[tuple[int, int], str] = {}
+        self.texts: dict[str, str] = {}  # what symbols were printed as, and in which module
 
     def fail(self, reason: str) -> NoReturn:
         self.failure = self.failure or (reason, self.path)
@@ -101,7 +102,19 @@ class Symbol:
         assert tape is not None
         # torch's own parser of arguments has just asked for their types, which is harmless.
         tape.type_questions.pop(_place(sys._getframe(1)), None)
+        if function is torch._assert:  # its message decides nothing
+            message = args[-1] if type(args[-1]) is str else ""
+            tape.texts = {text: path for text, path in tape.texts.items() if text not in message}
         return tape.record("call_function", function, args, kwargs or {})
+
+    def __repr__(self) -> str:
+        """`str` comes here too. A real value would give another text, which may steer a branch."""
+        text = f"<value {self._result.index} at step {len(self._tape.steps)}>"
+        self._tape.texts[text] = self._tape.path
+        return text
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

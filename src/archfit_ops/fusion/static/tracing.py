@@ -28,7 +28,7 @@ def trace(module: nn.Module) -> Traced:
     while True:
         stand_in = StandIn(module, set(opaque))
         try:
-            steps = stand_in.rehearse()
+            steps = stand_in.rehearse(read_code=True)
             graph = _graph_of(steps)
         except UncapturableError as error:
             if not error.path:

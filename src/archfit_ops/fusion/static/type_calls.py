@@ -1,0 +1,72 @@
+"""Finds calls of `type` in a `forward`'s code, since a symbol never hears of `type(x) is Tensor`.
+
+Branches that do not run count too: one may run later, and leave the same steps on the tape.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from archfit_ops.fusion.static.symbols import Tape
+
+_TRUSTED = {"torch", "archfit_ops", *sys.stdlib_module_names}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+def _only_raises(rest: list[dis.Instruction]) -> bool:
+    ends = (i for i in rest if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN")))
+    return next(ends, rest[-1]).opname.startswith("RAISE")
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls_type(code: CodeType) -> bool:
+    """`type(self)` and an error's message are harmless."""
+    found = list(dis.get_instructions(code)) if "type" in code.co_names else []
+    for index, instruction in enumerate(found):
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval == "type":
+            rest = [each for each in found[index + 1 :] if each.opname != "PUSH_NULL"]
+            is_of_self = rest[0].argval == "self" and "CALL" in rest[1].opname
+            if not is_of_self and not _only_raises(rest):
+                return True
+    return False
+
+
+def _reaches_type(code: CodeType, scope: dict[str, Any], cls: type, seen: set[CodeType]) -> bool:
+    """Follows inner functions, and the global functions and methods of `cls` that it names."""
+    if code in seen or str(scope.get("__name__")).partition(".")[0] in _TRUSTED:
+        return False
+    seen.add(code)
+    reached = [(each, scope) for each in code.co_consts if type(each) is CodeType]
+    for name in code.co_names:
+        for value in (scope.get(name), inspect.getattr_static(cls, name, None)):
+            function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+            if type(function) is FunctionType:
+                reached.append((function.__code__, function.__globals__))
+    return _calls_type(code) or any(_reaches_type(*each, cls, seen) for each in reached)
+
+
+@contextlib.contextmanager
+def noting_type_calls(tape: Tape) -> Iterator[None]:
+    """Notes a question on the tape for each function that starts meanwhile and may call `type`."""
+
+    def on_call(frame: FrameType, *_: Any) -> None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _TRUSTED:
+            return
+        owner = type(frame.f_locals.get("self"))
+        cls = owner if issubclass(owner, nn.Module) else object
+        if _reaches_type(frame.f_code, frame.f_globals, cls, set()):
+            tape.type_questions[id(frame.f_code), -1] = tape.path
+
+    outer = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(outer)
