@@ -93,7 +93,7 @@ class Timm(nn.ModuleDict):
 )
 @pytest.mark.parametrize("verb", ["convert", "freeze"])
 def test_a_head_stays_in_float_unless_included(ao, verb, make, name, outputs):
-    layers = {"tokens": nn.Embedding(50, 16), "body": nn.Linear(16, 50)}
+    layers = {"tokens": nn.Embedding(50, 128), "body": nn.Linear(128, 50)}
     model = getattr(ao, verb)(make({**layers, name: nn.Linear(50, outputs)}))
     assert ao.conversion_report(model).left == {name: "an output head"}
     assert list(ao.conversion_report(getattr(ao, verb)(model, include=name)).converted) == [

@@ -5,19 +5,21 @@ import contextlib
 import functools
 import hashlib
 import http.server
+import importlib.util
 import os
 import shutil
 import sys
 import threading
 from pathlib import Path
 
-import pip
 import pytest
 
 from support.packages import Node, pack, pure_wheel, quick_package, torch_package
 from support.projects import write_files
 from support.shell import PLUGIN, run
 
+# Importing pip would stop setuptools from loading in this process.
+PIP = Path(importlib.util.find_spec("pip").origin).parent
 TOOL = "import tool; globals()['SEEN'] = tool.VERSION, config"
 PASSWORD = "s3cr3t-t0ken"
 
@@ -28,7 +30,7 @@ def pips(tmp_path_factory):
     root = tmp_path_factory.mktemp("pips")
     run(sys.executable, "-m", "pip", "install", "--no-compile", "-t", root / "23", "pip==23.0")
     (root / "newest").mkdir()
-    (root / "newest/pip").symlink_to(Path(pip.__file__).parent)
+    (root / "newest/pip").symlink_to(PIP)
     return root
 
 
@@ -201,7 +203,7 @@ def test_what_a_script_is_given_and_what_it_cannot_touch(tmp_path, index):
     """One dry run, in which the script writes down what it finds."""
     node = Node(tmp_path / "node", index)
     node.archfit("install", "lib")
-    user_pip = [str(node.python), str(Path(pip.__file__).with_name("__pip-runner__.py"))]
+    user_pip = [str(node.python), str(PIP / "__pip-runner__.py")]
     before = f"""
 import shutil, subprocess, sys, tool
 for pip in (["pip"], {user_pip}):

@@ -95,9 +95,9 @@ def test_a_large_file_is_neither_copied_nor_read_and_all_data_is_installed(node,
     source = torch_package(tmp_path / "pkg", "", before, listing, data, ["pkg"])
     with (source / "checkpoint").open("wb") as file:
         file.truncate(2 << 30)
-    code = (
-        "import resource, sys, archfit.cli as c; assert c.main(sys.argv[1:]) == 0;"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    code = (  # `getrusage` would count the memory of the process that started it
+        "import sys, archfit.cli as c; assert c.main(sys.argv[1:]) == 0;"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     arguments = ("wheel", source, "-w", tmp_path / "out", "--python", node.python)
     printed = run(
