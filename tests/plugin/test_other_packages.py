@@ -41,7 +41,7 @@ def node(tmp_path, index):
 def first(tmp_path_factory, index):
     """The node that builds, with no GPU."""
     root = tmp_path_factory.mktemp("first")
-    made = Node(root / "node", index)
+    made = Node(root / "node", index, whole_torch=True)
     made.store, made.builds = root / "store", root / "builds"
     plugin = {
         "METADATA": "Name: meddler\nVersion: 1",

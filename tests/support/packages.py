@@ -1,7 +1,9 @@
 """Other people's packages, and nodes that install them."""
 
 import shlex
+import shutil
 import sys
+import sysconfig
 import tarfile
 import zipfile
 
@@ -98,8 +100,12 @@ def build_wheel(directory, config_settings=None, metadata_directory=None):
 class Node(Environment):
     """An environment, and the commands that install into it from a local index."""
 
-    def __init__(self, path, index, borrow=True, **variables):
+    def __init__(self, path, index, borrow=True, whole_torch=False, **variables):
         super().__init__(path, borrow)
+        if borrow and not whole_torch:
+            shutil.copy(REPOSITORY / "tests/fixtures/quick_torch.py", self.site)
+            line = f"import quick_torch; quick_torch.enable({sysconfig.get_path('platlib')!r})\n"
+            (self.site / "quick_torch.pth").write_text(line)
         self.variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index), **variables}
 
     def archfit(self, command, *arguments, env=None, **options):
