@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 __all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
@@ -66,6 +67,25 @@ def untraced() -> Iterator[None]:
             setattr(nn.Module, name, method)
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Lets operators compute, unrecorded, even while torch.export traces."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def real_tensor(tensor: Tensor) -> Tensor:
+    """Returns what torch.export's placeholder stands for, or a meta tensor if that is unknown."""
+    if not isinstance(tensor, FakeTensor):
+        return tensor
+    converter = tensor.fake_mode.fake_tensor_converter.meta_converter
+    known = converter.describer.lookup_tensor.items()
+    found: Tensor | None = next(
+        (t for t, i in known if converter.tensor_memo.get(i) is tensor), None
+    )
+    return torch.empty(0, device="meta") if found is None else real_tensor(found)
 
 
 def guarded_answers(answer: Callable[[str], bool]) -> Any:

@@ -73,7 +73,7 @@ def test_a_warning_says_when_little_is_int8(ao, verb):
         getattr(ao, verb)(model(), skip="a")
     experts = model()
     experts["experts"] = nn.ParameterList([torch.zeros(64, 16, 64)])
-    with pytest.warns(UserWarning, match=r"(?s)only 1.9% .*1 ParameterList \(93.5%\)"):
+    with pytest.warns(UserWarning, match=r"(?s)only 1.6% .*1 ParameterList \(93.5%\)"):
         getattr(ao, verb)(experts)
 
 
@@ -93,10 +93,12 @@ class Timm(nn.ModuleDict):
 )
 @pytest.mark.parametrize("verb", ["convert", "freeze"])
 def test_a_head_stays_in_float_unless_included(ao, verb, make, name, outputs):
-    layers = {"tokens": nn.Embedding(50, 128), "body": nn.Linear(128, 50)}
-    model = getattr(ao, verb)(make({**layers, name: nn.Linear(50, outputs)}))
+    layers = {"tokens": nn.Embedding(50, 16), "body": nn.Linear(16, 50)}
+    model = getattr(ao, verb)(make({**layers, name: nn.Linear(50, outputs)}), include="body")
     assert ao.conversion_report(model).left == {name: "an output head"}
-    assert list(ao.conversion_report(getattr(ao, verb)(model, include=name)).converted) == [
+    assert list(
+        ao.conversion_report(getattr(ao, verb)(model, include=["body", name])).converted
+    ) == [
         "body",
         name,
     ]

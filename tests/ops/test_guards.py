@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import operator
 import os
 import random
 import warnings
@@ -168,6 +169,56 @@ def test_scales_are_not_used_for_other_weights(ao, device, name):
     assert_same(model(x), static)
 
 
+class InParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+        self.body = Outer()
+        self.body.register_buffer("mean", torch.randn(1, 8, 1, 1), persistent=False)
+        self.body.register_buffer("unset", torch.tensor(torch.nan))
+        self.body.register_buffer("links", torch.eye(3).to_sparse())
+
+    def forward(self, x):
+        return self.body(self.stem(x)) if x.any() else x
+
+
+@pytest.mark.parametrize("name", ["stem.1.weight", "body.mean"])
+def test_each_part_notices_a_change_in_any(ao, name):
+    x = torch.randn(2, 8, 9, 9)
+    model = copy.deepcopy(calibrated(ao, InParts(), x))
+    assert not model(x).equal(plain(model, x))
+    operator.attrgetter(name)(model).neg_()
+    assert_same(model(x), plain(model, x))
+
+
+def test_a_fused_optimizers_step_is_noticed_whenever_it_comes(ao):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, nn.Sequential(nn.BatchNorm2d(8), Outer()), x)
+    model[0].weight.grad = torch.ones(8)
+    assert not model(x).equal(plain(model, x)) and not model(x).isnan().any()
+    torch.optim.Adam([model[0].weight], lr=5.0, fused=True).step()
+    assert_same(model(x), plain(model, x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_goes_by_the_present_weights(ao, strict):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, nn.Sequential(nn.BatchNorm2d(8), Outer()), x)
+    static = model(x)
+    for factor in (4, 0.25):
+        model[0].weight.mul_(factor)
+        exported = torch.export.export(model, (x,), strict=strict).module()
+        assert_same(exported(x), plain(model, x) if factor > 1 else static)
+
+
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_a_torchscript_child_is_called_as_it_is(ao, how):
+    x, child = torch.randn(2, 8, 9, 9), nn.GroupNorm(2, 8)
+    child = torch.jit.script(child) if how == "script" else torch.jit.trace(child, x)
+    original = nn.Sequential(nn.Conv2d(8, 8, 1), child, Outer()).eval()
+    assert relative_error(calibrated(ao, original, x)(x), original(x)) < 0.03
+
+
 def test_compiled_code_notices_other_weights(ao):
     torch.compiler.reset()
     x = torch.randn(2, 8, 9, 9)
@@ -178,7 +229,7 @@ def test_compiled_code_notices_other_weights(ao):
     assert_same(compiled(x), plain(model, x))
 
 
-def test_casts_and_a_new_head_do_not_cost_the_graph(ao):
+def test_casts_and_training_the_head_do_not_cost_the_graph(ao):
     model = calibrated(ao, with_trained_norms(ResidualNet()), torch.randn(2, 3, 16, 16))
     head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
     head.weight.mul_(3)
@@ -205,7 +256,14 @@ def is_plain_tensor(x):
     return type(x) is torch.Tensor
 
 
+class Checks:
+    @staticmethod
+    def is_tensor(x):
+        return type(x) is torch.Tensor
+
+
 QUESTIONS = {
+    "type in a class": lambda y: SETTINGS["gain"] > 1 and Checks.is_tensor(y),
     "type": lambda y: SETTINGS["gain"] > 1 and type(y) is torch.Tensor,
     "type in a helper": lambda y: SETTINGS["gain"] > 1 and is_plain_tensor(y),
     "type of a size": lambda y: type(y.shape[-1]) is int and y.shape[-1] == 12,
@@ -233,7 +291,7 @@ def test_a_branch_on_a_values_type_or_text_is_followed(ao, name):
 def test_types_and_text_in_messages_do_not_cost_the_graph(ao):
     class Checking(Outer):
         def forward(self, x):
-            if x is None:
+            if x is None or type(self.inner.gains) is not list:
                 raise TypeError(f"it got {type(x)}")
             torch._assert(x.shape[1] == 8, f"{type(self).__name__} got {x.shape[1]} channels")
             return super().forward(x)

@@ -61,7 +61,18 @@ def test_a_model_that_was_trained_on_raw_features_keeps_its_accuracy(ao):
 
 @pytest.mark.parametrize("has_table", [False, True])
 @pytest.mark.parametrize(
-    "widths", [(16, 64, 64, 8), (32, 64, 64, 2), (64, 128, 128, 2), (32, 64, 32, 2), (64, 32, 64)]
+    "widths",
+    [
+        (16, 64, 64, 8),
+        (32, 64, 64, 2),
+        (64, 128, 128, 2),
+        (32, 64, 32, 2),
+        (64, 32, 64),
+        (30, 30, 2),
+        (64, 64, 2),
+        (32, 64, 16, 64, 32),
+        (128, 256, 128, 2),
+    ],
 )
 def test_a_round_number_of_features_stays_in_float(ao, widths, has_table):
     """The columns are even, so the widths alone must tell."""

@@ -42,7 +42,7 @@ def _possible_keys(model: Any) -> dict[str, Tensor]:
             layer + name: nothing for name in ("weight_scale", "weight_rotation", "input_scale")
         }
     for path, _ in model.named_modules():
-        known |= {f"{path}.{name}": nothing for name in storage.ENTRIES}
+        known |= {f"{path}.{name}".removeprefix("."): nothing for name in storage.ENTRIES}
     return known
 
 
@@ -68,7 +68,11 @@ class Int8Quantizer(HfQuantizer):
 
         shards = list(map(_transformers.read_header, checkpoint_files or ()))
         shards = shards or [{k: v.to("meta") for k, v in (arguments["state_dict"] or {}).items()}]
-        known = _possible_keys(model)
+        known, prefix = _possible_keys(model), f"{model.base_model_prefix}."
+        saved = {key for shard in shards for key in shard}
+        if any(key.startswith(prefix) for key in saved):  # the model's own must not get the prefix
+            for key in {prefix + name for name in storage.ENTRIES} - saved:
+                known.pop(key, None)
         entries = _transformers.as_loaded(model, shards, known, arguments["key_mapping"])
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self._loading = Loading(model, self.quantization_config, entries, float_dtype, tied)

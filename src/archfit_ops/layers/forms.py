@@ -157,7 +157,7 @@ def _is_unreplaced(module: nn.Module, name: str) -> bool:
     found = vars(module).get(_place_of(module, name))
     if found is None or is_form_method(found):
         return True
-    return getattr(found, "__func__", None) is getattr(type(module), name)
+    return hasattr(found, "__func__") and found.__func__ is getattr(type(module), name)
 
 
 def _bind(module: nn.Module, form: Form) -> None:

@@ -2,9 +2,10 @@
 
 Raw features and pixels are not normalized. One column can be thousands of times another, or the
 information can lie in small differences, and 255 steps then lose it. A model does not say which
-layer runs first, so this goes by order and by widths. A wrong guess only leaves a layer in float.
+layer runs first, so this goes by order and by widths. Where in doubt, a layer stays in float.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,9 +78,14 @@ def _token_widths(model: nn.Module) -> set[int]:
 def _starts_like_an_mlp(products: list[nn.Module]) -> bool:
     """A later layer may make the features' width too, by chance or as an autoencoder's last."""
     inputs, outputs = _widths(products[0])
-    is_feed_forward_block = outputs > inputs == _widths(products[-1])[1]
-    is_narrow = inputs < _NARROW and not isinstance(products[0], nn.Conv2d)
-    return inputs != outputs and (inputs % _ROUND != 0 or (is_narrow and not is_feed_forward_block))
+    is_odd = inputs != outputs and inputs % _ROUND != 0
+    if is_odd or isinstance(products[0], nn.Conv2d):
+        return is_odd
+    widths = list(map(_widths, products))
+    is_chain = all(before[1] == after[0] for before, after in itertools.pairwise(widths))
+    has_bottleneck = is_chain and any(made < inputs for _, made in widths)
+    is_block = widths[-1][1] == inputs and not has_bottleneck  # as within a larger model
+    return not is_block and (is_chain or inputs < _NARROW)
 
 
 def entry_layers(model: nn.Module) -> set[nn.Module]:

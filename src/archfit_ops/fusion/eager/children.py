@@ -27,7 +27,7 @@ _sibling_linears = ops.sibling_linears.default
 
 def is_unpatched(cls: Any) -> bool:
     """Whether a library's class still has the `forward` that it came with."""
-    home: str | None = getattr(cls.forward, "__globals__", {}).get("__name__")
+    home: str | None = getattr(getattr(cls, "forward", None), "__globals__", {}).get("__name__")
     return bool(home == cls.__module__)
 
 

@@ -13,6 +13,7 @@ from archfit_ops._torch import tree_leaves
 from archfit_ops.fusion.static import ranges
 from archfit_ops.fusion.static.program import Program, is_image, program_of
 from archfit_ops.fusion.static.regions import Region, RegionFinder, Watcher
+from archfit_ops.fusion.static.tracing import fingerprint
 from archfit_ops.layers.frozen import INPUT_SCALE
 from archfit_ops.models.batches import call_with, evaluating
 
@@ -23,7 +24,7 @@ Buffer = tuple[nn.Module, str]
 @dataclass
 class Calibration:
     input_ranges: dict[nn.Module, float]  # for each module that was captured as a whole
-    graphs: dict[nn.Module, fx.Graph]  # for the same
+    fingerprints: dict[nn.Module, int]  # for the same
     scales: dict[Buffer, Tensor]
     uncaptured: dict[nn.Module, str]
 
@@ -50,8 +51,8 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
             keys = [(region.root.get_submodule(path), name) for path, name in group]
             merged = torch.stack([counts[key] for key in keys]).sum(0)
             scales |= dict.fromkeys(keys, ranges.best_scale(merged))
-    graphs = {region.root: region.graph for region in finder.regions}
-    return Calibration(input_ranges, graphs, scales, finder.reasons)
+    fingerprints = {region.root: fingerprint(region.graph) for region in finder.regions}
+    return Calibration(input_ranges, fingerprints, scales, finder.reasons)
 
 
 def saturated_shares(model: nn.Module, inputs: list[Any]) -> dict[str, float]:

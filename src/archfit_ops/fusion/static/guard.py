@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
@@ -40,7 +41,7 @@ class _Snapshot:
 
     def __init__(self, root: nn.Module, guard: "Guard") -> None:
         named = dict(root.named_modules())
-        self.members = list(named.values())[1:]
+        self.members = [m for m in named.values() if not isinstance(m, ScriptModule)][1:]
         self.classes: list[Any] = [type(root), *map(type, self.members)]
         self.forwards = {cls: cls.forward for cls in self.classes}
         self.live = [part for m in self.members for part in (vars(m), m._modules)]
@@ -81,7 +82,7 @@ class Guard:
         owners = [t.rpartition(".")[0] for op, t, _, _ in traced.steps if op == "get_attr"]
         self.paths = list(dict.fromkeys(["", *used, *owners]))
         self.described = {path: _description(root.get_submodule(path)) for path in used if path}
-        self.weights = WeightWatch(traced.graph)
+        self.weights = WeightWatch()
         self._snapshot: _Snapshot | None = None
         self._given_up: str | None = None
 
@@ -92,7 +93,6 @@ class Guard:
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current(root):
             snapshot = self._snapshot = _Snapshot(root, self)
-            self.weights.look_again()
         if snapshot.changed or any(snapshot.hooks):
             hooks = zip(snapshot.hook_owners * 2, snapshot.hooks, strict=True)
             path = [*snapshot.changed, *(path for path, found in hooks if found)][0]
@@ -105,6 +105,4 @@ class Guard:
             return str(error)
         if steps != self.steps:
             return "its forward now computes something else than when it was traced"
-        if not self.weights.are_as_calibrated(root):
-            return "its weights or statistics have changed since it was calibrated; calibrate again"
-        return [root, *snapshot.modules]
+        return self.weights.problem_of(root) or [root, *snapshot.modules]

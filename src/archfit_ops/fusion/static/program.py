@@ -96,7 +96,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 program.monitor.see(peaks, module._buffers[INPUT_RANGE])
             return result
     elif isinstance(program, Program) and not torch.compiler.is_compiling():
-        program.guard.weights.look_again()  # this may be a step of training
+        program.guard.weights.look_again()  # a hand-written training step may follow
     return type(module).forward(module, *args, **kwargs)
 
 

@@ -14,6 +14,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from archfit_ops._torch import untraced
 from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
@@ -98,6 +99,12 @@ class StandIn:
     def _twin(self, module: nn.Module, path: str) -> nn.Module:
         if id(module) in self._twins:  # one that is registered twice goes by its first name
             return self._twins[id(module)]
+        if path and isinstance(module, ScriptModule):  # which has no Python attributes to copy
+            self.hooked.add(path)
+            leaf = nn.Module()
+            vars(leaf)["forward"] = functools.partial(_call_leaf, path)
+            vars(leaf)["_call_impl"] = leaf.forward
+            return leaf
         twin = self._twins[id(module)] = object.__new__(type(module))
         own = vars(twin)
         own.update((k, v) for k, v in vars(module).items() if not is_form_method(v))

@@ -13,8 +13,7 @@ from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.input_range import INPUT_RANGE
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT, MARKER
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.tracing import fingerprint
-from archfit_ops.fusion.static.weights import WEIGHTS, summary
+from archfit_ops.fusion.static.weights import WATCHED, WEIGHTS, Watched, summary, tables
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -34,8 +33,10 @@ def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
         if form_of(module) is CALIBRATED:
             set_form(module, None)
         vars(module).pop(UNCAPTURED, None)
+        vars(module).pop(WATCHED, None)
         for name in ENTRIES:
-            module._buffers.pop(name, None)
+            if name in module._buffers:
+                del module._buffers[name]
     for (module, name), value in entries.items():
         device = next(itertools.chain(module.buffers(), module.parameters())).device
         own = value.detach().to(device, _DTYPES.get(name, torch.float32), copy=True)
@@ -47,11 +48,11 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
     entries = {(layer, FRAGILE_MARKER): marker for layer in fragile}
     for root, peak in found.input_ranges.items():
         entries[root, MARKER] = marker
-        entries[root, FINGERPRINT] = torch.tensor(fingerprint(found.graphs[root]), device="cpu")
-        if len(weights := summary(root, found.graphs[root])):
-            entries[root, WEIGHTS] = weights
+        entries[root, FINGERPRINT] = torch.tensor(found.fingerprints[root], device="cpu")
         if 0 < peak < torch.inf:
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
+    if found.input_ranges and len(weights := summary(tables(model, list(found.input_ranges)))):
+        entries[model, WEIGHTS] = weights
     _store(model, found.scales | entries)
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
@@ -62,6 +63,11 @@ def activate(model: nn.Module) -> None:
     for module in reversed(list(model.modules())):
         if MARKER in module._buffers:
             program.activate(module)
+        if WEIGHTS in module._buffers:
+            captured = [root for root in module.modules() if MARKER in root._buffers]
+            watched = Watched(module._buffers, tables(module, captured))
+            for root in captured:
+                vars(root).setdefault(WATCHED, watched)
 
 
 def fragile_layers(model: nn.Module) -> set[nn.Module]:

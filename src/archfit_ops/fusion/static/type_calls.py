@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -27,25 +27,28 @@ def _only_raises(rest: list[dis.Instruction]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _calls_type(code: CodeType) -> bool:
-    """`type(self)` and an error's message are harmless."""
+    """`type(self)`, `type(self.setting)` and an error's message are harmless."""
     found = list(dis.get_instructions(code)) if "type" in code.co_names else []
     for index, instruction in enumerate(found):
         if instruction.opname == "LOAD_GLOBAL" and instruction.argval == "type":
             rest = [each for each in found[index + 1 :] if each.opname != "PUSH_NULL"]
-            is_of_self = rest[0].argval == "self" and "CALL" in rest[1].opname
+            after = next(each for each in rest[1:] if each.opname != "LOAD_ATTR")
+            is_of_self = rest[0].argval == "self" and "CALL" in after.opname
             if not is_of_self and not _only_raises(rest):
                 return True
     return False
 
 
 def _reaches_type(code: CodeType, scope: dict[str, Any], cls: type, seen: set[CodeType]) -> bool:
-    """Follows inner functions, and the global functions and methods of `cls` that it names."""
+    """Follows inner functions, and those that it names: global, or of `cls` or a global class."""
     if code in seen or str(scope.get("__name__")).partition(".")[0] in _TRUSTED:
         return False
     seen.add(code)
     reached = [(each, scope) for each in code.co_consts if type(each) is CodeType]
+    named = map(scope.get, code.co_names)
+    owners = [cls, *(each for each in named if issubclass(type(each), type | ModuleType))]
     for name in code.co_names:
-        for value in (scope.get(name), inspect.getattr_static(cls, name, None)):
+        for value in (scope.get(name), *(inspect.getattr_static(o, name, None) for o in owners)):
             function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
             if type(function) is FunctionType:
                 reached.append((function.__code__, function.__globals__))
