@@ -1,14 +1,17 @@
 """`archfit check` judges the binaries that are there, and its command cures what it finds."""
 
+import functools
 import hashlib
+import http.server
 import shutil
+import threading
 
 import pytest
 
 from support import fakes, machine_code
 from support.packages import Node, committed, pack, pure_wheel, valued_package
 from support.projects import stand_in_project, write_files
-from support.shell import REPOSITORY, run
+from support.shell import PLUGIN, REPOSITORY, run
 
 TOKEN = "t0ps3cr3t"
 SWITCHED = "value = 1 + 10 * int(os.getenv('FP8', 0)) + 100 * ('--more' in sys.argv)"
@@ -123,6 +126,55 @@ def test_a_wheel_for_an_old_torch_gives_way_to_the_release_for_this_one(tmp_path
     node.cure(printed)
     assert node.evaluate("import vision; print(vision.VERSION)") == "2"
     assert "fits" in node.archfit("check")
+
+
+def test_indexes_that_differ_only_in_a_secret_part_are_two(node, tmp_path):
+    feeds = ["3f2b8c1e77aa41d0", "9a8b7c6d11bb42e0"]
+    source = speedy(tmp_path / "speedy")
+    for feed in feeds:
+        pack(source, tmp_path / feed, "speedy")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        first, second = (f"http://127.0.0.1:{server.server_port}/{feed}/" for feed in feeds)
+        node.variables |= {"PIP_FIND_LINKS": first, "no_proxy": "127.0.0.1"}
+        node.archfit("install", "speedy", "-C", "--build-option=--more", "--archs", "8.0")
+        again = ("install", "speedy", "--archs", "9.0", "--dry-run")
+        refused = node.archfit(*again, env={"PIP_FIND_LINKS": second}, status=2)
+        allowed = node.archfit(*again)
+        server.shutdown()
+    assert "may be another package's" in refused and "built with -C --build-option" in allowed
+    assert "/${TOKEN_127_0_0_1}/" in node.archfit("check", "--archs", "9.0", status=1)
+
+
+def test_a_rebuild_keeps_to_its_place_its_package_and_its_unset_variables(node, tmp_path):
+    before = "value = 1 + int(os.getenv('with_fp8'.upper(), 0))"
+    keys = "define_macros=[('VALUE', value)]"
+    source = valued_package(tmp_path / "speedy", before, keys)
+    node.archfit("install", source)
+    node.archfit("install", "--rebuild", "speedy", env={"WITH_FP8": "1"})
+    assert node.answer("speedy") == 1
+
+    node.pip("uninstall", "-y", "speedy")
+    node.archfit("install", source, "--target", tmp_path / "target")
+    node.variables["PYTHONPATH"] = f"{PLUGIN}:{tmp_path}/target"
+    valued_package(source, "value = 5", keys)
+    node.archfit("install", "--rebuild", "speedy")
+    assert node.answer("speedy", env=node.variables) == 5 and node.installed() == []
+
+    script = source / "setup.py"
+    script.write_text(script.read_text().replace("name='speedy'", "name='other'"))
+    assert "holds another package" in node.archfit("install", "--rebuild", "speedy", status=2)
+    shutil.rmtree(source)
+    assert "it is gone" in node.archfit("install", "--rebuild", "speedy", status=2)
+
+
+def test_damaged_files_are_not_taken_to_fit(node, tmp_path):
+    pure_wheel(tmp_path / "public", "broken", files={"broken_c.abi3.so": ""})
+    node.pip("install", "broken", env=node.variables)
+    write_files(node.site, {"broken-1.0.dist-info/direct_url.json": '{"url": "fi'})
+    printed = node.archfit("check")
+    assert "Not known" in printed and "broken_c.abi3.so is missing or damaged" in printed
 
 
 def test_a_git_origin_with_a_space_is_rebuilt(node, tmp_path):

@@ -161,6 +161,9 @@ def test_a_password_reaches_every_fetch_and_nothing_else(tmp_path, private_index
     write_files(tmp_path, {"r.txt": f"-i http://user:${{PASSWORD}}@127.0.0.1:{port}/simple\napp"})
     printed = node.archfit("install", "-r", tmp_path / "r.txt", env={"PASSWORD": PASSWORD})
     assert node.evaluate("import app; print(app.SEEN[0])") == "2"
+    printed += node.archfit(
+        "install", "app", "-f", f"http://127.0.0.1:{port}/?sig={PASSWORD}", "--no-index"
+    )
     absent = f"absent @ http://user:{PASSWORD}@127.0.0.1:{port}/absent-1-py3-none-any.whl"
     source = quick_package(tmp_path / "needy", build_requires=[absent])
     printed += node.archfit("install", source, env={"PIP_NO_INDEX": "1"}, status=2)

@@ -42,13 +42,21 @@ def test_other_text_stays(text):
 @pytest.mark.parametrize(
     ("url", "recorded"),
     [
-        ("https://me:firstone@h/second/simple", "https://me:${PASSWORD}@h/${ENTITLEMENT}/simple"),
+        ("https://me:firstone@h/se2cond/simple", "https://me:${PASSWORD}@h/${ENTITLEMENT}/simple"),
+        ("https://h/stable/simple", "https://h/stable/simple"),
         ("https://me:pw@a.b/whl/cu128", "https://me:${PASSWORD_A_B}@a.b/whl/cu128"),
         ("https://h/Zx81kq0PPa7719bc/simple", "https://h/${TOKEN_H}/simple"),
     ],
 )
 def test_a_recorded_url_names_its_secrets(url, recorded):
-    assert without_secrets(url, {"PASSWORD": "firstone", "ENTITLEMENT": "second"}) == recorded
+    environ = {"PASSWORD": "firstone", "ENTITLEMENT": "se2cond", "TOOLCHAIN": "stable"}
+    assert without_secrets(url, environ) == recorded
+
+
+def test_two_secrets_on_one_host_get_two_names():
+    invented, tokens = {}, ["Zx81kq0PPa7719bc", "Yy81kq0PPa7719bc", "Zx81kq0PPa7719bc"]
+    first, second, third = (without_secrets(f"https://h/{t}", {}, False, invented) for t in tokens)
+    assert first == third != second
 
 
 @pytest.mark.parametrize(
@@ -62,6 +70,10 @@ def test_a_recorded_url_names_its_secrets(url, recorded):
         ("MYSQL_PWD", "correct-horse", True),
         ("--build-option", "--token abcdefg", True),
         ("MY_TOKEN", "a", True),
+        ("API_KEYS", "correct-horse", True),
+        ("AUTHORIZATION", "Basic abc", True),
+        ("DB_PW", "hunter", True),
+        ("MAX_TOKENS", "4096", False),
         ("CXXFLAGS", "-DKEY=token", True),
         ("LICENCE", "abc123def", True),
     ],

@@ -82,8 +82,9 @@ def build_of(record: bytes) -> dict[str, Any] | None:
 
 
 def _origin(distribution: Distribution) -> dict[str, Any]:
-    origin: dict[str, Any] = json.loads(distribution.read_text("direct_url.json") or "{}")
-    return origin
+    with contextlib.suppress(ValueError):  # a damaged one says nothing
+        return dict(json.loads(distribution.read_text("direct_url.json") or "{}"))
+    return {}
 
 
 def _path_of(origin: dict[str, Any]) -> Path:
@@ -166,7 +167,7 @@ def is_prebuilt(distribution: Distribution) -> bool:
     return "manylinux" in (distribution.read_text("WHEEL") or "")
 
 
-def came_from_wheel_file(distribution: Distribution) -> bool:
+def _came_from_wheel_file(distribution: Distribution) -> bool:
     """Named by path or URL, so nothing says where its source is."""
     origin = _origin(distribution)
     return "archive_info" in origin and _path_of(origin).suffix == ".whl"
@@ -175,11 +176,12 @@ def came_from_wheel_file(distribution: Distribution) -> bool:
 def direct_source(distribution: Distribution) -> list[str] | None:
     """pip's arguments for the folder, repository or sdist that it was installed from."""
     name, origin = distribution.name, _origin(distribution)
-    if not origin or came_from_wheel_file(distribution):
+    if not origin or _came_from_wheel_file(distribution):
         return None
     if "dir_info" in origin:
         editable = ["-e"] if origin["dir_info"].get("editable") else []
-        return [*editable, str(_path_of(origin) / origin.get("subdirectory", ""))]
+        folder = _path_of(origin) / origin.get("subdirectory", "")
+        return [*editable, str(folder)] if folder.is_dir() else None
     url = origin["url"].replace(" ", "%20")
     parts = [f"subdirectory={origin['subdirectory']}"] if "subdirectory" in origin else []
     if vcs := origin.get("vcs_info"):

@@ -25,6 +25,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 class Receipt:
     sha256: str = ""  # of the sdist
     places: Mapping[str, list[str]] | None = None  # pip's indexes and --find-links
+    places_digest: str = ""  # tells apart those whose secret parts alone differ
     arguments: tuple[str, ...] = ()  # pip's others that shaped the build
     as_is: tuple[str, ...] = ()  # the name that --as-is knew it by
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -34,9 +35,15 @@ class Receipt:
     secret_config: tuple[str, ...] = ()
 
     def missing_secrets(self, environ: Mapping[str, str], config: Mapping[str, Any]) -> list[str]:
-        variables = dict.fromkeys([*self.secret_variables, *_VARIABLE.findall(str(self.places))])
+        urls = (url for each in (self.places or {}).values() for url in each)
+        variables = dict.fromkeys(self.secret_variables, "")
+        variables |= {name: f" (for {url})" for url in urls for name in _VARIABLE.findall(url)}
         return [
-            *(f"the variable {name}" for name in variables if name not in environ),
+            *(
+                f"the variable {name}{use}"
+                for name, use in variables.items()
+                if name not in environ
+            ),
             *(f"-C {key}=VALUE" for key in self.secret_config if key not in config),
         ]
 

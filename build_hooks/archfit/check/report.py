@@ -8,7 +8,7 @@ from importlib.metadata import Distribution
 
 from packaging.version import Version
 
-from archfit.check.installed import came_from_wheel_file, direct_source, distributions_in, record_of
+from archfit.check.installed import direct_source, distributions_in, record_of
 from archfit.check.receipts import receipt_of
 from archfit.check.verdicts import Judge, Verdict
 from archfit.gpu.targets import Target, parse_targets, tidy
@@ -27,7 +27,8 @@ def source_arguments(distribution: Distribution, needs_another_release: bool) ->
     """pip's arguments for the same source again, or None if nothing says where that is."""
     if direct := direct_source(distribution):
         return ["--no-deps", *direct]
-    if not (receipt := receipt_of(distribution)) or came_from_wheel_file(distribution):
+    is_from_an_index = distribution.read_text("direct_url.json") is None
+    if not (is_from_an_index and (receipt := receipt_of(distribution))):
         return None
     if needs_another_release and not receipt.sha256:
         return [_release(distribution, True)]
@@ -63,9 +64,9 @@ def _show_cures(
             another = verdict.needs_another_release
             words += [*([] if another else ["--reinstall"]), _release(distribution, another)]
             print(
-                f"Where the source of {name} came from is unknown, and that name may be another "
-                "package's on an index. If pip's index has this one, run the command below; else "
-                "add its -i or -f, or put its folder or URL in place of the last word.",
+                f"Where the source of {name} came from is unknown, or it is gone. That name may be "
+                "another package's on an index. If pip's index has this one, run the command "
+                "below; else add its -i or -f, or put its folder or URL in place of the last word.",
                 masked(_command(machine, gpus, [distribution], words)),
                 sep="\n",
             )

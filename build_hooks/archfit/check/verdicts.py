@@ -142,12 +142,16 @@ class Judge:
         record = record_of(distribution, user) or {}
         for_torch = list(filter(links_to_torch, binaries))
         targets = {binary: device_targets(binary) for binary in binaries}
-        if not (record or for_torch or any(targets.values())):
-            return None
         for binary in (*for_torch, *(listed_files(distribution, r"\.so$") if record else ())):
             if not is_whole(binary):
                 return Verdict(f"{binary.name} is missing or damaged")
-        verdicts = []
+        # What is left of a module may not show whether it was for torch or a GPU.
+        own_modules = listed_files(distribution, rf"(\.{re.escape(user.abi)}|\.abi3)\.so$")
+        damaged = (module.name for module in own_modules if not is_whole(module))
+        unknown = next((Verdict(f"{n} is missing or damaged", False) for n in damaged), None)
+        if not (record or for_torch or any(targets.values())):
+            return unknown
+        verdicts = [unknown] if unknown else []
         if record.get("is_outdated"):
             record = {}
             verdicts += [] if binaries else [Verdict("its binaries are gone from its checkout")]

@@ -92,7 +92,10 @@ def store(args: argparse.Namespace, given: Given) -> int:
         raise ArchfitError(problem, "name it with --wheel-store or ARCHFIT_WHEEL_STORE")
     if args.action == "prune":
         if not (args.older_than is not None and 0 <= args.older_than < math.inf):
-            raise ArchfitError("prune needs an age", "add --older-than DAYS; 0 removes every build")
+            raise ArchfitError(
+                "prune needs an age of 0 days or more",
+                "add --older-than DAYS; 0 removes every build",
+            )
         freed, failures = prune(root, args.older_than * _DAY)
         for error in failures:
             say(f"cannot remove {error.filename}: {error.strerror}")

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
@@ -30,6 +31,7 @@ class Request:
     reinstall: bool = False
     config: Mapping[str, Any] = field(default_factory=dict)  # a rebuild's --config-settings
     places: Mapping[str, list[str]] | None = None  # and its indexes and links
+    expected: str | None = None  # and the package that its source must still be
 
 
 def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.environ) -> None:
@@ -44,9 +46,17 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
         def metadata(config: Mapping[str, Any], **details: Any) -> str:
             return builds.metadata(config={**config, **request.config}, **details)
 
+        def resolved(packages: list[Mapping[str, Any]]) -> list[str]:
+            if request.expected and all(each["name"] != request.expected for each in packages):
+                raise ArchfitError(
+                    f"the source that {request.expected} came from now holds another package",
+                    "name its present source: archfit install --reinstall REQUIREMENT",
+                )
+            return resolution.review(packages)
+
         topics: Topics = {
             "metadata": metadata,
-            "resolved": resolution.review,
+            "resolved": resolved,
             "wheel": resolution.build,
         }
         if not node.pip.run(command, request.arguments, request.places, topics):
@@ -109,7 +119,7 @@ def rebuild(name: str, request: Request) -> None:
         arguments = source_arguments(installed, bool(verdict and verdict.needs_another_release))
         if arguments is None:
             raise ArchfitError(
-                f"nothing says where the source of {name} came from",
+                f"nothing says where the source of {name} came from, or it is gone",
                 "name it yourself: archfit install --reinstall REQUIREMENT",
             )
         receipt = receipt_of(installed) or Receipt()
@@ -121,12 +131,18 @@ def rebuild(name: str, request: Request) -> None:
             path = node.new_folder() / "requirements.txt"  # pip takes a hash only from a file
             path.write_text(f"{arguments.pop()} --hash=sha256:{receipt.sha256}\n")
             arguments.append(f"--requirement={path}")
+        folder = os.path.abspath(str(installed.locate_file("")))
+        in_front = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        is_own = Path(folder) in node.user.sites or "-e" in arguments
+        if not is_own and folder in map(os.path.abspath, in_front):  # it would hide a new copy
+            arguments += [f"--target={folder}", "--upgrade"]
         again = replace(
             request,
             arguments=[*receipt.arguments, *arguments, *request.arguments],
             given={**recorded, **receipt.settings, **request.given},
             as_is=[*request.as_is, *receipt.as_is],
             reinstall=True,
+            expected=canonicalize_name(name),
             config={**receipt.config, **request.config},
             places=receipt.places_with(os.environ),
         )

@@ -11,7 +11,7 @@ from archfit.config.settings import FIELDS, variable_of
 from archfit.install.builders.plain import Builder
 from archfit.install.builds import Builds
 from archfit.install.node import Node
-from archfit.install.resolution import Resolved, places_to_record
+from archfit.install.resolution import Resolved, places_digest, places_to_record
 from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
 from archfit.support.secrets import may_be_secret
 
@@ -32,7 +32,7 @@ def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str
     is_set = {name for name in environ if name in named or name.startswith(prefixes)}
     is_set |= {*builder.variables_read, *COMPILER_VARIABLES} & set(environ)
     # A compiler that is named only later may be what a new torch needs.
-    even_if_unset = {*(builder.variables_read & named), *FLAG_VARIABLES} - {*COMPILER_VARIABLES}
+    even_if_unset = {*builder.variables_read, *FLAG_VARIABLES} - {*COMPILER_VARIABLES}
     names = (name for name in sorted(is_set | even_if_unset) if not _OF_THE_MACHINE.fullmatch(name))
     return {name: environ.get(name) for name in names}
 
@@ -48,6 +48,7 @@ def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) ->
     return Receipt(
         sha256=checksum,
         places=places_to_record(node),
+        places_digest=places_digest(node),
         arguments=(
             *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
             *(f"--build-constraint={file}" for file in constraints),

@@ -20,7 +20,7 @@ from archfit.install.builds import Builds
 from archfit.install.node import Node
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
-from archfit.support.files import digest_file
+from archfit.support.files import digest_bytes, digest_file
 from archfit.support.secrets import without_secrets
 
 _TO_JUDGE = re.compile(rf"{LIBRARY}|\.dist-info/|(^|/)_archfit\.py$")
@@ -39,16 +39,17 @@ class Resolved:
 
 def places_to_record(node: Node) -> dict[str, list[str]]:
     """pip's configuration will supply the logins that it supplies now."""
-    told = node.pip.options
+    told, invented = node.pip.options, dict[str, str]()
     return {
-        key: [without_secrets(url, node.environ, url in told.configured) for url in urls]
+        key: [without_secrets(url, node.environ, url in told.configured, invented) for url in urls]
         for key, urls in (told.places or {}).items()
     }
 
 
-def _addresses(places: Mapping[str, list[str]] | None) -> set[str]:
+def places_digest(node: Node) -> str:
     """The same whoever logs in."""
-    return {re.sub(r"//[^/]*@", "//", url) for urls in (places or {}).values() for url in urls}
+    urls = (url for each in (node.pip.options.places or {}).values() for url in each)
+    return digest_bytes(ascii(sorted({re.sub(r"//[^/]*@", "//", url) for url in urls})).encode())
 
 
 class Resolution:
@@ -75,8 +76,8 @@ class Resolution:
         receipt, rebuild = receipt_of(installed), f"archfit install --rebuild {name}"
         is_from_these = (
             receipt
-            and not installed.read_text("direct_url.json")
-            and (_addresses(receipt.places) == _addresses(places_to_record(node)))
+            and installed.read_text("direct_url.json") is None
+            and receipt.places_digest == places_digest(node)
         )
         if not (package.names_its_file or is_from_these):
             own = f"{rebuild} builds it from its own source; " * bool(
@@ -87,9 +88,14 @@ class Resolution:
                 "command's indexes, where that name may be another package's",
                 f"{own}--reinstall takes it from them",
             )
-        for variable, value in receipt.variables.items() if receipt else ():
-            if node.environ.get(variable) != value:
-                say(f"warning: {name} was built with another {variable}; {rebuild} keeps that")
+        if receipt:
+            others = [
+                f"another {n}" for n, v in receipt.variables.items() if node.environ.get(n) != v
+            ]
+            others += [n for n in receipt.secret_variables if n not in node.environ]
+            others += [f"-C {key}" for key in (*receipt.config, *receipt.secret_config)]
+            for other in others:
+                say(f"warning: {name} was built with {other}; {rebuild} keeps that")
 
     def _why_not_install(self, name: str, wheel: str | Path, is_ready: bool) -> str | None:
         """A wheel is judged as it will be once it is installed."""

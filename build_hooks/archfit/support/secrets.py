@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 MASK = "****"
 _NAME = (
-    r"\w*(?:(?:TOKEN|KEY|PASS|AUTH|_PAT|_PWD)(?![A-Z])|SECRET|PASS(?:WORD|WD|PHRASE)|CREDENTIAL)\w*"
+    r"\w*(?:(?:TOKEN|KEY|PASS|AUTH|_PAT|_PWD?)(?![A-Z])|SECRET|PASS(?:WORD|WD|PHRASE)|CREDENTIAL"
+    r"|AUTHORI[SZ]ATION|COOKIE|(?:TOKEN|KEY)S(?!\w*=\d+\b))\w*"  # but MAX_TOKENS=4 is a count
 )
 # A bare `key=` is usually Python's, and `KEY=VALUE` is how messages spell a form.
 _AFTER_A_NAME = re.compile(
@@ -29,7 +30,7 @@ def watch_for(name: str, value: str) -> None:
 
 def _secret_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """The longest first, since one value may hold another."""
-    named = [(name, value) for name, value in environ.items() if re.fullmatch(_NAME, name, re.I)]
+    named = [pair for pair in environ.items() if re.match(f"{_NAME}=", "=".join(pair), re.I)]
     secret = (pair for pair in named if len(pair[1]) >= _SHORTEST and not os.path.exists(pair[1]))
     return dict(sorted(secret, key=lambda pair: -len(pair[1])))
 
@@ -46,14 +47,20 @@ def may_be_secret(name: str, value: str) -> bool:
     """Whether a variable or a setting must stay out of a record. In doubt, it must."""
     words = re.split(r"[\s:,=]|(?<!\S)-[ILB]|(?<!\S)-[mfW][\w=-]+", value)
     others = [word for word in words if not os.path.exists(word)]
-    is_named = re.search(rf"\b{_NAME}\b", " ".join([name, *others]), re.I)
+    is_named = re.search(rf"\b{_NAME}\b", f"{name}={' '.join(others)}", re.I)
     return bool(is_named) or masked(value) != value or any(map(_RANDOM.search, others))
 
 
-def without_secrets(url: str, environ: Mapping[str, str], drops_login: bool = False) -> str:
+def without_secrets(
+    url: str,
+    environ: Mapping[str, str],
+    drops_login: bool = False,
+    invented: dict[str, str] | None = None,
+) -> str:
     """A part that may be secret becomes `${NAME}`, as pip's files write it.
 
-    The name is that of the variable which holds it, or else is made from the host's.
+    The name is that of the variable which holds it, or else is made from the host's. URLs that
+    share an `invented`, which has the made names by their values, get no name for two values.
     """
     parts = urlsplit(url)
     if not parts.hostname:
@@ -61,8 +68,12 @@ def without_secrets(url: str, environ: Mapping[str, str], drops_login: bool = Fa
     names = {value: name for name, value in environ.items() if len(value) >= _SHORTEST}
     host = re.sub(r"\W", "_", parts.hostname).upper()
 
+    made = {} if invented is None else invented
+
     def hidden(text: str, kind: str) -> str:
-        return f"${{{names.get(text, f'{kind}_{host}')}}}"
+        name = f"{kind}_{host}"
+        name += f"_{len(made) + 1}" if name in made.values() else ""
+        return f"${{{names.get(text) or made.setdefault(text, name)}}}"
 
     login, _, address = parts.netloc.rpartition("@")
     user, colon, password = login.rpartition(":")
@@ -75,7 +86,7 @@ def without_secrets(url: str, environ: Mapping[str, str], drops_login: bool = Fa
         )
     path = "/".join(
         hidden(part, "TOKEN")
-        if (part in names and part != "simple")
+        if (part in names and may_be_secret(names[part], part))
         or (len(part) >= _LONG_TOKEN and _RANDOM.search(part))
         else part
         for part in parts.path.split("/")

@@ -9,8 +9,11 @@ import importlib
 import importlib.util
 import os
 import pickle
+import re
+import runpy
 import sys
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 from .channel import ask
@@ -209,6 +212,18 @@ def _prepare_fetch(options: Any, pickled: str | None, takes_any_wheel: bool) -> 
         options.format_control.no_binary.clear()
 
 
+def _mask_urls_in_messages() -> None:
+    """pip hides a URL's login, but not a token in its path or its query."""
+    masked = runpy.run_path(str(Path(__file__).parents[2] / "support" / "secrets.py"))["masked"]
+    formatter = _pip("utils.logging").IndentingFormatter
+    plain = formatter.format
+
+    def format_masked(self: Any, record: Any) -> str:
+        return re.sub(r"\w+://\S+", lambda url: str(masked(url[0])), plain(self, record))
+
+    formatter.format = format_masked
+
+
 def main() -> None:
     task = ask("task")
     # archfit's own pip, whichever the environment has.
@@ -218,6 +233,7 @@ def main() -> None:
     hooks = importlib.import_module("pip._vendor.pyproject_hooks")
     _replace(hooks.BuildBackendHookCaller, "_call_hook", _call_hook)
     _replace(_pip("wheel_builder"), "_should_cache", lambda _: False)
+    _mask_urls_in_messages()
     _pip("utils.deprecation").install_warning_logger()
     command = _pip("commands").create_command(
         task["command"], isolated="--isolated" in task["arguments"]
