@@ -5,7 +5,7 @@ import contextlib
 import functools
 import hashlib
 import http.server
-import importlib.util
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -18,8 +18,8 @@ from support.packages import Node, pack, pure_wheel, quick_package, torch_packag
 from support.projects import write_files
 from support.shell import PLUGIN, run
 
-# Importing pip would stop setuptools from loading in this process.
-PIP = Path(importlib.util.find_spec("pip").origin).parent
+# Importing pip, or even looking for its module, would stop setuptools from loading in this process.
+PIP = Path(importlib.metadata.distribution("pip").locate_file("pip"))
 TOOL = "import tool; globals()['SEEN'] = tool.VERSION, config"
 PASSWORD = "s3cr3t-t0ken"
 
