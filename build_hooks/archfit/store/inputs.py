@@ -114,7 +114,7 @@ class Inputs:
             "folders": folders,
             "names": names,
             "computing": computing,
-            "texts": observed.texts,
+            "texts": dict(sorted(observed.texts.items())),  # the steps finish in any order
             "candidates": sorted(self._candidates(folders, names)),
         }
 
