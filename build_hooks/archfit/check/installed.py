@@ -167,6 +167,11 @@ def is_prebuilt(distribution: Distribution) -> bool:
     return "manylinux" in (distribution.read_text("WHEEL") or "")
 
 
+def came_from_an_index(distribution: Distribution) -> bool:
+    """pip writes this file for every other source, so even a damaged one rules an index out."""
+    return distribution.read_text("direct_url.json") is None
+
+
 def _came_from_wheel_file(distribution: Distribution) -> bool:
     """Named by path or URL, so nothing says where its source is."""
     origin = _origin(distribution)

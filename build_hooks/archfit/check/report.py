@@ -8,7 +8,7 @@ from importlib.metadata import Distribution
 
 from packaging.version import Version
 
-from archfit.check.installed import direct_source, distributions_in, record_of
+from archfit.check.installed import came_from_an_index, direct_source, distributions_in, record_of
 from archfit.check.receipts import receipt_of
 from archfit.check.verdicts import Judge, Verdict
 from archfit.gpu.targets import Target, parse_targets, tidy
@@ -27,8 +27,7 @@ def source_arguments(distribution: Distribution, needs_another_release: bool) ->
     """pip's arguments for the same source again, or None if nothing says where that is."""
     if direct := direct_source(distribution):
         return ["--no-deps", *direct]
-    is_from_an_index = distribution.read_text("direct_url.json") is None
-    if not (is_from_an_index and (receipt := receipt_of(distribution))):
+    if not (came_from_an_index(distribution) and (receipt := receipt_of(distribution))):
         return None
     if needs_another_release and not receipt.sha256:
         return [_release(distribution, True)]

@@ -12,7 +12,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from archfit.check.installed import LIBRARY, is_prebuilt, record_of
+from archfit.check.installed import LIBRARY, came_from_an_index, is_prebuilt, record_of
 from archfit.check.receipts import receipt_of
 from archfit.check.report import source_arguments
 from archfit.check.verdicts import Judge
@@ -76,7 +76,7 @@ class Resolution:
         receipt, rebuild = receipt_of(installed), f"archfit install --rebuild {name}"
         is_from_these = (
             receipt
-            and installed.read_text("direct_url.json") is None
+            and came_from_an_index(installed)
             and receipt.places_digest == places_digest(node)
         )
         if not (package.names_its_file or is_from_these):

@@ -20,6 +20,10 @@ _TRUSTED = {"torch", "archfit_ops", *sys.stdlib_module_names}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
+def _is_trusted(scope: dict[str, Any]) -> bool:
+    return str(scope.get("__name__")).partition(".")[0] in _TRUSTED
+
+
 def _only_raises(rest: list[dis.Instruction]) -> bool:
     ends = (i for i in rest if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN")))
     return next(ends, rest[-1]).opname.startswith("RAISE")
@@ -41,7 +45,7 @@ def _calls_type(code: CodeType) -> bool:
 
 def _reaches_type(code: CodeType, scope: dict[str, Any], cls: type, seen: set[CodeType]) -> bool:
     """Follows inner functions, and those that it names: global, or of `cls` or a global class."""
-    if code in seen or str(scope.get("__name__")).partition(".")[0] in _TRUSTED:
+    if code in seen or _is_trusted(scope):
         return False
     seen.add(code)
     reached = [(each, scope) for each in code.co_consts if type(each) is CodeType]
@@ -60,7 +64,7 @@ def noting_type_calls(tape: Tape) -> Iterator[None]:
     """Notes a question on the tape for each function that starts meanwhile and may call `type`."""
 
     def on_call(frame: FrameType, *_: Any) -> None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _TRUSTED:
+        if _is_trusted(frame.f_globals):
             return
         owner = type(frame.f_locals.get("self"))
         cls = owner if issubclass(owner, nn.Module) else object
