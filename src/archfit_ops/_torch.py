@@ -5,7 +5,6 @@ public ways to them cost too much host time.
 """
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -25,8 +24,6 @@ __all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
 DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-# Each write in place raises this number. Tensors that were made in inference mode have none.
-version_of = operator.attrgetter("_version")
 
 
 def is_eager_inference() -> bool:
@@ -76,16 +73,20 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
-def real_tensor(tensor: Tensor) -> Tensor:
-    """Returns what torch.export's placeholder stands for, or a meta tensor if that is unknown."""
-    if not isinstance(tensor, FakeTensor):
-        return tensor
-    converter = tensor.fake_mode.fake_tensor_converter.meta_converter
-    known = converter.describer.lookup_tensor.items()
-    found: Tensor | None = next(
-        (t for t, i in known if converter.tensor_memo.get(i) is tensor), None
+def real_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """Returns what torch.export's placeholders stand for, or meta tensors where that is unknown."""
+    if FakeTensor not in map(type, tensors):
+        return tensors
+    originals = {
+        id(converter.tensor_memo.get(number)): original
+        for mode in {t.fake_mode for t in tensors if isinstance(t, FakeTensor)}
+        for converter in [mode.fake_tensor_converter.meta_converter]
+        for original, number in converter.describer.lookup_tensor.items()
+    }
+    unknown = torch.empty(0, device="meta")
+    return real_tensors(
+        [originals.get(id(t), unknown) if isinstance(t, FakeTensor) else t for t in tensors]
     )
-    return torch.empty(0, device="meta") if found is None else real_tensor(found)
 
 
 def guarded_answers(answer: Callable[[str], bool]) -> Any:

@@ -145,6 +145,7 @@ WEIGHT_CHANGES = {
     "one channel of a buffer": lambda m, x: m.blocks[0].bn1.running_var[3].div_(100),
     "a new parameter": lambda m, x: setattr(m.stem[1], "bias", nn.Parameter(m.stem[1].bias + 9)),
     "new data": lambda m, x: setattr(m.stem[1].weight, "data", m.stem[1].weight * 10),
+    "through data": lambda m, x: m.stem[1].weight.data.mul_(10),
     "a partial state dict": lambda m, x: m.load_state_dict(
         {"stem.1.weight": m.stem[1].weight * 10}, strict=False
     ),
@@ -187,8 +188,57 @@ def test_each_part_notices_a_change_in_any(ao, name):
     x = torch.randn(2, 8, 9, 9)
     model = copy.deepcopy(calibrated(ao, InParts(), x))
     assert not model(x).equal(plain(model, x))
-    operator.attrgetter(name)(model).neg_()
+    operator.attrgetter(name)(model).data.neg_()
+    assert not ao.conversion_report(copy.deepcopy(model)).static
+    model(x)  # a part before the changed one is still right, and learns of it here
     assert_same(model(x), plain(model, x))
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_part_after_a_changed_one_takes_the_plain_route_at_once(ao, has_hook):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, InParts(), x)
+    if has_hook:
+        model.stem[1].register_forward_hook(lambda *_: None)
+    static = model(x)
+    model.stem[1].weight.data.mul_(8)
+    assert_same(model(x), plain(model, x))
+    model.stem[1].weight.data.div_(8)
+    assert_same(model(x), static)
+
+
+def test_one_row_of_a_large_float_filter_is_noticed(ao, device):
+    x = torch.randn(2, 8, 9, 9, device=device)
+    model = nn.Sequential(nn.Conv2d(8, 8, 7, padding=3, groups=2), Outer()).to(device)
+    model = calibrated(ao, model, x)
+    assert not model(x).equal(plain(model, x))
+    model[0].weight.data[3] *= 10
+    assert_same(model(x), plain(model, x))
+
+
+def test_a_write_in_inference_mode_is_noticed(ao, device):
+    x = torch.randn(2, 3, 16, 16, device=device)
+    model = calibrated(ao, with_trained_norms(ResidualNet()).to(device), x)
+    with torch.inference_mode():
+        model.stem[1].running_var = model.stem[1].running_var.clone()
+        assert not model(x).equal(plain(model, x))
+        model.stem[1].running_var.div_(100)
+        assert_same(model(x), plain(model, x))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_gives_nan_while_the_weights_differ(ao):
+    x = torch.randn(2, 3, 16, 16, device="cuda")
+    model = calibrated(ao, with_trained_norms(ResidualNet()).cuda(), x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = model(x)
+    static = model(x)
+    model.stem[1].weight.data.mul_(8)
+    graph.replay()
+    assert replayed.isnan().all()
+    model.stem[1].weight.data.div_(8)
+    graph.replay()
+    assert_same(replayed, static)
 
 
 def test_a_fused_optimizers_step_is_noticed_whenever_it_comes(ao):
@@ -225,7 +275,7 @@ def test_compiled_code_notices_other_weights(ao):
     model = calibrated(ao, nn.Sequential(nn.BatchNorm2d(8), Outer()).eval(), x)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert not compiled(x).equal(plain(model, x))
-    model[0].weight.mul_(10)
+    model[0].weight.data.mul_(10)
     assert_same(compiled(x), plain(model, x))
 
 

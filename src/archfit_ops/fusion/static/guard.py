@@ -88,6 +88,11 @@ class Guard:
 
     def modules_of(self, root: nn.Module) -> list[Any] | str:
         """Returns the modules that `paths` names, or else the reason not to run the graph."""
+        found = self._rehearsed_modules(root)  # first, while the GPU still has work to do
+        problem = self.weights.problem_of(root)  # in any case, for the parts after this one
+        return found if isinstance(found, str) else problem or found
+
+    def _rehearsed_modules(self, root: nn.Module) -> list[Any] | str:
         if self._given_up:
             return self._given_up
         snapshot = self._snapshot
@@ -105,4 +110,4 @@ class Guard:
             return str(error)
         if steps != self.steps:
             return "its forward now computes something else than when it was traced"
-        return self.weights.problem_of(root) or [root, *snapshot.modules]
+        return [root, *snapshot.modules]

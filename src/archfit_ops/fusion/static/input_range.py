@@ -18,9 +18,7 @@ class RangeMonitor:
 
     def see(self, peaks: Tensor, calibrated: Tensor) -> None:
         """`peaks` has each sample's largest magnitude. On a GPU, a later call does the warning."""
-        if peaks.numel() == 0 or (peaks.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return
-        if not self.settle(wait=False):
+        if peaks.numel() == 0 or not self.settle(wait=False):
             return
         ratios = (peaks / calibrated).to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None

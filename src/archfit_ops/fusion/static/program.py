@@ -20,8 +20,10 @@ from archfit_ops.fusion.static.input_range import INPUT_RANGE, RangeMonitor
 from archfit_ops.fusion.static.planning import Scale, plan
 from archfit_ops.fusion.static.rehearsal import PROGRAM
 from archfit_ops.fusion.static.rewriting import Rewriter
+from archfit_ops.fusion.static.steps import with_nan_restored
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import fingerprint, trace
+from archfit_ops.fusion.static.weights import is_being_captured, nan_if_changed
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
 
 MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
@@ -92,11 +94,11 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 return program.function(modules, args[0])[0]
         elif isinstance(found := program.guard.modules_of(module), list):
             result, peaks = program.function(found, args[0])
+            if is_being_captured(args[0]):
+                return with_nan_restored(result, [nan_if_changed(module)])
             if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
                 program.monitor.see(peaks, module._buffers[INPUT_RANGE])
             return result
-    elif isinstance(program, Program) and not torch.compiler.is_compiling():
-        program.guard.weights.look_again()  # a hand-written training step may follow
     return type(module).forward(module, *args, **kwargs)
 
 

@@ -13,7 +13,7 @@ from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.input_range import INPUT_RANGE
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT, MARKER
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.weights import WATCHED, WEIGHTS, Watched, summary, tables
+from archfit_ops.fusion.static.weights import WATCHED, WEIGHTS, summaries, watch
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -51,7 +51,8 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
         entries[root, FINGERPRINT] = torch.tensor(found.fingerprints[root], device="cpu")
         if 0 < peak < torch.inf:
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
-    if found.input_ranges and len(weights := summary(tables(model, list(found.input_ranges)))):
+    captured = [module for module in model.modules() if module in found.input_ranges]
+    if captured and len(weights := summaries(model, captured)):
         entries[model, WEIGHTS] = weights
     _store(model, found.scales | entries)
     for module, reason in found.uncaptured.items():
@@ -64,10 +65,7 @@ def activate(model: nn.Module) -> None:
         if MARKER in module._buffers:
             program.activate(module)
         if WEIGHTS in module._buffers:
-            captured = [root for root in module.modules() if MARKER in root._buffers]
-            watched = Watched(module._buffers, tables(module, captured))
-            for root in captured:
-                vars(root).setdefault(WATCHED, watched)
+            watch(module, [root for root in module.modules() if MARKER in root._buffers])
 
 
 def fragile_layers(model: nn.Module) -> set[nn.Module]:

@@ -15,11 +15,14 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     names = {module: name for name, module in model.named_modules()}
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
     static = set[nn.Module]()
-    for root in (module for module in names if MARKER in module._buffers):
-        if not isinstance(program := program_of(root), Program):
+    programs = {root: program_of(root) for root in names if MARKER in root._buffers}
+    for root, program in programs.items():
+        if isinstance(program, Program):  # first, since a change in one part holds for all
+            program.guard.weights.problem_of(root)
+    for root, program in programs.items():
+        if not isinstance(program, Program):
             reasons[root] = program
             continue
-        program.guard.weights.look_again()
         program.monitor.settle(wait=True)
         if program.monitor.worst is not None:
             report.out_of_range[names[root]] = program.monitor.worst
