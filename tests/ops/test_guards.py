@@ -216,6 +216,19 @@ def test_one_row_of_a_large_float_filter_is_noticed(ao, device):
     assert_same(model(x), plain(model, x))
 
 
+class Rescaling(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+def test_a_forward_that_writes_to_its_input_does_so_once_after_a_change(ao, device):
+    x = torch.randn(2, 8, 9, 9, device=device)
+    model = calibrated(ao, Rescaling(nn.BatchNorm2d(8), Outer()).to(device), x.clone())
+    assert not ao.conversion_report(model).uncaptured
+    model[0].weight.data.mul_(10)
+    assert_same(model(x.clone()), plain(model, x.clone()))
+
+
 def test_a_write_in_inference_mode_is_noticed(ao, device):
     x = torch.randn(2, 3, 16, 16, device=device)
     model = calibrated(ao, with_trained_norms(ResidualNet()).to(device), x)

@@ -22,6 +22,8 @@ _ADDITIONS = (operator.add, torch.add, "add", "add_", add_assign)
 _NEVER_MAKE_NAN = {"add", "add_assign", "mul", "mean", "cat", "concat", "interpolate", "pad"}
 _NEVER_MAKE_NAN |= {"relu", "relu6", "silu", "gelu", "sigmoid", "hardswish", "max_pool2d"}
 _NEVER_MAKE_NAN |= {"avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute", "contiguous"}
+_MAKE_NEW_VALUES = {nn.Conv2d, nn.BatchNorm2d, "size", "dim"}
+_MAKE_NEW_VALUES |= {operator.add, operator.sub, operator.mul, operator.truediv}
 _NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
 _POOL_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
 
@@ -121,6 +123,13 @@ def is_concatenation(node: fx.Node) -> bool:
         return False
     parts = node.args[0]
     return isinstance(parts, list | tuple) and set(parts) == set(node.all_input_nodes)
+
+
+def makes_new_value(node: fx.Node, root: nn.Module) -> bool:
+    """Whether it is known neither to write to its inputs nor to return a view of one."""
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return _operation(node, root) in _MAKE_NEW_VALUES
 
 
 def only_passes_nan_on(node: fx.Node, root: nn.Module) -> bool:

@@ -17,19 +17,21 @@ from archfit_ops._torch import (
 )
 from archfit_ops.fusion.static.guard import Guard
 from archfit_ops.fusion.static.input_range import INPUT_RANGE, RangeMonitor
-from archfit_ops.fusion.static.planning import Scale, plan
+from archfit_ops.fusion.static.patterns import makes_new_value
+from archfit_ops.fusion.static.planning import Plan, Scale, plan
 from archfit_ops.fusion.static.rehearsal import PROGRAM
 from archfit_ops.fusion.static.rewriting import Rewriter
 from archfit_ops.fusion.static.steps import with_nan_restored
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import fingerprint, trace
-from archfit_ops.fusion.static.weights import is_being_captured, nan_if_changed
+from archfit_ops.fusion.static.weight_check import is_being_captured
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
 
 MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
 FINGERPRINT = "static_fingerprint"  # another: that of the graph whose scales were measured
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_REFUSED = object()
 
 
 class Program:
@@ -49,9 +51,20 @@ class Program:
         self.function = fx.GraphModule({}, rewriter.graph).forward
         self.static = {str(unit.conv) for unit in self.plan.units.values() if unit.is_static}
         self.opaque, self.in_float = traced.opaque, rewriter.in_float
+        # If so, `forward` can still run afterwards in its place.
+        self.is_harmless = not traced.opaque and _leaves_inputs_alone(self.graph, self.plan, root)
         self.routes = tuple(tuple(filter(None, path.split("."))) for path in self.guard.paths)
         self.key = f"program{next(_numbers)}"
         _roots[self.key] = root
+
+
+def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> bool:
+    return all(
+        user in planned.units or makes_new_value(user, root)
+        for node in graph.nodes
+        if node.op in ("placeholder", "get_attr")
+        for user in node.users
+    )
 
 
 def _prepare(module: nn.Module) -> None:
@@ -92,14 +105,25 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if getattr(_HOLDS_NOW, program.key):  # so compiled code rehearses on each call too
                 modules = [_module_at(module, route) for route in program.routes]
                 return program.function(modules, args[0])[0]
-        elif isinstance(found := program.guard.modules_of(module), list):
-            result, peaks = program.function(found, args[0])
-            if is_being_captured(args[0]):
-                return with_nan_restored(result, [nan_if_changed(module)])
-            if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
-                program.monitor.see(peaks, module._buffers[INPUT_RANGE])
+        elif (result := _run_eagerly(program, module, args[0])) is not _REFUSED:
             return result
     return type(module).forward(module, *args, **kwargs)
+
+
+def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
+    check, found = program.guard.check_weights(module), program.guard.rehearsed_modules(module)
+    # Waiting for the check would leave the GPU idle, so the graph is queued first where it can be.
+    can_go_ahead = check.arrival is not None and program.is_harmless and isinstance(found, list)
+    if not can_go_ahead and (check.problem() or isinstance(found, str)):
+        return _REFUSED
+    result, peaks = program.function(found, x)
+    if check.problem():
+        return _REFUSED
+    if is_being_captured(x):
+        return with_nan_restored(result, [check.nan_if_changed()])
+    if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
+        program.monitor.see(peaks, module.get_buffer(INPUT_RANGE))
+    return result
 
 
 def _holds_now(key: str) -> bool:

@@ -13,7 +13,7 @@ from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.input_range import INPUT_RANGE
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT, MARKER
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.weights import WATCHED, WEIGHTS, summaries, watch
+from archfit_ops.fusion.static.weights import WATCHED, WEIGHTS, watched_of
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -52,8 +52,9 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
         if 0 < peak < torch.inf:
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
     captured = [module for module in model.modules() if module in found.input_ranges]
-    if captured and len(weights := summaries(model, captured)):
-        entries[model, WEIGHTS] = weights
+    summaries = [watched.summary("cpu") for watched in watched_of(model, captured)]
+    if any(map(len, summaries)):
+        entries[model, WEIGHTS] = torch.cat(summaries)
     _store(model, found.scales | entries)
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
@@ -65,7 +66,9 @@ def activate(model: nn.Module) -> None:
         if MARKER in module._buffers:
             program.activate(module)
         if WEIGHTS in module._buffers:
-            watch(module, [root for root in module.modules() if MARKER in root._buffers])
+            captured = [root for root in module.modules() if MARKER in root._buffers]
+            for root, watched in zip(captured, watched_of(module, captured), strict=True):
+                vars(root).setdefault(WATCHED, watched)
 
 
 def fragile_layers(model: nn.Module) -> set[nn.Module]:

@@ -18,7 +18,7 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     programs = {root: program_of(root) for root in names if MARKER in root._buffers}
     for root, program in programs.items():
         if isinstance(program, Program):  # first, since a change in one part holds for all
-            program.guard.weights.problem_of(root)
+            program.guard.check_weights(root).problem()
     for root, program in programs.items():
         if not isinstance(program, Program):
             reasons[root] = program
