@@ -256,12 +256,16 @@ def test_the_default_export_runs_in_transformers_own_loader(ao, hf, tmp_path):
     assert relative_error(logits(CausalLM.from_pretrained(tmp_path)), logits(model)) < 0.02
 
 
-def test_an_export_says_who_can_run_it_and_what_it_cannot_hold(ao, hf, tmp_path):
+def test_an_export_says_who_can_run_it_and_what_it_cannot_hold(ao, hf, python, tmp_path):
     llama = ao.freeze(transformers_model("llama"))
-    with pytest.warns(UserWarning, match="SGLang ignore that.*rotate=False"):
+    with pytest.warns(UserWarning, match="SGLang ignores that.*rotate=False"):
         hf.export_compressed_tensors(llama, tmp_path / "llama", rotate=True)
     with pytest.raises(ValueError, match=r"ignores its transform_config.*hf\.from_pretrained"):
         CausalLM.from_pretrained(tmp_path / "llama")
+    code = "import transformers as t; t.AutoConfig.from_pretrained('llama'); print('read'); "
+    code += "t.AutoModelForCausalLM.from_pretrained('llama')"
+    printed = run(python, "-u", "-c", code, cwd=tmp_path, status=1)
+    assert "read\n" in printed and "import archfit_ops.hf" in printed
     twin = hf.from_pretrained(CausalLM, tmp_path / "llama", config=llama.config)
     assert relative_error(logits(twin), logits(llama)) < 0.02
     for model, error, message in (

@@ -32,7 +32,7 @@ def _save(
         if id(part.config) in copies and any(map(is_frozen, part.modules())):
             copies[id(part.config)].quantization_config = describe(part)
     vars(config).pop("experts_implementation", None)
-    if config.quantization_config == SAVED:
+    if config.quantization_config == SAVED or "transform_config" in config.quantization_config:
         config.experts_implementation = _transformers.IMPORT_GUARD
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), config=config, hf_quantizer=None)
@@ -94,8 +94,8 @@ def export_compressed_tensors(
     if transformed := {rotated[name]: size for name, size in sizes.items() if size > 1}:
         warnings.warn(
             f"{folder} needs an engine that applies its transform_config, as vLLM and "
-            "archfit_ops.hf.from_pretrained do. transformers' own loader and SGLang ignore that, "
-            "and compute garbage; for them, export with rotate=False",
+            "archfit_ops.hf.from_pretrained do. SGLang ignores that, and computes garbage; "
+            "for it, export with rotate=False",
             stacklevel=2,
         )
     if rotate and (plain := [name for name, size in sizes.items() if size == 1]):
