@@ -140,11 +140,17 @@ def estimate_statistics_again(model, x):
     model.eval()
 
 
+def replace_a_norm(model, x):
+    model.stem[1] = copy.deepcopy(model.stem[1])
+    model.stem[1].weight.mul_(10)
+
+
 WEIGHT_CHANGES = {
     "in place": lambda m, x: m.stem[1].weight.mul_(10),
     "one channel of a buffer": lambda m, x: m.blocks[0].bn1.running_var[3].div_(100),
     "a new parameter": lambda m, x: setattr(m.stem[1], "bias", nn.Parameter(m.stem[1].bias + 9)),
     "new data": lambda m, x: setattr(m.stem[1].weight, "data", m.stem[1].weight * 10),
+    "a new module": replace_a_norm,
     "through data": lambda m, x: m.stem[1].weight.data.mul_(10),
     "a partial state dict": lambda m, x: m.load_state_dict(
         {"stem.1.weight": m.stem[1].weight * 10}, strict=False
@@ -189,8 +195,6 @@ def test_each_part_notices_a_change_in_any(ao, name):
     model = copy.deepcopy(calibrated(ao, InParts(), x))
     assert not model(x).equal(plain(model, x))
     operator.attrgetter(name)(model).data.neg_()
-    assert not ao.conversion_report(copy.deepcopy(model)).static
-    model(x)  # a part before the changed one is still right, and learns of it here
     assert_same(model(x), plain(model, x))
 
 
@@ -207,12 +211,69 @@ def test_a_part_after_a_changed_one_takes_the_plain_route_at_once(ao, has_hook):
     assert_same(model(x), static)
 
 
-def test_one_row_of_a_large_float_filter_is_noticed(ao, device):
+def test_a_part_that_runs_without_its_graph_still_counts(ao):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, InParts(), x)
+    model.stem.train()
+    model(x * 5)
+    assert_same(model(x), plain(model, x))
+
+
+def test_compiled_parts_notice_a_change_in_any(ao):
+    torch.compiler.reset()
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, InParts(), x)
+    compiled = torch.compile(model, backend="eager")
+    assert not compiled(x).equal(plain(model, x))
+    for tensor in (model.body.mean, model.stem[1].weight):
+        tensor.mul_(8)
+        assert_same(compiled(x), plain(model, x))
+
+
+class Between(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+        self.second = nn.Sequential(nn.BatchNorm2d(8), Outer())
+        self.norm, self.gate = nn.GroupNorm(2, 8), nn.Linear(9, 9)
+
+    def forward(self, x):
+        return self.second(self.gate(self.norm(self.first(x)))) if x.any() else x
+
+
+@pytest.mark.parametrize("name", ["norm.weight", "gate.bias"])
+def test_a_layer_between_the_parts_is_watched_wherever_it_was_registered(ao, name):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Between(), x)
+    assert not model(x).equal(plain(model, x))
+    operator.attrgetter(name)(model).add_(0.5)
+    assert_same(model(x), plain(model, x))
+
+
+@pytest.mark.parametrize("how", ["copied", "loaded", "left over", "from an earlier release"])
+def test_a_part_on_its_own_is_watched(ao, how):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Between(), x)
+    part = copy.deepcopy(model.second) if how == "copied" else model.second
+    if how in ("loaded", "from an earlier release"):
+        state, part = part.state_dict(), ao.freeze(Between().second.eval(), include=nn.Conv2d)
+        if how != "loaded":
+            del state["static_weights"]
+        part.load_state_dict(state)
+    del model
+    assert not part(x).equal(plain(part, x))
+    part[0].weight.data.mul_(8)
+    assert_same(part(x), plain(part, x))
+
+
+@pytest.mark.parametrize("size", [7, 81])
+@pytest.mark.parametrize("change", [torch.Tensor.neg_, torch.Tensor.abs_])
+def test_one_row_of_a_float_filter_is_noticed(ao, device, size, change):
     x = torch.randn(2, 8, 9, 9, device=device)
-    model = nn.Sequential(nn.Conv2d(8, 8, 7, padding=3, groups=2), Outer()).to(device)
+    model = nn.Sequential(nn.Conv2d(8, 8, size, padding="same", groups=2), Outer()).to(device)
     model = calibrated(ao, model, x)
     assert not model(x).equal(plain(model, x))
-    model[0].weight.data[3] *= 10
+    change(model[0].weight.data[3])
     assert_same(model(x), plain(model, x))
 
 

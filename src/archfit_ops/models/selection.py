@@ -44,7 +44,7 @@ class Layer:
 def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     """Returns every module that is of a known kind and is not frozen. It changes nothing."""
     skipped, included = matching(model, skip, "skip"), matching(model, include, "include")
-    by_default = dict.fromkeys(_heads(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
+    by_default = dict.fromkeys(heads_in(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     raw, entries = set(raw_input_layers(model)) - included, entry_layers(model) - included
     selected = []
@@ -111,7 +111,7 @@ def _words(name: str) -> set[str]:
     return set(re.split(r"[._]", name.lower()))
 
 
-def _heads(model: nn.Module) -> Iterator[nn.Module]:
+def heads_in(model: nn.Module) -> Iterator[nn.Module]:
     """A head's error goes straight into the logits, and its gradient has extreme outliers."""
     for name, module in model.named_modules():
         for getter in ("get_output_embeddings", "get_classifier"):  # transformers' and timm's

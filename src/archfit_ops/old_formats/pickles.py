@@ -12,6 +12,7 @@ from typing import Any
 from archfit_ops import conversion
 from archfit_ops.fusion.eager.modules import fuse_module
 from archfit_ops.fusion.static import program, storage
+from archfit_ops.fusion.static.weights import MARKER
 from archfit_ops.layers import conv, frozen_format, linear, norms, relu
 from archfit_ops.layers.forms import Form, blank_then, set_form
 from archfit_ops.layers.frozen import FrozenForm, take_frozen_form
@@ -40,7 +41,7 @@ def _layer(qualified_name: str, form: Form) -> type:
 
 def _fuse_again(module: Any) -> None:
     vars(module).pop("_archfit_program", None)
-    if program.MARKER in module._buffers:
+    if MARKER in module._buffers:
         program.activate(module)
     else:
         fuse_module(module)

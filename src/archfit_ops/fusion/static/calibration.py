@@ -62,7 +62,7 @@ def saturated_shares(model: nn.Module, inputs: list[Any]) -> dict[str, float]:
         Region(root, program.graph, program.plan)
         for root in names
         if isinstance(program := program_of(root), Program)
-        if isinstance(program.guard.modules_of(root), list)
+        if program.problem_of(root) is None
     ]
     counts = _measure(model, inputs, regions)[0] if regions else {}
     return {

@@ -9,7 +9,6 @@ from torch.jit import ScriptModule
 from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
-from archfit_ops.fusion.static.weight_check import Memory, WeightCheck
 from archfit_ops.layers.forms import form_of, is_form_method
 
 _READ_ON_EVERY_CALL = {*dir(nn.Module()), "channels_last"}
@@ -82,21 +81,11 @@ class Guard:
         owners = [t.rpartition(".")[0] for op, t, _, _ in traced.steps if op == "get_attr"]
         self.paths = list(dict.fromkeys(["", *used, *owners]))
         self.described = {path: _description(root.get_submodule(path)) for path in used if path}
-        self._memory = Memory()
         self._snapshot: _Snapshot | None = None
         self._given_up: str | None = None
 
     def modules_of(self, root: nn.Module) -> list[Any] | str:
         """Returns the modules that `paths` names, or else the reason not to run the graph."""
-        check, found = self.check_weights(root), self.rehearsed_modules(root)
-        problem = check.problem()  # in any case, since the parts after this one need to know
-        return found if isinstance(found, str) else problem or found
-
-    def check_weights(self, root: nn.Module) -> WeightCheck:
-        return WeightCheck(root, self._memory)
-
-    def rehearsed_modules(self, root: nn.Module) -> list[Any] | str:
-        """As `modules_of`, whatever the weights are."""
         if self._given_up:
             return self._given_up
         snapshot = self._snapshot

@@ -24,14 +24,16 @@ from archfit_ops.fusion.static.rewriting import Rewriter
 from archfit_ops.fusion.static.steps import with_nan_restored
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import fingerprint, trace
-from archfit_ops.fusion.static.weight_check import is_being_captured
+from archfit_ops.fusion.static.weight_check import WeightWatch, is_being_captured, sharing_checks
+from archfit_ops.fusion.static.weights import MARKER
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
 
-MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
-FINGERPRINT = "static_fingerprint"  # another: that of the graph whose scales were measured
+FINGERPRINT = "static_fingerprint"  # a buffer: that of the graph whose scales were measured
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+_watches: weakref.WeakValueDictionary[str, WeightWatch] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _REFUSED = object()
+_WATCH = "_archfit_watch"
 
 
 class Program:
@@ -56,6 +58,16 @@ class Program:
         self.routes = tuple(tuple(filter(None, path.split("."))) for path in self.guard.paths)
         self.key = f"program{next(_numbers)}"
         _roots[self.key] = root
+        self.watch_key = ""  # of the outermost calibrated module, since one part feeds the next
+
+    def watch_of(self, root: nn.Module) -> WeightWatch:
+        """A part that was copied alone, or has outlived its model, has only its own."""
+        return _watches.get(self.watch_key) or vars(root)[_WATCH]
+
+    def problem_of(self, root: nn.Module) -> str | None:
+        """Returns the reason not to run the graph now, if there is one."""
+        found = self.guard.modules_of(root)
+        return found if isinstance(found, str) else self.watch_of(root).check().problem()
 
 
 def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> bool:
@@ -68,10 +80,15 @@ def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> boo
 
 
 def _prepare(module: nn.Module) -> None:
+    key = f"watch{next(_numbers)}"
+    vars(module)[_WATCH] = _watches[key] = WeightWatch(module)
     try:
-        vars(module)[PROGRAM] = Program(module)
+        vars(module)[PROGRAM] = Program(module) if MARKER in module._buffers else "it has parts"
     except UncapturableError as error:
         vars(module)[PROGRAM] = str(error)
+    for program in map(program_of, module.modules()):
+        if isinstance(program, Program):
+            program.watch_key = key
 
 
 def program_of(module: Any) -> Program | str:
@@ -96,42 +113,55 @@ def _is_differentiated(module: nn.Module, x: Tensor) -> bool:
     )
 
 
+def _may_run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if module.training or not is_image(args, kwargs) or has_global_hooks():
+        return False
+    return not _is_differentiated(module, args[0])
+
+
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    program = program_of(module)
-    may_run = isinstance(program, Program) and not module.training and is_image(args, kwargs)
-    if may_run and not has_global_hooks() and not _is_differentiated(module, args[0]):
-        assert isinstance(program, Program)
-        if torch.compiler.is_compiling():
-            if getattr(_HOLDS_NOW, program.key):  # so compiled code rehearses on each call too
-                modules = [_module_at(module, route) for route in program.routes]
-                return program.function(modules, args[0])[0]
-        elif (result := _run_eagerly(program, module, args[0])) is not _REFUSED:
+    program: Any = program_of(module)
+    may_run = isinstance(program, Program) and _may_run(module, args, kwargs)
+    if torch.compiler.is_compiling():
+        # Compiled code asks these two again on each call.
+        if may_run and getattr(_HOLDS_NOW, program.key) and getattr(_HOLDS_NOW, program.watch_key):
+            modules = [_module_at(module, route) for route in program.routes]
+            return program.function(modules, args[0])[0]
+        return type(module).forward(module, *args, **kwargs)
+    with sharing_checks():
+        if may_run and (result := _run_eagerly(program, module, args[0])) is not _REFUSED:
             return result
-    return type(module).forward(module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
 
 
 def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
-    check, found = program.guard.check_weights(module), program.guard.rehearsed_modules(module)
-    # Waiting for the check would leave the GPU idle, so the graph is queued first where it can be.
-    can_go_ahead = check.arrival is not None and program.is_harmless and isinstance(found, list)
-    if not can_go_ahead and (check.problem() or isinstance(found, str)):
+    if isinstance(modules := program.guard.modules_of(module), str):
         return _REFUSED
-    result, peaks = program.function(found, x)
+    check = program.watch_of(module).check()
+    # Waiting for the check would leave the GPU idle, so the graph is queued first where it can be.
+    if not (check.arrival is not None and program.is_harmless) and check.problem():
+        return _REFUSED
+    result, peaks = program.function(modules, x)
     if check.problem():
         return _REFUSED
     if is_being_captured(x):
-        return with_nan_restored(result, [check.nan_if_changed()])
+        return with_nan_restored(result, [check.nan_if_changed])
     if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
         program.monitor.see(peaks, module.get_buffer(INPUT_RANGE))
     return result
 
 
 def _holds_now(key: str) -> bool:
+    """A watch's key is asked once, however many parts have it."""
+    if key.startswith("watch"):
+        return key not in _watches or _watches[key].check().problem() is None
     root = _roots.get(key)
     program = program_of(root)
     if root is None or not isinstance(program, Program):
         return False
-    return isinstance(program.guard.modules_of(root), list)
+    if program.watch_key in _watches:
+        return isinstance(program.guard.modules_of(root), list)
+    return program.problem_of(root) is None
 
 
 _HOLDS_NOW = guarded_answers(_holds_now)
@@ -143,7 +173,7 @@ def _module_at(module: Any, route: tuple[str, ...]) -> Any:
     return module
 
 
-CALIBRATED = Form("calibrated", {"forward": _forward}, [PROGRAM], _prepare)
+CALIBRATED = Form("calibrated", {"forward": _forward}, [PROGRAM, _WATCH], _prepare)
 
 
 def activate(module: nn.Module) -> None:

@@ -11,9 +11,9 @@ from archfit_ops._torch import add_load_hook
 from archfit_ops.fusion.static import program
 from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.input_range import INPUT_RANGE
-from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT, MARKER
+from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.weights import WATCHED, WEIGHTS, watched_of
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -26,21 +26,24 @@ ENTRIES = (*_MARKERS, FINGERPRINT, INPUT_RANGE, WEIGHTS, INPUT_SCALE, RESIDUAL_S
 _DTYPES = dict.fromkeys((*_MARKERS, FINGERPRINT), torch.int32) | {WEIGHTS: torch.bfloat16}
 
 
-@torch.inference_mode(False)
 def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
     """Replaces any earlier calibration."""
     for module in model.modules():
         if form_of(module) is CALIBRATED:
             set_form(module, None)
         vars(module).pop(UNCAPTURED, None)
-        vars(module).pop(WATCHED, None)
         for name in ENTRIES:
             if name in module._buffers:
                 del module._buffers[name]
     for (module, name), value in entries.items():
-        device = next(itertools.chain(module.buffers(), module.parameters())).device
-        own = value.detach().to(device, _DTYPES.get(name, torch.float32), copy=True)
-        module.register_buffer(name, own if name == WEIGHTS else own.reshape(()))
+        _register(module, name, value)
+
+
+@torch.inference_mode(False)
+def _register(module: nn.Module, name: str, value: Tensor) -> None:
+    device = next(itertools.chain(module.buffers(), module.parameters())).device
+    own = value.detach().to(device, _DTYPES.get(name, torch.float32), copy=True)
+    module.register_buffer(name, own if name == WEIGHTS else own.reshape(()))
 
 
 def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn.Module]) -> None:
@@ -51,11 +54,10 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
         entries[root, FINGERPRINT] = torch.tensor(found.fingerprints[root], device="cpu")
         if 0 < peak < torch.inf:
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
-    captured = [module for module in model.modules() if module in found.input_ranges]
-    summaries = [watched.summary("cpu") for watched in watched_of(model, captured)]
-    if any(map(len, summaries)):
-        entries[model, WEIGHTS] = torch.cat(summaries)
     _store(model, found.scales | entries)
+    for module in {model, *found.input_ranges} if found.input_ranges else ():
+        if len(values := Weights(module).values("cpu")):
+            _register(module, WEIGHTS, values)
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
 
@@ -63,12 +65,8 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
 def activate(model: nn.Module) -> None:
     """Children go first, since a parent's program notes what they are like."""
     for module in reversed(list(model.modules())):
-        if MARKER in module._buffers:
+        if MARKER in module._buffers or WEIGHTS in module._buffers:
             program.activate(module)
-        if WEIGHTS in module._buffers:
-            captured = [root for root in module.modules() if MARKER in root._buffers]
-            for root, watched in zip(captured, watched_of(module, captured), strict=True):
-                vars(root).setdefault(WATCHED, watched)
 
 
 def fragile_layers(model: nn.Module) -> set[nn.Module]:

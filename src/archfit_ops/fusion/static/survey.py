@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from archfit_ops.fusion.static.program import MARKER, Program, program_of
+from archfit_ops.fusion.static.program import Program, program_of
+from archfit_ops.fusion.static.weights import MARKER
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of
 from archfit_ops.models.report import ConversionReport
@@ -15,20 +16,15 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     names = {module: name for name, module in model.named_modules()}
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
     static = set[nn.Module]()
-    programs = {root: program_of(root) for root in names if MARKER in root._buffers}
-    for root, program in programs.items():
-        if isinstance(program, Program):  # first, since a change in one part holds for all
-            program.guard.check_weights(root).problem()
-    for root, program in programs.items():
-        if not isinstance(program, Program):
+    for root in (module for module in names if MARKER in module._buffers):
+        if not isinstance(program := program_of(root), Program):
             reasons[root] = program
             continue
         program.monitor.settle(wait=True)
         if program.monitor.worst is not None:
             report.out_of_range[names[root]] = program.monitor.worst
-        found = "it is in training mode" if root.training else program.guard.modules_of(root)
-        if isinstance(found, str):
-            reasons[root] = found
+        if problem := "it is in training mode" if root.training else program.problem_of(root):
+            reasons[root] = problem
         else:
             static |= set(map(root.get_submodule, program.static))
             reasons |= {root.get_submodule(path): why for path, why in program.opaque.items()}
