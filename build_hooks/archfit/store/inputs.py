@@ -21,18 +21,12 @@ from archfit.compiling.runner import Runner
 from archfit.compiling.step import Step
 from archfit.compiling.view import BUILD, OUTSIDE, RENDERED
 from archfit.planning.units import units_of
+from archfit.store import includes
 from archfit.store.recipe import SITE, portable_name
 from archfit.store.stand_ins import is_stand_in
 
 _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", f"{OUTSIDE}/python/")
 _TOOLKIT = f"{OUTSIDE}/toolkit/"
-_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(?:if|elif|define|include)(?:.*\\\r?\n)*.*", re.M)
-_WITH_SUFFIX = re.compile(r"[\w./+-]+\.(?:hh?|h[px]{2}|cuh|in[cl]|def|[it]pp)\b")
-_QUOTED = re.compile(r'(?:<|include\w*\W*")([^\s<>"]+)[>"]', re.I)
-# `#define HAS(x) __has_include(x)` passes a name on, so its callers decide what is asked for.
-_WRAPPER = re.compile(
-    r"^[ \t]*#[ \t]*define[ \t]+(\w+)\((\w+)\)[\s\\(]*\w*has_include\w*\(\2\)[ \t)]*$", re.I | re.M
-)
 
 
 class Inputs:
@@ -72,17 +66,17 @@ class Inputs:
         """
         names = {h[len(f) :].lstrip("/") for f in searched for h in headers if h.startswith(f)}
         flags = repr((self._plan.project.config.extensions, self._plan.flags))
-        names.update(_WITH_SUFFIX.findall(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
-        askers, users_texts = {r"has_include\w*"}, {}
-        for name in (*headers, *(f"{RENDERED}/{f.name}" for f in self._runner.rendered.iterdir())):
-            text = os.fsdecode(b"\n".join(_DIRECTIVE.findall(Path(self._path(name)).read_bytes())))
-            names.update(_QUOTED.findall(text), _WITH_SUFFIX.findall(text))
-            askers.update(rf"\b{wrapper}" for wrapper, _ in _WRAPPER.findall(text))
-            if name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM)):
-                users_texts[name] = _WRAPPER.sub("", text)
-        # The lookbehind spares a definition for compilers that lack it: `#define HAS(x) 0`.
-        computed = re.compile(rf'(?<!define )(?:{"|".join(askers)})\s*\(\s*[^\s<"]', re.I)
-        computing = (name for name, text in users_texts.items() if computed.search(text))
+        names.update(includes.header_names_in(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
+        rendered = (f"{RENDERED}/{file.name}" for file in self._runner.rendered.iterdir())
+        texts = {n: includes.directives_in(Path(self._path(n))) for n in (*headers, *rendered)}
+        names.update(*map(includes.possible_names_in, texts.values()))
+        askers = includes.askers_in(texts.values())
+        users = (
+            name
+            for name in texts
+            if name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
+        )
+        computing = (name for name in users if includes.computes_a_name(texts[name], askers))
         return sorted(names), next(computing, "")
 
     def _candidates(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:

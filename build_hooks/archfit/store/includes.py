@@ -1,0 +1,59 @@
+"""Which files a source could ask for, as far as a node with no preprocessor can tell.
+
+It errs on one side: a name too many only costs a look, and a doubt keeps the stored build unused.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(?:if|elif|define|include)(?:.*\\\r?\n)*.*", re.M)
+_WITH_SUFFIX = re.compile(r"[\w./+-]+\.(?:hh?|h[px]{2}|cuh|in[cl]|def|[it]pp)\b")
+_QUOTED = re.compile(r'[<"]([^\s<>"]+)[>"]')
+_DEFINITION = re.compile(r"^\s*#\s*define\s+(\w+)(?:\(([^)]*)\))?(.*)", re.M)
+_IS_DEFINED = re.compile(r"^\s*#\s*(?:el)?ifn?def.*|\bdefined\b[\s(]*\w+", re.M)
+_ASKER = r"\w*has_include\w*"
+
+
+def directives_in(path: Path) -> str:
+    """One on each line."""
+    text = os.fsdecode(b"\n".join(_DIRECTIVE.findall(path.read_bytes())))
+    return re.sub(r"\\\r?\n", " ", text)
+
+
+def header_names_in(text: str) -> list[str]:
+    return _WITH_SUFFIX.findall(text)
+
+
+def possible_names_in(directives: str) -> list[str]:
+    return [*_QUOTED.findall(directives), *header_names_in(directives)]
+
+
+def _passes_on(parameter: str, body: str) -> bool:
+    """As `#define HAS(x) __has_include(x)` does, so that its callers decide what is asked for."""
+    call = rf"[\s(]*{_ASKER}\s*\(\s*{re.escape(parameter.strip())}\s*\)[\s)]*"
+    return bool(parameter and re.fullmatch(call, body, re.I))
+
+
+def askers_in(texts: Iterable[str]) -> str:
+    """Returns a pattern for `__has_include` and the macros that stand for it."""
+    asking = (text for text in texts if "has_include" in text.lower())
+    definitions = (found for text in asking for found in _DEFINITION.findall(text))
+    wrappers = {name for name, parameter, body in definitions if _passes_on(parameter, body)}
+    return rf"\b(?:(?i:{_ASKER})|{'|'.join(sorted({*wrappers, '__has_include'}))})\b"
+
+
+def computes_a_name(directives: str, askers: str) -> bool:
+    """Whether it asks for anything but a name that is written out."""
+    if not re.search(askers, directives):
+        return False
+    for line in _IS_DEFINED.sub("", re.sub(r"/\*.*?\*/| //.*", " ", directives)).splitlines():
+        definition = _DEFINITION.match(line)
+        parameters, body = (definition[2] or "", definition[3]) if definition else ("", line)
+        if _passes_on(parameters, body):
+            continue
+        for name in re.findall(rf'{askers}(?:\s*\(\s*([<"][^<>"]+[>"])\s*\))?', body):
+            if not name or set(re.findall(r"\w+", name)) & set(re.findall(r"\w+", parameters)):
+                return True
+    return False
