@@ -152,15 +152,12 @@ def test_a_rebuild_keeps_to_its_place_its_package_and_its_unset_variables(node, 
     keys = "define_macros=[('VALUE', value)]"
     source = valued_package(tmp_path / "speedy", before, keys)
     node.archfit("install", source)
-    node.archfit("install", "--rebuild", "speedy", env={"WITH_FP8": "1"})
-    assert node.answer("speedy") == 1
+    printed = node.archfit("install", "--rebuild", "speedy", env={"WITH_FP8": "1"})
+    assert node.answer("speedy") == 1 and "ignoring today's WITH_FP8" in printed
 
-    node.pip("uninstall", "-y", "speedy")
-    node.archfit("install", source, "--target", tmp_path / "target")
-    node.variables["PYTHONPATH"] = f"{PLUGIN}:{tmp_path}/target"
-    valued_package(source, "value = 5", keys)
-    node.archfit("install", "--rebuild", "speedy")
-    assert node.answer("speedy", env=node.variables) == 5 and node.installed() == []
+    other = Node(tmp_path / "other", tmp_path / "public", PYTHONPATH=f"{PLUGIN}:{node.site}")
+    refused = other.archfit("install", "--rebuild", "speedy", status=2)
+    assert "cannot replace it alone" in refused and other.installed() == []
 
     script = source / "setup.py"
     script.write_text(script.read_text().replace("name='speedy'", "name='other'"))

@@ -8,13 +8,14 @@ import http.server
 import importlib.metadata
 import os
 import shutil
+import socket
 import sys
 import threading
 from pathlib import Path
 
 import pytest
 
-from support.packages import Node, pack, pure_wheel, quick_package, torch_package
+from support.packages import Node, pack, pure_wheel, quick_package, torch_package, valued_package
 from support.projects import write_files
 from support.shell import PLUGIN, run
 
@@ -169,6 +170,39 @@ def test_a_password_reaches_every_fetch_and_nothing_else(tmp_path, private_index
     printed += node.archfit("install", source, env={"PIP_NO_INDEX": "1"}, status=2)
     assert "****@127.0.0.1" in printed and PASSWORD not in printed
     assert any(b"pip_driver" in line for line in seen) and PASSWORD.encode() not in b"".join(seen)
+
+
+def test_a_failed_fetch_shows_no_secret(tmp_path, index):
+    node, log = Node(tmp_path / "node", index, borrow=False), tmp_path / "log"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # and it never listens
+        host = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        node.variables |= {"no_proxy": "127.0.0.1", "MY_TOKEN": PASSWORD[:6]}
+        for url in (f"{host}/x-1-py3-none-any.whl?sig={PASSWORD}", f"git+{host}/{PASSWORD[:6]}/x"):
+            arguments = (f"x @ {url}", "-vv", "--retries", "1", "--log", log)
+            printed = node.archfit("install", *arguments, status=2)
+            assert "****" in printed and PASSWORD[:6] not in printed + log.read_text()
+
+
+def test_a_rebuild_asks_for_the_login_of_its_url(tmp_path, index, private_index):
+    pack(valued_package(tmp_path / "speedy", code="#define VALUE 1"), index, "speedy")
+    node = Node(tmp_path / "node", "", PIP_NO_INPUT="1", no_proxy="127.0.0.1")
+    url = f"http://user:${{FEED}}@127.0.0.1:{private_index[0]}/speedy-1.0.tar.gz"
+    write_files(tmp_path, {"r.txt": f"speedy @ {url}"})
+    node.archfit("install", "-r", tmp_path / "r.txt", env={"FEED": PASSWORD})
+    assert PASSWORD not in next(node.site.glob("speedy-*/archfit-install.json")).read_text()
+    assert "the variable FEED" in node.archfit("install", "--rebuild", "speedy", status=2)
+    printed = node.archfit("install", "--rebuild", "speedy", env={"FEED": PASSWORD})
+    assert "Successfully installed speedy" in printed and PASSWORD not in printed
+
+
+def test_user_installs_to_the_users_folder(tmp_path, index):
+    node = Node(tmp_path / "node", index, borrow=False, PYTHONUSERBASE=tmp_path / "user")
+    settings = node.path / "pyvenv.cfg"
+    settings.write_text(settings.read_text().replace("packages = false", "packages = true"))
+    node.archfit("install", "--user", "app")
+    found = {path.name for path in tmp_path.glob("user/lib/*/site-packages/*.py")}
+    assert found == {"app.py", "lib.py"} and node.installed() == []
 
 
 def test_a_build_requirement_without_a_wheel_is_built_and_a_cycle_is_named(tmp_path):

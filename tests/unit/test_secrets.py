@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from archfit.support.secrets import masked, may_be_secret, without_secrets
+from archfit.support.secrets import masked, may_be_secret, with_urls_masked, without_secrets
 
 passwords = st.text("XYZ0189%-_.~!@", min_size=1).map("Qq7".__add__)
 
@@ -43,6 +43,7 @@ def test_other_text_stays(text):
     ("url", "recorded"),
     [
         ("https://me:firstone@h/se2cond/simple", "https://me:${PASSWORD}@h/${ENTITLEMENT}/simple"),
+        ("https://h/XkQmZpLwRtYvBnHs/", "https://h/${FEED}/"),
         ("https://h/stable/simple", "https://h/stable/simple"),
         ("https://me:pw@a.b/whl/cu128", "https://me:${PASSWORD_A_B}@a.b/whl/cu128"),
         ("https://h/Zx81kq0PPa7719bc/simple", "https://h/${TOKEN_H}/simple"),
@@ -50,7 +51,19 @@ def test_other_text_stays(text):
 )
 def test_a_recorded_url_names_its_secrets(url, recorded):
     environ = {"PASSWORD": "firstone", "ENTITLEMENT": "se2cond", "TOOLCHAIN": "stable"}
-    assert without_secrets(url, environ) == recorded
+    assert without_secrets(url, environ | {"FEED": "XkQmZpLwRtYvBnHs"}) == recorded
+
+
+def test_pips_lines_lose_their_secrets_alone(monkeypatch):
+    monkeypatch.setattr("archfit.support.secrets._given", {})
+    monkeypatch.setenv("MY_TOKEN", "S3CRET")
+    lines = {
+        "Looking in links: https://h/3f2b8c1e77aa41d0/": "Looking in links: https://h/****/",
+        "Retrying: /3f2b8c1e77aa41d0/a.whl?sig=abc": "Retrying: /****/a.whl?****",
+        "git clone https://h/S3CRET/x.git failed": "git clone https://h/****/x.git failed",
+        "Collecting tiktoken==0.5 (from a/b.txt)": "Collecting tiktoken==0.5 (from a/b.txt)",
+    }
+    assert list(map(with_urls_masked, lines)) == list(lines.values())
 
 
 def test_two_secrets_on_one_host_get_two_names():
@@ -74,6 +87,7 @@ def test_two_secrets_on_one_host_get_two_names():
         ("AUTHORIZATION", "Basic abc", True),
         ("DB_PW", "hunter", True),
         ("MAX_TOKENS", "4096", False),
+        ("CXXFLAGS", "-O2 -DMAX_TOKENS=4", False),
         ("CXXFLAGS", "-DKEY=token", True),
         ("LICENCE", "abc123def", True),
     ],

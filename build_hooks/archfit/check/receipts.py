@@ -26,6 +26,7 @@ class Receipt:
     sha256: str = ""  # of the sdist
     places: Mapping[str, list[str]] | None = None  # pip's indexes and --find-links
     places_digest: str = ""  # tells apart those whose secret parts alone differ
+    login: str = ""  # for the URL that it was installed from, with variables for its secrets
     arguments: tuple[str, ...] = ()  # pip's others that shaped the build
     as_is: tuple[str, ...] = ()  # the name that --as-is knew it by
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -38,6 +39,7 @@ class Receipt:
         urls = (url for each in (self.places or {}).values() for url in each)
         variables = dict.fromkeys(self.secret_variables, "")
         variables |= {name: f" (for {url})" for url in urls for name in _VARIABLE.findall(url)}
+        variables |= dict.fromkeys(_VARIABLE.findall(self.login), " (for its URL's login)")
         return [
             *(
                 f"the variable {name}{use}"
@@ -59,9 +61,16 @@ class Receipt:
 
     def places_with(self, environ: Mapping[str, str]) -> dict[str, list[str]]:
         return {
-            key: [_VARIABLE.sub(lambda name: environ[name[1]], url) for url in urls]
+            key: [_filled(url, environ) for url in urls]
             for key, urls in (self.places or {}).items()
         }
+
+    def login_with(self, environ: Mapping[str, str]) -> str:
+        return _filled(self.login, environ)
+
+
+def _filled(text: str, environ: Mapping[str, str]) -> str:
+    return _VARIABLE.sub(lambda name: environ[name[1]], text)
 
 
 def receipt_of(distribution: Distribution) -> Receipt | None:

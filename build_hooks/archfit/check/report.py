@@ -1,10 +1,12 @@
 """What `archfit check` prints: each package that does not fit, and the command that cures it."""
 
+import os
 import shlex
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import Distribution
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -12,6 +14,7 @@ from archfit.check.installed import came_from_an_index, direct_source, distribut
 from archfit.check.receipts import receipt_of
 from archfit.check.verdicts import Judge, Verdict
 from archfit.gpu.targets import Target, parse_targets, tidy
+from archfit.probes.environments import Environment
 from archfit.probes.machine import Machine
 from archfit.support.console import say, show_table
 from archfit.support.secrets import masked
@@ -33,6 +36,22 @@ def source_arguments(distribution: Distribution, needs_another_release: bool) ->
         return [_release(distribution, True)]
     building = [f"--no-binary={distribution.name}"] if receipt.sha256 else []
     return ["--no-deps", *building, _release(distribution, False)]
+
+
+def why_not_replaceable(distribution: Distribution, user: Environment) -> tuple[str, str] | None:
+    """Returns a cause and its fix. pip's `--target --upgrade` deletes other packages' files."""
+    folder = os.path.abspath(str(distribution.locate_file("")))
+    in_front = map(
+        os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    )
+    is_own = Path(folder) in user.sites or "-e" in (direct_source(distribution) or ())
+    if is_own or folder not in map(os.path.abspath, in_front):
+        return None
+    return (
+        f"{distribution.name} is in {folder}, on PYTHONPATH, where pip cannot replace it alone",
+        "if that is another environment's, name that one with --python; "
+        "else run the install that filled it again, with a new --target",
+    )
 
 
 def _command(
@@ -57,6 +76,9 @@ def _show_cures(
     known = []
     for distribution, verdict in misfits.items():
         name, receipt = distribution.name, receipt_of(distribution)
+        if problem := why_not_replaceable(distribution, machine.environment):
+            print(*problem, sep=":\n  ")
+            continue
         if source_arguments(distribution, verdict.needs_another_release) is None:
             settings = (record_of(distribution, machine.environment) or {}).get("settings", {})
             words = [w for k, v in settings.items() if k != "archs" for w in ("-C", f"{k}={v}")]
@@ -70,11 +92,16 @@ def _show_cures(
                 sep="\n",
             )
             continue
+        if receipt and (missing := receipt.missing_secrets(machine.environ, {})):
+            print(  # alone, since another package may need another value under the same name
+                f"Rebuilding {name} needs {' and '.join(missing)}, whose value is not recorded:",
+                _command(machine, gpus, [distribution], ["--rebuild", name]),
+                sep="\n",
+            )
+            continue
         known.append(distribution)
         if receipt is None:
             print(f"The variables that {name} was built with are unknown: set any that it needs.")
-        elif missing := receipt.missing_secrets(machine.environ, {}):
-            print(f"Rebuilding {name} needs {' and '.join(missing)}, whose value is not recorded.")
     if known:
         words = [word for distribution in known for word in ("--rebuild", distribution.name)]
         which = "them" if len(known) == len(misfits) else "the others"

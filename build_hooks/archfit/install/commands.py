@@ -4,14 +4,13 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import direct_source, record_of
 from archfit.check.receipts import Receipt, receipt_of, write_receipt
-from archfit.check.report import source_arguments
+from archfit.check.report import source_arguments, why_not_replaceable
 from archfit.check.verdicts import Judge
 from archfit.config.settings import FIELDS, Given
 from archfit.install.builds import Builds
@@ -115,6 +114,8 @@ def rebuild(name: str, request: Request) -> None:
             raise ArchfitError(
                 f"{name} is not installed in {node.user.prefix}", "check the name, or --python"
             )
+        if problem := why_not_replaceable(installed, node.user):
+            raise ArchfitError(*problem)
         verdict = Judge(node.machine, (), node.installed()).verdict_on(installed)
         arguments = source_arguments(installed, bool(verdict and verdict.needs_another_release))
         if arguments is None:
@@ -131,11 +132,9 @@ def rebuild(name: str, request: Request) -> None:
             path = node.new_folder() / "requirements.txt"  # pip takes a hash only from a file
             path.write_text(f"{arguments.pop()} --hash=sha256:{receipt.sha256}\n")
             arguments.append(f"--requirement={path}")
-        folder = os.path.abspath(str(installed.locate_file("")))
-        in_front = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        is_own = Path(folder) in node.user.sites or "-e" in arguments
-        if not is_own and folder in map(os.path.abspath, in_front):  # it would hide a new copy
-            arguments += [f"--target={folder}", "--upgrade"]
+        if receipt.login:  # pip leaves it out of its own record of the URL
+            arguments[-1] = arguments[-1].replace("://", f"://{receipt.login_with(os.environ)}@", 1)
+        _explain_variables(name, receipt)
         again = replace(
             request,
             arguments=[*receipt.arguments, *arguments, *request.arguments],
@@ -148,3 +147,15 @@ def rebuild(name: str, request: Request) -> None:
         )
         variables = {**os.environ, **receipt.variables}
         run_pip("install", again, {k: v for k, v in variables.items() if v is not None})
+
+
+def _explain_variables(name: str, receipt: Receipt) -> None:
+    for variable, value in receipt.variables.items():
+        if os.environ.get(variable, value) != value:
+            say(
+                f"ignoring today's {variable}, since {name} was built "
+                f"{'without it' if value is None else 'with another'}; "
+                "archfit install --reinstall REQUIREMENT takes it"
+            )
+    for variable in receipt.secret_variables:
+        say(f"using today's {variable}, since the one that {name} was built with may be secret")

@@ -13,7 +13,7 @@ from archfit.install.builds import Builds
 from archfit.install.node import Node
 from archfit.install.resolution import Resolved, places_digest, places_to_record
 from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
-from archfit.support.secrets import may_be_secret
+from archfit.support.secrets import may_be_secret, without_secrets
 
 # A rebuild keeps these settings. The others describe the machine, or are in the build's record.
 _KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
@@ -49,6 +49,7 @@ def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) ->
         sha256=checksum,
         places=places_to_record(node),
         places_digest=places_digest(node),
+        login=_login_in(without_secrets(package.url or "", node.environ)),
         arguments=(
             *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
             *(f"--build-constraint={file}" for file in constraints),
@@ -67,6 +68,11 @@ def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) ->
         secret_variables=tuple(secret_variables),
         secret_config=tuple(secret_config),
     )
+
+
+def _login_in(url: str) -> str:
+    found = re.match(r"[\w+]*https?://([^/]*)@", url)
+    return found[1] if found else ""
 
 
 def _as_text(value: str | list[str]) -> str:

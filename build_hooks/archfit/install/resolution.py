@@ -33,6 +33,7 @@ class Resolved:
     is_named: bool  # by the user, and not as a dependency
     names_its_file: bool | None  # by a path, a URL or a hash
     is_new: bool  # else the installed one stays
+    url: str | None  # if it was named by one
     archive: str | None  # the wheel or sdist, once it is downloaded
     source: str | None  # the folder to build from
 

@@ -43,9 +43,29 @@ def masked(text: str) -> str:
     return _AFTER_A_NAME.sub(rf"\1{MASK}", text)
 
 
+def with_urls_masked(text: str) -> str:
+    """For pip's lines, where `tiktoken==1` is no secret, and a retry names a URL's path alone."""
+    if "Looking in " in text:  # that comes first, so the tokens in its paths are known from then on
+        for url in re.findall(r"https?://[^\s,]+", text):
+            for part in urlsplit(url).path.split("/"):
+                if _is_token(part, os.environ):
+                    watch_for(f"TOKEN_{len(_given)}", part)
+    words = re.sub(r"(/[^\s?]*\?)[^\s#'\"]+", rf"\1{MASK}", text)
+    return re.sub(r"(?<!\S)[^\s/]*/\S*", lambda word: masked(word[0]), words)
+
+
+def _is_token(part: str, environ: Mapping[str, str]) -> bool:
+    """Whether this part of a URL's path may be secret."""
+    holders = [name for name, value in environ.items() if value == part and len(part) >= _SHORTEST]
+    if len(part) >= _LONG_TOKEN and (holders or _RANDOM.search(part)):
+        return True
+    return any(may_be_secret(name, part) for name in holders)
+
+
 def may_be_secret(name: str, value: str) -> bool:
     """Whether a variable or a setting must stay out of a record. In doubt, it must."""
-    words = re.split(r"[\s:,=]|(?<!\S)-[ILB]|(?<!\S)-[mfW][\w=-]+", value)
+    count = r"-D\w*(?:TOKEN|KEY)S\w*=\d+(?!\S)"
+    words = re.split(rf"[\s:,=]|(?<!\S)(?:{count}|-[ILB]|-[mfW][\w=-]+)", value)
     others = [word for word in words if not os.path.exists(word)]
     is_named = re.search(rf"\b{_NAME}\b", f"{name}={' '.join(others)}", re.I)
     return bool(is_named) or masked(value) != value or any(map(_RANDOM.search, others))
@@ -85,10 +105,7 @@ def without_secrets(
             else f"{hidden(login, 'LOGIN')}@"
         )
     path = "/".join(
-        hidden(part, "TOKEN")
-        if (part in names and may_be_secret(names[part], part))
-        or (len(part) >= _LONG_TOKEN and _RANDOM.search(part))
-        else part
+        hidden(part, "TOKEN") if _is_token(part, environ) else part
         for part in parts.path.split("/")
     )
     query = f"?{hidden(parts.query, 'QUERY')}" if parts.query else ""

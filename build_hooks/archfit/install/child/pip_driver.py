@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import os
 import pickle
-import re
 import runpy
 import sys
 from importlib.machinery import PathFinder
@@ -108,6 +107,7 @@ class _Resolving:
             "is_named": name in named or bool(own and own.user_supplied),
             "names_its_file": named.get(name) or bool(own and (own.original_link or own.editable)),
             "is_new": is_new,
+            "url": own.original_link.url if is_new and own.original_link else None,
             "archive": own.local_file_path if is_new and not own.link.is_existing_dir() else None,
             "source": os.path.abspath(own.unpacked_source_directory) if is_source else None,
         }
@@ -214,14 +214,12 @@ def _prepare_fetch(options: Any, pickled: str | None, takes_any_wheel: bool) -> 
 
 def _mask_urls_in_messages() -> None:
     """pip hides a URL's login, but not a token in its path or its query."""
-    masked = runpy.run_path(str(Path(__file__).parents[2] / "support" / "secrets.py"))["masked"]
-    formatter = _pip("utils.logging").IndentingFormatter
-    plain = formatter.format
-
-    def format_masked(self: Any, record: Any) -> str:
-        return re.sub(r"\w+://\S+", lambda url: str(masked(url[0])), plain(self, record))
-
-    formatter.format = format_masked
+    secrets = runpy.run_path(str(Path(__file__).parents[2] / "support" / "secrets.py"))
+    masked, formatter = secrets["with_urls_masked"], _pip("utils.logging").IndentingFormatter
+    plain_format, plain_write = formatter.format, sys.stderr.write
+    formatter.format = lambda self, record: masked(plain_format(self, record))
+    # pip's boxed errors do not go through the formatter.
+    _replace(sys.stderr, "write", lambda text: plain_write(masked(text)))
 
 
 def main() -> None:
