@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import csv
+import functools
 import json
 import os
 import re
@@ -47,13 +48,20 @@ def is_met(requirement: Requirement, installed: Mapping[str, Distribution]) -> b
     return found is not None and requirement.specifier.contains(found.version, prereleases=True)
 
 
-def requirements_of(distribution: Distribution, extra: str = "") -> Iterator[Requirement]:
-    """Those that apply on this machine."""
+@functools.cache  # a package is asked once for each of its extras
+def _all_requirements_of(distribution: Distribution) -> list[Requirement]:
+    found = []
     for text in distribution.requires or ():
         with contextlib.suppress(InvalidRequirement):  # old packages have them, and pip says so
-            needed = Requirement(text)
-            if needed.marker is None or needed.marker.evaluate({"extra": extra}):
-                yield needed
+            found.append(Requirement(text))
+    return found
+
+
+def requirements_of(distribution: Distribution, extra: str = "") -> Iterator[Requirement]:
+    """Those that apply on this machine."""
+    for needed in _all_requirements_of(distribution):
+        if needed.marker is None or needed.marker.evaluate({"extra": extra}):
+            yield needed
 
 
 def needed_by(

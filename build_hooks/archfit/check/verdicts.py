@@ -66,8 +66,9 @@ class Judge:
 
     def is_part_of_torch(self, name: str) -> bool:
         """Until torch is installed, only the names can show which libraries it brings."""
-        is_needed = name in self._needed_by_torch or "torch" not in self._installed
-        return name == "torch" or (is_needed and name.startswith(_LIBRARIES_OF_TORCH))
+        if not name.startswith(_LIBRARIES_OF_TORCH):
+            return name == "torch"
+        return "torch" not in self._installed or name in self._needed_by_torch
 
     @cached_property
     def _in_packages(self) -> set[str]:

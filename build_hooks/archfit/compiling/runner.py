@@ -55,11 +55,10 @@ _PERFORM = {
 
 
 class Runner:
-    digests = FileDigests()  # for all builds of this process, since each reads torch's libraries
-
     def __init__(self, plan: Plan, folder: Path, view: View) -> None:
         self.plan, self.folder, self.view = plan, folder, view
         self.cache = Cache(plan.cache_dir)
+        self.digests = FileDigests(self.cache)
         self.log = folder / "build.log"
         self.rendered = self.real_path(RENDERED)
         self.ran = self.reused = 0

@@ -4,13 +4,17 @@ import hashlib
 import os
 import stat
 import threading
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from archfit.support.files import digest_bytes
+from archfit.compiling.cache.entries import Cache
+from archfit.support.files import digest_bytes, digest_of
 
 _PIECE = 8 << 20
+_START = 1 << 20
+_SETTLED = 60 * 10**9  # a coarse clock could give a younger file's next write the same ctime
 
 
 class Stamp(NamedTuple):
@@ -73,39 +77,49 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return found
 
 
-class FileDigests:
-    """Reads each file once in a build, and again only if it has changed."""
+_known: dict[Stamp, str] = {}  # for all builds of this process, since each reads torch's libraries
+_reading: dict[Stamp, threading.Lock] = {}
 
-    def __init__(self) -> None:
-        self._known: dict[Stamp, str | None] = {}
-        self._reading: dict[Stamp, threading.Lock] = {}
+
+class FileDigests:
+    """Reads each file once, and again only if it has changed."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
 
     def of(self, path: str, stamp: Stamp | None = None) -> str | None:
         """None for anything but a regular file that can be read. A `stamp` must be a fresh one."""
         stamp = stamp or stamp_of(path)
         if stamp is None or not stat.S_ISREG(stamp.mode):
             return None
-        with self._reading.setdefault(stamp, threading.Lock()):
-            if stamp not in self._known:
-                digest = _digest(path)
-                if stamp_of(path) != stamp:  # it changed under the reading
-                    return digest
-                self._known[stamp] = digest
-            return self._known[stamp]
+        with _reading.setdefault(stamp, threading.Lock()):
+            if stamp in _known:
+                return _known[stamp]
+            try:
+                with open(path, "rb") as file:
+                    is_small = stamp.size <= _PIECE
+                    digest = digest_bytes(file.read()) if is_small else self._of_large(file, stamp)
+            except OSError:
+                return None
+            if stamp_of(path) == stamp:  # else it changed under the reading
+                _known[stamp] = digest
+            return digest
 
+    def _of_large(self, file: BinaryIO, stamp: Stamp) -> str:
+        """A link reads a gigabyte of torch's libraries, so the cache keeps these digests.
 
-def _digest(path: str) -> str | None:
-    """In pieces, side by side: a link reads a gigabyte of torch's libraries."""
-    try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size <= _PIECE:
-                return digest_bytes(file.read())
+        Two read-only images can give two files one stamp, so the file's start is in the key too.
+        """
+        key = digest_of([stamp, digest_bytes(file.read(_START))])
+        if entry := self._cache.get("objects", key, "file"):
+            return str(entry.header["digest"])
+        is_settled = time.time_ns() - stamp.ctime > _SETTLED
 
-            def piece(start: int) -> bytes:
-                return hashlib.sha256(os.pread(file.fileno(), _PIECE, start)).digest()
+        def piece(start: int) -> bytes:
+            return hashlib.sha256(os.pread(file.fileno(), _PIECE, start)).digest()
 
-            with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-                return digest_bytes(b"".join(pool.map(piece, range(0, size, _PIECE))))
-    except OSError:
-        return None
+        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+            digest = digest_bytes(b"".join(pool.map(piece, range(0, stamp.size, _PIECE))))
+        if is_settled and stamp_of(file.name) == stamp:
+            self._cache.put("objects", key, "file", {"digest": digest})
+        return digest
