@@ -112,7 +112,7 @@ def test_a_killed_build_keeps_its_finished_objects_and_no_others(project, tmp_pa
     building = start(
         *build_command(jobs=3, launcher=script(tmp_path / "stall", stall)), cwd=project
     )
-    wait_until(lambda: len(list(tmp_path.glob("the cache/*/*/*/[!.]*"))) == 2)
+    wait_until(lambda: len(list(tmp_path.glob("the cache/objects-*/*/*/[!.]*"))) == 2)
     wait_until((tmp_path / "stalled").exists)
     os.killpg(building.pid, signal.SIGKILL)
     with contextlib.suppress(ProcessLookupError):

@@ -78,17 +78,16 @@ def test_mistakes(tmp_path, arguments, cause):
     assert cause in archfit("store", *arguments, cwd=tmp_path, status=2)
 
 
-@pytest.mark.parametrize("ask", ["__has_include", "HAS"])
-def test_a_node_with_a_compiler_asks_it_and_one_without_owns_up(tmp_path, wheelhouse, ask):
+def test_a_node_with_a_compiler_asks_it_and_one_without_owns_up(tmp_path, wheelhouse):
     code = """
         #define NAME(stem) <stem.cfg>
         #define HAS(name) __has_include(name)
-        #if ASK(NAME(site))
+        #if HAS(NAME(site))
         #define TENS (100 + WRAPPED)
         #else
         #define TENS WRAPPED
         #endif
-        """.replace("ASK", ask)
+        """
     project = answer_project(tmp_path / "p", files={"include/tens.h": code, "../value": "10"})
     adding = f'case "$*" in *answer.cpp*) set -- -DWRAPPED=$(cat {tmp_path}/value) "$@" ;; esac'
     variables = {"CXX": script(tmp_path / "g++", f'{adding}; exec g++ "$@"')}

@@ -21,7 +21,7 @@ def test_a_write_that_keeps_the_size_and_the_mtime_is_seen(tmp_path, monkeypatch
 
     path.write_bytes(bytes(9 << 20))
     first, before = in_a_new_process(), path.stat()
-    assert in_a_new_process() == first and len(cache.files("objects")) == is_settled
+    assert in_a_new_process() == first and len(cache.files("digests")) == is_settled
     wait_until(lambda: clock.touch() or clock.stat().st_ctime_ns > before.st_ctime_ns)
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), b"x", 5 << 20)

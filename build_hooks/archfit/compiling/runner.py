@@ -58,6 +58,7 @@ class Runner:
     def __init__(self, plan: Plan, folder: Path, view: View) -> None:
         self.plan, self.folder, self.view = plan, folder, view
         self.cache = Cache(plan.cache_dir)
+        self.cache.make_directory()
         self.digests = FileDigests(self.cache)
         self.log = folder / "build.log"
         self.rendered = self.real_path(RENDERED)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from archfit.support.console import say
 from archfit.support.files import PARTIAL_SUFFIX, digest_bytes, write_atomically
 
-KINDS = ("objects", "tuning")
+KINDS = ("objects", "digests", "tuning")
 _DIGEST_LENGTH = 64
 _ABANDONED_AFTER = 3600  # seconds
 
@@ -29,6 +29,11 @@ class Cache:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._said: set[str] = set()
+
+    def make_directory(self) -> None:
+        """Made during a compile, it would look like a new header in the folder that holds it."""
+        with contextlib.suppress(OSError):  # the first entry says what is wrong
+            self.directory.mkdir(parents=True, exist_ok=True)
 
     def _complain(self, problem: str) -> None:
         if problem not in self._said:

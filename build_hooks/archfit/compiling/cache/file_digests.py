@@ -111,7 +111,7 @@ class FileDigests:
         Two read-only images can give two files one stamp, so the file's start is in the key too.
         """
         key = digest_of([stamp, digest_bytes(file.read(_START))])
-        if entry := self._cache.get("objects", key, "file"):
+        if entry := self._cache.get("digests", key, "file"):
             return str(entry.header["digest"])
         is_settled = time.time_ns() - stamp.ctime > _SETTLED
 
@@ -121,5 +121,5 @@ class FileDigests:
         with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
             digest = digest_bytes(b"".join(pool.map(piece, range(0, stamp.size, _PIECE))))
         if is_settled and stamp_of(file.name) == stamp:
-            self._cache.put("objects", key, "file", {"digest": digest})
+            self._cache.put("digests", key, "file", {"digest": digest})
         return digest

@@ -55,7 +55,8 @@ class Weights:
     def values(self, device: torch.device | str) -> Tensor:
         """Returns one vector, which is a meta tensor if one of the tensors is."""
         vectors = _joined(_tensors_at(self._vectors), device)
-        return _joined([vectors, *map(_sample, _tensors_at(self._others))], device)
+        others = _tensors_at(self._others)
+        return _joined([vectors, *map(_sample, others)], device) if others else vectors
 
 
 def _tensors_at(places: Sequence[Place]) -> list[Tensor]:
