@@ -41,9 +41,7 @@ def source_arguments(distribution: Distribution, needs_another_release: bool) ->
 def why_not_replaceable(distribution: Distribution, user: Environment) -> tuple[str, str] | None:
     """Returns a cause and its fix. pip's `--target --upgrade` deletes other packages' files."""
     folder = os.path.abspath(str(distribution.locate_file("")))
-    in_front = map(
-        os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    )
+    in_front = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     is_own = Path(folder) in user.sites or "-e" in (direct_source(distribution) or ())
     if is_own or folder not in map(os.path.abspath, in_front):
         return None
