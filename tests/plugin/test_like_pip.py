@@ -173,15 +173,16 @@ def test_a_password_reaches_every_fetch_and_nothing_else(tmp_path, private_index
 
 
 def test_a_failed_fetch_shows_no_secret(tmp_path, index):
+    token = "h1dd3n"  # not PASSWORD, which another test seeks on every command line
     node, log = Node(tmp_path / "node", index, borrow=False), tmp_path / "log"
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # and it never listens
         host = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        node.variables |= {"no_proxy": "127.0.0.1", "MY_TOKEN": PASSWORD[:6]}
-        for url in (f"{host}/x-1-py3-none-any.whl?sig={PASSWORD}", f"git+{host}/{PASSWORD[:6]}/x"):
+        node.variables |= {"no_proxy": "127.0.0.1", "MY_TOKEN": token}
+        for url in (f"{host}/x-1-py3-none-any.whl?sig={token}-signed", f"git+{host}/{token}/x"):
             arguments = (f"x @ {url}", "-vv", "--retries", "1", "--log", log)
             printed = node.archfit("install", *arguments, status=2)
-            assert "****" in printed and PASSWORD[:6] not in printed + log.read_text()
+            assert "****" in printed and token not in printed + log.read_text()
 
 
 def test_a_rebuild_asks_for_the_login_of_its_url(tmp_path, index, private_index):
