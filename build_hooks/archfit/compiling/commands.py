@@ -8,7 +8,7 @@ from typing import Literal
 from archfit.compiling.device_link import device_link_step, with_relocation
 from archfit.compiling.line_info import records_file_times, stand_in_for
 from archfit.compiling.step import Step, scratch_of
-from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, in_view
+from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, SPARE_CUDA_HEADERS, in_view
 from archfit.config.declarations import Extension
 from archfit.config.flags import (
     header_folders,
@@ -40,7 +40,11 @@ _TORCH_NVCC_MACROS = (
 
 
 def _sees_cuda(plan: Plan, unit: Unit) -> bool:
-    return bool(plan.toolkit) and (uses_cuda(unit.extension) or unit.suffix == ".cu")
+    """Another project's script expects a whole toolkit, even for an extension with no kernel."""
+    extension = unit.extension
+    return bool(plan.toolkit) and (
+        uses_cuda(extension) or extension.has_complete_flags or unit.suffix == ".cu"
+    )
 
 
 def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
@@ -58,6 +62,7 @@ def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
         folders += plan.toolkit.include_dirs[1 if unit.suffix == ".cu" else 0 :]
         if torch:  # last, so that they supply cuBLAS and its kin but never the runtime's headers
             folders += torch.nvidia_include_dirs
+        folders.append(SPARE_CUDA_HEADERS)
     return [*folders, plan.tools.python_include]
 
 

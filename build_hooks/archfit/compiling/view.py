@@ -21,6 +21,8 @@ BUILD = f"{OUTSIDE}/build"
 RENDERED = f"{BUILD}/rendered"
 OBJECTS = f"{BUILD}/objects"
 OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
+SPARE_CUDA_HEADERS = OWN_HEADERS / "spare"  # for a toolkit that lacks them, as NVIDIA's wheels do
+REPAIRS = Path(__file__).resolve().parent / "repairs" / "known"
 SHARED_TORCH_HEADERS = "torch-prefix"
 # Starts each path in line information: see line_info.py.
 LINE_INFO_ROOT = "/archfit-sources/"
@@ -31,6 +33,7 @@ def _roots(plan: Plan) -> dict[str, Path]:
     shared = plan.torch and plan.torch.shared_include
     roots = {
         "plugin": OWN_HEADERS,
+        "repairs": REPAIRS,
         "python": plan.tools.python_include,
         "pybind11": plan.tools.pybind11_include,
         "torch": torch,

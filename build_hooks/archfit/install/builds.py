@@ -10,13 +10,10 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from archfit.config.loading import is_project
 from archfit.config.settings import FIELDS
-from archfit.install.build_environment import parse_requirement
-from archfit.install.builders.plain import AsIsBuilder, Builder
+from archfit.install.builders.choice import builder_for
+from archfit.install.builders.plain import Builder
 from archfit.install.builders.project import ProjectBuilder
-from archfit.install.builders.review import cannot_take_over
-from archfit.install.builders.script import ScriptBuilder
 from archfit.install.from_store import AT_WORK, can_build, ways_to_build
 from archfit.install.node import Node
 from archfit.install.package import Package
@@ -55,27 +52,6 @@ class Builds:
             "wheel": self.wheel,
         }
 
-    def _kind_of(self, tree: SourceTree) -> type[Builder]:
-        if canonicalize_name(tree.name) in self.as_is:
-            return AsIsBuilder
-        if is_project(tree.root):
-            return ProjectBuilder
-        system = tree.build_system
-        required = {canonicalize_name(parse_requirement(text).name) for text in system.requires}
-        is_setuptools = system.build_backend.startswith("setuptools.") or bool(
-            system.backend_path and tree.setup_script  # such a backend wraps setuptools' own
-        )
-        uses_torch = "torch" in required or tree.script_uses_torch
-        if is_setuptools and "scikit-build" not in required:
-            if uses_torch or (tree.setup_script and tree.cmake_uses_torch_or_cuda):
-                return ScriptBuilder
-        elif tree.may_compile and (
-            uses_torch or tree.has_cuda_sources or tree.cmake_uses_torch_or_cuda
-        ):
-            tool = "CMake, through scikit-build" if is_setuptools else system.build_backend
-            raise cannot_take_over(f"it is built by {tool}, not by torch's builder")
-        return AsIsBuilder if uses_torch else Builder
-
     def _ways_to_build(self, tree: SourceTree, kind: type[Builder]) -> Iterator[Node]:
         node = self._node
         if not (node.settings.wheel_store and kind.fits_the_machine):
@@ -100,7 +76,7 @@ class Builds:
             )
         self._preparing.append(tree.name)
         with _blaming(tree.name):
-            kind = self._kind_of(tree)
+            kind = builder_for(tree, is_as_is=canonicalize_name(tree.name) in self.as_is)
             make: Callable[..., Builder] = kind
             if kind is ProjectBuilder:
                 make = functools.partial(ProjectBuilder, options=self._options)

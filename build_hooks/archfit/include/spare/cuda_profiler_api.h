@@ -1,0 +1,12 @@
+// NVIDIA's wheels for the compiler lack this header. The runtime library has both functions.
+#pragma once
+#include <driver_types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+__host__ cudaError_t CUDARTAPI cudaProfilerStart(void);
+__host__ cudaError_t CUDARTAPI cudaProfilerStop(void);
+#ifdef __cplusplus
+}
+#endif
