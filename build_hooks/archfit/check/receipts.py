@@ -18,13 +18,14 @@ from archfit.support.files import write_atomically
 
 _FILE = "archfit-install.json"
 _FORMAT = 1
+OWN = "own_"  # begins the keys of the places that only the package itself may come from
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 @dataclass(frozen=True)
 class Receipt:
     sha256: str = ""  # of the sdist
-    places: Mapping[str, list[str]] | None = None  # pip's indexes and --find-links
+    places: Mapping[str, list[str]] | None = None  # pip's indexes and links, and the package's own
     places_digest: str = ""  # tells apart those whose secret parts alone differ
     login: str = ""  # for the URL that it was installed from, with variables for its secrets
     arguments: tuple[str, ...] = ()  # pip's others that shaped the build
@@ -34,10 +35,13 @@ class Receipt:
     config: Mapping[str, Any] = field(default_factory=dict)  # its --config-settings
     secret_variables: tuple[str, ...] = ()
     secret_config: tuple[str, ...] = ()
+    patches: tuple[Mapping[str, str], ...] = ()  # the name and the text of each --patch
+    own_variables: Mapping[str, str | None] = field(default_factory=dict)  # --env; None: secret
 
     def missing_secrets(self, environ: Mapping[str, str], config: Mapping[str, Any]) -> list[str]:
         urls = (url for each in (self.places or {}).values() for url in each)
         variables = dict.fromkeys(self.secret_variables, "")
+        variables |= {name: "" for name, value in self.own_variables.items() if value is None}
         variables |= {name: f" (for {url})" for url in urls for name in _VARIABLE.findall(url)}
         variables |= dict.fromkeys(_VARIABLE.findall(self.login), " (for its URL's login)")
         return [

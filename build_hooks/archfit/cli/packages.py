@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from packaging.utils import canonicalize_name
+
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, resolve_settings
 from archfit.gpu.targets import tidy
@@ -26,6 +28,7 @@ _DAY = 86_400
 
 def _request(args: argparse.Namespace, given: Given) -> tuple["Request", dict[str, Any]]:
     """Also returns the --config-settings that are no setting of archfit's."""
+    from archfit.install.changes import parse_changes
     from archfit.install.commands import Request
 
     given, config, for_pip = dict(given), dict[str, list[str]](), []
@@ -40,7 +43,12 @@ def _request(args: argparse.Namespace, given: Given) -> tuple["Request", dict[st
             config.setdefault(key, []).append(value)
             for_pip.append(f"--config-settings={pair}")
     request = Request(
-        [*for_pip, *args.for_pip], given, args.as_is, getattr(args, "reinstall", False)
+        [*for_pip, *args.for_pip],
+        given,
+        args.as_is,
+        getattr(args, "reinstall", False),
+        changes=parse_changes(args.patch, args.env),
+        uses_sources=not args.no_sources,
     )
     return request, {key: values if values[1:] else values[0] for key, values in config.items()}
 
@@ -52,9 +60,12 @@ def _require_something(args: argparse.Namespace) -> None:
 
 def install(args: argparse.Namespace, given: Given) -> None:
     """build anyone's CUDA packages for this machine, unchanged, and install them"""
+    from archfit.install.changes import require_known
     from archfit.install.commands import rebuild, run_pip
 
     request, config = _request(args, given)
+    rebuilt = set(map(canonicalize_name, args.rebuild))
+    require_known(request.changes, rebuilt or request.changes)
     for name in args.rebuild:
         rebuild(name, replace(request, arguments=args.for_pip, config=config))
     if not args.rebuild:

@@ -38,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     for sub in (installing, wheels):
         sub.usage = "%(prog)s [options] [pip's options] REQUIREMENT..."
         sub.epilog = "Every other argument is pip's, such as -r, -e, -i, -U, -w and --dry-run."
-        sub.set_defaults(for_pip=[], config_settings=[], as_is=[], rebuild=[])
+        sub.set_defaults(for_pip=[], config_settings=[], as_is=[], rebuild=[], patch=[], env=[])
         sub.add_argument(
             "-C",
             "--config-settings",
@@ -52,6 +52,13 @@ def make_parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="take its wheel, or let it build itself",
         )
+        sub.add_argument(
+            "--patch", action="append", metavar="NAME=FILE", help="patch a copy of its source"
+        )
+        sub.add_argument(
+            "--env", action="append", metavar="NAME:KEY=VALUE", help="a variable for its build"
+        )
+        sub.add_argument("--no-sources", action="store_true", help="ignore [tool.uv.sources]")
     installing.add_argument("--reinstall", action="store_true", help="even those that fit")
     installing.add_argument(
         "--rebuild", action="append", metavar="NAME", help="repeat the install of this package"

@@ -5,6 +5,7 @@ import functools
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +15,65 @@ from archfit.config.settings import FIELDS
 from archfit.install.builders.choice import builder_for
 from archfit.install.builders.plain import Builder
 from archfit.install.builders.project import ProjectBuilder
+from archfit.install.changes import Changes, changes_for
 from archfit.install.from_store import AT_WORK, can_build, ways_to_build
-from archfit.install.node import Node
+from archfit.install.node import MissingModuleError, Node
+from archfit.install.origins import Origins
 from archfit.install.package import Package
+from archfit.install.patching import apply_patch
 from archfit.install.source_tree import SourceTree
+from archfit.install.uv_sources import Checkout, UvProject
 from archfit.store.claim import Claim
 from archfit.store.entries import PackageFolder
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError, unknown
 
 
-class _BlamedError(ArchfitError):
+class BlamedError(ArchfitError):
     """It names its package already."""
+
+    def __init__(self, name: str, cause: ArchfitError) -> None:
+        super().__init__(f"cannot build {name}: {cause.problem}", cause.fix)
+        self.name = name
+        self.missing = cause.module if isinstance(cause, MissingModuleError) else None
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     try:
         yield
-    except _BlamedError:
+    except BlamedError:
         raise
     except ArchfitError as error:
-        raise _BlamedError(f"cannot build {name}: {error.problem}", error.fix) from error
+        raise BlamedError(name, error) from error
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What pip said when it asked for a source's metadata."""
+
+    tree: SourceTree
+    editable: bool
+    config: Mapping[str, Any]
 
 
 class Builds:
-    def __init__(self, node: Node, options: Mapping[str, str], as_is: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        node: Node,
+        options: Mapping[str, str],
+        as_is: Iterable[str] = (),
+        changes: Mapping[str, Changes] | None = None,
+        uses_sources: bool = True,
+    ) -> None:
         """`options` are for the archfit projects that declare them."""
-        self._node, self._options = node, options
-        self.as_is = set(map(canonicalize_name, as_is))
+        self.node, self._options = node, options  # the node may come to see more packages
+        self.as_is, self.changes = set(map(canonicalize_name, as_is)), changes or {}
         self.packages: dict[str, Package] = {}  # by the folder of the source
+        self.aliases: dict[str, set[str]] = {}  # by the name in a source's metadata
+        self.borrowers: set[str] = set()  # they see the user's packages, whatever their builder
+        self._origins = Origins(node.pip, uses_sources)
+        self._calls: dict[str, _Call] = {}
         self._at_work: dict[str, Claim] = {}
         self._preparing: list[str] = []
         node.pip.for_fetches = {
@@ -52,21 +82,106 @@ class Builds:
             "wheel": self.wheel,
         }
 
-    def _ways_to_build(self, tree: SourceTree, kind: type[Builder]) -> Iterator[Node]:
-        node = self._node
-        if not (node.settings.wheel_store and kind.fits_the_machine):
+    def changes_of(self, name: str) -> Changes:
+        return changes_for([name, *self.aliases.get(name, ())], self.changes)
+
+    def ways_to_build(self, key: str, node: Node, name: str) -> Iterator[Node]:
+        """`release(key)` tells other nodes that this one no longer works on it."""
+        if not node.settings.wheel_store:
             return iter([node])
-        folder = PackageFolder(node.settings.wheel_store, tree.name)
+        folder = PackageFolder(node.settings.wheel_store, name)
         if can_build(node) and not node.pip.options.dry_run:
-            claim = self._at_work[str(tree.root)] = folder.claim(f"{uuid.uuid4().hex}{AT_WORK}")
+            self.release(key)
+            claim = self._at_work[key] = folder.claim(f"{uuid.uuid4().hex}{AT_WORK}")
             with contextlib.suppress(OSError):  # adding the build will fail too, and say why
                 claim.try_to_take()
-        return ways_to_build(node, tree.name, folder)
+        return ways_to_build(node, name, folder)
+
+    def release(self, key: str) -> None:
+        if claim := self._at_work.pop(key, None):
+            claim.release()
+
+    def _patched(self, call: _Call, changes: Changes) -> SourceTree:
+        if not changes.patches:
+            return call.tree
+        if call.editable:
+            raise ArchfitError(
+                "--patch works on a copy, and -e builds in your own folder",
+                "install it without -e, or apply the patch there yourself with git apply",
+            )
+        folder = self.node.new_folder()
+        root = call.tree.copy_under(folder / "source").root
+        for patch in changes.patches:
+            apply_patch(patch, root, folder, self.node.environ)
+        return SourceTree(root, ())
+
+    def _package(self, source: str, changes: Changes) -> Package:
+        call, name = self._calls[source], self._calls[source].tree.name
+        if changes:
+            say(f"{name}: building with {changes}")
+        tree = self._patched(call, changes)
+        node = self.node.with_variables(changes.variables) if changes.variables else self.node
+        if not (tree.root / "PKG-INFO").exists():  # an sdist's paths lead nowhere
+            project, system = UvProject(call.tree.root, tree.pyproject), tree.build_system
+            requires = self._origins.for_building(name, project, system.requires)
+            tree.build_system = replace(system, requires=tuple(requires))
+        kind = builder_for(tree, is_as_is=canonicalize_name(name) in self.as_is)
+        make: Callable[..., Builder] = kind
+        if kind is ProjectBuilder:
+            make = functools.partial(ProjectBuilder, options=self._options)
+
+        def builder_on(way: Node) -> Builder:
+            builder = make(tree, way, call.editable, call.config)
+            builder.sees_torch |= name in self.borrowers
+            return builder
+
+        nodes = self.ways_to_build(source, node, name) if kind.fits_the_machine else [node]
+        return Package(map(builder_on, nodes))
+
+    def _describe(self, source: str, changes: Changes) -> tuple[Package, Path]:
+        """Returns the package, and its .dist-info folder."""
+        package, directory = self._package(source, changes), self.node.new_folder()
+        return package, directory / package.metadata(directory)
+
+    def _describe_by_guess(self, source: str, names: set[str]) -> tuple[Package, Path] | None:
+        """A script may need its patch or variable before it can tell that it is the one meant."""
+        taken = names.union(*self.aliases.values())
+        for guess in filter(self._calls[source].tree.may_be_named, self.changes.keys() - taken):
+            try:
+                package, info = self._describe(source, changes_for({*names, guess}, self.changes))
+            except MissingModuleError:
+                raise
+            except ArchfitError as error:
+                say(f"if that is {guess}, it fails with those too: {error.problem}")
+            else:
+                if canonicalize_name(package.name) == guess:
+                    return package, info
+        return None
+
+    def _describe_with_changes(self, source: str, names: set[str]) -> tuple[Package, Path]:
+        applied = changes_for(names, self.changes)
+        try:
+            package, info = self._describe(source, applied)
+        except ArchfitError as error:
+            if guessed := self._describe_by_guess(source, names):
+                return guessed
+            if self.changes and not applied and not isinstance(error, MissingModuleError):
+                name = self._calls[source].tree.name
+                say(f"no --patch or --env was applied to {name}; to reach it, use that name")
+            raise
+        wanted = changes_for({*names, package.name}, self.changes)
+        return (package, info) if wanted == applied else self._describe(source, wanted)
 
     def metadata(
-        self, source: str, directory: str, editable: bool, config: Mapping[str, Any]
+        self,
+        source: str,
+        directory: str,
+        editable: bool,
+        config: Mapping[str, Any],
+        known_as: str | None = None,
     ) -> str:
-        node, settings = self._node, self._node.settings
+        """`known_as` is the name that it had when it was last installed."""
+        node, settings = self.node, self.node.settings
         own = (settings.wheel_store, settings.build_dir, node.machine.cache_dir, node.scratch)
         tree = SourceTree(Path(source), list(filter(None, own)))
         if tree.name in self._preparing:
@@ -74,25 +189,48 @@ class Builds:
                 f"building {tree.name} needs {tree.name} itself, through {self._preparing[-1]}",
                 "let pip use a wheel of one of them",
             )
+        self._calls[source] = _Call(tree, editable, config)
+        names = {str(canonicalize_name(n)) for n in (tree.name, tree.root.name, known_as) if n}
         self._preparing.append(tree.name)
-        with _blaming(tree.name):
-            kind = builder_for(tree, is_as_is=canonicalize_name(tree.name) in self.as_is)
-            make: Callable[..., Builder] = kind
-            if kind is ProjectBuilder:
-                make = functools.partial(ProjectBuilder, options=self._options)
-            nodes = self._ways_to_build(tree, kind)
-            package = Package(make(tree, way, editable, config) for way in nodes)
-            self.packages[source], folder = package, package.metadata(Path(directory))
-        self._preparing.pop()
-        return folder
+        try:
+            with blaming(tree.name):
+                package, info = self._describe_with_changes(source, names)
+        except BlamedError:
+            self.release(source)
+            raise
+        finally:
+            self._preparing.pop()
+        self.packages[source], name = package, canonicalize_name(package.name)
+        self.aliases[name] = {*names, name}
+        shutil.copytree(info, Path(directory, info.name), dirs_exist_ok=True)
+        return info.name
+
+    def start_again(self, source: str) -> None:
+        """Gives the source a new builder, which sees what the node sees now."""
+        self.borrowers.add(name := self._calls[source].tree.name)
+        with blaming(name):
+            changes = self.changes_of(canonicalize_name(self.packages[source].name))
+            self.packages[source] = self._describe(source, changes)[0]
+
+    def sources(
+        self, source: str, clone: list[str] | None, needs: list[str], extras: list[str]
+    ) -> dict[str, tuple[str, bool]]:
+        """Returns the URL of each dependency that has one, and whether it is editable."""
+        package = self.packages[source]
+        checkout = Checkout(Path(clone[0]).resolve(), clone[1]) if clone else None
+        project = UvProject(Path(source), package.builder.original.pyproject, checkout)
+        found = {name: self._origins.find(package.name, project, name, extras) for name in needs}
+        return {name: (o.url, o.editable) for name, o in found.items() if o and o.url}
+
+    def wheel_of(self, source: str) -> Path:
+        package = self.packages[source]
+        with blaming(package.builder.name):
+            wheel = package.wheel
+        self.release(source)
+        return wheel
 
     def wheel(self, source: str, directory: str, **_: object) -> str:
-        package = self.packages[source]
-        with _blaming(package.builder.name):
-            shutil.copy(package.wheel, directory)
-        if source in self._at_work:
-            self._at_work[source].release()
-        return package.wheel.name
+        return Path(shutil.copy(self.wheel_of(source), directory)).name
 
     def require_seen(self, packages: Iterable[Mapping[str, Any]]) -> None:
         """A pip that calls backends in another way would build each package as it always has."""
@@ -102,6 +240,16 @@ class Builds:
                     f"this pip prepared {package['name']} without asking archfit",
                     "upgrade archfit, or install pip 23 to 26 beside it",
                 )
+
+    def require_nothing_missing(self) -> None:
+        """A dry run reports for all the packages at once."""
+        lines = dict.fromkeys(
+            f"{package.builder.name}: {need.problem}" + (f" ({need.fix})" if need.fix else "")
+            for package in self.packages.values()
+            for need in package.builder.missing
+        )
+        if lines:
+            raise ArchfitError("\n  ".join(["the builds would fail:", *lines]), "supply those")
 
     def require_options_used(self) -> None:
         """setuptools drops the keys that it does not know. Another backend may know any."""

@@ -9,11 +9,12 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import direct_source, record_of
-from archfit.check.receipts import Receipt, receipt_of, write_receipt
+from archfit.check.receipts import OWN, Receipt, receipt_of, write_receipt
 from archfit.check.report import source_arguments, why_not_replaceable
 from archfit.check.verdicts import Judge
 from archfit.config.settings import FIELDS, Given
-from archfit.install.builds import Builds
+from archfit.install.builds import BlamedError, Builds
+from archfit.install.changes import Changes, changes_for, recorded_changes
 from archfit.install.channel import Topics
 from archfit.install.node import Node, open_node
 from archfit.install.recording import receipt_for
@@ -28,8 +29,11 @@ class Request:
     given: Given  # settings, and options of archfit projects
     as_is: Sequence[str] = ()
     reinstall: bool = False
+    changes: Mapping[str, Changes] = field(default_factory=dict)  # --patch and --env, by name
+    uses_sources: bool = True  # those of [tool.uv.sources]
     config: Mapping[str, Any] = field(default_factory=dict)  # a rebuild's --config-settings
     places: Mapping[str, list[str]] | None = None  # and its indexes and links
+    own_places: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)  # or its own
     expected: str | None = None  # and the package that its source must still be
 
 
@@ -38,15 +42,25 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
     options = {key: value for key, value in request.given.items() if key not in FIELDS}
     with (
         open_node(request.given, environ) as node,
-        contextlib.closing(Builds(node, options, request.as_is)) as builds,
+        contextlib.closing(
+            Builds(node, options, request.as_is, request.changes, request.uses_sources)
+        ) as builds,
     ):
         resolution = Resolution(node, builds, request.reinstall)
+        node.pip.own_places.update(request.own_places)
 
-        def metadata(config: Mapping[str, Any], **details: Any) -> str:
-            return builds.metadata(config={**config, **request.config}, **details)
+        def metadata(config: Mapping[str, Any], **details: Any) -> str | dict[str, str]:
+            config = {**config, **request.config}
+            try:
+                return builds.metadata(config=config, known_as=request.expected, **details)
+            except BlamedError as error:
+                if not resolution.suppliers.put_off(error):
+                    raise
+                return {"put_off": error.name}
 
         def resolved(packages: list[Mapping[str, Any]]) -> list[str]:
-            if request.expected and all(each["name"] != request.expected for each in packages):
+            is_absent = request.expected and all(p["name"] != request.expected for p in packages)
+            if is_absent and not resolution.suppliers.waiting:
                 raise ArchfitError(
                     f"the source that {request.expected} came from now holds another package",
                     "name its present source: archfit install --reinstall REQUIREMENT",
@@ -55,11 +69,14 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
 
         topics: Topics = {
             "metadata": metadata,
+            "sources": builds.sources,
             "resolved": resolved,
+            "supply": resolution.suppliers.supply_waiting,
+            "accepted": resolution.accept,
             "wheel": resolution.build,
         }
         if not node.pip.run(command, request.arguments, request.places, topics):
-            raise _failure(command, resolution.unfit_wheels)
+            raise _failure(command, resolution.unfit_wheels, builds)
         names = (package.builder.name for package in builds.packages.values())
         seen = {*map(canonicalize_name, names), *(package.name for package in resolution.packages)}
         for name in sorted(builds.as_is - seen):
@@ -70,12 +87,13 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
             _after_installing(node, builds, resolution)
 
 
-def _failure(command: str, refused: Mapping[str, str]) -> ArchfitError:
+def _failure(command: str, refused: Mapping[str, str], builds: Builds) -> ArchfitError:
     if refused:
+        unchanged = [name for name in sorted(refused) if not builds.changes_of(name)]
         return ArchfitError(
             "\n  ".join(["pip finds no other wheel or sdist in its place:", *refused.values()]),
-            "name a release that fits, or the source by its folder or git URL; "
-            f"--as-is {min(refused)} takes the wheel as it is",
+            "name a release that fits, or the source by its folder or git URL"
+            + "".join(f"; --as-is {name} takes the wheel as it is" for name in unchanged[:1]),
         )
     return ArchfitError(
         f"pip {command} failed, as it says above",
@@ -89,20 +107,20 @@ def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> N
 
     That is no error, since an image may be built for other GPUs than its builder has.
     """
-    node = Node(before.settings, before.environ, before.scratch)  # pip may have added torch
+    node = before.with_variables({})  # pip may have added torch
     gpus = before.asked_gpus
     with contextlib.suppress(ArchfitError):  # naming the targets is the way around a broken driver
         gpus = tuple(gpu.target for gpu in before.machine.driver.gpus) or gpus
     installed = node.installed()
     judge = Judge(node.machine, gpus, installed)
     for package in resolution.packages:
-        verdict = judge.verdict_on(installed[package.name]) if package.name in installed else None
-        if verdict is None:
+        if package.name not in installed:
             continue
-        if package.is_new:
+        verdict = judge.verdict_on(installed[package.name])
+        if package.is_new and (verdict or builds.changes_of(package.name)):
             checksum = resolution.checksums.get(package.name, "")
             write_receipt(installed[package.name], receipt_for(before, builds, package, checksum))
-        if verdict.is_misfit:
+        if verdict and verdict.is_misfit:
             say(f"warning: {package.name} does not fit: {verdict.reason}; see archfit check")
 
 
@@ -124,7 +142,9 @@ def rebuild(name: str, request: Request) -> None:
                 "name it yourself: archfit install --reinstall REQUIREMENT",
             )
         receipt = receipt_of(installed) or Receipt()
-        receipt.require_secrets(name, os.environ, request.config)
+        key = canonicalize_name(name)
+        added = changes_for([key], request.changes)
+        receipt.require_secrets(name, {**os.environ, **added.variables}, request.config)
         recorded = dict((record_of(installed, node.user) or {}).get("settings", {}))
         if node.asked.value and node.asked.origin != "gpus":
             recorded.pop("archs", None)
@@ -134,22 +154,27 @@ def rebuild(name: str, request: Request) -> None:
             arguments.append(f"--requirement={path}")
         if receipt.login:  # pip leaves it out of its own record of the URL
             arguments[-1] = arguments[-1].replace("://", f"://{receipt.login_with(os.environ)}@", 1)
-        _explain_variables(name, receipt)
+        _explain_variables(name, receipt, added)
+        places = receipt.places_with(os.environ)
+        own = {kind.removeprefix(OWN): places.pop(kind) for kind in [*places] if OWN in kind}
+        changes = recorded_changes(receipt, os.environ).without(added) | added
         again = replace(
             request,
             arguments=[*receipt.arguments, *arguments, *request.arguments],
             given={**recorded, **receipt.settings, **request.given},
             as_is=[*request.as_is, *receipt.as_is],
             reinstall=True,
-            expected=canonicalize_name(name),
+            changes={key: changes} if changes else {},
+            expected=key,
             config={**receipt.config, **request.config},
-            places=receipt.places_with(os.environ),
+            places=places,
+            own_places={key: own} if own else {},
         )
         variables = {**os.environ, **receipt.variables}
         run_pip("install", again, {k: v for k, v in variables.items() if v is not None})
 
 
-def _explain_variables(name: str, receipt: Receipt) -> None:
+def _explain_variables(name: str, receipt: Receipt, added: Changes) -> None:
     for variable, value in receipt.variables.items():
         if os.environ.get(variable, value) != value:
             say(
@@ -157,5 +182,6 @@ def _explain_variables(name: str, receipt: Receipt) -> None:
                 f"{'without it' if value is None else 'with another'}; "
                 "archfit install --reinstall REQUIREMENT takes it"
             )
-    for variable in receipt.secret_variables:
+    own = (variable for variable, value in receipt.own_variables.items() if value is None)
+    for variable in sorted({*receipt.secret_variables, *own} - {*added.variables}):
         say(f"using today's {variable}, since the one that {name} was built with may be secret")

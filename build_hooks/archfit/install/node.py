@@ -35,6 +35,14 @@ from archfit.support.errors import ArchfitError
 from archfit.support.processes import Lifeline, remove_when_cut
 
 
+class MissingModuleError(ArchfitError):
+    """A build script imports a module that is not there."""
+
+    def __init__(self, problem: str, fix: str, module: str) -> None:
+        super().__init__(problem, fix)
+        self.module = module
+
+
 class _MachineOf(Machine):
     """The interpreter may be another Python than archfit's own."""
 
@@ -43,12 +51,17 @@ class _MachineOf(Machine):
         self.environment, self.tools = user, BuildTools(user.abi, user.include, None)
 
     def add_site(self, folder: Path) -> None:
-        self._site_dirs.append(folder)
-        vars(self).pop("toolkits", None)
+        if folder not in self._site_dirs:
+            self._site_dirs.append(folder)
+            vars(self).pop("toolkits", None)
 
 
 class Node:
-    def __init__(self, settings: Settings, environ: Mapping[str, str], scratch: Path) -> None:
+    def __init__(
+        self, settings: Settings, environ: Mapping[str, str], scratch: Path, given: Given
+    ) -> None:
+        """`given` holds the settings from the command line, which no variable overrides."""
+        self._given = given
         self.settings, self.environ, self.scratch = settings, dict(environ), scratch
         self.user = named_environment(settings.python or sys.executable, self.environ)
         if self.user.version < (3, 10):
@@ -56,7 +69,7 @@ class Node:
         self.machine = _MachineOf(settings, environ, self.user)
         self.lock = read_lock(settings.lock) if settings.lock else None
         self.pip = Pip(self.user, bool(settings.python), scratch)
-        self._plans: dict[bool, Plan] = {}
+        self._plans: dict[tuple[bool, bool], Plan] = {}
         self._fetched: dict[tuple[str, ...], Path] = {}
 
     def changed(self, variables: Mapping[str, str], **settings: str) -> "Node":
@@ -69,6 +82,16 @@ class Node:
         other.machine = _MachineOf(other.settings, other.environ, self.user)
         for probed in ("inputs", "asked"):
             vars(other).pop(probed, None)
+        return other
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Node":
+        """Returns a node that is probed anew, as if the command had been run with these too."""
+        environ = {**self.environ, **variables}
+        settings = resolve_settings(Project(Path.cwd()), self._given, environ, Path.cwd())
+        other = Node(
+            replace(settings, python=self.settings.python), environ, self.scratch, self._given
+        )
+        other.pip, other._fetched = self.pip.for_environment(other.user), self._fetched
         return other
 
     def installed(self) -> dict[str, Distribution]:
@@ -112,27 +135,34 @@ class Node:
 
     def require_torch(self) -> None:
         if self.machine.torch is None:
-            raise ArchfitError(
+            raise MissingModuleError(
                 f"it is built against torch, and {self.user.python} has none",
-                "install torch first (pip install torch), or name the environment with --python",
+                "add torch to this command, or name the environment with --python",
+                "torch",
             )
 
-    def plan(self, has_cuda_sources: bool, announces: bool = True) -> Plan:
-        """A package with no CUDA source can do without a target."""
-        self.require_torch()
+    def plan(
+        self, has_cuda_sources: bool, announces: bool = True, needs_torch: bool = True
+    ) -> Plan:
+        """A package with no CUDA source can do without a target.
+
+        One that needs no torch still gets the toolkit and the libraries that suit the installed.
+        """
+        if needs_torch:
+            self.require_torch()
         may_use_cuda = has_cuda_sources or bool(self.asked.value) or self.settings.cuda == "on"
-        if may_use_cuda not in self._plans:
-            inputs = self.inputs
-            if not may_use_cuda:
-                project = replace(inputs.project, config=Config(torch=""))
-                inputs = replace(inputs, project=project)
-            elif self.asked.value and (wheels := build_requirements(inputs)):
+        with_torch = needs_torch or bool(self.machine.torch and self.machine.torch.cuda)
+        if (key := (may_use_cuda, with_torch)) not in self._plans:
+            extensions = (ANY_CUDA_EXTENSION,) if may_use_cuda else ()
+            config = Config(torch="" if with_torch else None, extensions=extensions)
+            inputs = replace(self.inputs, project=replace(self.inputs.project, config=config))
+            if self.asked.value and (wheels := build_requirements(inputs)):
                 self.machine.compiler  # noqa: B018 - without one, fail before the download
                 self.fetch_toolkit(wheels)
-            self._plans[may_use_cuda] = make_plan(inputs)
+            self._plans[key] = make_plan(inputs)
             if announces and STAND_INS not in self.environ:
-                announce(self._plans[may_use_cuda])
-        return self._plans[may_use_cuda]
+                announce(self._plans[key])
+        return self._plans[key]
 
     def fetch_toolkit(self, wheels: Sequence[str]) -> Path:
         """Its root. It gets an environment of its own: beside torch, pip would leave parts out."""
@@ -140,9 +170,9 @@ class Node:
             say(f"fetching a CUDA toolkit: {' '.join(wheels)}")
             environment = BuildEnvironment(self.new_folder(), self.user, self.pip, False)
             environment.require(wheels, "the compiler", takes_any_wheel=True)
-            self.machine.add_site(environment.site)
-            self._fetched[tuple(wheels)] = next(environment.site.glob("nvidia/cu[0-9]*"))
-        return self._fetched[tuple(wheels)]
+            self._fetched[tuple(wheels)] = environment.site
+        self.machine.add_site(site := self._fetched[tuple(wheels)])
+        return next(site.glob("nvidia/cu[0-9]*"))
 
 
 @contextlib.contextmanager
@@ -155,6 +185,6 @@ def open_node(
     scratch = Path(tempfile.mkdtemp(prefix="archfit-")).resolve()
     with Lifeline() as lifeline, remove_when_cut(scratch, lifeline):
         try:
-            yield Node(settings, environ, scratch)
+            yield Node(settings, environ, scratch, known)
         finally:
             lifeline.cut()

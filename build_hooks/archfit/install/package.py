@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from importlib.metadata import Distribution
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +20,8 @@ class Package:
         """All but the last of `builders` can only take binaries from the store."""
         self._builders, self.builder = builders, next(builders)
         self._prepared: Builder | None = None
+        self.name = self.builder.name  # until its metadata tells
+        self.modules: set[str] = set()  # the top-level ones that its metadata lists
 
     def _attempt(self, step: Callable[[Builder], T]) -> T:
         while True:
@@ -41,8 +44,14 @@ class Package:
 
     def metadata(self, directory: Path) -> str:
         """Writes the .dist-info folder there, and returns its name."""
-        if name := self._attempt(lambda builder: builder.metadata(directory)):
-            return name
+        folder = self._attempt(lambda builder: builder.metadata(directory))
+        folder = folder or self._metadata_from_wheel(directory)
+        written = Distribution.at(directory / folder)
+        self.name = written.metadata["Name"] if written.read_text("METADATA") else self.name
+        self.modules = set((written.read_text("top_level.txt") or "").split())
+        return folder
+
+    def _metadata_from_wheel(self, directory: Path) -> str:
         with zipfile.ZipFile(self.wheel) as archive:
             members = [n for n in archive.namelist() if n.split("/")[0].endswith(".dist-info")]
             archive.extractall(directory, members)

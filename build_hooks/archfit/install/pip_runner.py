@@ -1,6 +1,7 @@
 """Runs pip, which reads the requirements and finds, resolves, fetches and installs everything."""
 
 import contextlib
+import copy
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import IO, Any
@@ -19,11 +20,14 @@ from packaging.utils import canonicalize_name
 from archfit.check.installed import distributions_in, is_built_by_archfit, is_met, needed_by
 from archfit.config.settings import FIELDS
 from archfit.install.channel import Channel, Topics
+from archfit.install.conda_file import pip_lines_of
 from archfit.probes.environments import Environment
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.secrets import masked
 
-_OWN_FLAGS = ("--reinstall", "--rebuild", "--as-is", *(f"--{key}" for key in FIELDS))
+_OWN_FLAGS = tuple(
+    f"--{key}" for key in ("reinstall", "rebuild", "as-is", "patch", "env", "no-sources", *FIELDS)
+)
 _FOR_ANOTHER_PYTHON = "archfit builds for the interpreter that --python names, on this machine"
 _AS_CONFIG_SETTING = "write it as --config-settings=--build-option=OPTION"
 # By the name of pip's value for it: the flag, and what to do instead.
@@ -47,6 +51,7 @@ class PipOptions:
     places: Mapping[str, list[str]] | None = None  # its indexes and --find-links
     configured: Sequence[str] = ()  # those of them that its configuration names
     is_isolated: bool = True
+    markers: Mapping[str, str] = field(default_factory=dict)  # its interpreter, as markers see it
     dry_run: bool | None = None
     target_dir: str | None = None
     prefix_path: str | None = None
@@ -87,6 +92,12 @@ class Pip:
         self._environment, self._is_named, self._scratch = environment, is_named, scratch
         self.options = PipOptions()  # those of the user's command, once pip has read them
         self.for_fetches: Topics = {}  # how archfit builds the tools that have no wheel
+        self.own_places: dict[str, Mapping[str, list[str]]] = {}  # a package's only index
+
+    def for_environment(self, environment: Environment) -> "Pip":
+        other = copy.copy(self)
+        other._environment = environment
+        return other
 
     def _refuse_flags(self, given: list[str]) -> None:
         for flag, fix in (_REFUSED[name] for name in given if name in _REFUSED):
@@ -117,8 +128,9 @@ class Pip:
         topics: Topics,
         output: IO[bytes] | None = None,
     ) -> int | None:
-        task = {"pip": pip_folder(), **task}
-        topics = {"task": lambda: task, "parsed": self._refuse_flags, **topics}
+        task = {"pip": pip_folder(), "own_places": self.own_places, **task}
+        own: Topics = {"task": lambda: task, "parsed": self._refuse_flags}
+        topics = {**own, "conda_file": pip_lines_of, **topics}
         environ = {**environ, "TMPDIR": tempfile.mkdtemp(dir=self._scratch)}
         with (
             Channel() as channel,
@@ -162,7 +174,7 @@ class Pip:
             self.options = PipOptions(**options)
 
         environment = self._environment
-        topics = {**topics, "options": keep_options}
+        topics = {**topics, "options": keep_options, "own_places": lambda: self.own_places}
         return not self._run(environment.python, environment.variables, task, topics)
 
     def fetch(

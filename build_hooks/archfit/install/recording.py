@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
 
 from packaging.utils import canonicalize_name
 
@@ -11,7 +12,8 @@ from archfit.config.settings import FIELDS, variable_of
 from archfit.install.builders.plain import Builder
 from archfit.install.builds import Builds
 from archfit.install.node import Node
-from archfit.install.resolution import Resolved, places_digest, places_to_record
+from archfit.install.resolution import places_digest, places_to_record
+from archfit.install.resolved import Resolved
 from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
 from archfit.support.secrets import may_be_secret, without_secrets
 
@@ -40,15 +42,17 @@ def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str
 def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) -> Receipt:
     told, settings = node.pip.options, node.settings
     builder = builds.packages[package.source].builder if package.source else None
+    changes = builds.changes_of(package.name)
     variables = _variables_of(builder, node.environ) if builder else {}
+    variables = {name: value for name, value in variables.items() if name not in changes.variables}
     config = dict(builder.config) if builder else {}
     secret_variables = [n for n, value in variables.items() if value and may_be_secret(n, value)]
     secret_config = [key for key, value in config.items() if may_be_secret(key, _as_text(value))]
     constraints = (os.path.abspath(f) for f in told.build_constraints or () if os.path.isfile(f))
     return Receipt(
         sha256=checksum,
-        places=places_to_record(node),
-        places_digest=places_digest(node),
+        places=places_to_record(node, package),
+        places_digest=places_digest(node, package),
         login=_login_in(without_secrets(package.url or "", node.environ)),
         arguments=(
             *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
@@ -67,6 +71,8 @@ def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) ->
         config={key: value for key, value in config.items() if key not in secret_config},
         secret_variables=tuple(secret_variables),
         secret_config=tuple(secret_config),
+        patches=tuple(map(asdict, changes.patches)),
+        own_variables={n: None if may_be_secret(n, v) else v for n, v in changes.variables.items()},
     )
 
 

@@ -5,7 +5,6 @@ import re
 import shutil
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,14 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import LIBRARY, came_from_an_index, is_prebuilt, record_of
-from archfit.check.receipts import receipt_of
+from archfit.check.receipts import OWN, Receipt, receipt_of
 from archfit.check.report import source_arguments
 from archfit.check.verdicts import Judge
-from archfit.install.builds import Builds
+from archfit.install.builds import BlamedError, Builds
+from archfit.install.changes import recorded_changes, require_known
 from archfit.install.node import Node
+from archfit.install.resolved import Resolved
+from archfit.install.suppliers import Suppliers
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_bytes, digest_file
@@ -26,30 +28,24 @@ from archfit.support.secrets import without_secrets
 _TO_JUDGE = re.compile(rf"{LIBRARY}|\.dist-info/|(^|/)_archfit\.py$")
 
 
-@dataclass(frozen=True)
-class Resolved:
-    name: str
-    version: str
-    is_named: bool  # by the user, and not as a dependency
-    names_its_file: bool | None  # by a path, a URL or a hash
-    is_new: bool  # else the installed one stays
-    url: str | None  # if it was named by one
-    archive: str | None  # the wheel or sdist, once it is downloaded
-    source: str | None  # the folder to build from
+def _places_of(node: Node, package: Resolved) -> dict[str, list[str]]:
+    own = {f"{OWN}{key}": urls for key, urls in (package.own_places or {}).items()}
+    return {**(node.pip.options.places or {}), **own}
 
 
-def places_to_record(node: Node) -> dict[str, list[str]]:
+def places_to_record(node: Node, package: Resolved) -> dict[str, list[str]]:
     """pip's configuration will supply the logins that it supplies now."""
     told, invented = node.pip.options, dict[str, str]()
     return {
         key: [without_secrets(url, node.environ, url in told.configured, invented) for url in urls]
-        for key, urls in (told.places or {}).items()
+        for key, urls in _places_of(node, package).items()
     }
 
 
-def places_digest(node: Node) -> str:
+def places_digest(node: Node, package: Resolved) -> str:
     """The same whoever logs in."""
-    urls = (url for each in (node.pip.options.places or {}).values() for url in each)
+    places = package.own_places or node.pip.options.places or {}
+    urls = (url for each in places.values() for url in each)
     return digest_bytes(ascii(sorted({re.sub(r"//[^/]*@", "//", url) for url in urls})).encode())
 
 
@@ -61,6 +57,7 @@ class Resolution:
         self.packages: list[Resolved] = []
         self.unfit_wheels: dict[str, str] = {}  # why, until pip has found a replacement
         self.checksums: dict[str, str] = {}  # of the sdists
+        self.suppliers = Suppliers(builds, self._wheel_of)
 
     def _why_not_keep(self, package: Resolved) -> str | None:
         node, installed = self._node, self._installed[package.name]
@@ -78,7 +75,7 @@ class Resolution:
         is_from_these = (
             receipt
             and came_from_an_index(installed)
-            and receipt.places_digest == places_digest(node)
+            and receipt.places_digest == places_digest(node, package)
         )
         if not (package.names_its_file or is_from_these):
             own = f"{rebuild} builds it from its own source; " * bool(
@@ -119,6 +116,35 @@ class Resolution:
             f"{Path(wheel).name} does not fit: {verdict.reason}" if verdict and is_misfit else None
         )
 
+    def _lacks_changes(self, package: Resolved) -> bool:
+        """Only a build from the source can take a patch or a variable."""
+        name, changes = package.name, self._builds.changes_of(package.name)
+        if not changes or package.source:
+            return False
+        if self._judge.is_part_of_torch(name):
+            raise ArchfitError(
+                f"{name} is never built, so it cannot take {changes}", "leave it out"
+            )
+        if package.is_new:
+            self.unfit_wheels[name] = f"the wheel of {name} {package.version} cannot take {changes}"
+            return True
+        if changes.are_those_of(receipt_of(self._installed[name]) or Receipt()):
+            return False
+        reason = f"was not built with the same {changes}"
+        if not self._reinstall:
+            self._require_same_origin(package, reason)
+        say(f"{name} is installed, but {reason}")
+        return True
+
+    def _warn_of_lost_changes(self, name: str) -> None:
+        receipt = receipt_of(self._installed[name]) if name in self._installed else None
+        before, now = recorded_changes(receipt or Receipt(), {}), self._builds.changes_of(name)
+        if lost := before.without(now):
+            say(
+                f"warning: the installed {name} was built with {lost}, and this one is not; "
+                f"archfit install --rebuild {name} keeps that"
+            )
+
     def _must_replace(self, package: Resolved) -> bool:
         name = package.name
         if package.is_named and not package.is_new and name in self._installed:
@@ -128,8 +154,9 @@ class Resolution:
                 self._require_same_origin(package, reason)
                 say(f"{name} is installed, but {reason}")
             return bool(reason)
-        is_ready = package.archive and not package.source
-        if is_ready and (reason := self._why_not_install(name, str(package.archive), True)):
+        if package.ready_wheel and (
+            reason := self._why_not_install(name, package.ready_wheel, True)
+        ):
             say(reason)
             self.unfit_wheels[name] = reason
         return name in self.unfit_wheels
@@ -138,21 +165,46 @@ class Resolution:
         """Returns the names for which pip must find another file of the same release."""
         self._builds.require_seen(packages)
         self.packages, self.unfit_wheels = [Resolved(**package) for package in packages], {}
-        wheels = (p.archive for p in self.packages if p.archive and not p.source)
+        wheels = (package.ready_wheel for package in self.packages if package.ready_wheel)
         coming = {name for wheel in wheels for name in _libraries_in(wheel)}
         self._judge = Judge(self._node.machine, self._node.asked_gpus, self._installed, coming)
+        self.suppliers.note(self.packages)
+        if refused := [package.name for package in self.packages if self._lacks_changes(package)]:
+            return refused
         new = [p for p in self.packages if (p.name, p.archive) not in self._reviewed]
         self._reviewed.update((package.name, package.archive) for package in new)
-        if not (refused := [package.name for package in new if self._must_replace(package)]):
-            self._builds.require_options_used()
-            sdists = (package for package in self.packages if package.source)
-            self.checksums = {p.name: digest_file(Path(p.archive)) for p in sdists if p.archive}
-        return refused
+        return [package.name for package in new if self._must_replace(package)]
 
-    def build(self, source: str, directory: str, **more: object) -> str:
+    def accept(self) -> dict[str, Path]:
+        """pip has its result. Returns the wheels to install in place of those that it fetched."""
+        builds, new = self._builds, [package for package in self.packages if package.is_new]
+        builds.require_nothing_missing()
+        if not self.suppliers.waiting:  # a dry run has not seen those
+            builds.require_options_used()
+            names = (builds.aliases.get(p.name, [p.name]) for p in self.packages)
+            require_known(builds.changes, (name for each in names for name in each))
+        self.checksums = {
+            p.name: digest_file(Path(p.archive)) for p in new if p.source and p.archive
+        }
+        for package in new:
+            self._warn_of_lost_changes(package.name)
+        return {}
+
+    def _wheel_of(self, package: Resolved) -> Path:
+        """A script may import a module only once it builds."""
+        while package.source:
+            try:
+                return self._builds.wheel_of(package.source)
+            except BlamedError as error:
+                if not self.suppliers.supply_now(error, package.name):
+                    raise
+            self._builds.start_again(package.source)
+        return Path(str(package.archive))
+
+    def build(self, source: str, directory: str, **_: object) -> str:
         """A source may hold ready binaries too."""
-        wheel = self._builds.wheel(source, directory, **more)
-        name = next(package.name for package in self.packages if package.source == source)
+        package = next(package for package in self.packages if package.source == source)
+        name, wheel = package.name, Path(shutil.copy(self._wheel_of(package), directory)).name
         is_as_is = (
             canonicalize_name(self._builds.packages[source].builder.name) in self._builds.as_is
         )

@@ -5,12 +5,16 @@ channel, so that no other process can see a password among them.
 """
 
 import base64
+import contextlib
+import copy
+import functools
 import importlib
 import importlib.util
 import os
 import pickle
 import runpy
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -30,8 +34,20 @@ _RESET_FOR_A_FETCH: dict[str, Any] = {
 }
 
 
+class _PutOffError(Exception):
+    """A source cannot tell its metadata until another package is there. It carries a name."""
+
+
 def _pip(name: str) -> Any:
     return importlib.import_module(f"pip._internal.{name}")
+
+
+def _vendored(name: str) -> Any:
+    return importlib.import_module(f"pip._vendor.{name}")
+
+
+def _canonical(name: str) -> str:
+    return str(_vendored("packaging.utils").canonicalize_name(name))
 
 
 def _replace(owner: object, name: str, replacement: object) -> None:
@@ -43,13 +59,16 @@ def _replace(owner: object, name: str, replacement: object) -> None:
 def _call_hook(caller: Any, hook: str, arguments: dict[str, Any]) -> Any:
     if hook == "_supported_features":
         return ["build_editable"]
-    return ask(
+    answer = ask(
         "metadata" if hook.startswith("prepare_metadata") else "wheel",
         source=caller.source_dir,
         directory=arguments.get("wheel_directory") or arguments["metadata_directory"],
         editable=hook.endswith("editable"),
         config=arguments["config_settings"] or {},
     )
+    if isinstance(answer, dict):
+        raise _PutOffError(answer["put_off"])
+    return answer
 
 
 def _constraint(text: str) -> Any:
@@ -67,6 +86,138 @@ def _set_places(options: Any, indexes: list[str], links: list[str]) -> None:
     options.index_url, *options.extra_index_urls = indexes or [options.index_url]
 
 
+def _read_conda_files() -> None:
+    """conda runs pip in the folder of the environment file, so its paths start there."""
+    files, commands = _pip("req.req_file"), _pip("cli.req_command")
+    get_content, parse, suffixes = (
+        files.get_file_content,
+        files.parse_requirements,
+        (".yml", ".yaml"),
+    )
+
+    def content_of(name: str, *args: Any, **more: Any) -> tuple[str, str]:
+        place, text = get_content(name, *args, **more)
+        return place, ask("conda_file", path=name, text=text) if name.endswith(suffixes) else text
+
+    def parse_there(name: str, **more: Any) -> Iterator[Any]:
+        if not (name.endswith(suffixes) and os.path.isfile(name)):
+            yield from parse(name, **more)
+            return
+        before, path, finder = os.getcwd(), os.path.abspath(name), more["finder"]
+        known = len(finder.find_links)
+        os.chdir(os.path.dirname(path))
+        try:
+            yield from parse(path, **more)
+            for urls in (finder.find_links, finder.index_urls):
+                start = known if urls is finder.find_links else 0
+                urls[start:] = [
+                    os.path.abspath(u) if os.path.exists(u) else u for u in urls[start:]
+                ]
+        finally:
+            os.chdir(before)
+
+    _replace(files, "get_file_content", content_of)
+    _replace(commands, "parse_requirements", parse_there)
+
+
+def _keep_to_own_indexes(finder: Any, own_places: dict[str, Any], make_finder: Any) -> None:
+    """A package that is named in `own_places` gets a finder that knows no other place."""
+    finder_for = functools.cache(lambda name: make_finder(own_places[name]))
+
+    def route(method: str, usual: Any, project_name: str, *args: Any, **more: Any) -> Any:
+        name = _canonical(project_name)
+        find = getattr(finder_for(name), method) if name in own_places else usual
+        return find(project_name, *args, **more)
+
+    for method in ("find_all_candidates", "find_best_candidate"):
+        _replace(finder, method, functools.partial(route, method, getattr(finder, method)))
+
+
+class _Requirements:
+    """Makes the resolver's requirements, less those on a source that archfit has put off."""
+
+    def __init__(self, factory: Any) -> None:
+        self.put_off: set[Any] = set()  # names and links
+        self._factory, self._make_candidate = factory, factory._make_candidate_from_link
+        _replace(factory, "_make_candidate_from_link", self._candidate)
+        if make := getattr(factory, "_make_requirements_from_install_req", None):
+            self._make, factory._make_requirements_from_install_req = make, self.of
+        else:  # before pip 23.3
+            make_one = factory._make_requirement_from_install_req
+            self._make = lambda *args: filter(None, [make_one(*args)])
+            factory._make_requirement_from_install_req = lambda *a, **k: next(
+                iter(self.of(*a, **k)), None
+            )
+
+    def _candidate(self, *args: Any, **more: Any) -> Any:
+        try:
+            return self._make_candidate(*args, **more)
+        except _PutOffError:
+            self._note(more["name"])
+            raise
+
+    def _note(self, *keys: Any) -> None:
+        self.put_off.update(filter(None, keys))
+        self._factory.preparer.build_tracker.cleanup()  # else pip takes it to be still building
+
+    def of(self, wanted: Any, requested_extras: Any = ()) -> list[Any]:
+        name = wanted.name and _canonical(wanted.name)
+        if (wanted.link or name) in self.put_off:
+            return []
+        try:
+            return list(self._make(wanted, requested_extras))
+        except _PutOffError as error:
+            self._note(wanted.link, name or _canonical(str(error)))
+            return []
+
+
+def _is_project(wanted: Any) -> bool:
+    return bool(wanted.link and (wanted.link.is_vcs or wanted.link.is_existing_dir()))
+
+
+def _from_uv_sources(roots: list[Any], requirements: _Requirements, kept: list[str]) -> list[Any]:
+    """Returns the dependencies that local and git projects take from a path or a URL.
+
+    They become roots, and go first, so that no index is ever asked for those names.
+    """
+    constructors, added, seen = _pip("req.constructors"), [], set()
+    direct = [r for r in roots if r.link and not r.constraint and r.match_markers()]
+    made = {r: requirements.of(r) for r in direct}
+    chosen = {each.project_name: r for r in direct for each in made[r]}
+    waiting = [(r, frozenset(r.extras)) for r in direct]
+    for wanted, extras in waiting:
+        found = requirements.of(wanted) if _is_project(wanted) else []
+        candidate = found[0].get_candidate_lookup()[0] if found else None
+        if candidate is None or (wanted.link, extras) in seen:
+            continue
+        seen.add((wanted.link, extras))
+        project = getattr(candidate, "base", candidate)
+        own = project.get_install_requirement()
+        needs = [
+            r for r in project.dist.iter_dependencies(extras) if _canonical(r.name) not in kept
+        ]
+        origins = ask(
+            "sources",
+            source=os.path.abspath(own.unpacked_source_directory),
+            clone=[own.source_dir, own.link.url] if own.link.is_vcs and not own.editable else None,
+            needs=[_canonical(r.name) for r in needs if not r.url],
+            extras=sorted(extras),
+        )
+        for needed in needs:
+            name = _canonical(needed.name)
+            url, editable = (needed.url, False) if needed.url else origins.get(name, (None, False))
+            if url and name not in chosen:
+                make = getattr(
+                    constructors, f"install_req_from_{'editable' if editable else 'line'}"
+                )
+                chosen[name] = make(url, comes_from=own)
+                chosen[name].req = _constraint(name).req  # so pip checks the name of what it finds
+                added += [] if needed.url else [chosen[name]]
+            if name in chosen:
+                waiting.append((chosen[name], frozenset(needed.extras)))
+    return added
+
+
 class _Resolving:
     """Resolves again until archfit accepts what pip would keep and what it would install."""
 
@@ -74,6 +225,7 @@ class _Resolving:
         self._resolver, self._resolve, self._factory = resolver, resolver.resolve, resolver.factory
         self._installed = dict(self._factory._installed_dists)
         self._options, self._ignores, self._has_torch = options, ignores, "torch" in task["kept"]
+        self._task, self._requirements = task, _Requirements(self._factory)
         is_forced = ignores or getattr(options, "force_reinstall", False)
         self._hidden = self._installed.keys() - task["kept"] if is_forced else set()
         for name in self._installed.keys() & task["built_here"]:
@@ -87,10 +239,35 @@ class _Resolving:
             r for r in listed(*a, **k) if r.name != "torch"
         )
 
-    def _download(self, wanted: list[Any]) -> None:
-        if getattr(self._options, "dry_run", False):  # then only what archfit must look into
-            binary = (r for r in wanted if not r.link.filename.endswith("-none-any.whl"))
-            wanted = [r for r in binary if self._has_torch or not r.is_wheel]
+    def _must_look_into(self, name: str, wheel: Any, chosen: dict[str, Any]) -> bool:
+        """A dry run downloads only these wheels."""
+        if self._requirements.put_off:  # any of them may hold the missing module
+            return self._has_torch or "torch" not in chosen
+        is_pure = wheel.link.filename.endswith("-none-any.whl")
+        return self._has_torch and (not is_pure or "torch" in self._needs(name))
+
+    def _needs(self, name: str) -> list[str]:
+        result = self._resolver._result
+        nodes = (node for node, each in result.mapping.items() if each.project_name == name)
+        children = (child for node in nodes for child in result.graph.iter_children(node))
+        return sorted({child.partition("[")[0] for child in children} - {name})
+
+    def _has_sdist(self, candidate: Any, own: Any) -> bool:
+        """With hashes, only an sdist whose hash is listed counts."""
+        hashes = own.hashes(trust_internet=False)
+        return not own.original_link and any(
+            other.version == candidate.version
+            and not (other.link.is_wheel or other.link.is_yanked)
+            and (not hashes or other.link.is_hash_allowed(hashes))
+            for other in self._factory._finder.find_all_candidates(candidate.project_name)
+        )
+
+    def _download(self, new: dict[str, Any], chosen: dict[str, Any]) -> None:
+        wanted = list(new.values())
+        if getattr(self._options, "dry_run", False):
+            wanted = [
+                r for n, r in new.items() if not r.is_wheel or self._must_look_into(n, r, chosen)
+            ]
         self._factory.preparer.prepare_linked_requirements_more(wanted)
         for requirement in wanted:
             requirement.needs_more_preparation = False
@@ -110,27 +287,47 @@ class _Resolving:
             "url": own.original_link.url if is_new and own.original_link else None,
             "archive": own.local_file_path if is_new and not own.link.is_existing_dir() else None,
             "source": os.path.abspath(own.unpacked_source_directory) if is_source else None,
+            "needs": self._needs(name),
+            "has_sdist": is_new and own.is_wheel and self._has_sdist(candidate, own),
+            "own_places": self._task["own_places"].get(name),
         }
 
-    def __call__(self, roots: list[Any], **more: Any) -> Any:
-        canonical = importlib.import_module("pip._vendor.packaging.utils").canonicalize_name
-        applying = (r for r in roots if r.name and not r.constraint and r.match_markers())
-        named, pins = {canonical(r.name): r.has_hash_options for r in applying}, list[Any]()
+    def _resolve_the_rest(self, roots: list[Any], more: dict[str, Any]) -> Any:
+        """Leaves out the sources that archfit puts off on the way."""
+        seen = {k: v for k, v in self._installed.items() if k not in self._hidden}
+        _replace(self._factory, "_installed_dists", seen)
+        added = []
+        if not (self._task["fetch"] or self._options.ignore_dependencies):
+            added = _from_uv_sources(roots, self._requirements, self._task["kept"])
+            self._task["own_places"].update(ask("own_places"))
+        # Those with a link go first: pip asks an index for any name that it cannot yet place.
+        roots = sorted([*added, *roots], key=lambda root: not (added and root.link))
         while True:
-            seen = {k: v for k, v in self._installed.items() if k not in self._hidden}
-            _replace(self._factory, "_installed_dists", seen)
-            found = self._resolve([*roots, *pins], **more)
-            self._download(list(found.requirements.values()))
+            with contextlib.suppress(_PutOffError):
+                return self._resolve(roots, **more)
+
+    def __call__(self, roots: list[Any], **more: Any) -> Any:
+        applying = (r for r in roots if r.name and not r.constraint and r.match_markers())
+        named, pins = {_canonical(r.name): r.has_hash_options for r in applying}, list[Any]()
+        while True:
+            found = self._resolve_the_rest([*roots, *pins], more)
             chosen = self._resolver._result.mapping
             chosen = {n: c for n, c in chosen.items() if n == c.project_name and n[0] != "<"}
+            self._download(found.requirements, chosen)
             described = [self._describe(n, c, named, found) for n, c in chosen.items()]
-            if not (refused := ask("resolved", packages=described)):
-                break
+            if not (refused := ask("resolved", packages=described) or []):
+                if not self._requirements.put_off or (held := ask("supply")) is None:
+                    break
+                pins += map(_constraint, held)
+                self._requirements.put_off.clear()
             for name in refused:
                 pins.append(_constraint(f"{name}=={chosen[name].version.public}"))
                 self._hidden.add(name)
                 if name in found.requirements:  # pip then tries the next file of that release
                     self._factory._build_failures[chosen[name].source_link] = None
+        for name, path in ({} if self._task["fetch"] else ask("accepted")).items():
+            wheel = found.requirements[name]  # archfit has added binaries to a copy of it
+            wheel.link, wheel.local_file_path = _pip("models.link").Link(Path(path).as_uri()), path
         self._factory._installed_dists = {} if self._ignores else self._installed
         for name in self._hidden & found.requirements.keys():
             old = self._factory.get_dist_to_uninstall(chosen[name])
@@ -175,9 +372,18 @@ def _drive(command: Any, task: dict[str, Any]) -> None:
             places=_places(options),
             configured=[*configured["indexes"], *configured["links"]],
             is_isolated=command.is_isolated,
+            markers=_vendored("packaging.markers").default_environment(),
             **{name: getattr(options, name, None) for name in _REPORTED},
         )
         options.build_isolation = False  # archfit makes the environments
+
+        def finder_for(places: dict[str, list[str]]) -> Any:
+            _set_places(own := copy.copy(options), **places)
+            return command._build_package_finder(
+                own, session, ignore_requires_python=options.ignore_requires_python
+            )
+
+        _keep_to_own_indexes(finder, task["own_places"], finder_for)
         return [*found, *map(_constraint, task["pins"])]
 
     def resolver_of(**arguments: Any) -> Any:
@@ -228,13 +434,13 @@ def main() -> None:
     spec = PathFinder.find_spec("pip", [task["pip"]])
     assert spec and spec.loader, "archfit has found it there"
     spec.loader.exec_module(sys.modules.setdefault("pip", importlib.util.module_from_spec(spec)))
-    hooks = importlib.import_module("pip._vendor.pyproject_hooks")
-    _replace(hooks.BuildBackendHookCaller, "_call_hook", _call_hook)
+    _replace(_vendored("pyproject_hooks").BuildBackendHookCaller, "_call_hook", _call_hook)
     _replace(_pip("wheel_builder"), "_should_cache", lambda _: False)
     _mask_urls_in_messages()
     _pip("utils.deprecation").install_warning_logger()
     command = _pip("commands").create_command(
         task["command"], isolated="--isolated" in task["arguments"]
     )
+    _read_conda_files()
     _drive(command, task)
     sys.exit(command.main(task["arguments"]))
