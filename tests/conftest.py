@@ -20,6 +20,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="test the archfit_ops that is installed, instead of building one",
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests that CI leaves out")
     parser.addoption(
         "--seeds", type=int, default=1, help="how many random sequences of changes to try"
     )
@@ -36,6 +37,9 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if group := SHARING.intersection((item.path.parent.name, item.path.stem)):
                 item.add_marker(pytest.mark.xdist_group(*group))
+    for item in items if not config.getoption("--slow") else ():
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: --slow runs it"))
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not probe_driver(os.environ, 60).gpus:
         for item in marked:

@@ -3,17 +3,17 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from archfit.compiling.diagnostics import lacked_room
+from archfit.compiling.diagnostics import is_in_own_code, lacked_room
 from archfit.compiling.link_jobs import link_jobs
 from archfit.compiling.linking import (
     check_symbols,
-    library_flags,
     link_with_runtime,
     torch_libraries,
 )
+from archfit.compiling.repairs.lessons import names_of
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.limited_api import stable_symbols
@@ -22,13 +22,14 @@ from archfit.compiling.verify.promises import check_promises, cuda_needs
 from archfit.compiling.verify.toolchain_check import build_whole_trial, check_toolchain
 from archfit.compiling.view import OUTSIDE
 from archfit.config.binary_interface import require_capable_python
-from archfit.config.project import uses_cuda
+from archfit.config.declarations import Extension
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
 from archfit.planning.planner import make_plan
 from archfit.planning.replay import refuse_stale
 from archfit.planning.summary import announce, rows_of
 from archfit.planning.units import Unit, units_of
+from archfit.probes.libraries import Library
 from archfit.rendering.record import record_text
 from archfit.store.sharing import Built, SharedBuild
 from archfit.store.stand_ins import STAND_INS
@@ -40,6 +41,8 @@ from archfit.tuner.lock_review import apply_review
 from archfit.tuner.session import tune_plan
 from archfit.tuner.slots import Slot, local_slots
 from archfit.tuner.verification import verify_as_shipped
+
+Linked = tuple[Extension, Outcome]
 
 
 def build(inputs: Inputs) -> Built:
@@ -62,18 +65,21 @@ def _build(runner: Runner) -> Built:
         check_prerequisites(plan)
         runner.read_ahead(torch_libraries(plan))
         check_toolchain(runner)
+        stubs = runner.stub_driver()
         with local_slots(plan) as slots:
             apply_review(runner, slots)
             measured = set() if plan.settings.tune == "off" else _tune(runner, slots)
             runner.render(runner.plan, units_of(runner.plan))
-            record = record_text(runner.plan)
+            record_text(runner.plan)  # its mistakes show before the long compiles
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
-            compiled = _compile(runner, units)
+            compiled, links = _compile_and_link(runner, units)
             verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
-        linked = _link(runner, units, [outcome.step for outcome in compiled])
+        linked = _check(runner, links, stubs)
         binaries = {binary.extension.name: binary.path.read_bytes() for binary in linked}
-        if plan.project.config.torch_stable_abi:  # only now is it known which torches will do
-            record = record_text(runner.plan, cuda_needs(linked))
+        steps = (outcome.step for outcome in (*compiled, *(outcome for _, outcome in links)))
+        repairs = {step.output: list(step.repairs) for step in steps if step.repairs}
+        needs = cuda_needs(linked) if plan.project.config.torch_stable_abi else None
+        record = record_text(runner.plan, needs, names_of(repairs))
     for extension in plan.project.config.extensions:
         if extension.name not in binaries:
             say(f"{extension.name} is left out: nothing in it matches this build")
@@ -81,7 +87,7 @@ def _build(runner: Runner) -> Built:
         f"built {', '.join(binaries) or 'nothing'} in {time.monotonic() - started:.1f} s: "
         f"{runner.ran} steps ran, {runner.reused} came from the cache"
     )
-    return Built(binaries, record)
+    return Built(binaries, record, repairs)
 
 
 @contextlib.contextmanager
@@ -90,7 +96,7 @@ def _blaming_the_toolchain(runner: Runner) -> Iterator[None]:
     try:
         yield
     except ArchfitError:
-        if runner.failed and not lacked_room(runner.failed):
+        if runner.failed and not (lacked_room(runner.failed) or is_in_own_code(runner.failed)):
             sees_torch = any(f"{OUTSIDE}/torch" in flag for flag in runner.failed.step.flags)
             build_whole_trial(runner, sees_torch, with_cuda=runner.failed.step.kind == "cuda")
         raise
@@ -99,7 +105,6 @@ def _blaming_the_toolchain(runner: Runner) -> Iterator[None]:
 def check_prerequisites(plan: Plan) -> None:
     """What would otherwise fail only after the long compiles."""
     for extension in {extension.name: extension for extension, _ in plan.built_sources()}.values():
-        library_flags(plan, extension, with_torch=False, with_cuda=uses_cuda(extension))
         if extension.py_limited_api:
             require_capable_python(extension.py_limited_api)
             stable_symbols()
@@ -114,24 +119,45 @@ def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
     return {digest for result in report.results for digest in result.binaries}
 
 
-def _compile(runner: Runner, units: list[Unit]) -> list[Outcome]:
+def _compile_and_link(runner: Runner, units: list[Unit]) -> tuple[list[Outcome], list[Linked]]:
+    """A late failure may call for a repair of sources that have been compiled without it."""
     steps = list(map(runner.step_for, units))
-    _write_compile_commands(runner, steps)
-    return runner.run(steps, "compiled")
+    done: dict[str, Outcome] = {}
+
+    def waiting() -> list[Step]:
+        made = {output: outcome.step for output, outcome in done.items()}
+        return [step for step in steps if made.get(step.output) != runner.lessons.applied_to(step)]
+
+    while True:
+        while some := waiting():
+            _write_compile_commands(runner, list(map(runner.lessons.applied_to, steps)))
+            done |= {outcome.step.output: outcome for outcome in runner.run(some, "compiled")}
+        compiled = [done[step.output] for step in steps]
+        _write_compile_commands(runner, [outcome.step for outcome in compiled])
+        try:
+            return compiled, _link(runner, units, steps)
+        except ArchfitError:
+            if not waiting():
+                raise
+            runner.failed = None
 
 
-def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Binary]:
-    plan = runner.plan
-    device_steps, links = link_jobs(plan, units, steps)
+def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Linked]:
+    device_steps, links = link_jobs(runner.plan, units, steps)
     if device_steps:
         runner.run(device_steps, "linked")
-    outcomes = link_with_runtime(plan, links, lambda steps: runner.run(steps, "linked"))
-    binaries = []
-    for (extension, *_), outcome in zip(links, outcomes, strict=True):
+    outcomes = link_with_runtime(runner.plan, links, lambda steps: runner.run(steps, "linked"))
+    return [(job[0], outcome) for job, outcome in zip(links, outcomes, strict=True)]
+
+
+def _check(runner: Runner, links: list[Linked], stubs: Mapping[str, Library]) -> list[Binary]:
+    plan, binaries = runner.plan, []
+    for extension, outcome in links:
         binaries.append(Binary(extension, runner.real_path(outcome.step.output)))
         check_promises(plan, binaries[-1])
         check_symbols(extension, binaries[-1].path.read_bytes(), outcome.printed)
-    for notice in check_loading(plan, binaries):
+    with_stubs = replace(plan, cuda_libraries={**plan.cuda_libraries, **stubs})
+    for notice in check_loading(with_stubs, binaries):
         say(notice)
     return binaries
 

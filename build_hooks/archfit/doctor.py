@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from archfit.build import check_prerequisites
 from archfit.compiling.runner import open_runner
 from archfit.compiling.verify.load_check import check_loading
+from archfit.compiling.verify.needs import missing_needs
 from archfit.compiling.verify.toolchain_check import (
     build_whole_trial,
     check_toolchain,
-    try_projects_needs,
 )
 from archfit.config.declarations import ANY_CUDA_EXTENSION, Config, Source
 from archfit.config.loading import is_project, load_project, require_installable
@@ -139,8 +139,8 @@ def _build_trial(plan: Plan, with_torch: bool, with_project: bool) -> list[str]:
         check_prerequisites(plan)
         check_toolchain(runner)
         unproven = check_loading(plan, [build_whole_trial(runner, with_torch, bool(plan.toolkit))])
-        if with_project:
-            try_projects_needs(runner)
+        if with_project and (missing := next(missing_needs(runner), None)):
+            raise missing
     return unproven
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -105,27 +104,12 @@ def test_macros_and_openmp(tmp_path):
 
 
 def test_linking_the_driver_without_one(tmp_path):
-    code = '#include <cuda.h>\nextern "C" int start() { return cuInit(0); }'
+    code = '#include <cuda.h>\nextern "C" int start() { return cuInit(0) + cuMemFree(0); }'
     project = cuda_project(tmp_path / "p", 'libraries = ["cuda"]', code)
     if list(Path("/usr/lib").glob("*/libcuda.so*")):
         pytest.skip("this machine has a driver")
-    printed = build(project, cuda_home="pip", status=2)
-    assert "no stub" in printed and compiled(printed) == []
-    planned = archfit("plan", "--cuda-home", "pip", cwd=project)
-    assert "the build would stop" in planned and "no stub" in planned
-
-    nvcc = json.loads(archfit("plan", "--json", "--cuda-home", "pip", cwd=project))["toolkit"][
-        "nvcc"
-    ]
-    home = tmp_path / "toolkit"
-    run("cp", "-rs", Path(nvcc).parents[1], home)
-    (home / "bin" / "nvcc").unlink()
-    shutil.copy(nvcc, home / "bin")
-    (home / "lib" / "stubs").mkdir()
-    stub = ("-Wl,-soname,libcuda.so.1", "-o", home / "lib/stubs/libcuda.so")
-    run("gcc", "-shared", "-fPIC", REPOSITORY / "tests/fixtures/fake_libcuda.c", *stub)
-    assert "where it runs, it needs a driver" in build(project, cuda_home=home)
-    assert "libcuda.so" in run("readelf", "-d", binary_of(project))
+    assert "where it runs, it needs a driver" in build(project, cuda_home="pip")
+    assert "[libcuda.so.1]" in run("readelf", "-d", binary_of(project))
 
 
 def test_the_templated_example(example):

@@ -28,6 +28,8 @@ from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_of
 from archfit.support.versions import major_minor
 
+Kind = Literal["c", "c++", "cuda"]
+
 _READ_BY_A_SHELL = '$`"\\\n'
 _PLAIN_MACRO = re.compile(r"[\w=.+-]+", re.ASCII)
 # As torch's own builder defines them: its half types clash with CUDA's conversions.
@@ -218,7 +220,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     if extension.has_complete_flags:  # they name its folders
         own_folders = []
     system_folders = [in_view(plan, folder) for folder in _system_headers(plan, unit, torch)]
-    kind: Literal["c", "c++", "cuda"]
+    kind: Kind
     if unit.suffix == ".cu":
         assert plan.toolkit, "a plan with targets and nothing missing has a toolkit"
         # nvcc adds this too, but under its real name if a launcher has run it by that.
@@ -250,6 +252,28 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         memory=memory_of(plan, unit),
         threads=plan.threads_of(unit),
     )
+
+
+def given_step(
+    plan: Plan, kind: Kind, command: Sequence[str], source: str, name: str, hide_source_path: bool
+) -> Step:
+    """For a command that CMake has written. `name` tells it from others for the same source."""
+    (tool, *flags), file = command, _safe(PurePath(source).name)
+    output = f"{OBJECTS}/{file}.{digest_of(source, name)[:12]}.o"
+    if kind == "cuda":
+        assert plan.toolkit, "the caller has checked that"
+        flags = [*plan.flags.nvcc_first, *flags, *plan.flags.nvcc_last]
+        flags += [f"-Xcompiler={flag}" for flag in _for_stable_paths(plan.cuda_host_compiler)]
+        flags.append(f"--keep-dir={scratch_of(output)}")
+        flags += _reproducible_flags(plan.toolkit, output, hide_source_path)
+    else:
+        flags += _for_stable_paths(plan.compiler)
+    of_torch = (
+        {in_view(plan, folder) for folder in plan.torch.include_dirs} if plan.torch else set()
+    )
+    if kind != "c" and of_torch & set(header_folders(flags)):
+        flags = with_standard(flags, least_standard(plan.torch))
+    return Step(source, kind, (tool,), tuple(flags), (source,), output)
 
 
 def device_links(plan: Plan, extension: Extension, objects: Sequence[Step]) -> list[Step]:

@@ -61,6 +61,11 @@ def fix_for(outcome: Outcome) -> str:
     return fix_for_missing_header(printed)
 
 
+def is_in_own_code(outcome: Outcome) -> bool:
+    """Only the project's own files have relative paths."""
+    return bool(re.match(r"\w[^:(]*(:\d+:\d+|\(\d+\)): ", first_error(outcome.printed)))
+
+
 def lacked_room(outcome: Outcome) -> bool:
     """Then neither the source nor the toolchain is at fault."""
     is_full = re.search("No space left|Disk quota exceeded", outcome.printed)

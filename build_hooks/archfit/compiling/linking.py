@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from archfit.compiling.step import Outcome, Step
-from archfit.compiling.view import in_view
+from archfit.compiling.view import OBJECTS, in_view
 from archfit.config.declarations import Extension
 from archfit.config.project import is_cuda_library, uses_cuda
 from archfit.planning.plan import Plan
@@ -13,6 +13,7 @@ from archfit.probes.libraries import DRIVER
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
+DRIVER_STUB = f"{OBJECTS}/driver"  # the folder of the one that driver_stub.py makes
 _TORCH_LIBRARIES = ("c10", "torch", "torch_cpu")
 _TORCH_BINDINGS = "torch_python"
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
@@ -29,16 +30,10 @@ _FIX = (
 LinkJob = tuple[Extension, Sequence[Step], str, bool]  # the arguments of `link_step`
 
 
-def _cuda_library(plan: Plan, extension: Extension, name: str) -> list[str]:
+def _cuda_library(plan: Plan, name: str) -> list[str]:
     if library := plan.cuda_libraries.get(name):
         return [f"-L{in_view(plan, library.directory)}", library.flag]
-    if name != DRIVER:
-        return [f"-l{name}"]
-    raise ArchfitError(
-        f"{extension.name} links -lcuda, but there is no driver and the toolkit has no stub of it",
-        "install the stub (cuda-driver-dev in apt and conda-forge; NVIDIA's wheels have none), "
-        "or add its directory to LIBRARY_PATH",
-    )
+    return [*([f"-L{DRIVER_STUB}"] if name == DRIVER else []), f"-l{name}"]
 
 
 def _torch_library_names(with_bindings: bool, with_cuda: bool) -> list[str]:
@@ -53,9 +48,9 @@ def torch_libraries(plan: Plan) -> list[Path]:
     return [folder / f"lib{name}.so" for folder in folders for name in names]
 
 
-def _runtime(plan: Plan, extension: Extension, is_static: bool) -> list[str]:
+def _runtime(plan: Plan, is_static: bool) -> list[str]:
     """A shared one is the file that torch will have loaded, which may be older than nvcc's."""
-    flags = _cuda_library(plan, extension, _STATIC_RUNTIME if is_static else _RUNTIME)
+    flags = _cuda_library(plan, _STATIC_RUNTIME if is_static else _RUNTIME)
     if not is_static and plan.torch and plan.torch.runtime:
         flags[-1] = in_view(plan, plan.torch.runtime)
     return flags
@@ -80,9 +75,9 @@ def library_flags(
         if name == flag or not is_cuda_library(name):
             flags.append(flag)
         elif toolkit and name == _RUNTIME:
-            flags += _runtime(plan, extension, own_runtime)
+            flags += _runtime(plan, own_runtime)
         elif toolkit:
-            flags += _cuda_library(plan, extension, name)
+            flags += _cuda_library(plan, name)
     flags.append("-Wl,--as-needed")
     if torch and torch.root:
         libraries = _torch_library_names(not (is_stable or extension.py_limited_api), bool(toolkit))
@@ -91,7 +86,7 @@ def library_flags(
         flags += [f"-L{in_view(plan, folder)}" for folder in torch.library_dirs]
         flags += [f"-l{name}" for name in libraries]
     if toolkit:
-        flags += [*_runtime(plan, extension, own_runtime or not torch), "-ldl", "-lrt"]
+        flags += [*_runtime(plan, own_runtime or not torch), "-ldl", "-lrt"]
     return [*flags, "-pthread", *(["-fopenmp"] if extension.openmp else [])]
 
 

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
@@ -25,11 +25,17 @@ from archfit.compiling.cache.observed import Observed
 from archfit.compiling.commands import compile_step
 from archfit.compiling.device_link import link_device_code
 from archfit.compiling.diagnostics import first_error, fix_for, ran_out_of_memory
+from archfit.compiling.driver_stub import make_driver_stub
+from archfit.compiling.linking import DRIVER_STUB, library_flags
+from archfit.compiling.repairs.catalogue import advice_for
+from archfit.compiling.repairs.lessons import Lessons
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
+from archfit.config.project import uses_cuda
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.plan import Plan
 from archfit.planning.units import Unit
+from archfit.probes.libraries import DRIVER, Library
 from archfit.rendering.renderer import Renderer
 from archfit.support.console import progress, say
 from archfit.support.errors import ArchfitError
@@ -66,6 +72,7 @@ class Runner:
         self.hides_source_path = True  # until the toolchain check finds that nvcc cannot
         self.failed: Outcome | None = None  # what `run` stopped at
         self.observed = Observed()
+        self.lessons = Lessons(view, plan.settings.repairs)
         self._answers: dict[object, Finished] = {}
 
     def real_path(self, name: str) -> Path:
@@ -82,6 +89,15 @@ class Runner:
         for path in paths:
             threading.Thread(target=self.digests.of, args=(str(path),), daemon=True).start()
 
+    def stub_driver(self) -> dict[str, Library]:
+        """Makes a stub of the driver if a link needs one, and returns what it has made."""
+        plan, extensions = self.plan, self.plan.project.config.extensions
+        flags = (f for e in extensions for f in library_flags(plan, e, False, uses_cuda(e)))
+        if f"-L{DRIVER_STUB}" not in flags:
+            return {}
+        make_driver_stub(plan, self.real_path(DRIVER_STUB))
+        return {DRIVER: Library(self.real_path(DRIVER_STUB), f"-l{DRIVER}")}
+
     def step_for(self, unit: Unit) -> Step:
         return compile_step(self.plan, unit, self.hides_source_path)
 
@@ -91,7 +107,8 @@ class Runner:
 
     def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
-        fix = fix or fix_for(outcome)
+        advice = advice_for(outcome.step.kind, outcome.printed, self.plan.settings.repairs)
+        fix = fix or fix_for(outcome) or advice
         if "Argument list too long" in outcome.printed:
             fix = "its command line is too long: move flags into a file, and pass it as @FILE"
         if ran_out_of_memory(outcome):
@@ -99,8 +116,11 @@ class Runner:
         return ArchfitError(f"{outcome.step.label} failed:\n{error}\n  full log: {self.log}", fix)
 
     @contextlib.contextmanager
-    def context(self) -> Iterator[Context]:
-        environ = {k: v for k, v in self.plan.environ.items() if k not in _FLAG_VARIABLES}
+    def context(self, given: Mapping[str, str] | None = None) -> Iterator[Context]:
+        """`given` are variables to use in place of the plan's."""
+        environ = {
+            k: v for k, v in (given or self.plan.environ).items() if k not in _FLAG_VARIABLES
+        }
         # nvcc cannot cope with a space in it. A launcher's server, such as sccache's, keeps it.
         temporary = tempfile.gettempdir()
         environ["TMPDIR"] = temporary if re.fullmatch(r"[\w/.-]+", temporary) else OBJECTS
@@ -114,6 +134,7 @@ class Runner:
                 self._answers,
                 lifeline,
                 self.observed,
+                self.lessons.can_cure,
             )
 
     @contextlib.contextmanager
@@ -123,15 +144,26 @@ class Runner:
         """Yields the results as they come. Leaving early ends the compilers that still run."""
         with self.context() as context, ThreadPoolExecutor(jobs) as pool:
             try:
-                futures = [pool.submit(_prepared, work, context, step) for step in steps]
+                futures = [pool.submit(work, context, step) for step in steps]
                 yield (future.result() for future in as_completed(futures))
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
                 context.lifeline.cut()
 
-    def run(self, steps: Sequence[Step], verb: str) -> list[Outcome]:
-        """Raises at the first failure."""
-        outcomes = self.attempt(steps, verb, stop_at_failure=True)
+    def perform_repairing(self, context: Context, step: Step) -> Outcome:
+        """Tries again for as long as a failure, its own or another step's, adds a repair."""
+        tried = self.lessons.applied_to(step)
+        while (outcome := _perform(context, tried)).status:
+            self.lessons.learn(outcome)
+            if (repaired := self.lessons.applied_to(step)) == tried:
+                break
+            self.note(f"# before its repair, {step.label} gave:\n{first_error(outcome.printed)}")
+            tried = repaired
+        return outcome
+
+    def run(self, steps: Sequence[Step], verb: str | None) -> list[Outcome]:
+        """Repairs what it can, and raises at the first failure that is left."""
+        outcomes = self.attempt(steps, verb, is_final=True)
         for outcome in outcomes:
             if outcome.status:
                 self.failed = outcome
@@ -139,9 +171,13 @@ class Runner:
         return outcomes
 
     def attempt(
-        self, steps: Sequence[Step], verb: str | None, stop_at_failure: bool = False
+        self, steps: Sequence[Step], verb: str | None, is_final: bool = False
     ) -> list[Outcome]:
-        """Returns each failure as a value. Without a verb, it shows no progress."""
+        """Returns each failure as a value. Without a verb, it shows no progress.
+
+        Final steps are repaired, and the first that fails all the same ends the others.
+        """
+        work = self.perform_repairing if is_final else _perform
         done: dict[str, Outcome] = {}
         # The heaviest are the slowest too, so they start first.
         waiting = sorted(steps, key=lambda step: -step.memory)
@@ -149,8 +185,8 @@ class Runner:
         with progress(verb, len(steps)) as report:
             while waiting:
                 jobs, killed = min(jobs, len(waiting)), []
-                with self._side_by_side(_perform, waiting, jobs) as outcomes:
-                    for outcome in map(self._record, outcomes):
+                with self._side_by_side(work, waiting, jobs) as outcomes:
+                    for outcome in map(self.record, outcomes):
                         step = outcome.step
                         if outcome.status and jobs > 1 and ran_out_of_memory(outcome):
                             killed.append(step)
@@ -158,7 +194,7 @@ class Runner:
                         done[step.output] = outcome
                         ending = " (failed)" if outcome.status else ""
                         report(None if outcome.reused else step.label + ending)
-                        if outcome.status and stop_at_failure:
+                        if outcome.status and is_final:
                             return [outcome]
                 waiting, jobs = killed, max(1, min(jobs // 2, len(killed)))
                 if killed:
@@ -166,7 +202,7 @@ class Runner:
                     say(f"{label} was killed for memory; trying again with {jobs} at once")
         return [done[step.output] for step in steps]
 
-    def _record(self, outcome: Outcome) -> Outcome:
+    def record(self, outcome: Outcome) -> Outcome:
         outcome = replace(outcome, printed=self.view.reveal(outcome.printed))
         step = outcome.step
         if outcome.reused:
@@ -182,16 +218,24 @@ class Runner:
             say(notice)
         return outcome
 
+    def _read_headers(self, steps: Sequence[Step]) -> list[set[str] | Outcome]:
+        jobs = self.plan.jobs_for((0.3, 1) for _ in steps)
+        with self._side_by_side(_headers, steps, jobs) as results:
+            return list(results)
+
     def headers_read(self, steps: Sequence[Step]) -> set[str]:
         """What these sources include now, by their names in the view. It compiles nothing."""
         headers: set[str] = set()
-        jobs = self.plan.jobs_for((step.memory, step.threads) for step in steps)
-        with self._side_by_side(_headers, steps, jobs) as results:
-            for found in results:
-                if isinstance(found, Outcome):
-                    raise self.failure(self._record(found))
-                headers |= found
+        for found in self._read_headers(steps):
+            if isinstance(found, Outcome):
+                raise self.failure(self.record(found))
+            headers |= found
         return headers - {source for step in steps for source in step.inputs}
+
+    def preprocess(self, steps: Sequence[Step]) -> list[Outcome]:
+        """Returns the failures."""
+        failures = (found for found in self._read_headers(steps) if isinstance(found, Outcome))
+        return sorted(failures, key=lambda failure: failure.step.label)
 
     def observe(self, steps: Sequence[Step]) -> None:
         """Only preprocesses these sources, which fills `observed` as compiling them would."""
@@ -201,6 +245,7 @@ class Runner:
 
 
 def _observe(context: Context, step: Step) -> None:
+    _prepare(context, step)
     with contextlib.suppress(CannotKeyError):
         if step.kind == "cuda":
             cuda_snapshot(context, step, stages_of(context, step))
@@ -209,7 +254,7 @@ def _observe(context: Context, step: Step) -> None:
     shutil.rmtree(context.view.path(step.scratch))
 
 
-def _prepared(work: Callable[[Context, Step], T], context: Context, step: Step) -> T:
+def _prepare(context: Context, step: Step) -> None:
     output, scratch = (Path(context.view.path(name)) for name in (step.output, step.scratch))
     output.unlink(missing_ok=True)
     shutil.rmtree(scratch, ignore_errors=True)
@@ -218,10 +263,10 @@ def _prepared(work: Callable[[Context, Step], T], context: Context, step: Step) 
         mode = 0o755 if text.startswith("#!") else None
         write_atomically(Path(context.view.path(name)), os.fsencode(text), mode)
     Path(context.view.path(step.start_mark)).touch()
-    return work(context, step)
 
 
 def _perform(context: Context, step: Step) -> Outcome:
+    _prepare(context, step)
     outcome = _PERFORM[step.kind](context, step)
     if not outcome.not_cached:  # else it may hold files that the project's flags asked for
         shutil.rmtree(context.view.path(step.scratch), ignore_errors=True)
@@ -229,6 +274,7 @@ def _perform(context: Context, step: Step) -> Outcome:
 
 
 def _headers(context: Context, step: Step) -> set[str] | Outcome:
+    _prepare(context, step)
     try:
         return (cuda_headers if step.kind == "cuda" else host_headers)(context, step)
     except CannotKeyError as reason:

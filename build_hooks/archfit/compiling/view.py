@@ -23,6 +23,7 @@ OBJECTS = f"{BUILD}/objects"
 OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
 SPARE_CUDA_HEADERS = OWN_HEADERS / "spare"  # for a toolkit that lacks them, as NVIDIA's wheels do
 REPAIRS = Path(__file__).resolve().parent / "repairs" / "known"
+REPAIRS_IN_VIEW = f"{OUTSIDE}/repairs"
 SHARED_TORCH_HEADERS = "torch-prefix"
 # Starts each path in line information: see line_info.py.
 LINE_INFO_ROOT = "/archfit-sources/"
@@ -63,9 +64,11 @@ def in_view(plan: Plan, path: Path) -> str:
 class View:
     def __init__(self, directory: Path, links: Mapping[str, Path]) -> None:
         self.directory = directory
-        self._links = links
-        names = "|".join(map(re.escape, links))
-        self._named = re.compile(rf"({names})(?![\w.])")
+        self._links = dict(links)
+
+    def add(self, name: str, target: Path) -> None:
+        (self.directory / name).symlink_to(target)
+        self._links = {**self._links, name: target}
 
     def path(self, name: str) -> str:
         """For this process to open what a compiler calls `name`."""
@@ -74,7 +77,9 @@ class View:
     def reveal(self, text: str) -> str:
         """With real paths in place of the fixed names, for people and their editors."""
         text = re.sub(rf"(?<![\w/.]){LINE_INFO_ROOT}", "", text)
-        return self._named.sub(lambda match: str(self._links[match[1]]), text)
+        links = self._links
+        names = "|".join(map(re.escape, links))
+        return re.sub(rf"({names})(?![\w.])", lambda match: str(links[match[1]]), text)
 
 
 def mirror_around(path: Path, top: Path) -> Path:
@@ -95,10 +100,10 @@ def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
     with Lifeline() as lifeline, remove_when_cut(top, lifeline):
         try:
             directory = mirror_around(plan.project.root / OUTSIDE, top).parent
-            links = links_of(plan, build_folder)
-            for name, target in links.items():
-                (directory / name).symlink_to(target)
-            yield View(directory, links)
+            view = View(directory, {})
+            for name, target in links_of(plan, build_folder).items():
+                view.add(name, target)
+            yield view
             for file in directory.iterdir():  # that a flag asked for, such as a linker's map
                 if file.is_file() and not file.is_symlink():
                     shutil.move(file, build_folder / file.name)

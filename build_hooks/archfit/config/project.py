@@ -10,7 +10,8 @@ from archfit.config.declarations import Config, Extension, Flags, Source, suffix
 from archfit.config.flag_groups import is_for_cuda, with_groups
 
 _CUDA_LIBRARY = re.compile(
-    r"(cu(da|dart|blas(Lt)?|dnn|fft|rand|solver|sparse(Lt)?)|nvrtc|nvJitLink|nccl)(_static)?"
+    r"(cu(da|dart|blas(Lt)?|dnn(_\w+)?|fftw?|file|pti|rand|solver(Mg)?|sparse(Lt)?)"
+    r"|nvrtc|nvJitLink|nvshmem_host|nccl)(_static)?"
 )
 
 

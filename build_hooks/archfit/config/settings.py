@@ -94,6 +94,9 @@ class Settings:
         "compilers at once; else what CPU and memory limits allow", _number(int), also=("MAX_JOBS",)
     )
     launcher: str | None = _setting("a compiler launcher, such as ccache or sccache")
+    repairs: bool = _setting(
+        "off: leave old sources to fail on new torch or CUDA", parse_bool, True
+    )
     load_check: bool = _setting("off: do not prove that the new binaries load", parse_bool, True)
     build_dir: Path | None = _setting("where archfit/ holds objects and log; else build", None)
     cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)

@@ -9,15 +9,16 @@ from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text
 
 
+def _listed_in(folder: Path) -> list[Path]:
+    listing = folder / ".gitmodules"
+    text = read_text(listing) if os.path.isfile(listing) else ""
+    return [folder / name for name in re.findall(r'^\s*path\s*=\s*"?(.+?)"?\s*$', text, re.M)]
+
+
 def submodules_around(path: Path) -> list[Path]:
     """Those that hold this path. A project may lie in a subfolder of its repository."""
     path = Path(os.path.normpath(path))
-    listings = filter(os.path.isfile, (folder / ".gitmodules" for folder in path.parents))
-    listed = (
-        listing.parent / name
-        for listing in listings
-        for name in re.findall(r'^\s*path\s*=\s*"?(.+?)"?\s*$', read_text(listing), re.M)
-    )
+    listed = (submodule for folder in path.parents for submodule in _listed_in(folder))
     return [folder for folder in listed if path.is_relative_to(folder)]
 
 
@@ -27,6 +28,20 @@ def is_empty(folder: Path) -> bool:
 
 def empty_submodule_around(path: Path) -> Path | None:
     return next(filter(is_empty, submodules_around(path)), None)
+
+
+def empty_submodules_for(root: Path) -> list[Path]:
+    """Those of the repository that holds this folder. An sdist has only what its build reads."""
+    if (root / "PKG-INFO").is_file():
+        return []
+    marks = (".git", ".gitmodules")
+    tops = (f for f in (root, *root.parents) if any(os.path.exists(f / name) for name in marks))
+    listed = _listed_in(next(tops, root))
+    for submodule in listed:
+        listed += (
+            inner for inner in _listed_in(submodule) if inner.resolve() != submodule.resolve()
+        )
+    return list(filter(is_empty, listed))
 
 
 def not_checked_out(root: Path, submodule: Path) -> ArchfitError:

@@ -10,7 +10,7 @@ from archfit.config.lock import Measured
 from archfit.config.settings import Settings
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.standard import least_standard
-from archfit.planning.units import Unit, memory_of, units_of
+from archfit.planning.units import WITH_TORCH_AND_CUDA_GB, Unit, memory_of, units_of
 from archfit.probes.compiler import AmbientFlags, Compiler
 from archfit.probes.cutlass import Cutlass
 from archfit.probes.environments import Environment
@@ -87,6 +87,10 @@ class Plan(Blueprint):
     def jobs(self) -> int:
         units = (unit for unit in units_of(self) if unit.is_compiled)
         return self.jobs_for((memory_of(self, unit), self.threads_of(unit)) for unit in units)
+
+    @property
+    def jobs_for_unknown_sources(self) -> int:
+        return self.jobs_for([(WITH_TORCH_AND_CUDA_GB, 1)])
 
     def jobs_for(self, demands: Iterable[tuple[float, int]]) -> int:
         """How many steps fit the cores and the memory, even if the largest run together.

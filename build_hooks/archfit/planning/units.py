@@ -16,6 +16,7 @@ from archfit.planning.dispatch import tables_of
 from archfit.support.files import digest_of
 
 CUTLASS_GB = 5.6  # to compile a source with CUTLASS's Hopper kernels
+WITH_TORCH_AND_CUDA_GB = 3.3
 
 
 @dataclass(frozen=True)
@@ -99,4 +100,4 @@ def memory_of(blueprint: Blueprint, unit: Unit) -> float:
         return 1.8 if with_torch else 0.5
     if blueprint.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
         return CUTLASS_GB
-    return 3.3 if with_torch else 1.0
+    return WITH_TORCH_AND_CUDA_GB if with_torch else 1.0

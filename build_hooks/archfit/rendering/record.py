@@ -3,7 +3,7 @@
 import ast
 import inspect
 import pprint
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +91,7 @@ def facts_of(plan: Plan, compiled_for: Iterable[Target]) -> dict[str, Any]:
     }
 
 
-def record_text(plan: Plan, needs: CudaNeeds | None = None) -> str:
+def record_text(plan: Plan, needs: CudaNeeds | None = None, repairs: Sequence[str] = ()) -> str:
     """Without `needs`, which only the binaries can show, it assumes the most."""
     renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
     context = renderer.context
@@ -114,6 +114,8 @@ def record_text(plan: Plan, needs: CudaNeeds | None = None) -> str:
         if key in build:
             raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
         build[key] = _literal(evaluate(expression, context), key)
+    if repairs:
+        build.setdefault("repairs", list(repairs))
     reaches = [reach_of(target, plan.toolkit_version) for target in compiled_for]
     values = {
         "build": pprint.pformat(build, width=100),

@@ -17,6 +17,7 @@ from typing import Any
 from archfit.compiling.cache.cached_link import identify_link
 from archfit.compiling.cache.context import CannotKeyError
 from archfit.compiling.cache.identity import Identity
+from archfit.compiling.repairs.lessons import with_repairs
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Step
 from archfit.compiling.view import BUILD, OUTSIDE, RENDERED
@@ -35,6 +36,7 @@ class Inputs:
         self._has_compiler = not is_stand_in(self._plan, self._plan.compiler.executable)
         toolkit = self._plan.toolkit
         self._has_toolkit = not (toolkit and is_stand_in(self._plan, toolkit.root))
+        self._preprocessed: dict[str, list[tuple[Step, str | None]]] = {}
 
     def _path(self, name: str) -> str:
         if name.startswith(SITE) and self._plan.environment.sites:
@@ -131,14 +133,16 @@ class Inputs:
         is_needless = is_of_system and (not is_here or ".so" in os.path.basename(name))
         return not self._has_compiler and (is_needless or name in stored["programs"])
 
-    @cached_property
-    def _sources(self) -> list[tuple[Step, str | None]]:
+    def _sources(self, repairs: Mapping[str, list[str]]) -> list[tuple[Step, str | None]]:
         """Each with the hash of what the preprocessor makes of it on this node."""
         runner, units = self._runner, units_of(self._plan)
-        runner.render(self._plan, units)
-        steps = [runner.step_for(unit) for unit in units if unit.is_compiled]
-        runner.observe(steps)
-        return [(step, runner.observed.texts.get(step.output)) for step in steps]
+        if (key := repr(repairs)) not in self._preprocessed:
+            runner.render(self._plan, units)
+            plain = (runner.step_for(unit) for unit in units if unit.is_compiled)
+            steps = [with_repairs(step, repairs.get(step.output, ())) for step in plain]
+            runner.observe(steps)
+            self._preprocessed[key] = [(s, runner.observed.texts.get(s.output)) for s in steps]
+        return self._preprocessed[key]
 
     def difference(self, stored: Mapping[str, Any]) -> str | None:
         """The first one found. It completes "a stored build ..."."""
@@ -152,7 +156,8 @@ class Inputs:
                 return f"was built {'from another' if was_there else 'without'} {shown}"
         # A tuned build has other sources than this plan, which does not know the winners yet.
         if self._has_compiler and self._has_toolkit and self._plan.settings.tune == "off":
-            changed = (s for s, text in self._sources if text != stored["texts"].get(s.output))
+            sources = self._sources(stored["repairs"])
+            changed = (s for s, text in sources if text != stored["texts"].get(s.output))
             return next((f"had another preprocessed text of {s.label}" for s in changed), None)
         if computing := stored["computing"]:
             return f"cannot be checked here: {computing} gives __has_include a computed name"

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from archfit.compiling.view import OUTSIDE, in_view
-from archfit.config.declarations import Extension
+from archfit.config.declarations import Extension, Source
 from archfit.config.flags import with_header_paths, without_threads
 from archfit.gpu.targets import join
 from archfit.planning.plan import Plan
@@ -15,6 +16,8 @@ from archfit.planning.units import units_of
 from archfit.probes.compiler import FLAG_VARIABLES
 from archfit.rendering.renderer import Renderer
 from archfit.support.files import digest_bytes, digest_of
+
+Part = TypeVar("Part", Extension, Source)
 
 SITE = f"{OUTSIDE}/site"
 _SHOWN = ("Python", "torch", "targets", "toolkit", "processor")  # the others are hashed
@@ -32,13 +35,21 @@ def portable_name(plan: Plan, path: str) -> str:
 def _portable(plan: Plan, extension: Extension) -> Extension:
     """Paths that end up in the binary, as a macro's or an rpath's do, stay as they are."""
     name = functools.partial(portable_name, plan)
+
+    def with_portable_flags(part: Part) -> Part:
+        return replace(
+            part,
+            cxx_flags=tuple(with_header_paths(part.cxx_flags, name)),
+            nvcc_flags=tuple(with_header_paths(without_threads(part.nvcc_flags), name)),
+        )
+
     return replace(
-        extension,
-        sources=tuple(replace(source, path=name(source.path)) for source in extension.sources),
+        with_portable_flags(extension),
+        sources=tuple(
+            replace(with_portable_flags(s), path=name(s.path)) for s in extension.sources
+        ),
         include_dirs=tuple(map(name, extension.include_dirs)),
         library_dirs=tuple(map(name, extension.library_dirs)),
-        cxx_flags=tuple(with_header_paths(extension.cxx_flags, name)),
-        nvcc_flags=tuple(with_header_paths(without_threads(extension.nvcc_flags), name)),
         dlink_flags=tuple(
             f"-L{name(flag[2:])}" if flag[:2] == "-L" else flag for flag in extension.dlink_flags
         ),
@@ -48,7 +59,8 @@ def _portable(plan: Plan, extension: Extension) -> Extension:
 @functools.cache
 def _archfit_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*"))
-    return digest_of([digest_bytes(f.read_bytes()) for f in files if f.suffix in (".py", ".j2")])
+    kept = (file for file in files if file.is_file() and file.suffix != ".pyc")
+    return digest_of([digest_bytes(file.read_bytes()) for file in kept])
 
 
 def _tuning_request(plan: Plan) -> list[object]:
@@ -62,15 +74,22 @@ def _tuning_request(plan: Plan) -> list[object]:
     ]
 
 
+def machine_of(plan: Plan) -> dict[str, str]:
+    return {
+        "Python": plan.tools.python_abi,
+        "torch": str(plan.torch or ""),
+        "targets": join(plan.targets),
+        "toolkit": plan.toolkit_version or "",
+    }
+
+
 def recipe_of(plan: Plan) -> dict[str, str]:
     config = plan.project.config
     facts: dict[str, object] = {
-        "Python": plan.tools.python_abi,
-        "torch": plan.torch or "",
-        "targets": join(plan.targets),
-        "toolkit": plan.toolkit_version or "",
+        **machine_of(plan),
         "release of archfit": _archfit_digest(),
         **{f"value of {name}": plan.environ.get(name, "").strip() for name in FLAG_VARIABLES},
+        "value of repairs": plan.settings.repairs,
         "value of CXX": (plan.compiler.flags, plan.cuda_host_compiler.flags),
         **{f"value of the option {name}": value for name, value in plan.options.items()},
         **{f"set of sources or flags for {e.name}": _portable(plan, e) for e in config.extensions},

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from archfit.compiling.repairs.lessons import names_of
 from archfit.compiling.runner import Runner
 from archfit.compiling.verify.load_check import Binary, check_loading
 from archfit.compiling.view import OBJECTS
@@ -27,6 +28,7 @@ _INPUTS, _RECORD = "inputs.json", "record.py"
 class Built:
     binaries: dict[str, bytes]  # by extension name; those left out are absent
     record: str
+    repairs: dict[str, list[str]]  # of each step that has any, by its output
 
 
 class SharedBuild:
@@ -37,7 +39,7 @@ class SharedBuild:
         self._key = digest_of(self._recipe)[:16]
         self._refusals: dict[Path, str] = {}
 
-    def _load(self, entry: Entry) -> Built:
+    def _load(self, entry: Entry, repairs: dict[str, list[str]]) -> Built:
         """Raises unless the binaries load on this node."""
         binaries = {name: entry.read(f"{name}.so") for name in entry.extensions}
         on_disk = []
@@ -48,14 +50,15 @@ class SharedBuild:
                 on_disk.append(Binary(extension, path))
         for notice in check_loading(self._plan, on_disk):
             say(notice)
-        return Built(binaries, entry.read(_RECORD).decode())
+        return Built(binaries, entry.read(_RECORD).decode(), repairs)
 
     def _try(self, entry: Entry) -> Built | str:
         """Returns the build, or why it will not do."""
         if entry.recipe != self._recipe:
             return next(differences(entry.recipe, self._recipe), "has other extensions or options")
         try:
-            return self._inputs.difference(json.loads(entry.read(_INPUTS))) or self._load(entry)
+            stored = json.loads(entry.read(_INPUTS))
+            return self._inputs.difference(stored) or self._load(entry, stored["repairs"])
         except ArchfitError as error:
             return f"does not load here: {error.problem}"
         except DAMAGE:
@@ -68,6 +71,8 @@ class SharedBuild:
                 if isinstance(result := self._try(entry), Built):
                     entry.mark_used()
                     say(f"{self._name}: took {', '.join(result.binaries) or 'it'} from the store")
+                    if result.repairs:
+                        say(f"{self._name}: repaired with {', '.join(names_of(result.repairs))}")
                     return result
                 self._refusals[entry.path] = result
         unread = "is passed over, as retune asks" if self._plan.settings.retune else _DAMAGED
@@ -82,7 +87,7 @@ class SharedBuild:
 
     def _publish(self, built: Built) -> None:
         try:
-            inputs = self._inputs.describe()
+            inputs = {**self._inputs.describe(), "repairs": built.repairs}
             if doubts := self._runner.observed.doubts:
                 say(f"warning: {self._name} is not added to the store: {doubts[0]}")
                 return

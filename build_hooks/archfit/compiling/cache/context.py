@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +14,8 @@ from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import View
 from archfit.support.files import write_atomically
 from archfit.support.processes import Finished, Lifeline, run
+
+_FAILED = "failed-"
 
 
 class CannotKeyError(Exception):
@@ -42,6 +44,7 @@ class Context:
     answers: dict[object, Finished]  # to questions that many steps ask of a tool
     lifeline: Lifeline
     observed: Observed
+    can_cure: Callable[[Outcome], bool]  # such a failure is kept, so that it is paid for once
     needs_expanding: dict[str, bool] = field(default_factory=dict)  # by a header's digest
 
     def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
@@ -67,6 +70,16 @@ class Context:
             write_atomically(Path(self.view.path(step.output)), entry.payload, entry.header["mode"])
             return Outcome(step, 0, entry.header["printed"], reused=True)
         return None
+
+    def known_failure(self, step: Step, key: str, variant: str) -> Outcome | None:
+        """It only leads to a repair. A failure that stops the build is always a fresh one."""
+        entry = self.cache.get("objects", key, _FAILED + variant)
+        failure = entry and Outcome(step, 1, entry.header["printed"], reused=True)
+        return failure if failure and self.can_cure(failure) else None
+
+    def publish_failure(self, outcome: Outcome, key: str, variant: str) -> None:
+        if self.can_cure(outcome):
+            self.cache.put("objects", key, _FAILED + variant, {"printed": outcome.printed})
 
     def publish(self, outcome: Outcome, key: str, variant: str, **more: object) -> None:
         output = Path(self.view.path(outcome.step.output))

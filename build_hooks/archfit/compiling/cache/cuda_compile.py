@@ -46,11 +46,15 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
         known = shortcut and cache.get("objects", key, shortcut.digest)
         if known and (outcome := context.restore(step, key, known.header["same as"])):
             return outcome
+        if shortcut and (failure := context.known_failure(step, key, shortcut.digest)):
+            return failure
         if cache.has("objects", key) and not stages.preprocess(context).status:
             text = stages.take_preprocessed(context)
             outcome = context.restore(step, key, text.digest())
         if outcome is None:
             if (outcome := context.compile(step)).status:
+                if shortcut and shortcut.still_holds():
+                    context.publish_failure(outcome, key, shortcut.digest)
                 return outcome
             text = stages.take_preprocessed(context)
             text.require_self_contained()

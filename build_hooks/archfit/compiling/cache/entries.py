@@ -28,6 +28,7 @@ class Entry(NamedTuple):
 class Cache:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self.used: set[Path] = set()  # the entries that this process has read or written
         self._said: set[str] = set()
 
     def make_directory(self) -> None:
@@ -75,15 +76,16 @@ class Cache:
         return entry
 
     def mark_used(self, entry: Entry) -> None:
+        self.used.add(entry.path)
         with contextlib.suppress(OSError):
             os.utime(entry.path)
 
     def put(self, kind: str, key: str, variant: str, header: object, payload: bytes = b"") -> None:
         body = json.dumps(header).encode() + b"\n" + payload
+        path = self._folder(kind, key) / variant[:40]
         try:
-            write_atomically(
-                self._folder(kind, key) / variant[:40], digest_bytes(body).encode() + body
-            )
+            write_atomically(path, digest_bytes(body).encode() + body)
+            self.used.add(path)
         except OSError as error:
             self._complain(f"cannot be written ({error.strerror}); building without it")
 

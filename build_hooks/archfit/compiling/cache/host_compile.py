@@ -56,6 +56,8 @@ def compile_host(context: Context, step: Step) -> Outcome:
         return replace(outcome, step=step, not_cached=str(reason))
     if restored := context.restore(step, identity.key, snapshot.digest):
         return restored
+    if failure := context.known_failure(step, identity.key, snapshot.digest):
+        return failure
     listing = replace(step, flags=(*step.flags, *listing_flags(_list_of(step))))
     outcome = replace(context.compile(listing), step=step)
     try:
@@ -66,6 +68,8 @@ def compile_host(context: Context, step: Step) -> Outcome:
             if take_listing(context, _list_of(step)) != snapshot.files:
                 raise CannotKeyError("it read other files than its preprocessor, as with a .gch")
             context.publish(outcome, identity.key, snapshot.digest)
+        elif snapshot.still_holds():
+            context.publish_failure(outcome, identity.key, snapshot.digest)
     except CannotKeyError as reason:
         return replace(outcome, not_cached=str(reason))
     return outcome

@@ -92,7 +92,7 @@ def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) 
     ]
 
 
-def check_loading(plan: Plan, binaries: Sequence[Binary]) -> list[str]:
+def check_loading(plan: Plan, binaries: Sequence[Binary], scratch: Path | None = None) -> list[str]:
     """Raises if one cannot be loaded. Returns a notice for all that could not be proven."""
     names = ", ".join(binary.extension.name for binary in binaries)
     if not binaries:
@@ -106,7 +106,8 @@ def check_loading(plan: Plan, binaries: Sequence[Binary]) -> list[str]:
             for b in binaries
         ],
     }
-    task_file = binaries[0].path.with_name("load-check.json")  # too long for a command line
+    # It is too long for a command line.
+    task_file = (scratch or binaries[0].path.parent) / "load-check.json"
     task_file.write_text(json.dumps(task))
     python = plan.environment.python
     # torch could import an installed copy of this package, whose operators have the same names.

@@ -5,12 +5,11 @@ The build and `archfit doctor` both use them, so they name the same cause.
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import lacked_room
-from archfit.compiling.linking import link_step, link_with_runtime
+from archfit.compiling.linking import link_with_runtime
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Outcome
 from archfit.compiling.verify.load_check import Binary
@@ -19,7 +18,7 @@ from archfit.config.declarations import Extension, Source
 from archfit.planning.choose_compiler import how_to_replace, too_new
 from archfit.planning.choose_toolkit import glibc_conflict
 from archfit.planning.plan import Plan
-from archfit.planning.units import Unit, units_of
+from archfit.planning.units import Unit
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text, write_if_changed
@@ -123,20 +122,3 @@ def build_whole_trial(runner: Runner, with_torch: bool, with_cuda: bool) -> Bina
     names = ["toolchain_trial.cpp", *(["toolchain_trial.cu"] if with_cuda else [])]
     linked = _link(runner, _compile(runner, names, with_torch), with_torch)
     return Binary(_extension(runner.plan), runner.real_path(linked.step.output))
-
-
-def try_projects_needs(runner: Runner) -> None:
-    """Finds the headers and libraries that the project lacks here, without compiling a source."""
-    plan = runner.plan
-    units = units_of(plan)
-    runner.render(plan, units)
-    # One file of each template, for one target, includes what the others do.
-    samples = {(u.extension.name, u.source.path): u for u in units if u.is_compiled}.values()
-    runner.headers_read([runner.step_for(replace(u, targets=u.targets[:1])) for u in samples])
-    links = [
-        link_step(plan, extension, [], f"{OBJECTS}/libraries{index}.so", with_torch=False)
-        for index, extension in enumerate({u.extension.name: u.extension for u in samples}.values())
-    ]
-    for outcome in runner.attempt(links, None):
-        if outcome.status and "cannot find" in outcome.printed:
-            raise runner.failure(outcome)

@@ -1,0 +1,90 @@
+"""The known repairs. Each is a TOML file in `known/`, as docs/repairs.md describes."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from archfit.compiling.repairs.missing import missing_names, short_name
+from archfit.compiling.view import REPAIRS
+from archfit.config.from_table import convert
+from archfit.support.files import read_toml
+
+SCRIPT = "script"  # the kind of a failure in a package's own build code
+
+
+@dataclass(frozen=True)
+class Repair:
+    cause: str  # what changed, and in which release
+    kinds: tuple[str, ...] = ("c++", "cuda")  # of the steps that it is for
+    names: tuple[str, ...] = ()  # it is called for when an error says that one is missing
+    errors: tuple[str, ...] = ()  # or when an error matches one of these patterns
+    fails_at_link: bool = False  # the error shows only there, though the cure is for the sources
+    signs: tuple[str, ...] = ()  # patterns that show the need in a source, besides the names
+    flags: tuple[str, ...] = ()
+    dropped_flags: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()  # packages for the script's temporary environment
+    variables: dict[str, str] = field(default_factory=dict, hash=False)  # for the script
+    fix: str = ""  # for the user, where there is no sure cure
+    # One file may stand for many alike: each key fills `{each}`, and its value gives the names.
+    each: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    name: str = field(default="", metadata={"is_key": False})
+    has_headers: bool = field(default=False, metadata={"is_key": False})
+
+    @functools.cached_property
+    def sign(self) -> re.Pattern[str]:
+        """With neither names nor signs, it matches every source."""
+        spelled = (re.escape(short_name(name)).replace("::", r"\s*::\s*") for name in self.names)
+        return re.compile("|".join([*(rf"\b{name}\b" for name in spelled), *self.signs]))
+
+
+def _read(path: Path) -> Iterator[Repair]:
+    repair = convert(Repair, read_toml(path), str(path))
+    repair = replace(repair, name=path.stem, has_headers=path.with_suffix("").is_dir())
+    if not repair.each:
+        yield repair
+    for key, names in repair.each.items():
+        yield replace(
+            repair,
+            name=f"{repair.name}:{key}",
+            names=names,
+            cause=repair.cause.replace("{each}", key),
+            fix=repair.fix.replace("{each}", key),
+            flags=tuple(flag.replace("{each}", key) for flag in repair.flags),
+            requires=tuple(text.replace("{each}", key) for text in repair.requires),
+            each={},
+        )
+
+
+@functools.cache
+def catalogue() -> dict[str, Repair]:
+    return {each.name: each for path in sorted(REPAIRS.glob("*.toml")) for each in _read(path)}
+
+
+def called_for(kind: str, printed: str) -> list[Repair]:
+    """Returns the entries that explain what a failed step of this kind printed."""
+    missing, is_link = missing_names(printed), kind.endswith("link")
+    return [
+        repair
+        for repair in catalogue().values()
+        if (kind in repair.kinds or (is_link and repair.fails_at_link))
+        and (
+            missing.intersection(map(short_name, repair.names))
+            or any(re.search(pattern, printed) for pattern in repair.errors)
+        )
+    ]
+
+
+def cures_for(kind: str, printed: str) -> list[Repair]:
+    return [repair for repair in called_for(kind, printed) if not repair.fix]
+
+
+def advice_for(kind: str, printed: str, repairs_are_on: bool) -> str:
+    """Says what was removed and what to do, for a failure that no repair has cured."""
+    advice = (
+        f"{repair.cause}; {repair.fix or 'repairs=on makes up for that'}"
+        for repair in called_for(kind, printed)
+        if repair.fix or not repairs_are_on
+    )
+    return "\n  and: ".join(advice)
