@@ -51,7 +51,7 @@ def test_the_installed_torch_stays_with_its_libraries(node, index, name):
     assert node.installed() == []
 
 
-def test_another_backend_is_named_with_the_reason_and_may_build_itself(node, tmp_path):
+def test_another_backend_sees_the_users_torch(node, tmp_path):
     table = '[build-system]\nrequires = ["torch"]\nbuild-backend = "own"\nbackend-path = ["."]'
     backend = """
         import importlib.util
@@ -60,9 +60,8 @@ def test_another_backend_is_named_with_the_reason_and_may_build_itself(node, tmp
         """
     files = {"pyproject.toml": f'{table}\n[project]\nname = "other"\nversion = "1"', "k.cu": ""}
     source = write_files(tmp_path / "other", {**files, "own.py": backend})
-    printed = node.archfit("install", source, status=2)
-    assert "cannot build other: archfit cannot take it over: it is built by own" in printed
-    node.archfit("install", source, "--as-is", "Other")
+    printed = node.archfit("install", source, "--archs", "9.0")
+    assert "compiles none of them" in printed
     assert node.installed() == ["other"]
 
 

@@ -266,21 +266,11 @@ class BuildExtension(BuildExtension):
     shutil.rmtree(log.parent)
 
 
-@pytest.mark.parametrize(
-    ("modules", "before", "cause"),
-    [
-        ("setuptools.Extension('k', [])", "", "its extension k is built by CMake or another tool"),
-        (
-            "CUDAExtension('k', ['k.cu'])",
-            "os.environ['TORCH_CUDA_ARCH_LIST'] = '9.0a'",
-            "its kernels are written for 9.0a, not for 8.0",
-        ),
-    ],
-)
-def test_what_cannot_be_built_is_named_before_anything_is(node, tmp_path, modules, before, cause):
+def test_what_cannot_be_built_is_named_before_anything_is(node, tmp_path):
+    modules, before = "CUDAExtension('k', ['k.cu'])", "os.environ['TORCH_CUDA_ARCH_LIST'] = '9.0a'"
     source = torch_package(tmp_path / "odd", modules, before, files={"k.cu": ""})
     printed = node.archfit("install", "habits-tool", source, "--archs", "8.0", status=2)
-    assert "cannot build odd: " in printed and cause in printed
+    assert "cannot build odd: its kernels are written for 9.0a, not for 8.0" in printed
     assert "Building wheel" not in printed and node.installed() == []
 
 

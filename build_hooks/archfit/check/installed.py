@@ -99,13 +99,14 @@ def _path_of(origin: dict[str, Any]) -> Path:
     return Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
 
 
+def listed_names(distribution: Distribution) -> list[str]:
+    listing = distribution.read_text("RECORD") or distribution.read_text("installed-files.txt")
+    return [row[0] for row in csv.reader((listing or "").splitlines()) if row]
+
+
 def listed_files(distribution: Distribution, pattern: str) -> list[Path]:
     """Returns those whose names match. `Distribution.files` would look at every one."""
-    listing = distribution.read_text("RECORD") or distribution.read_text("installed-files.txt")
-    is_wanted = re.compile(pattern).search
-    names = (
-        row[0] for row in csv.reader((listing or "").splitlines()) if row and is_wanted(row[0])
-    )
+    names = filter(re.compile(pattern).search, listed_names(distribution))
     return [Path(str(distribution.locate_file(name))) for name in names]
 
 
@@ -128,7 +129,7 @@ def files_in_use(distribution: Distribution, user: Environment, pattern: str) ->
     places = _locations(user, modules) if modules else []
     if origin := _origin(distribution):  # another package may have a module of the same name
         places = [p for p in places if "site-packages" not in p.parts] or [_path_of(origin)]
-    found += (file for place in places for file in _importable_files(place))
+    found += (file for place in places for file in importable_files(place))
     of_other_pythons = re.compile(rf"\.(?!{re.escape(user.abi)}\.)cpython-[^/]+$")
     return [p for p in found if re.search(pattern, str(p)) and not of_other_pythons.search(p.name)]
 
@@ -141,7 +142,7 @@ def _locations(user: Environment, modules: list[str]) -> list[Path]:
     return list(filter(Path.exists, map(Path, places)))
 
 
-def _importable_files(place: Path) -> Iterator[Path]:
+def importable_files(place: Path) -> Iterator[Path]:
     if place.is_file():
         yield place
     for folder, folders, files in os.walk(place):

@@ -14,7 +14,7 @@ from archfit.init.metadata import is_torch, requirements
 from archfit.init.modules import Module
 from archfit.init.setup_cfg import origins_in_config
 from archfit.init.survey import Axis, Survey
-from archfit.install.builders.extensions import ARCH_LIST
+from archfit.install.builders.variables import ARCH_LIST
 from archfit.install.source_tree import SourceTree
 from archfit.support.files import MAX_TEXT_BYTES
 

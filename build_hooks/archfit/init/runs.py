@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from archfit.gpu.targets import parse_target, parse_targets
 from archfit.init.modules import Module, Places, read_module
-from archfit.install.builders.extensions import ARCH_LIST
 from archfit.install.builders.gencode import codes_for
 from archfit.install.builders.script import ScriptBuilder, device_of
+from archfit.install.builders.variables import ARCH_LIST
 from archfit.install.channel import Topics
 from archfit.planning.plan import Plan
 from archfit.support.errors import ArchfitError

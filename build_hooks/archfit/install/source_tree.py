@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from archfit.compiling.view import mirror_around
 from archfit.config.from_table import convert
 from archfit.support.files import read_toml
@@ -20,6 +22,7 @@ _IN_BUILD_FOLDER = ("archfit", "lib.*", "temp.*", "bdist.*")
 _PACKING_BACKENDS = ("flit_core", "uv_build", "hatchling", "pdm", "poetry")
 _SCRIPT = re.compile(r".*\.(py|sh|mk)|Makefile|configure|CMakeLists\.txt")
 _IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|^\s*import .*, *torch\b", re.M)
+_FINDS_TORCH = re.compile(rb"^\s*find_package\s*\(\s*Torch\b", re.M | re.I)
 _USES_TORCH_BUILDER = re.compile(rb"\b(CUDA|Cpp)Extension\b")
 
 
@@ -67,6 +70,21 @@ class SourceTree:
         folder = "checkout" if folder.startswith("pip-req-build-") else folder
         return str(declared or (listed[1].decode(errors="replace") if listed else folder))
 
+    def may_be_named(self, name: str) -> bool:
+        """Whether its build files hold this canonical name anywhere."""
+        files = (self.root / file for file in ("setup.py", "setup.cfg", "pyproject.toml"))
+        texts = (file.read_text("latin-1") for file in files if file.is_file())
+        words = (word for text in texts for word in re.findall(r"\w[\w.-]*", text))
+        return any(canonicalize_name(word) == name for word in words)
+
+    @property
+    def modules(self) -> set[str]:
+        """The top-level modules that it seems to hold."""
+        patterns = ("*.py", "*/__init__.py")
+        tops = (self.root, self.root / "src", self.root / "python")
+        files = (f.relative_to(top) for top in tops for each in patterns for f in top.glob(each))
+        return {file.parts[0].removesuffix(".py") for file in files}
+
     @cached_property
     def setup_script(self) -> bytes:
         path = self.root / "setup.py"
@@ -95,10 +113,48 @@ class SourceTree:
         texts = (file.read_text("latin-1") for file in files if file.is_file())
         return {word for text in texts for word in re.findall(r"\w+", text)}
 
+    @cached_property
+    def _cmake_text(self) -> bytes:
+        """Returns that of the lists nearest to the root. Deeper ones are often other projects'."""
+        lists = [file for file in self._files if file.name == "CMakeLists.txt" and file.is_file()]
+        depth = min((len(file.parts) for file in lists), default=0)
+        return b"\n".join(file.read_bytes() for file in lists if len(file.parts) == depth)
+
     @property
-    def cmake_uses_torch_or_cuda(self) -> bool:
-        path = self.root / "CMakeLists.txt"
-        return path.is_file() and bool(re.search(rb"\b(Torch|CUDA)", path.read_bytes()))
+    def has_cmake_files(self) -> bool:
+        return bool(self._cmake_text)
+
+    @property
+    def script_runs_cmake(self) -> bool:
+        script = self.setup_script
+        mentions_it = b"cmake" in script.lower() or b"skbuild" in script
+        return mentions_it and self.has_cmake_files and not _USES_TORCH_BUILDER.search(script)
+
+    @property
+    def _builds_with_cmake(self) -> bool:
+        return self.script_runs_cmake or "setuptools" not in self.build_system.build_backend
+
+    @cached_property
+    def uses_torch(self) -> bool:
+        """Whether its build does."""
+        requires_it = any(
+            re.match(r"\s*torch(?![\w.-])", r, re.I) for r in self.build_system.requires
+        )
+        finds_it = (
+            self._builds_with_cmake and self.may_compile and _FINDS_TORCH.search(self._cmake_text)
+        )
+        return requires_it or self.script_uses_torch or bool(finds_it)
+
+    @property
+    def may_use_cuda(self) -> bool:
+        """Whether its build may. A plain setup.py may only be packing its CUDA sources."""
+        if self._builds_with_cmake:
+            return self.has_cuda_sources or b"CUDA" in self._cmake_text
+        return self.has_kernel_sources and b"nvcc" in self.setup_script
+
+    @property
+    def has_kernel_sources(self) -> bool:
+        return any(file.suffix == ".cu" for file in self._files)
 
     def _left_out(self, folder: str, names: list[str]) -> set[str]:
         patterns = list(_LEFTOVERS)
@@ -111,7 +167,7 @@ class SourceTree:
 
     def _is_no_source(self, path: Path) -> bool:
         if path.is_dir():
-            marks = (path / "pyvenv.cfg", path / "conda-meta")
+            marks = (path / "pyvenv.cfg", path / "conda-meta", path / "CMakeCache.txt")
             return path in self._skipped or any(map(os.path.exists, marks))
         return not (path.is_file() or path.is_symlink())
 

@@ -10,12 +10,20 @@ from archfit.config.declarations import Extension, Source
 from archfit.config.flags import header_folders, with_header_paths, without_threads
 from archfit.config.validation import COMPILED_SUFFIXES
 from archfit.gpu.targets import parse_targets, split_list
-from archfit.install.builders.gencode import Code, Selection, codes_for, select_codes, split_codes
+from archfit.install.builders.command_lines import read_command
+from archfit.install.builders.gencode import (
+    Code,
+    Selection,
+    codes_for,
+    select_codes,
+    select_for_each,
+    split_codes,
+)
+from archfit.install.builders.variables import ARCH_LIST, arch_list_of
 from archfit.planning.plan import Plan
 from archfit.planning.units import CUTLASS_GB
 from archfit.support.errors import ArchfitError
 
-ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _LTO = {"-dlto", "--dlink-time-opt"}
 
 
@@ -31,14 +39,21 @@ class Captured:
     dlink_flags: list[str] | None = None
     link_flags: list[str] = field(default_factory=list)
     compiles_c_as_cxx: bool = False
+    # Where the script writes the commands itself: each source's, and the folder that it runs in.
+    commands: dict[str, tuple[list[str], str]] = field(default_factory=dict)
+
+    def own_flags(self, source: str) -> list[str]:
+        words, folder = self.commands[source]
+        if not (command := read_command(words, Path(folder))):
+            raise ArchfitError(
+                f"archfit cannot read the command that its script has written for {source}",
+                "add --as-is with the package's name, so that it builds itself",
+            )
+        return with_header_paths(command.flags, lambda path: os.path.join(folder, path))
 
     @property
     def cuda_sources(self) -> list[str]:
         return [source for source in self.sources if source.endswith(".cu")]
-
-
-def arch_list_of(plan: Plan) -> str:
-    return ";".join(map(str, plan.targets))
 
 
 def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
@@ -50,18 +65,21 @@ def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
             f"{captured.name} has CUDA sources, but this build has no CUDA",
             "install a CUDA build of torch, and name a target, as in --archs 9.0",
         )
+    if captured.commands:
+        each = {s: split_codes(captured.own_flags(s))[0] for s in captured.cuda_sources}
+        return select_for_each(each, plan.targets, plan.toolkit.capabilities)
     offered = split_codes(captured.nvcc_flags)[0]
-    if not offered and arch_list != arch_list_of(plan):
+    if not offered and arch_list != arch_list_of(plan.targets):
         named = (word for word in split_list(arch_list, ARCH_LIST) if word.lower() != "native")
         offered = codes_for(parse_targets(" ".join(named), f"the script's {ARCH_LIST}"))
     return select_codes(offered, plan.targets, plan.toolkit.capabilities)
 
 
 def _with_codes(
-    captured: Captured, codes: Sequence[Code], rename: Callable[[str], str]
+    captured: Captured, flags: Sequence[str], codes: Sequence[Code], rename: Callable[[str], str]
 ) -> tuple[list[str], list[str]]:
     """The flags to compile with, and those of the device link."""
-    compiling = without_threads(split_codes(captured.nvcc_flags)[1])
+    compiling = without_threads(split_codes(flags)[1])
     if set(compiling) & _LTO:  # beside -gencode, nvcc wants it said there
         compiling = [flag for flag in compiling if flag not in _LTO]
         codes = [replace(code, kind="lto") if code.kind == "sm" else code for code in codes]
@@ -111,18 +129,28 @@ def to_extension(
                 "add --as-is with the package's name, so that it builds itself",
             )
     threads = min(threads, len({code.source for code in selection.codes}))
-    nvcc, dlink = _with_codes(captured, selection.codes, rename)
+    nvcc, dlink = _with_codes(captured, captured.nvcc_flags, selection.codes, rename)
     nvcc += [f"--threads={threads}"] if threads > 1 else []
     cxx = [*_without_debug_information(captured.python_flags, environ), *captured.cxx_flags]
     folders = [flag for flag in captured.link_flags if flag.startswith("-L") and flag != "-L"]
     has_cutlass = any(Path(d, "cutlass", "cutlass.h").is_file() for d in header_folders(nvcc))
     memory = CUTLASS_GB if has_cutlass else None
+
+    def to_source(path: str) -> Source:
+        source = Source(rename(path), memory=memory if path.endswith(".cu") else None)
+        if not captured.commands:
+            return source
+        flags = with_header_paths(captured.own_flags(path), rename)
+        if path not in selection.by_source:
+            return replace(source, cxx_flags=tuple(_without_debug_information(flags, environ)))
+        own = _with_codes(captured, flags, selection.by_source[path], rename)[0]
+        return replace(source, nvcc_flags=tuple(own))
+
+    if captured.commands:
+        cxx, nvcc = [], []
     return Extension(
         captured.name,
-        tuple(
-            Source(rename(s), memory=memory if s.endswith(".cu") else None)
-            for s in captured.sources
-        ),
+        tuple(map(to_source, captured.sources)),
         cxx_flags=tuple(with_header_paths(cxx, rename)),
         nvcc_flags=tuple(with_header_paths(nvcc, rename)) if captured.cuda_sources else (),
         link_flags=tuple(

@@ -1,8 +1,8 @@
 """Keeps, of the GPUs that a package's nvcc flags name, those that the targets need."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from archfit.config.flags import parse
 from archfit.gpu.compatibility import reach_of
@@ -36,6 +36,7 @@ class Selection:
     codes: tuple[Code, ...]
     added: tuple[Target, ...] = ()  # built for, although the package names only other GPUs
     unserved: tuple[Target, ...] = ()  # the package's code is for particular other GPUs
+    by_source: Mapping[str, tuple[Code, ...]] = field(default_factory=dict)  # where they differ
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -120,3 +121,22 @@ def select_codes(
     # With nothing for these targets the module is still built, as the package may import it.
     kept = [*kept, *codes_for(added)] or usable[:1]
     return Selection(tuple(sorted(set(kept))), tuple(added if offered else ()), tuple(unserved))
+
+
+def select_for_each(
+    offered: Mapping[str, Sequence[Code]], targets: Sequence[Target], capabilities: Collection[int]
+) -> Selection:
+    """For sources with flags of their own. A target that one serves is added to no other."""
+    served = {t for t in targets for codes in offered.values() if _serving(codes, t)}
+    chosen = {}
+    for source, codes in offered.items():
+        is_usable = any(code.source.number in capabilities for code in codes)
+        own = [t for t in targets if _serving(codes, t) or not (is_usable and t in served)]
+        chosen[source] = select_codes(codes, own, capabilities)
+    codes = sorted({code for each in chosen.values() for code in each.codes})
+    return Selection(
+        tuple(codes),
+        tidy(target for each in chosen.values() for target in each.added),
+        tuple(target for target in targets if not _serving(codes, target)),
+        {source: each.codes for source, each in chosen.items()},
+    )

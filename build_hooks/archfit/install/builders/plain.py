@@ -3,21 +3,23 @@
 import math
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from archfit.install.build_environment import BuildEnvironment
 from archfit.install.channel import Topics
-from archfit.install.node import Node
+from archfit.install.node import MissingModuleError, Node
 from archfit.install.source_tree import SourceTree
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import describe_exit
 from archfit.support.secrets import masked
 
 _LINES_SHOWN = 12
+# After one of these, the last lines only tell that a tool has failed.
+_CAUSE = re.compile(r"^CMake Error|\d\)?: (fatal )?error:|\bld: (?!warning)|^nvcc fatal")
 
 
 class Builder:
@@ -35,6 +37,7 @@ class Builder:
         self.original, self.node, self.editable, self.config = original, node, editable, config
         self.name = original.name
         self.variables_read: set[str] = set()
+        self.missing: list[ArchfitError] = []  # what a dry run has found that a build would lack
         self.folder = node.new_folder()
         self.logs = self.folder / "logs"  # kept if the build fails
         self.logs.mkdir()
@@ -43,7 +46,7 @@ class Builder:
 
     @cached_property
     def tree(self) -> SourceTree:
-        if self.editable or not self.fits_the_machine:
+        if (self.editable and not self.node.pip.options.dry_run) or not self.fits_the_machine:
             return self.original
         return self.original.copy_under(self.folder / "source")
 
@@ -88,6 +91,28 @@ class Builder:
         return directory / str(name)
 
     def call(self, hook: str, *arguments: object) -> Any:
+        log = self.logs / "backend.log"
+        with self.keeping_logs():
+            while True:
+                start = log.stat().st_size if log.exists() else 0
+                status, results = self._run(hook, arguments, log)
+                if results:
+                    return results[0]
+                printed = log.read_bytes()[start:].decode(errors="replace")
+                if not self.recovers_from(printed):
+                    raise self.failure(status, printed, log)
+
+    def recovers_from(self, printed: str) -> bool:
+        """Returns whether it has changed something, so that the hook is worth calling again."""
+        return False
+
+    def running(self) -> AbstractContextManager[Mapping[str, str]]:
+        """Is open while a hook runs, and gives it more variables."""
+        return nullcontext({})
+
+    def _run(
+        self, hook: str, arguments: Sequence[object], log: Path
+    ) -> tuple[int | None, list[Any]]:
         system, results = self.original.build_system, []
         task = {
             "backend": self.backend or system.build_backend,
@@ -103,33 +128,31 @@ class Builder:
             self.variables_read.update(variables)
 
         topics = {**self.topics(), "task": lambda: task, "done": done}
-        log = self.logs / "backend.log"
-        with self._keeping_logs():
+        with self.running() as more:
+            variables = {**self.variables(), **more}
             status = self.environment.run_child(
-                self.tree.root, self.variables(), topics, log, self.shows_errors, self.seconds
+                self.tree.root, variables, topics, log, self.shows_errors, self.seconds
             )
-            if not results:
-                raise self._failure(status, log)
-        return results[0]
+        return status, results
 
-    def _failure(self, status: int | None, log: Path) -> ArchfitError:
+    def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
         if status is None:
             return ArchfitError(
                 f"its setup.py did not finish within {self.seconds:g} s\n  full log: {log}",
                 "see what it waits for, or allow more with --script-timeout",
             )
-        printed = log.read_text(errors="replace").strip()
-        last = [] if self.shows_errors else printed.splitlines()[-_LINES_SHOWN:]
+        lines = printed.strip().splitlines()
+        cause = next((i for i, line in enumerate(lines) if _CAUSE.search(line)), -_LINES_SHOWN)
+        last = [] if self.shows_errors else lines[cause:][:_LINES_SHOWN]
         missing = re.search(r"ModuleNotFoundError: No module named '(\w+)", "\n".join(last))
-        return ArchfitError(
-            "\n  ".join([f"its build {describe_exit(status)}:", *last, f"full log: {log}"]),
-            f"it needs {missing[1]} without saying so: install that first"
-            if missing
-            else "see above for what the package needs",
-        )
+        problem = "\n  ".join([f"its build {describe_exit(status)}:", *last, f"full log: {log}"])
+        if missing:
+            fix = f"it needs {missing[1]} without saying so: add its package to this command"
+            return MissingModuleError(problem, fix, missing[1])
+        return ArchfitError(problem, "see above for what the package needs")
 
     @contextmanager
-    def _keeping_logs(self) -> Iterator[None]:
+    def keeping_logs(self) -> Iterator[None]:
         try:
             yield
         except ArchfitError as error:
@@ -139,14 +162,5 @@ class Builder:
             for log in self.logs.rglob("*.log"):
                 Path(kept, log.name).write_text(masked(log.read_text(errors="replace")))
             problem = re.sub(rf"{re.escape(str(self.logs))}\S*(?=/\w+\.log)", kept, error.problem)
-            raise ArchfitError(problem, error.fix) from error
-
-
-class AsIsBuilder(Builder):
-    """For a package that needs the user's torch, but cannot be taken over."""
-
-    sees_torch = True
-
-    def variables(self) -> dict[str, str]:
-        targets = ";".join(map(str, self.node.asked.value))
-        return super().variables() | ({"TORCH_CUDA_ARCH_LIST": targets} if targets else {})
+            error.problem = problem  # and it keeps its class
+            raise

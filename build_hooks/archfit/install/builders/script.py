@@ -1,37 +1,34 @@
 """Builds another project's setup.py: the script decides what to compile, and archfit compiles."""
 
-import json
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import canonicalize_name
-
 from archfit.build import carry_out
-from archfit.check.installed import RECORD_IN_DIST_INFO
+from archfit.compiling.repairs.lessons import names_of
+from archfit.compiling.runner import open_runner
+from archfit.compiling.verify.needs import missing_needs
 from archfit.config.declarations import Config, Extension
 from archfit.config.project import Project
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target, tidy
 from archfit.install.build_environment import parse_requirement
-from archfit.install.builders.extensions import (
-    ARCH_LIST,
-    Captured,
-    arch_list_of,
-    stable_names,
-    to_extension,
-)
-from archfit.install.builders.plain import Builder
+from archfit.install.builders.extensions import Captured, stable_names, to_extension
+from archfit.install.builders.own_binaries import Binaries
+from archfit.install.builders.planned import PlannedBuilder
 from archfit.install.builders.review import Review
+from archfit.install.builders.variables import ARCH_LIST
 from archfit.install.channel import Topics
-from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
 from archfit.planning.planner import raised_standards, with_project
-from archfit.rendering.record import facts_of
+from archfit.planning.submodules import check_submodules
+from archfit.store.stand_ins import STAND_INS
+from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_bytes, write_atomically
+
+_FAILED = "archfit could not build"
 
 
 def device_of(target: Target) -> dict[str, Any]:
@@ -44,24 +41,24 @@ def device_of(target: Target) -> dict[str, Any]:
     }
 
 
-class ScriptBuilder(Builder):
-    fits_the_machine = sees_torch = True
-
-    @cached_property
-    def plan(self) -> Plan:
-        return self.node.plan(self.original.has_cuda_sources)
+class ScriptBuilder(PlannedBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.runs_compilers = self.original.script_runs_cmake  # until its extensions show more
+        self.sees_torch = True
+        self.seconds = self.node.settings.script_timeout
+        self._digests: dict[str, str] = {}  # of each binary, by its extension
+        self._failures: dict[str, ArchfitError] = {}  # likewise
 
     @cached_property
     def _review(self) -> Review:
-        return Review(self.name, self.plan, self.original.has_cuda_sources)
+        return Review(self.name, self.plan, self.say_once)
 
     def prepare(self) -> None:
-        self.seconds = self.node.settings.script_timeout
-        self._digests: dict[str, str] = {}  # of each binary, by its extension
         if not (self.plan.cuda or self.original.has_cuda_sources or self.node.asked.value):
-            self._review.say_once("its setup.py sees no GPU; if it can use one, pass --archs")
-        if self.original.build_system.backend_path:  # setuptools' own asks through `_require`
-            super().prepare()
+            self.say_once("its setup.py sees no GPU; if it can use one, pass --archs")
+        if not self.original.build_system.build_backend.startswith("setuptools."):
+            super().prepare()  # setuptools' own backend asks through `_require`
 
     def declared_requirements(self) -> list[str]:
         declared = list(self.original.build_system.requires)
@@ -72,46 +69,44 @@ class ScriptBuilder(Builder):
         is_recent = all(requirement.specifier.contains("75") for requirement in wanted)
         return [*declared, *(["setuptools>=71"] if is_recent else ["setuptools", "wheel"])]
 
-    def variables(self) -> dict[str, str]:
-        variables, toolkit = super().variables(), self.plan.toolkit
-        if toolkit is None:
-            unwanted = (ARCH_LIST, "CUDA_HOME", "CUDA_PATH", "FORCE_CUDA")
-            return {name: value for name, value in variables.items() if name not in unwanted}
-        return variables | {
-            ARCH_LIST: arch_list_of(self.plan),
-            "CUDA_HOME": str(toolkit.root),
-            "CUDA_PATH": str(toolkit.root),
-            "PATH": os.pathsep.join([str(toolkit.nvcc.parent), variables.get("PATH", os.defpath)]),
-        }
-
     def planned_machine(self) -> dict[str, Any]:
-        toolkit, targets = self.plan.toolkit, tidy(target.plain for target in self.plan.targets)
+        toolkit = (self.whole_plan if self.runs_compilers else self.plan).toolkit
+        targets = tidy(target.plain for target in self.plan.targets)
         return {"cuda_home": toolkit and toolkit.root, "devices": list(map(device_of, targets))}
 
     def topics(self) -> Topics:
         return {
             "require": self._require,
-            "distribution": self._review.before_building,
-            "compile": self._compile,
+            "distribution": self._distribution,
+            "compile": self._survey if self.node.pip.options.dry_run else self._compile,
         }
 
     def _require(self, requirements: list[str]) -> list[str]:
         self.environment.require(requirements, self.name)
         return self.environment.asked_for()
 
-    def _plan_for(self, extensions: Sequence[Extension], environ: dict[str, str]) -> Plan:
+    def _distribution(self, **details: Any) -> bool:
+        """Returns whether the script should run its build_ext now, to show what that needs."""
+        self._review.before_building(**details)
+        self.runs_compilers |= self._review.runs_compilers
+        can_look = not (self.runs_compilers or STAND_INS in self.node.environ)
+        return bool(self.node.pip.options.dry_run and can_look)
+
+    def metadata(self, directory: Path) -> str | None:
+        name = super().metadata(directory)
+        if not (self._review.has_kernels or self.runs_compilers):
+            self.warn_of_no_kernels()
+        return name
+
+    def _plan_with(self, extensions: Sequence[Extension], environ: Mapping[str, str]) -> Plan:
         project = Project(self.tree.root, self.name, Config(torch="", extensions=tuple(extensions)))
-        folder = (self.plan.settings.build_dir or self.logs) / "archfit"
         return replace(
             with_project(self.plan, project, environ),
             settings=replace(self.plan.settings, tune="off"),
-            build_dir=folder / canonicalize_name(self.name),
+            build_dir=self.build_dir,
         )
 
-    def _compile(
-        self, extensions: list[dict[str, Any]], environ: dict[str, str]
-    ) -> dict[str, Path]:
-        """Returns the path of each binary."""
+    def _plan_for(self, extensions: list[dict[str, Any]], environ: Mapping[str, str]) -> Plan:
         captured = sorted((Captured(**extension) for extension in extensions), key=lambda c: c.name)
         selections = {c.name: self._review.select(c, environ.get(ARCH_LIST, "")) for c in captured}
         self._review.compiled |= selections
@@ -121,30 +116,66 @@ class ScriptBuilder(Builder):
             adopted = [
                 to_extension(c, selections[c.name], threads, rename, environ) for c in captured
             ]
-            return self._plan_for(adopted, environ)
+            return self._plan_with(adopted, environ)
 
         cuda_sources = sum(len(extension.cuda_sources) for extension in captured)
         others = sum(len(extension.sources) for extension in captured) - cuda_sources
         plan = plan_with(threads=(plan_with(1).jobs - others) // max(cuda_sources, 1))
         for notice in raised_standards(plan):
-            self._review.say_once(notice)
+            self.say_once(notice)
+        return plan
+
+    def _survey(self, extensions: list[dict[str, Any]], environ: dict[str, str]) -> dict[str, Any]:
+        """Stands in for `_compile` in a dry run, and answers with empty binaries."""
+        plan, folder = self._plan_for(extensions, environ), self.node.new_folder()
+        with open_runner(plan) as runner:
+            self.missing += missing_needs(runner)
+        for extension in extensions:
+            (folder / extension["name"]).touch()
+        return {"binaries": {path.name: path for path in folder.iterdir()}}
+
+    def _compile(self, extensions: list[dict[str, Any]], environ: dict[str, str]) -> dict[str, Any]:
+        """Answers with the path of each binary, or with an error, which the script may catch."""
+        plan, names = self._plan_for(extensions, environ), [each["name"] for each in extensions]
+        try:
+            with self.keeping_logs():
+                self._stop_if_bound_to_fail(plan)
+                built = carry_out(plan)
+        except ArchfitError as error:
+            if STAND_INS in plan.environ:
+                raise
+            self._failures |= dict.fromkeys(names, error)
+            self._last_failure = error
+            return {"error": f"{_FAILED} {', '.join(names)}"}
+        self.repairs.update(names_of(built.repairs))
         folder = self.node.new_folder()
-        binaries = carry_out(plan).binaries
-        for name, binary in binaries.items():
+        for name, binary in built.binaries.items():
             write_atomically(folder / name, binary, 0o755)
             self._digests[name] = digest_bytes(binary)
-        return {name: folder / name for name in binaries}
+        return {"binaries": {name: folder / name for name in built.binaries}}
 
-    def build(self) -> Path:
-        wheel = super().build()
-        record = {
-            **facts_of(self.plan, self._review.after_building()),
-            "lacks_kernels": self.original.has_cuda_sources and not self.plan.cuda,
-            "binaries": self._digests,
-        }
-        if not self._digests and self.plan.settings.wheel_store:
-            # A node with no compiler learns from the store that there is nothing to compile.
-            carry_out(self._plan_for((), self.variables()))
-        text = json.dumps(record, indent=1, sort_keys=True).encode()
-        normalize_wheel(wheel, {RECORD_IN_DIST_INFO: text} if self._digests else {})
-        return wheel
+    def _stop_if_bound_to_fail(self, plan: Plan) -> None:
+        """Looking costs seconds for each source, so it takes a sign that something is amiss."""
+        sources = (plan.project.root / source.path for _, source in plan.built_sources())
+        if check_submodules(plan) or not all(map(Path.is_file, sources)):
+            with open_runner(plan) as runner:
+                if missing := next(missing_needs(runner), None):
+                    raise missing
+
+    def compilers_failure(self, printed: str) -> ArchfitError | None:
+        is_uncaught = _FAILED in "".join(printed.splitlines()[-3:])
+        return self._last_failure if is_uncaught else super().compilers_failure(printed)
+
+    def linked_by_archfit(self) -> Binaries:
+        for name in sorted(self._failures.keys() - self._digests.keys()):
+            del self._review.compiled[name]
+            self.say_once(
+                f"warning: {name} is LEFT OUT. It failed, and the package's script went on "
+                f"without it: {self._failures[name]}"
+            )
+        if not (self._digests or self._failures or self.runs_compilers):
+            self._review.require_nothing_declared()
+            if self.plan.settings.wheel_store:
+                # A node with no compiler learns from the store that there is nothing to compile.
+                carry_out(self._plan_with((), self.variables()))
+        return Binaries(self._digests, self._review.compiled_for(), bool(self._digests))

@@ -17,21 +17,22 @@ import setuptools
 from setuptools import build_meta
 from torch.utils import cpp_extension
 
-from . import plugins
+from . import own_commands, plugins
 from .channel import ask
 
 # Which distutils this is, setuptools decides.
 _ccompiler: Any = importlib.import_module("distutils.ccompiler")
 _sysconfig: Any = importlib.import_module("distutils.sysconfig")
 base_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
-_LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setuptools_scm")
+_CompileError: Any = importlib.import_module("distutils.errors").CompileError
+_MAY_CATCH = ("run", "build_extensions")
 _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 
 def own_overrides(command: type, method: str) -> list[type]:
     """The package's classes that define this method."""
     classes = (base for base in command.__mro__ if method in vars(base))
-    return [base for base in classes if base.__module__.partition(".")[0] not in _LIBRARY_CODE]
+    return [base for base in classes if own_commands.is_the_packages(base)]
 
 
 def is_for_torch(command: type, extension: Any) -> bool:
@@ -95,6 +96,7 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
             *map(os.fspath, extension.extra_link_args),
         ],
         "compiles_c_as_cxx": bool(getattr(command, "use_ninja", False)),
+        "commands": own_commands.of_sources(command, extension, macros),
     }
 
 
@@ -106,6 +108,7 @@ def _can_start_early(command: Any, extension: Any) -> bool:
     ]
     return (
         not own_overrides(type(command), "build_extension")
+        and not extension.optional
         and all(os.fspath(source).endswith(_READY_SOURCES) for source in extension.sources)
         and all(map(os.path.exists, extension.extra_objects))
         and not any(os.path.abspath(folder).startswith(os.getcwd()) for folder in folders)
@@ -118,16 +121,27 @@ def _take_compiling() -> None:
 
     def compile_together(command: Any, extensions: Iterable[Any]) -> None:
         if described := [_describe(command, extension) for extension in extensions]:
-            finished.update(ask("compile", extensions=described, environ=dict(os.environ)))
+            answer = ask("compile", extensions=described, environ=dict(os.environ))
+            if "error" in answer:
+                raise _CompileError(answer["error"])
+            finished.update(answer["binaries"])
+
+    def is_ours(command: Any, extension: Any) -> bool:
+        return bool(extension.sources) and is_for_torch(type(command), extension)
 
     def build_extensions(self: Any) -> None:
-        ours = (e for e in self.extensions if is_for_torch(type(self), e))
-        compile_together(self, (e for e in ours if _can_start_early(self, e)))
+        early = [e for e in self.extensions if is_ours(self, e) and _can_start_early(self, e)]
+        try:
+            compile_together(self, early)
+        except _CompileError:
+            # A script that catches the error keeps the extensions that come before the failure.
+            if not early[1:] or not any(own_overrides(type(self), m) for m in _MAY_CATCH):
+                raise
         self.parallel = None
         build_all(self)
 
     def build_extension(self: Any, extension: Any) -> None:
-        if not is_for_torch(type(self), extension):
+        if not is_ours(self, extension):
             build_one(self, extension)
             return
         if extension.name not in finished:
@@ -151,13 +165,17 @@ def _watch_distribution() -> None:
         for command in downloaders:
             delattr(command, "run")
         command = self.get_command_class("build_ext")
-        ask(
+        is_dry_run = ask(
             "distribution",
             extensions=[_outline(command, extension) for extension in self.ext_modules or ()],
             skipped=[downloader.__name__ for downloader in downloaders],
             arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST", ""),
+            has_own_commands=own_commands.replaces_torchs_writer(),
         )
         run_commands(self)
+        if is_dry_run and self.ext_modules:
+            with contextlib.suppress(Exception):  # its binaries are empty, which a step may mind
+                self.run_command("build_ext")
 
     def fetch_build_eggs(self: Any, requirements: str | Iterable[str]) -> list[object]:
         lines = requirements.splitlines() if isinstance(requirements, str) else requirements

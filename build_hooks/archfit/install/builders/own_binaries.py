@@ -1,0 +1,63 @@
+"""Judges the binaries that a package's own build system has linked."""
+
+import re
+import zipfile
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from archfit.check.binaries import device_targets, is_whole, links_to_torch
+from archfit.check.installed import LIBRARY, importable_files
+from archfit.compiling.verify.load_check import Binary, check_loading
+from archfit.config.declarations import Extension
+from archfit.config.project import Project
+from archfit.gpu.compatibility import reach_of_any
+from archfit.gpu.targets import Target, join, tidy
+from archfit.planning.plan import Plan
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+from archfit.support.files import digest_file
+
+
+@dataclass(frozen=True)
+class Binaries:
+    digests: dict[str, str] = field(default_factory=dict)  # by name
+    targets: tuple[Target, ...] = ()
+    use_torch: bool = False
+
+
+def libraries_of(wheel: Path, folder: Path, checkout: Path | None, since: float) -> list[Path]:
+    """Unpacks the wheel's into `folder`. An editable build may leave others in its checkout."""
+    with zipfile.ZipFile(wheel) as archive:
+        names = (name for name in archive.namelist() if re.search(LIBRARY, name))
+        unpacked = [Path(archive.extract(name, folder)) for name in names]
+    in_place = (
+        f for f in (importable_files(checkout) if checkout else ()) if re.search(LIBRARY, f.name)
+    )
+    return [*unpacked, *(file for file in in_place if file.stat().st_ctime >= since)]
+
+
+def judge(plan: Plan, files: Collection[Path], scratch: Path, name: str) -> Binaries:
+    """Raises if they serve no target, or do not load. Those for neither torch nor a GPU pass."""
+    files = sorted(filter(is_whole, files))
+    codes = {file: device_targets(file) for file in files}
+    for_torch = list(filter(links_to_torch, files))
+    targets = tidy(target for each in codes.values() for target in each)
+    reach = reach_of_any(targets, plan.toolkit_version)
+    if missed := tuple(target for target in plan.targets if target.number not in reach):
+        problem = f"its kernels were compiled for {join(targets)}, not for {join(missed)}"
+        if missed == plan.targets:
+            fix = "its own instructions say how to name the GPUs; --env NAME:KEY=VALUE passes that"
+            raise ArchfitError(problem, fix)
+        say(f"{name}: warning: {problem}")
+    # A package may load one of its libraries before another that needs it.
+    folders = tuple({str(file.parent) for file in files})
+    binaries = [
+        Binary(Extension(file.name, (), library_dirs=folders, has_complete_flags=True), file)
+        for file in files
+        if codes[file] or file in for_torch
+    ]
+    loading = replace(plan, project=Project(Path("/")), torch=plan.torch if for_torch else None)
+    for notice in check_loading(loading, binaries, scratch):
+        say(notice)
+    return Binaries({file.name: digest_file(file) for file in files}, targets, bool(for_torch))

@@ -1,0 +1,204 @@
+"""Builds a package that runs its own build system, with the planned tools and for the targets."""
+
+import contextlib
+import json
+import math
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from archfit.check.installed import RECORD_IN_DIST_INFO
+from archfit.compiling.repairs.catalogue import SCRIPT, advice_for, cures_for
+from archfit.compiling.step import Outcome, Step
+from archfit.config.project import Project
+from archfit.config.submodules import empty_submodules_for, not_checked_out
+from archfit.gpu.targets import tidy
+from archfit.install.builders.launched import Launched, open_launched
+from archfit.install.builders.own_binaries import Binaries, judge, libraries_of
+from archfit.install.builders.plain import Builder
+from archfit.install.builders.variables import (
+    ARCH_LIST,
+    arch_list_of,
+    for_jobs,
+    for_libraries,
+    unset_switches,
+    with_all_tools,
+    with_toolkit,
+)
+from archfit.install.builders.whole_toolkit import whole_toolkit
+from archfit.packaging_.wheel_file import normalize_wheel
+from archfit.planning.plan import Plan
+from archfit.rendering.record import facts_of
+from archfit.support.console import say
+from archfit.support.errors import ArchfitError
+
+_WHEELS_OF_TOOLS = {"cmake": "cmake", "make": "ninja"}
+
+
+class _WithPlan(Builder):
+    @cached_property
+    def plan(self) -> Plan:
+        # In a package that does without torch, CUDA is most often one of several choices.
+        uses_torch = self.original.uses_torch
+        return self.node.plan(self.original.has_cuda_sources and uses_torch, needs_torch=uses_torch)
+
+    @cached_property
+    def whole_plan(self) -> Plan:
+        return replace(self.plan, toolkit=whole_toolkit(self.plan, self.folder / "toolkit"))
+
+    def with_all_tools(self) -> dict[str, str]:
+        plan, whole = self.plan, self.whole_plan.toolkit
+        variables = with_all_tools(self.node.environ, self.whole_plan)
+        if plan.toolkit and whole and whole != plan.toolkit:
+            folders = (
+                *(plan.torch.nvidia_library_dirs if plan.torch else ()),
+                *plan.toolkit.library_dirs,
+            )
+            lasting = (folder for folder in folders if not folder.is_relative_to(self.node.scratch))
+            variables |= for_libraries(variables, whole.library_dirs[0], lasting)
+        return variables
+
+
+class AsIsBuilder(_WithPlan):
+    """Passes the plan on, and leaves all else to the package."""
+
+    sees_torch = True
+
+    def variables(self) -> dict[str, str]:
+        node, tree = self.node, self.original
+        if node.asked.value and tree.may_compile and (tree.uses_torch or tree.may_use_cuda):
+            try:
+                return self.with_all_tools()
+            except ArchfitError:  # it may download its binaries, and need no tool
+                if node.settings.origin("cuda-home") == "cuda-home":
+                    raise
+        given = for_jobs(node.settings.jobs) if node.settings.jobs else {}
+        given |= {ARCH_LIST: arch_list_of(node.asked.value)} if node.asked.value else {}
+        return super().variables() | given
+
+
+class PlannedBuilder(_WithPlan):
+    """CMake's compiles come back to archfit. Whatever has made the binaries, they are judged."""
+
+    fits_the_machine = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sees_torch = self.original.uses_torch
+        self.runs_compilers = True  # by itself, or through CMake
+        self.repairs: set[str] = set()
+        self._launched: Launched | None = None
+        self._release, self._said = "", set[str]()
+
+    @property
+    def build_dir(self) -> Path:
+        return (
+            (self.plan.settings.build_dir or self.logs) / "archfit" / canonicalize_name(self.name)
+        )
+
+    def say_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            say(f"{self.name}: {notice}")
+
+    def _lacks(self, program: str) -> bool:
+        return not shutil.which(program, path=self.node.environ.get("PATH"))
+
+    def variables(self) -> dict[str, str]:
+        if not self.runs_compilers:
+            return with_toolkit(self.node.environ, self.plan)
+        return ({"CMAKE_GENERATOR": "Ninja"} if self._lacks("make") else {}) | self.with_all_tools()
+
+    def empty_submodules(self) -> list[ArchfitError]:
+        root = self.original.root
+        return [not_checked_out(root, submodule) for submodule in empty_submodules_for(root)]
+
+    def metadata(self, directory: Path) -> str | None:
+        self._release = super().metadata(directory) or ""
+        if self.node.pip.options.dry_run and (self.runs_compilers or self.missing):
+            self.missing += self.empty_submodules()
+        return self._release or None
+
+    def recovers_from(self, printed: str) -> bool:
+        """Repairs the script's environment, or the sources after a link that CMake has run."""
+        cures = cures_for(SCRIPT, printed) if self.plan.settings.repairs else []
+        new = [cure for cure in cures if cure.name not in self.repairs]
+        for cure in new:
+            say(f"repairing the build of {self.name} with {cure.name}: {cure.cause}")
+            self.repairs.add(cure.name)
+            self.environment.require(cure.requires, self.name)
+            self.node = self.node.changed(cure.variables) if cure.variables else self.node
+        if self._launched and self._launched.sources and not self._launched.failure:
+            link = Outcome(Step(self.name, "link", (), (), (), ""), 1, printed)
+            return self._launched.runner.lessons.learn(link) or bool(new)
+        return bool(new)
+
+    def compilers_failure(self, printed: str) -> ArchfitError | None:
+        """Returns the failure of a compile that archfit has run, if that has ended the build."""
+        return self._launched.failure if self._launched else None
+
+    def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
+        if not (error := self.compilers_failure(printed)):
+            error, is_on = super().failure(status, printed, log), self.plan.settings.repairs
+            advice = (advice_for(kind, printed, is_on) for kind in (SCRIPT, "link", "cuda"))
+            error.fix = next(filter(None, advice), error.fix)
+        causes = (f"{cause.problem}: {cause.fix}" for cause in self.empty_submodules())
+        error.fix = "\n  and: ".join(filter(None, [*causes, error.fix]))
+        return error
+
+    def running(self) -> contextlib.AbstractContextManager[Mapping[str, str]]:
+        return (
+            self._launched.serving(self.node.new_folder()) if self._launched else super().running()
+        )
+
+    @contextlib.contextmanager
+    def _taking_cmakes_compiles(self) -> Iterator[None]:
+        self.seconds = math.inf  # the compiles are part of the script's time now
+        if self.original.has_cmake_files:
+            wheels = [wheel for tool, wheel in _WHEELS_OF_TOOLS.items() if self._lacks(tool)]
+            self.environment.require(wheels, self.name)
+        project = Project(self.node.new_folder(), self.name)
+        plan = replace(self.whole_plan, project=project, build_dir=self.build_dir / "cmake")
+        folders = {"source": self.tree.root, "tools": self.environment.folder}
+        with self.keeping_logs(), open_launched(plan, self._release, folders) as self._launched:
+            yield
+        self.repairs |= self._launched.repairs
+        shutil.rmtree(self.folder / "toolkit", ignore_errors=True)  # nothing may load from it
+
+    def linked_by_archfit(self) -> Binaries:
+        return Binaries()
+
+    def build(self) -> Path:
+        started, own = time.time(), Binaries()
+        with self._taking_cmakes_compiles() if self.runs_compilers else contextlib.nullcontext():
+            wheel = super().build()
+        if self.runs_compilers:
+            folder, checkout = self.node.new_folder(), self.tree.root if self.editable else None
+            own = judge(
+                self.plan, libraries_of(wheel, folder, checkout, started), folder, self.name
+            )
+        ours = self.linked_by_archfit()
+        if not (targets := tidy([*ours.targets, *own.targets])):
+            self.warn_of_no_kernels()
+        record = {
+            **facts_of(self.plan, targets),
+            **({} if ours.use_torch or own.use_torch else {"torch": None}),
+            "lacks_kernels": self.original.has_cuda_sources and not self.plan.cuda,
+            "binaries": own.digests | ours.digests,
+            "repairs": sorted(self.repairs),
+        }
+        text = json.dumps(record, indent=1, sort_keys=True).encode()
+        normalize_wheel(wheel, {RECORD_IN_DIST_INFO: text} if record["binaries"] else {})
+        return wheel
+
+    def warn_of_no_kernels(self) -> None:
+        if self.original.has_kernel_sources and self.plan.cuda:
+            self.say_once("warning: it has CUDA sources, but its build compiles none of them")
+            if unset := unset_switches(self.variables_read, self.node.environ):
+                self.say_once(f"its script read these variables, which are not set: {unset}")

@@ -1,0 +1,66 @@
+"""Gets the compilers' commands from a script that writes them itself, and runs none of them."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from typing import Any
+
+from torch.utils import cpp_extension
+
+from .channel import ask
+
+_LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setuptools_scm")
+_TORCHS_WRITERS = ("_write_ninja_file", "_write_ninja_file_and_compile_objects")
+
+
+def is_the_packages(code: object) -> bool:
+    return code.__module__.partition(".")[0] not in _LIBRARY_CODE
+
+
+def replaces_torchs_writer() -> bool:
+    return any(is_the_packages(getattr(cpp_extension, name)) for name in _TORCHS_WRITERS)
+
+
+def of_sources(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any]:
+    """Returns each source's command and its folder, or nothing if torch writes them."""
+    compiler = command.compiler
+    methods = (getattr(compiler, name, None) for name in ("compile", "_compile", "spawn"))
+    if not (replaces_torchs_writer() or any(map(is_the_packages, filter(None, methods)))):
+        return {}
+    sources = {os.path.abspath(source): os.fspath(source) for source in extension.sources}
+    found, start = {}, subprocess.Popen
+
+    def note(words: list[str], folder: str) -> bool:
+        paths = (os.path.abspath(os.path.join(folder, word)) for word in words)
+        source = next((sources[path] for path in paths if path in sources), None)
+        found.update({source: (words, folder)} if source else {})
+        return bool(source)
+
+    def noting(words: Any, *args: Any, **kwargs: Any) -> Any:
+        folder = os.path.abspath(kwargs.get("cwd") or ".")
+        listed = shlex.split(words) if isinstance(words, str) else list(map(os.fspath, words))
+        if os.path.basename(listed[0]) == "ninja":
+            ask("require", requirements=["ninja"])
+            with start(["ninja", "-t", "compdb"], cwd=folder, stdout=subprocess.PIPE) as ninja:
+                for entry in json.loads(ninja.communicate()[0]):
+                    note(shlex.split(entry["command"]), folder)
+        elif not note(listed, folder):
+            return start(words, *args, **kwargs)
+        return start([sys.executable, "-IS", "-c", ""], stdout=kwargs.get("stdout"))
+
+    vars(subprocess)["Popen"] = noting
+    try:
+        compiler.compile(
+            list(sources.values()),
+            output_dir=command.build_temp,
+            macros=macros,
+            include_dirs=extension.include_dirs,
+            debug=command.debug,
+            extra_postargs=extension.extra_compile_args or [],
+            depends=extension.depends,
+        )
+    finally:
+        vars(subprocess)["Popen"] = start
+    return {source: found.get(source, ([], "")) for source in sources.values()}
