@@ -1,3 +1,4 @@
-#pragma once
-#include <THC/THCBlas.h>
 #include <THC/THCGeneral.h>
+#if __has_include(<THC/THCBlas.h>)  // The repair thc-blas has it.
+#include <THC/THCBlas.h>
+#endif

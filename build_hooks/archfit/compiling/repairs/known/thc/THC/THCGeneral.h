@@ -4,32 +4,24 @@
 #include <ATen/cuda/CUDAContext.h>
 #include <ATen/cuda/Exceptions.h>
 #include <ATen/ops/empty.h>
+#include <TH/THGeneral.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-// ATen now keeps all that it held, so no function here reads it.
+// ATen now keeps all that it held.
 struct THCState {};
 
-#define THCudaCheck(status) C10_CUDA_CHECK(status)
-#define THCublasCheck(status) TORCH_CUDABLAS_CHECK(status)
-#ifndef THArgCheck
-#define THArgCheck(condition, position, ...) \
-  TORCH_CHECK(condition, "invalid argument ", position, ": ", archfit_thc::format(__VA_ARGS__))
-#endif
-
 namespace archfit_thc {
-template <typename... Values>
-std::string format(const char* pattern, Values... values) {
-  char text[2048];
-  snprintf(text, sizeof(text), pattern, values..., 0);
-  return text;
-}
-
 struct State {};
 inline THCState* operator->*(bool, State) {
   static THCState state;
   return &state;
+}
+
+inline void* allocate(size_t bytes) {
+  at::empty({0}, at::device(at::kCUDA));  // This starts the allocator.
+  return c10::cuda::CUDACachingAllocator::raw_alloc(bytes);
 }
 }  // namespace archfit_thc
 
@@ -38,23 +30,14 @@ inline THCState* operator->*(bool, State) {
 #define lazyInitCUDA() hasOpenMP()->*archfit_thc::State()
 #define getTHCState() hasOpenMP()->*archfit_thc::State()
 
-inline cudaStream_t THCState_getCurrentStream(THCState*) {
-  return at::cuda::getCurrentCUDAStream();
-}
+#define THCudaCheck(status) C10_CUDA_CHECK(status)
+#define THCublasCheck(status) TORCH_CUDABLAS_CHECK(status)
 
-inline cudaStream_t THCState_getCurrentStreamOnDevice(THCState*, int device) {
-  return at::cuda::getCurrentCUDAStream(device);
-}
-
-inline cublasHandle_t THCState_getCurrentBlasHandle(THCState*) {
-  return at::cuda::getCurrentCUDABlasHandle();
-}
-
-inline void* THCudaMalloc(THCState*, size_t bytes) {
-  at::empty({0}, at::device(at::kCUDA));  // starts the allocator
-  return c10::cuda::CUDACachingAllocator::raw_alloc(bytes);
-}
-
-inline void THCudaFree(THCState*, void* pointer) {
-  c10::cuda::CUDACachingAllocator::raw_delete(pointer);
-}
+// These drop the state unread. Old code gets it from `extern THCState* state`, a symbol that torch
+// no longer has.
+#define THCState_getCurrentStream(state) at::cuda::getCurrentCUDAStream().stream()
+#define THCState_getCurrentStreamOnDevice(state, index) \
+  at::cuda::getCurrentCUDAStream(index).stream()
+#define THCState_getCurrentBlasHandle(state) at::cuda::getCurrentCUDABlasHandle()
+#define THCudaMalloc(state, ...) archfit_thc::allocate(__VA_ARGS__)
+#define THCudaFree(state, ...) c10::cuda::CUDACachingAllocator::raw_delete(__VA_ARGS__)

@@ -1,0 +1,1 @@
+#include <archfit_cub_iterators.cuh>

@@ -1,0 +1,14 @@
+// These are the versions that CUDA 12 meant.
+#pragma once
+#include_next <cudaTypedefs.h>
+
+#define PFN_cuTensorMapEncodeTiled PFN_cuTensorMapEncodeTiled_v12000
+#define PFN_cuTensorMapEncodeIm2col PFN_cuTensorMapEncodeIm2col_v12000
+#define PFN_cuTensorMapReplaceAddress PFN_cuTensorMapReplaceAddress_v12000
+#define PFN_cuGetErrorName PFN_cuGetErrorName_v6000
+#define PFN_cuGetErrorString PFN_cuGetErrorString_v6000
+#define PFN_cuGetProcAddress PFN_cuGetProcAddress_v12000
+#define PFN_cuCtxGetCurrent PFN_cuCtxGetCurrent_v4000
+#define PFN_cuDeviceGetAttribute PFN_cuDeviceGetAttribute_v2000
+#define PFN_cuDriverGetVersion PFN_cuDriverGetVersion_v2020
+#define PFN_cuFuncSetAttribute PFN_cuFuncSetAttribute_v9000

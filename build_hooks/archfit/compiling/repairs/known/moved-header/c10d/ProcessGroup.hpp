@@ -1,0 +1,1 @@
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>

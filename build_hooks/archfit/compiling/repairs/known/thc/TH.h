@@ -1,0 +1,1 @@
+#include <TH/TH.h>

@@ -1,0 +1,2 @@
+#include_next <torch/all.h>
+#include <torch/linalg.h>
