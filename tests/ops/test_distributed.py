@@ -25,7 +25,7 @@ def blocks():
 def test_compiled_fsdp_blocks_use_the_current_weights(ao, mesh):
     from torch.distributed.fsdp import fully_shard
 
-    model, x = ao.convert(blocks()), torch.randn(8, 32)
+    model, x = ao.convert(blocks(), include="*"), torch.randn(8, 32)
     twin = copy.deepcopy(model)
     for block in model:
         block.compile(backend="aot_eager")
@@ -44,6 +44,8 @@ def test_compiled_fsdp_blocks_use_the_current_weights(ao, mesh):
 def test_tensor_parallelism_is_refused(ao, mesh, verb):
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-    model = parallelize_module(getattr(ao, verb)(blocks()), mesh, {"0.0": ColwiseParallel()})
+    model = parallelize_module(
+        getattr(ao, verb)(blocks(), include="*"), mesh, {"0.0": ColwiseParallel()}
+    )
     with pytest.raises(RuntimeError, match="do not support tensor parallelism"):
         model(torch.randn(8, 32))

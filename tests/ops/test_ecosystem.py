@@ -171,7 +171,7 @@ def test_a_classifier_of_two_layers_trains_whole(ao, family):
 
 def test_lora_on_a_frozen_convolution(ao):
     model = peft.get_peft_model(
-        ao.freeze(image_model()), peft.LoraConfig(target_modules=["0", "3"])
+        ao.freeze(image_model(), include="0"), peft.LoraConfig(target_modules=["0", "3"])
     )
     model(images()).square().sum().backward()
     trained = [name for name, p in model.named_parameters() if p.grad is not None and p.grad.any()]
@@ -210,7 +210,11 @@ def test_offloaded_weights_are_not_mistaken_for_a_model_on_meta(ao, tmp_path):
 
 
 def test_accelerate_loads_a_frozen_checkpoint_or_raises(ao, tmp_path):
-    saved, model, file = ao.freeze(image_model()), ao.freeze(image_model()), str(tmp_path / "a.bin")
+    saved, model, file = (
+        ao.freeze(image_model(), include="0"),
+        ao.freeze(image_model(), include="0"),
+        str(tmp_path / "a.bin"),
+    )
     torch.save(saved.state_dict(), file)
     accelerate.load_checkpoint_in_model(model, file)
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)

@@ -43,7 +43,7 @@ def test_each_float_weight_goes_before_the_next_is_quantized(ao, monkeypatch):
         return quantize(*arguments)
 
     monkeypatch.setattr(steps, "quantize_weight", counting)
-    ao.freeze(model)
+    ao.freeze(model, include="0")
     assert alive == [3, 2, 1]
 
 
@@ -51,11 +51,11 @@ def test_each_float_weight_goes_before_the_next_is_quantized(ao, monkeypatch):
 def test_a_model_is_frozen_onto_the_gpu_without_fitting_there(ao):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32)), nn.LayerNorm(1024))
     x, bf16_bytes = torch.randn(4, 1024).bfloat16(), 32 * 2 * 1024**2
-    on_cpu = ao.freeze(copy.deepcopy(model.bfloat16()))
+    on_cpu = ao.freeze(copy.deepcopy(model.bfloat16()), include="0")
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    ao.freeze(model, device="cuda")
+    ao.freeze(model, include="0", device="cuda")
     assert torch.cuda.max_memory_allocated() - before < 0.56 * bf16_bytes
     assert all(tensor.is_cuda for tensor in model.state_dict().values())
     assert_same(model[:-1](x.cuda()), on_cpu[:-1](x))
@@ -63,7 +63,7 @@ def test_a_model_is_frozen_onto_the_gpu_without_fitting_there(ao):
 
 def test_a_failure_part_way_leaves_a_working_model(ao, monkeypatch):
     model, x, steps = image_model(), images(), ao.models.freeze_layers
-    expected, whole = model(x), ao.freeze(copy.deepcopy(model))
+    expected, whole = model(x), ao.freeze(copy.deepcopy(model), include="0")
     quantize = steps.quantize_weight
 
     def failing(weight, rotate):
@@ -73,7 +73,7 @@ def test_a_failure_part_way_leaves_a_working_model(ao, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(steps, "quantize_weight", failing)
-        ao.freeze(model)
+        ao.freeze(model, include="0")
     assert ao.conversion_report(model).frozen == {"0"}
     assert relative_error(model(x), expected) < 0.02
     assert_same(ao.freeze(model)(x), whole(x))
@@ -92,7 +92,7 @@ def test_mistakes_change_nothing(ao):
         ao.freeze(model)
     assert type(model[0]) is nn.Conv2d
     with pytest.raises(ValueError, match="3 is already frozen with rotate=True"):
-        ao.freeze(ao.freeze(image_model()), rotate=False)
+        ao.freeze(ao.freeze(image_model(), include="0"), rotate=False)
 
 
 def test_shared_modules_tied_weights_and_hooks(ao):
@@ -131,8 +131,8 @@ def test_a_weight_that_is_computed_stays_in_float(ao):
 
 def test_a_converted_model_can_be_frozen_and_converting_it_again_changes_nothing(ao):
     model, x = image_model(), images()
-    expected = ao.freeze(copy.deepcopy(model), skip="5")(x)
-    assert_same(ao.freeze(ao.convert(model), skip="5")(x), expected)
+    expected = ao.freeze(copy.deepcopy(model), skip="5", include="0")(x)
+    assert_same(ao.freeze(ao.convert(model), skip="5", include="0")(x), expected)
     assert_same(ao.convert(model, skip="5")(x), expected)
     assert ao.conversion_report(model).frozen == {"0", "3"}
 
@@ -153,7 +153,7 @@ class Borrower(nn.Module):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_parent_that_reads_the_weight_gets_its_values(ao, device, dtype, mode):
     original, x = Borrower(), torch.randn(4, 72)
-    frozen = ao.freeze(copy.deepcopy(original)).to(device, dtype)
+    frozen = ao.freeze(copy.deepcopy(original), include="*").to(device, dtype)
     with mode():
         y = frozen(x)
     assert (y.dtype, y.device.type) == (dtype, device)
@@ -162,7 +162,7 @@ def test_a_parent_that_reads_the_weight_gets_its_values(ao, device, dtype, mode)
 
 def test_such_a_parent_compiles_and_passes_gradients(ao):
     original, x = Borrower(), torch.randn(4, 72, requires_grad=True)
-    frozen = ao.freeze(copy.deepcopy(original))
+    frozen = ao.freeze(copy.deepcopy(original), include="*")
     (expected,) = torch.autograd.grad(original(x).square().sum(), x)
     for model in (frozen, torch.compile(frozen, backend="aot_eager", fullgraph=True)):
         assert relative_error(torch.autograd.grad(model(x).square().sum(), x)[0], expected) < 0.03
@@ -242,7 +242,7 @@ def test_a_cast_leaves_the_integers_and_scales_alone(ao, device, cast):
 
 def test_deepcopy_and_pickle(ao, device):
     with torch.inference_mode():
-        model, x = ao.freeze(image_model().to(device), skip="5"), images(device)
+        model, x = ao.freeze(image_model().to(device), skip="5", include="0"), images(device)
     torch.save(model, file := io.BytesIO())
     for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(model)):
         assert twin[3].weight_int8.data_ptr() != model[3].weight_int8.data_ptr()
@@ -251,7 +251,7 @@ def test_deepcopy_and_pickle(ao, device):
 
 
 def test_compiles_to_one_graph(ao, device):
-    model = ao.freeze(image_model().to(device))
+    model = ao.freeze(image_model().to(device), include="0")
     compiled, x = torch.compile(model, fullgraph=True), images(device).requires_grad_()
     for actual, expected in zip(
         *((m(x), *torch.autograd.grad(m(x).sum(), x)) for m in (compiled, model)), strict=True
@@ -259,13 +259,13 @@ def test_compiles_to_one_graph(ao, device):
         assert relative_error(actual, expected) < 0.01
     with torch.no_grad():
         compiled(x)
-        model.load_state_dict(ao.freeze(image_model()).state_dict())
+        model.load_state_dict(ao.freeze(image_model(), include="0").state_dict())
         assert relative_error(compiled(x), model(x)) < 0.01
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_exports_with_int8_weights(ao, device, strict):
-    model, x = ao.freeze(image_model().to(device)), images(device)
+    model, x = ao.freeze(image_model().to(device), include="0"), images(device)
     shapes = [{0: torch.export.Dim("batch", min=2, max=64)}]
     torch.export.save(
         torch.export.export(model, (x,), dynamic_shapes=shapes, strict=strict), file := io.BytesIO()
@@ -279,11 +279,15 @@ def test_exports_with_int8_weights(ao, device, strict):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_cuda_graph_needs_no_warm_up(ao):
-    model, x, graph = ao.freeze(image_model().cuda()), images("cuda"), torch.cuda.CUDAGraph()
+    model, x, graph = (
+        ao.freeze(image_model().cuda(), include="0"),
+        images("cuda"),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(graph):
         y = model(x)
     x.normal_()
-    model.load_state_dict(ao.freeze(image_model()).state_dict())
+    model.load_state_dict(ao.freeze(image_model(), include="0").state_dict())
     graph.replay()
     assert_same(y, model(x))
 
@@ -291,7 +295,7 @@ def test_a_cuda_graph_needs_no_warm_up(ao):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_compiles_with_cuda_graphs(ao):
-    model = ao.freeze(image_model().cuda())
+    model = ao.freeze(image_model().cuda(), include="0")
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
     for _ in range(4):
         x = images("cuda")

@@ -39,9 +39,9 @@ def test_the_layout(ao, rotate):
 @pytest.mark.parametrize("through", [through_torch, through_safetensors])
 @pytest.mark.parametrize("rotate", [False, True])
 def test_it_loads_back(ao, device, rotate, through, target):
-    model, x = ao.freeze(image_model().to(device), rotate=rotate), images(device)
+    model, x = ao.freeze(image_model().to(device), rotate=rotate, include="0"), images(device)
     with torch.device("cpu" if target == "float" else "meta"):
-        twin = ao.freeze(image_model(), rotate=rotate)
+        twin = ao.freeze(image_model(), rotate=rotate, include="0")
     if target == "to_empty":
         twin.to_empty(device=device)
     twin.load_state_dict(through(model.state_dict()), assign=target == "meta")
@@ -51,7 +51,7 @@ def test_it_loads_back(ao, device, rotate, through, target):
 
 
 def test_scales_in_the_models_dtype_are_widened(ao):
-    model = ao.freeze(image_model(), rotate=False)
+    model = ao.freeze(image_model(), rotate=False, include="0")
     state = model.state_dict()
     state["3.weight_scale"] = state["3.weight_scale"].bfloat16()
     model.load_state_dict(state, assign=True)
@@ -77,10 +77,10 @@ def test_a_state_dict_without_the_layer_passes_only_if_not_strict(ao):
 def test_one_kind_never_loads_as_another(ao, saved, loading, message, options):
     prepare = {
         "float": lambda model: model,
-        "converted": ao.convert,
-        "rotated": ao.freeze,
-        "unrotated": lambda model: ao.freeze(model, rotate=False),
-        "skipped": lambda model: copy.deepcopy(ao.freeze(model, skip="3")),
+        "converted": lambda model: ao.convert(model, include="0"),
+        "rotated": lambda model: ao.freeze(model, include="0"),
+        "unrotated": lambda model: ao.freeze(model, rotate=False, include="0"),
+        "skipped": lambda model: copy.deepcopy(ao.freeze(model, skip="3", include="0")),
     }
     model = prepare[loading](image_model())
     before = copy.deepcopy(model.state_dict())
@@ -93,7 +93,10 @@ def test_one_kind_never_loads_as_another(ao, saved, loading, message, options):
 @pytest.mark.parametrize("rotate", [False, True])
 @pytest.mark.parametrize("through", [through_torch, through_safetensors])
 def test_an_untouched_model_does_not_take_the_integers_for_floats(ao, through, rotate, options):
-    state, model = through(ao.freeze(image_model(), rotate=rotate).state_dict()), image_model()
+    state, model = (
+        through(ao.freeze(image_model(), rotate=rotate, include="0").state_dict()),
+        image_model(),
+    )
     with pytest.raises(RuntimeError, match=r"(?s)size mismatch for 0\.weight.*for 3\.weight"):
         model.load_state_dict(state, **options)
     assert all(layer.weight.abs().max() <= 1 for layer in (model[0], model[3]))
@@ -101,7 +104,10 @@ def test_an_untouched_model_does_not_take_the_integers_for_floats(ao, through, r
 
 @pytest.mark.parametrize("name", ["0.weight", "3.weight"])
 def test_a_loader_that_copies_by_hand_fails_too(ao, name):
-    saved, own = ao.freeze(image_model()).state_dict()[name], image_model().state_dict()[name]
+    saved, own = (
+        ao.freeze(image_model(), include="0").state_dict()[name],
+        image_model().state_dict()[name],
+    )
     with pytest.raises(RuntimeError):
         own.copy_(saved)
     with pytest.raises(RuntimeError):
@@ -109,7 +115,10 @@ def test_a_loader_that_copies_by_hand_fails_too(ao, name):
 
 
 def test_loading_copies_unless_told_to_assign(ao):
-    state, twin = ao.freeze(image_model()).state_dict(), ao.freeze(image_model())
+    state, twin = (
+        ao.freeze(image_model(), include="0").state_dict(),
+        ao.freeze(image_model(), include="0"),
+    )
     bias, w_q = twin[3].bias, twin[3].weight_int8
     twin.load_state_dict(state)
     assert twin[3].bias is bias and twin[3].weight_int8 is w_q

@@ -29,12 +29,13 @@ def operators_in(call):
     return result, Counter(event.name.removeprefix("archfit_ops::") for event in events)
 
 
-def both(ao, model, device="cpu", **options):
+def both(ao, model, device="cpu"):
     """Frozen with and without fusion."""
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide them
             parameter.data += 0.2 * torch.randn_like(parameter)
     model = model.to(device, torch.bfloat16).eval()
+    options = {} if hasattr(model, "config") else {"include": "*"}  # a bare block starts in float
     return ao.freeze(copy.deepcopy(model), **options), ao.freeze(model, **options, fuse=False)
 
 
@@ -100,7 +101,7 @@ def test_the_report_says_what_is_fused_and_why_the_rest_is_not(ao):
     assert "it is torch.float32" in ao.conversion_report(model.float()).unfused[mlp]
     report = ao.conversion_report(ao.freeze(model, fuse=False))
     assert "fuse=False" in report.unfused[mlp] and not report.fused
-    layers = ao.freeze(nn.Sequential(nn.Linear(32, 32), nn.ReLU()))
+    layers = ao.freeze(nn.Sequential(nn.Linear(32, 32), nn.ReLU()), include="0")
     assert "only torch.compile fuses" in ao.conversion_report(layers).unfused[""]
 
 

@@ -180,7 +180,7 @@ def test_evaluation_uses_the_current_weights(ao, device, name, change):
 
 @torch.no_grad()
 def test_compiled_layers_use_their_own_parametrized_weights(ao):
-    model = ao.convert(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))).eval()
+    model = ao.convert(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), include="0").eval()
     for layer in model:
         nn.utils.parametrizations.weight_norm(layer)
     compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), torch.randn(4, 32)
@@ -268,7 +268,9 @@ def small_model(ao, device):
     torch.compiler.reset()  # or another test's Sequential would make this one's shapes dynamic
     layers = [nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.ReLU(True), nn.Flatten()]
     layers += [nn.Linear(32 * 49, 64), nn.LayerNorm(64), nn.RMSNorm(64)]
-    return ao.convert(nn.Sequential(*layers).to(device)), torch.randn(IMAGE, device=device)
+    return ao.convert(nn.Sequential(*layers).to(device), include="0"), torch.randn(
+        IMAGE, device=device
+    )
 
 
 def test_training_compiles_to_one_graph(ao, device):

@@ -46,16 +46,19 @@ def test_any_mlp_on_raw_features_stays_close(ao, verb, seed):
     assert relative_error(forced(x), original(x)) > 0.1
 
 
-def test_a_model_that_was_trained_on_raw_features_keeps_its_accuracy(ao):
+@pytest.mark.parametrize("widths", [(20, 128, 128, 2), (32, 128, 32)])
+def test_a_model_that_was_trained_on_raw_features_keeps_its_accuracy(ao, widths):
     """Its first layer's columns end up nearly even, so they do not give it away."""
-    model, features = mlp(20, 128, 128, 2), torch.randn(1000, 20)
-    x, labels = features * torch.logspace(-2, 2, 20), (features.sum(1) > 0).long()
+    model, features = mlp(*widths), torch.randn(1000, widths[0])
+    x, labels = features * torch.logspace(-2, 2, widths[0]), (features.sum(1) > 0).long()
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     for _ in range(200):
         optimizer.zero_grad()
         functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
     expected = model(x).argmax(1)
+    forced = ao.freeze(copy.deepcopy(model), include="0")
+    assert (forced(x).argmax(1) == expected).float().mean() < 0.97
     assert (ao.freeze(model)(x).argmax(1) == expected).float().mean() > 0.99
 
 
@@ -72,6 +75,8 @@ def test_a_model_that_was_trained_on_raw_features_keeps_its_accuracy(ao):
         (64, 64, 2),
         (32, 64, 16, 64, 32),
         (128, 256, 128, 2),
+        (64, 64, 64),
+        (256, 1024, 256),
     ],
 )
 def test_a_round_number_of_features_stays_in_float(ao, widths, has_table):
@@ -91,7 +96,7 @@ def test_an_embedding_does_not_hide_uneven_columns(ao, widths):
 
 def test_half_of_a_width_is_hidden_only_after_a_gate(ao):
     gated = nn.Sequential(nn.Linear(64, 192), nn.GLU(), nn.Linear(96, 64))
-    assert not ao.conversion_report(ao.freeze(gated)).left
+    assert set(ao.conversion_report(ao.freeze(gated)).left) == {"0"}
     towers = nn.ModuleList([mlp(128, 256, 256), mlp(128, 256, 256)])
     assert set(ao.conversion_report(ao.freeze(towers)).left) == {"0.0", "1.0"}
 
@@ -105,16 +110,34 @@ class Towers(nn.Module):
 
 
 def test_every_tower_starts_in_float_and_hidden_layers_do_not(ao):
-    assert set(ao.conversion_report(ao.freeze(Towers())).left) == {"right.0", "extra.time"}
-    assert not ao.conversion_report(ao.freeze(mlp(256, 512, 256))).left
+    left = ao.conversion_report(ao.freeze(Towers())).left
+    assert set(left) == {"left.0", "right.0", "extra.time"}
 
 
-@pytest.mark.parametrize("widths", [(20, 64, 8), (64, 64, 64)], ids=["by width", "by columns"])
-@pytest.mark.parametrize("include", [(), "0"])
-def test_a_model_on_meta_takes_the_state_dicts_choice(ao, widths, include):
-    original, x = on_raw_features(*widths)
-    saved = ao.freeze(copy.deepcopy(original), include=include)
-    for model in (ao.freeze(mlp(*widths).to("meta")), ao.freeze(copy.deepcopy(original))):
+def test_the_first_layers_stay_in_float_whatever_follows_them(ao):
+    forked = nn.ModuleList([mlp(128, 256, 128), nn.Linear(128, 2), nn.Linear(128, 1)])
+    bands = nn.Sequential(nn.Conv2d(32, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 1))
+    gated = transformers_model("llama").model.layers[0].mlp
+    for model, left in ((forked, {"0.0"}), (bands, {"0"}), (gated, {"gate_proj", "up_proj"})):
+        assert set(ao.conversion_report(ao.freeze(model)).left) == left
+
+
+@pytest.mark.parametrize(
+    ("family", "block"),
+    [("llama", "model.layers.0"), ("bert", "bert.encoder.layer.0"), ("gpt2", "transformer.h.0")],
+)
+def test_a_transformers_block_on_its_own_is_all_int8(ao, family, block):
+    assert not ao.conversion_report(ao.freeze(transformers_model(family).get_submodule(block))).left
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["by order", "by columns"])
+@pytest.mark.parametrize("include", [(), "*"])
+def test_a_model_on_meta_takes_the_state_dicts_choice(ao, is_first, include):
+    original, x = on_raw_features(64, 64, 64)
+    original = original if is_first else nn.Sequential(mlp(64, 64), original)
+    saved, empty = ao.freeze(copy.deepcopy(original), include=include), copy.deepcopy(original)
+    assert len(ao.conversion_report(saved).left) == (0 if include else 1 if is_first else 2)
+    for model in (ao.freeze(empty.to("meta")), ao.freeze(copy.deepcopy(original))):
         with pytest.raises(RuntimeError, match="freeze afterwards"):
             model.load_state_dict(original.state_dict(), assign=True)
         model.load_state_dict(saved.state_dict(), assign=True)

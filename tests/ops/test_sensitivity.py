@@ -31,7 +31,7 @@ def test_following_the_skip_list_meets_the_budget(ao, device, rotate):
 def test_the_extreme_budgets(ao):
     model, batches = fragile_model(), [torch.randn(8, 64)]
     assert ao.sensitivity(model, batches, budget=100).skip == []
-    exact = ao.sensitivity(model, batches, budget=0)
+    exact = ao.sensitivity(model, batches, budget=0, include="0")
     assert sorted(exact.skip) == ["0", "1", "2", "3"] and exact.remaining == 0
 
 

@@ -16,7 +16,11 @@ from support.small_models import GatedBlock, logits, tokens, transformers_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* parameters are in int8 layers")
 WAYS = {
-    "frozen": lambda ao: (ao.freeze, GatedBlock().bfloat16(), torch.randn(4, 32).bfloat16()),
+    "frozen": lambda ao: (
+        lambda model: ao.freeze(model, include="*"),
+        GatedBlock().bfloat16(),
+        torch.randn(4, 32).bfloat16(),
+    ),
     "converted": lambda ao: (ao.convert, ResidualNet(), torch.randn(2, 3, 16, 16)),
     "calibrated": lambda ao: (
         lambda model: ao.freeze(model, calibration=[torch.randn(4, 3, 16, 16)]),
@@ -89,7 +93,7 @@ def test_super_and_a_later_change_of_class(ao):
             return -super().forward(x)
 
     original, x = AsksForItsClass(), torch.randn(4, 32)
-    assert relative_error(ao.freeze(copy.deepcopy(original))(x), original(x)) < 0.02
+    assert relative_error(ao.freeze(copy.deepcopy(original), include="*")(x), original(x)) < 0.02
     for verb in (ao.convert, ao.freeze):
         layer = verb(copy.deepcopy(original.up))
         layer.__class__ = Negated
@@ -108,7 +112,10 @@ def test_a_library_that_patches_module_does_not_cast_the_scales(ao, monkeypatch)
 @torch.no_grad()
 def test_blocks_that_are_compiled_one_by_one_share_a_graph(ao, verb):
     torch.compiler.reset()
-    model, graphs = getattr(ao, verb)(nn.Sequential(*(GatedBlock() for _ in range(3)))), []
+    model, graphs = (
+        getattr(ao, verb)(nn.Sequential(*(GatedBlock() for _ in range(3))), include="*"),
+        [],
+    )
     expected = model(x := torch.randn(4, 32))
 
     def backend(graph, inputs):

@@ -17,7 +17,6 @@ from archfit_ops.models.kinds import CONV1D, kind_of
 
 _MOST_COLOURS = 4
 _NARROW = 128  # int8 gains nothing on a shorter sum
-_ROUND = 32  # hidden widths are multiples of this, and numbers of features seldom are
 MOST_SPREAD = 3.0
 
 
@@ -75,17 +74,19 @@ def _token_widths(model: nn.Module) -> set[int]:
     return normalized & {m.embedding_dim for m in model.modules() if isinstance(m, nn.Embedding)}
 
 
-def _starts_like_an_mlp(products: list[nn.Module]) -> bool:
-    """A later layer may make the features' width too, by chance or as an autoencoder's last."""
-    inputs, outputs = _widths(products[0])
-    is_odd = inputs != outputs and inputs % _ROUND != 0
-    if is_odd or isinstance(products[0], nn.Conv2d):
-        return is_odd
-    widths = list(map(_widths, products))
-    is_chain = all(before[1] == after[0] for before, after in itertools.pairwise(widths))
-    has_bottleneck = is_chain and any(made < inputs for _, made in widths)
-    is_block = widths[-1][1] == inputs and not has_bottleneck  # as within a larger model
-    return not is_block and (is_chain or inputs < _NARROW)
+def _readers_of_the_input(model: nn.Module, products: list[nn.Module]) -> list[nn.Module]:
+    """Returns the first layer, and those right after it that take its input and not its result.
+
+    Neither widths nor weights can clear them: a model that was trained on raw features may look
+    just like a part of a larger one. Only attention is known to read tokens.
+    """
+    first = products[0]
+    parents = (module for module in model.modules() if first in module.children())
+    if any(type(parent).__name__.endswith("Attention") for parent in parents):
+        return []
+    inputs, outputs = _widths(first)
+    alike = itertools.takewhile(lambda layer: _widths(layer)[0] == inputs, products)
+    return [first] if inputs == outputs else list(alike)
 
 
 def entry_layers(model: nn.Module) -> set[nn.Module]:
@@ -98,20 +99,22 @@ def entry_layers(model: nn.Module) -> set[nn.Module]:
 def raw_input_layers(model: nn.Module) -> Iterator[nn.Module]:
     """A layer that is given alone is not among them: it is all that the caller can have meant."""
     products, made, entries = _products(model), _widths_made_in(model), entry_layers(model)
+    if not products or model in products:
+        return
     gated = _gated_layers(model)
+    first = _readers_of_the_input(model, products) if products[0] in entries else []
     filters = {layer.out_channels for layer in products if isinstance(layer, nn.Conv2d)}
-    for layer in products if model not in products else ():
+    for layer in products:
         inputs = _widths(layer)[0]
         is_conv = isinstance(layer, nn.Conv2d)
         if is_conv and inputs > _MOST_COLOURS and layer is not products[0]:
             continue  # it reads images that were joined or split, which any width can come from
         is_flattened_image = not is_conv and any(inputs % count == 0 for count in filters if count)
         comes_from_outside = inputs not in made and layer not in gated and not is_flattened_image
-        starts_an_mlp = layer is products[0] and _starts_like_an_mlp(products)
         if (
-            (is_conv and inputs <= _MOST_COLOURS)
-            or (comes_from_outside and inputs < _NARROW)
-            or (layer in entries and (comes_from_outside or starts_an_mlp))
+            layer in first
+            or (is_conv and inputs <= _MOST_COLOURS)
+            or (comes_from_outside and (inputs < _NARROW or layer in entries))
         ):
             yield layer
 
