@@ -70,6 +70,10 @@ def test_an_unmarked_config_never_puts_integers_in_a_float_layer(ao, hf, tmp_pat
     with pytest.raises(ValueError, match=NOT_AS_FLOATS):
         type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
     assert_same(logits(hf.from_pretrained(CausalLM, tmp_path, config=model.config)), logits(model))
+    with pytest.raises(ValueError, match=NOT_AS_FLOATS):  # which DeepSpeed's ZeRO-3 goes through
+        transformers.modeling_utils._load_state_dict_into_zero3_model(
+            type(model)(model.config), safetensors.load_file(tmp_path / "model.safetensors")
+        )
     model.config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=NOT_AS_FLOATS):
         transformers.AutoModel.from_pretrained(tmp_path, **options)
@@ -248,6 +252,22 @@ def test_an_export_runs_in_compressed_tensors_and_reads_back(
         assert relative_error(logits(twin), logits(original)) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:.*transform_config")
+@ROTATED_OR_NOT
+def test_only_an_engine_that_applies_transforms_can_parse_their_config(ao, hf, tmp_path, rotate):
+    """Both engines validate each group's weights, but vLLM first drops those for attention."""
+    schema = pytest.importorskip("compressed_tensors.quantization")
+    hf.export_compressed_tensors(ao.freeze(transformers_model("llama")), tmp_path, rotate=rotate)
+    schema.QuantizationConfig.model_validate(config := config_in(tmp_path))
+    refused = []
+    for group in config["config_groups"].values():
+        try:
+            schema.QuantizationArgs.model_validate(group.get("weights"))
+        except ValueError:
+            refused.append(group["targets"])
+    assert [[name.endswith("Attention") for name in each] for each in refused] == [[True]] * rotate
+
+
 def test_the_default_export_runs_in_transformers_own_loader(ao, hf, tmp_path):
     model = ao.freeze(transformers_model("llama"))
     hf.export_compressed_tensors(model, tmp_path)
@@ -258,7 +278,7 @@ def test_the_default_export_runs_in_transformers_own_loader(ao, hf, tmp_path):
 
 def test_an_export_says_who_can_run_it_and_what_it_cannot_hold(ao, hf, python, tmp_path):
     llama = ao.freeze(transformers_model("llama"))
-    with pytest.warns(UserWarning, match="SGLang ignores that.*rotate=False"):
+    with pytest.warns(UserWarning, match="SGLang cannot.*rotate=False"):
         hf.export_compressed_tensors(llama, tmp_path / "llama", rotate=True)
     with pytest.raises(ValueError, match=r"ignores its transform_config.*hf\.from_pretrained"):
         CausalLM.from_pretrained(tmp_path / "llama")
@@ -268,6 +288,8 @@ def test_an_export_says_who_can_run_it_and_what_it_cannot_hold(ao, hf, python, t
     assert "read\n" in printed and "import archfit_ops.hf" in printed
     twin = hf.from_pretrained(CausalLM, tmp_path / "llama", config=llama.config)
     assert relative_error(logits(twin), logits(llama)) < 0.02
+    llama.config.save_pretrained(tmp_path / "llama")
+    assert_same(logits(hf.from_pretrained(CausalLM, tmp_path / "llama")), logits(twin))
     for model, error, message in (
         (ao.freeze(transformers_model("gpt2")), ValueError, "is a frozen Conv1D"),
         (transformers_model("llama"), ValueError, "give it to freeze first"),

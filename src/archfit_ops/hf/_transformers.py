@@ -2,7 +2,7 @@
 
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from transformers.core_model_loading import (
 )
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import load_state_dict
+from transformers.quantizers.base import HfQuantizer
 
 __all__ = ["ConversionOps"]
 
@@ -44,13 +45,28 @@ def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, {k: v.to("meta") for k, v in state.items()}))
 
 
+class WithMetadata(HfQuantizer):
+    """Only a model's quantizer can make `save_pretrained` put metadata into the files' headers."""
+
+    is_trainable = False
+
+    def __init__(self, state: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+        self.state, self.metadata = state, metadata
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, *_: Any, **kwargs: Any) -> Any:
+        return self.state, dict(self.metadata)
+
+
 def read_header(file: str) -> dict[str, Tensor]:
     return load_state_dict(file, map_location="meta")
 
 
 def as_loaded(
     model: Any,
-    shards: Iterable[Mapping[str, Tensor]],
+    shards: Sequence[Mapping[str, Tensor]],
     known: dict[str, Tensor],
     key_mapping: dict[str, str] | None,
 ) -> Iterator[tuple[str, Tensor]]:
@@ -62,16 +78,20 @@ def as_loaded(
 
 
 def _renamed(
-    model: Any, shards: Iterable[Mapping[str, Tensor]], known: dict[str, Tensor], mapping: list[Any]
+    model: Any, shards: Sequence[Mapping[str, Tensor]], known: dict[str, Tensor], mapping: list[Any]
 ) -> Iterator[tuple[str, Tensor]]:
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
     targets = {source: c.target_patterns for c in converters for source in c.source_patterns}
+    prefix = model.base_model_prefix
+    saved = {key for shard in shards for key in shard}
+    has_prefix = any(key.startswith(f"{prefix}.") for key in saved)
     for shard in shards:
         for key, tensor in shard.items():
-            prefix = model.base_model_prefix
             renamed, source = rename_source_key(key, renamings, converters, prefix, known)
-            if renamed not in known and key in known:
+            # If the files have the prefix, a key without it is the outer model's own.
+            is_outer = has_prefix and renamed == f"{prefix}.{key}" and renamed not in saved
+            if key in known and (is_outer or renamed not in known):
                 renamed, source = key, None
             if source is None:
                 yield renamed, tensor
@@ -98,18 +118,24 @@ def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
     """Has every `from_pretrained` call `refuse(model, key)` before a float weight is filled from an
     int8 one. transformers would cast it, or make up a random one if their shapes differ.
     """
-    module: Any = modeling_utils
-    original = module.convert_and_load_state_dict_in_model
 
-    @functools.wraps(original)
-    def load(model: Any, state_dict: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
-        # A quantizer that expects quantized weights may have its own use for a float parameter.
-        if not getattr(load_config.hf_quantizer, "pre_quantized", False):
-            for key in _floats_given_int8(model, state_dict, load_config.weight_mapping or []):
-                refuse(model, key)
-        return original(model, state_dict, load_config, *args, **kwargs)
+    def checked(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def load(
+            model: Any, state_dict: Any, load_config: Any = None, *args: Any, **kw: Any
+        ) -> Any:
+            # A quantizer that expects quantized weights may have its own use for a float parameter.
+            if not getattr(getattr(load_config, "hf_quantizer", None), "pre_quantized", False):
+                mapping = getattr(load_config, "weight_mapping", None) or []
+                for key in _floats_given_int8(model, state_dict, mapping):
+                    refuse(model, key)
+            given = [] if load_config is None else [load_config]  # an early ZeRO-3 loader has none
+            return original(model, state_dict, *given, *args, **kw)
 
-    module.convert_and_load_state_dict_in_model = load
+        return load
+
+    for name in ("convert_and_load_state_dict_in_model", "_load_state_dict_into_zero3_model"):
+        setattr(modeling_utils, name, checked(getattr(modeling_utils, name)))
 
 
 def _floats_given_int8(model: Any, state: Mapping[str, Any], mapping: list[Any]) -> Iterator[str]:

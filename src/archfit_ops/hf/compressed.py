@@ -4,12 +4,14 @@ Its Hadamard transform has no signs, unlike our rotation. So a weight that goes 
 other is rounded again.
 """
 
+import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from archfit_ops._reference import ROTATION_BLOCK
@@ -22,6 +24,9 @@ from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 
 TRANSFORMS = "_archfit_transforms"  # on a config, from `from_pretrained` until the model is loaded
 TRANSFORM_GROUP = "blocks_of_"  # how the names of an export's transforms start
+# SGLang ignores transforms, but raises for a group without weights. vLLM skips a group whose one
+# target ends in "Attention". No module has this class, so the group changes nothing.
+_TRANSFORM_GUARD = {"targets": ["NeedsTransformConfigAttention"], "weights": None}
 _WEIGHTS = {
     "num_bits": 8,
     "type": "int",
@@ -91,14 +96,27 @@ def quantization_config(model: Any, block_sizes: Mapping[nn.Module, int] = {}) -
         scheme = {"type": "hadamard", "head_dim": size, "apply": steps}
         transforms[f"{TRANSFORM_GROUP}{size}"] = scheme
     group = {"targets": ["Linear"], "weights": dict(_WEIGHTS), "input_activations": dict(_INPUTS)}
+    guard = {"needs_transform_config": dict(_TRANSFORM_GUARD)} if transforms else {}
     return {
         "quant_method": "compressed-tensors",
         "format": "int-quantized",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
+        "config_groups": {"group_0": group, **guard},
         "ignore": ignore,
         **({"transform_config": {"config_groups": transforms}} if transforms else {}),
     }
+
+
+def metadata(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns what the header of each file of weights must say for this `quantization_config`."""
+    return {key: json.dumps(config[key]) for key in config.keys() & {"transform_config"}}
+
+
+def transforms_in(files: Sequence[str]) -> Any:
+    if not files or not str(files[0]).endswith(".safetensors"):
+        return None
+    with safe_open(files[0], "pt") as file:
+        return json.loads((file.metadata() or {}).get("transform_config", "null"))
 
 
 def block_size(layer: Any) -> int:
@@ -180,6 +198,8 @@ def differences_from_w8a8(config: Mapping[str, Any]) -> Iterator[str]:
     if not config.get("config_groups"):
         yield "no config_groups"
     for group in (config.get("config_groups") or {}).values():
+        if group == _TRANSFORM_GUARD:
+            continue
         if not isinstance(group, Mapping):
             yield f"a config group without a scheme, {group}"
             continue

@@ -12,7 +12,7 @@ from archfit_ops.fusion.static import storage
 from archfit_ops.hf import _transformers
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
 from archfit_ops.hf.checkpoint import Loading
-from archfit_ops.hf.compressed import TRANSFORMS, undo_transforms
+from archfit_ops.hf.compressed import TRANSFORMS, transforms_in, undo_transforms
 from archfit_ops.hf.config import QUANT_METHOD, Int8Config
 from archfit_ops.models.selection import Layer
 
@@ -68,13 +68,13 @@ class Int8Quantizer(HfQuantizer):
 
         shards = list(map(_transformers.read_header, checkpoint_files or ()))
         shards = shards or [{k: v.to("meta") for k, v in (arguments["state_dict"] or {}).items()}]
-        known, prefix = _possible_keys(model), f"{model.base_model_prefix}."
-        saved = {key for shard in shards for key in shard}
-        if any(key.startswith(prefix) for key in saved):  # the model's own must not get the prefix
-            for key in {prefix + name for name in storage.ENTRIES} - saved:
-                known.pop(key, None)
-        entries = _transformers.as_loaded(model, shards, known, arguments["key_mapping"])
+        entries = _transformers.as_loaded(
+            model, shards, _possible_keys(model), arguments["key_mapping"]
+        )
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        # The files say so too, since a config may have been saved over the export's.
+        in_config = vars(model.config).pop(TRANSFORMS, None)
+        self._transforms = transforms_in(checkpoint_files or ()) or in_config
         self._loading = Loading(model, self.quantization_config, entries, float_dtype, tied)
         self.pre_quantized = self._loading.is_int8
 
@@ -92,7 +92,7 @@ class Int8Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loading = vars(self).pop("_loading")  # the model keeps its quantizer
         loading.make_layers_frozen()
-        undo_transforms(model, vars(model.config).pop(TRANSFORMS, None))
+        undo_transforms(model, vars(self).pop("_transforms"))
         loading.finish(model)
         return model
 

@@ -34,8 +34,10 @@ def _save(
     vars(config).pop("experts_implementation", None)
     if config.quantization_config == SAVED or "transform_config" in config.quantization_config:
         config.experts_implementation = _transformers.IMPORT_GUARD
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model), config=config, hf_quantizer=None)
+    twin, quantizer = object.__new__(type(model)), None
+    if metadata := compressed.metadata(config.quantization_config):
+        quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
+    vars(twin).update(vars(model), config=config, hf_quantizer=quantizer)
     return _save_pretrained(twin, folder, *args, **kwargs)
 
 
@@ -64,7 +66,7 @@ def export_compressed_tensors(
     """Writes a frozen model as a compressed-tensors W8A8 checkpoint, for vLLM and SGLang.
 
     Rotated layers are turned back, which every reader can run. `rotate=True` is more accurate, but
-    writes a `transform_config`, which vLLM applies and SGLang ignores. The other arguments go to
+    writes a `transform_config`, which vLLM applies and SGLang refuses. The other arguments go to
     `save_pretrained`. The model is not changed.
     """
     if not isinstance(model, PreTrainedModel):
@@ -94,7 +96,7 @@ def export_compressed_tensors(
     if transformed := {rotated[name]: size for name, size in sizes.items() if size > 1}:
         warnings.warn(
             f"{folder} needs an engine that applies its transform_config, as vLLM and "
-            "archfit_ops.hf.from_pretrained do. SGLang ignores that, and computes garbage; "
+            "archfit_ops.hf.from_pretrained do. SGLang cannot, and refuses its config; "
             "for it, export with rotate=False",
             stacklevel=2,
         )
