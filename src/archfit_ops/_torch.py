@@ -42,6 +42,10 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_in_jit_trace() -> bool:
+    return torch._C._is_tracing()
+
+
 def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 

@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import io
+import itertools
 import operator
 import os
 import random
@@ -300,19 +302,130 @@ def test_a_write_in_inference_mode_is_noticed(ao, device):
         assert_same(model(x), plain(model, x))
 
 
-@pytest.mark.gpu
-def test_a_cuda_graph_gives_nan_while_the_weights_differ(ao):
-    x = torch.randn(2, 3, 16, 16, device="cuda")
-    model = calibrated(ao, with_trained_norms(ResidualNet()).cuda(), x)
+def captured(model, x):
+    """Returns a function that replays a CUDA graph of the model."""
+    own = x.clone()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        replayed = model(x)
-    static = model(x)
-    model.stem[1].weight.data.mul_(8)
-    graph.replay()
-    assert replayed.isnan().all()
-    model.stem[1].weight.data.div_(8)
-    graph.replay()
-    assert_same(replayed, static)
+        result = model(own)
+
+    def replay(x):
+        own.copy_(x)
+        graph.replay()
+        return result.clone()
+
+    return replay
+
+
+def warmed_up(model, x, **options):
+    torch.compiler.reset()
+    function = torch.compile(model, **options)
+    for _ in range(3):  # Inductor records its own CUDA graph on the second call
+        function(x)
+    return function
+
+
+def exported(model, x, strict=False):
+    shapes = [{0: torch.export.Dim("batch", max=64)}]
+    program = torch.export.export(model, (x,), dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+class Whole(Between):
+    def forward(self, x):
+        return self.second(self.gate(self.norm(self.first(x))))
+
+
+class Split(Whole):
+    def forward(self, x):
+        return x if type(x) is list else super().forward(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "what"),
+    [*itertools.product([Whole, Split], ["nothing", "the model"]), (Split, "its parts")],
+)
+def test_a_cuda_graph_gives_nan_while_the_weights_differ(ao, kind, what):
+    """`what` is compiled first."""
+    x = torch.randn(2, 8, 9, 9, device="cuda")
+    model = function = calibrated(ao, kind().cuda(), x)
+    if what == "the model":
+        function = warmed_up(model, x)
+    elif what == "its parts":
+        torch.compiler.reset()
+        model.first.compile(), model.second.compile(), model(x)
+    replay, static = captured(function, x), function(x)
+    for tensor in (model.first[1].weight, model.norm.weight):
+        tensor.data.mul_(8)
+        assert replay(x).isnan().all()
+        tensor.data.div_(8)
+        assert_same(replay(x), static)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_outlives_its_calibration(ao):
+    x = torch.randn(2, 8, 9, 9, device="cuda")
+    model = calibrated(ao, Whole().cuda(), x)
+    replay, static = captured(model, x), model(x)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    neighbours = [x.new_zeros(2) for _ in range(5000)]  # they take any memory that was freed
+    assert_same(replay(x), static)
+    assert not torch.stack(neighbours).any()
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor found")
+@pytest.mark.parametrize(("kind", "strict"), [(Whole, False), (Whole, True), (Split, False)])
+def test_an_exported_program_gives_nan_while_its_weights_differ(ao, device, kind, strict):
+    x = torch.randn(2, 8, 9, 9, device=device)
+    model = calibrated(ao, kind().to(device), x)
+    assert ("" in ao.conversion_report(model).uncaptured) == (kind is Split)
+    program = exported(model, x, strict)
+    for name in ("first.1.weight", "norm.weight"):
+        program.get_parameter(name).mul_(8)
+        assert program(x).isnan().all()
+        program.get_parameter(name).div_(8)
+        assert_same(program(x[:1]), model(x[:1]))
+    program(x * 10)
+    assert max(ao.conversion_report(program).out_of_range.values()) == pytest.approx(10)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
+@pytest.mark.parametrize("kind", [Whole, Split])
+def test_a_torchscript_trace_gives_nan_while_the_weights_differ(ao, kind):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, kind(), x)
+    traced = torch.jit.trace(model, x)
+    assert_same(traced(x), model(x))
+    traced(x * 10)
+    assert ao.conversion_report(model).out_of_range
+    model.norm.weight.mul_(8)
+    assert traced(x).isnan().all()
+
+
+def test_an_exported_program_that_cannot_give_nan_raises(ao):
+    class Labels(Whole):
+        def forward(self, x):
+            return super().forward(x).argmax(1)
+
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, ao.freeze(Labels(), include=nn.Conv2d), x)
+    program = torch.export.export(model, (x,)).module()
+    assert_same(program(x), model(x))
+    program.get_parameter("norm.weight").mul_(8)
+    with pytest.raises(RuntimeError, match="calibrate again"):
+        program(x)
+
+
+def test_training_a_head_inside_a_part_does_not_spoil_compiled_code(ao):
+    model, x = Split(), torch.randn(2, 8, 9, 9)
+    model.second = nn.Sequential(model.second, nn.Linear(392, 4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Split, "get_classifier", lambda self: self.second[1], raising=False)
+        model = calibrated(ao, model, x)
+        model.second[1].weight.mul_(3)
+        assert_same(torch.compile(model, backend="eager")(x), model(x))
+        assert not model(x).equal(plain(model, x))
 
 
 def test_a_fused_optimizers_step_is_noticed_whenever_it_comes(ao):
@@ -451,13 +564,6 @@ def test_compiled_code_follows_too(ao, name, dynamic):
     assert_same(compiled(x), static)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_export_holds_the_graph(ao, strict):
-    x = torch.randn(2, 3, 16, 16)
-    model = calibrated(ao, with_trained_norms(ResidualNet()), x)
-    assert_same(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
-
-
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("skip", [(), "stem.0"])
 def test_nan_in_gives_nan_out_for_that_sample_alone(ao, device, value, skip):
@@ -498,6 +604,42 @@ def test_an_input_far_from_the_calibrations_is_reported(ao, device, factor):
     assert report.out_of_range == {"": pytest.approx(factor)} and "times its range" in repr(report)
 
 
+ROUTES = {
+    "compiled": lambda model, x: warmed_up(model, x, backend="aot_eager", fullgraph=True),
+    "Inductor's graphs": lambda model, x: warmed_up(model, x, mode="reduce-overhead"),
+    "a CUDA graph": captured,
+    "a CUDA graph of compiled code": lambda model, x: captured(warmed_up(model, x), x),
+}
+
+
+@pytest.mark.parametrize(
+    ("device", "route"),
+    [("cpu", "compiled"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ROUTES)],
+)
+def test_one_distant_input_among_many_is_reported_on_any_route(ao, device, route):
+    x = torch.randn(2, 8, 9, 9, device=device)
+    model = calibrated(ao, Outer().to(device), x)
+    torch._dynamo.utils.counters.clear()
+    function = ROUTES[route](model, x)
+    assert not ao.conversion_report(model).out_of_range
+    with pytest.warns(UserWarning, match="has 10 times the range"):
+        for factor in (1, 10, 1, 1, 1):
+            function(x * factor).sum().item()
+        if "CUDA" in route:  # a replay runs no Python
+            ao.conversion_report(model)
+    assert ao.conversion_report(model).out_of_range == {"": pytest.approx(10)}
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
+
+
+def test_a_model_that_was_cast_in_inference_mode_runs_outside_it(ao):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Outer(), x)
+    with torch.inference_mode():
+        model.bfloat16()
+    with pytest.warns(UserWarning, match="times the range"):
+        model(x.bfloat16() * 10)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="Inductor's cache is off by default")
 def test_inductors_cache_is_not_used_after_our_pass_has_changed(ao, tmp_path, monkeypatch):
     from torch._inductor import config
@@ -525,9 +667,15 @@ def test_a_users_own_pass_runs_beside_ours(ao, monkeypatch):
     assert runs == ["theirs", "ours"]
 
 
+@pytest.mark.filterwarnings("ignore:.*times the range")
 def test_inductor_knows_every_operator_of_a_calibrated_model(ao, device):
     """torch 2.11 takes exponential time over one that it does not know."""
     x = torch.randn(2, 3, 16, 16, device=device)
     model = calibrated(ao, with_trained_norms(ResidualNet()).to(device), x)
     options = {"fx_graph_cache": False, "implicit_fallbacks": False}
-    torch.testing.assert_close(torch.compile(model, fullgraph=True, options=options)(x), model(x))
+    compiled = torch.compile(model, fullgraph=True, options=options)
+    torch.testing.assert_close(compiled(x), model(x))
+    x[1, 0, 0, 0] = torch.nan
+    assert compiled(x).isnan().all(1).tolist() == [False, True]
+    compiled(x * 10)
+    assert ao.conversion_report(model).out_of_range

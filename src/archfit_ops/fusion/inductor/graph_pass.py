@@ -33,7 +33,7 @@ def _declare_operators() -> None:
     """
     from torch._inductor.lowering import constrain_to_fx_strides, make_fallback
 
-    for name in (*FAKES, *BACKWARD_OPERATORS, "quantize_plain"):
+    for name in (*FAKES, *BACKWARD_OPERATORS, "quantize_plain", "weights_match"):
         if not (operator := getattr(ops, name).default)._schema.is_mutable:
             make_fallback(operator, constrain_to_fx_strides)
 

@@ -1,50 +1,68 @@
-"""Warns of inputs that lie far outside the calibration's, without waiting for the GPU."""
+"""Notices inputs that lie far outside the calibration's, without waiting for the GPU.
 
-import math
+The record is a buffer, which compiled code, CUDA graphs and exported programs keep up as well.
+"""
+
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
 
 INPUT_RANGE = "static_range"  # a captured module's buffer: the largest magnitude in its inputs
-_MOST, _LEAST = 2.0, 1 / 16  # of that; beyond them, values saturate or round to a few integers
+SEEN = "static_seen"  # another, not saved: the most that a peak has been over that, and under it
+_MOST_OVER, _MOST_UNDER = 2.0, 16.0  # beyond them, values saturate or round to a few integers
+
+
+@torch.inference_mode(False)
+def start_record(module: nn.Module) -> None:
+    if (calibrated := module._buffers.get(INPUT_RANGE)) is not None:
+        module.register_buffer(SEEN, calibrated.new_zeros(2), persistent=False)
+
+
+def record(module: Any, peaks: Tensor | None) -> None:
+    """`peaks` has each sample's largest magnitude. One that is zero or not finite is ignored."""
+    if peaks is not None and peaks.numel() and SEEN in module._buffers:
+        ratio = peaks.nan_to_num(0, 0).amax() / module._buffers[INPUT_RANGE]
+        both = torch.stack([ratio, ratio.reciprocal()]).nan_to_num(0, 0)
+        module._buffers[SEEN].clamp_min_(both)
+
+
+def worst_ratio(seen: Tensor) -> float | None:
+    """Returns the most distant peak so far over the calibration's, if it was too distant."""
+    over, under = (0.0, 0.0) if seen.is_meta else seen.tolist()
+    if under > _MOST_UNDER and under > over:
+        return 1 / under
+    return over if over > _MOST_OVER else None
 
 
 class RangeMonitor:
+    """Gives one warning for a module's record."""
+
     def __init__(self) -> None:
-        self.worst: float | None = None  # the most distant peak so far, over the calibration's
-        self._pending: tuple[Tensor, Any] | None = None
+        self._has_warned = False
+        self._pending: HostCopy | None = None
 
-    def see(self, peaks: Tensor, calibrated: Tensor) -> None:
-        """`peaks` has each sample's largest magnitude. On a GPU, a later call does the warning."""
-        if peaks.numel() == 0 or not self.settle(wait=False):
+    def poll(self, module: nn.Module) -> None:
+        """On a GPU, a later call does the warning."""
+        seen = module._buffers.get(SEEN)
+        if self._has_warned or type(seen) is not Tensor or seen.is_meta or is_being_captured(seen):
             return
-        ratios = (peaks / calibrated).to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
-        self._pending = ratios, arrived
-        if arrived is None:
-            self.settle(wait=True)
+        if not seen.is_cuda:
+            self.judge(seen)
+        elif (earlier := self._pending) is None or earlier.has_arrived():
+            self._pending = HostCopy(seen)
+            if earlier is not None:
+                self.judge(earlier.wait())
 
-    def settle(self, wait: bool) -> bool:
-        """Judges the last input that was seen. Returns False if its peaks have not arrived yet."""
-        if (pending := self._pending) is None:
-            return True
-        ratios, arrived = pending
-        if arrived is not None and not arrived.query():
-            if not wait:
-                return False
-            arrived.synchronize()
-        self._pending = None
-        ratio = max((r for r in ratios.tolist() if math.isfinite(r)), default=0.0)
-        if ratio > _MOST or 0 < ratio < _LEAST:
-            is_first = self.worst is None
-            self.worst = max(ratio, self.worst or ratio, key=lambda r: abs(math.log(r)))
-            if is_first:
-                warnings.warn(
-                    f"an input of a calibrated model has {ratio:.3g} times the range of the "
-                    "calibration's, so its values saturate or round to nothing. Check the "
-                    "preprocessing, or calibrate again on such inputs",
-                    stacklevel=1,
-                )
-        return True
+    def judge(self, seen: Tensor) -> None:
+        if not self._has_warned and (ratio := worst_ratio(seen)):
+            self._has_warned = True
+            warnings.warn(
+                f"an input of a calibrated model has {ratio:.3g} times the range of the "
+                "calibration's, so its values saturate or round to nothing. Check the "
+                "preprocessing, or calibrate again on such inputs",
+                stacklevel=1,
+            )

@@ -14,18 +14,20 @@ from archfit_ops._torch import (
     guarded_answers,
     has_global_hooks,
     is_in_forward_mode,
+    is_in_jit_trace,
+    on_real_tensors,
 )
 from archfit_ops.fusion.static.guard import Guard
-from archfit_ops.fusion.static.input_range import INPUT_RANGE, RangeMonitor
+from archfit_ops.fusion.static.input_range import RangeMonitor, record, start_record
 from archfit_ops.fusion.static.patterns import makes_new_value
 from archfit_ops.fusion.static.planning import Plan, Scale, plan
 from archfit_ops.fusion.static.rehearsal import PROGRAM
 from archfit_ops.fusion.static.rewriting import Rewriter
-from archfit_ops.fusion.static.steps import with_nan_restored
+from archfit_ops.fusion.static.streams import is_being_captured
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import fingerprint, trace
-from archfit_ops.fusion.static.weight_check import WeightWatch, is_being_captured, sharing_checks
-from archfit_ops.fusion.static.weights import MARKER
+from archfit_ops.fusion.static.weight_check import WeightWatch, sharing_checks, spoiled_unless
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, route_of
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
 
 FINGERPRINT = "static_fingerprint"  # a buffer: that of the graph whose scales were measured
@@ -33,7 +35,7 @@ _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionar
 _watches: weakref.WeakValueDictionary[str, WeightWatch] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _REFUSED = object()
-_WATCH = "_archfit_watch"
+_WATCH, _HAS_PARTS = "_archfit_watch", "_archfit_has_parts"
 
 
 class Program:
@@ -55,7 +57,7 @@ class Program:
         self.opaque, self.in_float = traced.opaque, rewriter.in_float
         # If so, `forward` can still run afterwards in its place.
         self.is_harmless = not traced.opaque and _leaves_inputs_alone(self.graph, self.plan, root)
-        self.routes = tuple(tuple(filter(None, path.split("."))) for path in self.guard.paths)
+        self.routes = tuple(map(route_of, self.guard.paths))
         self.key = f"program{next(_numbers)}"
         _roots[self.key] = root
         self.watch_key = ""  # of the outermost calibrated module, since one part feeds the next
@@ -81,14 +83,16 @@ def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> boo
 
 def _prepare(module: nn.Module) -> None:
     key = f"watch{next(_numbers)}"
-    vars(module)[_WATCH] = _watches[key] = WeightWatch(module)
+    vars(module)[_WATCH] = _watches[key] = WeightWatch(module, key)
+    start_record(module)
     try:
         vars(module)[PROGRAM] = Program(module) if MARKER in module._buffers else "it has parts"
     except UncapturableError as error:
         vars(module)[PROGRAM] = str(error)
-    for program in map(program_of, module.modules()):
-        if isinstance(program, Program):
+    for part in module.modules():
+        if isinstance(program := program_of(part), Program):
             program.watch_key = key
+            vars(module)[_HAS_PARTS] = part is not module
 
 
 def program_of(module: Any) -> Program | str:
@@ -102,36 +106,51 @@ def is_image(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dim() == 4
 
 
-def _is_differentiated(module: nn.Module, x: Tensor) -> bool:
-    if not torch.is_grad_enabled():
-        return is_in_forward_mode()
-    return (
-        x.requires_grad
-        or is_in_forward_mode()
-        or hasattr(module, "_is_replica")  # DataParallel's, which hides its parameters
+def _is_serving(module: nn.Module) -> bool:
+    if module.training or has_global_hooks() or is_in_forward_mode():
+        return False
+    return not torch.is_grad_enabled() or not (
+        hasattr(module, "_is_replica")  # DataParallel's, which hides its parameters
         or any(parameter.requires_grad for parameter in module.parameters())
     )
 
 
-def _may_run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if module.training or not is_image(args, kwargs) or has_global_hooks():
-        return False
-    return not _is_differentiated(module, args[0])
-
-
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     program: Any = program_of(module)
-    may_run = isinstance(program, Program) and _may_run(module, args, kwargs)
+    is_serving = _is_serving(module)
+    may_run = is_serving and isinstance(program, Program) and is_image(args, kwargs)
+    may_run = may_run and not (torch.is_grad_enabled() and args[0].requires_grad)
+    # The parts' scales also depend on the layers between them.
+    watches_parts = is_serving and getattr(module, _HAS_PARTS, False)
     if torch.compiler.is_compiling():
-        # Compiled code asks these two again on each call.
-        if may_run and getattr(_HOLDS_NOW, program.key) and getattr(_HOLDS_NOW, program.watch_key):
-            modules = [_module_at(module, route) for route in program.routes]
-            return program.function(modules, args[0])[0]
-        return type(module).forward(module, *args, **kwargs)
+        # Compiled code asks these again on each call.
+        if may_run and getattr(_GRAPH_HOLDS, program.key) and getattr(_FITS, program.watch_key):
+            modules = [module_at(module, route) for route in program.routes]
+            result, peaks = program.function(modules, args[0])
+            record(module, peaks)
+            return _with_traced_check(module, result)
+        result = type(module).forward(module, *args, **kwargs)
+        return _with_traced_check(module, result) if watches_parts else result
     with sharing_checks():
         if may_run and (result := _run_eagerly(program, module, args[0])) is not _REFUSED:
             return result
-        return type(module).forward(module, *args, **kwargs)
+        result = type(module).forward(module, *args, **kwargs)
+        if watches_parts and _will_be_replayed(module._buffers.get(WEIGHTS)):
+            check = vars(module)[_WATCH].check()
+            return result if check.problem() else spoiled_unless(check.match, result)
+        return result
+
+
+def _will_be_replayed(tensor: Tensor | None) -> bool:
+    return is_being_captured(tensor) or is_in_jit_trace()
+
+
+def _with_traced_check(module: nn.Module, result: Any) -> Any:
+    """An exported program has no guards, and a CUDA graph's replay does not run them."""
+    watch = getattr(module, _WATCH)
+    if not getattr(_FITS, watch.key):  # a part may watch a layer that its model knows as a head
+        return result
+    return spoiled_unless(watch.traced_match(module), result)
 
 
 def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
@@ -139,41 +158,37 @@ def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
         return _REFUSED
     check = program.watch_of(module).check()
     # Waiting for the check would leave the GPU idle, so the graph is queued first where it can be.
-    if not (check.arrival is not None and program.is_harmless) and check.problem():
+    if not (check.is_under_way() and program.is_harmless) and check.problem():
         return _REFUSED
     result, peaks = program.function(modules, x)
     if check.problem():
         return _REFUSED
-    if is_being_captured(x):
-        return with_nan_restored(result, [check.nan_if_changed])
-    if type(peaks) is Tensor and not peaks.is_meta and INPUT_RANGE in module._buffers:
-        program.monitor.see(peaks, module.get_buffer(INPUT_RANGE))
-    return result
+    if type(peaks) is Tensor:
+        with torch.inference_mode():  # the record may have been moved or cast in that mode
+            record(module, peaks)
+        program.monitor.poll(module)
+    return spoiled_unless(check.match, result) if _will_be_replayed(x) else result
 
 
-def _holds_now(key: str) -> bool:
-    """A watch's key is asked once, however many parts have it."""
-    if key.startswith("watch"):
-        return key not in _watches or _watches[key].check().problem() is None
+def _graph_holds(key: str) -> bool:
     root = _roots.get(key)
     program = program_of(root)
     if root is None or not isinstance(program, Program):
         return False
+    with on_real_tensors():
+        program.monitor.poll(root)
     if program.watch_key in _watches:
         return isinstance(program.guard.modules_of(root), list)
     return program.problem_of(root) is None
 
 
-_HOLDS_NOW = guarded_answers(_holds_now)
+def _weights_fit(key: str) -> bool:
+    """Compiled code asks once for each watch, however many parts have it."""
+    return key not in _watches or _watches[key].check().problem() is None
 
 
-def _module_at(module: Any, route: tuple[str, ...]) -> Any:
-    for name in route:
-        module = module._modules[name]
-    return module
-
-
-CALIBRATED = Form("calibrated", {"forward": _forward}, [PROGRAM, _WATCH], _prepare)
+_GRAPH_HOLDS, _FITS = guarded_answers(_graph_holds), guarded_answers(_weights_fit)
+CALIBRATED = Form("calibrated", {"forward": _forward}, [PROGRAM, _WATCH, _HAS_PARTS], _prepare)
 
 
 def activate(module: nn.Module) -> None:

@@ -145,11 +145,8 @@ def with_nan_restored(values: Any, peaks: list[Tensor | None]) -> Any:
         for each in peaks:
             if each is not None:
                 is_by_sample = y.dim() > 0 and y.shape[0] == each.shape[0]
-                mark = (
-                    each.reshape([-1] + [1] * (y.dim() - 1)) * 0
-                    if is_by_sample
-                    else (each * 0).sum()
-                )
+                mark = each - each  # torch 2.11's Inductor would fold `each * 0` to zeros
+                mark = mark.reshape([-1] + [1] * (y.dim() - 1)) if is_by_sample else mark.sum()
                 marks = mark if marks is None else marks + mark
         return y if marks is None else y + marks.to(y.dtype)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from archfit_ops._torch import add_load_hook
 from archfit_ops.fusion.static import program
 from archfit_ops.fusion.static.calibration import Buffer, Calibration
-from archfit_ops.fusion.static.input_range import INPUT_RANGE
+from archfit_ops.fusion.static.input_range import INPUT_RANGE, SEEN
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
 from archfit_ops.fusion.static.survey import UNCAPTURED
 from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights
@@ -32,7 +32,7 @@ def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
         if form_of(module) is CALIBRATED:
             set_form(module, None)
         vars(module).pop(UNCAPTURED, None)
-        for name in ENTRIES:
+        for name in (*ENTRIES, SEEN):
             if name in module._buffers:
                 del module._buffers[name]
     for (module, name), value in entries.items():
@@ -42,6 +42,8 @@ def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
 @torch.inference_mode(False)
 def _register(module: nn.Module, name: str, value: Tensor) -> None:
     device = next(itertools.chain(module.buffers(), module.parameters())).device
+    if device.type == "meta":  # loading assigns the saved buffers, but not those made from them
+        device = value.device
     own = value.detach().to(device, _DTYPES.get(name, torch.float32), copy=True)
     module.register_buffer(name, own if name == WEIGHTS else own.reshape(()))
 

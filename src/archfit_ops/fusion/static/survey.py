@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from archfit_ops.fusion.static.input_range import SEEN, worst_ratio
 from archfit_ops.fusion.static.program import Program, program_of
 from archfit_ops.fusion.static.weights import MARKER
 from archfit_ops.layers.conv import FROZEN_CONV2D
@@ -16,13 +17,15 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     names = {module: name for name, module in model.named_modules()}
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
     static = set[nn.Module]()
+    for root, name in names.items():  # an exported program has these records too
+        if SEEN in root._buffers and (ratio := worst_ratio(seen := root.get_buffer(SEEN))):
+            report.out_of_range[name] = ratio
+            if isinstance(program := program_of(root), Program):
+                program.monitor.judge(seen)
     for root in (module for module in names if MARKER in module._buffers):
         if not isinstance(program := program_of(root), Program):
             reasons[root] = program
             continue
-        program.monitor.settle(wait=True)
-        if program.monitor.worst is not None:
-            report.out_of_range[names[root]] = program.monitor.worst
         if problem := "it is in training mode" if root.training else program.problem_of(root):
             reasons[root] = problem
         else:

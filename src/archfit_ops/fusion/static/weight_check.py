@@ -8,14 +8,19 @@ import functools
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import on_real_tensors, real_tensors
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights
+from archfit_ops._torch import on_real_tensors, real_tensors, tree_leaves
+from archfit_ops.fusion.static.steps import with_nan_restored
+from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights, tensors_along
+from archfit_ops.operators.registration import ops
+from archfit_ops.operators.watched_weights import are_close
 
-_RELATIVE, _ABSOLUTE = 0.02, 1e-6  # wide enough for casts to 16 bits
+_weights_match = ops.weights_match.default
 _CHANGED = "its weights or statistics have changed since it was calibrated; calibrate again"
 
 
@@ -24,6 +29,8 @@ class _Call(threading.local):
 
 
 _call = _Call()
+# A later calibration replaces a module's buffers, but a CUDA graph goes on using their memory.
+_used_by_graphs: weakref.WeakKeyDictionary[nn.Module, set[Tensor]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -37,14 +44,19 @@ def sharing_checks() -> Iterator[None]:
         _call.checks = outer
 
 
-def is_being_captured(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def spoiled_unless(match: Tensor, result: Any) -> Any:
+    """Makes a result unusable if the weights differ, where no other route can be taken any more."""
+    if not any(isinstance(y, Tensor) and y.is_floating_point() for y in tree_leaves(result)):
+        torch._assert_async(match, _CHANGED)
+        return result
+    return with_nan_restored(result, [torch.where(match, 0.0, torch.nan).reshape(1)])
 
 
 class WeightWatch:
     """It does not keep its module alive, since that holds it."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, key: str) -> None:
+        self.key = key
         self._module, self._weights = weakref.ref(module), Weights(module)
         self.passed: Tensor | None = None  # values that were close enough; equality is quicker
         self.has_failed = False  # when it was last checked
@@ -57,6 +69,15 @@ class WeightWatch:
                 checks[self] = WeightCheck(self, *self._now_and_then())
         return checks[self]
 
+    def traced_match(self, module: nn.Module) -> Tensor:
+        """Makes the comparison a part of the graph that is being traced, after a `check`."""
+        vectors, others = self._weights.routes
+        then = module._buffers.get(WEIGHTS, self._first)
+        match: Tensor = _weights_match(
+            tensors_along(module, vectors), tensors_along(module, others), then
+        )
+        return match
+
     def _now_and_then(self) -> tuple[Tensor, Tensor]:
         module = self._module()
         assert module is not None
@@ -65,6 +86,9 @@ class WeightWatch:
         name = WEIGHTS if WEIGHTS in module._buffers else MARKER
         (saved,) = real_tensors([module.get_buffer(name)])
         now = self._weights.values(saved.device)
+        if is_being_captured(now):
+            own = (tensor for key, tensor in module.named_buffers() if "static_" in key)
+            _used_by_graphs.setdefault(module, set()).update(own)
         if name == WEIGHTS:
             return now, saved
         if self._first is None and (now.is_meta or is_being_captured(now)):
@@ -79,9 +103,8 @@ class WeightCheck:
     def __init__(self, watch: WeightWatch, now: Tensor, then: Tensor) -> None:
         self._watch, self._now, self._then = watch, now, then
         self._passed = passed = watch.passed  # held here while the GPU reads it
-        self._is_equal: Tensor | None = None
+        self._is_equal: HostCopy | None = None
         self._is_decided, self._problem = True, _CHANGED if watch.has_failed else None
-        self.arrival: torch.cuda.Event | None = None  # of the answer from the GPU
         if now.is_meta:
             self._problem = "its weights have no values to check"
         elif now.shape != then.shape:
@@ -89,27 +112,23 @@ class WeightCheck:
         elif not is_being_captured(now):
             self._is_decided = False
             if passed is not None and passed.device == now.device and not watch.has_failed:
-                self._is_equal = now.eq(passed).all().to("cpu", non_blocking=True)
-                if now.is_cuda:
-                    self.arrival = torch.cuda.current_stream(now.device).record_event()
+                self._is_equal = HostCopy(now.eq(passed).all())
+
+    def is_under_way(self) -> bool:
+        """Whether the answer will probably be good, and asking would wait for the GPU."""
+        return not self._is_decided and self._is_equal is not None and self._now.is_cuda
 
     def problem(self) -> str | None:
         if not self._is_decided:
-            if self.arrival is not None:
-                self.arrival.synchronize()
             with on_real_tensors():
-                is_close = bool(self._is_equal or self._is_close())
-                if is_close and not self._is_equal:
-                    self._watch.passed = self._now
+                is_equal = self._is_equal is not None and bool(self._is_equal.wait())
+                is_close = is_equal or bool(self.match)
+            if is_close and not is_equal:
+                self._watch.passed = self._now
             self._watch.has_failed = not is_close
             self._is_decided, self._problem = True, None if is_close else _CHANGED
-            self.arrival = None
         return self._problem
 
     @functools.cached_property
-    def nan_if_changed(self) -> Tensor:
-        """Does not wait. It is for a CUDA graph, whose replays cannot take another route."""
-        return torch.where(self._is_close(), 0.0, torch.nan).reshape(1)
-
-    def _is_close(self) -> Tensor:
-        return self._now.float().isclose(self._then.float(), _RELATIVE, _ABSOLUTE, True).all()
+    def match(self) -> Tensor:
+        return are_close(self._now, self._then)

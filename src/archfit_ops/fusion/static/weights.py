@@ -8,35 +8,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from archfit_ops._torch import real_tensors
 from archfit_ops.models.selection import heads_in
+from archfit_ops.operators.watched_weights import watched_values
 
 MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
 WEIGHTS = "static_weights"  # of those and of the calibrated model: their `Weights.values` then
-_MOST_VALUES = 65536
 _OURS = ("static_", "weight_int8", "weight_scale", "weight_rotation")
 Place = tuple[Mapping[str, Any], str]  # a module's parameters or buffers, and a name among them
+Route = tuple[str, ...]  # the names that lead from a module to one inside it, or to a tensor
 
 
 class Weights:
     """Knows where a module's tensors are, for as long as it keeps the same modules inside it."""
 
     def __init__(self, root: nn.Module) -> None:
-        modules = [m for m in root.modules() if not isinstance(m, torch.jit.ScriptModule)]
+        modules = {m: p for p, m in root.named_modules() if not isinstance(m, ScriptModule)}
         self._children = [module._modules for module in modules]
         self._children_then = list(map(dict, self._children))
         self._vectors: list[Place] = []
         self._others: list[Place] = []  # with those that hold None
+        self._routes: dict[int, Route] = {}  # to the owner of each table
         heads = set(heads_in(root))  # no scale depends on these
         captured = {m for each in modules if MARKER in each._buffers for m in each.modules()}
-        for module in modules:
+        for module, path in modules.items():
             if module not in heads:
-                self._add(module, module in captured or isinstance(module, nn.Conv2d))
+                self._add(module, path, module in captured or isinstance(module, nn.Conv2d))
+        # A tracer must reach the tensors through the module, where it has put its own.
+        self.routes = tuple(
+            tuple((*self._routes[id(table)], name) for table, name in places)
+            for places in (self._vectors, self._others)
+        )
 
-    def _add(self, module: nn.Module, with_matrices: bool) -> None:
+    def _add(self, module: nn.Module, path: str, with_matrices: bool) -> None:
         """Other matrices, such as a language model's beside the network, are left out."""
         for table in (module._parameters, module._buffers):
+            self._routes[id(table)] = route_of(path)
             for name, tensor in sorted(table.items()):
                 if name.startswith(_OURS):
                     continue
@@ -51,29 +60,29 @@ class Weights:
     def is_current(self) -> bool:
         return self._children == self._children_then
 
-    @torch.no_grad()
     def values(self, device: torch.device | str) -> Tensor:
-        """Returns one vector, which is a meta tensor if one of the tensors is."""
-        vectors = _joined(_tensors_at(self._vectors), device)
-        others = _tensors_at(self._others)
-        return _joined([vectors, *map(_sample, others)], device) if others else vectors
+        return watched_values(_tensors_at(self._vectors), _tensors_at(self._others), device)
 
 
 def _tensors_at(places: Sequence[Place]) -> list[Tensor]:
     return real_tensors([found for table, name in places if (found := table.get(name)) is not None])
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    step = tensor.numel() // _MOST_VALUES | 1  # odd, so that it does not keep to a few channels
-    return tensor.flatten() if step == 1 else tensor.flatten()[::step]
+def route_of(path: str) -> Route:
+    return tuple(filter(None, path.split(".")))
 
 
-def _joined(vectors: list[Tensor], device: torch.device | str) -> Tensor:
-    if not vectors:
-        return torch.zeros(0, device=device)
-    try:
-        joined = torch.cat(vectors)
-    except RuntimeError:  # they are on several devices, which takes too long to ask on every call
-        common = "meta" if any(vector.is_meta for vector in vectors) else device
-        joined = torch.cat([vector.flatten().to(common) for vector in vectors])
-    return joined if joined.is_meta else joined.to(device)
+def module_at(module: Any, route: Route) -> Any:
+    for name in route:
+        module = module._modules[name]
+    return module
+
+
+def tensors_along(module: nn.Module, routes: Sequence[Route]) -> list[Tensor]:
+    tensors = []
+    for route in routes:
+        owner, name = module_at(module, route[:-1]), route[-1]
+        found = owner._parameters[name] if name in owner._parameters else owner._buffers.get(name)
+        if found is not None:
+            tensors.append(found)
+    return tensors
