@@ -9,17 +9,22 @@ _WORDINGS = (
     rf"'{_NAME}' (?:was not declared|has not been declared|does not name a|undeclared)",
     rf"there are no arguments to '{_NAME}' that depend",
     rf"'{_NAME}' (?:is not a member of|in namespace|in) '(?:class |struct )?{_OWNER}",
-    rf"{_OWNER}(?:<.*>)?'\}}? has no member named '{_NAME}'",
+    rf"[' ]{_OWNER}(?:<[^']*>)?'\}}? has no member named '{_NAME}'",
+    rf"(?:aggregate|variable) '(?:const )?{_NAME}[^']*' has (?:initializer but )?incomplete type",
+    rf"error: implicit declaration of function '{_NAME}'",
     # clang's
-    rf"(?:undeclared identifier|unknown type name) '{_NAME}'",
-    rf"no (?:member|type|template) named '{_NAME}' in (?:namespace )?'{_OWNER}",
+    rf"(?:undeclared identifier|unknown type name|undefined template) '{_NAME}",
+    rf"no (?:member|type|template) named '{_NAME}' in (?:namespace )?'(?:struct )?{_OWNER}",
     # nvcc's
     rf'identifier "{_NAME}" is undefined',
     rf'(?:namespace|class) "{_OWNER}[^"]*" has no member (?:class )?"{_NAME}"',
+    rf'incomplete type "{_NAME}',
+    rf"error: {_NAME} is not a template",
     # the linker's and Python's
     r"(?:cannot find|unable to find library) (?P<name>-l[^\s:]+)",
     r"ModuleNotFoundError: No module named '(?P<name>[\w.]+)'",
 )
+_REMARK = re.compile(r"\b(note|warning( #\S+)?):")
 
 
 def missing_headers(printed: str) -> list[str]:
@@ -34,8 +39,9 @@ def short_name(name: str) -> str:
 def missing_names(printed: str) -> set[str]:
     """Libraries put versioned namespaces inside their own, so each part of an owner counts."""
     names = set(missing_headers(printed))
-    lines = (line for line in printed.splitlines() if not re.search(r"\b(note|warning):", line))
+    lines = (line for line in printed.splitlines() if not _REMARK.search(line))
     for found in filter(None, (re.search(w, line) for line in lines for w in _WORDINGS)):
-        name, owner = found["name"], found.groupdict().get("owner")
-        names |= {f"{part}::{name}" for part in owner.split("::")} if owner else {short_name(name)}
+        *owners, name = f"{found.groupdict().get('owner', '')}::{found['name']}".split("::")
+        name = name.removeprefix("basic_")  # clang names the template behind std::ostringstream
+        names |= {f"{owner}::{name}" for owner in owners if owner} or {name}
     return names
