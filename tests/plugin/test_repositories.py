@@ -117,7 +117,7 @@ url = "{own.parent.as_uri()}"
 """
     (own / "index.html").write_text('<a href="pinned-1-py3-none-any.whl">it</a>')
     quick_package(tmp_path / "tool")
-    needs = {"requires": ["near", "cloned", "pinned"], "build_requires": ["tool"]}
+    needs = {"requires": ["near>=2", "cloned", "pinned"], "build_requires": ["tool"]}
     with_table(quick_package(tmp_path / "work/app", code="import tool", **needs), table)
     listing = "dependencies:\n- cudatoolkit=11.3\n- pip:\n  - -f wheels\n  - -r more.txt\n  - ./app"
     write_files(tmp_path / "work", {"environment.yml": listing, "more.txt": "ready\npinned\nnear"})

@@ -37,6 +37,7 @@ class Receipt:
     secret_config: tuple[str, ...] = ()
     patches: tuple[Mapping[str, str], ...] = ()  # the name and the text of each --patch
     own_variables: Mapping[str, str | None] = field(default_factory=dict)  # --env; None: secret
+    asks_for_nothing: bool = False  # its code can compile at import, but was seen not to
 
     def missing_secrets(self, environ: Mapping[str, str], config: Mapping[str, Any]) -> list[str]:
         urls = (url for each in (self.places or {}).values() for url in each)

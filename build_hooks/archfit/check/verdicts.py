@@ -17,6 +17,7 @@ from archfit.check.binaries import (
     unresolved,
     uses_torchs_classes,
 )
+from archfit.check.first_import import compiling_of_installed
 from archfit.check.installed import (
     LIBRARY,
     files_in_use,
@@ -26,6 +27,7 @@ from archfit.check.installed import (
     record_of,
     requirements_of,
 )
+from archfit.check.receipts import receipt_of
 from archfit.gpu.compatibility import reach_of_any
 from archfit.gpu.targets import Target, join, parse_targets, tidy
 from archfit.probes.machine import Machine
@@ -43,6 +45,7 @@ class Verdict:
     reason: str = ""  # empty if it fits
     is_known: bool = True
     needs_another_release: bool = False
+    is_uncompiled: bool = False  # it leaves that to its first import
 
     @property
     def is_misfit(self) -> bool:
@@ -134,6 +137,15 @@ class Judge:
         built_for = join(tidy(targets)) or "no GPU"
         return Verdict(f"built for {built_for}, not for {join(missed)}" if missed else "")
 
+    def _by_first_import(self, distribution: Distribution) -> Verdict | None:
+        """For a package that has no binary for torch or a GPU."""
+        modules = compiling_of_installed(distribution, self._machine.environ).at_import
+        if not (modules and self._machine.torch):
+            return None
+        if (receipt := receipt_of(distribution)) and receipt.asks_for_nothing:
+            return Verdict()
+        return Verdict(f"not compiled: importing {modules[0]} needs a compiler", is_uncompiled=True)
+
     def verdict_on(self, distribution: Distribution) -> Verdict | None:
         """Returns None for a package that has nothing to do with torch or a GPU."""
         if self.is_part_of_torch(canonicalize_name(distribution.name)):
@@ -151,7 +163,7 @@ class Judge:
         damaged = (module.name for module in own_modules if not is_whole(module))
         unknown = next((Verdict(f"{n} is missing or damaged", False) for n in damaged), None)
         if not (record or for_torch or any(targets.values())):
-            return unknown
+            return unknown or self._by_first_import(distribution)
         verdicts = [unknown] if unknown else []
         if record.get("is_outdated"):
             record = {}

@@ -216,6 +216,7 @@ class Builds:
         self, source: str, clone: list[str] | None, needs: list[str], extras: list[str]
     ) -> dict[str, tuple[str, bool]]:
         """Returns the URL of each dependency that has one, and whether it is editable."""
+        self.require_seen([{"name": source, "source": source}])
         package = self.packages[source]
         checkout = Checkout(Path(clone[0]).resolve(), clone[1]) if clone else None
         project = UvProject(Path(source), package.builder.original.pyproject, checkout)

@@ -119,7 +119,10 @@ def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> N
         verdict = judge.verdict_on(installed[package.name])
         if package.is_new and (verdict or builds.changes_of(package.name)):
             checksum = resolution.checksums.get(package.name, "")
-            write_receipt(installed[package.name], receipt_for(before, builds, package, checksum))
+            receipt = receipt_for(before, builds, package, checksum)
+            is_idle = package.name in resolution.first_imports.ask_for_nothing
+            write_receipt(installed[package.name], replace(receipt, asks_for_nothing=is_idle))
+            verdict = None if is_idle else verdict
         if verdict and verdict.is_misfit:
             say(f"warning: {package.name} does not fit: {verdict.reason}; see archfit check")
 

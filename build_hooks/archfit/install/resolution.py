@@ -17,6 +17,7 @@ from archfit.check.report import source_arguments
 from archfit.check.verdicts import Judge
 from archfit.install.builds import BlamedError, Builds
 from archfit.install.changes import recorded_changes, require_known
+from archfit.install.first_import import FirstImports
 from archfit.install.node import Node
 from archfit.install.resolved import Resolved
 from archfit.install.suppliers import Suppliers
@@ -58,6 +59,7 @@ class Resolution:
         self.unfit_wheels: dict[str, str] = {}  # why, until pip has found a replacement
         self.checksums: dict[str, str] = {}  # of the sdists
         self.suppliers = Suppliers(builds, self._wheel_of)
+        self.first_imports = FirstImports(builds, self.suppliers)
 
     def _why_not_keep(self, package: Resolved) -> str | None:
         node, installed = self._node, self._installed[package.name]
@@ -65,7 +67,8 @@ class Resolution:
         left_cuda_out = "cuda" in record.get("settings", ()) and record.get("lacks_kernels", True)
         if left_cuda_out and node.asked.value and node.asked.origin != "gpus":
             return "built with cuda=off"
-        is_as_is_wheel = package.name in self._builds.as_is and is_prebuilt(installed)
+        is_ready = is_prebuilt(installed) or bool(verdict and verdict.is_uncompiled)
+        is_as_is_wheel = package.name in self._builds.as_is and is_ready
         return verdict.reason if verdict and verdict.is_misfit and not is_as_is_wheel else None
 
     def _require_same_origin(self, package: Resolved, reason: str) -> None:
@@ -159,7 +162,9 @@ class Resolution:
         ):
             say(reason)
             self.unfit_wheels[name] = reason
-        return name in self.unfit_wheels
+        if name in self.unfit_wheels or self._judge.is_part_of_torch(name):
+            return name in self.unfit_wheels
+        return self.first_imports.prefers_sdist(package)
 
     def review(self, packages: list[Mapping[str, Any]]) -> list[str]:
         """Returns the names for which pip must find another file of the same release."""
@@ -168,6 +173,7 @@ class Resolution:
         wheels = (package.ready_wheel for package in self.packages if package.ready_wheel)
         coming = {name for wheel in wheels for name in _libraries_in(wheel)}
         self._judge = Judge(self._node.machine, self._node.asked_gpus, self._installed, coming)
+        self._node.coming |= {p.name: Path(p.ready_wheel) for p in self.packages if p.ready_wheel}
         self.suppliers.note(self.packages)
         if refused := [package.name for package in self.packages if self._lacks_changes(package)]:
             return refused
@@ -188,9 +194,16 @@ class Resolution:
         }
         for package in new:
             self._warn_of_lost_changes(package.name)
-        return {}
+        ready = (p for p in new if p.ready_wheel and not self._judge.is_part_of_torch(p.name))
+        wheels = {package.name: (self._wheel_of(package), package.archive) for package in ready}
+        return {name: wheel for name, (wheel, own) in wheels.items() if str(wheel) != own}
 
     def _wheel_of(self, package: Resolved) -> Path:
+        wheel = self._built_or_ready(package)
+        is_of_torch = self._judge.is_part_of_torch(package.name)
+        return wheel if is_of_torch else self.first_imports.finished(package, wheel)
+
+    def _built_or_ready(self, package: Resolved) -> Path:
         """A script may import a module only once it builds."""
         while package.source:
             try:

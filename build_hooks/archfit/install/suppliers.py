@@ -30,6 +30,9 @@ class Suppliers:
         """Earlier results stay: a wheel's dependencies may be what its sdist's script imports."""
         self._known |= {package.name: package for package in packages}
 
+    def will_have(self, name: str) -> bool:
+        return name in self._known or name in self._builds.node.installed()
+
     def _may_cure(self, error: BlamedError) -> bool:
         return bool(error.missing) and (error.name, error.missing) not in self._supplied
 
@@ -104,8 +107,8 @@ class Suppliers:
         new = [p for p in packages if p.is_new and p.name not in self._staged]
         if not new:
             return
-        names = ", ".join(package.name for package in new)
-        say(f"{needing} imports from {names}; putting that in a temporary environment")
+        names = new[0].name + (f" and {len(new) - 1} more" if new[1:] else "")
+        say(f"putting {names} in a temporary environment, for {needing} to import")
         wanted = [f"{package.name} @ {self._wheel_of(package).as_uri()}" for package in new]
         node = self._builds.node
         environment = BuildEnvironment(node.new_folder(), node.user, node.pip, True)

@@ -21,7 +21,7 @@ def _info(name: str, executable: bool = False) -> zipfile.ZipInfo:
     return info
 
 
-def _record_line(name: str, data: bytes) -> bytes:
+def record_line(name: str, data: bytes) -> bytes:
     digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
     return f"{name},sha256={digest},{len(data)}\n".encode()
 
@@ -36,7 +36,7 @@ def normalize_wheel(path: Path, for_dist_info: Mapping[str, bytes] | None = None
                 is_record, lines = folder.endswith(".dist-info") and rest == "RECORD", b""
                 for name, added in (for_dist_info or {}).items() if is_record else ():
                     new.writestr(_info(f"{folder}/{name}"), added)
-                    lines += _record_line(f"{folder}/{name}", added)
+                    lines += record_line(f"{folder}/{name}", added)
                 info = _info(member.filename, bool(member.external_attr >> 16 & stat.S_IXUSR))
                 info.file_size = member.file_size  # tells zipfile whether it needs 64-bit sizes
                 with old.open(member) as source, new.open(info, "w") as copy:

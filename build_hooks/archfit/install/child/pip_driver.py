@@ -138,6 +138,7 @@ class _Requirements:
 
     def __init__(self, factory: Any) -> None:
         self.put_off: set[Any] = set()  # names and links
+        self.sourced: set[tuple[Any, str]] = set()  # a project's link, and a dependency's name
         self._factory, self._make_candidate = factory, factory._make_candidate_from_link
         _replace(factory, "_make_candidate_from_link", self._candidate)
         if make := getattr(factory, "_make_requirements_from_install_req", None):
@@ -164,6 +165,9 @@ class _Requirements:
         name = wanted.name and _canonical(wanted.name)
         if (wanted.link or name) in self.put_off:
             return []
+        if (getattr(wanted.comes_from, "link", None), name) in self.sourced:
+            wanted.req = copy.copy(wanted.req)  # uv takes whichever version the source has
+            wanted.req.specifier = type(wanted.req.specifier)()
         try:
             return list(self._make(wanted, requested_extras))
         except _PutOffError as error:
@@ -203,6 +207,7 @@ def _from_uv_sources(roots: list[Any], requirements: _Requirements, kept: list[s
             needs=[_canonical(r.name) for r in needs if not r.url],
             extras=sorted(extras),
         )
+        requirements.sourced.update((own.link, name) for name in origins)
         for needed in needs:
             name = _canonical(needed.name)
             url, editable = (needed.url, False) if needed.url else origins.get(name, (None, False))

@@ -1,0 +1,78 @@
+"""Compiles what a wheel's modules ask of torch's JIT, and adds the binaries to a copy of it."""
+
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from archfit.install.builders.script import ScriptBuilder
+from archfit.install.node import Node
+from archfit.install.source_tree import BuildSystem, SourceTree
+from archfit.packaging_.wheel_file import record_line
+
+
+def unpacked(wheel: Path, name: str, folder: Path) -> SourceTree:
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / name)
+    tree = SourceTree(folder / name, ())
+    tree.name, tree.uses_torch, tree.build_system, tree.setup_script = (
+        name,
+        True,
+        BuildSystem(),
+        b"",
+    )
+    return tree
+
+
+class JitBuilder(ScriptBuilder):
+    backend = "_archfit_child.jit_imports"
+
+    def __init__(self, tree: SourceTree, node: Node, wheel: Path, modules: Sequence[str]) -> None:
+        """`tree` is the wheel, unpacked."""
+        super().__init__(tree, node, False, {})
+        self._wheel, self._modules = wheel, modules
+        self._hook = "_archfit_jit_" + re.sub(r"\W", "_", self.name)
+        self.has_binaries = False
+
+    def prepare(self) -> None:
+        """It has no script, and so nothing to ask for."""
+
+    def call(self, hook: str, *arguments: Any) -> str:
+        """Stands in for a backend's build_wheel, the only hook that is called."""
+        failures = super().call("import_modules", self._modules, self._hook)
+        for module, error in failures.items():
+            self.say_once(f"warning: importing {module} failed, so it may ask for more: {error}")
+        root = self.tree.root
+        files = sorted(filter(Path.is_file, (root / self._hook).rglob("*")))
+        added = {str(file.relative_to(root)): file.read_bytes() for file in files}
+        self.has_binaries = bool(added)
+        if added:
+            added[f"{self._hook}.pth"] = f"import {self._hook}; {self._hook}.install()\n".encode()
+        return _with_files(self._wheel, added, self._tag(), arguments[0]).name
+
+    def _tag(self) -> str:
+        _, python, processor, *_ = self.node.user.abi.split("-")
+        return f"cp{python.rstrip('td')}-cp{python}-linux_{processor}"
+
+
+def _with_files(wheel: Path, added: dict[str, bytes], tag: str, directory: Path) -> Path:
+    """With binaries, the wheel is for one Python and platform, and `tag` says so."""
+    path = directory / (f"{wheel.name.rsplit('-', 3)[0]}-{tag}.whl" if added else wheel.name)
+    listing, lines = "", b""
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(path, "w") as new:
+        for member in (member for member in old.infolist() if not member.is_dir()):
+            data, name = old.read(member), member.filename
+            if re.fullmatch(r"[^/]+\.dist-info/RECORD", name):
+                listing = name
+                continue
+            if added and re.fullmatch(r"[^/]+\.dist-info/WHEEL", name):
+                kept = re.sub(rb"(?m)^Tag:.*\n?", b"", data).rstrip()
+                data = kept + f"\nTag: {tag}\n".encode()
+            new.writestr(member, data)
+            lines += record_line(name, data)
+        for name, data in added.items():
+            new.writestr(name, data)
+            lines += record_line(name, data)
+        new.writestr(listing, lines + f"{listing},,\n".encode())
+    return path

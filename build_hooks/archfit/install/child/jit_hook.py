@@ -1,0 +1,128 @@
+"""Gives torch's JIT the binaries that archfit compiled when it installed a package.
+
+A copy of this file is among that package's files, and a .pth file calls `install` whenever Python
+starts. So it imports next to nothing until torch's builder is imported.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+BUILDER, MANIFEST = "torch.utils.cpp_extension", "built.json"
+_FLAGS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
+_SEARCH = r"(-I|-L|-isystem=?|-Wl,-rpath[,=])?(.*)"
+_GPUS = r"(?<!\S)(-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code)[ =]\S+"
+
+
+def digest_of(path: str) -> str:
+    import hashlib
+
+    with open(path, "rb") as file:
+        return hashlib.sha256(file.read()).hexdigest()
+
+
+def key_of(asked: "dict[str, Any]", root: str, tops: list[str]) -> str:
+    """It leaves out the GPUs and the folders of other software, which differ between machines."""
+    import hashlib
+    import re
+
+    def portable(word: str) -> str:
+        flag, path = re.findall(_SEARCH, word)[0]
+        inner = os.path.relpath(os.path.realpath(path), os.path.realpath(root))
+        if os.path.isabs(path) and inner.split(os.sep)[0] in tops:
+            return f"{flag}{inner}"
+        return "" if flag else str(word)
+
+    flags = [re.sub(_GPUS, "", " ".join(asked[kind] or ())) for kind in _FLAGS]
+    words = [re.sub(r"(?<!\S)(-I|-L|-isystem) +", r"\1", text).split() for text in flags]
+    words.append([f"-I{os.fspath(folder)}" for folder in asked["extra_include_paths"] or ()])
+    parts = (
+        asked["name"],
+        sorted((os.path.basename(source), digest_of(source)) for source in asked["sources"]),
+        [[word for word in map(portable, each) if word] for each in words],
+        bool(asked["is_python_module"]),
+    )
+    return "k" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def take_calls(builder: "Any", answer: "Any") -> None:
+    """`answer` gets a call's arguments by name, and returns None to let the call go on."""
+    import functools
+    import inspect
+
+    usual = builder._jit_compile
+
+    @functools.wraps(usual)
+    def _jit_compile(*args: "Any", **kwargs: "Any") -> "Any":
+        try:
+            asked = inspect.signature(usual).bind(*args, **kwargs).arguments
+        except TypeError:  # packages read torch's own message to tell its releases apart
+            asked = None
+        folder = answer(asked) if asked and not asked["is_standalone"] else None
+        if not (asked and folder):
+            return usual(*args, **kwargs)
+        return builder._import_module_from_library(asked["name"], folder, asked["is_python_module"])
+
+    builder._jit_compile = _jit_compile
+
+
+def _ready_folder(asked: "dict[str, Any]") -> str | None:
+    import json
+    import warnings
+
+    here = os.path.dirname(__file__)
+    root = os.path.dirname(here)
+    with open(os.path.join(here, MANIFEST)) as file:
+        built = json.load(file)
+    if asked["name"] not in built["names"]:
+        return None
+    try:
+        folder = os.path.join(here, key_of(asked, root, built["tops"]))
+        headers = {name: digest_of(os.path.join(root, name)) for name in built["headers"]}
+        other = "" if os.path.isdir(folder) and headers == built["headers"] else "sources or flags"
+    except OSError:
+        other = "sources"
+    if sys.modules["torch"].__version__ != built["torch"]:
+        other = "releases of torch"
+    if not other:
+        return folder
+    warnings.warn(
+        f"archfit built {asked['name']} with other {other}, so torch compiles it", stacklevel=2
+    )
+    return None
+
+
+class _Finder:
+    """Lets the other finders find torch's builder, and takes its calls once it has loaded."""
+
+    is_finding = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
+        if name != BUILDER or self.is_finding:
+            return None
+        import importlib.util
+
+        self.is_finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.is_finding = False
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def exec_module(module: "Any") -> None:
+                load(module)
+                take_calls(module, _ready_folder)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def install() -> None:
+    if BUILDER in sys.modules:
+        take_calls(sys.modules[BUILDER], _ready_folder)
+    elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,113 @@
+"""Imports a package's modules, and turns what they ask of torch's JIT into ordinary extensions.
+
+`capture.py` then hands those to archfit, as it does a setup.py's.
+"""
+
+import importlib
+import json
+import os
+import shlex
+import shutil
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import setuptools
+import torch
+from torch.utils import cpp_extension
+
+from . import jit_hook
+
+_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".cu", ".cpp", ".cc")
+
+
+class _BuildError(RuntimeError):
+    """torch raises a RuntimeError when its builder fails, and packages catch that."""
+
+
+def _words(flags: list[str] | None) -> list[str]:
+    """torch's builder joins them into a shell's command line."""
+    return shlex.split(" ".join(flags or ()))
+
+
+def _build(asked: dict[str, Any], package: str, root: Path) -> Path:
+    """Returns the binary. The paths among the arguments start at the current folder."""
+    sources = list(map(os.path.abspath, asked["sources"]))
+    with_cuda = asked["with_cuda"] or any(source.endswith(".cu") for source in sources)
+    kind: Any = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
+    undone = ["-O0", "-UNDEBUG"]  # the JIT does not take Python's own flags
+    extension = kind(
+        f"{package}.{asked['name']}",
+        sources,
+        include_dirs=[os.path.abspath(folder) for folder in asked["extra_include_paths"] or ()],
+        extra_compile_args={
+            "cxx": [*undone, *_words(asked["extra_cflags"])],
+            "nvcc": _words(asked["extra_cuda_cflags"]),
+        },
+        extra_link_args=_words(asked["extra_ldflags"]),
+    )
+    distribution = setuptools.Distribution(
+        {"ext_modules": [extension], "cmdclass": {"build_ext": cpp_extension.BuildExtension}}
+    )
+    distribution.commands, distribution.packages, distribution.py_modules = ["build_ext"], [], []
+    command = distribution.get_command_obj("build_ext")
+    command.build_lib = command.build_temp = str(root / ".archfit-jit")
+    try:
+        distribution.run_commands()
+    except setuptools.errors.CompileError as error:
+        raise _BuildError(str(error)) from None
+    return Path(command.get_ext_fullpath(extension.name))
+
+
+def _is_asked_from(root: Path) -> bool:
+    """A dependency may compile too as it is imported, and has binaries of its own."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return bool(frame and Path(frame.f_code.co_filename).is_relative_to(root))
+
+
+def import_modules(modules: list[str], hook: str, _config: object) -> dict[str, str]:
+    """Fills the folder `hook`. Returns the error of each import that failed for another reason."""
+    root, names = Path.cwd(), set[str]()
+    tops = sorted(os.listdir(root))
+    files = (file for file in root.rglob("*") if file.suffix in _HEADERS and file.is_file())
+    headers = {str(file.relative_to(root)): jit_hook.digest_of(str(file)) for file in files}
+
+    def answer(asked: dict[str, Any]) -> str | None:
+        if not _is_asked_from(root):
+            return None
+        folder = root / hook / jit_hook.key_of(asked, str(root), tops)
+        if not folder.exists():
+            binary = _build(asked, f"{hook}.{folder.name}", root)
+            folder.mkdir(parents=True)
+            shutil.move(binary, folder / f"{asked['name']}.so")
+            names.add(asked["name"])
+        return str(folder)
+
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(root / ".archfit-jit")
+    sys.path.insert(0, str(root))
+    jit_hook.take_calls(cpp_extension, answer)
+    for name in (
+        "_check_and_build_extension_h_precompiler_headers",
+        "remove_extension_h_precompiler_headers",
+    ):
+        setattr(cpp_extension, name, lambda *_, **__: None)  # these write into torch's own folder
+    failures: dict[str, BaseException] = {}
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except _BuildError:
+            raise
+        except (Exception, SystemExit) as error:
+            failures[module] = error
+    if failures and not names:
+        raise next(iter(failures.values()))
+    if names:
+        built = {"torch": str(torch.__version__), "names": sorted(names), "tops": tops}
+        text = json.dumps({**built, "headers": headers}, indent=1, sort_keys=True)
+        (root / hook / jit_hook.MANIFEST).write_text(text)
+        shutil.copy(jit_hook.__file__, root / hook / "__init__.py")
+    return {name: traceback.format_exception_only(e)[-1].strip() for name, e in failures.items()}
