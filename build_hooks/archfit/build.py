@@ -155,7 +155,7 @@ def _check(runner: Runner, links: list[Linked], stubs: Mapping[str, Library]) ->
     for extension, outcome in links:
         binaries.append(Binary(extension, runner.real_path(outcome.step.output)))
         check_promises(plan, binaries[-1])
-        check_symbols(extension, binaries[-1].path.read_bytes(), outcome.printed)
+        check_symbols(plan, extension, binaries[-1].path.read_bytes(), outcome.printed)
     with_stubs = replace(plan, cuda_libraries={**plan.cuda_libraries, **stubs})
     for notice in check_loading(with_stubs, binaries):
         say(notice)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,9 @@ import pytest
 from archfit.check.binaries import device_targets
 from archfit.gpu.targets import join, tidy
 from support.builds import binary_of, build, compiled, evaluate
-from support.packages import BARE, Node, torch_package, valued_package
+from support.packages import BARE, Node, pure_wheel, torch_package, valued_package
 from support.projects import answer_project, extension, write_files, write_project
-from support.shell import REPOSITORY
+from support.shell import REPOSITORY, run
 
 MODULE = (REPOSITORY / "tests/fixtures/answer.cpp").read_text()
 
@@ -126,6 +127,37 @@ class BuildExtension(BuildExtension):
     assert re.findall(r"(\S+) is LEFT OUT", printed) == ["part.bad", "part.maybe"]
     assert "it is broken" in printed
     assert [file.name.partition(".")[0] for file in node.site.glob("part/*.so")] == ["good"]
+
+
+def test_extensions_that_a_script_builds_in_threads_are_compiled_together(tmp_path, node):
+    before = """
+class BuildExtension(BuildExtension):
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = 2
+    def build_extension(self, extension):
+        extension.define_macros += [("VALUE", "1")]
+        super().build_extension(extension)
+"""
+    modules = ", ".join(f"CppExtension('{name}', ['m.cpp'])" for name in "abc")
+    source = torch_package(tmp_path / "many", modules, before, files={"m.cpp": "int m = VALUE;"})
+    assert "built a, b, c in" in node.archfit("install", source)
+
+
+def test_host_code_may_use_torchs_cuda_and_a_dependencys_library(tmp_path, node):
+    (tmp_path / "core.cpp").write_text("int core() { return 1; }")
+    run("g++", "-shared", "-fPIC", tmp_path / "core.cpp", "-o", tmp_path / "libcore.so")
+    pure_wheel(tmp_path, "core", files={"libcore.so": (tmp_path / "libcore.so").read_bytes()})
+    (wheel,) = tmp_path.glob("core-*.whl")
+    wheel.rename(tmp_path / wheel.name.replace("any", sysconfig.get_platform().replace("-", "_")))
+    code = """
+        #include <cudnn.h>
+        namespace c10::cuda { signed char device_count() noexcept; }
+        int core();
+        #define VALUE core() + c10::cuda::device_count()
+        """
+    source = valued_package(tmp_path / "user", code=code, arguments="install_requires=['core']")
+    assert "must first load libcore.so" in node.archfit("install", source, "--archs", "9.0")
 
 
 def test_a_dry_run_lists_all_that_every_package_lacks(tmp_path, node):

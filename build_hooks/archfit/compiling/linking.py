@@ -99,6 +99,7 @@ def link_step(
     own_runtime: bool = False,
 ) -> Step:
     with_cuda = any(step.kind == "cuda" for step in objects) or uses_cuda(extension)
+    with_cuda |= extension.has_complete_flags and with_torch  # it has seen CUDA's headers
     flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols"]
     if plan.toolkit and any(step.kind == "device link" for step in objects):
         # For kernels that launch kernels. It calls the runtime, so it comes before that.
@@ -133,7 +134,7 @@ def undefined_symbols(printed: str) -> list[str]:
     return [name for name in names if not name.startswith(("Py", "_Py"))]
 
 
-def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
+def check_symbols(plan: Plan, extension: Extension, binary: bytes, printed: str) -> None:
     """Stops now what would otherwise fail at import."""
     # With no entry point at all, it is a library for torch.ops.load_library or ctypes.
     modules = {name.decode() for name in re.findall(rb"\0PyInit_(\w+)\0", binary)}
@@ -150,7 +151,9 @@ def check_symbols(extension: Extension, binary: bytes, printed: str) -> None:
             "set dlink = true, and name each static library that holds such code in libraries",
         )
     # C symbols are left to the load check: torch loads OpenMP and cuBLAS for everyone.
-    if cpp := [name for name in undefined_symbols(printed) if re.search(r"::|\(| ", name)]:
+    # So are all but torch's, if a dependency's library may define them.
+    is_fatal = re.compile(r"^(c10|at|torch)::" if plan.dependency_files else r"::|\(| ").search
+    if cpp := list(filter(is_fatal, undefined_symbols(printed))):
         raise ArchfitError(
             "\n  ".join([f"{extension.name} uses C++ symbols that nothing defines:", *cpp[:5]]),
             _FIX,

@@ -70,6 +70,7 @@ class Node:
         self.lock = read_lock(settings.lock) if settings.lock else None
         self.pip = Pip(self.user, bool(settings.python), scratch)
         self._plans: dict[tuple[bool, bool], Plan] = {}
+        self.coming: dict[str, Path] = {}  # the ready wheels that pip is about to install, by name
         self._fetched: dict[tuple[str, ...], Path] = {}
 
     def changed(self, variables: Mapping[str, str], **settings: str) -> "Node":
@@ -92,6 +93,7 @@ class Node:
             replace(settings, python=self.settings.python), environ, self.scratch, self._given
         )
         other.pip, other._fetched = self.pip.for_environment(other.user), self._fetched
+        other.coming = self.coming
         return other
 
     def installed(self) -> dict[str, Distribution]:

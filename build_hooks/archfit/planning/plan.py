@@ -67,6 +67,7 @@ class Plan(Blueprint):
     build_dir: Path
     cache_dir: Path
     missing: tuple[str, ...]  # requirements that are not installed
+    dependency_files: tuple[Path, ...] = ()  # the libraries of another project's, or their wheels
 
     @property
     def cxx_standard(self) -> int:

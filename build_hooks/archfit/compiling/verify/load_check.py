@@ -5,12 +5,14 @@ It needs no GPU: loading runs no kernel and does not start the driver.
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from archfit.compiling.verify import load_child
+from archfit.compiling.verify.dependencies import supplier_of
 from archfit.compiling.verify.load_errors import SKIP_IT, explain, missing_library
 from archfit.config.declarations import Extension
 from archfit.planning.plan import Plan
@@ -80,6 +82,9 @@ def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) 
             "undefs" in flag or "ignore-all" in flag for flag in _link_flags(plan, binary.extension)
         ):
             return [_unproven(name, f"another module must supply {error.rpartition(' ')[2]}")]
+        symbol = re.search(r"undefined symbol: ([^\s,]+)", error)
+        if symbol and (supplier := supplier_of(symbol[1], plan.dependency_files)):
+            return [_unproven(name, f"its package must first load {supplier}, from a dependency")]
         library = missing_library(error)
         if library == _DRIVER_FILE or (library and binary.looks_beside_itself):
             return [_unproven(name, f"it needs {library}, which must be there when it runs")]

@@ -8,14 +8,16 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from archfit.check.installed import RECORD_IN_DIST_INFO
+from archfit.check.installed import RECORD_IN_DIST_INFO, files_of, requirements_of
 from archfit.compiling.repairs.catalogue import SCRIPT, advice_for, cures_for
 from archfit.compiling.step import Outcome, Step
+from archfit.compiling.verify.dependencies import SHARED_LIBRARY
 from archfit.config.project import Project
 from archfit.config.submodules import empty_submodules_for, not_checked_out
 from archfit.gpu.targets import tidy
@@ -94,7 +96,7 @@ class PlannedBuilder(_WithPlan):
         self.runs_compilers = True  # by itself, or through CMake
         self.repairs: set[str] = set()
         self._launched: Launched | None = None
-        self._release, self._said = "", set[str]()
+        self._release, self._said, self._dependencies = "", set[str](), set[str]()
 
     @property
     def build_dir(self) -> Path:
@@ -121,9 +123,20 @@ class PlannedBuilder(_WithPlan):
 
     def metadata(self, directory: Path) -> str | None:
         self._release = super().metadata(directory) or ""
+        needed = requirements_of(Distribution.at(directory / self._release))
+        self._dependencies = {canonicalize_name(each.name) for each in needed} - {"torch"}
         if self.node.pip.options.dry_run and (self.runs_compilers or self.missing):
             self.missing += self.empty_submodules()
         return self._release or None
+
+    def dependency_files(self) -> tuple[Path, ...]:
+        coming, installed = self.node.coming, self.node.installed()
+        wheels = [coming[name] for name in sorted(self._dependencies & coming.keys())]
+        present = (installed[name] for name in sorted(self._dependencies & installed.keys()))
+        return (
+            *(wheel for wheel in wheels if not wheel.name.endswith("-none-any.whl")),
+            *(file for each in present for file in files_of(each, SHARED_LIBRARY)),
+        )
 
     def recovers_from(self, printed: str) -> bool:
         """Repairs the script's environment, or the sources after a link that CMake has run."""
@@ -180,9 +193,8 @@ class PlannedBuilder(_WithPlan):
             wheel = super().build()
         if self.runs_compilers:
             folder, checkout = self.node.new_folder(), self.tree.root if self.editable else None
-            own = judge(
-                self.plan, libraries_of(wheel, folder, checkout, started), folder, self.name
-            )
+            plan = replace(self.plan, dependency_files=self.dependency_files())
+            own = judge(plan, libraries_of(wheel, folder, checkout, started), folder, self.name)
         ours = self.linked_by_archfit()
         if not (targets := tidy([*ours.targets, *own.targets])):
             self.warn_of_no_kernels()

@@ -104,6 +104,7 @@ class ScriptBuilder(PlannedBuilder):
             with_project(self.plan, project, environ),
             settings=replace(self.plan.settings, tune="off"),
             build_dir=self.build_dir,
+            dependency_files=self.dependency_files(),
         )
 
     def _plan_for(self, extensions: list[dict[str, Any]], environ: Mapping[str, str]) -> Plan:

@@ -18,14 +18,14 @@ from setuptools import build_meta
 from torch.utils import cpp_extension
 
 from . import own_commands, plugins
+from .batches import Batches
 from .channel import ask
 
 # Which distutils this is, setuptools decides.
 _ccompiler: Any = importlib.import_module("distutils.ccompiler")
 _sysconfig: Any = importlib.import_module("distutils.sysconfig")
 base_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
-_CompileError: Any = importlib.import_module("distutils.errors").CompileError
-_MAY_CATCH = ("run", "build_extensions")
+_MAY_CATCH = ("run", "build_extensions", "build_extension")
 _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 
@@ -108,7 +108,6 @@ def _can_start_early(command: Any, extension: Any) -> bool:
     ]
     return (
         not own_overrides(type(command), "build_extension")
-        and not extension.optional
         and all(os.fspath(source).endswith(_READY_SOURCES) for source in extension.sources)
         and all(map(os.path.exists, extension.extra_objects))
         and not any(os.path.abspath(folder).startswith(os.getcwd()) for folder in folders)
@@ -117,38 +116,35 @@ def _can_start_early(command: Any, extension: Any) -> bool:
 
 def _take_compiling() -> None:
     build_all, build_one = base_build_ext.build_extensions, base_build_ext.build_extension
-    finished: dict[str, str] = {}  # the path of each binary, by the extension's name
-
-    def compile_together(command: Any, extensions: Iterable[Any]) -> None:
-        if described := [_describe(command, extension) for extension in extensions]:
-            answer = ask("compile", extensions=described, environ=dict(os.environ))
-            if "error" in answer:
-                raise _CompileError(answer["error"])
-            finished.update(answer["binaries"])
 
     def is_ours(command: Any, extension: Any) -> bool:
         return bool(extension.sources) and is_for_torch(type(command), extension)
 
+    def batches_of(command: Any) -> Batches:
+        if "archfit_batches" not in vars(command):
+            may_catch = any(own_overrides(type(command), method) for method in _MAY_CATCH)
+            may_catch |= any(extension.optional for extension in command.extensions)
+            command.archfit_batches = Batches(may_catch)
+        batches: Batches = command.archfit_batches
+        return batches
+
     def build_extensions(self: Any) -> None:
-        early = [e for e in self.extensions if is_ours(self, e) and _can_start_early(self, e)]
-        try:
-            compile_together(self, early)
-        except _CompileError:
-            # A script that catches the error keeps the extensions that come before the failure.
-            if not early[1:] or not any(own_overrides(type(self), m) for m in _MAY_CATCH):
-                raise
-        self.parallel = None
+        ours, batches = [e for e in self.extensions if is_ours(self, e)], batches_of(self)
+        early = [extension for extension in ours if _can_start_early(self, extension)]
+        batches.compile([_describe(self, extension) for extension in early])
+        # A script that builds in threads has said that its extensions can do without each other.
+        self.parallel = len(self.extensions) if self.parallel and not early else None
+        batches.expected = len(ours) if self.parallel else 1
         build_all(self)
 
     def build_extension(self: Any, extension: Any) -> None:
         if not is_ours(self, extension):
             build_one(self, extension)
             return
-        if extension.name not in finished:
-            compile_together(self, [extension])
+        binary = batches_of(self).binary_of(extension.name, lambda: _describe(self, extension))
         path = self.get_ext_fullpath(extension.name)
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        shutil.move(finished.pop(extension.name), path)
+        shutil.move(binary, path)
 
     base_build_ext.build_extensions, base_build_ext.build_extension = (
         build_extensions,

@@ -1,0 +1,50 @@
+"""Sends extensions to archfit in batches that are as large as the script allows."""
+
+import importlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .channel import ask
+
+CompileError: Any = importlib.import_module("distutils.errors").CompileError
+_LONGEST_WAIT = 10.0  # seconds; a script's own lock may hold the other threads back
+
+
+class Batches:
+    def __init__(self, may_catch: bool) -> None:
+        """`may_catch`: the script may go on after a failure, so each extension gets its chance."""
+        self.binaries: dict[str, str] = {}  # their paths, by the extensions' names
+        self.expected = 1  # how many threads will each bring an extension
+        self._may_catch, self._error = may_catch, ""
+        self._waiting: list[dict[str, Any]] = []
+        self._turn = threading.Condition()
+
+    def compile(self, extensions: list[dict[str, Any]]) -> None:
+        if extensions and not self._error:
+            answer = ask("compile", extensions=extensions, environ=dict(os.environ))
+            self.binaries.update(answer.get("binaries", {}))
+            if "error" in answer and not self._may_catch:
+                self._error = answer["error"]
+            elif "error" in answer and not extensions[1:]:
+                raise CompileError(answer["error"])
+        if self._error:
+            raise CompileError(self._error)
+
+    def binary_of(self, name: str, describe: Callable[[], dict[str, Any]]) -> str:
+        with self._turn:
+            if name not in self.binaries:
+                self._waiting.append(described := describe())
+                self._turn.wait_for(
+                    lambda: len(self._waiting) >= self.expected or described not in self._waiting,
+                    _LONGEST_WAIT,
+                )
+                if described in self._waiting:
+                    batch, self._waiting = self._waiting, []
+                    self.expected -= len(batch)
+                    self._turn.notify_all()
+                    self.compile(batch)
+                if name not in self.binaries:
+                    self.compile([described])
+            return self.binaries.pop(name)
