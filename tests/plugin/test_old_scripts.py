@@ -71,8 +71,9 @@ def test_a_links_failure_repairs_the_sources(tmp_path):
     }
 
 
-def test_a_repaired_build_goes_through_the_store(tmp_path, node):
-    source = valued_package(tmp_path / "old", code="#define VALUE (FLT_MAX > 1)")
+def test_the_repairs_of_a_script_and_its_sources_go_through_the_store(tmp_path, node):
+    pure_wheel(tmp_path, "py_cpuinfo", files={"cpuinfo.py": ""})
+    source = valued_package(tmp_path / "old", "import cpuinfo", code="#define VALUE (FLT_MAX > 1)")
     store = ("--wheel-store", tmp_path / "store")
     printed = node.archfit("install", source, *store)
     assert "with standard-header:cfloat" in printed and node.answer("old") == 1
@@ -81,7 +82,8 @@ def test_a_repaired_build_goes_through_the_store(tmp_path, node):
         printed = other.archfit("install", source, *store)
         assert "from the store" in printed and "repaired with standard-header:cfloat" in printed
         record = json.loads(next(other.site.glob("old-*/archfit.json")).read_text())
-        assert record["repairs"] == ["standard-header:cfloat"]
+        assert record["repairs"] == ["build-tool:py-cpuinfo", "standard-header:cfloat"]
+        assert other.installed() == ["old"]
 
 
 def test_a_scripts_own_flags_for_each_file_hold(tmp_path, node):
