@@ -120,6 +120,7 @@ def test_the_record_selects_the_quantizer(install):
     assert ran == ["archfit_ops::quantize", "archfit_ops::quantize_plain"]
 
 
+@pytest.mark.slow
 def test_the_sdist_builds_without_cuda(install, tmp_path):
     run(
         sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, install.checkout

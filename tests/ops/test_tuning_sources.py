@@ -5,6 +5,8 @@ import re
 import runpy
 import shutil
 
+import pytest
+
 from support import machine_code
 from support.builds import binary_of, build
 from support.projects import extension, write_project
@@ -62,6 +64,7 @@ def tunable(name, dimensions, *variants):
     return text
 
 
+@pytest.mark.slow
 def test_the_hopper_kernels_that_no_default_uses_compile(tmp_path):
     swapped, paired = {"tile_n": 16, "swap": "true"}, {"tile_n": 64, "cluster_n": 2}
     table = 'cutlass = ">=4.2"\nfamilies.sm90 = ["9.0a"]\n'

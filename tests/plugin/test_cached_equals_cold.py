@@ -7,6 +7,8 @@ import os
 import random
 import shutil
 
+import pytest
+
 from support.builds import build, script, wheel_of
 from support.projects import extension, write_files, write_project
 from support.shell import run
@@ -187,6 +189,7 @@ def test_host_sources(tmp_path, sequence):
     compare(world, world.random.sample(World.CHANGES, len(World.CHANGES)))
 
 
+@pytest.mark.slow
 def test_cuda_sources(tmp_path, sequence):
     world = World(tmp_path, sequence, "csrc/values.cu")
     compare(world, world.random.sample(World.CHANGES, 4))

@@ -125,6 +125,7 @@ def test_the_plan_shows_extensions_what_is_left_out_and_commands(moved):
     assert not (moved[0] / "build").exists()
 
 
+@pytest.mark.slow
 def test_its_sdist_holds_the_copy_and_installs_with_the_same_metadata(moved, tmp_path, offline):
     project = shutil.copytree(moved[0], tmp_path / "project")
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-x", cwd=project)

@@ -78,6 +78,7 @@ def moved(tmp_path_factory):
     return root, read_toml(root / "pyproject.toml")["tool"]["archfit"], printed
 
 
+@pytest.mark.slow
 def test_only_switches_become_options_and_each_keeps_its_direction(moved):
     _, table, printed = moved
     defaults = {name: option["default"] for name, option in table["options"].items()}

@@ -197,6 +197,7 @@ def test_a_top_level_module_from_setup_py_beside_another_builder(tmp_path):
     assert run(sys.executable, "-c", code, cwd=project).strip() == "1 2"
 
 
+@pytest.mark.slow
 def test_the_conventional_example_with_the_real_torch(example, tmp_path, offline):
     environment = Environment(tmp_path / "env")
     (tmp_path / "build_hooks").symlink_to(PLUGIN)

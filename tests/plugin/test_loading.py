@@ -142,6 +142,7 @@ def test_doctor_finds_what_the_project_lacks_here(tmp_path, extra, code, cause):
     assert cause in problem["problem"] + problem["mend"]
 
 
+@pytest.mark.slow
 def test_doctor_builds_and_loads_with_the_real_torch(tmp_path, fake_driver):
     env = {**fake_driver, "FAKE_GPUS": "H100:9.0", "FAKE_DRIVER": 13000}
     printed = archfit("doctor", cwd=tmp_path, env=env)

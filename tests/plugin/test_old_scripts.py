@@ -131,19 +131,24 @@ class BuildExtension(BuildExtension):
     assert [file.name.partition(".")[0] for file in node.site.glob("part/*.so")] == ["good"]
 
 
-def test_extensions_that_a_script_builds_in_threads_are_compiled_together(tmp_path, node):
+def test_threaded_extensions_are_compiled_together_and_reach_a_bare_node(tmp_path, node):
     before = """
 class BuildExtension(BuildExtension):
     def finalize_options(self):
         super().finalize_options()
         self.parallel = 2
     def build_extension(self, extension):
-        extension.define_macros += [("VALUE", "1")]
+        plain = vars(self).setdefault("plain", self.compiler.compile)
+        self.compiler.compile = lambda *a, **k: plain(*a, **{**k, "macros": [("VALUE", "1")]})
         super().build_extension(extension)
 """
-    modules = ", ".join(f"CppExtension('{name}', ['m.cpp'])" for name in "abc")
-    source = torch_package(tmp_path / "many", modules, before, files={"m.cpp": "int m = VALUE;"})
-    assert "built a, b, c in" in node.archfit("install", source)
+    modules = ", ".join(f"CUDAExtension('{name}', ['m.cpp'], libraries=['cuda'])" for name in "abc")
+    code = "#include <cuda.h>\nint m() { return cuInit(VALUE); }"
+    source = torch_package(tmp_path / "many", modules, before, files={"m.cpp": code})
+    common = ("--archs", "9.0", "--wheel-store", tmp_path / "store")
+    assert "built a, b, c in" in node.archfit("install", source, "--cuda-home", "pip", *common)
+    bare = Node(tmp_path / "bare", tmp_path, **BARE)
+    assert "took a, b, c from the store" in bare.archfit("install", source, *common)
 
 
 def test_host_code_may_use_torchs_cuda_and_a_dependencys_library(tmp_path, node):

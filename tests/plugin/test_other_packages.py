@@ -155,6 +155,7 @@ def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare):
     assert node.installed() == []
 
 
+@pytest.mark.slow
 def test_a_git_url_is_rebuilt_for_other_targets_with_the_options_of_its_line(node, index, tmp_path):
     before = """
 import sys, torch
@@ -188,6 +189,7 @@ def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse
     assert (tmp_path / "old.lock").read_text() == first.lock.read_text()
 
 
+@pytest.mark.slow
 def test_a_damaged_wheel_is_built_again_to_the_same_bytes(node, bare, tmp_path):
     node.archfit("wheel", "habits", "-w", tmp_path / "first", env=bare)
     (stored,), (wheel,) = (tmp_path / "store").rglob("*.zip"), (tmp_path / "first").iterdir()
@@ -205,6 +207,7 @@ def test_a_damaged_wheel_is_built_again_to_the_same_bytes(node, bare, tmp_path):
     assert sorted(source.rglob("*")) == before and node.installed() == []
 
 
+@pytest.mark.slow
 def test_check_gives_the_command_that_rebuilds_for_a_new_gpu(node, bare, fake_driver):
     node.archfit("install", "habits", env=bare)
     assert "fits" in node.archfit("check", env={**fake_driver, "FAKE_GPUS": "H100:9.0"})

@@ -41,6 +41,7 @@ def address(cluster):
     return cluster[0]
 
 
+@pytest.mark.slow
 def test_a_killed_workers_case_runs_again(tmp_path, address):
     sizes = [8, 16, 32, 64, 128, 256]
     project = doubling_project(tmp_path, ("slow", "fast", "crash"), sizes)

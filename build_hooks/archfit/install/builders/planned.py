@@ -124,7 +124,7 @@ class PlannedBuilder(_WithPlan):
     def metadata(self, directory: Path) -> str | None:
         self._release = super().metadata(directory) or ""
         needed = requirements_of(Distribution.at(directory / self._release))
-        self._dependencies = {canonicalize_name(each.name) for each in needed} - {"torch"}
+        self._dependencies = {str(canonicalize_name(each.name)) for each in needed} - {"torch"}
         if self.node.pip.options.dry_run and (self.runs_compilers or self.missing):
             self.missing += self.empty_submodules()
         return self._release or None
