@@ -24,6 +24,7 @@ __all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
 DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_set_tracing_state: Any = vars(torch._C)["_set_tracing_state"]  # torch's stubs leave it out
 
 
 def is_eager_inference() -> bool:
@@ -72,9 +73,15 @@ def untraced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_real_tensors() -> Iterator[None]:
-    """Lets operators compute, unrecorded, even while torch.export traces."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield
+    """Lets operators compute, unrecorded, even while torch.export or torch.jit traces."""
+    if (tracer := torch._C._get_tracing_state()) is not None:
+        _set_tracing_state(None)
+    try:
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            yield
+    finally:
+        if tracer is not None:
+            _set_tracing_state(tracer)
 
 
 def real_tensors(tensors: list[Tensor]) -> list[Tensor]:

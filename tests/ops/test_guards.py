@@ -394,13 +394,40 @@ def test_an_exported_program_gives_nan_while_its_weights_differ(ao, device, kind
 @pytest.mark.parametrize("kind", [Whole, Split])
 def test_a_torchscript_trace_gives_nan_while_the_weights_differ(ao, kind):
     x = torch.randn(2, 8, 9, 9)
-    model = calibrated(ao, kind(), x)
+    model = copy.deepcopy(calibrated(ao, kind(), x))  # the trace makes its first call
     traced = torch.jit.trace(model, x)
     assert_same(traced(x), model(x))
     traced(x * 10)
     assert ao.conversion_report(model).out_of_range
     model.norm.weight.mul_(8)
     assert traced(x).isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor found")
+def test_an_exported_program_runs_with_gradients_on(ao):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Split(), x)
+    for program in (exported(model, x), torch.export.export(model, (x,)).module()):
+        with torch.enable_grad():
+            result = program(x.clone().requires_grad_())
+        assert_same(result.detach(), model(x))
+        assert not any(buffer.requires_grad for buffer in program.buffers())
+
+
+def test_a_buffer_that_forward_writes_does_not_spoil_compiled_code(ao):
+    class Smoothed(Whole):
+        def forward(self, x):
+            y = super().forward(x)
+            self.average.lerp_(y.mean(0), 0.1)
+            return y
+
+    model, x = Smoothed(), torch.randn(2, 8, 9, 9)
+    model.register_buffer("average", torch.zeros(392))
+    model = ao.freeze(model, calibration=[x], include=nn.Conv2d)
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
+    assert ao.conversion_report(model).static
+    for _ in range(2):
+        assert_same(compiled(x), twin(x))
 
 
 def test_an_exported_program_that_cannot_give_nan_raises(ao):

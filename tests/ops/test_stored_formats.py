@@ -96,6 +96,16 @@ def test_a_pickle_with_every_kind_of_layer(ao, name):
         loaded.load_state_dict(model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
+@torch.no_grad()
+def test_a_trace_of_an_old_calibration_checks_its_weights(ao):
+    saved = torch.load(FIXTURES / "calibrated-format-1.pt", weights_only=False)
+    traced = torch.jit.trace(saved["model"], saved["input"])
+    assert_same(traced(saved["input"]), saved["output"])
+    saved["model"][0].bias.mul_(8)
+    assert traced(saved["input"]).isnan().all()
+
+
 def test_an_old_pickle_opens_in_a_process_that_has_not_imported_the_package(python):
     file = FIXTURES / "calibrated-format-1.pt"
     code = f"import torch; print(torch.load({str(file)!r}, weights_only=False)['model'])"

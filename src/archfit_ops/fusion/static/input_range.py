@@ -25,7 +25,7 @@ def start_record(module: nn.Module) -> None:
 def record(module: Any, peaks: Tensor | None) -> None:
     """`peaks` has each sample's largest magnitude. One that is zero or not finite is ignored."""
     if peaks is not None and peaks.numel() and SEEN in module._buffers:
-        ratio = peaks.nan_to_num(0, 0).amax() / module._buffers[INPUT_RANGE]
+        ratio = peaks.detach().nan_to_num(0, 0).amax() / module._buffers[INPUT_RANGE]
         both = torch.stack([ratio, ratio.reciprocal()]).nan_to_num(0, 0)
         module._buffers[SEEN].clamp_min_(both)
 

@@ -126,31 +126,31 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Compiled code asks these again on each call.
         if may_run and getattr(_GRAPH_HOLDS, program.key) and getattr(_FITS, program.watch_key):
             modules = [module_at(module, route) for route in program.routes]
+            match = _traced_match(module)
             result, peaks = program.function(modules, args[0])
             record(module, peaks)
-            return _with_traced_check(module, result)
-        result = type(module).forward(module, *args, **kwargs)
-        return _with_traced_check(module, result) if watches_parts else result
+            return spoiled_unless(match, result)
+        # This goes first, as the guards do, since `forward` may write to a watched buffer.
+        match = _traced_match(module) if watches_parts else None
+        return spoiled_unless(match, type(module).forward(module, *args, **kwargs))
     with sharing_checks():
         if may_run and (result := _run_eagerly(program, module, args[0])) is not _REFUSED:
             return result
         result = type(module).forward(module, *args, **kwargs)
-        if watches_parts and _will_be_replayed(module._buffers.get(WEIGHTS)):
+        if watches_parts and is_in_jit_trace():
+            return spoiled_unless(_traced_match(module), result)
+        if watches_parts and is_being_captured(module._buffers.get(WEIGHTS)):
             check = vars(module)[_WATCH].check()
             return result if check.problem() else spoiled_unless(check.match, result)
         return result
 
 
-def _will_be_replayed(tensor: Tensor | None) -> bool:
-    return is_being_captured(tensor) or is_in_jit_trace()
-
-
-def _with_traced_check(module: nn.Module, result: Any) -> Any:
+def _traced_match(module: nn.Module) -> Tensor | None:
     """An exported program has no guards, and a CUDA graph's replay does not run them."""
-    watch = getattr(module, _WATCH)
+    watch: WeightWatch = getattr(module, _WATCH)
     if not getattr(_FITS, watch.key):  # a part may watch a layer that its model knows as a head
-        return result
-    return spoiled_unless(watch.traced_match(module), result)
+        return None
+    return watch.traced_match(module)
 
 
 def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
@@ -167,7 +167,9 @@ def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
         with torch.inference_mode():  # the record may have been moved or cast in that mode
             record(module, peaks)
         program.monitor.poll(module)
-    return spoiled_unless(check.match, result) if _will_be_replayed(x) else result
+    if is_in_jit_trace():
+        return spoiled_unless(_traced_match(module), result)
+    return spoiled_unless(check.match, result) if is_being_captured(x) else result
 
 
 def _graph_holds(key: str) -> bool:

@@ -44,8 +44,10 @@ def sharing_checks() -> Iterator[None]:
         _call.checks = outer
 
 
-def spoiled_unless(match: Tensor, result: Any) -> Any:
+def spoiled_unless(match: Tensor | None, result: Any) -> Any:
     """Makes a result unusable if the weights differ, where no other route can be taken any more."""
+    if match is None:
+        return result
     if not any(isinstance(y, Tensor) and y.is_floating_point() for y in tree_leaves(result)):
         torch._assert_async(match, _CHANGED)
         return result
