@@ -31,6 +31,8 @@ def test_one_failure_teaches_the_build_and_is_paid_for_once(tmp_path):
     files["include/limit.h"] = "inline float limit() { return FLT_MAX; }\n"
     # It comes first and needs no repair, but gets it, as it would if it came last.
     files["csrc/a.cpp"] = "#include <cfloat>\nfloat a() { return FLT_MAX; }"
+    files["csrc/own.cpp"] = "#ifndef FLT_MIN\n#define FLT_MIN 1\n#endif\nstatic_assert(FLT_MIN);"
+    files["csrc/plain.cpp"] = "int DBL_MAX = 3;"  # the repair would break it
     project = answer_project(tmp_path / "p", files=files)
     log = tmp_path / "compiles"
     launcher = write_files(
@@ -41,8 +43,8 @@ def test_one_failure_teaches_the_build_and_is_paid_for_once(tmp_path):
 
     printed = build(project, status=2, repairs="off")
     assert "<cfloat>" in printed and "repairs=on" in printed
-    printed = build(project, **settings)
-    assert printed.count("repairing") == 1 and log.read_text().split().count("1") == 1
+    printed = build(project, **settings)  # old0.cpp fails without it, and plain.cpp with it
+    assert printed.count("repairing") == 1 and log.read_text().split().count("1") == 2
     assert evaluate(project, "import demo; print(demo.BUILD['repairs'])") == (
         "['standard-header:cfloat']"
     )
@@ -52,14 +54,14 @@ def test_one_failure_teaches_the_build_and_is_paid_for_once(tmp_path):
     binary = binary_of(project).read_bytes()
 
     log.unlink()
-    assert "repairing" in build(project, **settings) and not log.exists()
+    assert "repairing" in build(project, **settings) and log.read_text().split() == ["1"]
     build(project, jobs=2, cache_dir=tmp_path / "empty")
     assert binary_of(project).read_bytes() == binary
 
 
 def test_a_links_failure_repairs_the_sources(tmp_path):
     files = {
-        "launch.cu": 'template <int> __global__ void k();\nextern "C" void go() { k<1><<<1, 1>>>(); }',
+        "launch.cu": "template <int> __global__ void k();\nvoid go() { k<1><<<1, 1>>>(); }",
         "kernel.cu": "template <int> __global__ void k() {}\ntemplate __global__ void k<1>();",
         "demo/__init__.py": "",
     }
@@ -106,6 +108,21 @@ torchs._write_ninja_file = write
     printed = node.archfit("install", source, "--archs", "8.0")
     assert "will not run" not in printed and node.answer("each") == 5
     assert join(tidy(device_targets(next(node.site.glob("each/*.so"))))) == "8.0, 9.0a"
+
+
+def test_a_wrapper_inside_torchs_holds_and_may_look_at_its_objects(tmp_path, node):
+    before = """
+class BuildExtension(BuildExtension.with_options(use_ninja=False)):
+    def build_extensions(self):
+        plain = self.compiler._compile
+        def wrapped(out, source, suffix, first, last, options):
+            plain(out, source, suffix, first, [*last, "-DVALUE=2"], options)
+            print(os.path.getsize(out))
+        self.compiler._compile = wrapped
+        super().build_extensions()
+"""
+    node.archfit("install", valued_package(tmp_path / "wrapped", before))
+    assert node.answer("wrapped") == 2
 
 
 def test_a_script_that_catches_a_failure_goes_on_and_the_user_is_told(tmp_path, node):

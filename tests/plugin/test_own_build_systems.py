@@ -79,7 +79,7 @@ def test_cmake_gets_a_whole_toolkit_the_targets_repairs_and_the_store(tmp_path):
     assert "repairing k.cu with standard-header:cfloat" in printed
     library = first.site / "blas" / "libblas.so"
     assert join(tidy(device_targets(library))) == "9.0"
-    assert "/archfit-" not in run("readelf", "-d", library)
+    assert not re.search("/archfit-|/toolkits/", run("readelf", "-d", library))
     assert first.evaluate(f"import ctypes; print(ctypes.CDLL({str(library)!r}).answer())") == "13"
     record = record_of(first, "blas")
     assert (record["torch"], record["repairs"]) == (None, ["standard-header:cfloat"])
@@ -116,6 +116,15 @@ def test_a_script_that_runs_cmake_stops_with_the_true_cause_or_installs(tmp_path
     assert "cannot be loaded" in printed and node.installed() == []
     install(uses_torch + "c10::IsNUMAEnabled() + (__cplusplus < 201703); }", 0)
     assert node.answer("own") == 7 and record_of(node, "own")["torch"]
+
+
+def test_a_package_that_may_not_need_cuda_installs_where_there_is_no_plan(tmp_path):
+    source, node = (
+        write_files(quick_package(tmp_path / "data"), {"k.cu": ""}),
+        Node(tmp_path / "env", tmp_path),
+    )
+    assert "built as pip would" in node.archfit("install", source, "--archs", "6.1")
+    assert node.installed() == ["data"]
 
 
 def test_as_is_passes_the_plan_on(tmp_path):

@@ -24,7 +24,7 @@ from archfit.compiling.cache.nvcc_stages import stages_of
 from archfit.compiling.cache.observed import Observed
 from archfit.compiling.commands import compile_step
 from archfit.compiling.device_link import link_device_code
-from archfit.compiling.diagnostics import first_error, fix_for, ran_out_of_memory
+from archfit.compiling.diagnostics import first_error, fix_for, lacked_room, ran_out_of_memory
 from archfit.compiling.driver_stub import make_driver_stub
 from archfit.compiling.linking import DRIVER_STUB, library_flags
 from archfit.compiling.repairs.catalogue import advice_for
@@ -151,15 +151,18 @@ class Runner:
                 context.lifeline.cut()
 
     def perform_repairing(self, context: Context, step: Step) -> Outcome:
-        """Tries again for as long as a failure, its own or another step's, adds a repair."""
-        tried = self.lessons.applied_to(step)
-        while (outcome := _perform(context, tried)).status:
+        """Tries again for as long as a failure, its own or another step's, changes its repairs."""
+        failures: dict[tuple[str, ...], Outcome] = {}
+        while (repaired := self.lessons.applied_to(step)).repairs not in failures:
+            if not (outcome := _perform(context, repaired)).status or lacked_room(outcome):
+                return outcome
+            failures[repaired.repairs] = outcome
+            if self.lessons.can_cure(outcome):
+                self.note(
+                    f"# before its repair, {step.label} gave:\n{first_error(outcome.printed)}"
+                )
             self.lessons.learn(outcome)
-            if (repaired := self.lessons.applied_to(step)) == tried:
-                break
-            self.note(f"# before its repair, {step.label} gave:\n{first_error(outcome.printed)}")
-            tried = repaired
-        return outcome
+        return failures[repaired.repairs]
 
     def run(self, steps: Sequence[Step], verb: str | None) -> list[Outcome]:
         """Repairs what it can, and raises at the first failure that is left."""

@@ -125,7 +125,7 @@ class Builds:
             project, system = UvProject(call.tree.root, tree.pyproject), tree.build_system
             requires = self._origins.for_building(name, project, system.requires)
             tree.build_system = replace(system, requires=tuple(requires))
-        kind = builder_for(tree, is_as_is=canonicalize_name(name) in self.as_is)
+        kind = builder_for(tree, node, is_as_is=canonicalize_name(name) in self.as_is)
         make: Callable[..., Builder] = kind
         if kind is ProjectBuilder:
             make = functools.partial(ProjectBuilder, options=self._options)

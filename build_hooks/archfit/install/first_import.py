@@ -10,6 +10,7 @@ from archfit.check.first_import import Compiling, compiling_of_wheel
 from archfit.check.installed import distributions_in, requirements_of
 from archfit.install.builders.jit import JitBuilder, unpacked
 from archfit.install.builds import BlamedError, Builds, blaming
+from archfit.install.from_store import can_build
 from archfit.install.package import Package
 from archfit.install.resolved import Resolved
 from archfit.install.suppliers import Suppliers
@@ -52,9 +53,12 @@ class FirstImports:
             return self._finished[wheel]
         self._finished[wheel] = wheel  # its dependencies may depend on it in turn
         name, modules = package.name, self._compiling_of(package.name, wheel).at_import
+        told = self._builds.node.pip.options
         if modules and not self._suppliers.will_have("torch"):
             say(f"warning: {name} compiles as it is imported, and with no torch it cannot be now")
-        elif modules and self._builds.node.pip.options.dry_run:
+        elif modules and {name, ":all:"} & {*told.only_binary}:  # it keeps code from running
+            say(f"warning: {name} compiles as it is imported, which --only-binary leaves to then")
+        elif modules and told.dry_run:
             say(f"{name}: would compile what {', '.join(modules)} asks for as it is imported")
         elif modules:
             say(f"{name}: compiling what {', '.join(modules)} asks for as it is imported")
@@ -75,7 +79,7 @@ class FirstImports:
                 if error.missing and not with_declared:
                     with_declared = True
                     continue
-                if package.is_named:
+                if package.is_named and can_build(self._builds.node):
                     as_is = f"or --as-is {package.name} leaves the compiling to its first import"
                     raise ArchfitError(error.problem, f"{error.fix}; {as_is}") from error
                 say(f"warning: {package.name} is installed UNCOMPILED, as pip would: {error}")

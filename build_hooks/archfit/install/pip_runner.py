@@ -51,6 +51,7 @@ class PipOptions:
     places: Mapping[str, list[str]] | None = None  # its indexes and --find-links
     configured: Sequence[str] = ()  # those of them that its configuration names
     is_isolated: bool = True
+    only_binary: Sequence[str] = ()
     markers: Mapping[str, str] = field(default_factory=dict)  # its interpreter, as markers see it
     dry_run: bool | None = None
     target_dir: str | None = None

@@ -22,6 +22,7 @@ _IN_BUILD_FOLDER = ("archfit", "lib.*", "temp.*", "bdist.*")
 _PACKING_BACKENDS = ("flit_core", "uv_build", "hatchling", "pdm", "poetry")
 _SCRIPT = re.compile(r".*\.(py|sh|mk)|Makefile|configure|CMakeLists\.txt")
 _IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|^\s*import .*, *torch\b", re.M)
+_FINDS_CUDA = re.compile(rb"(?i:project|enable_language|find_package)\s*\([^)]*\bCUDA")
 _FINDS_TORCH = re.compile(rb"^\s*find_package\s*\(\s*Torch\b", re.M | re.I)
 _USES_TORCH_BUILDER = re.compile(rb"\b(CUDA|Cpp)Extension\b")
 
@@ -149,7 +150,7 @@ class SourceTree:
     def may_use_cuda(self) -> bool:
         """Whether its build may. A plain setup.py may only be packing its CUDA sources."""
         if self._builds_with_cmake:
-            return self.has_cuda_sources or b"CUDA" in self._cmake_text
+            return self.has_cuda_sources or bool(_FINDS_CUDA.search(self._cmake_text))
         return self.has_kernel_sources and b"nvcc" in self.setup_script
 
     @property
@@ -167,7 +168,7 @@ class SourceTree:
 
     def _is_no_source(self, path: Path) -> bool:
         if path.is_dir():
-            marks = (path / "pyvenv.cfg", path / "conda-meta", path / "CMakeCache.txt")
+            marks = (path / "pyvenv.cfg", path / "conda-meta")
             return path in self._skipped or any(map(os.path.exists, marks))
         return not (path.is_file() or path.is_symlink())
 
@@ -186,11 +187,13 @@ class SourceTree:
         """Scripts write into their folder. From the copy, `../` still leads to the same files."""
         top.mkdir()
         root = mirror_around(self.root, top)
+        # CMake refuses a build folder that has moved.
+        of_cmake = {"CMakeCache.txt", "CMakeFiles"} if self._builds_with_cmake else set()
         shutil.copytree(
             self.root,
             root,
             symlinks=True,
-            ignore=self._left_out,
+            ignore=lambda folder, names: self._left_out(folder, names) | of_cmake,
             copy_function=_copy_or_link,
             dirs_exist_ok=True,
         )

@@ -1,8 +1,9 @@
 """What the failures of one build have taught, and which steps each lesson applies to.
 
 A step gets a repair if it failed for want of it, or if any step did and its own text shows the
-repair's sign. So one failure spares the other sources theirs, a source that has no use for a
-repair never sees it, and the result does not depend on which step ran first.
+repair's sign. So one failure spares the other sources theirs, and the result does not depend on
+which step ran first. A sign is only a guess: it does not count in a source that sees to those names
+itself, nor once the source has failed with it for a reason that no repair explains.
 """
 
 import os
@@ -20,6 +21,7 @@ from archfit.config.flags import header_folders
 from archfit.support.console import say
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.M)
+_DEFINED_OR_TESTED = re.compile(r"(?:#\s*(?:define|undef|ifn?def)|\bdefined)[\s(]+(\w+)")
 
 
 def with_repairs(step: Step, names: Iterable[str]) -> Step:
@@ -41,8 +43,9 @@ class Lessons:
     def __init__(self, view: View, is_on: bool) -> None:
         self._view, self._is_on = view, is_on
         self._failed_for: dict[Repair, set[str]] = defaultdict(set)  # the outputs of those steps
+        self._guessed_wrong: set[str] = set()  # likewise
         self._files: dict[str, tuple[str, list[str]]] = {}
-        self._signs: dict[tuple[str, str], bool] = {}
+        self._signs: dict[tuple[str, str], tuple[bool, bool]] = {}
         self._lock = threading.Lock()
 
     def can_cure(self, outcome: Outcome) -> bool:
@@ -54,6 +57,8 @@ class Lessons:
         """Returns whether the build has learned of a new repair."""
         step, known = failure.step, len(self._failed_for)
         with self._lock:
+            if not self.can_cure(failure):
+                self._guessed_wrong.add(step.output)
             for repair in cures_for(step.kind, failure.printed) if self._is_on else ():
                 if repair not in self._failed_for:
                     say(f"repairing {step.label} with {repair.name}: {repair.cause}")
@@ -79,23 +84,27 @@ class Lessons:
             self._files[name] = text, _INCLUDE.findall(text)
         return self._files[name]
 
-    def _shows_sign(self, step: Step, repair: Repair) -> bool:
-        """Looks in the source and the package's own headers. A miss costs one failed compile."""
-        if step.kind in ("link", "device link"):
-            return False
+    def _own_files(self, step: Step) -> list[str]:
+        """Returns the source and the package's headers, as far as plain #includes show them."""
         folders = [f for f in header_folders(step.flags) if not f.startswith((f"{OUTSIDE}/", "/"))]
-        waiting = [name for name in step.inputs if os.path.isfile(self._view.path(name))]
-        seen = set(waiting)
-        for name in waiting:
-            text, included = self._read(name)
-            if (key := (name, repair.name)) not in self._signs:
-                self._signs[key] = bool(repair.sign.search(text))
-            if self._signs[key]:
-                return True
-            for header in included:
+        files = [name for name in step.inputs if os.path.isfile(self._view.path(name))]
+        for name in files:
+            for header in self._read(name)[1]:
                 places = (os.path.join(f, header) for f in (os.path.dirname(name), *folders))
-                found = (p for p in places if os.path.isfile(self._view.path(p)))
-                if (path := os.path.normpath(next(found, name))) not in seen:
-                    seen.add(path)
-                    waiting += [path] if os.path.isfile(self._view.path(path)) else []
-        return False
+                found = (
+                    p for p in map(os.path.normpath, places) if os.path.isfile(self._view.path(p))
+                )
+                files += [path] if (path := next(found, name)) not in files else []
+        return files
+
+    def _shows_sign(self, step: Step, repair: Repair) -> bool:
+        """A miss costs one failed compile."""
+        if step.kind.endswith("link") or step.output in self._guessed_wrong:
+            return False
+        files = self._own_files(step)
+        for name in (name for name in files if (name, repair.name) not in self._signs):
+            text = self._read(name)[0]
+            own = set(repair.names).intersection(_DEFINED_OR_TESTED.findall(text))
+            self._signs[name, repair.name] = bool(repair.sign.search(text)), bool(own)
+        signs = [self._signs[name, repair.name] for name in files]
+        return any(shown for shown, _ in signs) and not any(own for _, own in signs)

@@ -21,6 +21,7 @@ from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.toolchain_check import check_toolchain
 from archfit.compiling.view import OUTSIDE, in_view
 from archfit.config.flags import with_header_paths, without_threads
+from archfit.gpu.targets import Target, join, tidy
 from archfit.install.builders.command_lines import CompileCommand, read_command
 from archfit.install.builders.gencode import select_codes, split_codes
 from archfit.install.child import launcher
@@ -44,7 +45,8 @@ class Launched:
         self.runner, self._plan = runner, runner.plan
         self.failure: ArchfitError | None = None
         self.repairs: set[str] = set()
-        self.sources = 0
+        self.sources = self.reused = 0
+        self._has_tried_nvcc, self._added = False, set[Target]()
         self._jobs = self._plan.jobs_for_unknown_sources
         self._slots, self._alone = threading.Semaphore(self._jobs), threading.Lock()
         self._lock, self._folders = threading.Lock(), dict[Path, str]()
@@ -74,10 +76,17 @@ class Launched:
                 "it compiles CUDA sources, but this build has no CUDA",
                 "name a target, as in --archs 9.0",
             )
+        with self._lock:
+            if not self._has_tried_nvcc:
+                check_toolchain(self.runner)
+                self._has_tried_nvcc = True
         if any(map(_RELOCATABLE.fullmatch, flags)):
             return flags
         offered, others = split_codes(without_threads(flags))
         selection = select_codes(offered, self._plan.targets, self._plan.toolkit.capabilities)
+        if added := tidy(set(selection.added) - self._added):
+            self._added.update(added)
+            say(f"CMake names no code for {join(added)} in some sources; building them for it")
         return [*others, *(code.flag for code in selection.codes)]
 
     def _step(self, kind: Kind, command: CompileCommand, folder: Path) -> Step:
@@ -120,10 +129,11 @@ class Launched:
         outcome = self._perform(self._step(_KINDS[language], parts, Path(folder)), environ)
         if outcome.status:
             raise self.runner.failure(outcome)
-        self.sources += 1
+        with self._lock:
+            self.sources, self.reused = self.sources + 1, self.reused + outcome.reused
+            self.repairs.update(outcome.step.repairs)
         if not outcome.reused:
             say(f"compiled {outcome.step.label}")
-        self.repairs.update(outcome.step.repairs)
         shutil.copy(self.runner.real_path(outcome.step.output), Path(folder, parts.output))
         if parts.dependency_file:
             # The stamp goes with this run. So a later one asks again, and the cache decides.
@@ -174,16 +184,13 @@ def open_launched(plan: Plan, release: str, folders: Mapping[str, Path]) -> Iter
     """Shares the objects through the store, if there is one."""
     name = plan.project.name
     with contextlib.ExitStack() as stack:
-        runner, shared = stack.enter_context(open_runner(plan)), None
+        runner, shared = stack.enter_context(open_runner(plan, needs_headers=False)), None
         if store := plan.settings.wheel_store:
             shared = SharedObjects(plan, PackageFolder(store, name), release)
             stack.callback(shared.close)
             shared.take(runner.cache)
-        check_toolchain(runner)
-        reused = runner.reused
         yield (launched := Launched(runner, folders))
         if launched.sources:
-            cached = runner.reused - reused
-            say(f"{name}: {cached} of {launched.sources} objects came from the cache")
+            say(f"{name}: {launched.reused} of {launched.sources} objects came from the cache")
             if shared:
                 shared.add(runner.cache)

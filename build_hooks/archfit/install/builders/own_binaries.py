@@ -31,13 +31,13 @@ def libraries_of(wheel: Path, folder: Path, checkout: Path | None, since: float)
     with zipfile.ZipFile(wheel) as archive:
         names = (name for name in archive.namelist() if re.search(LIBRARY, name))
         unpacked = [Path(archive.extract(name, folder)) for name in names]
-    in_place = (
-        f for f in (importable_files(checkout) if checkout else ()) if re.search(LIBRARY, f.name)
-    )
-    return [*unpacked, *(file for file in in_place if file.stat().st_ctime >= since)]
+    files = importable_files(checkout) if checkout else ()
+    in_place = [file for file in files if re.search(LIBRARY, file.name)]
+    made = [*unpacked, *(file for file in in_place if file.stat().st_ctime >= since)]
+    return made or in_place  # its build system may have found them up to date
 
 
-def judge(plan: Plan, files: Collection[Path], scratch: Path, name: str) -> Binaries:
+def judge(plan: Plan, files: Collection[Path], scratch: Path, name: str, since: float) -> Binaries:
     """Raises if they serve no target, or do not load. Those for neither torch nor a GPU pass."""
     files = sorted(filter(is_whole, files))
     codes = {file: device_targets(file) for file in files}
@@ -47,8 +47,11 @@ def judge(plan: Plan, files: Collection[Path], scratch: Path, name: str) -> Bina
     if missed := tuple(target for target in plan.targets if target.number not in reach):
         problem = f"its kernels were compiled for {join(targets)}, not for {join(missed)}"
         if missed == plan.targets:
-            fix = "its own instructions say how to name the GPUs; --env NAME:KEY=VALUE passes that"
-            raise ArchfitError(problem, fix)
+            raise ArchfitError(
+                problem,
+                "remove what an earlier build has left in its folder, or name the GPUs as its own "
+                "instructions say, with --env NAME:KEY=VALUE",
+            )
         say(f"{name}: warning: {problem}")
     # A package may load one of its libraries before another that needs it.
     folders = tuple({str(file.parent) for file in files})
@@ -60,4 +63,5 @@ def judge(plan: Plan, files: Collection[Path], scratch: Path, name: str) -> Bina
     loading = replace(plan, project=Project(Path("/")), torch=plan.torch if for_torch else None)
     for notice in check_loading(loading, binaries, scratch):
         say(notice)
-    return Binaries({file.name: digest_file(file) for file in files}, targets, bool(for_torch))
+    made = (file for file in files if file.stat().st_ctime >= since)  # only those are recorded
+    return Binaries({file.name: digest_file(file) for file in made}, targets, bool(for_torch))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,9 @@ from archfit.rendering.record import facts_of
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
+_SOMETHING_IS_ABSENT = re.compile(
+    r"No such file|not (found|exist|contain)|missing|annot find|submodule"
+)
 _WHEELS_OF_TOOLS = {"cmake": "cmake", "make": "ninja"}
 
 
@@ -52,7 +56,7 @@ class _WithPlan(Builder):
 
     @cached_property
     def whole_plan(self) -> Plan:
-        return replace(self.plan, toolkit=whole_toolkit(self.plan, self.folder / "toolkit"))
+        return replace(self.plan, toolkit=whole_toolkit(self.plan, self.node.scratch))
 
     def with_all_tools(self) -> dict[str, str]:
         plan, whole = self.plan, self.whole_plan.toolkit
@@ -161,8 +165,9 @@ class PlannedBuilder(_WithPlan):
             error, is_on = super().failure(status, printed, log), self.plan.settings.repairs
             advice = (advice_for(kind, printed, is_on) for kind in (SCRIPT, "link", "cuda"))
             error.fix = next(filter(None, advice), error.fix)
-        causes = (f"{cause.problem}: {cause.fix}" for cause in self.empty_submodules())
-        error.fix = "\n  and: ".join(filter(None, [*causes, error.fix]))
+        if _SOMETHING_IS_ABSENT.search(error.problem):  # else the build may do without them
+            causes = (f"{cause.problem}: {cause.fix}" for cause in self.empty_submodules())
+            error.fix = "\n  and: ".join(filter(None, [*causes, error.fix]))
         return error
 
     def running(self) -> contextlib.AbstractContextManager[Mapping[str, str]]:
@@ -182,7 +187,6 @@ class PlannedBuilder(_WithPlan):
         with self.keeping_logs(), open_launched(plan, self._release, folders) as self._launched:
             yield
         self.repairs |= self._launched.repairs
-        shutil.rmtree(self.folder / "toolkit", ignore_errors=True)  # nothing may load from it
 
     def linked_by_archfit(self) -> Binaries:
         return Binaries()
@@ -194,7 +198,9 @@ class PlannedBuilder(_WithPlan):
         if self.runs_compilers:
             folder, checkout = self.node.new_folder(), self.tree.root if self.editable else None
             plan = replace(self.plan, dependency_files=self.dependency_files())
-            own = judge(plan, libraries_of(wheel, folder, checkout, started), folder, self.name)
+            own = judge(
+                plan, libraries_of(wheel, folder, checkout, started), folder, self.name, started
+            )
         ours = self.linked_by_archfit()
         if not (targets := tidy([*ours.targets, *own.targets])):
             self.warn_of_no_kernels()

@@ -6,7 +6,8 @@ NVIDIA's wheels spread it over several folders, some of which came with torch, a
 
 import contextlib
 import re
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from archfit.compiling.driver_stub import make_driver_stub
 from archfit.compiling.view import SPARE_CUDA_HEADERS
 from archfit.planning.plan import Plan
 from archfit.probes.toolkit import Toolkit
+from archfit.support.files import digest_of
 
 # conda keeps them beside every other program of the environment.
 _PROGRAM = re.compile(
@@ -35,24 +37,47 @@ def _files_in(folders: Iterable[Path]) -> list[Path]:
     return [file for folder in folders for file in sorted(folder.iterdir()) if file.name != "stubs"]
 
 
-def whole_toolkit(plan: Plan, root: Path) -> Toolkit | None:
-    """Returns the plan's own if that is whole. Otherwise it makes one of links, in `root`."""
+def _gather(plan: Plan, parts: Mapping[str, list[Path]], root: Path) -> None:
+    """It appears whole or not at all, since another build may be making the same."""
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+        new = Path(scratch, "toolkit")
+        for name, files in parts.items():
+            _link_all(files, new / name)
+        (new / "lib").symlink_to("lib64")
+        make_driver_stub(plan, new / "lib64" / "stubs")
+        with contextlib.suppress(OSError):
+            new.rename(root)
+
+
+def whole_toolkit(plan: Plan, scratch: Path) -> Toolkit | None:
+    """Returns the plan's own if that is whole, and otherwise one of links.
+
+    A build folder that is kept remembers the path, so it lies in the cache where that can be.
+    """
     toolkit, torch = plan.toolkit, plan.torch
     if not (toolkit and toolkit.include_dirs) or all(
         any((folder / name).exists() for folder in toolkit.library_dirs)
         for name in _SIGNS_OF_A_WHOLE_ONE
     ):
         return toolkit
-    programs = _files_in([toolkit.nvcc.parent])
-    _link_all((file for file in programs if _PROGRAM.fullmatch(file.name)), root / "bin")
-    _link_all(toolkit.root.glob("nvvm"), root)
     headers = [toolkit.include_dirs[0], *(torch.nvidia_include_dirs if torch else ())]
-    _link_all(_files_in([*headers, SPARE_CUDA_HEADERS]), root / "include")
     # torch's come first, as they are the ones that it loads.
     libraries = [*(torch.nvidia_library_dirs if torch else ()), *toolkit.library_dirs]
-    _link_all(_files_in(libraries), root / "lib64")
-    (root / "lib").symlink_to("lib64")
-    make_driver_stub(plan, root / "lib64" / "stubs")
+    parts = {
+        ".": list(toolkit.root.glob("nvvm")),
+        "bin": [file for file in _files_in([toolkit.nvcc.parent]) if _PROGRAM.fullmatch(file.name)],
+        "include": _files_in([*headers, SPARE_CUDA_HEADERS]),
+        "lib64": _files_in(libraries),
+    }
+    name = f"toolkits/{digest_of(toolkit.version, repr(parts))[:16]}"
+    is_lasting = not any(folder.is_relative_to(scratch) for folder in libraries)
+    for root in (*([plan.cache_dir / name] if is_lasting else ()), scratch / name):
+        with contextlib.suppress(OSError):
+            if not root.exists():
+                _gather(plan, parts, root)
+        if root.exists():
+            break
     include = root / "include"
     return replace(
         toolkit,

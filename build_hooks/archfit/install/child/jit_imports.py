@@ -6,6 +6,7 @@
 import importlib
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -20,7 +21,7 @@ from torch.utils import cpp_extension
 
 from . import jit_hook
 
-_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".cu", ".cpp", ".cc")
+_HEADER = re.compile(r"\.(hh?|cuh?|cc?|[chit](pp|xx)|tcc|in[cl]|def)")
 
 
 class _BuildError(RuntimeError):
@@ -73,7 +74,7 @@ def import_modules(modules: list[str], hook: str, _config: object) -> dict[str, 
     """Fills the folder `hook`. Returns the error of each import that failed for another reason."""
     root, names = Path.cwd(), set[str]()
     tops = sorted(os.listdir(root))
-    files = (file for file in root.rglob("*") if file.suffix in _HEADERS and file.is_file())
+    files = (file for file in root.rglob("*") if _HEADER.fullmatch(file.suffix) and file.is_file())
     headers = {str(file.relative_to(root)): jit_hook.digest_of(str(file)) for file in files}
 
     def answer(asked: dict[str, Any]) -> str | None:

@@ -1,10 +1,12 @@
 """Gets the compilers' commands from a script that writes them itself, and runs none of them."""
 
+import inspect
 import json
 import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from torch.utils import cpp_extension
@@ -19,6 +21,12 @@ def is_the_packages(code: object) -> bool:
     return code.__module__.partition(".")[0] not in _LIBRARY_CODE
 
 
+def _leads_to_the_package(method: Any) -> bool:
+    """torch wraps the compiler's methods too, and may have done so last."""
+    inner = inspect.getclosurevars(method).nonlocals.values() if inspect.isfunction(method) else ()
+    return any(map(is_the_packages, [method, *filter(inspect.isfunction, inner)]))
+
+
 def replaces_torchs_writer() -> bool:
     return any(is_the_packages(getattr(cpp_extension, name)) for name in _TORCHS_WRITERS)
 
@@ -27,7 +35,7 @@ def of_sources(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any
     """Returns each source's command and its folder, or nothing if torch writes them."""
     compiler = command.compiler
     methods = (getattr(compiler, name, None) for name in ("compile", "_compile", "spawn"))
-    if not (replaces_torchs_writer() or any(map(is_the_packages, filter(None, methods)))):
+    if not (replaces_torchs_writer() or any(map(_leads_to_the_package, filter(None, methods)))):
         return {}
     sources = {os.path.abspath(source): os.fspath(source) for source in extension.sources}
     found, start = {}, subprocess.Popen
@@ -35,7 +43,9 @@ def of_sources(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any
     def note(words: list[str], folder: str) -> bool:
         paths = (os.path.abspath(os.path.join(folder, word)) for word in words)
         source = next((sources[path] for path in paths if path in sources), None)
-        found.update({source: (words, folder)} if source else {})
+        if source and "-o" in words[:-1]:
+            found[source] = words, folder
+            Path(folder, words[words.index("-o") + 1]).touch()  # the script may look for it
         return bool(source)
 
     def noting(words: Any, *args: Any, **kwargs: Any) -> Any:

@@ -377,6 +377,7 @@ def _drive(command: Any, task: dict[str, Any]) -> None:
             places=_places(options),
             configured=[*configured["indexes"], *configured["links"]],
             is_isolated=command.is_isolated,
+            only_binary=sorted(options.format_control.only_binary),
             markers=_vendored("packaging.markers").default_environment(),
             **{name: getattr(options, name, None) for name in _REPORTED},
         )
