@@ -106,6 +106,7 @@ torchs._write_ninja_file = write
     modules = f"CUDAExtension('each._C', ['m.cpp', 'k_80.cu', 'k_90a.cu'], {flags})"
     source = torch_package(tmp_path / "each", modules, before, files=files, packages=["each"])
     printed = node.archfit("install", source, "--archs", "8.0")
+    assert "compiled k_80.cu for 8.0\n" in printed
     assert "will not run" not in printed and node.answer("each") == 5
     assert join(tidy(device_targets(next(node.site.glob("each/*.so"))))) == "8.0, 9.0a"
 

@@ -9,7 +9,7 @@ from archfit.config.declarations import Extension, Source, suffix_of
 from archfit.config.lock import Tuning
 from archfit.config.options import check_option
 from archfit.config.project import Project
-from archfit.gpu.targets import Target, join
+from archfit.gpu.targets import Target, join, parse_target
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.torch import Torch
@@ -37,7 +37,7 @@ class Blueprint:
 
     def targets_of(self, extension: Extension, source: Source) -> tuple[Target, ...]:
         if extension.has_complete_flags:
-            return extension.targets
+            return tuple(parse_target(a, source.path) for a in source.archs) or extension.targets
         select = self.project.config.select
         return select(source.archs, select(extension.archs, self.targets))
 

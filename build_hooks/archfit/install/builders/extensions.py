@@ -144,7 +144,8 @@ def to_extension(
         if path not in selection.by_source:
             return replace(source, cxx_flags=tuple(_without_debug_information(flags, environ)))
         own = _with_codes(captured, flags, selection.by_source[path], rename)[0]
-        return replace(source, nvcc_flags=tuple(own))
+        targets = Selection(selection.by_source[path]).targets
+        return replace(source, nvcc_flags=tuple(own), archs=tuple(map(str, targets)))
 
     if captured.commands:
         cxx, nvcc = [], []
