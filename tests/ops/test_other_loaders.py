@@ -218,7 +218,9 @@ def run_by_compressed_tensors(folder):
     transform = pytest.importorskip("compressed_tensors.transform")
     bare = transformers.AutoConfig.from_pretrained(folder)
     saved = bare.quantization_config.pop("transform_config", None)
-    model = CausalLM.from_pretrained(folder, config=bare)
+    bare.quantization_config["config_groups"].pop("needs_transform_config", None)
+    state = safetensors.load_file(folder / "model.safetensors")
+    model = transformers.LlamaForCausalLM.from_pretrained(None, config=bare, state_dict=state)
     logits(model)  # it expands them in its first call
     if saved:
         config = transform.TransformConfig.model_validate(saved)
@@ -266,6 +268,24 @@ def test_only_an_engine_that_applies_transforms_can_parse_their_config(ao, hf, t
         except ValueError:
             refused.append(group["targets"])
     assert [[name.endswith("Attention") for name in each] for each in refused] == [[True]] * rotate
+
+
+@pytest.mark.filterwarnings("ignore:.*transform_config")
+def test_an_export_is_never_read_with_another_ones_files_or_config(ao, hf, tmp_path):
+    model, single = ao.freeze(transformers_model("llama")), tmp_path / "model.safetensors"
+    hf.export_compressed_tensors(model, tmp_path)
+    weights, config = single.read_bytes(), (tmp_path / "config.json").read_bytes()
+    hf.export_compressed_tensors(model, tmp_path, rotate=True, max_shard_size="50KB")
+    assert relative_error(logits(hf.from_pretrained(CausalLM, tmp_path)), logits(model)) < 0.02
+    single.write_bytes(weights)
+    with pytest.raises(ValueError, match="an earlier save left it behind"):
+        hf.from_pretrained(CausalLM, tmp_path)
+    hf.export_compressed_tensors(model, tmp_path, rotate=True)
+    assert list(tmp_path.glob("model*")) == [single]
+    (tmp_path / "config.json").write_bytes(config)
+    pytest.importorskip("compressed_tensors")
+    with pytest.raises(ValueError, match="ignores its transform_config"):
+        CausalLM.from_pretrained(tmp_path)
 
 
 def test_the_default_export_runs_in_transformers_own_loader(ao, hf, tmp_path):

@@ -114,6 +114,18 @@ def before_choosing_a_quantizer(check: Callable[[Any], None]) -> None:
     module.get_hf_quantizer = choose
 
 
+def before_a_quantizer_loads(check: Callable[[Any, Sequence[str]], None]) -> None:
+    """Has every `from_pretrained` that has a quantizer call `check(quantizer, files)`."""
+    original = HfQuantizer.preprocess_model
+
+    @functools.wraps(original)
+    def preprocess(self: Any, *args: Any, **kwargs: Any) -> Any:
+        check(self, kwargs.get("checkpoint_files") or ())
+        return original(self, *args, **kwargs)
+
+    HfQuantizer.preprocess_model = preprocess  # type: ignore[method-assign]
+
+
 def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
     """Has every `from_pretrained` call `refuse(model, key)` before a float weight is filled from an
     int8 one. transformers would cast it, or make up a random one if their shapes differ.

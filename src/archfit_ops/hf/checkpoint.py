@@ -143,6 +143,7 @@ class Loading:
         if calibration := {key: model.get_buffer(key) for key in self.calibration_keys}:
             storage.check_entries(calibration)
             storage.adopt(model, calibration)
+            storage.after_loading(model)
         storage.adopt_when_loading(model)
         warn_if_little_is_int8(model)
 

@@ -22,8 +22,8 @@ from archfit_ops.layers.frozen_format import ROTATION
 from archfit_ops.layers.linear import FROZEN_LINEAR
 from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 
-TRANSFORMS = "_archfit_transforms"  # on a config, from `from_pretrained` until the model is loaded
-TRANSFORM_GROUP = "blocks_of_"  # how the names of an export's transforms start
+SAVED_SCHEME = "_archfit_scheme"  # on a config while it loads: its own `quantization_config`
+_TRANSFORM_GROUP = "blocks_of_"  # how the names of an export's transforms start
 # SGLang ignores transforms, but raises for a group without weights. vLLM skips a group whose one
 # target ends in "Attention". No module has this class, so the group changes nothing.
 _TRANSFORM_GUARD = {"targets": ["NeedsTransformConfigAttention"], "weights": None}
@@ -94,7 +94,7 @@ def quantization_config(model: Any, block_sizes: Mapping[nn.Module, int] = {}) -
             {"targets": targets, "location": "weight_input", "inverse": True},
         ]
         scheme = {"type": "hadamard", "head_dim": size, "apply": steps}
-        transforms[f"{TRANSFORM_GROUP}{size}"] = scheme
+        transforms[f"{_TRANSFORM_GROUP}{size}"] = scheme
     group = {"targets": ["Linear"], "weights": dict(_WEIGHTS), "input_activations": dict(_INPUTS)}
     guard = {"needs_transform_config": dict(_TRANSFORM_GUARD)} if transforms else {}
     return {
@@ -113,10 +113,35 @@ def metadata(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def transforms_in(files: Sequence[str]) -> Any:
-    if not files or not str(files[0]).endswith(".safetensors"):
-        return None
-    with safe_open(files[0], "pt") as file:
-        return json.loads((file.metadata() or {}).get("transform_config", "null"))
+    def in_header(name: str) -> str:
+        if not str(name).endswith(".safetensors"):
+            return "null"
+        with safe_open(name, "pt") as file:
+            return str((file.metadata() or {}).get("transform_config", "null"))
+
+    if len(found := set(map(in_header, files))) > 1:
+        raise ValueError(f"{files[0]} and the other shards are of different exports; export again")
+    return json.loads(found.pop()) if found else None
+
+
+def is_rotated_export(config: Any) -> bool:
+    """Whether this `quantization_config` is one that an export with `rotate=True` wrote."""
+    if not isinstance(config, Mapping):
+        return False
+    groups = (config.get("transform_config") or {}).get("config_groups") or ()
+    has_guard = _TRANSFORM_GUARD in (config.get("config_groups") or {}).values()
+    return has_guard or any(name.startswith(_TRANSFORM_GROUP) for name in groups)
+
+
+def transforms_to_undo(config: Mapping[str, Any], files: Sequence[str]) -> Any:
+    """The files decide, since a config may have been saved over the export's."""
+    in_files = transforms_in(files)
+    if files and not in_files and is_rotated_export(config):
+        raise ValueError(
+            f"the config is that of an export with rotate=True, but {files[0]} is not; "
+            "remove that file if an earlier save left it behind, or export again"
+        )
+    return in_files or config.get("transform_config")
 
 
 def block_size(layer: Any) -> int:

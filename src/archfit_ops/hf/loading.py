@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from archfit_ops.hf.arguments import refuse_tensor_parallelism
-from archfit_ops.hf.compressed import TRANSFORMS, differences_from_w8a8
+from archfit_ops.hf.compressed import SAVED_SCHEME, differences_from_w8a8
 from archfit_ops.hf.config import QUANT_METHOD, Int8Config
 
 _HUB_ARGUMENTS = (
@@ -54,8 +54,7 @@ def from_pretrained(model_class: Any, name: str | os.PathLike[str], **kwargs: An
                 "by token. Freeze this model's float original, or serve it with an engine that "
                 "supports all of its scheme"
             )
-        if transforms := dict(saved).get("transform_config"):
-            setattr(config, TRANSFORMS, transforms)
+        setattr(config, SAVED_SCHEME, dict(saved))
         config.quantization_config = Int8Config().to_dict()
         # transformers takes settings such as use_cache=False only when it reads the config itself.
         if "config" not in kwargs:

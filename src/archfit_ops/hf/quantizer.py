@@ -12,7 +12,7 @@ from archfit_ops.fusion.static import storage
 from archfit_ops.hf import _transformers
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
 from archfit_ops.hf.checkpoint import Loading
-from archfit_ops.hf.compressed import TRANSFORMS, transforms_in, undo_transforms
+from archfit_ops.hf.compressed import SAVED_SCHEME, transforms_to_undo, undo_transforms
 from archfit_ops.hf.config import QUANT_METHOD, Int8Config
 from archfit_ops.models.selection import Layer
 
@@ -72,9 +72,8 @@ class Int8Quantizer(HfQuantizer):
             model, shards, _possible_keys(model), arguments["key_mapping"]
         )
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        # The files say so too, since a config may have been saved over the export's.
-        in_config = vars(model.config).pop(TRANSFORMS, None)
-        self._transforms = transforms_in(checkpoint_files or ()) or in_config
+        scheme = vars(model.config).pop(SAVED_SCHEME, {})
+        self._transforms = transforms_to_undo(scheme, checkpoint_files or ())
         self._loading = Loading(model, self.quantization_config, entries, float_dtype, tied)
         self.pre_quantized = self._loading.is_int8
 

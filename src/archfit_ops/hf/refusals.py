@@ -1,12 +1,17 @@
 """Stops transformers' own `from_pretrained` where it would return a model that computes garbage."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from archfit_ops.hf import _transformers
-from archfit_ops.hf.compressed import TRANSFORM_GROUP
+from archfit_ops.hf.compressed import is_rotated_export, transforms_in
+from archfit_ops.hf.quantizer import Int8Quantizer
 
 _STEP = "load it with archfit_ops.hf.from_pretrained(model_class, folder)"
+_ROTATED = (
+    "this checkpoint was exported with rotate=True, and transformers' own loader ignores "
+    f"its transform_config; {_STEP}, or export it with rotate=False"
+)
 
 
 def _refuse_float_layer(model: Any, key: str) -> None:
@@ -18,16 +23,16 @@ def _refuse_float_layer(model: Any, key: str) -> None:
 
 def _refuse_rotated_export(config: Any) -> None:
     """Other tools' transforms are let through, since their users may apply them afterwards."""
-    saved = getattr(config, "quantization_config", None)
-    transforms = saved.get("transform_config") if isinstance(saved, Mapping) else None
-    groups = transforms.get("config_groups") if isinstance(transforms, Mapping) else None
-    if any(name.startswith(TRANSFORM_GROUP) for name in groups or ()):
-        raise ValueError(
-            "this checkpoint was exported with rotate=True, and transformers' own loader ignores "
-            f"its transform_config; {_STEP}, or export it with rotate=False"
-        )
+    if is_rotated_export(getattr(config, "quantization_config", None)):
+        raise ValueError(_ROTATED)
+
+
+def _refuse_rotated_files(quantizer: Any, files: Sequence[str]) -> None:
+    if not isinstance(quantizer, Int8Quantizer) and transforms_in(files):
+        raise ValueError(_ROTATED)
 
 
 def install() -> None:
     _transformers.before_casting_int8(_refuse_float_layer)
     _transformers.before_choosing_a_quantizer(_refuse_rotated_export)
+    _transformers.before_a_quantizer_loads(_refuse_rotated_files)

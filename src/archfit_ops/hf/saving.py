@@ -5,11 +5,14 @@ A model's own config is never marked, since other models may share it.
 
 import copy
 import functools
+import json
 import os
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from torch import distributed
 from transformers import PreTrainedModel
 
 from archfit_ops.hf import _transformers, compressed
@@ -38,7 +41,26 @@ def _save(
     if metadata := compressed.metadata(config.quantization_config):
         quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
     vars(twin).update(vars(model), config=config, hf_quantizer=quantizer)
-    return _save_pretrained(twin, folder, *args, **kwargs)
+    result = _save_pretrained(twin, folder, *args, **kwargs)
+    is_main = args[0] if args else kwargs.get("is_main_process", True)
+    if is_main and not (
+        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
+    ):
+        _remove_stale_file(Path(folder), kwargs.get("variant"))
+    return result
+
+
+def _remove_stale_file(folder: Path, variant: str | None) -> None:
+    """transformers removes an earlier save's shards, but not its index or its single file.
+
+    It would then load that file in place of the new shards.
+    """
+    part = f".{variant}" if variant else ""
+    index = folder / f"model.safetensors.index{part}.json"
+    if index.is_file():
+        shards = set(json.loads(index.read_text())["weight_map"].values())
+        is_sharded = all((folder / name).is_file() for name in shards)
+        (folder / f"model{part}.safetensors" if is_sharded else index).unlink(missing_ok=True)
 
 
 def _is_plain_w8a8(model: Any) -> bool:
