@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -35,17 +36,18 @@ def test_the_report_lists_what_was_left_and_why(ao):
     model = Tangle()
     assert ao.convert(model) is model
     report = ao.conversion_report(model)
-    assert list(report.converted) == ["body.0", "body.1", "body.2", "borrowed"]
+    assert list(report.converted) == ["body.0", "body.1", "body.2"]
     assert report.left == {
         "head": "an output head",
+        "borrowed": "it may read raw input",
         "attention.out_proj": "MultiheadAttention reads its weight directly",
         "wide": "its parameters are torch.float64",
         "depthwise": "a grouped convolution",
     }
     assert report.other_kinds == {"Embedding": 1, "MultiheadAttention": 1}
     total = sum(parameter.numel() for parameter in model.parameters())
-    assert report.share == (2 * 17 * 16 + 2 * 16) / total
-    assert "2 nn.Linear" in str(report)
+    assert report.share == (17 * 16 + 2 * 16) / total
+    assert "1 nn.Linear" in str(report)
     assert f"depthwise: a grouped convolution ({40 / total:.1%})" in str(report)
 
 
@@ -65,14 +67,14 @@ def test_the_report_is_true_for_the_model_as_it_is(ao):
 def test_a_warning_says_when_little_is_int8(ao, verb):
     def model():
         layers = {"tokens": nn.Embedding(200, 16), "a": nn.Linear(16, 16), "b": nn.Linear(16, 64)}
-        return nn.ModuleDict(layers)
+        return nn.Sequential(OrderedDict(layers))
 
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         getattr(ao, verb)(model())
         getattr(ao, verb)(model(), skip="a")
     experts = model()
-    experts["experts"] = nn.ParameterList([torch.zeros(64, 16, 64)])
+    experts.experts = nn.ParameterList([torch.zeros(64, 16, 64)])
     with pytest.warns(UserWarning, match=r"(?s)only 1.6% .*1 ParameterList \(93.5%\)"):
         getattr(ao, verb)(experts)
 
@@ -165,10 +167,10 @@ def test_state_dicts_and_pickles_go_both_ways(ao):
     ("options", "converted"),
     [
         ({"ops": ["nn.ReLU", nn.LayerNorm]}, ["body.1", "body.2"]),
-        ({"ops": "nn.Linear", "skip": "borrowed"}, ["body.0"]),
+        ({"ops": "nn.Linear", "skip": "body", "include": "borrowed"}, ["borrowed"]),
         ({"ops": []}, []),
         ({"skip": ["body"], "include": "*"}, ["head", "borrowed"]),
-        ({"skip": ["*.0", nn.ReLU]}, ["body.2", "borrowed"]),
+        ({"skip": ["*.0", nn.ReLU]}, ["body.2"]),
     ],
 )
 def test_ops_and_skip(ao, options, converted):

@@ -118,8 +118,100 @@ def test_the_first_layers_stay_in_float_whatever_follows_them(ao):
     forked = nn.ModuleList([mlp(128, 256, 128), nn.Linear(128, 2), nn.Linear(128, 1)])
     bands = nn.Sequential(nn.Conv2d(32, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 1))
     gated = transformers_model("llama").model.layers[0].mlp
-    for model, left in ((forked, {"0.0"}), (bands, {"0"}), (gated, {"gate_proj", "up_proj"})):
+    for model, left in (
+        (forked, {"0.0", "1", "2"}),
+        (bands, {"0"}),
+        (gated, {"gate_proj", "up_proj"}),
+    ):
         assert set(ao.conversion_report(ao.freeze(model)).left) == left
+
+
+class TabularAttention(nn.Module):
+    """Neither its name, its order nor its widths give away the layers that read `x`."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(10, 64), nn.LayerNorm(64)
+        self.hidden, self.first, self.critic = (nn.Linear(64, 64) for _ in range(3))
+        self.stack = nn.ModuleList(nn.Linear(64, 64) for _ in range(2))
+
+    def forward(self, x):
+        return self.hidden(self.first(x).relu()), self.value(x)
+
+    def value(self, x):
+        for layer in self.stack:
+            x = layer(x).relu()
+        return self.critic(x)
+
+
+class Normalized(TabularAttention):
+    def value(self, x):
+        return self.critic(self.norm(x)) + super().value(x)
+
+
+class Joined(TabularAttention):
+    def value(self, x):
+        parts = [self.table.weight]
+        parts.append(x)
+        return super().value(self.first(x)) + self.critic(torch.cat(parts))
+
+
+class Branched(TabularAttention):
+    def value(self, x):
+        if self.training:
+            x = self.first(x)
+        return super().value(x)
+
+
+class Indirect(TabularAttention):
+    def value(self, x):
+        return [layer(x) for layer in self.children()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        (TabularAttention, {"stack.0"}),
+        (Normalized, {"stack.0", "critic"}),
+        (Joined, {"critic"}),
+        (Branched, {"stack.0"}),
+        (Indirect, {"hidden", "critic", "stack.0", "stack.1"}),
+    ],
+)
+def test_the_source_of_forward_must_clear_a_layer(ao, kind, others):
+    assert set(ao.conversion_report(ao.freeze(kind())).left) == {"first", *others}
+
+
+def test_with_no_source_no_child_is_cleared(ao):
+    kind = type("Typed", (TabularAttention,), {"forward": eval("lambda self, x: self.first(x)")})
+    assert not ao.conversion_report(ao.freeze(kind())).frozen
+
+
+class OwnBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def forward(self, x, angles):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        return x + self.out(functional.scaled_dot_product_attention(q * angles, k * angles, v))
+
+
+class OwnTransformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(10, 64), nn.LayerNorm(64)
+        self.blocks = nn.ModuleList(OwnBlock() for _ in range(2))
+
+    def forward(self, ids, mask):
+        x = self.table(ids) * mask + torch.arange(ids.size(1))[:, None]
+        for block in self.blocks:
+            x = block(x, ids)
+        return self.norm(x)
+
+
+def test_a_users_own_transformer_is_all_int8(ao):
+    assert not ao.conversion_report(ao.freeze(OwnTransformer())).left
 
 
 @pytest.mark.parametrize(

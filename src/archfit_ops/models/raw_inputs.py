@@ -1,8 +1,8 @@
 """Finds the layers that probably read the model's raw input, with no data to go by.
 
 Raw features and pixels are not normalized. One column can be thousands of times another, or the
-information can lie in small differences, and 255 steps then lose it. A model does not say which
-layer runs first, so this goes by order and by widths. Where in doubt, a layer stays in float.
+information can lie in small differences, and 255 steps then lose it. A layer stays in float if the
+source of `forward` does not clear it, or if its place and width give it away.
 """
 
 import itertools
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from archfit_ops.models.data_flow import is_library_block, reached_by_input
 from archfit_ops.models.kinds import CONV1D, kind_of
 
 _MOST_COLOURS = 4
@@ -78,11 +79,11 @@ def _readers_of_the_input(model: nn.Module, products: list[nn.Module]) -> list[n
     """Returns the first layer, and those right after it that take its input and not its result.
 
     Neither widths nor weights can clear them: a model that was trained on raw features may look
-    just like a part of a larger one. Only attention is known to read tokens.
+    just like a part of a larger one. Only a library's attention is known to read tokens.
     """
     first = products[0]
     parents = (module for module in model.modules() if first in module.children())
-    if any(type(parent).__name__.endswith("Attention") for parent in parents):
+    if any(is_library_block(m) and type(m).__name__.endswith("Attention") for m in parents):
         return []
     inputs, outputs = _widths(first)
     alike = itertools.takewhile(lambda layer: _widths(layer)[0] == inputs, products)
@@ -96,10 +97,19 @@ def entry_layers(model: nn.Module) -> set[nn.Module]:
     return {layer for layer in entries if _widths(layer)[0] not in tokens}
 
 
-def raw_input_layers(model: nn.Module) -> Iterator[nn.Module]:
+def raw_input_layers(model: nn.Module) -> set[nn.Module]:
     """A layer that is given alone is not among them: it is all that the caller can have meant."""
+    products = _products(model)
+    if model in products:
+        return set()
+    reached = reached_by_input(model)
+    blocks = {model, *filter(is_library_block, reached)}
+    return reached.intersection(products).union(*map(_by_place_and_width, blocks))
+
+
+def _by_place_and_width(model: nn.Module) -> Iterator[nn.Module]:
     products, made, entries = _products(model), _widths_made_in(model), entry_layers(model)
-    if not products or model in products:
+    if not products:
         return
     gated = _gated_layers(model)
     first = _readers_of_the_input(model, products) if products[0] in entries else []

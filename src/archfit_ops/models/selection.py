@@ -46,7 +46,7 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     skipped, included = matching(model, skip, "skip"), matching(model, include, "include")
     by_default = dict.fromkeys(heads_in(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    raw, entries = set(raw_input_layers(model)) - included, entry_layers(model) - included
+    raw, entries = raw_input_layers(model) - included, entry_layers(model) - included
     selected = []
     for name, module in model.named_modules():
         kind = kind_of(module)

@@ -2,16 +2,14 @@
 
 import ast
 import copy
-import functools
 import inspect
-import textwrap
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, cast
 
 from torch import nn
+
+from archfit_ops.models.definitions import definition
 
 # These neither write to a tensor nor run a user's code.
 _HARMLESS_METHODS = {"view", "reshape", "transpose", "permute", "contiguous", "unflatten"}
@@ -28,30 +26,11 @@ _WAYS_TO_CHILDREN |= {"get_submodule", "getattr", "__getattr__", "__dict__"}
 _HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 
 
-@functools.cache
 def _definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
-    """Under any decorators. None if there is no source, or it is not that of the loaded code."""
-    function = inspect.unwrap(function)
-    try:
-        found = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        in_file = _compiled("".join(inspect.findsource(function)[0]))
-    except (OSError, TypeError, SyntaxError):
-        return None
-    code = function.__code__
-    is_method = isinstance(found, ast.FunctionDef) and code.co_varnames[:1] == ("self",)
-    # The file may have been edited since it was imported.
-    return cast(ast.FunctionDef, found) if is_method and code in in_file else None
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> list[CodeType]:
-    """All the code in a file, however deeply nested. None of it is run."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # importing it has shown them already
-        codes = [compile(source, "", "exec", dont_inherit=True)]
-    for code in codes:
-        codes.extend(constant for constant in code.co_consts if inspect.iscode(constant))
-    return codes
+    found = definition(function)
+    return (
+        found if found and inspect.unwrap(function).__code__.co_varnames[:1] == ("self",) else None
+    )
 
 
 def _names_in(code: Any) -> set[str]:
