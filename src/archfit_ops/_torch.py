@@ -47,6 +47,15 @@ def is_in_jit_trace() -> bool:
     return torch._C._is_tracing()
 
 
+def is_exporting(if_unknown: bool = True) -> bool:
+    """Some releases' compiler takes torch's own function to be always true.
+
+    An old torch cannot tell exporting from compiling, and there the answer is `if_unknown`.
+    """
+    compiler = torch.compiler
+    return compiler.is_compiling() and getattr(compiler, "_is_exporting_flag", if_unknown)
+
+
 def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 

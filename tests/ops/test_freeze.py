@@ -276,6 +276,37 @@ def test_exports_with_int8_weights(ao, device, strict):
     assert [tensor.dtype for tensor in large] == [torch.int8] * 3
 
 
+class Residual(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.relu = layer, nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        return x + self.relu(self.layer(x))
+
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
+@pytest.mark.parametrize("verb", ["freeze", "convert"])
+@pytest.mark.parametrize("is_conv", [False, True])
+@pytest.mark.parametrize("how", ["export", "strict export", "trace"])
+def test_a_recorded_graph_has_the_whole_gradient_or_raises(ao, verb, is_conv, how):
+    model = Residual(nn.Conv2d(16, 16, 1) if is_conv else nn.Linear(16, 16))
+    model = getattr(ao, verb)(model, include="layer")
+    x = torch.randn(2, 16, 3, 16, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(x).sum(), x)
+    for with_gradients in (False, True):
+        with torch.set_grad_enabled(with_gradients):
+            if how == "trace":
+                graph = torch.jit.trace(model, x.clone(), check_trace=False)
+            else:
+                graph = torch.export.export(model, (x.detach(),), strict=how != "export").module()
+        assert_same(graph(x).detach(), model(x).detach())
+        try:
+            assert_same(torch.autograd.grad(graph(x).sum(), x)[0], expected)
+        except RuntimeError as error:
+            assert "has no gradient" in str(error)
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_cuda_graph_needs_no_warm_up(ao):

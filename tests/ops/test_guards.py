@@ -410,11 +410,13 @@ def test_an_exported_program_runs_with_gradients_on(ao):
     for program in (exported(model, x), torch.export.export(model, (x,)).module()):
         with torch.enable_grad():
             result = program(x.clone().requires_grad_())
+            with pytest.raises(RuntimeError, match="has no gradient"):
+                result.sum().backward()
         assert_same(result.detach(), model(x))
         assert not any(buffer.requires_grad for buffer in program.buffers())
 
 
-def test_a_buffer_that_forward_writes_does_not_spoil_compiled_code(ao):
+def test_a_buffer_that_forward_writes_does_not_spoil_an_export(ao):
     class Smoothed(Whole):
         def forward(self, x):
             y = super().forward(x)
@@ -424,24 +426,66 @@ def test_a_buffer_that_forward_writes_does_not_spoil_compiled_code(ao):
     model, x = Smoothed(), torch.randn(2, 8, 9, 9)
     model.register_buffer("average", torch.zeros(392))
     model = ao.freeze(model, calibration=[x], include=nn.Conv2d)
-    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
-    assert ao.conversion_report(model).static
+    twin, program = copy.deepcopy(model), torch.export.export(model, (x,)).module()
+    assert "writes to average" in ao.conversion_report(model).uncaptured[""]
     for _ in range(2):
-        assert_same(compiled(x), twin(x))
+        assert_same(program(x), twin(x))
 
 
-def test_an_exported_program_that_cannot_give_nan_raises(ao):
-    class Labels(Whole):
-        def forward(self, x):
-            return super().forward(x).argmax(1)
+class Labels(Whole):
+    def forward(self, x):
+        scores = super().forward(x)
+        return scores, scores.argmax(1), (scores > 0).sum(1)
 
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
+@pytest.mark.parametrize("how", ["export", "trace"])
+def test_a_graph_that_cannot_give_nan_raises(ao, how):
     x = torch.randn(2, 8, 9, 9)
-    model = calibrated(ao, ao.freeze(Labels(), include=nn.Conv2d), x)
-    program = torch.export.export(model, (x,)).module()
-    assert_same(program(x), model(x))
-    program.get_parameter("norm.weight").mul_(8)
+    model = calibrated(ao, Labels(), x)
+    is_trace = how == "trace"
+    graph = torch.jit.trace(model, x) if is_trace else torch.export.export(model, (x,)).module()
+    assert_same(graph(x)[1], model(x)[1])
+    dict(graph.named_parameters())["norm.weight"].mul_(8)
     with pytest.raises(RuntimeError, match="calibrate again"):
-        program(x)
+        graph(x)
+
+
+def test_a_sample_with_nan_gets_the_float_models_labels(ao):
+    original, x = Labels().eval(), torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, original, x)
+    before = model(x)
+    x[1] = torch.nan
+    for actual, clean, expected in zip(model(x), before, original(x), strict=True):
+        assert_same(actual, torch.stack([clean[0], expected[1]]))
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor found", "ignore:.*times the range")
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_record_stays_with_its_model(ao, strict):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, Outer(), x)
+    model(x * 10)
+    assert not ao.conversion_report(copy.deepcopy(model)).out_of_range
+    copy.copy(model), ao.freeze(model)
+    torch.export.save(torch.export.export(model, (x,), strict=strict), file := io.BytesIO())
+    with torch.inference_mode():
+        program = torch.export.load(io.BytesIO(file.getvalue())).module()
+    program(x * 3)
+    for each, peak in ((model, 10), (program, 3)):
+        assert ao.conversion_report(each).out_of_range == {"": pytest.approx(peak)}
+
+
+def test_with_no_range_the_first_scale_stands_in_after_a_float_stem(ao):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, nn.Sequential(nn.Conv2d(8, 8, 1, groups=2), Outer()), x)
+    expected, state = model(x), model.state_dict()
+    del state["static_range"]
+    model.load_state_dict(state)
+    assert_same(model(x), expected)
+    assert not ao.conversion_report(model).out_of_range
+    with pytest.warns(UserWarning, match="times the range"):
+        model(x * 10)
 
 
 def test_training_a_head_inside_a_part_does_not_spoil_compiled_code(ao):
@@ -665,6 +709,7 @@ def test_a_model_that_was_cast_in_inference_mode_runs_outside_it(ao):
         model.bfloat16()
     with pytest.warns(UserWarning, match="times the range"):
         model(x.bfloat16() * 10)
+    assert_same(torch.compile(model, backend="eager")(x.bfloat16()), model(x.bfloat16()))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="Inductor's cache is off by default")

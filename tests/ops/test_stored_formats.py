@@ -18,10 +18,10 @@ FIRST, SECOND = FIXTURES / "release-2b6adc7", FIXTURES / "release-5436def"
 
 
 def assert_same_values(state, saved):
-    """Format 1 gave a weight another shape."""
-    assert state.keys() == saved.keys()
-    for key, value in state.items():
-        assert_same(value.flatten(), saved[key].flatten())
+    """Format 1 gave a weight another shape, and a calibration gains its weights on loading."""
+    assert state.keys() - {"static_weights"} == saved.keys()
+    for key, value in saved.items():
+        assert_same(state[key].flatten(), value.flatten())
 
 
 def answer(release, name):
@@ -104,6 +104,25 @@ def test_a_trace_of_an_old_calibration_checks_its_weights(ao):
     assert_same(traced(saved["input"]), saved["output"])
     saved["model"][0].bias.mul_(8)
     assert traced(saved["input"]).isnan().all()
+
+
+@pytest.mark.parametrize("how", ["model", "state"])
+@torch.no_grad()
+def test_an_old_calibration_is_guarded_from_the_moment_it_loads(ao, how):
+    saved = torch.load(FIXTURES / "calibrated-format-1.pt", weights_only=False)
+    model = saved["model"]
+    if how == "state":
+        model[0].bias.add_(1)
+        model.load_state_dict(
+            torch.load(FIXTURES / "calibrated-format-1.pt", weights_only=False)[how]
+        )
+    model[0].bias.mul_(8)
+    assert "calibrate again" in ao.conversion_report(model).uncaptured[""]
+    model[0].bias.div_(8)
+    model(saved["input"])
+    assert not ao.conversion_report(model).out_of_range
+    with pytest.warns(UserWarning, match="times the range"):
+        model(saved["input"] * 50)
 
 
 def test_an_old_pickle_opens_in_a_process_that_has_not_imported_the_package(python):

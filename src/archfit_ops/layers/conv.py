@@ -11,6 +11,7 @@ from archfit_ops.layers.gradients import (
     only_wanted,
     refuse_unsupported,
     wanted_gradients,
+    without_gradient,
 )
 from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.quantize_inputs import (
@@ -129,10 +130,12 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
         return y
     if needs_gradient(x, weight, bias):
         y = _Conv2d.apply(x, weight, bias, w_scale, geometry, dtype)
-    elif in_one_call:
-        y = _quantize_conv2d(x, None, weight, w_scale, bias, *geometry, dtype)[0]
     else:
-        y = _convolve(*quantize_samples(x), weight, w_scale, bias, geometry, dtype)
+        if in_one_call:
+            y = _quantize_conv2d(x, None, weight, w_scale, bias, *geometry, dtype)[0]
+        else:
+            y = _convolve(*quantize_samples(x), weight, w_scale, bias, geometry, dtype)
+        y = without_gradient(y, x, weight, bias)
     # The layout that torch would give, which a later `.view` relies on.
     channels_last = is_channels_last(input) or (
         is_channels_last(weight) if w_scale is None else layer.channels_last

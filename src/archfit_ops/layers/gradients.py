@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from archfit_ops._torch import is_in_forward_mode
+from archfit_ops._torch import is_exporting, is_in_forward_mode, is_in_jit_trace
 from archfit_ops.operators.checks import FLOAT_DTYPES
+from archfit_ops.operators.exported import no_gradient
 
 # While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, which would
 # zero all before it. 2.11 is the earliest release that was seen to get it right.
@@ -20,12 +21,22 @@ def _input_may_need_gradient() -> bool:
 
 
 def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
-    return torch.is_grad_enabled() and (
+    """Whether to run an autograd.Function. An exported program would drop its backward pass."""
+    if not torch.is_grad_enabled() or is_exporting(if_unknown=False):
+        return False
+    return (
         x.requires_grad
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
         or _input_may_need_gradient()
     )
+
+
+def without_gradient(result: Tensor, *sources: Tensor | None) -> Tensor:
+    """A recorded graph may run with gradients later, and its backward pass must then raise."""
+    if is_exporting() or is_in_jit_trace():
+        result = no_gradient(result, [source for source in sources if source is not None])
+    return result
 
 
 def refuse_unsupported(*tensors: Tensor | None) -> None:

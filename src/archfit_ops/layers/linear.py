@@ -9,7 +9,12 @@ from archfit_ops._reference import ROTATION_BLOCK
 from archfit_ops._torch import is_eager_inference
 from archfit_ops.layers.forms import Form
 from archfit_ops.layers.frozen import FrozenForm, int8_weight
-from archfit_ops.layers.gradients import needs_gradient, refuse_unsupported, wanted_gradients
+from archfit_ops.layers.gradients import (
+    needs_gradient,
+    refuse_unsupported,
+    wanted_gradients,
+    without_gradient,
+)
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
 from archfit_ops.layers.scope import scope
 from archfit_ops.operators.checks import MAX_DEPTH
@@ -94,7 +99,7 @@ def converted_linear(
         y: Tensor = _Linear.apply(x, weight, bias, dtype, rotate, int8_backward)
         return y
     operands = *quantize_int8(x, "row", rotate=rotate), *quantize_weight(weight, rotate)
-    return int8_linear(*operands, bias, dtype)
+    return without_gradient(int8_linear(*operands, bias, dtype), x, weight, bias)
 
 
 def _int8_linear(layer: Any, input: Tensor) -> Tensor:
@@ -159,7 +164,8 @@ def _frozen_product(layer: Any, x: Tensor) -> Tensor:
     if needs_gradient(x, bias):
         y: Tensor = _FrozenLinear.apply(x, bias, w_q, w_scale.view(-1), dtype, layer.rotate)
         return y
-    return int8_linear(*quantize_int8(x, "row", rotate=layer.rotate), w_q, w_scale, bias, dtype)
+    y = int8_linear(*quantize_int8(x, "row", rotate=layer.rotate), w_q, w_scale, bias, dtype)
+    return without_gradient(y, x, bias)
 
 
 def _frozen_linear(layer: Any, input: Tensor) -> Tensor:

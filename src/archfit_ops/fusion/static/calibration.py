@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from archfit_ops._torch import tree_leaves
 from archfit_ops.fusion.static import ranges
+from archfit_ops.fusion.static.input_range import SEEN
 from archfit_ops.fusion.static.program import Program, is_image, program_of
 from archfit_ops.fusion.static.regions import Region, RegionFinder, Watcher
 from archfit_ops.fusion.static.tracing import fingerprint
@@ -37,7 +38,9 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
         finder = RegionFinder(
             model, functools.partial(call_with, model, trial_batch(inputs)), convs
         )
+        before = _watched_buffers(model, finder.regions)
         counts, input_ranges = _measure(model, inputs, finder.regions)
+    after = _watched_buffers(model, finder.regions)
     names = {module: name for name, module in model.named_modules()}
     for (conv, _), found in counts.items():
         if not ranges.is_finite(found):
@@ -45,6 +48,9 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
                 f"during calibration, {names[conv]} gets NaN or infinite values; "
                 "check the batches, and the weights and dtype of the layers before it"
             )
+    if written := [name for name, state in after.items() if state != before.get(name)]:
+        reason = f"its forward writes to {written[0]}, which the scales may depend on"
+        return Calibration({}, {}, {}, {model: reason})
     scales: dict[Buffer, Tensor] = {}
     for region in finder.regions:
         for group in {frozenset(group) for group in region.plan.scales.values()}:
@@ -53,6 +59,17 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
             scales |= dict.fromkeys(keys, ranges.best_scale(merged))
     fingerprints = {region.root: fingerprint(region.graph) for region in finder.regions}
     return Calibration(input_ranges, fingerprints, scales, finder.reasons)
+
+
+def _watched_buffers(model: nn.Module, regions: list[Region]) -> dict[str, object]:
+    """Returns something for each that changes when it is written, even through `.data`."""
+    captured = {id(buffer) for region in regions for buffer in region.root.buffers()}
+    return {
+        name: (b.is_inference() or b._version, repr(float(b.double().nansum())))
+        for name, b in model.named_buffers()
+        if b.is_floating_point() and b.layout == torch.strided and not b.is_meta
+        if (b.dim() == 1 or id(b) in captured) and not name.endswith(SEEN)
+    }
 
 
 def saturated_shares(model: nn.Module, inputs: list[Any]) -> dict[str, float]:

@@ -4,22 +4,53 @@ The record is a buffer, which compiled code, CUDA graphs and exported programs k
 """
 
 import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._torch import is_exporting, real_tensors
 from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
+from archfit_ops.operators.exported import keep_largest
 
 INPUT_RANGE = "static_range"  # a captured module's buffer: the largest magnitude in its inputs
 SEEN = "static_seen"  # another, not saved: the most that a peak has been over that, and under it
 _MOST_OVER, _MOST_UNDER = 2.0, 16.0  # beyond them, values saturate or round to a few integers
+_OWNER = "_archfit_record_owner"  # the id of the table of buffers that the record was started in
+_before_export: weakref.WeakKeyDictionary[nn.Module, list[float]] = weakref.WeakKeyDictionary()
+
+
+def has_measured_range(module: nn.Module) -> bool:
+    return INPUT_RANGE in module._buffers and INPUT_RANGE not in module._non_persistent_buffers_set
 
 
 @torch.inference_mode(False)
-def start_record(module: nn.Module) -> None:
-    if (calibrated := module._buffers.get(INPUT_RANGE)) is not None:
-        module.register_buffer(SEEN, calibrated.new_zeros(2), persistent=False)
+def start_record(module: nn.Module, first_scale: Tensor | None) -> None:
+    """A module goes on with its record, as does a shallow copy, which shares it."""
+    if INPUT_RANGE not in module._buffers and first_scale is not None:
+        module.register_buffer(INPUT_RANGE, first_scale * 127, persistent=False)
+    has_record = SEEN in module._buffers and vars(module).get(_OWNER) == id(module._buffers)
+    if INPUT_RANGE in module._buffers and not has_record:
+        module.register_buffer(SEEN, module.get_buffer(INPUT_RANGE).new_zeros(2), persistent=False)
+        vars(module)[_OWNER] = id(module._buffers)
+        _before_export.pop(module, None)
+
+
+@torch.inference_mode(False)
+def keep_record_writable(module: nn.Module) -> None:
+    """A cast in inference mode gives a tensor that nothing may write to outside it."""
+    if (seen := module._buffers.get(SEEN)) is not None and seen.is_inference():
+        module._buffers[SEEN] = seen.clone()
+
+
+def set_record_aside(module: nn.Module) -> None:
+    """An exported program takes the buffer as it is, so the peaks so far move to the host."""
+    if SEEN in module._buffers:
+        (seen,) = real_tensors([module.get_buffer(SEEN)])
+        if not seen.is_meta:
+            _before_export[module] = _peaks(module, seen)
+            seen.data.zero_()
 
 
 def record(module: Any, peaks: Tensor | None) -> None:
@@ -27,12 +58,20 @@ def record(module: Any, peaks: Tensor | None) -> None:
     if peaks is not None and peaks.numel() and SEEN in module._buffers:
         ratio = peaks.detach().nan_to_num(0, 0).amax() / module._buffers[INPUT_RANGE]
         both = torch.stack([ratio, ratio.reciprocal()]).nan_to_num(0, 0)
-        module._buffers[SEEN].clamp_min_(both)
+        if is_exporting():
+            keep_largest(module._buffers[SEEN], both)
+        else:
+            module._buffers[SEEN].clamp_min_(both)
 
 
-def worst_ratio(seen: Tensor) -> float | None:
+def _peaks(module: nn.Module, seen: Tensor) -> list[float]:
+    now = [0.0, 0.0] if seen.is_meta else seen.tolist()
+    return list(map(max, now, _before_export.get(module, now)))
+
+
+def worst_ratio(module: nn.Module, seen: Tensor) -> float | None:
     """Returns the most distant peak so far over the calibration's, if it was too distant."""
-    over, under = (0.0, 0.0) if seen.is_meta else seen.tolist()
+    over, under = _peaks(module, seen)
     if under > _MOST_UNDER and under > over:
         return 1 / under
     return over if over > _MOST_OVER else None
@@ -51,14 +90,14 @@ class RangeMonitor:
         if self._has_warned or type(seen) is not Tensor or seen.is_meta or is_being_captured(seen):
             return
         if not seen.is_cuda:
-            self.judge(seen)
+            self.judge(module, seen)
         elif (earlier := self._pending) is None or earlier.has_arrived():
             self._pending = HostCopy(seen)
             if earlier is not None:
-                self.judge(earlier.wait())
+                self.judge(module, earlier.wait())
 
-    def judge(self, seen: Tensor) -> None:
-        if not self._has_warned and (ratio := worst_ratio(seen)):
+    def judge(self, module: nn.Module, seen: Tensor) -> None:
+        if not self._has_warned and (ratio := worst_ratio(module, seen)):
             self._has_warned = True
             warnings.warn(
                 f"an input of a calibrated model has {ratio:.3g} times the range of the "

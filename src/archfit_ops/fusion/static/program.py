@@ -13,12 +13,21 @@ from torch import Tensor, fx, nn
 from archfit_ops._torch import (
     guarded_answers,
     has_global_hooks,
+    is_exporting,
     is_in_forward_mode,
     is_in_jit_trace,
     on_real_tensors,
+    tree_map_only,
 )
 from archfit_ops.fusion.static.guard import Guard
-from archfit_ops.fusion.static.input_range import RangeMonitor, record, start_record
+from archfit_ops.fusion.static.input_range import (
+    RangeMonitor,
+    has_measured_range,
+    keep_record_writable,
+    record,
+    set_record_aside,
+    start_record,
+)
 from archfit_ops.fusion.static.patterns import makes_new_value
 from archfit_ops.fusion.static.planning import Plan, Scale, plan
 from archfit_ops.fusion.static.rehearsal import PROGRAM
@@ -27,8 +36,9 @@ from archfit_ops.fusion.static.streams import is_being_captured
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import fingerprint, trace
 from archfit_ops.fusion.static.weight_check import WeightWatch, sharing_checks, spoiled_unless
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, route_of
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, note_weights, route_of
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
+from archfit_ops.layers.gradients import without_gradient
 
 FINGERPRINT = "static_fingerprint"  # a buffer: that of the graph whose scales were measured
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
@@ -51,7 +61,11 @@ class Program:
             )
         self.graph, self.plan = traced.graph, plan(traced.graph, root, has_scale)
         self.guard, self.monitor = Guard(root, traced), RangeMonitor()
-        rewriter = Rewriter(traced.graph, self.plan, root, self.guard.paths)
+        # Without the input's range, the first value that becomes int8 is held against its scale.
+        first = next((node for node in self.graph.nodes if node in self.plan.scales), None)
+        self.first_scale = None if first is None else min(self.plan.scales[first])
+        ranged = None if has_measured_range(root) else first
+        rewriter = Rewriter(traced.graph, self.plan, root, self.guard.paths, ranged)
         self.function = fx.GraphModule({}, rewriter.graph).forward
         self.static = {str(unit.conv) for unit in self.plan.units.values() if unit.is_static}
         self.opaque, self.in_float = traced.opaque, rewriter.in_float
@@ -84,11 +98,13 @@ def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> boo
 def _prepare(module: nn.Module) -> None:
     key = f"watch{next(_numbers)}"
     vars(module)[_WATCH] = _watches[key] = WeightWatch(module, key)
-    start_record(module)
+    note_weights(module)
     try:
         vars(module)[PROGRAM] = Program(module) if MARKER in module._buffers else "it has parts"
     except UncapturableError as error:
         vars(module)[PROGRAM] = str(error)
+    first = getattr(program_of(module), "first_scale", None)
+    start_record(module, first and module.get_submodule(first.path).get_buffer(first.name))
     for part in module.modules():
         if isinstance(program := program_of(part), Program):
             program.watch_key = key
@@ -129,7 +145,8 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             match = _traced_match(module)
             result, peaks = program.function(modules, args[0])
             record(module, peaks)
-            return spoiled_unless(match, result)
+            result = spoiled_unless(match, result)
+            return _without_gradients(result, args[0]) if is_exporting() else result
         # This goes first, as the guards do, since `forward` may write to a watched buffer.
         match = _traced_match(module) if watches_parts else None
         return spoiled_unless(match, type(module).forward(module, *args, **kwargs))
@@ -143,6 +160,16 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             check = vars(module)[_WATCH].check()
             return result if check.problem() else spoiled_unless(check.match, result)
         return result
+
+
+def _without_gradients(result: Any, image: Tensor) -> Any:
+    return tree_map_only(Tensor, lambda y: without_gradient(y, image), result)
+
+
+def _apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = type(module)._apply(module, *args, **kwargs)
+    keep_record_writable(module)
+    return result
 
 
 def _traced_match(module: nn.Module) -> Tensor | None:
@@ -168,7 +195,7 @@ def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
             record(module, peaks)
         program.monitor.poll(module)
     if is_in_jit_trace():
-        return spoiled_unless(_traced_match(module), result)
+        return _without_gradients(spoiled_unless(_traced_match(module), result), x)
     return spoiled_unless(check.match, result) if is_being_captured(x) else result
 
 
@@ -179,6 +206,8 @@ def _graph_holds(key: str) -> bool:
         return False
     with on_real_tensors():
         program.monitor.poll(root)
+        if is_exporting():
+            set_record_aside(root)
     if program.watch_key in _watches:
         return isinstance(program.guard.modules_of(root), list)
     return program.problem_of(root) is None
@@ -190,7 +219,9 @@ def _weights_fit(key: str) -> bool:
 
 
 _GRAPH_HOLDS, _FITS = guarded_answers(_graph_holds), guarded_answers(_weights_fit)
-CALIBRATED = Form("calibrated", {"forward": _forward}, [PROGRAM, _WATCH, _HAS_PARTS], _prepare)
+CALIBRATED = Form(
+    "calibrated", {"forward": _forward, "_apply": _apply}, [PROGRAM, _WATCH, _HAS_PARTS], _prepare
+)
 
 
 def activate(module: nn.Module) -> None:

@@ -20,12 +20,29 @@ from archfit_ops.layers.frozen import is_frozen
 # These read or rearrange, and so are not worth reporting as work that is left in float.
 _NO_WORK = {"getitem", "getattr", "size", "dim", "reshape", "flatten", "Flatten", "permute", "eq"}
 _NO_WORK |= {"_assert", "contiguous", "transpose", "unsqueeze", "squeeze", "OrderedDict"}
+_KEEP_NAN = (_NO_WORK - {"eq"}) | {"dropout", "softmax", "log_softmax", "sub", "truediv", "float"}
+_NO_VALUES = {"size", "dim", "shape", "ndim", "dtype", "device"}
 _INT8_CONVS = (INT8_CONV2D, FROZEN_CONV2D)
 
 
+def _name_of(target: object) -> str:
+    return getattr(target, "__name__", str(target))
+
+
 class Rewriter:
-    def __init__(self, traced: fx.Graph, plan: Plan, root: nn.Module, paths: list[str]) -> None:
-        """`paths` names the modules that the function will be given, in order."""
+    def __init__(
+        self,
+        traced: fx.Graph,
+        plan: Plan,
+        root: nn.Module,
+        paths: list[str],
+        ranged: fx.Node | None,
+    ) -> None:
+        """`paths` names the modules that the function will be given, in order.
+
+        It returns the peaks of `ranged`, if that is given, in place of the image's.
+        """
+        self.ranged = ranged
         self.plan, self.root, self.paths = plan, root, paths
         self.graph = fx.Graph()
         self.in_float = Counter[str]()  # what runs as it did, by name
@@ -33,10 +50,15 @@ class Rewriter:
         self.integers: dict[fx.Node, Any] = {}
         self.modules, self.image = self.graph.placeholder("modules"), self.graph.placeholder("x")
         self.channels_last = self._usual_layout()
-        self.image_peaks = self._step(steps.peaks_of, self.image)
+        self.image_peaks = self.returned_peaks = self._step(steps.peaks_of, self.image)
         self.peaks: list[fx.Node] = []
+        self.lost_nan: set[fx.Node] = set()  # the values that come from int8 ones
         watched = self._sources_of_nan(traced)
+        feed_int8 = set(plan.scales)
+        for node in reversed(traced.nodes):
+            feed_int8.update(node.all_input_nodes if node in feed_int8 else ())
         for node in traced.nodes:
+            self._follow_nan(node, is_last_part=node not in feed_int8)
             if unit := plan.units.get(node):
                 self._add_unit(unit, node)
             elif node in plan.moves_int8:
@@ -48,6 +70,8 @@ class Rewriter:
                 elif node in watched:
                     self.peaks.append(self._step(steps.peaks_of, self.floats[node]))
                 self._quantize_if_needed(node)
+            if node is ranged and node.op != "placeholder":
+                self.returned_peaks = self._step(steps.peaks_of, self.floats[node])
 
     def _sources_of_nan(self, traced: fx.Graph) -> set[fx.Node]:
         """Returns the values where a NaN can enter on its way to int8, which cannot hold one."""
@@ -60,6 +84,31 @@ class Rewriter:
             else:
                 sources.add(node)
         return sources
+
+    def _follow_nan(self, node: fx.Node, is_last_part: bool) -> None:
+        """Puts NaN back before a step such as argmax, whose result could not take it later."""
+        lost = [value for value in node.all_input_nodes if value in self.lost_nan]
+        name = str(node.args[1] if node.target is getattr else _name_of(node.target))
+        if (unit := self.plan.units.get(node)) and unit.is_static:
+            self.lost_nan.add(node)
+        elif not lost or name in _NO_VALUES or node.op == "output":
+            return
+        elif unit or not is_last_part or self._keeps_nan(node):
+            self.lost_nan.add(node)
+        else:
+            for value in lost:
+                self.floats[value] = self._step(
+                    steps.with_nan_restored, self.floats[value], self.peaks
+                )
+                self.lost_nan.remove(value)
+
+    def _keeps_nan(self, node: fx.Node) -> bool:
+        """A step that writes in place counts too, since it must not be given a copy."""
+        if node.op == "call_module":
+            return is_library_layer(self.root.get_submodule(str(node.target)))
+        name = _name_of(node.target)
+        writes = name.endswith(("_", "_assign", "setitem")) or "out" in node.kwargs
+        return writes or name in _KEEP_NAN or patterns.only_passes_nan_on(node, self.root)
 
     def _step(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.graph.call_function(function, args, kwargs)
@@ -99,7 +148,7 @@ class Rewriter:
             return self.image
         if node.op == "output":
             result = fx.map_arg(node.args[0], self._marked)
-            return self.graph.output((result, self.image_peaks))
+            return self.graph.output((result, self.returned_peaks))
         if node.op == "get_attr":
             value = self._module("")
             for name in str(node.target).split("."):
@@ -109,7 +158,7 @@ class Rewriter:
             return self._step(steps.max_pool, values[patterns.source(node)], *window)
 
         layer = self.root.get_submodule(str(node.target)) if node.op == "call_module" else None
-        name = getattr(node.target if layer is None else type(layer), "__name__", str(node.target))
+        name = _name_of(node.target if layer is None else type(layer))
         if values is self.floats and name not in _NO_WORK and not is_frozen(layer):
             self.in_float[name] += 1
         if layer is None:
@@ -126,7 +175,7 @@ class Rewriter:
         if node is not (unit.addition or head):
             return
 
-        keep, out_scale = result in self.plan.in_float, self._scale(result)
+        keep, out_scale = result in self.plan.in_float or result is self.ranged, self._scale(result)
         residual = residual_scale = bias = None
         if unit.residual is not None:
             residual = (self.integers if unit.is_static else self.floats)[unit.residual]

@@ -13,7 +13,7 @@ from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.input_range import INPUT_RANGE, SEEN
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, note_weights
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -58,8 +58,7 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
     _store(model, found.scales | entries)
     for module in {model, *found.input_ranges} if found.input_ranges else ():
-        if len(values := Weights(module).values("cpu")):
-            _register(module, WEIGHTS, values)
+        note_weights(module)
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
 
@@ -77,7 +76,10 @@ def fragile_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> None:
-    """Gives a frozen model the calibration that is among these entries of a state dict."""
+    """Gives a frozen model the calibration that is among these entries of a state dict.
+
+    `after_loading` must follow, once the model has its weights.
+    """
     found = {}
     for path, module in model.named_modules():
         start = f"{prefix}{path}." if path else prefix
@@ -86,7 +88,15 @@ def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> 
             if start + name in entries and (not is_scale or form_of(module) is FROZEN_CONV2D):
                 found[module, name] = entries[start + name]
     _store(model, found)
-    activate(model)
+
+
+def after_loading(model: nn.Module, *_: Any) -> None:
+    """Pickled models name this function, so it must keep its name and module."""
+    marked = [module for module in model.modules() if MARKER in module._buffers]
+    if any(form_of(module) is not CALIBRATED for module in marked):
+        if not any(WEIGHTS in module._buffers for module in marked):  # an earlier release's
+            note_weights(model)
+        activate(model)
 
 
 def check_entries(entries: Mapping[str, Any]) -> None:
@@ -114,6 +124,8 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
     check_entries(own)
     loading.load_hook(model, own, prefix)  # the layers must be of the saved kinds first
     adopt(model, own, prefix)
+    if after_loading not in model._load_state_dict_post_hooks.values():
+        model.register_load_state_dict_post_hook(after_loading)  # type: ignore[no-untyped-call]
 
 
 def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], prefix: str) -> None:

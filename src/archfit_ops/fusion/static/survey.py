@@ -18,10 +18,10 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
     static = set[nn.Module]()
     for root, name in names.items():  # an exported program has these records too
-        if SEEN in root._buffers and (ratio := worst_ratio(seen := root.get_buffer(SEEN))):
+        if SEEN in root._buffers and (ratio := worst_ratio(root, seen := root.get_buffer(SEEN))):
             report.out_of_range[name] = ratio
             if isinstance(program := program_of(root), Program):
-                program.monitor.judge(seen)
+                program.monitor.judge(root, seen)
     for root in (module for module in names if MARKER in module._buffers):
         if not isinstance(program := program_of(root), Program):
             reasons[root] = program

@@ -13,15 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import on_real_tensors, real_tensors, tree_leaves
+from archfit_ops._torch import (
+    is_in_jit_trace,
+    on_real_tensors,
+    real_tensors,
+    tree_leaves,
+    tree_map_only,
+)
 from archfit_ops.fusion.static.steps import with_nan_restored
 from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights, tensors_along
+from archfit_ops.fusion.static.weights import WEIGHTS, Weights, tensors_along
+from archfit_ops.operators.exported import CHANGED, checked
 from archfit_ops.operators.registration import ops
 from archfit_ops.operators.watched_weights import are_close
 
 _weights_match = ops.weights_match.default
-_CHANGED = "its weights or statistics have changed since it was calibrated; calibrate again"
 
 
 class _Call(threading.local):
@@ -48,8 +54,11 @@ def spoiled_unless(match: Tensor | None, result: Any) -> Any:
     """Makes a result unusable if the weights differ, where no other route can be taken any more."""
     if match is None:
         return result
-    if not any(isinstance(y, Tensor) and y.is_floating_point() for y in tree_leaves(result)):
-        torch._assert_async(match, _CHANGED)
+    are_floats = [y.is_floating_point() for y in tree_leaves(result) if isinstance(y, Tensor)]
+    if not (are_floats and all(are_floats)):  # a label cannot be NaN
+        if is_in_jit_trace():
+            return tree_map_only(Tensor, lambda y: checked(y, match), result)
+        torch._assert_async(match, CHANGED)
         return result
     return with_nan_restored(result, [torch.where(match, 0.0, torch.nan).reshape(1)])
 
@@ -62,7 +71,6 @@ class WeightWatch:
         self._module, self._weights = weakref.ref(module), Weights(module)
         self.passed: Tensor | None = None  # values that were close enough; equality is quicker
         self.has_failed = False  # when it was last checked
-        self._first: Tensor | None = None  # stands in for `WEIGHTS`, which earlier releases lack
 
     def check(self) -> "WeightCheck":
         checks = {} if _call.checks is None else _call.checks
@@ -74,7 +82,7 @@ class WeightWatch:
     def traced_match(self, module: nn.Module) -> Tensor:
         """Makes the comparison a part of the graph that is being traced, after a `check`."""
         vectors, others = self._weights.routes
-        then = module._buffers.get(WEIGHTS, self._first)
+        then = module._buffers[WEIGHTS]
         match: Tensor = _weights_match(
             tensors_along(module, vectors), tensors_along(module, others), then
         )
@@ -85,18 +93,12 @@ class WeightWatch:
         assert module is not None
         if not self._weights.is_current():
             self._weights = Weights(module)
-        name = WEIGHTS if WEIGHTS in module._buffers else MARKER
-        (saved,) = real_tensors([module.get_buffer(name)])
+        (saved,) = real_tensors([module.get_buffer(WEIGHTS)])
         now = self._weights.values(saved.device)
         if is_being_captured(now):
             own = (tensor for key, tensor in module.named_buffers() if "static_" in key)
             _used_by_graphs.setdefault(module, set()).update(own)
-        if name == WEIGHTS:
-            return now, saved
-        if self._first is None and (now.is_meta or is_being_captured(now)):
-            return now, now
-        self._first = now if self._first is None else self._first.to(now.device)
-        return now, self._first
+        return now, saved
 
 
 class WeightCheck:
@@ -106,11 +108,11 @@ class WeightCheck:
         self._watch, self._now, self._then = watch, now, then
         self._passed = passed = watch.passed  # held here while the GPU reads it
         self._is_equal: HostCopy | None = None
-        self._is_decided, self._problem = True, _CHANGED if watch.has_failed else None
+        self._is_decided, self._problem = True, CHANGED if watch.has_failed else None
         if now.is_meta:
             self._problem = "its weights have no values to check"
         elif now.shape != then.shape:
-            self._problem = _CHANGED
+            self._problem = CHANGED
         elif not is_being_captured(now):
             self._is_decided = False
             if passed is not None and passed.device == now.device and not watch.has_failed:
@@ -128,7 +130,7 @@ class WeightCheck:
             if is_close and not is_equal:
                 self._watch.passed = self._now
             self._watch.has_failed = not is_close
-            self._is_decided, self._problem = True, None if is_close else _CHANGED
+            self._is_decided, self._problem = True, None if is_close else CHANGED
         return self._problem
 
     @functools.cached_property

@@ -64,6 +64,14 @@ class Weights:
         return watched_values(_tensors_at(self._vectors), _tensors_at(self._others), device)
 
 
+@torch.inference_mode(False)
+def note_weights(module: nn.Module) -> None:
+    """Takes the present values as the calibration's, unless it has some."""
+    if WEIGHTS not in module._buffers:
+        values = Weights(module).values(next(module.buffers()).device).to(torch.bfloat16)
+        module.register_buffer(WEIGHTS, values, persistent=len(values) > 0)
+
+
 def _tensors_at(places: Sequence[Place]) -> list[Tensor]:
     return real_tensors([found for table, name in places if (found := table.get(name)) is not None])
 

@@ -1,0 +1,75 @@
+"""What a module's guards become in an exported program or a TorchScript trace.
+
+Those name these operators, so their schemas must not change.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from archfit_ops.operators.registration import ANY_DEVICE, library, ops, register_fake
+
+CHANGED = "its weights or statistics have changed since it was calibrated; calibrate again"
+_INLINED = "CompositeImplicitAutograd"  # a program records the call, and a compiler sees through it
+
+
+def _checked(result: Tensor, match: Tensor) -> Tensor:
+    """A trace drops a bare assertion, since nothing uses its result."""
+    torch._assert_async(match, CHANGED)
+    return result
+
+
+def _refuse_gradient(grad: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "an int8 layer has no gradient in an exported program or a trace; "
+        "call the model itself, or torch.compile it"
+    )
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.shapes = [source.shape for source in sources]
+        return result.clone()  # since a later step may write to it
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """A compiler traces this even if it never runs, so an operator does the raising.
+
+        Every gradient depends on that operator, or the compiler would drop it.
+        """
+        refused = ops.refuse_gradient(grad)
+        return refused, *(refused.sum().expand(shape) for shape in ctx.shapes)
+
+
+def _no_gradient(result: Tensor, sources: list[Tensor]) -> Tensor:
+    """Integers cut `result` off from `sources`, so a backward pass would leave their part out."""
+    if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
+        return result
+    joined: Tensor = _Refusal.apply(result, *sources)
+    return joined
+
+
+def _keep_largest(record: Tensor, values: Tensor) -> None:
+    with torch.inference_mode():  # the program may have been loaded in that mode
+        record.clamp_min_(values)
+
+
+library.define("checked(Tensor(a) result, Tensor match) -> Tensor(a)")
+library.impl("checked", _checked, _INLINED)
+
+library.define("no_gradient(Tensor(a) result, Tensor[] sources) -> Tensor(a)")
+library.impl("no_gradient", _no_gradient, _INLINED)
+
+library.define("refuse_gradient(Tensor grad) -> Tensor")
+library.impl("refuse_gradient", _refuse_gradient, ANY_DEVICE)
+register_fake("refuse_gradient", torch.empty_like)
+
+library.define("keep_largest(Tensor(a!) record, Tensor values) -> ()")
+library.impl("keep_largest", _keep_largest, ANY_DEVICE)
+library.impl("keep_largest", torch.library.fallthrough_kernel, "Autograd")
+register_fake("keep_largest", lambda record, values: None)
+
+checked, no_gradient = ops.checked.default, ops.no_gradient.default
+keep_largest = ops.keep_largest.default
