@@ -287,7 +287,8 @@ def _item(whole: Any, index: ast.expr) -> Value:
     try:
         if not isinstance(index, ast.Slice):
             return Value({whole[ast.literal_eval(index)]})
-        ends = (end and ast.literal_eval(end) for end in (index.lower, index.upper, index.step))
+        bounds = index.lower, index.upper, index.step
+        ends: list[Any] = [end and ast.literal_eval(end) for end in bounds]
         return Value({nn.Sequential(*list(whole._modules.values())[slice(*ends)])})
     except (ValueError, LookupError, TypeError):  # it is not a constant, so any member may be meant
         return Value(whole.children())

@@ -70,7 +70,7 @@ class Rewriter:
                 elif node in watched:
                     self.peaks.append(self._step(steps.peaks_of, self.floats[node]))
                 self._quantize_if_needed(node)
-            if node is ranged and node.op != "placeholder":
+            if node == ranged and node.op != "placeholder":
                 self.returned_peaks = self._step(steps.peaks_of, self.floats[node])
 
     def _sources_of_nan(self, traced: fx.Graph) -> set[fx.Node]:

@@ -125,7 +125,7 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
     loading.load_hook(model, own, prefix)  # the layers must be of the saved kinds first
     adopt(model, own, prefix)
     if after_loading not in model._load_state_dict_post_hooks.values():
-        model.register_load_state_dict_post_hook(after_loading)  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_post_hook(after_loading)
 
 
 def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], prefix: str) -> None:
