@@ -44,7 +44,7 @@ def is_in_forward_mode() -> bool:
 
 
 def is_in_jit_trace() -> bool:
-    return torch._C._is_tracing()
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
 
 def is_exporting(if_unknown: bool = True) -> bool:

@@ -288,18 +288,22 @@ class Residual(nn.Module):
 @pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
 @pytest.mark.parametrize("verb", ["freeze", "convert"])
 @pytest.mark.parametrize("is_conv", [False, True])
-@pytest.mark.parametrize("how", ["export", "strict export", "trace"])
+@pytest.mark.parametrize("how", ["export", "strict export", "decomposed", "trace"])
 def test_a_recorded_graph_has_the_whole_gradient_or_raises(ao, verb, is_conv, how):
     model = Residual(nn.Conv2d(16, 16, 1) if is_conv else nn.Linear(16, 16))
     model = getattr(ao, verb)(model, include="layer")
     x = torch.randn(2, 16, 3, 16, requires_grad=True)
     (expected,) = torch.autograd.grad(model(x).sum(), x)
+    with torch.no_grad():
+        assert_same(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+    torch.compiler.reset()
     for with_gradients in (False, True):
         with torch.set_grad_enabled(with_gradients):
             if how == "trace":
                 graph = torch.jit.trace(model, x.clone(), check_trace=False)
             else:
-                graph = torch.export.export(model, (x.detach(),), strict=how != "export").module()
+                program = torch.export.export(model, (x.detach(),), strict=how == "strict export")
+                graph = (program.run_decompositions() if how == "decomposed" else program).module()
         assert_same(graph(x).detach(), model(x).detach())
         try:
             assert_same(torch.autograd.grad(graph(x).sum(), x)[0], expected)

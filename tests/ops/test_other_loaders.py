@@ -280,6 +280,8 @@ def test_an_export_is_never_read_with_another_ones_files_or_config(ao, hf, tmp_p
     single.write_bytes(weights)
     with pytest.raises(ValueError, match="an earlier save left it behind"):
         hf.from_pretrained(CausalLM, tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "config.json"}}')  # its files outlive the next save
     hf.export_compressed_tensors(model, tmp_path, rotate=True)
     assert list(tmp_path.glob("model*")) == [single]
     (tmp_path / "config.json").write_bytes(config)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from support.images import ResidualNet, with_trained_norms
 from support.references import assert_same, relative_error
@@ -168,9 +169,39 @@ class Indirect(TabularAttention):
         return [layer(x) for layer in self.children()]
 
 
+class Counted(TabularAttention):
+    def value(self, x):
+        mask, rate = x.ne(0), float(x.mean())
+        for i in range(len(self.stack) - 1, -1, -1):
+            x = functional.dropout(self.stack[i](x), rate)
+        return checkpoint(lambda part: self.critic(part * mask), x, use_reentrant=False)
+
+
+class Zipped(TabularAttention):
+    def __init__(self):
+        super().__init__()
+        self.norms, self.cache = nn.ModuleList(nn.LayerNorm(64) for _ in self.stack), None
+
+    def value(self, x):
+        raw = x
+        for layer, norm in zip(self.stack, self.norms, strict=True):
+            x = norm(layer(x))
+        if self.cache is not None:
+            x = self.cache.update(raw, x)
+        return self.critic(x)
+
+
+class Renamed(TabularAttention):
+    def value(self, x_embeds):
+        return super().value(x_embeds)
+
+
 @pytest.mark.parametrize(
     ("kind", "others"),
     [
+        (Counted, {"stack.1"}),
+        (Zipped, {"stack.0"}),
+        (Renamed, {"stack.0"}),
         (TabularAttention, {"stack.0"}),
         (Normalized, {"stack.0", "critic"}),
         (Joined, {"critic"}),
@@ -185,6 +216,20 @@ def test_the_source_of_forward_must_clear_a_layer(ao, kind, others):
 def test_with_no_source_no_child_is_cleared(ao):
     kind = type("Typed", (TabularAttention,), {"forward": eval("lambda self, x: self.first(x)")})
     assert not ao.conversion_report(ao.freeze(kind())).frozen
+
+
+def test_a_traced_graph_is_judged_by_place_and_width(ao):
+    model = torch.fx.symbolic_trace(mlp(20, 256, 256, 256))
+    assert set(ao.conversion_report(ao.freeze(model)).left) == {"0"}
+
+
+def test_a_layer_that_was_trained_on_features_from_a_table_stays_in_float(ao):
+    sizes, ids = torch.logspace(-2, 2, 64), torch.arange(10)
+    table = nn.Embedding.from_pretrained(torch.randn(10, 64) * sizes)
+    model = nn.Sequential(table, nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64))
+    model[1].weight.data /= sizes
+    expected = model(ids)
+    assert relative_error(ao.freeze(model)(ids), expected) < 0.02
 
 
 class OwnBlock(nn.Module):

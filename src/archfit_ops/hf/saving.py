@@ -3,16 +3,15 @@
 A model's own config is never marked, since other models may share it.
 """
 
+import contextlib
 import copy
 import functools
-import json
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import distributed
 from transformers import PreTrainedModel
 
 from archfit_ops.hf import _transformers, compressed
@@ -41,26 +40,27 @@ def _save(
     if metadata := compressed.metadata(config.quantization_config):
         quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
     vars(twin).update(vars(model), config=config, hf_quantizer=quantizer)
-    result = _save_pretrained(twin, folder, *args, **kwargs)
-    is_main = args[0] if args else kwargs.get("is_main_process", True)
-    if is_main and not (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-    ):
-        _remove_stale_file(Path(folder), kwargs.get("variant"))
-    return result
+    with _leaving_no_stale_file(Path(folder), kwargs.get("variant")):
+        return _save_pretrained(twin, folder, *args, **kwargs)
 
 
-def _remove_stale_file(folder: Path, variant: str | None) -> None:
+@contextlib.contextmanager
+def _leaving_no_stale_file(folder: Path, variant: str | None) -> Iterator[None]:
     """transformers removes an earlier save's shards, but not its index or its single file.
 
     It would then load that file in place of the new shards.
     """
     part = f".{variant}" if variant else ""
-    index = folder / f"model.safetensors.index{part}.json"
-    if index.is_file():
-        shards = set(json.loads(index.read_text())["weight_map"].values())
-        is_sharded = all((folder / name).is_file() for name in shards)
-        (folder / f"model{part}.safetensors" if is_sharded else index).unlink(missing_ok=True)
+    files = {folder / f"model{part}.safetensors", folder / f"model.safetensors.index{part}.json"}
+
+    def versions() -> set[tuple[Path, int]]:
+        return {(file, file.stat().st_mtime_ns) for file in files if file.is_file()}
+
+    before = versions()
+    yield
+    if written := {file for file, _ in versions() - before}:
+        for file in files - written:
+            file.unlink(missing_ok=True)
 
 
 def _is_plain_w8a8(model: Any) -> bool:

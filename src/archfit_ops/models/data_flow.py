@@ -5,15 +5,17 @@ call that could give it raw input. So whatever cannot be read is taken to get ra
 """
 
 import ast
+import contextlib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from archfit_ops.layers.forms import runs_own_forward
 from archfit_ops.models.definitions import definition
 from archfit_ops.models.kinds import kind_of
+from archfit_ops.models.known_values import is_known_none, known_integer
 
 Value = frozenset[Any]  # what an expression may hold: `_RAW`, modules, and their bound methods
 _RAW = "raw"
@@ -28,14 +30,20 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NOT_FEATURES = {"mask", "embeds", "cache"}  # words in an argument's name
 _NO_VALUES = {"shape", "dtype", "device", "ndim", "size", "dim", "len", "softmax", "embedding"}
 _NO_VALUES |= {"one_hot", "zeros_like", "ones_like", "randn_like", "new_zeros", "new_ones"}
+_NO_VALUES |= {"eq", "ne", "gt", "ge", "lt", "le", "bool", "arange"}
 _KEEP_VALUES = {"to", "type_as", "expand_as", "view_as", "masked_fill"}
 _KEEP_ORDER = {"enumerate", "zip", "values", "items", "children", "named_children"}
+_MOST_TURNS = 256  # of a loop that is followed turn by turn
 
 
 def is_library_block(module: nn.Module) -> bool:
-    """Their `forward` takes so many optional arguments that nearly everything would seem raw."""
+    """Their `forward` takes so many optional arguments that nearly everything would seem raw.
+
+    A traced graph counts as one too, since its generated source cannot be found.
+    """
     home = getattr(inspect.getattr_static(type(module), "forward"), "__module__", None) or ""
-    return home.partition(".")[0] in _LIBRARIES or home in _TORCH_BLOCKS
+    is_known = home.partition(".")[0] in _LIBRARIES or home in _TORCH_BLOCKS
+    return is_known or isinstance(module, fx.GraphModule)
 
 
 def _makes_hidden(module: nn.Module) -> bool:
@@ -99,7 +107,7 @@ class _Flow:
             for child in callee._modules.values():
                 given = self.call(child, [given], {})
             return given
-        if forward.__module__.startswith("torch."):
+        if (forward.__module__ or "").startswith("torch."):
             return given
         return self._read(forward.__get__(callee), args, named)
 
@@ -115,10 +123,11 @@ class _Flow:
         names = {
             name: bound.get(name, bound.get("*", _HIDDEN))
             for name in (*positional, *(each.arg for each in found.args.kwonlyargs))
-            if _NOT_FEATURES.isdisjoint(name.split("_"))
+            if name in bound or _NOT_FEATURES.isdisjoint(name.split("_"))
         }
         names |= {each.arg: given for each in (found.args.vararg, found.args.kwarg) if each}
         body = _Body(self, method, names | dict.fromkeys(positional[:1], Value({method.__self__})))
+        body.known = dict.fromkeys(positional[:1], method.__self__)
         body.run(found.body)
         self._results[key] = body.result
         return body.result
@@ -129,10 +138,14 @@ class _Body:
 
     def __init__(self, flow: _Flow, method: Any, names: dict[str, Value]) -> None:
         self.flow, self.method, self.names, self.result = flow, method, names, _HIDDEN
+        self.known: dict[str, Any] = {}  # `self`, and the counters of loops
 
     def run(self, block: Iterable[ast.AST]) -> None:
         for node in block:
             match node:
+                case ast.Assign([ast.Tuple(targets)], ast.Tuple(parts)) if _pair_up(targets, parts):
+                    for target, found in zip(targets, list(map(self.value, parts)), strict=True):
+                        self._assign(target, found)
                 case ast.Assign(targets, value):
                     found = self.value(value)
                     for target in targets:
@@ -169,17 +182,29 @@ class _Body:
         for name, value in after.items():
             self.names[name] = self.names.get(name, _HIDDEN) | value
 
-    def _closure(self, node: ast.FunctionDef | ast.Lambda) -> Value:
-        """Nothing says what it is called with, nor when."""
+    def _closure(self, node: ast.FunctionDef | ast.Lambda, given: Value = _INPUT) -> Value:
+        """Nothing says what it is called with, unless it is made among a call's arguments."""
         own = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
-        inner = _Body(self.flow, self.method, self.names | dict.fromkeys(own, _INPUT))
+        inner = _Body(self.flow, self.method, self.names | dict.fromkeys(own, given))
         inner.run(node.body if isinstance(node.body, list) else [ast.Return(node.body)])
         return inner.result
 
     def _loop(self, target: ast.expr, source: ast.expr, body: Sequence[ast.AST]) -> None:
+        skips = [isinstance(n, ast.Continue | ast.Break) for part in body for n in ast.walk(part)]
+        if isinstance(target, ast.Name) and not any(skips) and (turns := self._turns(source)):
+            for turn in turns:
+                self.names[target.id], self.known[target.id] = _HIDDEN, turn
+                self.run(body)
+            self.known.pop(target.id, None)
+            return
+        if not any(skips) and (zipped := self._zipped(target, source)):
+            for turn_members in zip(*zipped.values(), strict=False):
+                for part, member in zip(zipped, turn_members, strict=True):
+                    self._assign(part, Value({member}))
+                self.run(body)
+            return
         found = self.value(source)
         rows = [list(v._modules.values()) for v in found if isinstance(v, _CONTAINERS)]
-        skips = (isinstance(n, ast.Continue | ast.Break) for part in body for n in ast.walk(part))
         calls = [node.func for node in ast.walk(source) if isinstance(node, ast.Call)]
         others = Value(v for v in found if not isinstance(v, _CONTAINERS))
         if rows and not any(skips) and _KEEP_ORDER.issuperset(map(_name_of, calls)):
@@ -191,9 +216,30 @@ class _Body:
             self._assign(target, _members(found), keep=True)
             self._either(body, [])
 
+    def _turns(self, source: ast.expr) -> range | None:
+        match source:
+            case ast.Call(ast.Name("range"), ends):
+                with contextlib.suppress(LookupError, ValueError):
+                    turns = range(*(known_integer(end, self.known) for end in ends))
+                    return None if turns[_MOST_TURNS:] else turns
+        return None
+
+    def _zipped(self, target: ast.expr, source: ast.expr) -> dict[ast.expr, list[nn.Module]]:
+        """Returns each target's members, if the loop zips nothing but lists of modules."""
+        match target, source:
+            case ast.Tuple(parts), ast.Call(ast.Name("zip"), lists) if _pair_up(parts, lists):
+                values = list(map(self.value, lists))
+                found = [each for value in values for each in value if len(value) == 1]
+                rows = [
+                    list(each) for each in found if type(each) in (nn.ModuleList, nn.Sequential)
+                ]
+                return dict(zip(parts, rows, strict=True)) if len(rows) == len(parts) else {}
+        return {}
+
     def _assign(self, target: ast.expr, value: Value, keep: bool = False) -> None:
         match target:
             case ast.Name(name):
+                self.known.pop(name, None)
                 self.names[name] = value | self.names.get(name, _HIDDEN) if keep else value
             case ast.Tuple(parts) | ast.List(parts):
                 for part in parts:
@@ -212,7 +258,7 @@ class _Body:
                 return found | _INPUT if name in self.flow.raw_attributes else found
             case ast.Subscript(whole, index):
                 self.value(index)
-                return _union(_item(each, index) for each in self.value(whole))
+                return _union(_item(each, index, self.known) for each in self.value(whole))
             case ast.Call():
                 return self._call(node)
             case ast.Lambda():
@@ -249,9 +295,16 @@ class _Body:
 
     def _call(self, node: ast.Call) -> Value:
         name, receiver = _name_of(node.func), getattr(node.func, "value", None)
+        if receiver and is_known_none(receiver, self.known):  # such as a cache that is not set up
+            return _HIDDEN
         is_super = isinstance(receiver, ast.Call) and _name_of(receiver.func) == "super"
         callees = self._inherited(name) if is_super else self.value(node.func)
-        args = list(map(self.value, node.args))
+        plain = {each: self.value(each) for each in node.args if not isinstance(each, ast.Lambda)}
+        beside = _union([callees, *plain.values()])
+        args = [
+            self._closure(each, beside) if isinstance(each, ast.Lambda) else plain[each]
+            for each in node.args
+        ]
         named = {each.arg or "*": self.value(each.value) for each in node.keywords}
         given = _union([*args, *named.values()])
         if "*" in named or any(isinstance(each, ast.Starred) for each in node.args):
@@ -261,12 +314,14 @@ class _Body:
         if name in ("append", "extend", "insert") and receiver:
             self._assign(receiver, given, keep=True)
             return _HIDDEN
-        if name == "checkpoint" and args:
-            callees, args = args[0], args[1:]
+        if name in ("checkpoint", "checkpoint_sequential") and args:
+            callees, args = args[0], args[1 if name == "checkpoint" else 2 :]
         if callees - _INPUT:
             return _union(self.flow.call(each, args, named) for each in callees)
         if name == "scaled_dot_product_attention" and len(args) > 2:
             return args[2]
+        if name == "dropout" and args:
+            return args[0]
         if name in _NO_VALUES or name in _KEEP_VALUES:
             return callees
         if _RAW in given:  # an unknown function may call a module that it is given
@@ -281,14 +336,23 @@ def _name_of(function: ast.expr) -> str:
     return str(getattr(function, "attr", getattr(function, "id", "")))
 
 
-def _item(whole: Any, index: ast.expr) -> Value:
+def _pair_up(targets: Sequence[ast.expr], values: Sequence[ast.expr]) -> bool:
+    has_star = any(isinstance(part, ast.Starred) for part in (*targets, *values))
+    return len(targets) == len(values) and not has_star
+
+
+def _item(whole: Any, index: ast.expr, known: Mapping[str, Any]) -> Value:
     if not isinstance(whole, _CONTAINERS):
         return Value({whole})
-    try:
-        if not isinstance(index, ast.Slice):
-            return Value({whole[ast.literal_eval(index)]})
-        bounds = index.lower, index.upper, index.step
-        ends: list[Any] = [end and ast.literal_eval(end) for end in bounds]
-        return Value({nn.Sequential(*list(whole._modules.values())[slice(*ends)])})
-    except (ValueError, LookupError, TypeError):  # it is not a constant, so any member may be meant
-        return Value(whole.children())
+    members = list(whole._modules.values())
+    with contextlib.suppress(LookupError):
+        match index:
+            case ast.Constant(str(name)):
+                return Value({whole._modules[name]})
+            case ast.Slice(lower, upper, step):
+                ends: list[Any] = [
+                    end and known_integer(end, known) for end in (lower, upper, step)
+                ]
+                return Value({nn.Sequential(*members[slice(*ends)])})
+        return Value({members[known_integer(index, known)]})
+    return Value(whole.children())  # it is not known, so any member may be meant

@@ -19,6 +19,7 @@ from archfit_ops.models.kinds import CONV1D, kind_of
 _MOST_COLOURS = 4
 _NARROW = 128  # int8 gains nothing on a shorter sum
 MOST_SPREAD = 3.0
+_MOST_INNER_SPREAD = 30.0  # hidden values are often somewhat uneven
 
 
 def _widths(layer: Any) -> tuple[int, int]:
@@ -95,6 +96,16 @@ def entry_layers(model: nn.Module) -> set[nn.Module]:
     entries = _first_layers(model) | set(model.children()).intersection(_products(model))
     tokens = _token_widths(model)
     return {layer for layer in entries if _widths(layer)[0] not in tokens}
+
+
+def spread_limits(model: nn.Module) -> dict[nn.Module, float]:
+    """Returns the most `column_spread` for each layer that is judged by it.
+
+    Features can reach a user's own layer in ways that the source hides, such as from a table.
+    """
+    in_blocks = {layer for m in model.modules() if is_library_block(m) for layer in m.modules()}
+    inner = dict.fromkeys(set(_products(model)) - in_blocks, _MOST_INNER_SPREAD)
+    return inner | dict.fromkeys(entry_layers(model), MOST_SPREAD)
 
 
 def raw_input_layers(model: nn.Module) -> set[nn.Module]:

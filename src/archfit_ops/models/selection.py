@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from archfit_ops.layers.forms import runs_own_forward
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.kinds import Kind, inherits_from, kind_of, library_class
-from archfit_ops.models.raw_inputs import MOST_SPREAD, column_spread, entry_layers, raw_input_layers
+from archfit_ops.models.raw_inputs import column_spread, raw_input_layers, spread_limits
 from archfit_ops.models.subclasses import computes_the_same
 from archfit_ops.operators.checks import FLOAT_DTYPES, MAX_DEPTH
 
@@ -38,7 +38,7 @@ class Layer:
     module: Any
     kind: Kind
     reason: str | None  # why it stays in float
-    is_entry: bool = False  # its weight decides whether it is safe in int8
+    most_spread: float | None = None  # set if its weight decides whether it is safe in int8
 
 
 def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
@@ -46,7 +46,7 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     skipped, included = matching(model, skip, "skip"), matching(model, include, "include")
     by_default = dict.fromkeys(heads_in(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    raw, entries = raw_input_layers(model) - included, entry_layers(model) - included
+    raw, limits = raw_input_layers(model) - included, spread_limits(model)
     selected = []
     for name, module in model.named_modules():
         kind = kind_of(module)
@@ -61,7 +61,9 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
             reason = by_default[module]
         else:
             reason = _obstacle(module, kind)
-        layer = Layer(name, module, kind, reason, module in entries)
+        layer = Layer(
+            name, module, kind, reason, None if module in included else limits.get(module)
+        )
         if reason is None and module in raw:
             layer.reason = RAW_INPUT
         elif reason is None and has_uneven_columns(layer):
@@ -71,7 +73,8 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
 
 
 def has_uneven_columns(layer: Layer) -> bool:
-    return layer.is_entry and column_spread(layer.module, layer.module.weight) > MOST_SPREAD
+    limit = layer.most_spread
+    return limit is not None and column_spread(layer.module, layer.module.weight) > limit
 
 
 def reusable(patterns: Patterns) -> list[Pattern]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from archfit_ops._torch import is_exporting
 from archfit_ops.operators.registration import ANY_DEVICE, library, ops, register_fake
 
 CHANGED = "its weights or statistics have changed since it was calibrated; calibrate again"
@@ -27,28 +28,25 @@ def _refuse_gradient(grad: Tensor) -> NoReturn:
     )
 
 
-class _Refusal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
-        ctx.shapes = [source.shape for source in sources]
-        return result.clone()  # since a later step may write to it
+def _note_shapes(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
+    ctx.shapes = [source.shape for source in inputs[1]]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """A compiler traces this even if it never runs, so an operator does the raising.
 
-        Every gradient depends on that operator, or the compiler would drop it.
-        """
-        refused = ops.refuse_gradient(grad)
-        return refused, *(refused.sum().expand(shape) for shape in ctx.shapes)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """A compiler traces this even if it never runs, so an operator does the raising.
+
+    Every gradient depends on that operator, or the compiler would drop it.
+    """
+    refused = ops.refuse_gradient(grad)
+    return refused, [refused.sum().expand(shape) for shape in ctx.shapes]
 
 
 def _no_gradient(result: Tensor, sources: list[Tensor]) -> Tensor:
     """Integers cut `result` off from `sources`, so a backward pass would leave their part out."""
-    if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
-        return result
-    joined: Tensor = _Refusal.apply(result, *sources)
-    return joined
+    is_needed = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
+    if result.is_floating_point() and (is_needed or is_exporting()):  # it may be decomposing
+        result = ops.copy_without_gradient(result, sources)
+    return result
 
 
 def _keep_largest(record: Tensor, values: Tensor) -> None:
@@ -61,6 +59,13 @@ library.impl("checked", _checked, _INLINED)
 
 library.define("no_gradient(Tensor(a) result, Tensor[] sources) -> Tensor(a)")
 library.impl("no_gradient", _no_gradient, _INLINED)
+
+library.define("copy_without_gradient(Tensor result, Tensor[] sources) -> Tensor")
+library.impl("copy_without_gradient", lambda result, sources: result.clone(), ANY_DEVICE)
+register_fake("copy_without_gradient", lambda result, sources: torch.empty_like(result))
+torch.library.register_autograd(
+    "archfit_ops::copy_without_gradient", _backward, setup_context=_note_shapes, lib=library
+)
 
 library.define("refuse_gradient(Tensor grad) -> Tensor")
 library.impl("refuse_gradient", _refuse_gradient, ANY_DEVICE)

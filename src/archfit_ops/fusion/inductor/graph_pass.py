@@ -38,6 +38,14 @@ def _declare_operators() -> None:
             make_fallback(operator, constrain_to_fx_strides)
 
 
+def _drop_copies(graph: fx.Graph) -> None:
+    """They are there to make a backward pass raise, and by now any such pass has been traced."""
+    for node in graph.find_nodes(op="call_function", target=ops.copy_without_gradient.default):
+        if isinstance(result := node.args[0], fx.Node) and result.op == "call_function":
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+
+
 class GraphPass(CustomGraphPass):
     """Inductor has one place for such passes, so this also runs those that were there before."""
 
@@ -48,6 +56,7 @@ class GraphPass(CustomGraphPass):
         for other in self.others:
             other(graph)
         _declare_operators()
+        _drop_copies(graph)
         importlib.import_module("archfit_ops.fusion.inductor.rewrites").fuse_quantizers(graph)
 
     def uuid(self) -> Any:
