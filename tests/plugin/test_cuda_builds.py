@@ -10,6 +10,7 @@ from support import machine_code
 from support.builds import (
     binary_of,
     build,
+    build_command,
     compiled,
     evaluate,
     problems_of,
@@ -18,12 +19,31 @@ from support.builds import (
     wheel_of,
 )
 from support.projects import answer_project, extension, write_files, write_project
-from support.shell import REPOSITORY, archfit, run
+from support.shell import PLUGIN, REPOSITORY, archfit, run
 
 ANSWER = "import demo; print(demo.ANSWER)"
 KERNEL = """
     namespace { __global__ void name(const char** out) { *out = __FILE__; } }
     void launch() { name<<<1, 1>>>(nullptr); }
+    """
+# cuda.h renames most of these functions, as cuMemAlloc to cuMemAlloc_v2 and cuMemsetD32Async to
+# cuMemsetD32Async_ptsz.
+USES_DRIVER = """
+    #define CUDA_API_PER_THREAD_DEFAULT_STREAM
+    #include <cuda.h>
+    #define TRY(call) if (int error = call) return -error
+    __global__ void add_two(int* x) { *x += 2; }
+    extern "C" int through_the_driver() {
+      CUdeviceptr x;
+      int result = 0;
+      TRY(cuInit(0));
+      TRY(cudaSetDevice(0));
+      TRY(cuMemAlloc(&x, sizeof result));
+      TRY(cuMemsetD32Async(x, 40, 1, nullptr));
+      add_two<<<1, 1, 0, cudaStreamPerThread>>>(reinterpret_cast<int*>(x));
+      TRY(cuMemcpyDtoH(&result, x, sizeof result));
+      return result;
+    }
     """
 
 
@@ -103,13 +123,28 @@ def test_macros_and_openmp(tmp_path):
     assert evaluate(project, call) == " ".join(["""a, $b 'c' "d\""""] * 2)
 
 
+def linked_to_archfits_stub(root):
+    """The build finds no driver and no stub, whatever this machine has."""
+    project = cuda_project(root, 'libraries = ["cuda"]', USES_DRIVER)
+    *python, code = build_command()
+    blind = "import archfit.probes.libraries as l; l._driver_places = lambda *_: []"
+    printed = run(*python, f"{blind}; {code}", cwd=project, env={"PYTHONPATH": PLUGIN})
+    assert list(project.glob("build/archfit/*/objects/driver/libcuda.so"))
+    return project, printed
+
+
 def test_linking_the_driver_without_one(tmp_path):
-    code = '#include <cuda.h>\nextern "C" int start() { return cuInit(0) + cuMemFree(0); }'
-    project = cuda_project(tmp_path / "p", 'libraries = ["cuda"]', code)
-    if list(Path("/usr/lib").glob("*/libcuda.so*")):
-        pytest.skip("this machine has a driver")
-    assert "where it runs, it needs a driver" in build(project, cuda_home="pip")
+    project, printed = linked_to_archfits_stub(tmp_path)
+    if not list(Path("/usr/lib").glob("*/libcuda.so*")):
+        assert "where it runs, it needs a driver" in printed
     assert "[libcuda.so.1]" in run("readelf", "-d", binary_of(project))
+
+
+@pytest.mark.gpu
+def test_what_was_linked_to_the_stub_runs_on_the_driver(tmp_path):
+    project, _ = linked_to_archfits_stub(tmp_path)
+    call = "import ctypes, demo; print(ctypes.CDLL(demo._C.__file__).through_the_driver())"
+    assert evaluate(project, call) == "42"
 
 
 def test_the_templated_example(example):
