@@ -131,6 +131,15 @@ def test_build_requirements_follow_the_configuration_but_not_its_target(
     assert (tmp_path / "target/app.py").read_text() == "SEEN = ('1', None)"
 
 
+@pytest.mark.parametrize("release", ["23", "newest"])
+def test_an_sdist_may_label_its_version_but_not_change_it(tmp_path, pips, release):
+    for listed, built in (("1.0", "1.0"), ("2.0", "2.0+cu130"), ("3.0", "3.1+cu130")):
+        pack(quick_package(tmp_path / listed / "app", built), tmp_path / "index", "app", listed)
+    node = Node(tmp_path / "node", tmp_path / "index", borrow=False)
+    node.archfit("install", "app", env={"PYTHONPATH": f"{pips / release}:{PLUGIN}"})
+    assert state_of(node)[0] == ["app-2.0+cu130.dist-info"]
+
+
 @pytest.fixture
 def private_index(index):
     """Its port, and the command lines that were seen while it answered."""

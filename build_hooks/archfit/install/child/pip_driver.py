@@ -120,6 +120,23 @@ def _read_conda_files() -> None:
     _replace(commands, "parse_requirements", parse_there)
 
 
+def _accept_local_labels() -> None:
+    """A script may label its version with the toolkit, as in 1.0+cu130.
+
+    pip would discard that sdist, and then each older one, for differing from its file's name.
+    """
+    kind = _pip("resolution.resolvelib.candidates").LinkCandidate
+    check = kind._check_metadata_consistency
+
+    def check_release(self: Any, dist: Any) -> None:
+        release = _vendored("packaging.version").parse(dist.version.public)
+        if self._version == release and not self.source_link.is_wheel:
+            self._version = dist.version
+        check(self, dist)
+
+    _replace(kind, "_check_metadata_consistency", check_release)
+
+
 def _keep_to_own_indexes(finder: Any, own_places: dict[str, Any], make_finder: Any) -> None:
     """A package that is named in `own_places` gets a finder that knows no other place."""
     finder_for = functools.cache(lambda name: make_finder(own_places[name]))
@@ -448,5 +465,6 @@ def main() -> None:
         task["command"], isolated="--isolated" in task["arguments"]
     )
     _read_conda_files()
+    _accept_local_labels()
     _drive(command, task)
     sys.exit(command.main(task["arguments"]))
