@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.problems import CONSTANTS, DTYPE_CODES, FusedRowsProblem, reference_ops
+from tuning.problems import CONSTANTS, DTYPE_CODES, FusedRowsProblem, RowOperand, reference_ops
 
 _EPS = 1e-5
 # Makes the scales large, so that the tolerance that the integers need does not hide their errors.
@@ -41,10 +41,19 @@ def bind(
     rows, columns = x.shape
 
     def problem(index: int, **fields: float) -> FusedRowsProblem:
-        tensors = {"x": x, "other": other, "weight": weight, "q": q[index], "scale": scale[index]}
-        fields |= {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        fields |= dict.fromkeys(("x_pitch", "other_pitch", "columns"), columns)
-        return FusedRowsProblem(**fields, rows=rows, rotate=True, dtype=DTYPE_CODES[x.dtype])
+        return FusedRowsProblem(
+            x=RowOperand(x.data_ptr(), columns),
+            other=RowOperand(other.data_ptr(), columns),
+            weight=RowOperand(weight.data_ptr()),
+            q=q[index].data_ptr(),
+            scale=scale[index].data_ptr(),
+            rows=rows,
+            rows_per_sample=1,
+            columns=columns,
+            rotate=True,
+            dtype=DTYPE_CODES[x.dtype],
+            **fields,
+        )
 
     first = ctypes.byref(problem(0, norm=CONSTANTS["Norm::kLayer"], eps=_EPS))
     second = ctypes.byref(problem(1, activation=CONSTANTS["Activation::kSilu"]))

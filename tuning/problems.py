@@ -38,11 +38,15 @@ class QuantizeProblem(ctypes.Structure):
     )
 
 
+class RowOperand(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "sample_pitch row_pitch"))
+
+
 class FusedRowsProblem(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "x other weight bias y q scale"),
-        *_fields(c_int64, "rows x_pitch other_pitch"),
-        *_fields(c_int32, "columns rotate"),
+        *_fields(RowOperand, "x other gate weight bias leading"),
+        *_fields(c_void_p, "sum y q scale"),
+        *_fields(c_int32, "rows rows_per_sample columns leading_columns rotate"),
         ("eps", c_float),
         *_fields(c_int32, "norm activation dtype"),
     )
@@ -85,6 +89,10 @@ class LinearProblem(ctypes.Structure):
         ("output", Output),
         *_fields(c_int32, "m n k follows_sibling"),
     )
+
+
+class GroupedProblem(ctypes.Structure):
+    _fields_ = (("product", LinearProblem), ("boundaries", c_void_p), ("groups", c_int32))
 
 
 class Window(ctypes.Structure):

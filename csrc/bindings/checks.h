@@ -1,4 +1,5 @@
-// Argument checks for CUDA tensors. archfit_ops/_fakes.py makes the same checks for the others.
+// Argument checks for CUDA tensors. archfit_ops/operators/fakes.py makes the same checks for the
+// others.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,6 +16,12 @@ inline Dtype float_dtype(at::ScalarType dtype, const char* name) {
   if (dtype == at::kHalf) return Dtype::kFloat16;
   TORCH_CHECK_TYPE(dtype == at::kFloat, name, " must be float32, float16 or bfloat16, not ", dtype);
   return Dtype::kFloat32;
+}
+
+inline void check_half(const at::Tensor& x) {
+  TORCH_CHECK_TYPE(x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16,
+                   "x must be float16 or bfloat16, not ", x.scalar_type(),
+                   "; use the separate operators");
 }
 
 inline void check_int8(const at::Tensor& tensor, const char* name) {

@@ -13,6 +13,7 @@ using QuantizeDispatch = archfit::Dispatch<QuantizeKernel, 2>;    // rows, colum
 using FusedRowsDispatch = archfit::Dispatch<FusedRowsKernel, 2>;  // rows, columns
 using ColumnsDispatch = archfit::Dispatch<ColumnsKernel, 2>;      // rows, columns
 using LinearDispatch = archfit::Dispatch<LinearKernel, 3>;        // m, n, k
+using GroupedDispatch = archfit::Dispatch<GroupedKernel, 4>;      // m, groups, n, k
 using ConvDispatch = archfit::Dispatch<ConvKernel, 4>;            // pixels, channels, filters, taps
 using MaxPoolDispatch = archfit::Dispatch<MaxPoolKernel, 3>;      // pixels, channels, side
 template <class Kernel>
@@ -23,6 +24,7 @@ const FusedRowsDispatch& fused_rows_kernels();
 const ColumnsDispatch& quantize_columns_kernels();
 const LinearDispatch& linear_kernels();
 const LinearDispatch& finished_linear_kernels();
+const GroupedDispatch& grouped_linear_kernels();
 const ConvDispatch& conv_kernels();
 const LinearDispatch& static_linear_kernels();
 const ConvDispatch& static_conv_kernels();

@@ -61,10 +61,52 @@ Tensor max_pool(const Tensor& x, IntArrayRef size, IntArrayRef stride, IntArrayR
   return y;
 }
 
+std::tuple<Tensor, Tensor> group_norm_quantize(const Tensor& x, const MaybeTensor& shift,
+                                               const MaybeTensor& weight, const MaybeTensor& bias,
+                                               int64_t groups, double eps,
+                                               c10::string_view activation) {
+  check_image(x, "x");
+  check_half(x);
+  const int64_t samples = x.size(0), channels = x.size(1);
+  TORCH_CHECK_VALUE(groups > 0 && channels % groups == 0 && channels % kBatchNormChannels == 0 &&
+                        x.size(2) * x.size(3) * channels > 0 &&
+                        samples * channels <= kMaxExtent / kGroupNormParts,
+                    "x is ", x.sizes(), ", but it needs pixels, and channels in multiples of ",
+                    kBatchNormChannels, " and of its ", groups,
+                    " groups, at most 2^23 in all its samples; use torch's group_norm");
+  TORCH_CHECK_VALUE(activation == "identity" || activation == "relu" || activation == "silu",
+                    "activation must be identity, relu or silu, not ", activation);
+  const auto dense = [&](const MaybeTensor& tensor, const char* name, at::IntArrayRef shape) {
+    if (tensor) check_like(*tensor, name, shape, x.scalar_type(), x);
+    return tensor ? tensor->contiguous() : Tensor();
+  };
+  const auto data = [](const Tensor& tensor) {
+    return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+  };
+  const Tensor shifts = dense(shift, "shift", {samples, channels});
+  const Tensor weights = dense(weight, "weight", {channels}),
+               biases = dense(bias, "bias", {channels});
+
+  const Gpu gpu(x.device());
+  const Tensor q = gpu.empty(x.sizes(), at::kChar, kChannelsLast),
+               scale = gpu.empty({samples}, at::kFloat);
+  if (samples == 0) return {q, scale};
+  const Tensor image = as_image(x);
+  const Tensor workspace =
+      gpu.empty({samples * (4 * channels * (kGroupNormParts + 1) + 1)}, at::kFloat);
+  gpu.launch(archfit_ops_group_norm,
+             {data(image), data(shifts), data(weights), data(biases), q.data_ptr<int8_t>(),
+              scale.data_ptr<float>(), workspace.data_ptr<float>(), x.size(2) * x.size(3),
+              int32_t(samples), int32_t(channels), int32_t(groups), float(eps),
+              activation_named(activation), float_dtype(x.scalar_type(), "x")});
+  return {q, scale};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(archfit_ops, CUDA, m) {
   m.impl("finish_image", finish_image);
+  m.impl("group_norm_quantize", group_norm_quantize);
   m.impl("max_pool", max_pool);
 }
 

@@ -31,8 +31,20 @@ TORCH_LIBRARY(archfit_ops, m) {
   define("norm_quantize",
          "(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, str kind,"
          " bool rotate, bool keep) -> (Tensor, Tensor, Tensor)");
+  define("add_norm_quantize",
+         "(Tensor x, Tensor? branch, Tensor? gate, Tensor? weight, Tensor? bias, float eps,"
+         " str kind, bool rotate, bool keep_sum, bool keep) -> (Tensor, Tensor, Tensor, Tensor)");
   define("activation_quantize",
-         "(Tensor x, Tensor? multiplier, str activation, bool rotate) -> (Tensor, Tensor)");
+         "(Tensor x, Tensor? multiplier, str activation, bool rotate, Tensor? leading=None)"
+         " -> (Tensor, Tensor)");
+  define("group_norm_quantize",
+         "(Tensor x, Tensor? shift, Tensor? weight, Tensor? bias, int groups, float eps,"
+         " str activation) -> (Tensor, Tensor)");
+  define("grouped_linear",
+         "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, Tensor boundaries,"
+         " ScalarType out_dtype) -> Tensor");
+  define("sort_choices", "(Tensor choices, int experts) -> (Tensor, Tensor, Tensor)");
+  define("mix_rows", "(Tensor rows, Tensor positions, Tensor weights) -> Tensor");
   define("conv2d",
          "(Tensor q, Tensor scale, Tensor w_q, Tensor w_scale, Tensor? bias, int[2] stride,"
          " int[2] padding, int[2] dilation, ScalarType out_dtype) -> Tensor");

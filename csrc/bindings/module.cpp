@@ -34,6 +34,7 @@ py::dict built_kernels() {
                  "quantize"_a = kernels_for(quantize_kernels(), family.capability),
                  "linear"_a = kernels_for(linear_kernels(), family.capability),
                  "finished_linear"_a = kernels_for(finished_linear_kernels(), family.capability),
+                 "grouped_linear"_a = kernels_for(grouped_linear_kernels(), family.capability),
                  "conv"_a = kernels_for(conv_kernels(), family.capability),
                  "static_linear"_a = kernels_for(static_linear_kernels(), family.capability),
                  "static_conv"_a = kernels_for(static_conv_kernels(), family.capability));
@@ -56,6 +57,7 @@ PYBIND11_MODULE(_C, module) {
   define_lookup(module, "quantize_kernel", quantize_kernels());
   define_lookup(module, "linear_kernel", linear_kernels());
   define_lookup(module, "finished_linear_kernel", finished_linear_kernels());
+  define_lookup(module, "grouped_linear_kernel", grouped_linear_kernels());
   define_lookup(module, "conv_kernel", conv_kernels());
   define_lookup(module, "static_linear_kernel", static_linear_kernels());
   define_lookup(module, "static_conv_kernel", static_conv_kernels());

@@ -22,22 +22,40 @@ using Values = Packed<float, kItems>;
 
 // This thread's place in its row. threadIdx.x runs along a row, and threadIdx.y over rows.
 struct Place {
-  int64_t row;
+  uint32_t row, sample, row_in_sample;
   int column, end;  // `end` is 0 beyond the last row, whose threads still take part in shuffles
+
+  __device__ explicit Place(const FusedRowsProblem& problem)
+      : row(blockIdx.x * blockDim.y + threadIdx.y),
+        sample(row / problem.rows_per_sample),
+        row_in_sample(row % problem.rows_per_sample),
+        column(threadIdx.x * kItems),
+        end(row < problem.rows ? problem.columns : 0) {}
 
   __device__ bool is_inside() const { return column < end; }
 
-  __device__ Raw load(const void* matrix, int64_t pitch) const {
-    const uint16_t* at = static_cast<const uint16_t*>(matrix) + row * pitch + column;
+  // `skipped` of the row's columns come before the operand's first.
+  __device__ const Halves* in(const RowOperand& operand, int skipped = 0) const {
+    const int64_t start = sample * operand.sample_pitch + row_in_sample * operand.row_pitch;
+    return static_cast<const Halves*>(operand.data) + (start + column - skipped) / kHalves;
+  }
+
+  __device__ Raw load(const RowOperand& operand, int skipped = 0) const {
     Raw raw{};
-    if (is_inside()) raw = *reinterpret_cast<const Raw*>(at);
+    if (is_inside()) raw = *reinterpret_cast<const Raw*>(in(operand, skipped));
     return raw;
+  }
+
+  // For what is needed only after the row's sums, and would not fit in registers until then.
+  __device__ void prefetch(const RowOperand& operand) const {
+    if (operand.data && is_inside()) asm volatile("prefetch.global.L1 [%0];" ::"l"(in(operand)));
   }
 
   // Neighbours trade vectors, so that each instruction writes whole 32-byte sectors.
   __device__ __forceinline__ void store(void* matrix, const Raw& raw) const {
     const int odd = threadIdx.x % 2, even_column = column - odd * kItems;
-    uint16_t* at = static_cast<uint16_t*>(matrix) + row * end + even_column + odd * kHalves;
+    uint16_t* at =
+        static_cast<uint16_t*>(matrix) + int64_t{row} * end + even_column + odd * kHalves;
 #pragma unroll
     for (int i = 0; i < kVectors; i += 2) {
       Halves evens, odds;  // what this thread writes of each thread's columns
@@ -104,35 +122,39 @@ __device__ __forceinline__ Value across_row(Value value, Combine combine) {
   return value;
 }
 
-// activation(x) * other
+// `leading`, and then activation(x) * other
 template <class T>
 struct Activate {
   ActivationFunction function;
 
   __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
                                                const Place& place) const {
-    Raw raw = place.load(problem.x, problem.x_pitch), other;
-    if (problem.other) other = place.load(problem.other, problem.other_pitch);
+    if (place.column < problem.leading_columns) return widen_all<T>(place.load(problem.leading));
+    Raw raw = place.load(problem.x, problem.leading_columns), other;
+    if (problem.other.data) other = place.load(problem.other, problem.leading_columns);
     Values values = widen_all<T>(raw);
     function.apply(values);
     raw = narrow_all<T>(values);
-    if (problem.other) raw = combine_all<T, true>(raw, other);
+    if (problem.other.data) raw = combine_all<T, true>(raw, other);
     return widen_all<T>(raw);
   }
 };
 
-// norm(x + other) * weight + bias
+// norm(x + other * gate) * weight + bias
 template <class T>
 struct Normalize {
   __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
                                                const Place& place) const {
-    Raw raw = place.load(problem.x, problem.x_pitch);
-    if (problem.other) {
-      raw = combine_all<T, false>(raw, place.load(problem.other, problem.other_pitch));
+    place.prefetch(problem.weight), place.prefetch(problem.bias);
+    Raw raw = place.load(problem.x);
+    if (problem.other.data) {
+      Raw other = place.load(problem.other);
+      if (problem.gate.data) other = combine_all<T, true>(other, place.load(problem.gate));
+      raw = combine_all<T, false>(raw, other);
     }
-    const Raw weights = place.load(problem.weight, 0);
+    if (problem.sum) place.store(problem.sum, raw);
     Values values = widen_all<T>(raw);
-    if (problem.norm == Norm::kLayer) {
+    if (problem.norm == Norm::kLayer || problem.norm == Norm::kLayerOffset) {
       const float center = mean<0>(problem, values, [](float value) { return value; });
 #pragma unroll
       for (float& value : values.items) value -= place.is_inside() ? center : 0.0f;
@@ -141,7 +163,7 @@ struct Normalize {
     const float factor = place.is_inside() ? rsqrtf(square + problem.eps) : 0.0f;
 #pragma unroll
     for (float& value : values.items) value *= factor;
-    raw = weigh(problem, place, values, weights);
+    raw = weigh(problem, place, values);
     if (problem.y) place.store(problem.y, raw);
     return widen_all<T>(raw);
   }
@@ -158,17 +180,19 @@ struct Normalize {
   }
 
   __device__ __forceinline__ static Raw weigh(const FusedRowsProblem& problem, const Place& place,
-                                              Values values, const Raw& weights) {
-    if (problem.norm == Norm::kRmsRounded) {
+                                              const Values& values) {
+    const Raw weights = problem.weight.data ? place.load(problem.weight) : Raw{};
+    if (problem.norm == Norm::kRmsRounded && problem.weight.data) {
       return combine_all<T, true>(narrow_all<T>(values), weights);
     }
-    const float offset = problem.norm == Norm::kRmsOffset ? 1.0f : 0.0f;
-    const Halves* bias = static_cast<const Halves*>(problem.bias) + place.column / kHalves;
+    const bool is_offset = problem.norm == Norm::kRmsOffset || problem.norm == Norm::kLayerOffset;
+    const float offset = is_offset || !problem.weight.data ? 1.0f : 0.0f;
+    const Halves* bias = place.in(problem.bias);
     Raw raw;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const Floats gains = widen<T>(weights.items[i]);
-      Floats result = widen<T>(problem.bias && place.is_inside() ? bias[i] : Halves{});
+      Floats result = widen<T>(problem.bias.data && place.is_inside() ? bias[i] : Halves{});
 #pragma unroll
       for (int j = 0; j < kHalves; ++j) {
         result.items[j] =
@@ -185,8 +209,8 @@ template <class Target, class Function>
 __global__ void __launch_bounds__(kMostThreads)
     kernel(const FusedRowsProblem problem, const Function function) {
   release_dependent_launch();
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const Place place{row, int(threadIdx.x * kItems), row < problem.rows ? problem.columns : 0};
+  const Place place(problem);
+  wait_for_previous_kernel();
   hadamard::Chunk<kItems> chunk{function(problem, place)};
   if (problem.q == nullptr) return;
 
@@ -195,9 +219,9 @@ __global__ void __launch_bounds__(kMostThreads)
   const quantize::Quantizer quantizer(
       across_row<2>(largest, [](uint32_t a, uint32_t b) { return max(a, b); }));
   if (!place.is_inside()) return;
-  if (threadIdx.x == 0) problem.scale[row] = quantizer.scale();
-  *reinterpret_cast<Packed<uint32_t, kItems / 4>*>(problem.q + row * place.end + place.column) =
-      quantizer.as_words(chunk.values);
+  if (threadIdx.x == 0) problem.scale[place.row] = quantizer.scale();
+  *reinterpret_cast<Packed<uint32_t, kItems / 4>*>(problem.q + int64_t{place.row} * place.end +
+                                                   place.column) = quantizer.as_words(chunk.values);
 }
 
 // Whole warps, or a part of one that holds whole Hadamard blocks.
@@ -213,16 +237,16 @@ int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const int width = threads_per_row(problem.columns);
   const dim3 block(width, std::max(threads / width, 1));
   const auto run = [&](auto function) {
-    kernel<Target>
-        <<<divide_up<int64_t>(problem.rows, block.y), block, 0, stream>>>(problem, function);
+    return launch_early<Target>(kernel<Target, decltype(function)>,
+                                divide_up<uint32_t>(problem.rows, block.y), block, stream, problem,
+                                function);
   };
   const auto run_as = [&](auto tag) {
     using T = decltype(tag);
     if (problem.norm != Norm::kNone) return run(Normalize<T>{});
-    run(Activate<T>{ActivationFunction(problem.activation)});
+    return run(Activate<T>{ActivationFunction(problem.activation)});
   };
-  problem.dtype == Dtype::kFloat16 ? run_as(__half{}) : run_as(__nv_bfloat16{});
-  return cudaGetLastError();
+  return problem.dtype == Dtype::kFloat16 ? run_as(__half{}) : run_as(__nv_bfloat16{});
 }
 
 }  // namespace archfit_ops::fused_rows

@@ -69,6 +69,25 @@ __device__ inline void release_dependent_launch() {
 #endif
 }
 
+// A kernel that was launched early must call this before it touches global memory.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the kernel start before the previous one has ended, on targets where it can wait for that.
+template <class Target, class... Arguments>
+cudaError_t launch_early(void (*kernel)(Arguments...), dim3 grid, dim3 block, cudaStream_t stream,
+                         const Arguments&... arguments) {
+  cudaLaunchAttribute attribute;
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const bool is_early = Target::compute_capability >= 90 && launches_may_overlap();
+  const cudaLaunchConfig_t config{grid, block, 0, stream, &attribute, is_early ? 1u : 0u};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
 // Walks the tiles in bands of `band` rows, so that blocks running together share operands in L2.
 struct TileOrder {
   int rows, columns, band;

@@ -62,10 +62,11 @@ struct RawTerms {
   uint32_t bias = 0;
 
   RawTerms() = default;
-  __device__ RawTerms(const Output& output, int column, int columns) {
+  __device__ RawTerms(const Output& output, int column, int columns, int group = 0) {
     if (column >= columns) return;
-    scale = output.column_scale[column * output.column_scale_step];
-    if (output.bias != nullptr) bias = load_bits(output.bias, output.bias_dtype, column);
+    const int index = group * columns + column;
+    scale = output.column_scale[index * output.column_scale_step];
+    if (output.bias != nullptr) bias = load_bits(output.bias, output.bias_dtype, index);
   }
 
   __device__ ColumnTerms convert(const Output& output) const {

@@ -10,8 +10,9 @@ enum class Dtype : int32_t { kFloat32, kFloat16, kBfloat16, kInt8 };
 
 // Images take kIdentity, kRelu and kRelu6; rows take all but kRelu6.
 enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kRelu6 };
-// kRmsRounded rounds before it multiplies by the weight, and kRmsOffset multiplies by 1 + weight.
-enum class Norm : int32_t { kNone, kLayer, kRms, kRmsRounded, kRmsOffset };
+// kRmsRounded rounds before it multiplies by the weight, and an offset one multiplies by 1 +
+// weight.
+enum class Norm : int32_t { kNone, kLayer, kRms, kRmsRounded, kRmsOffset, kLayerOffset };
 
 // Operand rows start at multiples of this many bytes.
 constexpr int kOperandAlignment = 16;
@@ -37,17 +38,21 @@ struct QuantizeProblem {
 // Fused rows are 16-bit, start at multiples of 16 bytes, and have such lengths.
 constexpr int kFusedRowMultiple = 32, kMaxFusedRow = 32768;
 
-// Each row is norm(x + other) * weight + bias, or with no norm, activation(x) * other.
+// A pitch of 0 repeats the same values, as for a norm's weight or a sample's modulation.
+struct RowOperand {
+  const void* data;  // null if there is none
+  int64_t sample_pitch, row_pitch;
+};
+
+// Each row is norm(x + other * gate) * weight + bias. With no norm, it is `leading` and then
+// activation(x) * other. Only x is required.
 struct FusedRowsProblem {
-  const void* x;
-  const void* other;  // may be null
-  const void* weight;
-  const void* bias;  // may be null
-  void* y;           // a norm's rows as they are; may be null
-  int8_t* q;         // the rows quantized; may be null
+  RowOperand x, other, gate, weight, bias, leading;
+  void* sum;  // a norm's input; may be null
+  void* y;    // a norm's rows as they are; may be null
+  int8_t* q;  // the rows quantized; may be null
   float* scale;
-  int64_t rows, x_pitch, other_pitch;
-  int32_t columns, rotate;
+  int32_t rows, rows_per_sample, columns, leading_columns, rotate;
   float eps;
   Norm norm;
   Activation activation;
@@ -117,6 +122,36 @@ struct LinearProblem {
   // The stream's previous kernel is a matmul that shares only inputs with this one, which may
   // therefore run beside it.
   int32_t follows_sibling;
+};
+
+// The rows of a are in `groups` runs, each with its own weights: w is [groups, n, k], and the
+// column scales and biases are [groups, n]. `boundaries` has the first row of each run but the
+// first.
+struct GroupedProblem {
+  LinearProblem product;
+  const int32_t* boundaries;
+  int32_t groups;
+};
+
+// Sorts the choices, which are [tokens, choices_per_token], by expert and then by token.
+// A choice of no valid expert is sorted with the last one's, and its position is -1.
+struct SortChoicesProblem {
+  const int64_t* choices;
+  int32_t* tokens;      // of each sorted row
+  int32_t* positions;   // of each choice among the sorted rows
+  int32_t* boundaries;  // as in GroupedProblem
+  int32_t count, choices_per_token, experts;
+};
+
+// y[t] is the sum over j of weights[t][j] * rows[positions[t][j]], less the positions beyond
+// `rows`.
+struct MixRowsProblem {
+  const void* rows;
+  const int32_t* positions;
+  const void* weights;
+  void* y;
+  int32_t row_count, tokens, choices_per_token, columns;
+  Dtype dtype, weight_dtype;
 };
 
 // One spatial dimension of a convolution.
@@ -203,6 +238,25 @@ struct BatchNormBackwardProblem {
   Dtype dtype, parameter_dtype;
 };
 
+// activation(group_norm(x + shift)) of a 16-bit channels-last image, as int8 with a scale for each
+// sample. Its channels are a multiple of kBatchNormChannels. For each sample, the workspace has
+// 4 * channels * (kGroupNormParts + 1) + 1 words.
+constexpr int kGroupNormParts = 128;
+struct GroupNormProblem {
+  const void* x;
+  const void* shift;   // [samples, channels]; may be null
+  const void* weight;  // may be null
+  const void* bias;    // may be null
+  int8_t* q;
+  float* scale;
+  float* workspace;
+  int64_t pixels;  // of one sample
+  int32_t samples, channels, groups;
+  float eps;
+  Activation activation;  // kIdentity, kRelu or kSilu
+  Dtype dtype;
+};
+
 // Bit i % 8 of mask[i / 8] says whether element i passed.
 struct ReluProblem {
   const void* in;
@@ -217,6 +271,7 @@ using QuantizeKernel = int(const QuantizeProblem*, void* stream);
 using FusedRowsKernel = int(const FusedRowsProblem*, void* stream);
 using ColumnsKernel = int(const ColumnsProblem*, void* stream);
 using LinearKernel = int(const LinearProblem*, void* stream);
+using GroupedKernel = int(const GroupedProblem*, void* stream);
 using ConvKernel = int(const ConvProblem*, void* stream);
 using FinishImageKernel = int(const FinishImageProblem*, void* stream);
 using MaxPoolKernel = int(const MaxPoolProblem*, void* stream);
@@ -228,6 +283,9 @@ int archfit_ops_dequantize(const DequantizeProblem*, void* stream);
 // These two take a scale for each row, no workspace, and at most kMaxRotatedRow columns.
 int archfit_ops_quantize_rotated(const QuantizeProblem*, void* stream);
 int archfit_ops_dequantize_rotated(const DequantizeProblem*, void* stream);
+int archfit_ops_sort_choices(const SortChoicesProblem*, void* stream);
+int archfit_ops_mix_rows(const MixRowsProblem*, void* stream);
+int archfit_ops_group_norm(const GroupNormProblem*, void* stream);
 int archfit_ops_unfold(const UnfoldProblem*, void* stream);
 int archfit_ops_relu(const ReluProblem*, void* stream);
 int archfit_ops_relu_backward(const ReluProblem*, void* stream);

@@ -22,22 +22,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 IMAGE_ACTIVATIONS = {"identity": (-math.inf, math.inf), "relu": (0, math.inf), "relu6": (0, 6)}
-NORMS = ("layer", "rms", "rms_rounded", "rms_offset")
+NORMS = ("layer", "rms", "rms_rounded", "rms_offset", "layer_offset")
+GROUP_NORM_ACTIVATIONS = ("identity", "relu", "silu")
+_SILU_TROUGH = -1.2784645
 
 
 def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
     values = x.contiguous().float()
     if x.numel() == 0:
-        absmax = values.new_zeros(x.shape[:-1] if per_row else ())
-    else:
-        absmax = values.abs().amax(-1) if per_row else values.abs().max()
+        return _quantize_by(values, values.new_zeros(x.shape[:-1] if per_row else ()))
+    return _quantize_by(values, values.abs().amax(-1) if per_row else values.abs().max())
+
+
+def _quantize_by(values: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
     # A tensor, because torch may turn division by a Python number into a multiplication.
     limit = torch.full_like(absmax, 127.0)
     finite = absmax.isfinite()
     usable = finite & (absmax >= SMALLEST_ABSMAX)
     scale = torch.where(usable, absmax / limit, torch.where(finite, 0.0, torch.nan).float())
     factor = torch.where(usable, limit / absmax, 0.0)
-    scaled = values * (factor.unsqueeze(-1) if per_row else factor)
+    scaled = values * _along_rows(factor)
     return scaled.nan_to_num_(0.0).round_().to(torch.int8), scale
 
 
@@ -70,16 +74,28 @@ def _quantize_rows(x: Tensor, rotate: bool) -> tuple[Tensor, Tensor]:
 def norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, kind: str
 ) -> Tensor:
+    return _normalize(x if residual is None else x + residual, weight, bias, eps, kind)
+
+
+def _normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, kind: str
+) -> Tensor:
     """The RMS norms differ in how they apply the weight: as torch, Llama and Gemma do."""
-    x = (x if residual is None else x + residual).contiguous()
-    if kind == "layer":
-        return functional.layer_norm(x, weight.shape, weight, bias, eps)
-    if kind == "rms":
-        return functional.rms_norm(x, list(weight.shape), weight, eps)
-    unit = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)
-    if kind == "rms_rounded":
-        return weight * unit.to(x.dtype)
-    return (unit * (1.0 + weight.float())).to(x.dtype)
+    x, width = x.contiguous(), x.shape[-1:]
+    has_vectors = all(each is None or each.dim() == 1 for each in (weight, bias))
+    if kind == "layer" and has_vectors:
+        return functional.layer_norm(x, width, weight, bias, eps)
+    if kind == "rms" and has_vectors:
+        return functional.rms_norm(x, list(width), weight, eps)
+    if kind.startswith("layer"):
+        y = functional.layer_norm(x.float(), width, eps=eps)
+    else:
+        y = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        if kind == "rms_rounded":
+            return weight * y.to(x.dtype)
+        y = y * (1.0 + weight.float() if kind.endswith("offset") else weight.float())
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def norm_quantize(
@@ -97,11 +113,57 @@ def norm_quantize(
     return y if keep else y.new_empty(0), *_quantize_rows(y, rotate)
 
 
+def add_norm_quantize(
+    x: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,
+    rotate: bool,
+    keep_sum: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns `x + branch * gate` and its norm, each empty unless kept, and the norm quantized."""
+    if branch is not None:
+        x = x + (branch if gate is None else branch * gate)
+    y, nothing = _normalize(x, weight, bias, eps, kind), x.new_empty(0)
+    return x if keep_sum else nothing, y if keep else nothing, *_quantize_rows(y, rotate)
+
+
 def activation_quantize(
-    x: Tensor, multiplier: Tensor | None, activation: str, rotate: bool
+    x: Tensor,
+    multiplier: Tensor | None,
+    activation: str,
+    rotate: bool,
+    leading: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     y = ACTIVATIONS[activation](x)
-    return _quantize_rows(y if multiplier is None else y * multiplier, rotate)
+    y = y if multiplier is None else y * multiplier
+    return _quantize_rows(y if leading is None else torch.cat([leading, y], -1), rotate)
+
+
+def group_norm_quantize(
+    x: Tensor,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    activation: str,
+) -> tuple[Tensor, Tensor]:
+    """Computes in float32. A sample's scale covers all that the activation gives between each
+    channel's extremes, which for SiLU may include its lowest point.
+    """
+    values = x.float() if shift is None else x.float() + shift[:, :, None, None]
+    terms = (None if each is None else each.float() for each in (weight, bias))
+    y = torch.group_norm(values.contiguous(), groups, *terms, eps).flatten(2)
+    least, most = y.aminmax(dim=2)
+    peaks = torch.cat([least, most, least.clamp_min(_SILU_TROUGH).minimum(most)], 1)
+    function = ACTIVATIONS[activation]
+    q, scale = _quantize_by(function(y).flatten(1), function(peaks).abs().amax(1))
+    return q.view(x.shape), scale
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -185,6 +247,47 @@ def finished_linear(
 ) -> Tensor:
     y = ACTIVATIONS[activation](linear(q, scale, w_q, w_scale, bias, out_dtype))
     return y if residual is None else y + residual
+
+
+def grouped_linear(
+    q: Tensor,
+    scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    boundaries: Tensor,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """Splits the rows at `boundaries`, and multiplies each part by its own weights."""
+    starts = boundaries.tolist()
+    parts = zip(q.tensor_split(starts), scale.tensor_split(starts), strict=True)
+    products = [
+        linear(rows, scales, w_q[i], w_scale[i], None if bias is None else bias[i], out_dtype)
+        for i, (rows, scales) in enumerate(parts)
+        if len(rows) or i == 0
+    ]
+    return torch.cat(products)
+
+
+def sort_choices(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each sorted row's token, each choice's row, and the boundaries between the experts.
+
+    A choice of no valid expert is sorted with the last one's, and its row is given as -1.
+    """
+    is_valid = (choices >= 0) & (choices < experts)
+    groups, order = choices.where(is_valid, experts - 1).flatten().sort(stable=True)
+    positions = order.argsort().view(choices.shape).where(is_valid, -1)
+    boundaries = torch.searchsorted(groups, torch.arange(1, experts, device=choices.device))
+    return (order // max(choices.shape[1], 1)).int(), positions.int(), boundaries.int()
+
+
+def mix_rows(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
+    """Sums each token's weighted rows in float32, less those whose position is not in `rows`."""
+    sums = rows.new_zeros((len(positions), rows.shape[1]), dtype=torch.float32)
+    for places, factors in zip(positions.T, weights.T, strict=True):
+        is_valid = (places >= 0) & (places < len(rows))
+        sums[is_valid] += rows[places[is_valid]].float() * factors[is_valid, None].float()
+    return sums.to(rows.dtype)
 
 
 def conv2d(

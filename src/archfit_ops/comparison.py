@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from archfit_ops.fusion.static.calibration import saturated_shares
 from archfit_ops.layers.frozen import is_frozen
+from archfit_ops.layers.frozen_format import weight_names
 from archfit_ops.models.batches import evaluating, flat_output, listed, map_tensors
 from archfit_ops.models.kinds import is_int8, kind_of
 from archfit_ops.models.report import ConversionReport
@@ -96,7 +97,7 @@ def _layer_pairs(float_model: nn.Module, int8_model: nn.Module) -> dict[str, tup
 
 def _placed(batch: Any, model: Any) -> Any:
     """Returns the batch on the model's device, with its float tensors in the model's dtype."""
-    weights = (module.weight for module in model.modules() if is_frozen(module))
+    weights = (getattr(m, weight_names(m)[0]) for m in model.modules() if is_frozen(m))
     like = next(t for t in itertools.chain(model.parameters(), weights) if t.is_floating_point())
     device = None if like.is_meta else like.device  # accelerate moves an offloaded model's inputs
 

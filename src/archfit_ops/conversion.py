@@ -8,6 +8,7 @@ from torch import nn
 from archfit_ops.fusion.eager.modules import fuse_batch_norms, fuse_own_norms
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.models.finishing import finish
+from archfit_ops.models.kinds import EXPERTS
 from archfit_ops.models.op_lists import checked, default_ops
 from archfit_ops.models.report import warn_if_little_is_int8
 from archfit_ops.models.selection import (
@@ -49,6 +50,8 @@ def convert(
         module, kind = layer.module, layer.kind
         if kind.op not in wanted:
             layer.reason = NOT_IN_OPS
+        elif kind is EXPERTS:
+            layer.reason = layer.reason or "fused experts can be frozen, but not trained in int8"
         elif layer.reason is None:
             set_form(module, kind.converted)
             if kind.is_linear:

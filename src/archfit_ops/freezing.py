@@ -20,6 +20,7 @@ from archfit_ops.fusion.static.calibration import (
     trial_batch,
 )
 from archfit_ops.layer_errors import sensitivity
+from archfit_ops.layers.experts import FROZEN_EXPERTS
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.linear import FROZEN_LINEARS
@@ -29,6 +30,7 @@ from archfit_ops.models.freeze_layers import (
     check_finite,
     freeze_group,
     select_for_freezing,
+    weights_of,
 )
 from archfit_ops.models.report import warn_if_little_is_int8
 from archfit_ops.models.selection import (
@@ -54,7 +56,7 @@ def freeze(
     device: torch.device | str | int | None = None,
     fuse: bool = True,
 ) -> Model:
-    """Replaces Linear and convolution weights with int8 ones, in place, and returns the model.
+    """Makes the weights of Linears, convolutions and experts int8, in place. Returns the model.
 
     `skip` and `include` are as for `convert`. `rotate` applies a Hadamard rotation to Linear's
     weights and inputs, which lowers the error. With `device`, each weight is quantized there in
@@ -73,7 +75,8 @@ def freeze(
     layers = select_for_freezing(model, skip, include, storage.fragile_layers(model))
     _check_same_rotation(model, rotate)
     for first, *_ in by_shared_weight(layers):
-        check_finite(first.name, first.module.weight)
+        for weight in weights_of(first.module).values():
+            check_finite(first.name, weight)
     measured = None
     if calibration is not None:
         layers, measured = _calibrate(model, calibration, layers, skip, rotate, include)
@@ -150,7 +153,11 @@ def _prepare_pretrained_libraries() -> None:
 
 
 def _check_same_rotation(model: nn.Module, rotate: bool) -> None:
-    frozen = {name: m for name, m in model.named_modules() if form_of(m) in FROZEN_LINEARS}
+    frozen = {
+        name: m
+        for name, m in model.named_modules()
+        if form_of(m) in (*FROZEN_LINEARS, FROZEN_EXPERTS)
+    }
     if frozen and all(module.rotate != rotate for module in frozen.values()):
         raise ValueError(
             f"{next(iter(frozen)) or 'the model'} is already frozen with rotate={not rotate}; "

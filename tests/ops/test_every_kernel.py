@@ -10,6 +10,10 @@ def rough_linear(m, n, k, extra_columns=8):
     return m + 1, n + extra_columns, k + 16
 
 
+def rough_grouped(m, groups, n, k):
+    return m + 1, groups, n + 8, k + 16
+
+
 def rough_conv(pixels, channels, filters, taps):
     return pixels // 35 * 35, channels + 16, filters + 8, taps
 
@@ -30,6 +34,7 @@ def shapes(ao, tunable, roughen, capability=None):
     [
         ("linear", rough_linear),
         ("finished_linear", rough_linear),
+        ("grouped_linear", rough_grouped),
         ("conv", rough_conv),
         ("static_linear", rough_linear),
         ("static_conv", rough_conv),
@@ -70,6 +75,18 @@ def test_linear(ao, extra_columns):
             assert finished.equal(expected.relu() + residual), (m, n, k)
             twins = ops.sibling_linears(q, scale, [w_q] * 2, [w_scale] * 2, [bias] * 2, dtype)
             assert all(y.equal(expected) for y in twins), (m, n, k)
+
+
+@pytest.mark.gpu
+def test_grouped_linear(ao):
+    for m, groups, n, k in shapes(ao, "grouped_linear", rough_grouped).values():
+        q, w_q = random_int8(m, k, device="cuda"), random_int8(groups, n, k, device="cuda")
+        scale, w_scale = random_scale(m, device="cuda"), random_scale(groups, n, device="cuda")
+        boundaries = torch.randint(m + 1, [groups - 1], device="cuda").sort().values.int()
+        for dtype in (torch.bfloat16, torch.float32):
+            arguments = (q, scale, w_q, w_scale, w_scale, boundaries, dtype)
+            expected = ao._reference.grouped_linear(*arguments)
+            assert torch.ops.archfit_ops.grouped_linear(*arguments).equal(expected), (m, n, k)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """Each fused operator against the separate steps that it stands for."""
 
+import random
+
 import pytest
 import torch
 from torch.nn import functional
@@ -163,7 +165,7 @@ def test_columns_that_are_zero_infinite_or_empty(ops, device):
         (lambda o, x: o.norm(x, x[:1], x[0], None, 0.1, "rms"), ValueError, "residual must have"),
         (lambda o, x: o.norm(x, None, x[0].float(), None, 0.1, "rms"), TypeError, "weight must be"),
         (lambda o, x: o.norm(x, None, x[0], x[0], 0.1, "rms"), ValueError, "only a layer norm"),
-        (lambda o, x: o.norm(x, None, x[0], None, 0.1, "batch"), ValueError, "or rms_offset, not"),
+        (lambda o, x: o.norm(x, None, x[0], None, 0.1, "batch"), ValueError, "_offset, not batch"),
         (lambda o, x: o.activation_quantize(x, None, "elu", True), ValueError, "or silu, not elu"),
         (lambda o, x: o.quantize_columns(x[0], None), ValueError, "must be a matrix"),
         (lambda o, x: o.quantize_columns(x, x[:, 0].float()), TypeError, "x must be int8"),
@@ -172,3 +174,89 @@ def test_columns_that_are_zero_infinite_or_empty(ops, device):
 def test_bad_arguments(ops, device, call, error, message):
     with pytest.raises(error, match=message):
         call(ops, torch.ones(4, 32, device=device, dtype=torch.float16))
+
+
+def assert_quantizes(actual, expected):
+    torch.testing.assert_close(actual[1], expected[1], rtol=0.008, atol=0, equal_nan=True)
+    distance = (actual[0].int() - expected[0]).abs()
+    assert distance.max() <= 1 and distance.float().mean() < 0.03
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_norm_takes_a_gated_branch_and_a_modulation(ao, ops, device, seed):
+    draw, dtype = random.Random(seed), HALVES[seed % 2]
+    kind = ["layer", "layer_offset", "rms", "rms_rounded", "rms_offset"][seed % 5]
+    shape = (*draw.choice([(3,), (2, 5), (1, 7), (2, 3, 4)]), draw.choice([32, 96, 1120]))
+    ones = [1] * (len(shape) - 2)
+
+    def operand(may_be_absent=True):
+        """It is a slice, of a tensor that has each of x's rows, each sample's, or just one."""
+        sizes = draw.choice([shape[:-1], (shape[0], *ones), (), (*ones, shape[-2])])
+        wide = torch.randn(*sizes, 2 * shape[-1], device=device).to(dtype)
+        return None if may_be_absent and draw.random() < 0.2 else wide[..., shape[-1] :]
+
+    x, branch, gate, weight = (
+        torch.randn(shape, device=device).to(dtype),
+        operand(False),
+        operand(),
+        operand(),
+    )
+    bias = operand() if kind.startswith("layer") else None
+    total, y, q, scale = ops.add_norm_quantize(
+        x, branch, gate, weight, bias, 1e-5, kind, True, True, True
+    )
+    assert_same(total, x + (branch if gate is None else branch * gate))
+    gain = x.new_ones(()) if weight is None else weight.double() + kind.endswith("offset")
+    exact = exact_norm(total, gain, bias, kind.partition("_")[0])
+    assert_within_steps(y, exact.to(dtype), steps=2, atol=2e-5)
+    for got, wanted in zip((q, scale), ao.quantize_int8(y, "row", rotate=True), strict=True):
+        assert_same(got, wanted)
+
+
+def test_what_does_not_broadcast_is_refused(ops, device):
+    x = torch.randn(2, 3, 32, device=device).half()
+    for wrong in x[:, :2], x[..., :1], x[None]:
+        with pytest.raises(ValueError, match="weight must have whole rows that broadcast"):
+            ops.add_norm_quantize(x, None, None, wrong, None, 1e-5, "rms", True, False, False)
+
+
+@pytest.mark.parametrize("widths", [(32, 32), (96, 1056), (3072, 12288)])
+def test_an_activation_beside_leading_columns(ao, ops, device, widths):
+    leading, x = (
+        torch.randn(5, 2, width, device=device).half().transpose(0, 1) for width in widths
+    )
+    expected = ao.quantize_int8(
+        torch.cat([leading, functional.silu(x) * x], -1), "row", rotate=True
+    )
+    assert_quantizes(ops.activation_quantize(x, x, "silu", True, leading), expected)
+
+
+@pytest.mark.parametrize("activation", ["identity", "relu", "silu"])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((1, 8, 1, 3), 1), ((3, 320, 9, 13), 32), ((2, 264, 70, 70), 3)]
+)
+def test_group_norm(ao, ops, device, shape, groups, activation):
+    x = (torch.randn(shape, device=device) + 20).to(HALVES[groups % 2])
+    shift, weight, bias = (
+        torch.randn(size, device=device).to(x.dtype) for size in (shape[:2], shape[1], shape[1])
+    )
+    for terms in (shift, weight, bias), (None, None, None):
+        q, scale = ops.group_norm_quantize(x, *terms, groups, 1e-5, activation)
+        shifted = x.double() + (0 if terms[0] is None else shift[..., None, None])
+        affine = (None if term is None else term.double() for term in terms[1:])
+        y = ACTIVATIONS[activation](functional.group_norm(shifted, groups, *affine, 1e-5))
+        assert q.is_contiguous(memory_format=torch.channels_last)
+        assert_quantizes((q.flatten(1), scale), ao.quantize_int8(y.flatten(1).float(), "row"))
+
+
+def test_a_group_norms_sample_depends_on_no_other(ops, device):
+    x = torch.randn(3, 16, 40, 40, device=device).half()
+    x[0, 0, 0, 0] = torch.nan
+    weight = torch.full([16], 0.01, device=device).half()
+    whole, part = (
+        ops.group_norm_quantize(each, None, weight, -100 * weight, 2, 1e-5, "silu")
+        for each in (x, x[1:])
+    )
+    assert whole[1].isnan().tolist() == [True, False, False] and whole[0][1].abs().max() == 127
+    for got, wanted in zip(part, whole, strict=True):
+        assert_same(got, wanted[1:])

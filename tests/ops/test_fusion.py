@@ -12,6 +12,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from support.references import assert_same, relative_error
 from support.small_models import logits, tokens, transformers_model
@@ -425,9 +426,48 @@ def test_inductor_fuses_norms_activations_twins_and_residuals(ao, device):
     torch._dynamo.mark_dynamic(x, 1)
     assert_agree(compiled(x), unfused(x), exactly=False)
     assert operators_in(lambda: compiled(x))[1] == {
-        "norm_quantize": 4,
+        "add_norm_quantize": 4,
         "activation_quantize": 4,
         "sibling_linears": 2,
         "linear": 4,
         "finished_linear": 2,
+    }
+
+
+class DiffusionPatterns(nn.Module):
+    """A UNet's residual block, a ConvNeXt's, and a modulated one with a parallel MLP."""
+
+    def __init__(self):
+        super().__init__()
+        self.group_norm, self.conv = nn.GroupNorm(4, 32), nn.Conv2d(32, 32, 3)
+        self.depthwise, self.norm = nn.Conv2d(32, 32, 3, groups=32), nn.LayerNorm(32)
+        self.geglu, self.down = nn.Linear(32, 128), nn.Linear(64, 32)
+        self.up, self.out = nn.Linear(32, 64), nn.Linear(96, 32)
+
+    def forward(self, image, terms):
+        shift, gate, scale, offset = terms[:, None].chunk(4, -1)
+        image = self.conv(functional.silu(self.group_norm(image + shift.mT[..., None])))
+        values, gates = self.geglu(self.norm(self.depthwise(image).permute(0, 2, 3, 1))).chunk(
+            2, -1
+        )
+        branch = self.down(values * functional.gelu(gates)).flatten(1, 2)
+        x = branch.flip(1) + gate * branch
+        hidden = self.up(functional.layer_norm(x, [32]) * (1 + scale) + offset)
+        return x + self.out(torch.cat([branch, functional.gelu(hidden, approximate="tanh")], -1))
+
+
+@torch.no_grad()
+def test_inductor_fuses_the_patterns_of_diffusion_and_vision(ao, device):
+    fused, unfused = both(ao, DiffusionPatterns().to(memory_format=torch.channels_last), device)
+    options = {"fx_graph_cache": False, "implicit_fallbacks": False}
+    compiled = torch.compile(fused, fullgraph=True, options=options)
+    image = torch.randn(2, 7, 9, 32, device=device).bfloat16().permute(0, 3, 1, 2)
+    inputs = image, torch.randn(2, 128, device=device).bfloat16()
+    assert_agree(compiled(*inputs), unfused(*inputs), exactly=False)
+    assert operators_in(lambda: compiled(*inputs))[1] == {
+        "group_norm_quantize": 1,
+        "conv2d": 1,
+        "add_norm_quantize": 2,
+        "activation_quantize": 2,
+        "linear": 4,
     }

@@ -26,6 +26,7 @@ def examples(device):
     finish = (norm, 1e-5, random_int8(*nhwc.shape, device=device), one, "relu", one)
     batch, vectors = floats(2, 8, 3, 3), [floats(8) for _ in range(4)]
     kept = random_int8(2, 8, 3, 3, device=device), floats(2, 8), None
+    places = torch.randint(3, (4, 2), dtype=torch.int32, device=device)
     return {
         "quantize": (x.T, True),
         "quantize_plain": (x, False),
@@ -41,6 +42,22 @@ def examples(device):
         "norm": (halves, halves, halves[0], None, 1e-5, "rms"),
         "norm_quantize": (halves, None, halves[0], None, 1e-5, "layer", True, False),
         "activation_quantize": (halves, halves, "gelu", True),
+        "add_norm_quantize": (
+            halves,
+            halves,
+            halves[0],
+            None,
+            None,
+            1e-5,
+            "rms",
+            True,
+            True,
+            False,
+        ),
+        "group_norm_quantize": (batch.half(), None, vectors[0].half(), None, 2, 1e-5, "silu"),
+        "grouped_linear": (q, scale, w_q[None], w_scale[None], None, places[0, :0], torch.half),
+        "sort_choices": (places.long(), 3),
+        "mix_rows": (x, places, floats(4, 2)),
         "conv2d": (image, scale, filters, w_scale, None, *geometry, torch.float32),
         "quantize_conv2d": (image.half(), None, filters, w_scale, None, *geometry, torch.half),
         "static_conv2d": (image, one, filters, w_scale, None, *geometry, *finish),

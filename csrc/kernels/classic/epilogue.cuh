@@ -16,10 +16,11 @@ class OutputVisitor {
   static constexpr int kIterations = TileIterator::kIterations;
   static constexpr int kElementsPerAccess = TileIterator::kElementsPerAccess;
 
-  __device__ OutputVisitor(const Output& output, int rows, int columns, int2 corner)
+  __device__ OutputVisitor(const Output& output, int rows, int columns, int2 corner, int group)
       : output_(output),
         rows_(rows),
         columns_(columns),
+        group_(group),
         position_({}, nullptr, {rows, columns}, threadIdx.x, {corner.x, corner.y}) {}
 
   __device__ void begin_epilogue() {
@@ -29,7 +30,7 @@ class OutputVisitor {
       const int column = position_.thread_start_column() + i * ThreadMap::Delta::kColumn;
 #pragma unroll
       for (int j = 0; j < kElementsPerAccess; ++j) {
-        terms_[i][j] = RawTerms(output_, column + j, columns_).convert(output_);
+        terms_[i][j] = RawTerms(output_, column + j, columns_, group_).convert(output_);
         if (output_.dtype != Dtype::kInt8) continue;
         const RawNorm norm(output_.finish.norm, column + j, columns_);
         terms_[i][j] = requantizer_.fold(terms_[i][j], norm, output_.finish.norm);
@@ -106,7 +107,7 @@ class OutputVisitor {
   }
 
   const Output& output_;
-  const int rows_, columns_;
+  const int rows_, columns_, group_;
   TileIterator position_;  // used for its coordinates only
   ColumnTerms terms_[ThreadMap::Iterations::kColumn][kElementsPerAccess];
   Requantizer requantizer_;

@@ -7,7 +7,7 @@
 #include <cutlass/epilogue/threadblock/epilogue_with_visitor.h>
 
 #include "kernels/classic/epilogue.cuh"
-#include "kernels/launch.cuh"
+#include "kernels/row_tiles.cuh"
 
 namespace archfit_ops::classic {
 
@@ -23,41 +23,47 @@ struct Parts {
   union Shared {
     typename Mma::SharedStorage main_loop;
     typename Epilogue::SharedStorage epilogue;
+    GroupIndex groups;
   };
 };
 
-template <class Operands>
+template <class Operands, class Rows>
 __global__ void __launch_bounds__(Parts<Operands>::kThreads)
     kernel(const __grid_constant__ Operands operands, const __grid_constant__ Output output, int m,
-           int n, TileOrder order) {
+           int n, TileOrder order, Rows rows) {
   using Mma = typename Parts<Operands>::Mma;
   extern __shared__ __align__(128) uint8_t classic_memory[];
   auto& shared = *reinterpret_cast<typename Parts<Operands>::Shared*>(classic_memory);
   const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+  order = rows.prepare(order, m, Mma::Shape::kM, shared.groups);
+  if (Rows::kIsGrouped && blockIdx.x >= order.count()) return;
   const int2 tile = order[blockIdx.x];
-  const int2 corner{tile.x * Mma::Shape::kM, tile.y * Mma::Shape::kN};
+  const RowTile own = rows.tile(tile.x, m, Mma::Shape::kM, shared.groups);
+  const int2 corner{own.first, tile.y * Mma::Shape::kN};
+  if (Rows::kIsGrouped) __syncthreads();  // the main loop overwrites the index
 
   typename Mma::FragmentC sums;
   sums.clear();
   Mma mma(shared.main_loop, threadIdx.x, warp, lane);
-  mma(operands.steps, sums, operands.left(corner.x), operands.right(corner.y), sums);
+  mma(operands.steps, sums, operands.left(corner.x), operands.right(own.group * n + corner.y),
+      sums);
 
-  typename Parts<Operands>::Visitor visitor(output, m, n, corner);
+  typename Parts<Operands>::Visitor visitor(output, own.end, n, corner, own.group);
   typename Parts<Operands>::Epilogue(shared.epilogue, threadIdx.x, warp, lane)(visitor, sums);
 }
 
-template <class Tiling, class Operands>
+template <class Tiling, class Operands, class Rows = UngroupedRows>
 int launch_tiles(const Operands& operands, const Output& output, int m, int n, int band_rows,
-                 cudaStream_t stream) {
+                 cudaStream_t stream, Rows rows = {}) {
   using Block = typename Tiling::Block;
   constexpr int kBytes = sizeof(typename Parts<Operands>::Shared);
   static_assert(kBytes <= Tiling::Target::max_shared_memory,
                 "this tile needs more shared memory than the target has");
-  const TileOrder order{divide_up(m, Block::kM), divide_up(n, Block::kN),
+  const TileOrder order{rows.most_tiles(m, Block::kM), divide_up(n, Block::kN),
                         divide_up(band_rows, Block::kM)};
-  ARCHFIT_OPS_TRY(allow_shared_memory<kernel<Operands>>(kBytes));
+  ARCHFIT_OPS_TRY((allow_shared_memory<kernel<Operands, Rows>>(kBytes)));
   kernel<<<order.count(), Parts<Operands>::kThreads, kBytes, stream>>>(operands, output, m, n,
-                                                                       order);
+                                                                       order, rows);
   return cudaGetLastError();
 }
 

@@ -28,13 +28,13 @@ struct MatrixOperands {
   int8_t *a, *w;
   int m, n, k, steps;
 
-  explicit MatrixOperands(const LinearProblem& problem)
+  explicit MatrixOperands(const LinearProblem& problem, int groups = 1)
       : a_layout(RowMajor(problem.k)),
         w_layout(ColumnMajor(problem.k)),
         a(const_cast<int8_t*>(problem.a)),
         w(const_cast<int8_t*>(problem.w)),
         m(problem.m),
-        n(problem.n),
+        n(groups * problem.n),
         k(problem.k),
         steps(divide_up(problem.k, Tiling::Block::kK)) {}
 
@@ -48,6 +48,14 @@ template <class Tiling>
 int launch(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
   return launch_tiles<Tiling>(MatrixOperands<Tiling>(problem), problem.output, problem.m, problem.n,
                               band_rows, stream);
+}
+
+template <class Tiling>
+int launch(const GroupedProblem& grouped, int band_rows, cudaStream_t stream) {
+  const LinearProblem& problem = grouped.product;
+  return launch_tiles<Tiling>(MatrixOperands<Tiling>(problem, grouped.groups), problem.output,
+                              problem.m, problem.n, band_rows, stream,
+                              GroupedRows{grouped.boundaries, grouped.groups});
 }
 
 }  // namespace archfit_ops::classic

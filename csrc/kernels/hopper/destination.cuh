@@ -34,24 +34,33 @@ struct Destination {
                       piece_bytes(tile_columns, element_bytes));
   }
 
+  // Stores nothing from `end_row` on. TMA can stop only at the end of the whole matrix.
   template <class T, int kBytes>
-  __device__ __forceinline__ void send(const uint8_t* buffer, int row, int column) const {
+  __device__ __forceinline__ void send(const uint8_t* buffer, int row, int column,
+                                       int end_row) const {
     cute::tma_store_fence();
     __syncwarp();
-    if (mapped) {
-      if (lane() == 0) {
-        cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
-        cute::tma_store_arrive();
-      }
-      return;
+    if (!mapped) return copy<T, T, kBytes>(buffer, row, column, end_row);
+    const bool is_cut = end_row != rows && row + kWarpRows > end_row;
+    if (is_cut) copy<T, uint4, kBytes>(buffer, row, column, end_row);
+    if (lane() == 0) {
+      if (!is_cut) cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
+      cute::tma_store_arrive();  // even with no store, since the epilogue counts its pieces by
+                                 // these
     }
-    constexpr int kColumns = kBytes / sizeof(T);
+  }
+
+ private:
+  template <class T, class Unit, int kBytes>
+  __device__ __forceinline__ void copy(const uint8_t* buffer, int row, int column,
+                                       int end_row) const {
+    constexpr int kUnits = kBytes / sizeof(Unit);
 #pragma unroll 1
-    for (int i = lane(); i < kWarpRows * kColumns; i += 32) {
-      const int r = i / kColumns, c = i % kColumns;
-      if (row + r < rows && column + c < columns) {
-        static_cast<T*>(output.data)[int64_t{row + r} * columns + column + c] =
-            *reinterpret_cast<const T*>(buffer + swizzled<kBytes>(r, c * sizeof(T)));
+    for (int i = lane(); i < kWarpRows * kUnits; i += 32) {
+      const int r = i / kUnits, byte = i % kUnits * sizeof(Unit), c = column + byte / sizeof(T);
+      if (row + r < end_row && c < columns) {
+        *reinterpret_cast<Unit*>(static_cast<T*>(output.data) + int64_t{row + r} * columns + c) =
+            *reinterpret_cast<const Unit*>(buffer + swizzled<kBytes>(r, byte));
       }
     }
   }

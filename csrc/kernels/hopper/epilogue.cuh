@@ -1,47 +1,35 @@
 // Scales the accumulators and stores them. The output type is a run-time choice, so one kernel
-// serves all three. Each warp stages its own 16 rows, which needs no barrier between warps.
+// serves all three.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/hopper/destination.cuh"
 #include "kernels/hopper/finish.cuh"
+#include "kernels/hopper/staged_epilogue.cuh"
 
 namespace archfit_ops::hopper {
 
 template <class Tiling, class Finisher>
-class Epilogue {
-  static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
-  static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
+class Epilogue : public StagedEpilogue<Tiling> {
+  using Base = StagedEpilogue<Tiling>;
+  using Base::is_inside, Base::staging_, Base::to_;
 
  public:
-  // The scales and biases that this thread loads for one tile.
-  struct Tile {
-    int row, column;
-    RawTerms terms[kColumnsPerThread];
+  struct Tile : Base::WarpTile {
     float row_scales[Tiling::kMmasPerGroup][2];
   };
 
   __device__ Epilogue(const Destination& destination, const Finisher& finisher,
                       typename Tiling::Shared& shared, int group, int warp, int barrier)
-      : to_(destination),
-        finisher_(finisher),
-        staging_(shared.staging.buffers[group * 4 + warp][0]),
-        columns_(shared.columns[Tiling::kPingPong ? group : 0]),
-        warp_row_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows),
-        barrier_(barrier) {}
+      : Base(destination, shared, group, warp, barrier), finisher_(finisher) {}
 
   // Called a whole tile ahead, which hides the latency of these loads.
-  __device__ Tile fetch(int2 corner) const {
-    Tile tile{corner.x + warp_row_, corner.y};
-#pragma unroll
-    for (int i = 0; i < kColumnsPerThread; ++i) {
-      tile.terms[i] = RawTerms(to_.output, tile.column + own_column(i), to_.columns);
-    }
+  __device__ Tile fetch(const Corner& corner) const {
+    Tile tile{Base::fetch_terms(corner)};
 #pragma unroll
     for (int i = 0; i < Tiling::kMmasPerGroup * 2; ++i) {
       const int row = tile.row + i / 2 * kMmaRows + i % 2 * 8 + lane() / 4;
-      tile.row_scales[i / 2][i % 2] = load_row_scale(to_.output, row, to_.rows);
+      tile.row_scales[i / 2][i % 2] = load_row_scale(to_.output, row, tile.end_row);
     }
     return tile;
   }
@@ -55,22 +43,15 @@ class Epilogue {
       for (int i = lane(); i < Tiling::kMmasPerGroup * kWarpRows * kLines; i += 32) {
         const int own_row = i / kLines, column = tile.column + i % kLines * kLineColumns;
         const int row = tile.row + own_row / kWarpRows * kMmaRows + own_row % kWarpRows;
-        if (row < to_.rows && column < to_.columns) {
+        if (is_inside(tile, row, column)) {
           finisher_.prefetch(int64_t{row} * to_.columns + column);
         }
       }
     }
   }
 
-  // Puts the tile's column scales and biases in shared memory, for all its threads to read.
-  __device__ void share(const Tile& tile) {
-    // Wait until every thread has read the previous tile's scales.
-    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
-#pragma unroll
-    for (int i = 0; i < kColumnsPerThread; ++i) {
-      if (own_column(i) < Tiling::kN) columns_[own_column(i)] = tile.terms[i].convert(to_.output);
-    }
-    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
+  __device__ void share(const Tile& tile) const {
+    Base::share_terms([&](int i) { return tile.terms[i].convert(to_.output); });
   }
 
   __device__ __forceinline__ void store(const Tile& tile,
@@ -85,14 +66,7 @@ class Epilogue {
     }
   }
 
-  // Waits for the TMA stores, which read shared memory and so must end before the block does.
-  __device__ void drain() const {
-    if (lane() == 0) cute::tma_store_wait<0>();
-  }
-
  private:
-  __device__ static int own_column(int i) { return threadIdx.x % kTileThreads + i * kTileThreads; }
-
   template <class T>
   __device__ __forceinline__ void store_as(const Tile& tile,
                                            const typename Tiling::Accumulators& sums) {
@@ -102,31 +76,28 @@ class Epilogue {
 #pragma unroll
       for (int piece = 0; piece < Tiling::kN; piece += kColumns) {
         const int row = tile.row + i * kMmaRows, column = tile.column + piece;
-        if (row >= to_.rows || column >= to_.columns) continue;
+        if (!is_inside(tile, row, column)) continue;
         uint8_t* buffer = staging_ + (buffer_offset_ ^= kStagingBytes);
         if (lane() == 0) cute::tma_store_wait<1>();
         __syncwarp();
 #pragma unroll
         for (int j = 0; j < kColumns; j += 16) {
-          stage<T, kBytes>(buffer, j, &sums[i][(piece + j) / 2], tile.row_scales[i],
-                           columns_ + piece + j);
+          stage<T, kBytes>(buffer, j, &sums[i][(piece + j) / 2], tile.row_scales[i], piece + j);
         }
         if constexpr (Finisher::kExists) finish<T, kBytes>(buffer, row, column);
-        to_.send<T, kBytes>(buffer, row, column);
+        to_.template send<T, kBytes>(buffer, row, column, tile.end_row);
       }
     }
   }
 
-  // 16 x 16 outputs. Of each 8 x 8 quarter, a thread holds two neighbours in one row.
+  // 16 x 16 outputs, which start at `column` of the buffer and at `tile_column` of the tile.
   template <class T, int kBytes>
-  __device__ __forceinline__ static void stage(uint8_t* buffer, int column, const uint32_t* sums,
-                                               const float (&row_scales)[2],
-                                               const ColumnTerms* terms) {
+  __device__ __forceinline__ void stage(uint8_t* buffer, int column, const uint32_t* sums,
+                                        const float (&row_scales)[2], int tile_column) const {
     float2 pairs[4];
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const auto two =
-          reinterpret_cast<const Packed<ColumnTerms, 2>*>(terms)[quarter / 2 * 4 + lane() % 4];
+      const auto two = Base::terms_from(tile_column + quarter / 2 * 8);
       pairs[quarter] = {rescale(sums[2 * quarter], row_scales[quarter % 2], two.items[0]),
                         rescale(sums[2 * quarter + 1], row_scales[quarter % 2], two.items[1])};
     }
@@ -163,11 +134,7 @@ class Epilogue {
     finisher_.template apply_to_staged<T, kWarpRows / kRowsAtOnce>(place, offset);
   }
 
-  const Destination& to_;
   const Finisher& finisher_;
-  uint8_t* const staging_;
-  ColumnTerms* const columns_;
-  const int warp_row_, barrier_;
   int buffer_offset_ = 0;
 };
 

@@ -10,19 +10,21 @@
 #include "kernels/hopper/int8_epilogue.cuh"
 #include "kernels/hopper/multiply.cuh"
 #include "kernels/hopper/operands.cuh"
+#include "kernels/hopper/schedule.cuh"
 #include "kernels/hopper/split.cuh"
 #include "kernels/hopper/swapped_epilogue.cuh"
 
 namespace archfit_ops::hopper {
 
-template <class Operand, class Finisher>
+template <class Operand, class Finisher, class Rows>
 struct Parameters {
   Operand left;
   CUtensorMap weights;
   int weight_box_rows;
   Destination destination;
   Finisher finisher;
-  TileOrder order;  // counts one tile for each cluster
+  Rows rows;
+  TileOrder order;  // with groups, it has the most tiles that there can be
   bool follows_sibling;
 };
 
@@ -31,35 +33,21 @@ using EpilogueFor = std::conditional_t<
     std::is_same_v<Finisher, Requantize>, Int8Epilogue<Tiling>,
     std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling, Finisher>>>;
 
-// This block's share of the tiles.
-template <class Tiling>
-struct Schedule {
-  const TileOrder& order;
-
-  __device__ static int rank() { return blockIdx.x % Tiling::kClusterSize; }
-  __device__ static int rank_m() { return rank() % Tiling::kClusterM; }
-  __device__ static int rank_n() { return rank() / Tiling::kClusterM % Tiling::kClusterN; }
-  __device__ static int part() { return rank() % Tiling::kParts; }
-  __device__ static int first() { return blockIdx.x / Tiling::kClusterSize; }
-  __device__ static int step() { return gridDim.x / Tiling::kClusterSize; }
-
-  // Of the steps along K, how many this block skips and how many it then runs.
-  __device__ static int2 share_of(int steps) {
-    const int skipped = steps * part() / Tiling::kParts;
-    return {skipped, steps * (part() + 1) / Tiling::kParts - skipped};
+// A matmul of few rows mostly reads weights, so it brings its first ones into L2 while the previous
+// kernel runs. That is safe even if that kernel writes them, since every write goes through L2.
+template <class Tiling, class Parameters, class Schedule>
+__device__ void prefetch_weights(const Parameters& parameters, const Schedule& schedule) {
+  constexpr int kSteps = 128 * 1024 / (Tiling::kN * Tiling::kK);
+  const auto [skipped, steps] = schedule.share_of(parameters.left.steps);
+  const int row = schedule.corner(schedule.first()).column;
+  for (int step = skipped; step < skipped + min(steps, kSteps); ++step) {
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&parameters.weights, step * Tiling::kK, row);
   }
+}
 
-  __device__ int2 corner(int index) const {
-    const int2 tile = order[index];
-    return {(tile.x * Tiling::kClusterM + rank_m()) * Tiling::kM,
-            (tile.y * Tiling::kClusterN + rank_n()) * Tiling::kN};
-  }
-};
-
-template <class Tiling, class Operand, class Finisher>
-__device__ void produce(const Parameters<Operand, Finisher>& parameters,
-                        typename Tiling::Shared& shared) {
-  const Schedule<Tiling> schedule{parameters.order};
+template <class Tiling, class Operand, class Finisher, class Rows>
+__device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
+                        const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared) {
   // Each block of a cluster fetches its part of the operand that they share.
   const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
   const int b_part = schedule.rank_m() * (Tiling::kN / Tiling::kClusterM);
@@ -69,14 +57,15 @@ __device__ void produce(const Parameters<Operand, Finisher>& parameters,
   const uint64_t a_hint = cache_hint(parameters.order.columns == 1);
   const uint64_t b_hint = cache_hint(parameters.order.rows == 1);
   // Where a stage would get the same weights on every lap of the ring, it keeps those of the first.
-  const bool weights_repeat =
-      !Tiling::kSplit && parameters.order.columns == 1 && Tiling::kStages % steps == 0;
+  const bool weights_repeat = !Tiling::kSplit && !Rows::kIsGrouped &&
+                              parameters.order.columns == 1 && Tiling::kStages % steps == 0;
   bool has_weights = false;
 
   typename Tiling::Slot slot;
-  for (int tile = schedule.first(); tile < parameters.order.count(); tile += schedule.step()) {
-    const int2 corner = schedule.corner(tile);
-    typename Operand::Cursor cursor(parameters.left, corner.x + a_part);
+  for (int tile = schedule.first(); tile < schedule.order.count(); tile += schedule.step()) {
+    const Corner corner = schedule.corner(tile);
+    const int weight_row = corner.group * parameters.destination.columns + corner.column + b_part;
+    typename Operand::Cursor cursor(parameters.left, corner.row + a_part);
     for (int step = 0; step < skipped; ++step) cursor.advance();
     for (int step = 0; step < steps; ++step, cursor.advance(), slot.advance()) {
       auto& stage = shared.stages[slot.stage];
@@ -87,7 +76,7 @@ __device__ void produce(const Parameters<Operand, Finisher>& parameters,
       cursor.load(full, stage.a + a_part * Tiling::kK, a_hint);
       if (has_weights) continue;
       load_box<Tiling::kClusterM>(parameters.weights, full, stage.b + b_part * Tiling::kK,
-                                  corner.y + b_part, cursor.weight_column(), b_hint);
+                                  weight_row, cursor.weight_column(), b_hint);
     }
   }
   if constexpr (Tiling::kSharers > 1) {
@@ -107,13 +96,13 @@ __device__ void release(typename Tiling::Shared& shared, int stage) {
   }
 }
 
-template <class Tiling, class Operand, class Finisher>
-__device__ __forceinline__ void consume(const Parameters<Operand, Finisher>& parameters,
+template <class Tiling, class Operand, class Finisher, class Rows>
+__device__ __forceinline__ void consume(const Parameters<Operand, Finisher, Rows>& parameters,
+                                        const Schedule<Tiling, Rows>& schedule,
                                         typename Tiling::Shared& shared, int group, int warp) {
   using cutlass::arch::NamedBarrier;
   constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerGroups;
-  const Schedule<Tiling> schedule{parameters.order};
-  const int steps = schedule.share_of(parameters.left.steps).y, tiles = parameters.order.count();
+  const int steps = schedule.share_of(parameters.left.steps).y, tiles = schedule.order.count();
   const int turn = Tiling::kPingPong ? group : 0;
   const int first_row = Tiling::kPingPong ? 0 : group * Tiling::kGroupRows;
   EpilogueFor<Tiling, Finisher> epilogue(parameters.destination, parameters.finisher, shared, group,
@@ -167,13 +156,9 @@ __device__ __forceinline__ void consume(const Parameters<Operand, Finisher>& par
   epilogue.drain();
 }
 
-__device__ inline void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-template <class Tiling, class Operand, class Finisher>
+template <class Tiling, class Operand, class Finisher, class Rows>
 __global__ void __launch_bounds__(kThreads, 1)
-    kernel(const __grid_constant__ Parameters<Operand, Finisher> parameters) {
+    kernel(const __grid_constant__ Parameters<Operand, Finisher, Rows> parameters) {
   extern __shared__ __align__(1024) uint8_t hopper_memory[];
   auto& shared = *reinterpret_cast<typename Tiling::Shared*>(hopper_memory);
   const int warp = cutlass::canonical_warp_idx_sync();
@@ -193,19 +178,31 @@ __global__ void __launch_bounds__(kThreads, 1)
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
-  // Up to here the kernel may overlap the one before it; no global memory has been touched.
+  using Own = Schedule<Tiling, Rows>;
+  const int rows = parameters.destination.rows;
+  if constexpr (std::is_same_v<Operand, MatrixOperand<Tiling>> && !Rows::kIsGrouped &&
+                !Tiling::kSwap) {
+    if (threadIdx.x == 32 && parameters.order.rows == 1 && !parameters.follows_sibling) {
+      prefetch_weights<Tiling>(parameters,
+                               Own{parameters.order, parameters.rows, rows, shared.groups});
+    }
+  }
+  // Up to here the kernel may overlap the one before it; no global memory has been read or written.
   // A sibling lets this kernel start only after its own wait, when their inputs are complete.
   if (!parameters.follows_sibling) wait_for_previous_kernel();
   release_dependent_launch();
+  const Own schedule{
+      parameters.rows.prepare(parameters.order, rows, Own::kClusterRows, shared.groups),
+      parameters.rows, rows, shared.groups};
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == 0 && cute::elect_one_sync()) produce<Tiling>(parameters, shared);
+    if (warp == 0 && cute::elect_one_sync()) produce(parameters, schedule, shared);
     // The next kernel waits for this one alone, so one block stays until the sibling has ended.
     if (warp == 1 && blockIdx.x == 0 && parameters.follows_sibling) wait_for_previous_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<Tiling>(parameters, shared, warp / 4 - 1, warp % 4);
+    consume(parameters, schedule, shared, warp / 4 - 1, warp % 4);
   }
 }
 
@@ -221,24 +218,27 @@ int count_clusters(int tiles, int multiprocessors) {
 }
 
 // `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
-template <class Tiling, class Operand, class Finisher>
+template <class Tiling, class Operand, class Finisher, class Rows = UngroupedRows>
 int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
-                 cudaStream_t stream) {
-  constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
+                 cudaStream_t stream, Rows rows = {}) {
+  constexpr int kClusterRows = Schedule<Tiling, Rows>::kClusterRows;
+  constexpr auto kKernel = kernel<Tiling, Operand, Finisher, Rows>;
   const auto [m, n, k] = Operand::extents(problem);
-  Parameters<Operand, Finisher> parameters;
+  Parameters<Operand, Finisher, Rows> parameters;
+  parameters.rows = rows;
   parameters.follows_sibling = follows_sibling;
   parameters.finisher.describe(problem.output.finish);
   ARCHFIT_OPS_TRY(parameters.left.describe(problem));
   parameters.weight_box_rows = box_rows_for(n, Tiling::kN, Tiling::kClusterM);
-  ARCHFIT_OPS_TRY(
-      map_matrix(&parameters.weights, problem.w, 1, n, k, parameters.weight_box_rows, Tiling::kK));
+  ARCHFIT_OPS_TRY(map_matrix(&parameters.weights, problem.w, 1, rows.groups * n, k,
+                             parameters.weight_box_rows, Tiling::kK));
   if constexpr (Tiling::kSwap) {
     parameters.destination = {{}, problem.output, n, m, false};
   } else {
     ARCHFIT_OPS_TRY(parameters.destination.describe(problem.output, m, n, Tiling::kN));
   }
-  parameters.order = {divide_up(m, kClusterRows), divide_up(n, Tiling::kN * Tiling::kClusterN),
+  parameters.order = {rows.most_tiles(m, kClusterRows),
+                      divide_up(n, Tiling::kN * Tiling::kClusterN),
                       divide_up(band_rows, kClusterRows)};
 
   int multiprocessors;
@@ -260,9 +260,8 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  ARCHFIT_OPS_TRY(
-      (allow_shared_memory<kernel<Tiling, Operand, Finisher>>(config.dynamicSmemBytes)));
-  return cudaLaunchKernelEx(&config, kernel<Tiling, Operand, Finisher>, parameters);
+  ARCHFIT_OPS_TRY(allow_shared_memory<kKernel>(config.dynamicSmemBytes));
+  return cudaLaunchKernelEx(&config, kKernel, parameters);
 }
 
 template <class Tiling, class Finisher = NoFinish>
@@ -270,6 +269,14 @@ int launch(LinearProblem problem, int band_rows, cudaStream_t stream) {
   if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
   return launch_tiles<Tiling, MatrixOperand<Tiling>, Finisher>(problem, band_rows,
                                                                problem.follows_sibling, stream);
+}
+
+template <class Tiling>
+int launch(const GroupedProblem& problem, int band_rows, cudaStream_t stream) {
+  static_assert(!Tiling::kSwap && !Tiling::kSplit);
+  return launch_tiles<Tiling, MatrixOperand<Tiling>, NoFinish>(
+      problem.product, band_rows, /*follows_sibling=*/false, stream,
+      GroupedRows{problem.boundaries, problem.groups});
 }
 
 template <class Tiling, class Finisher = NoFinish>

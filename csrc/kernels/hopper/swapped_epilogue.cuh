@@ -25,8 +25,8 @@ class SwappedEpilogue {
       : to_(destination),
         warp_column_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows) {}
 
-  __device__ Tile fetch(int2 corner) const {
-    Tile tile{corner.y + lane() % 4 * 2, corner.x + warp_column_ + lane() / 4};
+  __device__ Tile fetch(const Corner& corner) const {
+    Tile tile{corner.column + lane() % 4 * 2, corner.row + warp_column_ + lane() / 4};
 #pragma unroll
     for (int j = 0; j < 2; ++j)
       tile.terms[j] = RawTerms(to_.output, tile.column + 8 * j, to_.columns);

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "kernels/numerics.cuh"
+#include "kernels/row_tiles.cuh"
 
 namespace archfit_ops::hopper {
 
@@ -17,6 +18,11 @@ constexpr int kMmaRows = 64, kMmaDepth = 32, kWarpRows = 16;
 constexpr int kStagingBytes = kWarpRows * 128;
 
 __device__ inline int lane() { return threadIdx.x % 32; }
+
+// Where a block's tile starts. Its rows belong to `group`, which ends before `end_row`.
+struct Corner {
+  int row, column, end_row, group;
+};
 
 // Two warpgroups multiply while a third loads. In ping-pong they take whole tiles in turn, so that
 // one's epilogue hides behind the other's products; otherwise each takes half the rows of a tile.
@@ -62,10 +68,11 @@ struct Tiling {
     cutlass::arch::ClusterTransactionBarrier arrived;
   };
 
-  static constexpr int kStages = std::min<int>(
-      kMaxStages, (Target::max_shared_memory - sizeof(Staging) - sizeof(Partial) -
-                   kTilesAtOnce * kN * sizeof(ColumnTerms) - 2 * kMaxStages * sizeof(uint64_t)) /
-                      sizeof(Stage));
+  static constexpr int kStages =
+      std::min<int>(kMaxStages, (Target::max_shared_memory - sizeof(Staging) - sizeof(Partial) -
+                                 sizeof(GroupIndex) - kTilesAtOnce * kN * sizeof(ColumnTerms) -
+                                 2 * kMaxStages * sizeof(uint64_t)) /
+                                    sizeof(Stage));
   static_assert(kStages >= 2, "this tile needs more shared memory than the target has");
 
   struct Shared {
@@ -75,6 +82,7 @@ struct Tiling {
     ColumnTerms columns[kTilesAtOnce][kN];
     cutlass::arch::ClusterTransactionBarrier full[kStages];
     cutlass::arch::ClusterBarrier empty[kStages];
+    GroupIndex groups;
   };
 
   // A position in the ring of stages.

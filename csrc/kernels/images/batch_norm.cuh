@@ -3,20 +3,9 @@
 #pragma once
 
 #include "kernels/absmax.cuh"
-#include "kernels/images/channel_sums.cuh"
+#include "kernels/images/statistics.cuh"
 
 namespace archfit_ops::images {
-
-// The sums are of distances from the channel's first value, so a large mean costs no precision.
-struct alignas(16) Statistics {
-  float sum, squares, least, most;
-
-  __device__ static Statistics none() { return {0.0f, 0.0f, INFINITY, -INFINITY}; }
-  __device__ void add(const Statistics& other) {
-    sum += other.sum, squares += other.squares;
-    least = fminf(least, other.least), most = fmaxf(most, other.most);
-  }
-};
 
 struct alignas(16) Normalizer {
   float mean, gain, bias, to_int8;
@@ -46,26 +35,11 @@ struct BatchNormWorkspace {
 template <class Target, class T, int kLoads>
 __global__ void __launch_bounds__(kThreads)
     batch_norm_measure(const void* x, const Layout layout, const BatchNormWorkspace workspace) {
-  using Floats = Vector<T, kWidth>;
   const Walk walk(layout);
   if (walk.part % layout.parts == 0 && walk.vector == 0 && threadIdx.y == 0) {
     workspace.absmax[walk.sample] = 0;
   }
-  const auto origin = Floats::load(x, walk.is_idle ? 0 : walk.vector).unpacked();
-  Statistics own[kWidth];
-#pragma unroll
-  for (Statistics& statistics : own) statistics = Statistics::none();
-  walk.run<kLoads>([&](int64_t i) { return Floats::load(x, i); },
-                   [&](int64_t, const Floats& loaded) {
-                     const auto values = loaded.unpacked();
-#pragma unroll
-                     for (int j = 0; j < kWidth; ++j) {
-                       const float value = to_float(values.items[j]);
-                       const float distance = value - to_float(origin.items[j]);
-                       own[j].add({distance, distance * distance, value, value});
-                     }
-                   });
-  write_part(own, layout, walk, workspace.parts);
+  measure_part<T, kLoads>(x, 0, layout, walk, workspace.parts);
 }
 
 __device__ inline void update_average(void* averages, const BatchNormProblem& problem,

@@ -11,6 +11,7 @@ from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
+    PrefixChange,
     WeightConverter,
     WeightRenaming,
     rename_source_key,
@@ -19,6 +20,8 @@ from transformers.core_model_loading import (
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.base import HfQuantizer
+
+from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
 
 __all__ = ["ConversionOps"]
 
@@ -45,6 +48,35 @@ def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, {k: v.to("meta") for k, v in state.items()}))
 
 
+def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors as the model's usual files have them, whatever it was loaded from."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), _weight_conversions=None)
+    return dict(revert_weight_conversion(twin, dict(state)))
+
+
+def filter_conversions(model: Any, keep: Callable[[Sequence[Any]], list[Any]]) -> None:
+    """Chooses among the conversions that `save_pretrained` would undo."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in usual if not isinstance(each, PrefixChange)]
+    model._weight_conversions = keep(conversions)
+
+
+def with_suffix(conversion: Any, suffix: str) -> Any:
+    """Returns the same conversion for the keys that have this suffix as well."""
+    sides = conversion._original_source_patterns, conversion._original_target_patterns
+    patterns = ([pattern.removesuffix("$") + suffix for pattern in side] for side in sides)
+    operations = [conversion.operations] if isinstance(conversion, WeightConverter) else []
+    twin = type(conversion)(*patterns, *operations)
+    twin.scope_prefix, twin.base_model_prefix = (
+        conversion.scope_prefix,
+        conversion.base_model_prefix,
+    )
+    return twin
+
+
 class WithMetadata(HfQuantizer):
     """Only a model's quantizer can make `save_pretrained` put metadata into the files' headers."""
 
@@ -69,12 +101,14 @@ def as_loaded(
     shards: Sequence[Mapping[str, Tensor]],
     known: dict[str, Tensor],
     key_mapping: dict[str, str] | None,
+    adapt: Callable[[list[Any]], list[Any]],
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields a checkpoint's entries under the names that they will be loaded as.
 
-    The base model's prefix is added or dropped only for the keys that are in `known`.
+    The base model's prefix is added or dropped only for the keys that are in `known`. `adapt`
+    gives the conversions that will be used in place of the model's usual ones.
     """
-    return _renamed(model, shards, known, get_model_conversion_mapping(model, key_mapping))
+    return _renamed(model, shards, known, adapt(get_model_conversion_mapping(model, key_mapping)))
 
 
 def _renamed(
@@ -152,7 +186,11 @@ def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
 
 def _floats_given_int8(model: Any, state: Mapping[str, Any], mapping: list[Any]) -> Iterator[str]:
     nothing = torch.empty((), device="meta")
-    if int8 := {k: nothing for k, v in state.items() if k.endswith("weight") and _is_int8(v)}:
+    if int8 := {
+        k: nothing
+        for k, v in state.items()
+        if k.endswith(("weight", *EXPERT_WEIGHTS)) and _is_int8(v)
+    }:
         known = dict(model.state_dict())
         for key, _ in _renamed(model, [int8], known, mapping):
             if key in known and known[key].is_floating_point():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,14 @@ from archfit_ops.fusion.static import storage
 from archfit_ops.hf.config import Int8Config
 from archfit_ops.layers import frozen_format
 from archfit_ops.layers.frozen import in_kernel_layout, is_frozen
+from archfit_ops.layers.frozen_format import weight_names
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.freeze_layers import (
     check_finite,
     freeze_group,
     make_frozen,
     select_for_freezing,
+    weights_of,
 )
 from archfit_ops.models.loading import AS_SAVED
 from archfit_ops.models.report import warn_if_little_is_int8
@@ -32,28 +35,40 @@ class _Slots:
     "weight", so the layer is frozen only afterwards.
     """
 
-    def __init__(self, layer: Layer, saved: Mapping[str, Tensor], float_dtype: torch.dtype) -> None:
+    def __init__(
+        self, layer: Layer, saved: Mapping[str, Mapping[str, Tensor]], float_dtype: torch.dtype
+    ) -> None:
+        """`saved` has the entries of each of the layer's weights."""
         module, frozen = layer.module, layer.kind.frozen
-        empty = module.weight.T if frozen and frozen.transposed else module.weight
-        self.layer, self.shape, self.float_dtype = layer, empty.shape, float_dtype
-        is_plain = frozen_format.is_plain_int8(saved["weight"])
-        shape = self.shape if is_plain else frozen_format.stored_shape(self.shape)
-        module.weight = nn.Parameter(empty.new_empty(shape, dtype=torch.int8), False)
-        module.weight_scale = nn.Parameter(empty.new_empty(len(empty), 1, dtype=torch.float32))
-        if "weight_rotation" in saved:
-            marker = empty.new_empty(len(frozen_format.ROTATION), dtype=torch.int32)
-            module.weight_rotation = nn.Parameter(marker, False)
+        self.layer, self.float_dtype, self.shapes = layer, float_dtype, dict[str, torch.Size]()
+        for name, empty in weights_of(module).items():
+            shape = self.shapes[name] = (
+                empty.mT if frozen and frozen.is_transposed(module) else empty
+            ).shape
+            is_plain = frozen_format.is_plain_int8(saved[name]["weight"])
+            slots = {
+                name: (shape if is_plain else frozen_format.stored_shape(shape), torch.int8),
+                f"{name}_scale": (frozen_format.scale_shape(shape), torch.float32),
+            }
+            if "weight_rotation" in saved[name]:
+                slots[f"{name}_rotation"] = [len(frozen_format.ROTATION)], torch.int32
+            for key, (size, dtype) in slots.items():
+                setattr(module, key, nn.Parameter(empty.new_empty(size, dtype=dtype), False))
 
     def freeze(self) -> None:
-        module = self.layer.module
-        loaded = {name: value.detach() for name, value in module.named_parameters()}
-        if problem := frozen_format.problem_with_values(loaded, self.shape):
-            raise ValueError(f"cannot load {self.layer.name}: {problem}")
-        for name in loaded.keys() - {"weight", "bias"}:
-            delattr(module, name)
-        w_q = in_kernel_layout(loaded["weight"].reshape(self.shape))
-        rotate, w_scale = "weight_rotation" in loaded, loaded["weight_scale"].float()
-        make_frozen(self.layer, w_q, w_scale, rotate, self.float_dtype)
+        module, quantized = self.layer.module, {}
+        own = {name: value.detach() for name, value in module.named_parameters(recurse=False)}
+        for name, shape in self.shapes.items():
+            loaded = frozen_format.entries_of(name, own)
+            if problem := frozen_format.problem_with_values(loaded, shape):
+                raise ValueError(f"cannot load {self.layer.name}: {problem}")
+            for entry in loaded.keys() - {"weight"}:
+                delattr(module, entry.replace("weight", name))
+            quantized[name] = (
+                in_kernel_layout(loaded["weight"].reshape(shape)),
+                loaded["weight_scale"].float(),
+            )
+        make_frozen(self.layer, quantized, "weight_rotation" in loaded, self.float_dtype)
 
 
 class Loading:
@@ -71,6 +86,7 @@ class Loading:
     ) -> None:
         """`entries` are the checkpoint's, as meta tensors, under the model's names for them."""
         self.config, self.slots = config, list[_Slots]()
+        self._taken = set[str]()
         modules = dict(model.named_modules(remove_duplicate=False))
         by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.calibration_keys = []
@@ -79,9 +95,15 @@ class Loading:
             if path in modules and name in storage.ENTRIES:
                 modules[path].register_buffer(name, torch.empty_like(tensor))
                 self.calibration_keys.append(key)
-            elif path in modules and frozen_format.is_quantization_entry(name):
+            elif path in modules:
                 by_layer[path][name] = tensor
-        saved = {path: found for path, found in by_layer.items() if _is_quantized(found)}
+        saved = {}
+        for path, found in by_layer.items():
+            by_weight = {
+                name: frozen_format.entries_of(name, found) for name in weight_names(modules[path])
+            }
+            if any(map(_is_quantized, by_weight.values())):
+                saved[path] = by_weight
         self.is_int8 = bool(saved)
         if self.is_int8:
             self.layers = select_for_freezing(model, (), include="*")
@@ -89,44 +111,50 @@ class Loading:
         else:
             self.layers, tied = select_for_freezing(model, config.skip, config.include), set(tied)
             for layer in self.layers:  # the loader ties weights only afterwards
-                if layer.reason is None and f"{layer.name}.weight" in tied:
+                if layer.reason is None and not tied.isdisjoint(_keys(layer)):
                     layer.reason = "its weight is tied"
-        self.by_key = {f"{each.name}.weight": each for each in self.layers if each.reason is None}
+        self.by_key = {
+            key: each for each in self.layers if each.reason is None for key in _keys(each)
+        }
 
     def _make_slots(
         self,
         modules: Mapping[str, nn.Module],
-        saved: Mapping[str, dict[str, Tensor]],
+        saved: Mapping[str, dict[str, dict[str, Tensor]]],
         float_dtype: FloatDtype,
     ) -> None:
         by_name = {layer.name: layer for layer in self.layers}
-        for name, entries in saved.items():
+        for name, by_weight in saved.items():
             if (layer := by_name.get(name)) is None or layer.reason:
-                why = layer.reason if layer else "only Linear and Conv2d have an int8 form"
+                why = layer.reason if layer else "it has no int8 form"
                 kind = type(modules[name]).__name__
                 raise ValueError(f"cannot load {name}, a {kind}, as int8: {why}")
-            entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
-            if problem := frozen_format.problem_with_kind(entries, "weight_rotation" in entries):
-                raise ValueError(f"cannot load {name}: {problem}")
-            self.slots.append(_Slots(layer, entries, float_dtype(layer)))
+            rotate = any("weight_rotation" in entries for entries in by_weight.values())
+            for entries in by_weight.values():
+                entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
+                if problem := frozen_format.problem_with_kind(entries, rotate):
+                    raise ValueError(f"cannot load {name}: {problem}")
+            self.slots.append(_Slots(layer, by_weight, float_dtype(layer)))
         for layer in self.layers:
             if layer.reason is None and layer.name not in saved:
                 layer.reason = AS_SAVED
 
     def take_float_weight(self, key: str, weight: Tensor) -> None:
-        """Freezes one layer, so that its float weight is gone before the next is read."""
-        layer = self.by_key[key]
-        if weight.shape != layer.module.weight.shape:
+        """Freezes a layer as soon as it has its weights, so that few are in float at a time."""
+        layer, name = self.by_key[key], key.rpartition(".")[2]
+        if weight.shape != (needed := getattr(layer.module, name).shape):
             raise ValueError(
                 f"{key} is {list(weight.shape)} in the checkpoint, but the model needs "
-                f"{list(layer.module.weight.shape)}; use the config that belongs to the checkpoint"
+                f"{list(needed)}; use the config that belongs to the checkpoint"
             )
         check_finite(layer.name, weight)
-        layer.module.weight = nn.Parameter(weight)
+        parameter: Any = nn.Parameter(weight)
+        parameter._is_hf_initialized = True  # or, if it stays, it would get random values
+        setattr(layer.module, name, parameter)
+        self._taken.add(key)
         if has_uneven_columns(layer):
             layer.reason = UNEVEN
-            layer.module.weight._is_hf_initialized = True  # or it would get random values
-        else:
+        elif self._taken.issuperset(_keys(layer)):
             freeze_group([layer], self.config.rotate)
 
     def make_layers_frozen(self) -> None:
@@ -146,6 +174,10 @@ class Loading:
             storage.after_loading(model)
         storage.adopt_when_loading(model)
         warn_if_little_is_int8(model)
+
+
+def _keys(layer: Layer) -> list[str]:
+    return [f"{layer.name}.{name}" for name in weight_names(layer.module)]
 
 
 def _is_quantized(entries: Mapping[str, Tensor]) -> bool:

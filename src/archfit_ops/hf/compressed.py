@@ -15,10 +15,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from archfit_ops._reference import ROTATION_BLOCK
-from archfit_ops.hf import _transformers
+from archfit_ops.hf import _transformers, experts
+from archfit_ops.layers.experts import FROZEN_EXPERTS
 from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.frozen import is_frozen, take_frozen_form
-from archfit_ops.layers.frozen_format import ROTATION
+from archfit_ops.layers.frozen_format import ROTATION, weight_names
 from archfit_ops.layers.linear import FROZEN_LINEAR
 from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 
@@ -43,7 +44,10 @@ _DEFAULTS = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
 def obstacle(model: nn.Module) -> str | None:
     """Says why the layout cannot describe this model, if it cannot."""
     for name, module in model.named_modules():
-        if is_frozen(module) and form_of(module) is not FROZEN_LINEAR:
+        if form_of(module) is FROZEN_EXPERTS:
+            if problem := experts.obstacle(model, name, module):
+                return problem
+        elif is_frozen(module) and form_of(module) is not FROZEN_LINEAR:
             return f"{name} is a frozen {type(module).__name__}, and it covers nn.Linear only"
         if hasattr(module, "base_layer") and is_frozen(module.base_layer):
             return f"{name} has an adapter, which is saved by itself"
@@ -53,10 +57,18 @@ def obstacle(model: nn.Module) -> str | None:
 
 
 def plain_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Gives each frozen weight its float layer's shape."""
+    """Gives each frozen weight its float layer's shape, and makes experts unrotated Linears."""
     modules = model.named_modules(remove_duplicate=False)
     frozen = {f"{name}.weight" for name, module in modules if is_frozen(module)}
-    return {key: value.flatten(1) if key in frozen else value for key, value in state.items()}
+    plain = {key: value.flatten(1) if key in frozen else value for key, value in state.items()}
+    for path, module in experts.frozen_experts(model).items():
+        for key in (f"{path}.{name}" for name in weight_names(module) if f"{path}.{name}" in plain):
+            w_q, w_scale = plain.pop(key).flatten(1, -2), plain.pop(f"{key}_scale")
+            if plain.pop(f"{key}_rotation", None) is not None:
+                each = (exported_weight(*pair, 1) for pair in zip(w_q, w_scale, strict=True))
+                w_q, w_scale = map(torch.stack, zip(*each, strict=True))
+            plain |= experts.as_linears(model, key, w_q.cpu(), w_scale.cpu())
+    return plain
 
 
 def _names(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
@@ -158,9 +170,9 @@ def _transformed(x: Tensor, size: int) -> Tensor:
     return (blocks.double() @ matrix.double() / math.sqrt(size)).flatten(-2).float()
 
 
-def exported_weight(layer: Any, size: int) -> tuple[Tensor, Tensor]:
-    """Returns a rotated layer's integers and scales for blocks of this size; 1 is no transform."""
-    values = dequantize_int8(layer.weight_int8, layer.weight_scale.view(-1), rotate=True)
+def exported_weight(w_q: Tensor, w_scale: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Returns a rotated weight's integers and scales for blocks of this size; 1 is no transform."""
+    values = dequantize_int8(w_q, w_scale.view(-1), rotate=True)
     w_q, w_scale = quantize_int8(_transformed(values, size), "row")
     return w_q.cpu(), w_scale[:, None].cpu()
 

@@ -1,5 +1,6 @@
 """The transformers quantizer: freezes each weight as it is read, or loads int8 ones as they are."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from archfit_ops.fusion.static import storage
-from archfit_ops.hf import _transformers
+from archfit_ops.hf import _transformers, experts
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
 from archfit_ops.hf.checkpoint import Loading
 from archfit_ops.hf.compressed import SAVED_SCHEME, transforms_to_undo, undo_transforms
 from archfit_ops.hf.config import QUANT_METHOD, Int8Config
+from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
+from archfit_ops.models.freeze_layers import weights_of
 from archfit_ops.models.selection import Layer
 
 # Pickled models name these two by this module.
@@ -41,6 +44,8 @@ def _possible_keys(model: Any) -> dict[str, Tensor]:
         known |= {
             layer + name: nothing for name in ("weight_scale", "weight_rotation", "input_scale")
         }
+    for weight in [key for key in known if key.endswith(EXPERT_WEIGHTS)]:
+        known |= {weight + part: nothing for part in ("_scale", "_rotation")}
     for path, _ in model.named_modules():
         known |= {f"{path}.{name}".removeprefix("."): nothing for name in storage.ENTRIES}
     return known
@@ -63,19 +68,23 @@ class Int8Quantizer(HfQuantizer):
         _transformers.remove_import_guard(model)
 
         def float_dtype(layer: Layer) -> torch.dtype:
-            key = f"{layer.name}.weight"
-            return _transformers.float_dtype(model, key, layer.module.weight.dtype)
+            name, weight = weights_of(layer.module).popitem()
+            return _transformers.float_dtype(model, f"{layer.name}.{name}", weight.dtype)
 
         shards = list(map(_transformers.read_header, checkpoint_files or ()))
         shards = shards or [{k: v.to("meta") for k, v in (arguments["state_dict"] or {}).items()}]
+        self._adapt = functools.partial(experts.for_loading, shards=shards)
         entries = _transformers.as_loaded(
-            model, shards, _possible_keys(model), arguments["key_mapping"]
+            model, shards, _possible_keys(model), arguments["key_mapping"], self._adapt
         )
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         scheme = vars(model.config).pop(SAVED_SCHEME, {})
         self._transforms = transforms_to_undo(scheme, checkpoint_files or ())
         self._loading = Loading(model, self.quantization_config, entries, float_dtype, tied)
         self.pre_quantized = self._loading.is_int8
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
+        return vars(self).pop("_adapt", list)(weight_conversions)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         is_loading_floats = hasattr(self, "_loading") and not self.pre_quantized

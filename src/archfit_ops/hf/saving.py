@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
-from archfit_ops.hf import _transformers, compressed
+from archfit_ops.hf import _transformers, compressed, experts
 from archfit_ops.hf.config import SAVED
 from archfit_ops.layers.frozen import is_frozen
 
@@ -40,6 +41,8 @@ def _save(
     if metadata := compressed.metadata(config.quantization_config):
         quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
     vars(twin).update(vars(model), config=config, hf_quantizer=quantizer)
+    if experts.frozen_experts(model):
+        _transformers.filter_conversions(twin, experts.without_experts)
     with _leaving_no_stale_file(Path(folder), kwargs.get("variant")):
         return _save_pretrained(twin, folder, *args, **kwargs)
 
@@ -104,7 +107,11 @@ def export_compressed_tensors(
             f"compressed-tensors' layout cannot hold this model: {problem}. Freeze the float "
             "model with such layers in skip, or use save_pretrained"
         )
-    rotated = {name: layer for name, layer in frozen.items() if layer.rotate}
+    rotated = {
+        name: layer
+        for name, layer in frozen.items()
+        if layer.rotate and isinstance(layer, nn.Linear)
+    }
     # vLLM refuses a transform on a layer that has a bias.
     sizes = {
         name: compressed.block_size(layer) if rotate and layer.bias is None else 1
@@ -113,7 +120,7 @@ def export_compressed_tensors(
     state = compressed.plain_state(model, model.state_dict())
     for name, layer in rotated.items():
         del state[f"{name}.weight_rotation"]
-        weights = compressed.exported_weight(layer, sizes[name])
+        weights = compressed.exported_weight(layer.weight_int8, layer.weight_scale, sizes[name])
         state[f"{name}.weight"], state[f"{name}.weight_scale"] = weights
     if transformed := {rotated[name]: size for name, size in sizes.items() if size > 1}:
         warnings.warn(

@@ -215,6 +215,12 @@ def is_unobserved(module: Any) -> bool:
     return "forward" not in module.__dict__ or runs_form(module)
 
 
+def is_unpatched(cls: Any) -> bool:
+    """Whether a library's class still has the `forward` that it came with."""
+    home: str | None = getattr(getattr(cls, "forward", None), "__globals__", {}).get("__name__")
+    return bool(home == cls.__module__)
+
+
 def can_take_form(cls: type) -> bool:
     """Whether `forward` is a plain method, and the class is copied in the usual way."""
     special = {"__reduce__", "__reduce_ex__", "__deepcopy__", "__new__"}

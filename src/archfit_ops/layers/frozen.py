@@ -1,4 +1,4 @@
-"""How a frozen layer holds its weight, and keeps it right when moved, cast, saved or loaded.
+"""How a frozen layer holds its weights, and keeps them right when moved, cast, saved or loaded.
 
 Its int8 tensors are buffers, so that optimizers and `next(model.parameters()).dtype` never meet
 them. It also has the attributes `rotate`, and `float_dtype` and `channels_last`, which describe
@@ -6,7 +6,7 @@ the float weight that it stands for.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,19 +14,23 @@ from torch import Tensor, nn
 
 from archfit_ops.layers import frozen_format
 from archfit_ops.layers.forms import Form, form_of, replicate, set_form
+from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, weight_names
 from archfit_ops.layers.frozen_weight import FrozenWeight, refuse_write
 from archfit_ops.operators.functional import is_channels_last
 
 # The buffers of a calibrated convolution: the scales at which it reads its input and a residual.
 INPUT_SCALE, RESIDUAL_SCALE = "static_scale", "static_residual_scale"
-_NEVER_CAST = ("weight_int8", "weight_scale", "weight_rotation", INPUT_SCALE, RESIDUAL_SCALE)
 _ASSIGN = "assign_to_params_buffers"
 
 
 class FrozenForm(Form):
-    """`transposed` says that the float weight is `[K, N]`, while the integers are `[N, K]`."""
-
-    def __init__(self, name: str, forward: Callable[..., Tensor], transposed: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Tensor],
+        transposed: bool = False,
+        weights: Sequence[str] = ("weight",),
+    ) -> None:
         methods: dict[str, Callable[..., Any]] = {
             "forward": forward,
             "extra_repr": _extra_repr,
@@ -37,8 +41,23 @@ class FrozenForm(Form):
             "_save_to_state_dict": _save_to_state_dict,
             "_load_from_state_dict": _load_from_state_dict,
         }
-        super().__init__(name, methods, ["weight"], _show_weight)
-        self.transposed = transposed
+        super().__init__(name, methods, weights, _show_weights)
+        self._transposed = transposed
+
+    def is_transposed(self, layer: nn.Module) -> bool:
+        """Whether a float weight is `[..., K, N]`, while the integers are `[..., N, K]`."""
+        return self._transposed or (
+            weight_names(layer)[0] in EXPERT_WEIGHTS and bool(layer.is_transposed)
+        )
+
+
+def _own_buffers(layer: nn.Module) -> list[str]:
+    parts = ("_int8", "_scale", "_rotation")
+    return [
+        *(name + part for name in weight_names(layer) for part in parts),
+        INPUT_SCALE,
+        RESIDUAL_SCALE,
+    ]
 
 
 def is_frozen(module: object) -> bool:
@@ -48,14 +67,14 @@ def is_frozen(module: object) -> bool:
 def take_frozen_form(layer: nn.Module, form: FrozenForm) -> None:
     """The layer must have its int8 buffers and its attributes already."""
     set_form(layer, form)
-    _show_weight(layer)
+    _show_weights(layer)
 
 
 def drop_frozen_form(layer: Any) -> None:
     """Leaves the layer with no weight at all."""
     set_form(layer, None)
     layer._non_persistent_buffers_set = set(layer._non_persistent_buffers_set)
-    for name in ("weight", *_NEVER_CAST):
+    for name in (*weight_names(layer), *_own_buffers(layer)):
         layer._buffers.pop(name, None)
     del layer.rotate, layer.float_dtype, layer.channels_last
 
@@ -64,10 +83,11 @@ class _KeepsWeight(set[str]):
     """A layer's non-persistent buffers' names, which are all that `del layer.weight` calls on."""
 
     buffers: dict[str, Any]
+    weights: Sequence[str]
 
     def discard(self, name: Any) -> None:
-        if name == "weight":
-            self.buffers["weight"] = None
+        if name in self.weights:
+            self.buffers[name] = None
             refuse_write()
         super().discard(name)
 
@@ -75,22 +95,24 @@ class _KeepsWeight(set[str]):
         return set, (list(self),)
 
 
-def _show_weight(layer: Any) -> None:
+def _show_weights(layer: Any) -> None:
     form: Any = form_of(layer)
-    # With this entry, torch takes any assignment to `weight` to `_register`.
-    layer._buffers["weight"] = None
-    weight = FrozenWeight(layer._buffers, layer.float_dtype, layer.rotate, form.transposed)
     names = _KeepsWeight(layer._non_persistent_buffers_set)
-    names.buffers = layer._buffers
-    vars(layer).update(weight=weight, _non_persistent_buffers_set=names)
+    names.buffers, names.weights = layer._buffers, weight_names(layer)
+    vars(layer)["_non_persistent_buffers_set"] = names
+    for name in names.weights:
+        # With this entry, torch takes any assignment to the weight to `_register`.
+        layer._buffers[name] = None
+        settings = layer.float_dtype, layer.rotate, form.is_transposed(layer), name
+        vars(layer)[name] = FrozenWeight(layer._buffers, *settings)
 
 
-def int8_weight(layer: Any) -> tuple[Tensor, Tensor]:
+def int8_weight(layer: Any, name: str = "weight") -> tuple[Tensor, Tensor]:
     """Returns the integers and their scales, unless a loader has forced a float weight in."""
     buffers = layer._buffers
-    if "weight" not in buffers or buffers["weight"] is not None:
+    if name not in buffers or buffers[name] is not None:
         refuse_write()
-    return buffers["weight_int8"], buffers["weight_scale"]
+    return buffers[name + "_int8"], buffers[name + "_scale"]
 
 
 def in_kernel_layout(w_q: Tensor) -> Tensor:
@@ -99,22 +121,26 @@ def in_kernel_layout(w_q: Tensor) -> Tensor:
 
 
 def _register(method: str, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-    if name != "weight":
+    if name not in weight_names(layer):
         getattr(type(layer), method)(layer, name, value, *args, **kwargs)
         return
-    _show_weight(layer)  # torch removes the old value before it registers the new one
+    _show_weights(layer)  # torch removes the old value before it registers the new one
     # peft assigns a layer its own weight when it unwraps it.
-    if not (isinstance(value, FrozenWeight) and value.buffers is layer._buffers):
+    if not (
+        isinstance(value, FrozenWeight)
+        and value.buffers is layer._buffers
+        and value.name_in_layer == name
+    ):
         refuse_write()
 
 
 def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """`.to()`, `.half()` and the like move the buffers, but never cast or reorder them."""
-    w_q, _ = int8_weight(layer)
+    w_q, *_ = (int8_weight(layer, name)[0] for name in weight_names(layer))
     layout = torch.channels_last if layer.channels_last else torch.contiguous_format
     probe = w_q.new_empty([2] * w_q.dim(), dtype=layer.float_dtype)
     probe = fn(probe.contiguous(memory_format=layout))
-    own = [layer._buffers.get(name) for name in _NEVER_CAST]
+    own = [layer._buffers.get(name) for name in _own_buffers(layer)]
 
     def apply(tensor: Tensor) -> Tensor:
         result = fn(tensor)
@@ -124,14 +150,15 @@ def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
 
     type(layer)._apply(layer, apply, *args, **kwargs)
     layer.float_dtype, layer.channels_last = probe.dtype, is_channels_last(probe)
-    _show_weight(layer)
+    _show_weights(layer)
     return layer
 
 
 def _save_to_state_dict(layer: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
-    int8_weight(layer)
     type(layer)._save_to_state_dict(layer, destination, prefix, keep_vars)
-    destination[prefix + "weight"] = frozen_format.stored(destination.pop(prefix + "weight_int8"))
+    for name in weight_names(layer):
+        int8_weight(layer, name)
+        destination[prefix + name] = frozen_format.stored(destination.pop(f"{prefix}{name}_int8"))
 
 
 def _load_from_state_dict(
@@ -144,22 +171,24 @@ def _load_from_state_dict(
     *rest: Any,
 ) -> None:
     frozen_format.check_state_dict(layer, state_dict, prefix)
-    w_q, scale_key = state_dict.pop(prefix + "weight", None), prefix + "weight_scale"
-    if w_q is not None:
-        state_dict[prefix + "weight_int8"] = in_kernel_layout(w_q.reshape(layer.weight_int8.shape))
-        state_dict[scale_key] = state_dict[scale_key].detach().float()
+    for name in weight_names(layer):
+        key, shape = prefix + name, layer._buffers[f"{name}_int8"].shape
+        if (w_q := state_dict.pop(key, None)) is not None:
+            state_dict[f"{key}_int8"] = in_kernel_layout(w_q.reshape(shape))
+            state_dict[f"{key}_scale"] = state_dict[f"{key}_scale"].detach().float()
     for key in state_dict.keys() & {prefix + INPUT_SCALE, prefix + RESIDUAL_SCALE}:
         state_dict[key] = state_dict[key].float()
     metadata = {**metadata, _ASSIGN: metadata.get(_ASSIGN) is True}  # format 1 put a string there
     load = type(layer)._load_from_state_dict
     load(layer, state_dict, prefix, metadata, strict, missing_keys, *rest)
-    if w_q is None and prefix + "weight_int8" in missing_keys:
-        missing_keys[missing_keys.index(prefix + "weight_int8")] = prefix + "weight"
-    _show_weight(layer)
+    for key in (prefix + name for name in weight_names(layer)):
+        if f"{key}_int8" in missing_keys:
+            missing_keys[missing_keys.index(f"{key}_int8")] = key
+    _show_weights(layer)
 
 
 def _replicate(layer: Any) -> Any:
-    _show_weight(replica := replicate(layer))
+    _show_weights(replica := replicate(layer))
     return replica
 
 

@@ -13,10 +13,24 @@ FORMAT = 2
 ROTATION = (1, ROTATION_BLOCK)  # the value of `weight_rotation`: its kind, and its block size
 _STORED_DIMENSIONS = 6  # no float layer's weight has as many, so no float layer can load it
 _KEYS = ("weight", "weight_scale", "weight_rotation")
+EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    """transformers' fused experts have two weights, and each is stored as `weight` would be."""
+    own = layer.__dict__
+    if "has_gate" in own and "is_concatenated" in own:
+        return "gate_up_proj" if own["has_gate"] else "up_proj", "down_proj"
+    return ("weight",)
 
 
 def stored_shape(shape: Sequence[int]) -> list[int]:
     return [shape[0], *[1] * (_STORED_DIMENSIONS - len(shape)), *shape[1:]]
+
+
+def scale_shape(shape: Sequence[int]) -> list[int]:
+    """There is a scale for each output, and a weight of three dimensions is that of experts."""
+    return [*shape[: 2 if len(shape) == 3 else 1], 1]
 
 
 def stored(w_q: Tensor) -> Tensor:
@@ -29,11 +43,17 @@ def is_plain_int8(weight: Tensor) -> bool:
     return weight.dtype == torch.int8 and weight.dim() != _STORED_DIMENSIONS
 
 
-def is_quantization_entry(name: str) -> bool:
-    """Whether it describes a layer's weight, or how its input is quantized, in any scheme."""
-    if name == "weight_int8":  # the layer's own buffer, which torch's set_model_state_dict adds
-        return False
-    return name.startswith(("weight", "input_scale", "input_zero_point"))
+def entries_of(weight: str, of_layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the layer's entries that describe this weight, or how its input is quantized, in any
+    scheme. They are named as if the weight were `weight`.
+    """
+    # The first is the layer's own buffer, which torch's set_model_state_dict adds.
+    others = (f"{weight}_int8", *(f"{name}_bias" for name in EXPERT_WEIGHTS))
+    return {
+        name.replace(weight, "weight", 1): value
+        for name, value in of_layer.items()
+        if name.startswith((weight, "input_scale", "input_zero_point")) and name not in others
+    }
 
 
 def problem_with_kind(entries: Mapping[str, Tensor], rotate: bool) -> str | None:
@@ -62,7 +82,7 @@ def problem_with_kind(entries: Mapping[str, Tensor], rotate: bool) -> str | None
 def problem_with_values(entries: Mapping[str, Tensor], shape: torch.Size) -> str | None:
     """Why entries of the right kind do not fit a layer whose int8 weight has this shape."""
     of_weight = list(shape) if is_plain_int8(entries["weight"]) else stored_shape(shape)
-    for name, expected in (("weight", of_weight), ("weight_scale", [shape[0], 1])):
+    for name, expected in (("weight", of_weight), ("weight_scale", scale_shape(shape))):
         if list(entries[name].shape) != expected:
             return f"its {name} is {list(entries[name].shape)}, but the layer's is {expected}"
     rotation = entries.get("weight_rotation")
@@ -82,18 +102,19 @@ def check_state_dict(model: nn.Module, state_dict: Mapping[str, Any], prefix: st
     by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in state_dict.items():
         layer_name, _, name = key.rpartition(".")
-        if isinstance(value, Tensor) and is_quantization_entry(name):
+        if isinstance(value, Tensor):
             by_layer[layer_name][name] = value
     for name, layer in model.named_modules(prefix=prefix.rstrip("."), remove_duplicate=False):
-        if name in by_layer and (problem := _problem(layer, by_layer[name])):
-            raise RuntimeError(f"cannot load {name or 'the layer'}: {problem}")
+        for weight in weight_names(layer) if name in by_layer else ():
+            entries = entries_of(weight, by_layer[name])
+            if entries and (problem := _problem(layer, weight, entries)):
+                raise RuntimeError(f"cannot load {name or 'the layer'}: {problem}")
 
 
-def _problem(layer: Any, entries: Mapping[str, Tensor]) -> str | None:
-    if "weight_int8" in layer._buffers:
-        shape = layer.weight_int8.shape
-        return problem_with_kind(entries, layer.rotate) or problem_with_values(entries, shape)
-    saved, own = entries.get("weight"), layer._parameters.get("weight")
+def _problem(layer: Any, weight: str, entries: Mapping[str, Tensor]) -> str | None:
+    if (w_q := layer._buffers.get(f"{weight}_int8")) is not None:
+        return problem_with_kind(entries, layer.rotate) or problem_with_values(entries, w_q.shape)
+    saved, own = entries.get("weight"), layer._parameters.get(weight)
     if saved is None or own is None or saved.dtype != torch.int8 or not own.is_floating_point():
         return None
     return (

@@ -136,21 +136,28 @@ class FrozenWeight(_ReadOnly):
 
     buffers: Mapping[str, Any]
     layout_of_integers: tuple[bool, bool]
+    name_in_layer: str
 
     @staticmethod
     def __new__(
-        cls: Any, buffers: Mapping[str, Any], dtype: torch.dtype, rotate: bool, transposed: bool
+        cls: Any,
+        buffers: Mapping[str, Any],
+        dtype: torch.dtype,
+        rotate: bool,
+        transposed: bool,
+        name: str = "weight",
     ) -> Any:
-        w_q = buffers["weight_int8"]
-        shape = w_q.shape[::-1] if transposed else w_q.shape
+        w_q = buffers[f"{name}_int8"]
+        shape = (*w_q.shape[:-2], w_q.shape[-1], w_q.shape[-2]) if transposed else w_q.shape
         # The storage's size is nominal, so that code which adds up a layer's bytes is not misled.
         weight = cls._empty(shape, dtype=dtype, device=w_q.device, storage_size=1)
         weight.buffers, weight.layout_of_integers = buffers, (rotate, transposed)
+        weight.name_in_layer = name
         return weight
 
     @property
     def weight_int8(self) -> Tensor:
-        w_q: Tensor = self.buffers["weight_int8"]
+        w_q: Tensor = self.buffers[f"{self.name_in_layer}_int8"]
         return w_q
 
     @property
@@ -160,13 +167,13 @@ class FrozenWeight(_ReadOnly):
 
     @property
     def weight_scale(self) -> Tensor:
-        w_scale: Tensor = self.buffers["weight_scale"]
+        w_scale: Tensor = self.buffers[f"{self.name_in_layer}_scale"]
         return w_scale
 
     def _read(self) -> Tensor:
         rotate, transposed = self.layout_of_integers
-        values = dequantize_weight(self.weight_int8, self.weight_scale.view(-1), self.dtype, rotate)
-        return (values.T if transposed else values).contiguous()
+        values = dequantize_weight(self.weight_int8, self.weight_scale[..., 0], self.dtype, rotate)
+        return (values.mT if transposed else values).contiguous()
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["weight_int8", "weight_scale"], (self.dtype, *self.layout_of_integers)

@@ -35,9 +35,12 @@ def dequantize_samples(
 
 
 def quantize_weight(weight: Tensor, rotate: bool = False) -> tuple[Tensor, Tensor]:
-    """One scale for each output. Only a matrix is rotated."""
+    """One scale for each output. A convolution's weight is never rotated."""
     if weight.dim() == 4:
         return quantize_samples(weight)
+    if weight.dim() == 3 and not weight.is_meta:  # all experts at once would need large copies
+        q, scales = zip(*(quantize_weight(expert, rotate) for expert in weight), strict=True)
+        return torch.stack(q), torch.stack(scales)
     return quantize_int8(weight, "row", rotate=rotate)
 
 

@@ -1,14 +1,14 @@
 """Which layers can give up their float weight, and the exchange itself."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from archfit_ops.layers.frozen import drop_frozen_form, take_frozen_form
-from archfit_ops.layers.frozen_format import ROTATION
+from archfit_ops.layers.frozen_format import ROTATION, weight_names
 from archfit_ops.layers.quantize_inputs import quantize_weight
 from archfit_ops.models.op_lists import BUILT
 from archfit_ops.models.selection import (
@@ -23,6 +23,10 @@ from archfit_ops.models.selection import (
 from archfit_ops.operators.functional import is_channels_last
 
 
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: getattr(module, name) for name in weight_names(module)}
+
+
 def select_for_freezing(
     model: nn.Module, skip: Patterns, include: Patterns, fragile: Set[nn.Module] = frozenset()
 ) -> list[Layer]:
@@ -30,7 +34,7 @@ def select_for_freezing(
     fragile = fragile - matching(model, include, "include") if fragile else fragile
     dispatched = any("_hf_hook" in vars(module) for module in model.modules())
     for layer in layers:
-        weight = layer.module._parameters.get("weight")
+        weights = [layer.module._parameters.get(name) for name in weight_names(layer.module)]
         if not layer.kind.frozen:
             layer.reason = NOT_IN_OPS
         elif layer.module in fragile and layer.reason in (None, *PRECAUTIONS):
@@ -39,15 +43,20 @@ def select_for_freezing(
             continue
         elif layer.kind.op not in BUILT:
             layer.reason = f"archfit-ops was built without {layer.kind.op}"
-        elif weight is None:
+        elif any(weight is None for weight in weights):
             layer.reason = "a hook computes its weight"
-        elif type(weight) is not nn.Parameter:
-            layer.reason = f"its weight is a {type(weight).__name__}"
-        elif weight.is_meta and dispatched:
+        elif others := [type(w).__name__ for w in weights if type(w) is not nn.Parameter]:
+            layer.reason = f"its weight is a {others[0]}"
+        elif dispatched and any(weight.is_meta for weight in weights):
             layer.reason = "its weight is offloaded"
 
     # A float copy that something else holds would stay, and could drift from the int8 one.
-    chosen = {(layer.module, "weight") for layer in layers if layer.reason is None}
+    chosen = {
+        (each.module, name)
+        for each in layers
+        if each.reason is None
+        for name in weight_names(each.module)
+    }
     float_users = {
         id(parameter): name or "the model"
         for name, module in model.named_modules()
@@ -55,8 +64,9 @@ def select_for_freezing(
         if (module, key) not in chosen
     }
     for layer in layers:
-        if layer.reason is None and (user := float_users.get(id(layer.module.weight))):
-            layer.reason = f"its weight is tied to {user}, which stays in float"
+        for weight in () if layer.reason else weights_of(layer.module).values():
+            if user := float_users.get(id(weight)):
+                layer.reason = f"its weight is tied to {user}, which stays in float"
     return layers
 
 
@@ -65,7 +75,7 @@ def by_shared_weight(layers: list[Layer]) -> list[list[Layer]]:
     groups = defaultdict(list)
     for layer in layers:
         if layer.reason is None:
-            groups[id(layer.module.weight), layer.kind].append(layer)
+            groups[(*map(id, weights_of(layer.module).values()), layer.kind)].append(layer)
     return list(groups.values())
 
 
@@ -83,39 +93,46 @@ def check_finite(name: str, weight: Tensor) -> None:
 @torch.inference_mode(False)  # so that the buffers can later be saved for a backward pass
 def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None = None) -> None:
     """Everything that can fail, such as running out of memory, comes before the first change."""
-    weight, kind = group[0].module.weight.detach(), group[0].kind
+    module, kind = group[0].module, group[0].kind
     assert kind.frozen is not None
-    rotate = rotate and kind.is_linear
-    moved = weight if device is None else weight.to(device)
-    w_q, w_scale = quantize_weight(moved.T if kind.frozen.transposed else moved, rotate)
+    rotate, quantized = rotate and kind.is_linear, {}
+    for name, weight in weights_of(module).items():
+        moved = weight.detach().to(device)
+        w_q, w_scale = quantize_weight(
+            moved.mT if kind.frozen.is_transposed(module) else moved, rotate
+        )
+        quantized[name] = w_q, w_scale[..., None]
     for layer in group:
-        make_frozen(layer, w_q, w_scale[:, None], rotate, weight.dtype, is_channels_last(weight))
+        make_frozen(layer, quantized, rotate, weight.dtype, is_channels_last(weight))
 
 
 @torch.inference_mode(False)
 def thaw(module: Any) -> None:
-    """Makes a frozen layer a float one again, with the weight that its integers stand for."""
-    weight = module.weight.clone()
-    if module.channels_last:
-        weight = weight.contiguous(memory_format=torch.channels_last)
+    """Makes a frozen layer a float one again, with the weights that its integers stand for."""
+    layout = torch.channels_last if module.channels_last else torch.preserve_format
+    weights = {
+        name: weight.clone().to(memory_format=layout) for name, weight in weights_of(module).items()
+    }
     drop_frozen_form(module)
-    module.weight = nn.Parameter(weight)
+    for name, weight in weights.items():
+        setattr(module, name, nn.Parameter(weight))
 
 
 def make_frozen(
     layer: Layer,
-    w_q: Tensor,
-    w_scale: Tensor,
+    quantized: Mapping[str, tuple[Tensor, Tensor]],
     rotate: bool,
     float_dtype: torch.dtype,
     channels_last: bool = False,
 ) -> None:
+    """`quantized` has each weight's integers and scales."""
     module, frozen = layer.module, layer.kind.frozen
     assert frozen is not None
-    marker = w_q.new_tensor(ROTATION, dtype=torch.int32) if rotate else None
-    del module.weight
-    module.register_buffer("weight_int8", w_q)
-    module.register_buffer("weight_scale", w_scale)
-    module.register_buffer("weight_rotation", marker)
+    for name, (w_q, w_scale) in quantized.items():
+        marker = w_q.new_tensor(ROTATION, dtype=torch.int32) if rotate else None
+        delattr(module, name)
+        module.register_buffer(f"{name}_int8", w_q)
+        module.register_buffer(f"{name}_scale", w_scale)
+        module.register_buffer(f"{name}_rotation", marker)
     module.rotate, module.float_dtype, module.channels_last = rotate, float_dtype, channels_last
     take_frozen_form(module, frozen)

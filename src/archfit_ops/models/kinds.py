@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from archfit_ops.layers import conv, linear, norms, relu
+from archfit_ops.layers import conv, experts, linear, norms, relu
 from archfit_ops.layers.forms import Form, form_of
 from archfit_ops.layers.frozen import FrozenForm
+from archfit_ops.layers.frozen_format import weight_names
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ TORCH_KINDS = dict(
     ]
 )
 CONV1D = Kind("Conv1D", "nn.Linear", linear.INT8_CONV1D, linear.FROZEN_CONV1D)
+EXPERTS = Kind("Experts", "nn.Linear", experts.TRIAL_EXPERTS, experts.FROZEN_EXPERTS)
 
 
 def _qualified_name(cls: type) -> str:
@@ -55,12 +57,23 @@ def library_class(module: nn.Module) -> type | None:
     for cls in type(module).__mro__:
         if cls in TORCH_KINDS or _qualified_name(cls) == "transformers.pytorch_utils.Conv1D":
             return cls
+        if _is_fused_experts(cls):
+            return cls if weight_names(module) != ("weight",) else None
     return None
+
+
+def _is_fused_experts(cls: type) -> bool:
+    namespace = getattr(vars(cls).get("forward"), "__globals__", {})
+    return bool(namespace.get("__name__") == experts.HOME)
 
 
 def kind_of(module: nn.Module) -> Kind | None:
     cls = library_class(module)
-    return None if cls is None else TORCH_KINDS.get(cls, CONV1D)
+    return (
+        None
+        if cls is None
+        else TORCH_KINDS.get(cls) or (EXPERTS if _is_fused_experts(cls) else CONV1D)
+    )
 
 
 def is_int8(module: nn.Module) -> bool:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from archfit_ops._torch import add_load_hook
 from archfit_ops.layers.frozen import is_frozen
-from archfit_ops.layers.frozen_format import check_state_dict, is_plain_int8
+from archfit_ops.layers.frozen_format import check_state_dict, is_plain_int8, weight_names
 from archfit_ops.models.freeze_layers import freeze_group, thaw
-from archfit_ops.models.kinds import kind_of, library_class
+from archfit_ops.models.kinds import EXPERTS, kind_of, library_class
 from archfit_ops.models.raw_inputs import MOST_SPREAD, column_spread
 from archfit_ops.models.report import reason_of, record_reasons
-from archfit_ops.models.selection import FRAGILE, PRECAUTIONS, UNEVEN, Layer
+from archfit_ops.models.selection import FRAGILE, PRECAUTIONS, ROUTER, UNEVEN, Layer
 
 FRAGILE_MARKER = "static_fragile"  # the buffer of a layer that calibration left in float
 AS_SAVED = "the checkpoint has it in float"
@@ -36,19 +36,24 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
     is_format_1 = any(isinstance(weight, Tensor) and is_plain_int8(weight) for weight in weights)
     changing = []
     for path, module in model.named_modules(prefix=prefix.rstrip(".")):
-        weight, kind = state_dict.get(f"{path}.weight"), kind_of(module)
+        weight, kind = state_dict.get(f"{path}.{weight_names(module)[0]}"), kind_of(module)
         if module is model or weight is None or kind is None:
             continue
         if weight.dtype == torch.int8:
-            if not is_frozen(module) and reason_of(module) in (FRAGILE, AS_SAVED, *PRECAUTIONS):
+            if not is_frozen(module) and reason_of(module) in (
+                FRAGILE,
+                AS_SAVED,
+                ROUTER,
+                *PRECAUTIONS,
+            ):
                 changing.append(Layer(path, module, kind, None))
         elif is_frozen(module):
             if f"{path}.{FRAGILE_MARKER}" in state_dict:
                 changing.append(Layer(path, module, kind, FRAGILE))
             elif column_spread(module, weight) > _ROUNDING_MARGIN * MOST_SPREAD:
                 changing.append(Layer(path, module, kind, UNEVEN))
-            elif is_format_1 and type(module) is not library_class(module):
-                changing.append(Layer(path, module, kind, AS_SAVED))  # as all subclasses were
+            elif is_format_1 and (kind is EXPERTS or type(module) is not library_class(module)):
+                changing.append(Layer(path, module, kind, AS_SAVED))  # as all of those were
     paths = {layer.name for layer in changing}
     staying = {k: v for k, v in state_dict.items() if k.rpartition(".")[0] not in paths}
     check_state_dict(model, staying, prefix)
@@ -57,5 +62,6 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
             thaw(layer.module)
             check_when_loading(layer.module)
         else:
-            freeze_group([layer], rotate=f"{layer.name}.weight_rotation" in state_dict)
+            marker = f"{layer.name}.{weight_names(layer.module)[0]}_rotation"
+            freeze_group([layer], rotate=marker in state_dict)
     record_reasons(changing)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit_ops.models.data_flow import is_library_block, reached_by_input
-from archfit_ops.models.kinds import CONV1D, kind_of
+from archfit_ops.models.kinds import CONV1D, EXPERTS, kind_of
 
 _MOST_COLOURS = 4
 _NARROW = 128  # int8 gains nothing on a shorter sum
@@ -34,7 +34,10 @@ def _widths(layer: Any) -> tuple[int, int]:
 
 
 def _products(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if (kind := kind_of(module)) and kind.frozen]
+    """Fused experts are left out, since only a transformer's blocks have them."""
+    return [
+        m for m in model.modules() if (kind := kind_of(m)) and kind.frozen and kind is not EXPERTS
+    ]
 
 
 def _widths_made_in(model: nn.Module) -> set[int]:

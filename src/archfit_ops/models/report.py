@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from archfit_ops.layers.frozen import is_frozen
+from archfit_ops.layers.frozen_format import weight_names
 from archfit_ops.models.kinds import is_int8, kind_of
 from archfit_ops.models.selection import ADAPTER, HEAD, NOT_IN_OPS, SKIPPED, Layer, adapters_in
 
@@ -124,7 +125,7 @@ def warn_if_little_is_int8(model: nn.Module) -> None:
 def _own_parameters(module: nn.Module) -> Iterator[Tensor]:
     yield from (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
     if is_frozen(module):
-        yield module.get_buffer("weight_int8")
+        yield from (module.get_buffer(f"{name}_int8") for name in weight_names(module))
     if isinstance(parametrizations := getattr(module, "parametrizations", None), nn.Module):
         yield from parametrizations.parameters()
 

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from archfit_ops.layers.experts import KNOWN_FEATURES
 from archfit_ops.layers.forms import runs_own_forward
 from archfit_ops.layers.frozen import is_frozen
-from archfit_ops.models.kinds import Kind, inherits_from, kind_of, library_class
+from archfit_ops.layers.frozen_format import weight_names
+from archfit_ops.models.kinds import EXPERTS, Kind, inherits_from, kind_of, library_class
 from archfit_ops.models.raw_inputs import column_spread, raw_input_layers, spread_limits
 from archfit_ops.models.subclasses import computes_the_same
 from archfit_ops.operators.checks import FLOAT_DTYPES, MAX_DEPTH
@@ -24,6 +26,7 @@ Patterns = Pattern | Iterable[Pattern]
 SKIPPED = "skipped"
 HEAD = "an output head"
 ADAPTER = "an adapter"
+ROUTER = "a router of experts"
 NOT_IN_OPS = "not in ops"
 RAW_INPUT = "it may read raw input"
 UNEVEN = "its columns show features of very different sizes"
@@ -45,6 +48,7 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     """Returns every module that is of a known kind and is not frozen. It changes nothing."""
     skipped, included = matching(model, skip, "skip"), matching(model, include, "include")
     by_default = dict.fromkeys(heads_in(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
+    by_default = dict.fromkeys(routers_in(model), ROUTER) | by_default
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     raw, limits = raw_input_layers(model) - included, spread_limits(model)
     selected = []
@@ -158,6 +162,26 @@ def adapters_in(model: nn.Module) -> Iterator[nn.Module]:
                 yield from adapter.modules()
 
 
+def routers_in(model: nn.Module) -> Iterator[nn.Module]:
+    """A small error in a router's scores sends a token to another expert altogether."""
+    for parent in model.modules():
+        children = dict(parent.named_children())
+        pools = [child for name, child in children.items() if _is_pool_of_experts(name, child)]
+        sizes = {len(pool) for pool in pools if isinstance(pool, nn.ModuleList | nn.ModuleDict)}
+        for name, child in children.items():
+            words = _words(name)
+            is_gate = pools and words & {"gate", "gating"} and "proj" not in words
+            scores_experts = getattr(child, "out_features", None) in sizes
+            if child not in pools and ("router" in words or is_gate or scores_experts):
+                yield from child.modules()
+
+
+def _is_pool_of_experts(name: str, module: nn.Module) -> bool:
+    return kind_of(module) is EXPERTS or (
+        "experts" in _words(name) and "shared" not in _words(name)
+    )
+
+
 def _wraps_base_layer(module: nn.Module) -> bool:
     return any("base" in _words(name) for name, _ in module.named_children())
 
@@ -176,8 +200,22 @@ def _obstacle(module: Any, kind: Kind) -> str | None:
     for parameter in module.parameters():
         if parameter.dtype not in FLOAT_DTYPES:
             return f"its parameters are {parameter.dtype}"
+    if kind is EXPERTS:
+        return _obstacle_in_experts(module)
     if kind.frozen:
         depth = module.nx if kind.name == "Conv1D" else math.prod(module.weight.shape[1:])
         if depth > MAX_DEPTH:
             return f"a sum of over {MAX_DEPTH} products could overflow int32"
+    return None
+
+
+def _obstacle_in_experts(module: Any) -> str | None:
+    for name, value in vars(module).items():
+        if name.startswith("has_") and value is True and name not in KNOWN_FEATURES:
+            return f"these experts have {name}, which this release does not know"
+    weights = [getattr(module, name, None) for name in weight_names(module)]
+    if not all(
+        isinstance(w, Tensor) and w.dim() == 3 and max(w.shape) <= MAX_DEPTH for w in weights
+    ):
+        return "its weights are not laid out as fused experts' are"
     return None

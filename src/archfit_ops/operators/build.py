@@ -34,12 +34,14 @@ def kernel_for(operator: str, *shape: int, capability: tuple[int, int] | None = 
     """The parameters of the kernel that a shape gets, or None if that GPU has none.
 
     The shape is rows, columns for "quantize"; m, n, k for "linear", "finished_linear" and
-    "static_linear"; and pixels, channels, filters, taps for "conv" and "static_conv".
+    "static_linear"; m, groups, n, k for "grouped_linear"; and
+    pixels, channels, filters, taps for "conv" and "static_conv".
     The capability defaults to the current GPU's.
     """
     lookups = {
         "quantize": _C.quantize_kernel,
         "linear": _C.linear_kernel,
+        "grouped_linear": _C.grouped_linear_kernel,
         "conv": _C.conv_kernel,
         "finished_linear": _C.finished_linear_kernel,
         "static_linear": _C.static_linear_kernel,

@@ -32,15 +32,40 @@ def can_fuse_rows(x: Tensor) -> bool:
     return x.dtype in HALF_DTYPES and x.dim() > 0 and can_fuse_width(x.shape[-1])
 
 
-def _check_fused_rows(x: Tensor, other: Tensor | None, other_name: str) -> None:
+def check_half(x: Tensor) -> None:
     if x.dtype not in HALF_DTYPES:
         raise TypeError(f"x must be float16 or bfloat16, not {x.dtype}; use the separate operators")
-    if not can_fuse_rows(x):
+
+
+def _check_width(shape: Sequence[int], name: str) -> None:
+    if not (shape and can_fuse_width(shape[-1])):
         raise ValueError(
-            f"x is {list(x.shape)}, but its rows must be multiples of 32 up to {MAX_FUSED_ROW}; "
+            f"{name} is {list(shape)}, but its rows must be multiples of 32 up to {MAX_FUSED_ROW}; "
             "use the separate operators"
         )
+
+
+def _check_fused_rows(x: Tensor, other: Tensor | None = None, other_name: str = "") -> None:
+    check_half(x)
+    _check_width(x.shape, "x")
     check_like(other, other_name, x.shape, x.dtype, x)
+
+
+def _check_broadcasts(tensor: Tensor, name: str, x: Tensor) -> None:
+    check_like(tensor, name, tensor.shape, x.dtype, x)
+    has_rows = 0 < tensor.dim() <= x.dim() and tensor.shape[-1] == x.shape[-1]
+    pairs = zip(reversed(tensor.shape), reversed(x.shape), strict=False)
+    if not (has_rows and all(own == wanted or own == 1 for own, wanted in pairs)):
+        raise ValueError(
+            f"{name} must have whole rows that broadcast to {list(x.shape)}, "
+            f"not {list(tensor.shape)}"
+        )
+
+
+def _check_kind(kind: str, bias: Tensor | None) -> None:
+    check_choice(kind, "kind", NORMS)
+    if bias is not None and not kind.startswith("layer"):
+        raise ValueError("only a layer norm takes a bias")
 
 
 def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
@@ -88,9 +113,7 @@ def norm(
     _check_fused_rows(x, residual, "residual")
     check_like(weight, "weight", x.shape[-1:], x.dtype, x)
     check_like(bias, "bias", x.shape[-1:], x.dtype, x)
-    check_choice(kind, "kind", NORMS)
-    if bias is not None and kind != "layer":
-        raise ValueError("only a layer norm takes a bias")
+    _check_kind(kind, bias)
     return x.new_empty(x.shape)
 
 
@@ -108,11 +131,43 @@ def norm_quantize(
     return y if keep else y.new_empty(0), *quantize(y, per_row=True)
 
 
+def add_norm_quantize(
+    x: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,
+    rotate: bool,
+    keep_sum: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    _check_fused_rows(x)
+    for name, tensor in {"branch": branch, "gate": gate, "weight": weight, "bias": bias}.items():
+        if tensor is not None:
+            _check_broadcasts(tensor, name, x)
+    if branch is None and gate is not None:
+        raise ValueError("a gate needs a branch to multiply")
+    _check_kind(kind, bias)
+    total, y = (x.new_empty(x.shape if is_kept else 0) for is_kept in (keep_sum, keep))
+    return total, y, *quantize(x, per_row=True)
+
+
 def activation_quantize(
-    x: Tensor, multiplier: Tensor | None, activation: str, rotate: bool
+    x: Tensor,
+    multiplier: Tensor | None,
+    activation: str,
+    rotate: bool,
+    leading: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     _check_fused_rows(x, multiplier, "multiplier")
     check_choice(activation, "activation", ACTIVATIONS)
+    if leading is not None:
+        _check_width(leading.shape, "leading")
+        check_like(leading, "leading", (*x.shape[:-1], leading.shape[-1]), x.dtype, x)
+        x = x.new_empty((*x.shape[:-1], leading.shape[-1] + x.shape[-1]))
+        _check_width(x.shape, "the result")
     return quantize(x, per_row=True)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from archfit_ops._reference import IMAGE_ACTIVATIONS
+from archfit_ops._reference import GROUP_NORM_ACTIVATIONS, IMAGE_ACTIVATIONS
 from archfit_ops.operators.checks import (
     check_choice,
     check_float,
@@ -14,6 +14,7 @@ from archfit_ops.operators.checks import (
     check_product,
     check_scale,
 )
+from archfit_ops.operators.fakes import check_half
 
 BATCH_NORM_CHANNELS = 8  # `batch_norm` takes multiples of this
 
@@ -165,6 +166,36 @@ def finish_image(
         check_like(bias, "bias", x.shape[1:2], bias.dtype, x)
     _check_finish(x, norm, residual, residual_scale, activation, out_scale)
     return _image(x, x.shape, x.dtype, keep), _image(x, x.shape, torch.int8, out_scale is not None)
+
+
+def can_fuse_group_norm(x: Tensor, groups: int) -> bool:
+    samples, channels, height, width = x.shape
+    is_even = groups > 0 and channels % groups == 0 and channels % BATCH_NORM_CHANNELS == 0
+    return is_even and channels * height * width > 0 and samples * channels <= 2**23
+
+
+def group_norm_quantize(
+    x: Tensor,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    activation: str,
+) -> tuple[Tensor, Tensor]:
+    _check_image(x, "x")
+    check_half(x)
+    if not can_fuse_group_norm(x, groups):
+        raise ValueError(
+            f"x is {list(x.shape)}, but it needs pixels, and channels in multiples of "
+            f"{BATCH_NORM_CHANNELS} and of its {groups} groups, at most 2^23 in all its samples; "
+            "use torch's group_norm"
+        )
+    check_choice(activation, "activation", GROUP_NORM_ACTIVATIONS)
+    check_like(shift, "shift", x.shape[:2], x.dtype, x)
+    check_like(weight, "weight", x.shape[1:2], x.dtype, x)
+    check_like(bias, "bias", x.shape[1:2], x.dtype, x)
+    return _image(x, x.shape, torch.int8), x.new_empty(x.shape[:1], dtype=torch.float32)
 
 
 def max_pool(

@@ -8,7 +8,7 @@ import torch
 
 from archfit_ops import _reference
 from archfit_ops._torch import FakeTensor, tree_leaves
-from archfit_ops.operators import fakes, image_fakes
+from archfit_ops.operators import expert_fakes, fakes, image_fakes
 from archfit_ops.operators.build import BUILD, reinstall_command
 
 library = torch.library.Library("archfit_ops", "FRAGMENT")
@@ -21,9 +21,13 @@ _IN_EVERY_BUILD = (
 )
 _FOR_LINEAR = (
     *("linear", "quantize_linear", "sibling_linears", "finished_linear", "quantize_columns"),
-    *("norm", "norm_quantize", "activation_quantize"),
+    *("norm", "norm_quantize", "add_norm_quantize", "activation_quantize"),
+    *("grouped_linear", "sort_choices", "mix_rows"),
 )
-_FOR_CONV = ("conv2d", "quantize_conv2d", "static_conv2d", "finish_image", "max_pool")
+_FOR_CONV = (
+    *("conv2d", "quantize_conv2d", "static_conv2d"),
+    *("finish_image", "max_pool", "group_norm_quantize"),
+)
 _LAYER_THAT_NEEDS = {
     **dict.fromkeys(_FOR_LINEAR, "nn.Linear"),
     **dict.fromkeys(_FOR_CONV, "nn.Conv2d"),
@@ -34,7 +38,9 @@ BACKWARD_OPERATORS = [
     f"{name}_backward" for name in ("conv2d", "layer_norm", "batch_norm", "rms_norm")
 ]
 FAKES: dict[str, Callable[..., Any]] = {
-    name: getattr(image_fakes if hasattr(image_fakes, name) else fakes, name)
+    name: next(
+        getattr(file, name) for file in (image_fakes, expert_fakes, fakes) if hasattr(file, name)
+    )
     for name in (*_IN_EVERY_BUILD, *_LAYER_THAT_NEEDS)
 }
 

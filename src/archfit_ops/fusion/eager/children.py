@@ -4,31 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from archfit_ops.layers.forms import form_of, is_unobserved
+from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone, operands
 from archfit_ops.layers.scope import scope
 from archfit_ops.operators.fakes import HALF_DTYPES, MAX_FUSED_ROW, can_fuse_rows, can_fuse_width
 from archfit_ops.operators.functional import quantize_int8
 from archfit_ops.operators.registration import ops
 
-_ACTIVATIONS: dict[str, str | None] = {
-    "torch.nn.modules.activation.ReLU": "relu",
-    "torch.nn.modules.activation.SiLU": "silu",
-    "transformers.activations.SiLUActivation": "silu",
-    "transformers.activations.GELUTanh": "gelu_tanh",
-    "transformers.activations.NewGELUActivation": "gelu_tanh",
-}
 IN_THE_WAY = "is in float or in training, or has a hook or an adapter"
 _linear = ops.linear.default
 _sibling_linears = ops.sibling_linears.default
-
-
-def is_unpatched(cls: Any) -> bool:
-    """Whether a library's class still has the `forward` that it came with."""
-    home: str | None = getattr(getattr(cls, "forward", None), "__globals__", {}).get("__name__")
-    return bool(home == cls.__module__)
 
 
 def is_frozen_linear(module: Any) -> bool:
@@ -39,19 +25,6 @@ def passes_through(module: Any) -> bool:
     is_idle = type(module) is nn.Dropout and not (module.training and module.p > 0)
     is_idle = is_idle or type(module) is nn.Identity
     return is_idle and is_unobserved(module) and is_unpatched(type(module))
-
-
-def activation_of(module: Any) -> str | None:
-    """Returns the module's name among the operators' activations."""
-    cls = type(module)
-    name = f"{cls.__module__}.{cls.__name__}"
-    if cls is nn.GELU:
-        kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(module.approximate)
-    elif name == "transformers.activations.GELUActivation":
-        kind = "gelu" if module.act is functional.gelu else None
-    else:
-        kind = _ACTIVATIONS.get(name)
-    return kind if kind and is_unobserved(module) and is_unpatched(cls) else None
 
 
 def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:

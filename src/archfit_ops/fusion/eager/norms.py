@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit_ops._torch import is_eager_inference
-from archfit_ops.fusion.eager.children import fits_norm, is_ordinary, is_unpatched, obstacle_in_rows
+from archfit_ops.fusion.eager.children import fits_norm, is_ordinary, obstacle_in_rows
+from archfit_ops.layers.forms import is_unpatched
 from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.norms import rms_norm_eps
 from archfit_ops.layers.scope import Quantized, scope

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from archfit_ops._torch import is_eager_inference
-from archfit_ops.fusion.eager.children import is_ordinary, is_unpatched
+from archfit_ops.fusion.eager.children import is_ordinary
+from archfit_ops.layers.forms import is_unpatched
 from archfit_ops.operators.fakes import HALF_DTYPES
 from archfit_ops.operators.functional import is_channels_last
 

@@ -33,14 +33,21 @@ def _gelu_tanh(cube: Any) -> Any:
 
 _RMS = _mul("x", (aten.rsqrt, _add((aten.mean, (aten.pow, "x", 2), "dims", True), "eps")))
 _VARIANCE, _MEAN = ((operator.getitem, (aten.var_mean, "x", "dims"), i) for i in range(2))
-_LAYER = _mul(_mul((aten.sub, "x", _MEAN), (aten.rsqrt, _add(_VARIANCE, "eps"))), "weight")
+_LAYER = _mul((aten.sub, "x", _MEAN), (aten.rsqrt, _add(_VARIANCE, "eps")))
+_WEIGHTED_LAYERS = [
+    ("layer_offset", _mul(_LAYER, _add("weight", 1))),
+    ("layer", _mul(_LAYER, "weight")),
+]
+# A weight and a bias may be a layer's own, or come from elsewhere, as a diffusion model's do.
 NORMS = [
     ("rms_offset", _mul(_RMS, _add("weight", 1))),
     ("rms", _mul(_RMS, "weight")),
-    ("layer", _add(_LAYER, "bias")),
+    ("rms", _RMS),
+    *((kind, _add(pattern, "bias")) for kind, pattern in _WEIGHTED_LAYERS),
+    *_WEIGHTED_LAYERS,
     ("layer", _LAYER),
 ]
-_ALONE = [
+PLAIN_ACTIVATIONS = [
     ("silu", (aten.div, "x", _add((aten.exp, (aten.neg, "x")), 1))),
     ("silu", _mul("x", (aten.sigmoid, "x"))),
     ("gelu", _gelu((aten.erf, _mul("x", math.sqrt(0.5))))),
@@ -48,10 +55,12 @@ _ALONE = [
     ("gelu_tanh", _gelu_tanh((aten.pow, "x", 3))),
     ("relu", (aten.relu, "x")),
 ]
-ACTIVATIONS = _ALONE + [(name, _mul(pattern, "multiplier")) for name, pattern in _ALONE]
+ACTIVATIONS = PLAIN_ACTIVATIONS + [
+    (name, _mul(pattern, "multiplier")) for name, pattern in PLAIN_ACTIVATIONS
+]
 
 
-def _without_casts(node: Any) -> Any:
+def without_casts(node: Any) -> Any:
     """Inductor drops such roundings too, when it fuses."""
     while isinstance(node, Node) and node.target is torch.ops.prims.convert_element_type.default:
         source: Any = node.args[0]
@@ -63,7 +72,7 @@ def _without_casts(node: Any) -> Any:
 
 def matches(pattern: Any, node: Any, found: Found) -> Iterator[Found]:
     """Each way to give the pattern's names a value, in addition to those already `found`."""
-    node = _without_casts(node)
+    node = without_casts(node)
     if isinstance(pattern, str):
         if found.get(pattern, node) == node:
             yield {**found, pattern: node}

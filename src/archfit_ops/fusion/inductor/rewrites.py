@@ -4,122 +4,55 @@ launches the matmuls that read it together.
 The graph is functional by then, so no input can change between two of its readers.
 """
 
-import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx import Graph, Node
 
-from archfit_ops.fusion.inductor.graph_patterns import ACTIVATIONS, NORMS, Found, matches
+from archfit_ops.fusion.inductor.editing import call, call_for_items, is_call, is_like, replace
+from archfit_ops.fusion.inductor.graph_patterns import ACTIVATIONS, matches
+from archfit_ops.fusion.inductor.group_norms import fuse_group_norm
+from archfit_ops.fusion.inductor.row_norms import fuse_norm
 from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
 from archfit_ops.operators.registration import ops
 
 aten = torch.ops.aten
-# In a shorter sum, a tile's products end too soon to hide the other tile's loads of a residual.
-_LEAST_DEPTH_TO_HIDE_LOADS = 2048
 # More are spread over layers, as cross-attention's are, and would all be held in memory at once.
 _MOST_SIBLINGS = 4
 
 
-def _call(graph: Any, target: Any, *args: Any) -> Node:
-    node: Node = graph.call_function(target, args)
-    values: Any = map_arg(args, lambda argument: argument.meta["val"])
-    first = values[0][0] if target is operator.getitem else values[0]
-    with first.fake_mode:
-        node.meta["val"] = target(*values)
-    return node
-
-
-def _erase_if_unused(node: Node) -> None:
-    if node.op == "call_function" and not (node.users or node._erased or node.is_impure()):
-        inputs = node.all_input_nodes
-        node.graph.erase_node(node)
-        for source in inputs:
-            _erase_if_unused(source)
-
-
-def _replace(node: Node, new: Node) -> None:
-    node.replace_all_uses_with(new)
-    _erase_if_unused(node)
-
-
-def _is_like(node: Any, like: Node, shape: Any = None) -> bool:
-    value, wanted = node.meta.get("val") if isinstance(node, Node) else None, like.meta["val"]
-    shape = wanted.shape if shape is None else shape
-    return (
-        isinstance(value, torch.Tensor)
-        and (value.dtype, value.device, value.dim()) == (wanted.dtype, wanted.device, len(shape))
-        and statically_known_true(sym_eq(tuple(value.shape), tuple(shape)))
-    )
-
-
-def _is_row_norm(found: Found, y: Node) -> bool:
-    shape = y.meta["val"].shape
-    return (
-        _is_like(found["x"], y)
-        and all(_is_like(found[k], y, shape[-1:]) for k in ("weight", "bias") if k in found)
-        and found["dims"] in ([-1], [len(shape) - 1])
-        and isinstance(found["eps"], float)
-    )
-
-
-def _terms(x: Node) -> tuple[Node, ...]:
-    """Those of a sum of two tensors like it."""
-    is_sum = x.target is aten.add.Tensor and not x.kwargs and len(x.all_input_nodes) == 2
-    return tuple(x.all_input_nodes) if is_sum and all(_is_like(t, x) for t in x.args) else ()
-
-
-def _add_in_matmul(x: Node) -> None:
-    """Inductor cannot fuse a residual's addition into our norm, so the matmul takes it."""
-    terms = _terms(x) if x.meta["val"].is_contiguous() else ()
-    for product, residual in zip(terms, terms[::-1], strict=True):
-        if product.target is ops.linear.default and len(product.users) == 1:
-            depth = product.all_input_nodes[0].meta["val"].shape[-1]
-            if statically_known_true(depth >= _LEAST_DEPTH_TO_HIDE_LOADS):
-                with x.graph.inserting_before(x):
-                    arguments = (*product.args, "identity", residual)
-                    return _replace(x, _call(x.graph, ops.finished_linear.default, *arguments))
-    return None
-
-
-def _fuse_norm(quantize: Node, y: Node, rotate: bool) -> list[Node] | None:
-    candidates = ((kind, found) for kind, pattern in NORMS for found in matches(pattern, y, {}))
-    kind, found = next((pair for pair in candidates if _is_row_norm(pair[1], y)), ("", {}))
-    keep = len(y.users) > 1
-    if not found or (keep and not y.meta["val"].is_contiguous()):
-        return None
-    kind = "rms_rounded" if kind == "rms" and y.target is aten.mul.Tensor else kind
-    x, graph = found["x"], y.graph
-    with graph.inserting_before(y):
-        parameters = found["weight"], found.get("bias"), found["eps"], kind, rotate, keep
-        fused = _call(graph, ops.norm_quantize.default, x, None, *parameters)
-        kept, *results = (_call(graph, operator.getitem, fused, i) for i in range(3))
-    y.replace_all_uses_with(kept, lambda user: user is not quantize)
-    _take_over(quantize, results)
-    _erase_if_unused(kept)
-    if len(x.users) == 1 and (terms := _terms(x)):
-        fused.args = (*terms, *parameters)
-        _erase_if_unused(x)
-    else:
-        _add_in_matmul(x)
-    return results
+def _joined_to_leading(y: Node) -> tuple[Node | None, Node]:
+    """Splits rows that are two tensors side by side, as a parallel attention and MLP make them."""
+    is_join = is_call(y, aten.cat.default) and y.args[1:] in ((-1,), (y.meta["val"].dim() - 1,))
+    parts: Any = y.args[0] if is_join else ()
+    if (
+        len(parts) == 2
+        and len(parts[1].users) == 1
+        and all(
+            _has_fusable_rows(part) and part.meta["val"].dtype == y.meta["val"].dtype
+            for part in parts
+        )
+    ):
+        return parts[0], parts[1]
+    return None, y
 
 
 def _fuse_activation(quantize: Node, y: Node, rotate: bool) -> None:
+    leading, activated = _joined_to_leading(y)
     for name, pattern in ACTIVATIONS if len(y.users) == 1 else ():
-        for found in matches(pattern, y, {}):
-            if all(_is_like(operand, y) for operand in found.values()):
+        for found in matches(pattern, activated, {}):
+            if all(is_like(operand, activated) for operand in found.values()):
                 with y.graph.inserting_before(quantize):
-                    arguments = found["x"], found.get("multiplier"), name, rotate
-                    fused = _call(y.graph, ops.activation_quantize.default, *arguments)
-                return _replace(quantize, fused)
+                    arguments = found["x"], found.get("multiplier"), name, rotate, leading
+                    fused = call(y.graph, ops.activation_quantize.default, *arguments)
+                return replace(quantize, fused)
     return None
 
 
-def _take_over(quantize: Node, results: list[Node]) -> None:
-    for reader in list(quantize.users):
-        _replace(reader, results[reader.args[1]])  # type: ignore[index]
+def _has_fusable_rows(node: Node) -> bool:
+    value = node.meta["val"]
+    width = value.shape[-1]
+    return value.dtype in HALF_DTYPES and isinstance(width, int) and can_fuse_width(width)
 
 
 def _join_siblings(quantized: Node) -> None:
@@ -137,10 +70,11 @@ def _join_siblings(quantized: Node) -> None:
     first, graph = products[0], quantized.graph
     layers = ([node.args[i] for node in products] for i in (2, 3, 4))
     with graph.inserting_before(first):
-        joined = _call(graph, ops.sibling_linears.default, *first.args[:2], *layers, first.args[5])
-        results = [_call(graph, operator.getitem, joined, i) for i in range(len(products))]
+        results = call_for_items(
+            graph, ops.sibling_linears.default, *first.args[:2], *layers, first.args[5]
+        )
     for product, result in zip(products, results, strict=True):
-        _replace(product, result)
+        replace(product, result)
 
 
 def _fuse(node: Any) -> None:
@@ -149,16 +83,15 @@ def _fuse(node: Any) -> None:
     y, rotate = node.args[0], node.target is ops.quantize_rotated.default
     quantize, *twins = sorted(u for u in y.users if (u.target, u.args) == (node.target, node.args))
     for twin in twins:
-        _replace(twin, quantize)
+        replace(twin, quantize)
     items: dict[Any, Node] = {}
     for item in sorted(quantize.users):
         if items.setdefault(item.args[1], item) is not item:
-            _replace(item, items[item.args[1]])
+            replace(item, items[item.args[1]])
     _join_siblings(quantize)
-    value = y.meta["val"]
-    width = value.shape[-1]
-    is_fusable = value.dtype in HALF_DTYPES and isinstance(width, int) and can_fuse_width(width)
-    if is_fusable and not _fuse_norm(quantize, y, rotate):
+    if not rotate and fuse_group_norm(quantize, y):
+        return
+    if _has_fusable_rows(y) and not fuse_norm(quantize, y, rotate):
         _fuse_activation(quantize, y, rotate)
 
 

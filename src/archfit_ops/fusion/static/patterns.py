@@ -7,10 +7,9 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from archfit_ops.fusion.eager.children import is_unpatched
 from archfit_ops.fusion.static.rehearsal import is_library_layer
 from archfit_ops.fusion.static.symbols import add_assign
-from archfit_ops.layers.forms import is_unobserved
+from archfit_ops.layers.forms import is_unobserved, is_unpatched
 from archfit_ops.operators.checks import FLOAT_DTYPES
 
 _ACTIVATIONS: dict[object, str] = {

@@ -1,0 +1,139 @@
+"""Mixtures of experts, diffusion, modern vision and generation: python benchmarks/jobs.py
+
+Each model has random weights, and runs eagerly and compiled. Compiling SDXL takes minutes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from models import LLAMA_8B, VOCABULARY, Prepare, Setup, bf16, from_config, torchao_fp8
+
+# isort: split
+import torch
+import transformers
+from torch import Tensor, nn
+
+from archfit.bench import Suite, main, product
+from archfit_ops import freeze
+
+Job = Callable[..., tuple[nn.Module, dict[str, Any]]]
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def qwen3_moe(layers: int, tokens: int) -> tuple[nn.Module, dict[str, Any]]:
+    """The blocks of Qwen3-30B-A3B, which has 128 experts and chooses 8."""
+    model = from_config("qwen3_moe", num_hidden_layers=layers, head_dim=128, vocab_size=VOCABULARY)
+    return model, {"input_ids": torch.randint(VOCABULARY, (1, tokens)), "use_cache": False}
+
+
+def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
+    """One step for an image of 1,024 x 1,024, with some of the blocks of each kind."""
+    import diffusers
+
+    return diffusers.FluxTransformer2DModel(num_layers=double, num_single_layers=single), {
+        "hidden_states": normal(1, 4096, 64),
+        "encoder_hidden_states": normal(1, 512, 4096),
+        "pooled_projections": normal(1, 768),
+        "timestep": torch.full((1,), 0.5),
+        "img_ids": torch.rand(4096, 3) * 64,
+        "txt_ids": torch.zeros(512, 3),
+    }
+
+
+def sdxl(batch: int) -> tuple[nn.Module, dict[str, Any]]:
+    """One step of the whole UNet, for images of 1,024 x 1,024."""
+    import diffusers
+
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+    return model.to(memory_format=torch.channels_last), {
+        "sample": normal(batch, 4, 128, 128).contiguous(memory_format=torch.channels_last),
+        "timestep": torch.tensor(500.0),
+        "encoder_hidden_states": normal(batch, 77, 2048),
+        "added_cond_kwargs": {"text_embeds": normal(batch, 1280), "time_ids": normal(batch, 6)},
+    }
+
+
+def timm_model(name: str) -> Job:
+    def job(batch: int) -> tuple[nn.Module, dict[str, Any]]:
+        import timm
+
+        x = normal(batch, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+        return timm.create_model(name).to(memory_format=torch.channels_last), {"x": x}
+
+    return job
+
+
+def forward(job: Job, prepare: Prepare, mode: str | None = None) -> Setup:
+    def setup(**case: int) -> Callable[[], Any]:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model, inputs = job(**case)
+        model = prepare(model.bfloat16().eval())
+        run = torch.compile(model, dynamic=False, mode=mode) if mode else model
+        for _ in range(2):  # a CUDA graph is recorded on the second call
+            run(**inputs)
+        return lambda: run(**inputs)
+
+    return setup
+
+
+def generation(prepare: Prepare) -> Setup:
+    """With a static cache, transformers compiles each token's step into a CUDA graph."""
+
+    def setup(batch: int, prompt: int, tokens: int) -> Callable[[], Any]:
+        config = transformers.LlamaConfig(vocab_size=128256, **LLAMA_8B)
+        with torch.device("cuda"):
+            make: Any = transformers.AutoModelForCausalLM.from_config
+            model: Any = prepare(make(config, dtype=torch.bfloat16).eval())
+            ids = torch.randint(VOCABULARY, (batch, prompt))
+        settings = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
+        mask = torch.ones_like(ids)
+        return lambda: model.generate(
+            ids, attention_mask=mask, do_sample=False, cache_implementation="static", **settings
+        )
+
+    return setup
+
+
+def with_int8_head(model: nn.Module) -> nn.Module:
+    return freeze(model, include="lm_head")
+
+
+def suite(name: str, job: Job, mode: str = "default", **case: int) -> Suite:
+    ours = {"frozen": forward(job, freeze), "frozen-compiled": forward(job, freeze, mode)}
+    peers = {"bf16": forward(job, bf16), "bf16-compiled": forward(job, bf16, mode)}
+    peers["fp8-compiled"] = forward(job, torchao_fp8, mode)
+    return Suite(name, [case], ours, peers)
+
+
+SUITES = [
+    suite("qwen3-moe", qwen3_moe, layers=4, tokens=4096),
+    suite("flux", flux, double=2, single=4),
+    suite("sdxl", sdxl, "reduce-overhead", batch=2),
+    suite("convnext-tiny", timm_model("convnext_tiny"), "reduce-overhead", batch=128),
+    suite("convnext-base", timm_model("convnext_base"), "reduce-overhead", batch=64),
+    Suite(
+        "generate",
+        product(batch=[1, 16], prompt=[128], tokens=[128]),
+        {"frozen": generation(freeze), "int8-head": generation(with_int8_head)},
+        {"bf16": generation(bf16), "fp8": generation(torchao_fp8)},
+    ),
+]
+
+if __name__ == "__main__":
+    torch.backends.cudnn.benchmark = True
+    main(SUITES)

@@ -1,0 +1,38 @@
+// Which tiles, and which steps of their sums, a block computes.
+#pragma once
+
+#include "kernels/hopper/tiling.cuh"
+
+namespace archfit_ops::hopper {
+
+template <class Tiling, class Rows>
+struct Schedule {
+  static constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
+
+  const TileOrder order;  // counts one tile for each cluster
+  const Rows& rows;
+  const int row_count;
+  const GroupIndex& groups;
+
+  __device__ static int rank() { return blockIdx.x % Tiling::kClusterSize; }
+  __device__ static int rank_m() { return rank() % Tiling::kClusterM; }
+  __device__ static int rank_n() { return rank() / Tiling::kClusterM % Tiling::kClusterN; }
+  __device__ static int part() { return rank() % Tiling::kParts; }
+  __device__ static int first() { return blockIdx.x / Tiling::kClusterSize; }
+  __device__ static int step() { return gridDim.x / Tiling::kClusterSize; }
+
+  // Returns how many of the steps along K this block skips, and how many it then runs.
+  __device__ static int2 share_of(int steps) {
+    const int skipped = steps * part() / Tiling::kParts;
+    return {skipped, steps * (part() + 1) / Tiling::kParts - skipped};
+  }
+
+  __device__ Corner corner(int index) const {
+    const int2 tile = order[index];
+    const RowTile own = rows.tile(tile.x, row_count, kClusterRows, groups);
+    return {own.first + rank_m() * Tiling::kM, (tile.y * Tiling::kClusterN + rank_n()) * Tiling::kN,
+            own.end, own.group};
+  }
+};
+
+}  // namespace archfit_ops::hopper

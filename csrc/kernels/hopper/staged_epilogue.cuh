@@ -1,0 +1,75 @@
+// The base of the epilogues that send a tile through shared memory. Each warp stages its own 16
+// rows, which needs no barrier between warps. The warps of a tile share its columns' terms.
+#pragma once
+
+#include "kernels/hopper/destination.cuh"
+
+namespace archfit_ops::hopper {
+
+template <class Tiling>
+class StagedEpilogue {
+ public:
+  // Waits for the TMA stores, which read shared memory and so must end before the block does.
+  __device__ void drain() const {
+    if (lane() == 0) cute::tma_store_wait<0>();
+  }
+
+ protected:
+  static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
+  static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
+
+  // The corner of this warp's rows, and the scales and biases that this thread loads for the tile.
+  struct WarpTile : Corner {
+    RawTerms terms[kColumnsPerThread];
+  };
+
+  __device__ StagedEpilogue(const Destination& destination, typename Tiling::Shared& shared,
+                            int group, int warp, int barrier)
+      : to_(destination),
+        staging_(shared.staging.buffers[group * 4 + warp][0]),
+        columns_(shared.columns[Tiling::kPingPong ? group : 0]),
+        warp_row_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows),
+        barrier_(barrier) {}
+
+  __device__ static int own_column(int i) { return threadIdx.x % kTileThreads + i * kTileThreads; }
+
+  __device__ WarpTile fetch_terms(const Corner& corner) const {
+    WarpTile tile{corner};
+    tile.row += warp_row_;
+#pragma unroll
+    for (int i = 0; i < kColumnsPerThread; ++i) {
+      tile.terms[i] = RawTerms(to_.output, tile.column + own_column(i), to_.columns, tile.group);
+    }
+    return tile;
+  }
+
+  // Puts `terms_of(i)`, for each of this thread's columns, where all the tile's threads read them.
+  template <class TermsOf>
+  __device__ __forceinline__ void share_terms(TermsOf terms_of) const {
+    // Wait until every thread has read the previous tile's terms.
+    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
+#pragma unroll
+    for (int i = 0; i < kColumnsPerThread; ++i) {
+      if (own_column(i) < Tiling::kN) columns_[own_column(i)] = terms_of(i);
+    }
+    cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
+  }
+
+  // Of each 8 x 8 outputs, a thread holds two neighbours in one row. These are their terms.
+  __device__ Packed<ColumnTerms, 2> terms_from(int column) const {
+    return reinterpret_cast<const Packed<ColumnTerms, 2>*>(columns_ + column)[lane() % 4];
+  }
+
+  __device__ bool is_inside(const Corner& tile, int row, int column) const {
+    return row < tile.end_row && column < to_.columns;
+  }
+
+  const Destination& to_;
+  uint8_t* const staging_;
+
+ private:
+  ColumnTerms* const columns_;
+  const int warp_row_, barrier_;
+};
+
+}  // namespace archfit_ops::hopper

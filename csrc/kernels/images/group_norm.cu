@@ -1,0 +1,163 @@
+// GroupNorm, an activation and the next convolution's quantization, in two passes over the image.
+// The first also finds each channel's extremes, which give the scale before the output exists.
+#include "kernels/absmax.cuh"
+#include "kernels/activation.cuh"
+#include "kernels/images/statistics.cuh"
+
+namespace archfit_ops {
+namespace images {
+namespace {
+
+constexpr int kLoads = 4, kMostWarps = 32;
+
+struct alignas(16) ChannelMap {
+  float mean, gain, bias;
+
+  __device__ float operator()(float x) const { return fmaf(x - mean, gain, bias); }
+};
+
+struct Workspace {
+  ChannelMap* maps;  // [samples, channels]
+  Statistics* parts;
+  uint32_t* absmax;  // of each sample's output
+
+  Workspace(const GroupNormProblem& problem, const Layout& layout)
+      : maps(reinterpret_cast<ChannelMap*>(problem.workspace)),
+        parts(reinterpret_cast<Statistics*>(maps + int64_t{problem.samples} * problem.channels)),
+        absmax(
+            reinterpret_cast<uint32_t*>(parts + int64_t{layout.all_parts()} * problem.channels)) {}
+};
+
+__device__ bool starts_sample(const Walk& walk, const Layout& layout) {
+  return walk.part % layout.parts == 0 && walk.vector == 0 && threadIdx.y == 0;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    group_norm_measure(const void* x, const Layout layout, const Workspace workspace) {
+  const Walk walk(layout);
+  if (starts_sample(walk, layout)) workspace.absmax[walk.sample] = 0;
+  measure_part<T, kLoads>(x, walk.sample * layout.pixels, layout, walk, workspace.parts);
+}
+
+// Every thread gets the sum of one value from each warp. Each kUse is for one call.
+template <int kUse>
+__device__ float add_warps(float value) {
+  __shared__ float of_warp[kMostWarps];
+  if (threadIdx.x == 0) of_warp[threadIdx.y] = value;
+  __syncthreads();
+  float sum = 0.0f;
+  for (int warp = 0; warp < blockDim.y; ++warp) sum += of_warp[warp];
+  return sum;
+}
+
+// A block takes one group of one sample, and each of its warps takes whole channels.
+template <class T>
+__global__ void __launch_bounds__(32 * kMostWarps)
+    group_norm_conclude(const GroupNormProblem problem, const Layout layout,
+                        const Workspace workspace, const ActivationFunction function) {
+  const int sample = blockIdx.x / problem.groups, size = problem.channels / problem.groups;
+  const int first = blockIdx.x % problem.groups * size + threadIdx.y,
+            end = first - threadIdx.y + size;
+  const int64_t own = int64_t{sample} * problem.channels;
+  Statistics* const parts = workspace.parts + own * layout.parts;
+  const auto read = [](const void* values, int64_t index, float absent) {
+    return values ? to_float(static_cast<const T*>(values)[index]) : absent;
+  };
+
+  // A channel's first part is replaced by its mean, its variance and its extremes.
+  float means = 0.0f;
+  for (int channel = first; channel < end; channel += blockDim.y) {
+    Statistics all = Statistics::none();
+    for (int part = threadIdx.x; part < layout.parts; part += 32) {
+      all.add(parts[int64_t{part} * problem.channels + channel]);
+    }
+    for (int lanes = 16; lanes > 0; lanes /= 2) {
+      const auto other = [&](float value) { return __shfl_xor_sync(~0u, value, lanes); };
+      all.add({other(all.sum), other(all.squares), other(all.least), other(all.most)});
+    }
+    const float offset = all.sum / layout.pixels;
+    const float mean = read(problem.x, own * layout.pixels + channel, 0.0f) + offset +
+                       read(problem.shift, own + channel, 0.0f);
+    const float spread = fmaf(-offset, offset, all.squares / layout.pixels);
+    if (threadIdx.x == 0)
+      parts[channel] = {mean, spread < 0.0f ? 0.0f : spread, all.least, all.most};
+    means += mean;
+  }
+  const float mean = add_warps<0>(means) / size;
+  float variances = 0.0f;
+  for (int channel = first; channel < end; channel += blockDim.y) {
+    const float distance = parts[channel].sum - mean;
+    variances += fmaf(distance, distance, parts[channel].squares);
+  }
+  const float inverse_deviation = rsqrtf(add_warps<1>(variances) / size + problem.eps);
+  if (threadIdx.x != 0) return;
+
+  for (int channel = first; channel < end; channel += blockDim.y) {
+    const ChannelMap map{mean - read(problem.shift, own + channel, 0.0f),
+                         inverse_deviation * read(problem.weight, channel, 1.0f),
+                         read(problem.bias, channel, 0.0f)};
+    workspace.maps[own + channel] = map;
+    // Between a channel's extremes, only SiLU's lowest point can be larger in size than both.
+    constexpr float kSiluTrough = -1.2784645f;
+    const float a = map(parts[channel].least), b = map(parts[channel].most);
+    Packed<float, 4> peaks{a, b, fminf(fmaxf(kSiluTrough, fminf(a, b)), fmaxf(a, b)), 0.0f};
+    function.apply(peaks);
+    atomicMax(workspace.absmax + sample, quantize::absmax_bits(0, peaks));
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    group_norm_apply(const GroupNormProblem problem, const Layout layout, const Workspace workspace,
+                     const ActivationFunction function) {
+  using Loaded = Vector<T, kWidth>;
+  release_dependent_launch();
+  const Walk walk(layout);
+  if (walk.is_idle) return;
+  ChannelMap maps[kWidth];
+#pragma unroll
+  for (int j = 0; j < kWidth; ++j) {
+    maps[j] = workspace.maps[int64_t{walk.sample} * problem.channels + walk.vector * kWidth + j];
+  }
+  const quantize::Quantizer quantizer(workspace.absmax[walk.sample]);
+  if (starts_sample(walk, layout)) problem.scale[walk.sample] = quantizer.scale();
+
+  const auto load = [&](int64_t i) { return Loaded::load(problem.x, i); };
+  walk.run<kLoads>(load, [&](int64_t i, const Loaded& loaded) {
+    const auto inputs = loaded.unpacked();
+    Packed<float, kWidth> values;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) values.items[j] = maps[j](to_float(inputs.items[j]));
+    function.apply(values);
+    Vector<int8_t, kWidth>{quantizer.as_words(values)}.store(problem.q, i);
+  });
+}
+
+template <class T>
+int launch(const GroupNormProblem& problem, cudaStream_t stream) {
+  // The parts are those of one sample, so the rest of the batch cannot change a result.
+  const int vectors = problem.channels / kWidth;
+  Layout layout(1, problem.pixels, vectors, kGroupNormParts * divide_up(vectors, 32));
+  layout.samples = problem.samples;
+  const Workspace workspace(problem, layout);
+  const ActivationFunction function(problem.activation);
+  const dim3 warps(32, std::min(problem.channels / problem.groups, kMostWarps));
+  group_norm_measure<T><<<layout.grid(), layout.block(), 0, stream>>>(problem.x, layout, workspace);
+  group_norm_conclude<T><<<problem.samples * problem.groups, warps, 0, stream>>>(
+      problem, layout, workspace, function);
+  group_norm_apply<T>
+      <<<layout.grid(), layout.block(), 0, stream>>>(problem, layout, workspace, function);
+  return cudaGetLastError();
+}
+
+}  // namespace
+}  // namespace images
+
+int archfit_ops_group_norm(const GroupNormProblem* problem, void* stream) {
+  const auto launch =
+      problem->dtype == Dtype::kFloat16 ? images::launch<__half> : images::launch<__nv_bfloat16>;
+  return launch(*problem, static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace archfit_ops

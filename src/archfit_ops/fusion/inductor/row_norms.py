@@ -1,0 +1,117 @@
+"""Fuses a norm of rows into its quantizer, together with the addition that makes its input."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from archfit_ops.fusion.inductor.editing import (
+    broadcasts_to,
+    call,
+    call_for_items,
+    erase_if_unused,
+    is_call,
+    is_like,
+    replace,
+    take_over,
+)
+from archfit_ops.fusion.inductor.graph_patterns import NORMS, Found, matches
+from archfit_ops.operators.registration import ops
+
+aten = torch.ops.aten
+# In a shorter sum, a tile's products end too soon to hide the other tile's loads of a residual.
+_LEAST_DEPTH_TO_HIDE_LOADS = 2048
+# With so few rows the loads cost nothing, and only the plain matmul has kernels made for them.
+_FEW_ROWS = 256
+
+
+def _is_row_norm(found: Found, y: Node) -> bool:
+    return (
+        is_like(found["x"], y)
+        and all(broadcasts_to(found[key], y) for key in ("weight", "bias") if key in found)
+        and found["dims"] in ([-1], [y.meta["val"].dim() - 1])
+        and isinstance(found["eps"], float)
+    )
+
+
+def _operands(node: Any, target: Any, like: Node) -> list[tuple[Node, Node]]:
+    """Returns each order of the two in which the first is like `like` and the second broadcasts."""
+    orders = (node.args, node.args[::-1]) if is_call(node, target) and not node.kwargs else ()
+    return [(a, b) for a, b in orders if is_like(a, like) and broadcasts_to(b, like)]
+
+
+def _add_in_matmul(x: Node) -> bool:
+    """A long matmul hides the loads of a residual behind its products."""
+    for product, residual in _operands(x, aten.add.Tensor, x):
+        if (
+            is_call(product, ops.linear.default)
+            and len(product.users) == 1
+            and is_like(residual, x)
+        ):
+            q = product.all_input_nodes[0].meta["val"]
+            is_few = statically_known_true(q.numel() <= _FEW_ROWS * q.shape[-1])
+            if statically_known_true(q.shape[-1] >= _LEAST_DEPTH_TO_HIDE_LOADS) and not is_few:
+                with x.graph.inserting_before(x):
+                    replace(
+                        x,
+                        call(
+                            x.graph,
+                            ops.finished_linear.default,
+                            *product.args,
+                            "identity",
+                            residual,
+                        ),
+                    )
+                return True
+    return False
+
+
+def _add_in_norm(x: Node, total: Node) -> None:
+    """`total` is the norm's first result, which can then stand for `x`."""
+    norm: Any = total.args[0]
+    readers = [user for user in x.users if user is not norm]
+    if any(reader < norm for reader in readers) or (readers and not x.meta["val"].is_contiguous()):
+        return
+    ways: list[tuple[Node, Node, Node | None]] = []
+    for base, branch in _operands(x, aten.add.Tensor, x):
+        gated = _operands(branch, aten.mul.Tensor, x) if len(branch.users) == 1 else []
+        ways = [*((base, *pair) for pair in gated), *ways, (base, branch, None)]
+    if ways:
+        norm.args = (*ways[0], *norm.args[3:8], bool(readers), norm.args[9])
+        if readers:
+            total.meta["val"] = x.meta["val"].new_empty(x.meta["val"].shape)
+            norm.meta["val"] = (total.meta["val"], *norm.meta["val"][1:])
+        replace(x, total)
+
+
+def _add_bias_in_norm(x: Node, norm: Node) -> None:
+    """Inductor adds a convolution's bias in a pass of its own, unless its next kernel takes it."""
+    is_pixels = is_call(x, aten.permute.default) and x.args[1] == [0, 2, 3, 1]
+    conv: Any = x.args[0] if is_pixels and len(x.users) == 1 else None
+    is_alone = is_call(conv, aten.convolution.default) and len(conv.users) == 1
+    if is_alone and broadcasts_to(conv.args[2], x):
+        norm.update_arg(1, conv.args[2])
+        conv.update_arg(2, None)
+
+
+def fuse_norm(quantize: Node, y: Node, rotate: bool) -> bool:
+    candidates = ((kind, found) for kind, pattern in NORMS for found in matches(pattern, y, {}))
+    kind, found = next((pair for pair in candidates if _is_row_norm(pair[1], y)), ("", {}))
+    keep = len(y.users) > 1
+    if not found or (keep and not y.meta["val"].is_contiguous()):
+        return False
+    kind = "rms_rounded" if kind == "rms" and y.target is aten.mul.Tensor else kind
+    x, graph = found["x"], y.graph
+    with graph.inserting_before(y):
+        terms = found.get("weight"), found.get("bias"), found["eps"], kind
+        arguments = x, None, None, *terms, rotate, False, keep
+        total, kept, *results = call_for_items(graph, ops.add_norm_quantize.default, *arguments)
+    y.replace_all_uses_with(kept, lambda user: user is not quantize)
+    take_over(quantize, results)
+    _add_bias_in_norm(x, total.all_input_nodes[0])
+    if not (len(x.users) > 1 and x.meta["val"].is_contiguous() and _add_in_matmul(x)):
+        _add_in_norm(x, total)
+    for result in (total, kept):
+        erase_if_unused(result)
+    return True
