@@ -88,6 +88,18 @@ def test_without_a_compiler_only_what_the_store_can_vouch_for(node, tmp_path):
     assert [line.split()[0] for line in listed[2:]] == ["own", "plain"]
 
 
+def test_extensions_that_are_built_one_by_one_are_not_taken_for_each_other(node, tmp_path):
+    before = """
+class BuildExtension(BuildExtension):
+    def build_extension(self, extension):
+        super().build_extension(extension)
+"""
+    modules = ", ".join(f"CppExtension('{name}', ['m.cpp'])" for name in "ab")
+    source = torch_package(tmp_path / "two", modules, before, files={"m.cpp": "int m;"})
+    printed = node.archfit("install", source)
+    assert "added b to the store" in printed and "a stored build" not in printed
+
+
 def test_a_large_file_is_neither_copied_nor_read_and_all_data_is_installed(node, tmp_path):
     data = {"pkg/x.whl": "", "pkg/.tune_cache/h100.json": "", "pkg/__init__.py": ""}
     listing = "package_data={'pkg': ['x.whl', '.tune_cache/*.json']}"

@@ -21,6 +21,7 @@ from archfit.support.files import digest_of
 POLL_SECONDS = 0.5
 _MOST_REASONS = 3
 _DAMAGED = "is damaged"
+_UNRELATED = ""  # a script may build its extensions one by one, and each is stored apart
 _INPUTS, _RECORD = "inputs.json", "record.py"
 
 
@@ -54,6 +55,9 @@ class SharedBuild:
 
     def _try(self, entry: Entry) -> Built | str:
         """Returns the build, or why it will not do."""
+        names = {extension.name for extension in self._plan.project.config.extensions}
+        if names and entry.extensions and names.isdisjoint(entry.extensions):
+            return _UNRELATED
         if entry.recipe != self._recipe:
             return next(differences(entry.recipe, self._recipe), "has other extensions or options")
         try:
@@ -82,8 +86,8 @@ class SharedBuild:
     def _reasons(self) -> list[str]:
         """Those of the builds with the same recipe come first, as they came closest."""
         paths = sorted(self._refusals, key=lambda path: not path.name.startswith(self._key))
-        reasons = dict.fromkeys(f"a stored build {self._refusals[path]}" for path in paths)
-        return list(reasons)[:_MOST_REASONS]
+        reasons = dict.fromkeys(self._refusals[path] for path in paths)
+        return [f"a stored build {r}" for r in reasons if r != _UNRELATED][:_MOST_REASONS]
 
     def _publish(self, built: Built) -> None:
         try:
