@@ -1,8 +1,10 @@
 """Mixtures of experts, diffusion, modern vision and generation: python benchmarks/jobs.py
 
-Each model has random weights, and runs eagerly and compiled. Compiling SDXL takes minutes.
+Each model has random weights, and runs eagerly and compiled into a CUDA graph.
+Compiling SDXL takes minutes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 from archfit.bench import Suite, main, product
-from archfit_ops import freeze
+from archfit_ops import freeze, hf
 
 Job = Callable[..., tuple[nn.Module, dict[str, Any]]]
 
@@ -38,8 +40,8 @@ def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
         "encoder_hidden_states": normal(1, 512, 4096),
         "pooled_projections": normal(1, 768),
         "timestep": torch.full((1,), 0.5),
-        "img_ids": torch.rand(4096, 3) * 64,
-        "txt_ids": torch.zeros(512, 3),
+        "img_ids": torch.rand(4096, 3, dtype=torch.float32) * 64,
+        "txt_ids": torch.zeros(512, 3, dtype=torch.float32),
     }
 
 
@@ -61,7 +63,7 @@ def sdxl(batch: int) -> tuple[nn.Module, dict[str, Any]]:
     )
     return model.to(memory_format=torch.channels_last), {
         "sample": normal(batch, 4, 128, 128).contiguous(memory_format=torch.channels_last),
-        "timestep": torch.tensor(500.0),
+        "timestep": torch.tensor(500),
         "encoder_hidden_states": normal(batch, 77, 2048),
         "added_cond_kwargs": {"text_embeds": normal(batch, 1280), "time_ids": normal(batch, 6)},
     }
@@ -77,13 +79,15 @@ def timm_model(name: str) -> Job:
     return job
 
 
-def forward(job: Job, prepare: Prepare, mode: str | None = None) -> Setup:
+def forward(job: Job, prepare: Prepare, compiled: bool = False) -> Setup:
     def setup(**case: int) -> Callable[[], Any]:
         torch.manual_seed(0)
+        torch.set_default_dtype(torch.bfloat16)  # or making the model would take thrice the memory
         with torch.device("cuda"):
             model, inputs = job(**case)
+        torch.set_default_dtype(torch.float32)
         model = prepare(model.bfloat16().eval())
-        run = torch.compile(model, dynamic=False, mode=mode) if mode else model
+        run = torch.compile(model, dynamic=False, mode="reduce-overhead") if compiled else model
         for _ in range(2):  # a CUDA graph is recorded on the second call
             run(**inputs)
         return lambda: run(**inputs)
@@ -91,20 +95,27 @@ def forward(job: Job, prepare: Prepare, mode: str | None = None) -> Setup:
     return setup
 
 
-def generation(prepare: Prepare) -> Setup:
+def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
     """With a static cache, transformers compiles each token's step into a CUDA graph."""
 
-    def setup(batch: int, prompt: int, tokens: int) -> Callable[[], Any]:
-        config = transformers.LlamaConfig(vocab_size=128256, **LLAMA_8B)
+    @functools.cache
+    def build() -> Any:
+        config = transformers.LlamaConfig(vocab_size=128256, eos_token_id=None, **LLAMA_8B)
         with torch.device("cuda"):
             make: Any = transformers.AutoModelForCausalLM.from_config
-            model: Any = prepare(make(config, dtype=torch.bfloat16).eval())
-            ids = torch.randint(VOCABULARY, (batch, prompt))
-        settings = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
-        mask = torch.ones_like(ids)
-        return lambda: model.generate(
-            ids, attention_mask=mask, do_sample=False, cache_implementation="static", **settings
-        )
+            return prepare(make(config, dtype=torch.bfloat16).eval())
+
+    def setup(batch: int, prompt: int, tokens: int) -> Callable[[], Any]:
+        model, ids = build(), torch.randint(VOCABULARY, (batch, prompt), device="cuda")
+        settings: dict[str, Any] = {
+            "max_new_tokens": tokens,
+            "attention_mask": torch.ones_like(ids),
+        }
+        settings["compile_config"] = None if is_usual else hf.compile_config()
+        call = functools.partial(model.generate, ids, cache_implementation="static", **settings)
+        for _ in range(2):  # a graph is recorded again when the cache lands elsewhere
+            call()
+        return call
 
     return setup
 
@@ -113,27 +124,32 @@ def with_int8_head(model: nn.Module) -> nn.Module:
     return freeze(model, include="lm_head")
 
 
-def suite(name: str, job: Job, mode: str = "default", **case: int) -> Suite:
-    ours = {"frozen": forward(job, freeze), "frozen-compiled": forward(job, freeze, mode)}
-    peers = {"bf16": forward(job, bf16), "bf16-compiled": forward(job, bf16, mode)}
-    peers["fp8-compiled"] = forward(job, torchao_fp8, mode)
+def suite(name: str, job: Job, **case: int) -> Suite:
+    ours = {"frozen": forward(job, freeze), "frozen-compiled": forward(job, freeze, compiled=True)}
+    peers = {"bf16": forward(job, bf16), "bf16-compiled": forward(job, bf16, compiled=True)}
+    peers["fp8-compiled"] = forward(job, torchao_fp8, compiled=True)
     return Suite(name, [case], ours, peers)
 
 
 SUITES = [
     suite("qwen3-moe", qwen3_moe, layers=4, tokens=4096),
     suite("flux", flux, double=2, single=4),
-    suite("sdxl", sdxl, "reduce-overhead", batch=2),
-    suite("convnext-tiny", timm_model("convnext_tiny"), "reduce-overhead", batch=128),
-    suite("convnext-base", timm_model("convnext_base"), "reduce-overhead", batch=64),
+    suite("sdxl", sdxl, batch=2),
+    suite("convnext-tiny", timm_model("convnext_tiny"), batch=128),
+    suite("convnext-base", timm_model("convnext_base"), batch=64),
     Suite(
         "generate",
         product(batch=[1, 16], prompt=[128], tokens=[128]),
-        {"frozen": generation(freeze), "int8-head": generation(with_int8_head)},
+        {
+            "frozen": generation(freeze),
+            "int8-head": generation(with_int8_head),
+            "usual-config": generation(freeze, is_usual=True),
+        },
         {"bf16": generation(bf16), "fp8": generation(torchao_fp8)},
     ),
 ]
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
-    main(SUITES)
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=False, cache_size_limit=64):
+        main(SUITES)

@@ -1,6 +1,7 @@
 """The operators beside their peers, through the public functions: python benchmarks/kernels.py"""
 
 import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -156,6 +157,19 @@ def shapes(names: str, *rows: tuple[int, ...]) -> list[dict[str, int]]:
     return [dict(zip(names.split(), row, strict=True)) for row in rows]
 
 
+def drawn_shapes(seed: int, least_rows: int, least_width: int) -> list[dict[str, int]]:
+    """Twenty, evenly spread over the logarithms of their sizes up to 16,384."""
+    draw = random.Random(seed)
+
+    def size(least: int, multiple: int) -> int:
+        return int(least * (16384 / least) ** draw.random()) // multiple * multiple
+
+    drawn = [
+        (size(least_rows, 1), size(least_width, 128), size(least_width, 128)) for _ in range(20)
+    ]
+    return shapes("m n k", *sorted(drawn))
+
+
 def matmul_operations(m: int, n: int, k: int) -> int:
     return 2 * m * n * k
 
@@ -187,14 +201,6 @@ OTHERS = shapes(
     (1500, 7168, 2048),
     (6000, 2304, 9216),
 )
-FEW_ROWS = shapes(
-    "m n k",
-    (8, 8192, 8192),
-    (64, 1024, 8192),
-    (128, 4096, 14336),
-    (8, 1024, 4096),
-    (8, 4096, 14336),
-)
 # Widths of real models, then one that is no multiple of 32, and an odd one.
 ROTATED_WIDTHS = (576, 768, 2560, 4096, 8192, 11008, 14336, 18944, 28672, 4304, 4099)
 INT8, BF16 = {"int8": linear_int8}, {"bf16": linear_bf16}
@@ -214,8 +220,16 @@ SUITES = [
     ),
     Suite("other-shapes", OTHERS, INT8, {**BF16, "fp8": linear_fp8}, matmul_operations, graph=True),
     Suite(
+        "large-odd",
+        drawn_shapes(0, 1024, 2048),
+        INT8,
+        {"fp8": linear_fp8},
+        matmul_operations,
+        graph=True,
+    ),
+    Suite(
         "builder",
-        SMALL + LARGE + FEW_ROWS + OTHERS,
+        drawn_shapes(0, 8, 512),
         INT8,
         {"builder": linear_builder},
         matmul_operations,

@@ -1,11 +1,10 @@
-import ctypes
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from tuning.images import batch_of, squarest
+from tuning.in_a_model import as_layers
 from tuning.problems import (
     ConvProblem,
     Output,
@@ -50,4 +49,4 @@ def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=y.shape[2] * y.shape[3], **scaling)
-    return functools.partial(function, ctypes.byref(describe(q, w_q, y, output)), None)
+    return as_layers(function, q, w_q, lambda w: describe(q, w, y, output))

@@ -1,13 +1,12 @@
 """A matmul, then ReLU and a residual, which unlike the other activations must give exact bits."""
 
-import ctypes
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tuning import linear
+from tuning.in_a_model import as_layers
 from tuning.problems import CONSTANTS, Finish, LinearProblem, describe_output, reference_ops
 
 
@@ -30,5 +29,9 @@ def bind(
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=1, **scaling)
     output.finish = Finish(residual.data_ptr(), activation=CONSTANTS["Activation::kRelu"])
-    problem = LinearProblem(q.data_ptr(), w_q.data_ptr(), output, len(q), *w_q.shape)
-    return functools.partial(function, ctypes.byref(problem), None)
+    return as_layers(
+        function,
+        q,
+        w_q,
+        lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape),
+    )

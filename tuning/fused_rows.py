@@ -42,8 +42,8 @@ def bind(
 
     def problem(index: int, **fields: float) -> FusedRowsProblem:
         return FusedRowsProblem(
-            x=RowOperand(x.data_ptr(), columns),
-            other=RowOperand(other.data_ptr(), columns),
+            x=RowOperand(x.data_ptr(), columns // 8),
+            other=RowOperand(other.data_ptr(), columns // 8),
             weight=RowOperand(weight.data_ptr()),
             q=q[index].data_ptr(),
             scale=scale[index].data_ptr(),

@@ -1,10 +1,9 @@
-import ctypes
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from tuning.in_a_model import as_layers
 from tuning.problems import (
     GroupedProblem,
     LinearProblem,
@@ -44,6 +43,9 @@ def bind(
     **scaling: Tensor,
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=1, **scaling)
-    product = LinearProblem(q.data_ptr(), w_q.data_ptr(), output, len(q), *w_q.shape[1:])
-    problem = GroupedProblem(product, boundaries.data_ptr(), len(w_q))
-    return functools.partial(function, ctypes.byref(problem), None)
+
+    def describe(w: Tensor) -> GroupedProblem:
+        product = LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape[1:])
+        return GroupedProblem(product, boundaries.data_ptr(), len(w))
+
+    return as_layers(function, q, w_q, describe)

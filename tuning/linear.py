@@ -1,10 +1,9 @@
-import ctypes
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from tuning.in_a_model import as_layers
 from tuning.problems import (
     LinearProblem,
     describe_output,
@@ -28,5 +27,9 @@ def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=1, **scaling)
-    problem = LinearProblem(q.data_ptr(), w_q.data_ptr(), output, len(q), *w_q.shape)
-    return functools.partial(function, ctypes.byref(problem), None)
+    return as_layers(
+        function,
+        q,
+        w_q,
+        lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape),
+    )

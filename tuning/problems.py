@@ -2,7 +2,7 @@
 
 import ctypes
 import runpy
-from ctypes import c_float, c_int32, c_int64, c_void_p
+from ctypes import c_float, c_int32, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,7 +39,7 @@ class QuantizeProblem(ctypes.Structure):
 
 
 class RowOperand(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "sample_pitch row_pitch"))
+    _fields_ = (("data", c_void_p), *_fields(c_uint32, "sample_pitch row_pitch"))
 
 
 class FusedRowsProblem(ctypes.Structure):

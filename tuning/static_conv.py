@@ -1,7 +1,5 @@
 """Convolutions that write int8. A pointwise one is a matmul, and is tuned as static_linear."""
 
-import ctypes
-import functools
 import math
 from collections.abc import Callable
 
@@ -9,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tuning import conv, images
+from tuning.in_a_model import as_layers
 from tuning.problems import LinearProblem, Output, describe_output, reference_ops
 
 
@@ -37,13 +36,14 @@ def _output(y: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor, **finish: T
 def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **rest: Tensor
 ) -> Callable[[], int]:
-    problem = conv.describe(q, w_q, y, _output(y, **rest))
-    return functools.partial(function, ctypes.byref(problem), None)
+    return as_layers(function, q, w_q, lambda w: conv.describe(q, w, y, _output(y, **rest)))
 
 
 def bind_linear(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **rest: Tensor
 ) -> Callable[[], int]:
     shape = q.numel() // q.shape[1], *w_q.shape[:2]
-    problem = LinearProblem(q.data_ptr(), w_q.data_ptr(), _output(y, **rest), *shape)
-    return functools.partial(function, ctypes.byref(problem), None)
+    output = _output(y, **rest)
+    return as_layers(
+        function, q, w_q, lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, *shape)
+    )

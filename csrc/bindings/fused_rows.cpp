@@ -51,9 +51,11 @@ class Rows {
       if (x.size(dimension) > 1 && stride(dimension) != pitch * rows) return false;
       rows *= x.size(dimension);
     }
-    operand_ = {tensor_.const_data_ptr(), x.dim() > 1 ? stride(0) : 0, pitch};
-    return tensor_.stride(-1) == 1 && (pitch | operand_.sample_pitch) % 8 == 0 &&
-           is_aligned(tensor_);
+    const int64_t sample_pitch = x.dim() > 1 ? stride(0) : 0;
+    TORCH_CHECK_VALUE((pitch | sample_pitch) / 8 <= UINT32_MAX,
+                      "a sample spans over 2^35 values; split it");
+    operand_ = {tensor_.const_data_ptr(), uint32_t(sample_pitch / 8), uint32_t(pitch / 8)};
+    return tensor_.stride(-1) == 1 && (pitch | sample_pitch) % 8 == 0 && is_aligned(tensor_);
   }
 
   Tensor tensor_;

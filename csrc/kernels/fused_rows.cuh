@@ -21,34 +21,29 @@ using Raw = Packed<Halves, kVectors>;
 using Values = Packed<float, kItems>;
 
 // This thread's place in its row. threadIdx.x runs along a row, and threadIdx.y over rows.
+// A thread beyond the data still takes part in shuffles. It reads the last values again, which is
+// cheaper than not reading, and its results count for nothing.
 struct Place {
-  uint32_t row, sample, row_in_sample;
-  int column, end;  // `end` is 0 beyond the last row, whose threads still take part in shuffles
+  uint32_t row, sample, row_in_sample, vector;
+  int column, end;  // `end` is 0 beyond the last row
 
   __device__ explicit Place(const FusedRowsProblem& problem)
       : row(blockIdx.x * blockDim.y + threadIdx.y),
-        sample(row / problem.rows_per_sample),
-        row_in_sample(row % problem.rows_per_sample),
         column(threadIdx.x * kItems),
-        end(row < problem.rows ? problem.columns : 0) {}
+        end(row < problem.rows ? problem.columns : 0) {
+    const uint32_t read_row = min(row, problem.rows - 1);
+    sample = read_row / problem.rows_per_sample, row_in_sample = read_row % problem.rows_per_sample;
+    vector = min(column, problem.columns - kItems) / kHalves;
+  }
 
   __device__ bool is_inside() const { return column < end; }
 
   // `skipped` of the row's columns come before the operand's first.
-  __device__ const Halves* in(const RowOperand& operand, int skipped = 0) const {
-    const int64_t start = sample * operand.sample_pitch + row_in_sample * operand.row_pitch;
-    return static_cast<const Halves*>(operand.data) + (start + column - skipped) / kHalves;
-  }
-
-  __device__ Raw load(const RowOperand& operand, int skipped = 0) const {
-    Raw raw{};
-    if (is_inside()) raw = *reinterpret_cast<const Raw*>(in(operand, skipped));
-    return raw;
-  }
-
-  // For what is needed only after the row's sums, and would not fit in registers until then.
-  __device__ void prefetch(const RowOperand& operand) const {
-    if (operand.data && is_inside()) asm volatile("prefetch.global.L1 [%0];" ::"l"(in(operand)));
+  __device__ const Raw& in(const RowOperand& operand, uint32_t skipped = 0) const {
+    const uint64_t start =
+        uint64_t{sample} * operand.sample_pitch + uint64_t{row_in_sample} * operand.row_pitch;
+    return *reinterpret_cast<const Raw*>(static_cast<const Halves*>(operand.data) + start +
+                                         (vector - skipped / kHalves));
   }
 
   // Neighbours trade vectors, so that each instruction writes whole 32-byte sectors.
@@ -72,7 +67,7 @@ struct Place {
 };
 
 template <class T>
-__device__ __forceinline__ Values widen_all(const Raw& raw) {
+__device__ __forceinline__ Values widen_all(const Raw raw) {
   Values values;
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
@@ -94,31 +89,36 @@ __device__ __forceinline__ Raw narrow_all(const Values& values) {
 }
 
 template <class T, bool kMultiplies>
-__device__ __forceinline__ Raw combine_all(Raw a, const Raw& b) {
+__device__ __forceinline__ Raw combine_all(Raw a, const Raw b) {
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) a.items[i] = combine<T, kMultiplies>(a.items[i], b.items[i]);
   return a;
 }
 
+// A row's threads form segments of this many, each of which lies within one warp.
+__host__ __device__ inline int segment_length(int threads) { return min(threads & -threads, 32); }
+
 // Combines the values of a row's threads. Each kUse has its own shared memory, for one call.
 template <int kUse, class Value, class Combine>
 __device__ __forceinline__ Value across_row(Value value, Combine combine) {
-  __shared__ Value of_warp[kMostThreads / 32];
-#pragma unroll
-  for (int offset = 16; offset > 0; offset /= 2) {
-    const Value other = __shfl_xor_sync(~0u, value, offset);
-    if (offset < blockDim.x) value = combine(value, other);
-  }
-  if (blockDim.x <= 32) return value;
-  const int warps = blockDim.x / 32, lane = threadIdx.x % 32;
-  Value* own = of_warp + threadIdx.y * warps;
-  if (lane == 0) own[threadIdx.x / 32] = value;
+  __shared__ Value of_segment[kMostThreads / 2];
+  const int length = segment_length(blockDim.x), shift = __ffs(length) - 1;
+  const auto across_segment = [&] {
+#pragma unroll 1
+    for (int offset = length / 2; offset > 0; offset /= 2) {
+      value = combine(value, __shfl_xor_sync(~0u, value, offset));
+    }
+  };
+  across_segment();
+  if (length == blockDim.x) return value;
+  const int segments = blockDim.x >> shift, lane = threadIdx.x & (length - 1);
+  Value* own = of_segment + threadIdx.y * segments;
+  if (lane == 0) own[threadIdx.x >> shift] = value;
   __syncthreads();
-  value = lane < warps ? own[lane] : Value{};
-#pragma unroll
-  for (int offset = 16; offset > 0; offset /= 2) {
-    value = combine(value, __shfl_xor_sync(~0u, value, offset));
-  }
+  value = Value{};
+#pragma unroll 1
+  for (int i = lane; i < segments; i += length) value = combine(value, own[i]);
+  across_segment();
   return value;
 }
 
@@ -129,9 +129,9 @@ struct Activate {
 
   __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
                                                const Place& place) const {
-    if (place.column < problem.leading_columns) return widen_all<T>(place.load(problem.leading));
-    Raw raw = place.load(problem.x, problem.leading_columns), other;
-    if (problem.other.data) other = place.load(problem.other, problem.leading_columns);
+    if (place.column < problem.leading_columns) return widen_all<T>(place.in(problem.leading));
+    Raw raw = place.in(problem.x, problem.leading_columns), other;
+    if (problem.other.data) other = place.in(problem.other, problem.leading_columns);
     Values values = widen_all<T>(raw);
     function.apply(values);
     raw = narrow_all<T>(values);
@@ -145,58 +145,62 @@ template <class T>
 struct Normalize {
   __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
                                                const Place& place) const {
-    place.prefetch(problem.weight), place.prefetch(problem.bias);
-    Raw raw = place.load(problem.x);
+    // The weights would not fit in registers until the sums are done. If every row asked L2 for
+    // them early, they would all queue at the same few lines.
+    if (place.row == 0 && problem.weight.data) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(&place.in(problem.weight)));
+    }
+    Raw raw = place.in(problem.x);
     if (problem.other.data) {
-      Raw other = place.load(problem.other);
-      if (problem.gate.data) other = combine_all<T, true>(other, place.load(problem.gate));
+      Raw other = place.in(problem.other);
+      if (problem.gate.data) other = combine_all<T, true>(other, place.in(problem.gate));
       raw = combine_all<T, false>(raw, other);
     }
     if (problem.sum) place.store(problem.sum, raw);
     Values values = widen_all<T>(raw);
     if (problem.norm == Norm::kLayer || problem.norm == Norm::kLayerOffset) {
-      const float center = mean<0>(problem, values, [](float value) { return value; });
+      const float center = mean<0>(problem, place, values, [](float value) { return value; });
 #pragma unroll
-      for (float& value : values.items) value -= place.is_inside() ? center : 0.0f;
+      for (float& value : values.items) value -= center;
     }
-    const float square = mean<1>(problem, values, [](float value) { return value * value; });
-    const float factor = place.is_inside() ? rsqrtf(square + problem.eps) : 0.0f;
-#pragma unroll
-    for (float& value : values.items) value *= factor;
-    raw = weigh(problem, place, values);
+    const float square = mean<1>(problem, place, values, [](float value) { return value * value; });
+    const float factor = rsqrtf(square + problem.eps);
+    raw = weigh(problem, place, values, factor);
     if (problem.y) place.store(problem.y, raw);
     return widen_all<T>(raw);
   }
 
  private:
   template <int kUse, class Term>
-  __device__ __forceinline__ static float mean(const FusedRowsProblem& problem,
+  __device__ __forceinline__ static float mean(const FusedRowsProblem& problem, const Place& place,
                                                const Values& values, Term term) {
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < kItems; ++i) sums[i % 2] += term(values.items[i]);
-    const float sum = across_row<kUse>(sums[0] + sums[1], [](float a, float b) { return a + b; });
+    const float sum = across_row<kUse>(place.is_inside() ? sums[0] + sums[1] : 0.0f,
+                                       [](float a, float b) { return a + b; });
     return sum / problem.columns;
   }
 
   __device__ __forceinline__ static Raw weigh(const FusedRowsProblem& problem, const Place& place,
-                                              const Values& values) {
-    const Raw weights = problem.weight.data ? place.load(problem.weight) : Raw{};
+                                              Values values, float factor) {
+    const Raw weights = problem.weight.data ? place.in(problem.weight) : Raw{};
     if (problem.norm == Norm::kRmsRounded && problem.weight.data) {
+#pragma unroll
+      for (float& value : values.items) value *= factor;
       return combine_all<T, true>(narrow_all<T>(values), weights);
     }
     const bool is_offset = problem.norm == Norm::kRmsOffset || problem.norm == Norm::kLayerOffset;
-    const float offset = is_offset || !problem.weight.data ? 1.0f : 0.0f;
-    const Halves* bias = place.in(problem.bias);
+    const float offset = is_offset || !problem.weight.data ? factor : 0.0f;
     Raw raw;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const Floats gains = widen<T>(weights.items[i]);
-      Floats result = widen<T>(problem.bias.data && place.is_inside() ? bias[i] : Halves{});
+      Floats result = widen<T>(problem.bias.data ? place.in(problem.bias).items[i] : Halves{});
 #pragma unroll
       for (int j = 0; j < kHalves; ++j) {
-        result.items[j] =
-            fmaf(values.items[i * kHalves + j], gains.items[j] + offset, result.items[j]);
+        result.items[j] = fmaf(values.items[i * kHalves + j], fmaf(gains.items[j], factor, offset),
+                               result.items[j]);
       }
       raw.items[i] = narrow<T>(result);
     }
@@ -215,7 +219,7 @@ __global__ void __launch_bounds__(kMostThreads)
   if (problem.q == nullptr) return;
 
   if (problem.rotate) chunk.rotate(place.column, problem.columns);
-  const uint32_t largest = quantize::float_absmax_bits(0, chunk.values);
+  const uint32_t largest = place.is_inside() ? quantize::float_absmax_bits(0, chunk.values) : 0;
   const quantize::Quantizer quantizer(
       across_row<2>(largest, [](uint32_t a, uint32_t b) { return max(a, b); }));
   if (!place.is_inside()) return;
@@ -224,18 +228,22 @@ __global__ void __launch_bounds__(kMostThreads)
                                                    place.column) = quantizer.as_words(chunk.values);
 }
 
-// Whole warps, or a part of one that holds whole Hadamard blocks.
+// Whole Hadamard blocks, in a few segments, so that no lanes idle on widths such as 384 or 1,280.
 inline int threads_per_row(int columns) {
-  int threads = hadamard::Chunk<kItems>::kLanes;
-  while (threads * kItems < columns) threads += std::min(threads, 32);
-  return threads;
+  constexpr int kUsualSegments = 8;
+  const int needed = columns / kItems;
+  int length = hadamard::Chunk<kItems>::kLanes;
+  while (length < 32 && length * kUsualSegments < needed) length *= 2;
+  return divide_up(needed, length) * length;
 }
 
 // Short rows share a block of about `threads`.
 template <class Target>
 int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const int width = threads_per_row(problem.columns);
-  const dim3 block(width, std::max(threads / width, 1));
+  const int rows_of_whole_warps = 32 / segment_length(width);
+  const dim3 block(
+      width, divide_up(std::max(threads / width, 1), rows_of_whole_warps) * rows_of_whole_warps);
   const auto run = [&](auto function) {
     return launch_early<Target>(kernel<Target, decltype(function)>,
                                 divide_up<uint32_t>(problem.rows, block.y), block, stream, problem,

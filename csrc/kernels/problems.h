@@ -38,10 +38,11 @@ struct QuantizeProblem {
 // Fused rows are 16-bit, start at multiples of 16 bytes, and have such lengths.
 constexpr int kFusedRowMultiple = 32, kMaxFusedRow = 32768;
 
-// A pitch of 0 repeats the same values, as for a norm's weight or a sample's modulation.
+// Pitches count 16 bytes. One of 0 repeats the same values, as for a weight or a sample's
+// modulation.
 struct RowOperand {
   const void* data;  // null if there is none
-  int64_t sample_pitch, row_pitch;
+  uint32_t sample_pitch, row_pitch;
 };
 
 // Each row is norm(x + other * gate) * weight + bias. With no norm, it is `leading` and then

@@ -1,7 +1,7 @@
 """Compares frozen language models with their float32 originals, on real text.
 
 pip install transformers
-python examples/models/perplexity.py [MODEL ...] [--text FILE] [--no-rotate]
+python examples/models/perplexity.py [MODEL ...] [--text FILE] [--no-rotate] [--int8-head]
 """
 
 import argparse
@@ -25,7 +25,10 @@ CONTEXT = 1024
 def compare(name: str, args: argparse.Namespace) -> bool:
     """Prints the figures, and returns whether they meet the goals."""
     original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(args.device)
-    frozen = freeze(copy.deepcopy(original), rotate=args.rotate)
+    frozen = copy.deepcopy(original)
+    if args.int8_head:  # it needs a weight of its own, where it shares the embedding's
+        frozen.lm_head.weight = torch.nn.Parameter(frozen.lm_head.weight.clone())
+    freeze(frozen, rotate=args.rotate, include=["lm_head"] * args.int8_head)
     tokenizer = AutoTokenizer.from_pretrained(name)
     rows = token_rows(tokenizer, args.text, math.ceil(args.tokens / CONTEXT), CONTEXT)
     sums = torch.zeros(3, device=args.device)
@@ -46,6 +49,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(KL_GOALS))
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--no-rotate", dest="rotate", action="store_false")
+    parser.add_argument("--int8-head", action="store_true")
     add_text_option(parser)
     add_device_option(parser)
     args = parser.parse_args()

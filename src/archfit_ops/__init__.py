@@ -18,6 +18,7 @@ from archfit_ops.operators.functional import (
 )
 from archfit_ops.operators.registration import when_traced
 from archfit_ops.reporting import conversion_report
+from archfit_ops.shapes import record_shapes
 
 __all__ = [
     "build_info",
@@ -30,6 +31,7 @@ __all__ = [
     "int8_linear",
     "kernel_for",
     "quantize_int8",
+    "record_shapes",
     "sensitivity",
 ]
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-__all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only"]
 
 # torch 2.4's compiler cannot follow a weak reference or a method that is bound to another object,
 # and misjudges whether two functions are one. 2.11 is the earliest that was seen to get it right.

@@ -48,10 +48,10 @@ def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
 
 
 def shapes_for_each_fitted_tile():
-    """One for each kernel in fitting.cuh, in order. Twelve tiles across nearly make a wave."""
-    sizes = (64, 2064), (128, 2064), (256, 1008), (640, 2064), (384, 2064), (256, 2064)
-    rows = torch.cuda.get_device_properties(0).multi_processor_count // 13 * 128 - 3
-    return [(rows, 12 * width - 8, k) for width, k in sizes]
+    """With 132 multiprocessors, there is one for each matmul kernel in fitting.cuh."""
+    sizes = [(61, 248), (253, 2296), (3069, 4344), (2045, 2552), (3069, 3832), (253, 4344)]
+    sizes += [(509, 4856), (509, 4344), (3069, 1016), (3069, 1272)]
+    return [(61, 248, 4112), *((m, n, 1040) for m, n in sizes)]
 
 
 @pytest.mark.gpu
@@ -91,7 +91,8 @@ def test_grouped_linear(ao):
 
 @pytest.mark.gpu
 def test_conv(ao):
-    for pixels, channels, filters, taps in shapes(ao, "conv", rough_conv).values():
+    fitted = [(8190, 656, 632, 9), (2030, 1296, 1016, 9), (16380, 336, 504, 9)]
+    for pixels, channels, filters, taps in [*shapes(ao, "conv", rough_conv).values(), *fitted]:
         # Each gives 5 x 7 outputs. With a stride of 1, a single tap would be a plain matmul.
         size, side, stride, padding = ((5, 7), 3, 1, 1) if taps == 9 else ((9, 13), 1, 2, 0)
         assert side * side == taps

@@ -429,8 +429,7 @@ def test_inductor_fuses_norms_activations_twins_and_residuals(ao, device):
         "add_norm_quantize": 4,
         "activation_quantize": 4,
         "sibling_linears": 2,
-        "linear": 4,
-        "finished_linear": 2,
+        "linear": 6,
     }
 
 

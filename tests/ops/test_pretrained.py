@@ -8,7 +8,7 @@ import torch
 
 from support.references import assert_same, relative_error
 from support.shell import run
-from support.small_models import logits, transformers_model
+from support.small_models import GatedBlock, logits, transformers_model
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -251,3 +251,18 @@ def test_a_calibrated_model_keeps_its_scales(ao, hf, device, tmp_path):
     assert_same(loaded(x).logits, model(x).logits)
     report = ao.conversion_report(loaded)
     assert report.static == report.frozen == ao.conversion_report(model).static
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older releases filter no guards")
+def test_the_compile_config_drops_guards_but_still_tells_models_apart(ao, hf):
+    keep, counts, x = hf.compile_config().options["guard_filter_fn"], [], torch.randn(3, 32)
+
+    def counted(guards):
+        counts.append((sum(kept := keep(guards)), len(guards)))
+        return kept
+
+    run = torch.compile(lambda m: m(x), backend="eager", options={"guard_filter_fn": counted})
+    for options in {}, {"rotate": False}, {"skip": "up"}:
+        model = ao.freeze(GatedBlock(), include="*", **options)
+        assert_same(run(model), model(x))
+    assert len(counts) == 3 and all(kept < 0.9 * total for kept, total in counts)

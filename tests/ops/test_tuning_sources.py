@@ -13,6 +13,7 @@ from support.projects import extension, write_project
 from support.shell import REPOSITORY, run
 
 C_TYPES = {ctypes.c_int32: "int32_t", ctypes.c_int64: "int64_t", ctypes.c_float: "float"}
+C_TYPES[ctypes.c_uint32] = "uint32_t"
 
 
 def test_the_ctypes_mirrors_match_the_header(tmp_path):

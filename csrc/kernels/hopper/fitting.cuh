@@ -1,6 +1,11 @@
-// Picks, for each call, the tile that wastes least of the last wave. Neighbouring shapes can differ
-// by a third in this, which a table of the nearest measured shapes cannot follow.
+// Picks, for each call, the tile that should take least time. Neighbouring shapes can differ by a
+// third in how well a tile fills the last wave, which a table of measured shapes cannot follow.
 #pragma once
+
+// Tiles that are 160 or 224 wide need these, so this header must come before CUTLASS's.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
+#include <cmath>
 
 #include "kernels/hopper/kernel.cuh"
 
@@ -8,51 +13,67 @@ namespace archfit_ops::hopper {
 
 template <class Target, int kN, int kClusterM = 1>
 using Cooperative = Tiling<Target, 128, kN, 128, kClusterM, 1, false, 1, false>;
-template <class Target, int kN, int kClusterM = 1, int kClusterN = 1>
-using PingPong = Tiling<Target, 128, kN, 128, kClusterM, kClusterN, true, 1, false>;
+template <class Target, int kM, int kN, int kClusterM = 1, int kParts = 1>
+using PingPong = Tiling<Target, kM, kN, 128, kClusterM, 1, true, kParts, false>;
 
+// A tiling's microseconds for a launch, for each step along K and for each tile. They were fitted
+// to 295 shapes on an H100, timed both alone and after a quantizer.
 template <class Tiling>
-int64_t waves(const LinearProblem& problem, int multiprocessors) {
-  const int64_t down = divide_up(problem.m, Tiling::kM * Tiling::kClusterM);
-  const int64_t across = divide_up(problem.n, Tiling::kN * Tiling::kClusterN);
-  return divide_up<int64_t>(down * across, multiprocessors / Tiling::kClusterSize);
-}
+struct Cost {
+  double launch, step, tile;
 
-// In columns times depth. Fitted to an H100: a narrow tile loads more for each product, and
-// ping-pong hides every epilogue but the last, which one warpgroup does alone.
-template <class Tiling>
-double estimated_time(const LinearProblem& problem, int multiprocessors) {
-  constexpr double kLoadsAsColumns = 40, kEpilogueAsDepth = 384;
-  const double columns = waves<Tiling>(problem, multiprocessors) * (Tiling::kN + kLoadsAsColumns);
-  return columns * problem.k + kEpilogueAsDepth * (Tiling::kPingPong ? 1.5 * Tiling::kN : columns);
+  // `memory_time` is what moving each operand once would take.
+  double estimate(Extents extents, double memory_time, int multiprocessors) const {
+    const double down = divide_up(extents.m, Tiling::kM * Tiling::kClusterM);
+    const double waves =
+        down * divide_up(extents.n, Tiling::kN) / (multiprocessors / Tiling::kClusterSize);
+    // The clusters of a split sum are large, and not every multiprocessor can be in one.
+    if (Tiling::kSplit && waves > 0.9) return INFINITY;
+    // A last wave that is partly empty is somewhat faster than a full one.
+    const double rounds = 0.55 * std::ceil(waves) + 0.45 * waves;
+    const double products =
+        rounds * (divide_up(extents.k, Tiling::kK * Tiling::kParts) * step + tile);
+    return launch +
+           std::cbrt(products * products * products + memory_time * memory_time * memory_time);
+  }
+};
+
+template <class Problem, class... Tilings>
+int launch_cheapest(const Problem& problem, Extents extents, int band_rows, cudaStream_t stream,
+                    Cost<Tilings>... costs) {
+  constexpr double kBytesInMicrosecond = 2.8e6;
+  const double m = extents.m, n = extents.n, k = extents.k;
+  const double memory_time = (m * k + n * k + 2 * m * n) / kBytesInMicrosecond;
+  int multiprocessors;
+  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
+  const double times[] = {costs.estimate(extents, memory_time, multiprocessors)...};
+  int (*const launchers[])(const Problem&, int, cudaStream_t) = {launch<Tilings>...};
+  return launchers[std::min_element(times, std::end(times)) - times](problem, band_rows, stream);
 }
 
 template <class Target>
 int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
-  int multiprocessors;
-  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  const auto run = [&](auto tiling) {
-    return launch<decltype(tiling)>(problem, band_rows, stream);
-  };
+  return launch_cheapest(problem, {problem.m, problem.n, problem.k}, band_rows, stream,
+                         Cost<PingPong<Target, 64, 64>>{6.6, 0.191, 0.08},
+                         Cost<PingPong<Target, 64, 64, 1, 4>>{5.4, 0.235, 3.37},
+                         Cost<PingPong<Target, 64, 128>>{6.8, 0.272, 0.0},
+                         Cost<PingPong<Target, 64, 256>>{8.6, 0.384, 0.18},
+                         Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
+                         Cost<PingPong<Target, 128, 192>>{9.6, 0.507, 0.47},
+                         Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
+                         Cost<Cooperative<Target, 160>>{6.9, 0.460, 1.24},
+                         Cost<Cooperative<Target, 192>>{6.8, 0.526, 1.20},
+                         Cost<Cooperative<Target, 224>>{7.1, 0.604, 1.59},
+                         Cost<Cooperative<Target, 256>>{7.4, 0.695, 1.32});
+}
 
-  // With one tile to a block, both warpgroups should work on it.
-  using Narrow = Cooperative<Target, 64>;
-  using Square = Cooperative<Target, 128>;
-  if (waves<Narrow>(problem, multiprocessors) == 1) return run(Narrow{});
-  if (waves<Square>(problem, multiprocessors) == 1) return run(Square{});
-  // A short sum waits for its stores: a cluster only holds it up, and lower bands write faster.
-  if (problem.k <= 1024) return launch<PingPong<Target, 128>>(problem, band_rows / 2, stream);
-
-  // Longer ones multicast. Timed alone they do as well without, but in a model they are then up to
-  // a third slower.
-  using Small = PingPong<Target, 128, 1, 2>;
-  using Medium = PingPong<Target, 192, 2>;
-  using Large = Cooperative<Target, 256, 2>;
-  const double small = estimated_time<Small>(problem, multiprocessors);
-  const double medium = estimated_time<Medium>(problem, multiprocessors);
-  const double large = estimated_time<Large>(problem, multiprocessors);
-  if (small < std::min(medium, large)) return run(Small{});
-  return medium < large ? run(Medium{}) : run(Large{});
+// Patches are slow to load, so the wider tiles share their weights.
+template <class Target>
+int launch_fitting(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
+  return launch_cheapest(problem, PatchOperand<Cooperative<Target, 128>>::extents(problem),
+                         band_rows, stream, Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
+                         Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
+                         Cost<Cooperative<Target, 256, 2>>{7.3, 0.681, 1.48});
 }
 
 }  // namespace archfit_ops::hopper

@@ -33,18 +33,6 @@ using EpilogueFor = std::conditional_t<
     std::is_same_v<Finisher, Requantize>, Int8Epilogue<Tiling>,
     std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling, Finisher>>>;
 
-// A matmul of few rows mostly reads weights, so it brings its first ones into L2 while the previous
-// kernel runs. That is safe even if that kernel writes them, since every write goes through L2.
-template <class Tiling, class Parameters, class Schedule>
-__device__ void prefetch_weights(const Parameters& parameters, const Schedule& schedule) {
-  constexpr int kSteps = 128 * 1024 / (Tiling::kN * Tiling::kK);
-  const auto [skipped, steps] = schedule.share_of(parameters.left.steps);
-  const int row = schedule.corner(schedule.first()).column;
-  for (int step = skipped; step < skipped + min(steps, kSteps); ++step) {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&parameters.weights, step * Tiling::kK, row);
-  }
-}
-
 template <class Tiling, class Operand, class Finisher, class Rows>
 __device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
                         const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared) {
@@ -178,19 +166,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
-  using Own = Schedule<Tiling, Rows>;
-  const int rows = parameters.destination.rows;
-  if constexpr (std::is_same_v<Operand, MatrixOperand<Tiling>> && !Rows::kIsGrouped &&
-                !Tiling::kSwap) {
-    if (threadIdx.x == 32 && parameters.order.rows == 1 && !parameters.follows_sibling) {
-      prefetch_weights<Tiling>(parameters,
-                               Own{parameters.order, parameters.rows, rows, shared.groups});
-    }
-  }
-  // Up to here the kernel may overlap the one before it; no global memory has been read or written.
+  // Up to here the kernel may overlap the one before it; no global memory has been touched.
   // A sibling lets this kernel start only after its own wait, when their inputs are complete.
   if (!parameters.follows_sibling) wait_for_previous_kernel();
   release_dependent_launch();
+  using Own = Schedule<Tiling, Rows>;
+  const int rows = parameters.destination.rows;
   const Own schedule{
       parameters.rows.prepare(parameters.order, rows, Own::kClusterRows, shared.groups),
       parameters.rows, rows, shared.groups};
@@ -215,6 +196,17 @@ int count_clusters(int tiles, int multiprocessors) {
   // The fewest clusters that need no extra wave are a few percent faster. Single blocks, which
   // mostly serve short sums, are not.
   return divide_up(tiles, divide_up(tiles, most));
+}
+
+// Blocks that start early land wherever the previous kernel leaves room. Neighbours, which load the
+// same tiles, are then far apart, and their loads are no longer served together. That costs a long
+// sum up to a third of its speed, unless its blocks share their loads by multicast.
+template <class Tiling>
+bool gains_from_early_start(const TileOrder& order, int clusters, int steps) {
+  constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
+  const int64_t all_steps = int64_t{divide_up(order.count(), clusters)} * steps;
+  return Tiling::kClusterSize > 1 || Tiling::kSwap || order.rows == 1 ||
+         steps <= kMostStepsOfShortSum || all_steps < kLeastStepsOfLongKernel;
 }
 
 // `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
@@ -256,7 +248,10 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {Tiling::kClusterSize, 1, 1};
   }
-  if (launches_may_overlap()) {
+  const bool starts_early =
+      follows_sibling ||
+      gains_from_early_start<Tiling>(parameters.order, clusters, parameters.left.steps);
+  if (starts_early && launches_may_overlap()) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -265,7 +260,8 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
 }
 
 template <class Tiling, class Finisher = NoFinish>
-int launch(LinearProblem problem, int band_rows, cudaStream_t stream) {
+int launch(const LinearProblem& given, int band_rows, cudaStream_t stream) {
+  LinearProblem problem = given;
   if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
   return launch_tiles<Tiling, MatrixOperand<Tiling>, Finisher>(problem, band_rows,
                                                                problem.follows_sibling, stream);

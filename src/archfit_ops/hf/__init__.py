@@ -10,11 +10,12 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from archfit_ops.hf import refusals, saving
+from archfit_ops.hf.generation import compile_config
 from archfit_ops.hf.loading import from_pretrained
 from archfit_ops.hf.quantizer import Int8Config
 from archfit_ops.hf.saving import export_compressed_tensors
 
-__all__ = ["Int8Config", "export_compressed_tensors", "from_pretrained"]
+__all__ = ["Int8Config", "compile_config", "export_compressed_tensors", "from_pretrained"]
 
 saving.install()
 refusals.install()

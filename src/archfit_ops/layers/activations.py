@@ -10,6 +10,8 @@ from archfit_ops.layers.forms import is_unobserved, is_unpatched
 _ACTIVATIONS: dict[str, str | None] = {
     "torch.nn.modules.activation.ReLU": "relu",
     "torch.nn.modules.activation.SiLU": "silu",
+    "timm.layers.activations.GELU": "gelu",
+    "timm.layers.activations.GELUTanh": "gelu_tanh",
     "transformers.activations.SiLUActivation": "silu",
     "transformers.activations.GELUTanh": "gelu_tanh",
     "transformers.activations.NewGELUActivation": "gelu_tanh",

@@ -18,6 +18,8 @@ from archfit_ops._torch import DYNAMO_FOLLOWS_OBJECTS
 
 FORM = "_archfit_form"
 _REPLACED = "_archfit_replaced"  # the class's `forward`, as it was when the form was taken
+# Compiled code checks a name more cheaply on each call than an object that modules share.
+_FORM_NAME = "_archfit_form_name"
 _FORMS: dict[str, "Form"] = {}
 _FUNCTIONS: set[object] = set()
 
@@ -38,7 +40,7 @@ class Form:
         copying = {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": replicate}
         self.name = name
         self.methods: dict[str, Any] = {**copying, **methods}
-        self.derived, self.derive = (*derived, _REPLACED), derive
+        self.derived, self.derive = (*derived, _REPLACED, _FORM_NAME), derive
         _FORMS[name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,7 +76,8 @@ def _call(owner: Any, /, *args: Any, _method_name: str, **kwargs: Any) -> Any:
             f"this {_method_name} belongs to a module that no longer exists; "
             "keep the module in a variable for as long as you use its method"
         )
-    form, of_class = getattr(module, FORM, None), getattr(type(module), _method_name)
+    form = _FORMS.get(getattr(module, _FORM_NAME, ""))
+    of_class = getattr(type(module), _method_name)
     if form is None or _method_name not in form.methods:
         return of_class(module, *args, **kwargs)
     can_compare = DYNAMO_FOLLOWS_OBJECTS or not torch.compiler.is_compiling()
@@ -168,7 +171,7 @@ def _bind(module: nn.Module, form: Form) -> None:
             vars(module)[_place_of(module, name)] = MethodType(
                 _function(cls, name, getattr(cls, name)), owner
             )
-    vars(module)[FORM] = form
+    vars(module).update({FORM: form, _FORM_NAME: form.name})
     vars(module).setdefault(_REPLACED, type(module).forward)
 
 

@@ -93,6 +93,11 @@ def _fuse(node: Any) -> None:
         return
     if _has_fusable_rows(y) and not fuse_norm(quantize, y, rotate):
         _fuse_activation(quantize, y, rotate)
+    if not quantize._erased and not y.meta["val"].is_contiguous():
+        # The quantizer would copy it, which Inductor can do in the kernel that computes it.
+        with y.graph.inserting_before(quantize):
+            dense = call(y.graph, aten.clone.default, y, memory_format=torch.contiguous_format)
+        quantize.update_arg(0, dense)
 
 
 def fuse_quantizers(graph: Graph) -> None:

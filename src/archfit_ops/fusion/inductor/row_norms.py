@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from archfit_ops.fusion.inductor.editing import (
     broadcasts_to,
-    call,
     call_for_items,
     erase_if_unused,
     is_call,
@@ -20,10 +18,6 @@ from archfit_ops.fusion.inductor.graph_patterns import NORMS, Found, matches
 from archfit_ops.operators.registration import ops
 
 aten = torch.ops.aten
-# In a shorter sum, a tile's products end too soon to hide the other tile's loads of a residual.
-_LEAST_DEPTH_TO_HIDE_LOADS = 2048
-# With so few rows the loads cost nothing, and only the plain matmul has kernels made for them.
-_FEW_ROWS = 256
 
 
 def _is_row_norm(found: Found, y: Node) -> bool:
@@ -41,30 +35,12 @@ def _operands(node: Any, target: Any, like: Node) -> list[tuple[Node, Node]]:
     return [(a, b) for a, b in orders if is_like(a, like) and broadcasts_to(b, like)]
 
 
-def _add_in_matmul(x: Node) -> bool:
-    """A long matmul hides the loads of a residual behind its products."""
-    for product, residual in _operands(x, aten.add.Tensor, x):
-        if (
-            is_call(product, ops.linear.default)
-            and len(product.users) == 1
-            and is_like(residual, x)
-        ):
-            q = product.all_input_nodes[0].meta["val"]
-            is_few = statically_known_true(q.numel() <= _FEW_ROWS * q.shape[-1])
-            if statically_known_true(q.shape[-1] >= _LEAST_DEPTH_TO_HIDE_LOADS) and not is_few:
-                with x.graph.inserting_before(x):
-                    replace(
-                        x,
-                        call(
-                            x.graph,
-                            ops.finished_linear.default,
-                            *product.args,
-                            "identity",
-                            residual,
-                        ),
-                    )
-                return True
-    return False
+def _as_it_was(branch: Node) -> Node:
+    """Looks past a division by 1, which diffusers' attention ends with."""
+    source: Any = (
+        branch.args[0] if is_call(branch, aten.div.Tensor) and branch.args[1] == 1 else None
+    )
+    return source if is_like(source, branch) else branch
 
 
 def _add_in_norm(x: Node, total: Node) -> None:
@@ -76,7 +52,7 @@ def _add_in_norm(x: Node, total: Node) -> None:
     ways: list[tuple[Node, Node, Node | None]] = []
     for base, branch in _operands(x, aten.add.Tensor, x):
         gated = _operands(branch, aten.mul.Tensor, x) if len(branch.users) == 1 else []
-        ways = [*((base, *pair) for pair in gated), *ways, (base, branch, None)]
+        ways = [*((base, *pair) for pair in gated), *ways, (base, _as_it_was(branch), None)]
     if ways:
         norm.args = (*ways[0], *norm.args[3:8], bool(readers), norm.args[9])
         if readers:
@@ -110,8 +86,7 @@ def fuse_norm(quantize: Node, y: Node, rotate: bool) -> bool:
     y.replace_all_uses_with(kept, lambda user: user is not quantize)
     take_over(quantize, results)
     _add_bias_in_norm(x, total.all_input_nodes[0])
-    if not (len(x.users) > 1 and x.meta["val"].is_contiguous() and _add_in_matmul(x)):
-        _add_in_norm(x, total)
+    _add_in_norm(x, total)
     for result in (total, kept):
         erase_if_unused(result)
     return True

@@ -1,0 +1,27 @@
+"""A way to compile `generate` that leaves the host less to do for each token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import CompileConfig
+
+# How a guard's name shows that it only follows a module's `forward` to that of its form.
+_ON_THE_WAY_TO_A_FORM = (".forward.__self__", ".forward.__func__", "._archfit_replaced")
+
+
+def _needed(guards: Sequence[Any]) -> list[bool]:
+    def is_needed(name: str) -> bool:
+        is_of_a_modules_class = name.startswith(("type(", "dict(type(")) and "._modules[" in name
+        return not (is_of_a_modules_class or any(part in name for part in _ON_THE_WAY_TO_A_FORM))
+
+    return [is_needed(guard.name) for guard in guards]
+
+
+def compile_config() -> Any:
+    """Returns transformers' usual `compile_config` for `generate`, with fewer checks on each call.
+
+    Compiled code still notices other weights, adapters and shapes. It does not notice a `forward`
+    that was replaced after it was compiled.
+    """
+    options = {"triton.cudagraphs": True, "guard_filter_fn": _needed}
+    return CompileConfig(mode=None, options=options)  # type: ignore[arg-type]
