@@ -28,7 +28,7 @@ def normal(*shape: int) -> Tensor:
 def qwen3_moe(layers: int, tokens: int) -> tuple[nn.Module, dict[str, Any]]:
     """The blocks of Qwen3-30B-A3B, which has 128 experts and chooses 8."""
     model = from_config("qwen3_moe", num_hidden_layers=layers, head_dim=128, vocab_size=VOCABULARY)
-    return model, {"input_ids": torch.randint(VOCABULARY, (1, tokens)), "use_cache": False}
+    return model, {"input_ids": torch.randint(VOCABULARY, (1, tokens))}
 
 
 def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
@@ -103,7 +103,9 @@ def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
         config = transformers.LlamaConfig(vocab_size=128256, eos_token_id=None, **LLAMA_8B)
         with torch.device("cuda"):
             make: Any = transformers.AutoModelForCausalLM.from_config
-            return prepare(make(config, dtype=torch.bfloat16).eval())
+            model = prepare(make(config, dtype=torch.bfloat16).eval())
+        torch.cuda.empty_cache()
+        return model
 
     def setup(batch: int, prompt: int, tokens: int) -> Callable[[], Any]:
         model, ids = build(), torch.randint(VOCABULARY, (batch, prompt), device="cuda")

@@ -16,10 +16,7 @@ class ActivationFunction {
     constexpr double kGelu[kTerms] = {1.595737473,     7.272434078e-2, -9.615995631e-5,
                                       -1.036595568e-4, 7.200929889e-6, -2.299364431e-7,
                                       2.926269574e-9};
-    constexpr double kGeluTanh[kTerms] = {1.5957691216057308, 1.5957691216057308 * 0.044715};
-    for (int i = 0; i < kTerms; ++i) {
-      terms_[i] = (kind == Activation::kGelu ? kGelu[i] : kGeluTanh[i]) * kMinusLog2E;
-    }
+    for (int i = 0; i < kTerms; ++i) terms_[i] = kGelu[i] * kMinusLog2E;
   }
 
   __device__ bool is_identity() const { return kind_ == Activation::kIdentity; }
@@ -32,6 +29,10 @@ class ActivationFunction {
     } else if (kind_ == Activation::kSilu) {
 #pragma unroll
       for (float& x : values.items) x = gated(x, kMinusLog2E);
+    } else if (kind_ == Activation::kGeluTanh) {
+      constexpr float kSlope = 1.5957691216057308 * kMinusLog2E, kCubic = kSlope * 0.044715;
+#pragma unroll
+      for (float& x : values.items) x = gated(x, fmaf(x * x, kCubic, kSlope));
     } else if (!is_identity()) {
 #pragma unroll
       for (float& x : values.items) x = gated(x, polynomial(fminf(x * x, 36.0f)));

@@ -101,7 +101,7 @@ def test_the_report_compare_and_sensitivity_know_them(ao):
     found = ao.compare(original, ao.freeze(copy.deepcopy(original)), [tokens()])
     assert found.report.converted[name] == "Experts" and 0 < found.errors[name] < 0.03
     assert ao.conversion_report(ao.freeze(mixture(), "*.experts")).left[name] == "skipped"
-    shapes = ao.record_shapes(ao.freeze(mixture()), tokens())["grouped_linear"]
+    shapes = ao.record_shapes(ao.freeze(mixture()), input_ids=tokens())["grouped_linear"]
     assert shapes == [{"m": 48, "groups": 5, "n": 64, "k": k} for k in (64, 32)]
     with pytest.warns(UserWarning, match="frozen, but not trained"):
         assert experts_in(ao.convert(original)).down_proj.requires_grad

@@ -12,7 +12,7 @@ from support.small_models import GatedBlock
 
 def test_a_fused_model_gives_each_shape_once(ao, device):
     model = ao.freeze(GatedBlock().to(device, torch.bfloat16), include="*")
-    assert ao.record_shapes(model, x=torch.randn(2, 5, 32, device=device).bfloat16()) == {
+    assert ao.record_shapes(model, torch.randn(2, 5, 32, device=device).bfloat16()) == {
         "linear": [{"m": 10, "n": 32, "k": 32}],
         "fused_rows": [{"rows": 10, "columns": 32}],
     }

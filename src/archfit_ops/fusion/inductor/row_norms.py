@@ -52,7 +52,7 @@ def _add_in_norm(x: Node, total: Node) -> None:
     ways: list[tuple[Node, Node, Node | None]] = []
     for base, branch in _operands(x, aten.add.Tensor, x):
         gated = _operands(branch, aten.mul.Tensor, x) if len(branch.users) == 1 else []
-        ways = [*((base, *pair) for pair in gated), *ways, (base, _as_it_was(branch), None)]
+        ways = [*((base, *pair) for pair in gated), *ways, (_as_it_was(base), _as_it_was(branch), None)]
     if ways:
         norm.args = (*ways[0], *norm.args[3:8], bool(readers), norm.args[9])
         if readers:
