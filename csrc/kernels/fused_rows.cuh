@@ -104,9 +104,10 @@ __device__ __forceinline__ Value across_row(Value value, Combine combine) {
   __shared__ Value of_segment[kMostThreads / 2];
   const int length = segment_length(blockDim.x), shift = __ffs(length) - 1;
   const auto across_segment = [&] {
-#pragma unroll 1
-    for (int offset = length / 2; offset > 0; offset /= 2) {
-      value = combine(value, __shfl_xor_sync(~0u, value, offset));
+#pragma unroll
+    for (int offset = 16; offset > 0; offset /= 2) {
+      const Value other = __shfl_xor_sync(~0u, value, offset);
+      if (offset < length) value = combine(value, other);
     }
   };
   across_segment();
@@ -115,9 +116,9 @@ __device__ __forceinline__ Value across_row(Value value, Combine combine) {
   Value* own = of_segment + threadIdx.y * segments;
   if (lane == 0) own[threadIdx.x >> shift] = value;
   __syncthreads();
-  value = Value{};
+  value = lane < segments ? own[lane] : Value{};
 #pragma unroll 1
-  for (int i = lane; i < segments; i += length) value = combine(value, own[i]);
+  for (int i = lane + length; i < segments; i += length) value = combine(value, own[i]);
   across_segment();
   return value;
 }
@@ -211,10 +212,10 @@ struct Normalize {
 // Target keeps the kernels of different targets apart at link time.
 template <class Target, class Function>
 __global__ void __launch_bounds__(kMostThreads)
-    kernel(const FusedRowsProblem problem, const Function function) {
+    kernel(const FusedRowsProblem problem, const Function function, const bool is_early) {
   release_dependent_launch();
   const Place place(problem);
-  wait_for_previous_kernel();
+  if (is_early) wait_for_previous_kernel();
   hadamard::Chunk<kItems> chunk{function(problem, place)};
   if (problem.q == nullptr) return;
 
@@ -244,10 +245,16 @@ int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const int rows_of_whole_warps = 32 / segment_length(width);
   const dim3 block(
       width, divide_up(std::max(threads / width, 1), rows_of_whole_warps) * rows_of_whole_warps);
+  const uint32_t blocks = divide_up<uint32_t>(problem.rows, block.y);
+  // Starting early saves a launch's delay, but then every block has to check that it may go on.
+  constexpr uint32_t kMostEarlyBlocks = 256;
+  const bool is_early =
+      Target::compute_capability >= 90 && blocks <= kMostEarlyBlocks && launches_may_overlap();
   const auto run = [&](auto function) {
-    return launch_early<Target>(kernel<Target, decltype(function)>,
-                                divide_up<uint32_t>(problem.rows, block.y), block, stream, problem,
-                                function);
+    cudaLaunchAttribute attribute = early_start();
+    const cudaLaunchConfig_t config{blocks, block, 0, stream, &attribute, is_early ? 1u : 0u};
+    return cudaLaunchKernelEx(&config, kernel<Target, decltype(function)>, problem, function,
+                              is_early);
   };
   const auto run_as = [&](auto tag) {
     using T = decltype(tag);

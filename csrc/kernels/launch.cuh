@@ -76,16 +76,12 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// Lets the kernel start before the previous one has ended, on targets where it can wait for that.
-template <class Target, class... Arguments>
-cudaError_t launch_early(void (*kernel)(Arguments...), dim3 grid, dim3 block, cudaStream_t stream,
-                         const Arguments&... arguments) {
+// Lets a kernel start before the previous one has ended.
+inline cudaLaunchAttribute early_start() {
   cudaLaunchAttribute attribute;
   attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attribute.val.programmaticStreamSerializationAllowed = 1;
-  const bool is_early = Target::compute_capability >= 90 && launches_may_overlap();
-  const cudaLaunchConfig_t config{grid, block, 0, stream, &attribute, is_early ? 1u : 0u};
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+  return attribute;
 }
 
 // Walks the tiles in bands of `band` rows, so that blocks running together share operands in L2.

@@ -5,6 +5,7 @@ import importlib
 import io
 import json
 import pickle
+import warnings
 
 import pytest
 import safetensors.torch as safetensors
@@ -36,9 +37,13 @@ def hf(ao):
     return importlib.import_module("archfit_ops.hf")
 
 
-def mixture(family="qwen3_moe"):
+def mixture(family="qwen3_moe", **changes):
     sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    sizes |= {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_experts_per_tok": 2,
+    } | changes
     model = CausalLM.from_config(
         transformers.AutoConfig.for_model(family, **sizes, **FAMILIES[family])
     )
@@ -181,6 +186,24 @@ def test_an_export_has_the_float_files_names(ao, hf, tmp_path, family):
     assert_same(logits(hf.from_pretrained(CausalLM, tmp_path / "again")), logits(twin))
 
 
+def test_skipped_experts_are_exported_like_the_others(ao, hf, tmp_path):
+    model = mixture(num_hidden_layers=2)
+    model.save_pretrained(tmp_path / "float")
+    ao.freeze(model, "*.0.mlp.experts").save_pretrained(tmp_path / "own")
+    hf.export_compressed_tensors(CausalLM.from_pretrained(tmp_path / "own"), tmp_path / "export")
+    floats, state = (
+        safetensors.load_file(tmp_path / name / "model.safetensors") for name in ("float", "export")
+    )
+    assert {key.removesuffix("_scale") for key in state} == set(floats)
+    assert "model.layers.0.mlp.experts.4.up_proj" in (tmp_path / "export/config.json").read_text()
+    assert_same(
+        experts_in(hf.from_pretrained(CausalLM, tmp_path / "export")).down_proj,
+        experts_in(model).down_proj,
+    )
+    with pytest.raises(ValueError, match="own loader cannot read this mixture"):
+        CausalLM.from_pretrained(tmp_path / "export")
+
+
 def test_experts_that_no_engine_could_read_are_not_exported(ao, hf, tmp_path):
     with pytest.raises(ValueError, match="do not store as Linears"):
         hf.export_compressed_tensors(ao.freeze(mixture("gpt_oss")), tmp_path)
@@ -193,10 +216,25 @@ def test_lora_leaves_them_in_int8_unless_it_adapts_them(ao):
     model(input_ids=tokens(), labels=tokens()).loss.backward()
     assert experts_in(model).down_proj_int8 is not None
     assert any(p.grad.any() for p in model.parameters() if p.requires_grad)
-    config = LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
-    model = get_peft_model(ao.freeze(mixture()), config)
-    model(input_ids=tokens(), labels=tokens()).loss.backward()
-    assert any(p.grad.any() for name, p in model.named_parameters() if "experts.lora" in name)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
+@pytest.mark.parametrize("targets", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])
+def test_lora_adapts_the_same_weights_before_and_after_freezing(ao, family, targets):
+    from peft import LoraConfig, get_peft_model
+
+    def adapted(model):
+        return get_peft_model(model, LoraConfig(target_modules=copy.copy(targets)))
+
+    def trained(model):
+        model(input_ids=tokens(), labels=tokens()).loss.backward()
+        return {name for name, p in model.named_parameters() if p.grad is not None}
+
+    expected = trained(adapted(mixture(family)))
+    assert trained(adapted(ao.freeze(mixture(family)))) == expected
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "only .* parameters are in int8 layers")
+        assert trained(ao.freeze(adapted(mixture(family)))) == expected
 
 
 def test_they_compile_and_export_whole(ao, device):

@@ -470,3 +470,25 @@ def test_inductor_fuses_the_patterns_of_diffusion_and_vision(ao, device):
         "activation_quantize": 2,
         "linear": 4,
     }
+
+
+class ValuesWithTwoRoles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.depthwise, self.conv = nn.Conv2d(32, 32, 1, groups=32), nn.Conv2d(32, 32, 1)
+        self.linear, self.vector = nn.Linear(32, 32), nn.Parameter(torch.randn(32))
+
+    def forward(self, image):
+        pixels = self.depthwise(image).permute(0, 2, 3, 1)
+        total = self.linear(functional.layer_norm(pixels, [32]) * pixels) + self.vector
+        image = self.conv(functional.group_norm(image, 4, self.vector, self.vector))
+        return self.linear(functional.layer_norm(total, [32]) * total), image
+
+
+@torch.no_grad()
+def test_inductor_keeps_both_roles_of_a_value(ao):
+    fused, unfused = both(ao, ValuesWithTwoRoles())
+    image = torch.randn(2, 3, 3, 32).bfloat16().permute(0, 3, 1, 2)
+    results = torch.compile(fused, fullgraph=True, options={"fx_graph_cache": False})(image)
+    for actual, expected in zip(results, unfused(image), strict=True):
+        assert_agree(actual, expected, exactly=False)

@@ -251,10 +251,7 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
   const bool starts_early =
       follows_sibling ||
       gains_from_early_start<Tiling>(parameters.order, clusters, parameters.left.steps);
-  if (starts_early && launches_may_overlap()) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-  }
+  if (starts_early && launches_may_overlap()) attributes[config.numAttrs++] = early_start();
   ARCHFIT_OPS_TRY(allow_shared_memory<kKernel>(config.dynamicSmemBytes));
   return cudaLaunchKernelEx(&config, kKernel, parameters);
 }

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -51,17 +52,27 @@ def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns the tensors as the model's usual files have them, whatever it was loaded from."""
     twin = object.__new__(type(model))
-    vars(twin).update(vars(model), _weight_conversions=None)
+    # A conversion may ask for a weight's shape, and a frozen weight is no parameter.
+    vars(twin).update(
+        vars(model), _weight_conversions=None, get_parameter=lambda name: attrgetter(name)(model)
+    )
     return dict(revert_weight_conversion(twin, dict(state)))
 
 
-def filter_conversions(model: Any, keep: Callable[[Sequence[Any]], list[Any]]) -> None:
-    """Chooses among the conversions that `save_pretrained` would undo."""
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:
-        usual = get_model_conversion_mapping(model, add_legacy=False)
-        conversions = [each for each in usual if not isinstance(each, PrefixChange)]
-    model._weight_conversions = keep(conversions)
+def usual_conversions(model: Any) -> list[Any]:
+    usual = get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in usual if not isinstance(each, PrefixChange)]
+
+
+def change_conversions(model: Any, change: Callable[[Sequence[Any]], list[Any]]) -> None:
+    """Changes the conversions that `save_pretrained` will undo."""
+    used = getattr(model, "_weight_conversions", None)
+    model._weight_conversions = change(usual_conversions(model) if used is None else used)
+
+
+def has_import_guard(config: Any) -> bool:
+    names = ("experts_implementation", "_experts_implementation")
+    return any(getattr(config, name, None) == IMPORT_GUARD for name in names)
 
 
 def with_suffix(conversion: Any, suffix: str) -> Any:

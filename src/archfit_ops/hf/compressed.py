@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from archfit_ops._reference import ROTATION_BLOCK
 from archfit_ops.hf import _transformers, experts
-from archfit_ops.layers.experts import FROZEN_EXPERTS
+from archfit_ops.layers.experts import FROZEN_EXPERTS, frozen_experts
 from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.frozen import is_frozen, take_frozen_form
-from archfit_ops.layers.frozen_format import ROTATION, weight_names
+from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, ROTATION, weight_names
 from archfit_ops.layers.linear import FROZEN_LINEAR
 from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 
@@ -61,7 +61,7 @@ def plain_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tens
     modules = model.named_modules(remove_duplicate=False)
     frozen = {f"{name}.weight" for name, module in modules if is_frozen(module)}
     plain = {key: value.flatten(1) if key in frozen else value for key, value in state.items()}
-    for path, module in experts.frozen_experts(model).items():
+    for path, module in frozen_experts(model).items():
         for key in (f"{path}.{name}" for name in weight_names(module) if f"{path}.{name}" in plain):
             w_q, w_scale = plain.pop(key).flatten(1, -2), plain.pop(f"{key}_scale")
             if plain.pop(f"{key}_rotation", None) is not None:
@@ -77,9 +77,14 @@ def _names(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
     """
     owners = [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]
     linears = [name for name in owners if isinstance(model.get_submodule(name), nn.Linear)]
+    stacked = {
+        key: value.to("meta") for key, value in weights.items() if key.endswith(EXPERT_WEIGHTS)
+    }
     in_files = [
         key.removesuffix(".weight")
-        for key, value in _transformers.as_saved(model, weights).items()
+        for key, value in (
+            _transformers.as_saved(model, weights) | _transformers.as_published(model, stacked)
+        ).items()
         if key.endswith(".weight") and value.dim() == 2
     ]
     # The files may be loaded with a head that this model lacks, or without the one that it has.

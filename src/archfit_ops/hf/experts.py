@@ -9,19 +9,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from archfit_ops.hf import _transformers
-from archfit_ops.layers.experts import FROZEN_EXPERTS
-from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, is_plain_int8, weight_names
 
 _SCALES = tuple(f"{name}_scale" for name in EXPERT_WEIGHTS)
-
-
-def frozen_experts(model: nn.Module) -> dict[str, Any]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: module for name, module in modules if form_of(module) is FROZEN_EXPERTS}
 
 
 def _is_for_experts(conversion: Any) -> bool:
@@ -31,6 +24,11 @@ def _is_for_experts(conversion: Any) -> bool:
 
 def without_experts(conversions: Sequence[Any]) -> list[Any]:
     return [conversion for conversion in conversions if not _is_for_experts(conversion)]
+
+
+def with_experts(conversions: Sequence[Any], usual: Sequence[Any]) -> list[Any]:
+    """A model that was loaded from our own format has not used the experts' conversions."""
+    return [*without_experts(conversions), *filter(_is_for_experts, usual)]
 
 
 def for_loading(conversions: Sequence[Any], shards: Sequence[Mapping[str, Tensor]]) -> list[Any]:

@@ -27,6 +27,14 @@ def _refuse_rotated_export(config: Any) -> None:
         raise ValueError(_ROTATED)
 
 
+def _refuse_exported_experts(config: Any) -> None:
+    """transformers' own loader fails on most of them, and gives some random experts."""
+    scheme = getattr(config, "quantization_config", None)
+    is_export = isinstance(scheme, dict) and scheme.get("quant_method") == "compressed-tensors"
+    if is_export and _transformers.has_import_guard(config):
+        raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
+
+
 def _refuse_rotated_files(quantizer: Any, files: Sequence[str]) -> None:
     if not isinstance(quantizer, Int8Quantizer) and transforms_in(files):
         raise ValueError(_ROTATED)
@@ -34,5 +42,6 @@ def _refuse_rotated_files(quantizer: Any, files: Sequence[str]) -> None:
 
 def install() -> None:
     _transformers.before_casting_int8(_refuse_float_layer)
+    _transformers.before_choosing_a_quantizer(_refuse_exported_experts)
     _transformers.before_choosing_a_quantizer(_refuse_rotated_export)
     _transformers.before_a_quantizer_loads(_refuse_rotated_files)

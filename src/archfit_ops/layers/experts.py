@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.layers.activations import activation_of
-from archfit_ops.layers.forms import Form
+from archfit_ops.layers.forms import Form, form_of
 from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, weight_names
 from archfit_ops.layers.gradients import (
@@ -177,3 +177,8 @@ TRIAL_EXPERTS = Form("trial experts", {"forward": functools.partial(_forward, _q
 FROZEN_EXPERTS = FrozenForm(
     "frozen experts", functools.partial(_forward, int8_weight), weights=EXPERT_WEIGHTS
 )
+
+
+def frozen_experts(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module for name, module in modules if form_of(module) is FROZEN_EXPERTS}

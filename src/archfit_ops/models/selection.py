@@ -26,12 +26,14 @@ Patterns = Pattern | Iterable[Pattern]
 SKIPPED = "skipped"
 HEAD = "an output head"
 ADAPTER = "an adapter"
+ADAPTED = "an adapter adds to its float weights"
 ROUTER = "a router of experts"
 NOT_IN_OPS = "not in ops"
 RAW_INPUT = "it may read raw input"
 UNEVEN = "its columns show features of very different sizes"
 FRAGILE = "calibration found it fragile"
 PRECAUTIONS = (RAW_INPUT, UNEVEN)  # reasons that a measurement or a checkpoint can overrule
+_PARAMETER_ADAPTER = "peft.tuners.lora.layer.ParamWrapper"
 _HEAD_WORDS = {"head", "heads", "classifier", "score", "logits", "outputs", "predictor"}
 
 
@@ -50,6 +52,7 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
     by_default = dict.fromkeys(heads_in(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     by_default = dict.fromkeys(routers_in(model), ROUTER) | by_default
     bypassed = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    adapted = {m.get_base_layer() for m in model.modules() if inherits_from(m, _PARAMETER_ADAPTER)}  # type: ignore[operator]
     raw, limits = raw_input_layers(model) - included, spread_limits(model)
     selected = []
     for name, module in model.named_modules():
@@ -61,6 +64,8 @@ def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
             reason = SKIPPED
         elif module in bypassed:
             reason = "MultiheadAttention reads its weight directly"
+        elif module in adapted:
+            reason = ADAPTED
         elif kind.frozen and module in by_default and module not in included:
             reason = by_default[module]
         else:

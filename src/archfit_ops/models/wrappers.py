@@ -3,20 +3,16 @@
 Neither offers a hook, so this uses torch's, which is called when any module is given a child.
 """
 
-import functools
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from archfit_ops._torch import add_load_hook
-from archfit_ops.layers.experts import FROZEN_EXPERTS
-from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.frozen import is_frozen
-from archfit_ops.layers.frozen_format import weight_names
+from archfit_ops.models.adapted_experts import let_peft_adapt_experts
 from archfit_ops.models.freeze_layers import freeze_group, thaw
-from archfit_ops.models.kinds import EXPERTS, TORCH_KINDS, inherits_from
+from archfit_ops.models.kinds import TORCH_KINDS, inherits_from
 from archfit_ops.models.report import record_reasons
 from archfit_ops.models.selection import Layer
 
@@ -33,31 +29,9 @@ def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         for module in filter(is_frozen, child.modules()):
             thaw(module)
     elif name == "model" and inherits_from(parent, "peft.tuners.tuners_utils.BaseTuner"):
-        _thaw_experts_that_peft_targets()
+        let_peft_adapt_experts()
     elif name == "linear" and _is_dense(parent):
         add_load_hook(parent, freeze_dense_as_saved, first=True)
-
-
-@functools.cache
-def _thaw_experts_that_peft_targets() -> None:
-    """peft adapts fused experts by adding to their float weights, and skips any without."""
-    tuner = sys.modules["peft.tuners.tuners_utils"].BaseTuner
-    if (inject := getattr(tuner, "_inject_parameters", None)) is None:
-        return
-
-    @functools.wraps(inject)
-    def thaw_and_inject(
-        self: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any
-    ) -> Any:
-        targets = tuple(f".{target}" for target in peft_config.target_parameters)
-        for path, module in model.named_modules():
-            keys = (f".{path}.{name}" for name in weight_names(module))
-            if form_of(module) is FROZEN_EXPERTS and any(key.endswith(targets) for key in keys):
-                thaw(module)
-                record_reasons([Layer(path, module, EXPERTS, "an adapter adds to its weights")])
-        return inject(self, peft_config, model, *args, **kwargs)
-
-    tuner._inject_parameters = thaw_and_inject
 
 
 def _is_dense(module: nn.Module) -> bool:

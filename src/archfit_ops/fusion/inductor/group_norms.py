@@ -59,9 +59,12 @@ def _steps_of_group_norm(result: Node) -> set[Node]:
     return steps
 
 
-def _role(vector: Node, steps: set[Node]) -> str:
-    """A weight is first multiplied, and a bias is first added."""
-    step = min(user for user in vector.users if user in steps)
+def _role(vector: Node, steps: set[Node]) -> str | None:
+    """A weight is first multiplied, and a bias is first added. One that is both has no role."""
+    users = [user for user in vector.users if user in steps]
+    if len(users) != 1 or users[0].args.count(vector) != 1:
+        return None
+    step = users[0]
     if step.target not in _ARITHMETIC:
         return _role(step, steps)
     is_added = step.target is aten.add.Tensor or (
@@ -83,7 +86,7 @@ def _group_norm(result: Node, like: Node) -> Found | None:
             role = _role(source, steps) if value.dim() == 1 else "x"
             own = _without_copies(source)
             shape = like.meta["val"].shape[slice(None) if role == "x" else slice(1, 2)]
-            if found.setdefault(role, own) is not own or not is_like(own, like, shape):
+            if not role or found.setdefault(role, own) is not own or not is_like(own, like, shape):
                 return None
     is_whole = (
         "x" in found and isinstance(found.get("eps"), float) and isinstance(found["groups"], int)

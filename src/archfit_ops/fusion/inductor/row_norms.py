@@ -52,7 +52,11 @@ def _add_in_norm(x: Node, total: Node) -> None:
     ways: list[tuple[Node, Node, Node | None]] = []
     for base, branch in _operands(x, aten.add.Tensor, x):
         gated = _operands(branch, aten.mul.Tensor, x) if len(branch.users) == 1 else []
-        ways = [*((base, *pair) for pair in gated), *ways, (_as_it_was(base), _as_it_was(branch), None)]
+        ways = [
+            *((base, *pair) for pair in gated),
+            *ways,
+            (_as_it_was(base), _as_it_was(branch), None),
+        ]
     if ways:
         norm.args = (*ways[0], *norm.args[3:8], bool(readers), norm.args[9])
         if readers:
@@ -85,8 +89,9 @@ def fuse_norm(quantize: Node, y: Node, rotate: bool) -> bool:
         total, kept, *results = call_for_items(graph, ops.add_norm_quantize.default, *arguments)
     y.replace_all_uses_with(kept, lambda user: user is not quantize)
     take_over(quantize, results)
-    _add_bias_in_norm(x, total.all_input_nodes[0])
-    _add_in_norm(x, total)
+    if x not in terms:  # as in norm(x) * x, which needs x whole
+        _add_bias_in_norm(x, total.all_input_nodes[0])
+        _add_in_norm(x, total)
     for result in (total, kept):
         erase_if_unused(result)
     return True
