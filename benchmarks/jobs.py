@@ -5,6 +5,7 @@ Compiling SDXL takes minutes.
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -33,8 +34,7 @@ def qwen3_moe(layers: int, tokens: int) -> tuple[nn.Module, dict[str, Any]]:
 
 def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
     """One step for an image of 1,024 x 1,024, with some of the blocks of each kind."""
-    import diffusers
-
+    diffusers = importlib.import_module("diffusers")
     return diffusers.FluxTransformer2DModel(num_layers=double, num_single_layers=single), {
         "hidden_states": normal(1, 4096, 64),
         "encoder_hidden_states": normal(1, 512, 4096),
@@ -47,8 +47,7 @@ def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
 
 def sdxl(batch: int) -> tuple[nn.Module, dict[str, Any]]:
     """One step of the whole UNet, for images of 1,024 x 1,024."""
-    import diffusers
-
+    diffusers = importlib.import_module("diffusers")
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
@@ -100,7 +99,9 @@ def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
 
     @functools.cache
     def build() -> Any:
-        config = transformers.LlamaConfig(vocab_size=128256, eos_token_id=None, **LLAMA_8B)
+        config = transformers.AutoConfig.for_model(
+            "llama", vocab_size=128256, eos_token_id=None, **LLAMA_8B
+        )
         with torch.device("cuda"):
             make: Any = transformers.AutoModelForCausalLM.from_config
             model = prepare(make(config, dtype=torch.bfloat16).eval())

@@ -157,8 +157,8 @@ def group_norm_quantize(
     channel's extremes, which for SiLU may include its lowest point.
     """
     values = x.float() if shift is None else x.float() + shift[:, :, None, None]
-    terms = (None if each is None else each.float() for each in (weight, bias))
-    y = torch.group_norm(values.contiguous(), groups, *terms, eps).flatten(2)
+    gain, offset = (None if each is None else each.float() for each in (weight, bias))
+    y = torch.group_norm(values.contiguous(), groups, gain, offset, eps).flatten(2)
     least, most = y.aminmax(dim=2)
     peaks = torch.cat([least, most, least.clamp_min(_SILU_TROUGH).minimum(most)], 1)
     function = ACTIVATIONS[activation]

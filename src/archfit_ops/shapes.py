@@ -44,7 +44,7 @@ def record_shapes(model: nn.Module, /, *inputs: Any, **named_inputs: Any) -> Sha
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.shapes = Shapes()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

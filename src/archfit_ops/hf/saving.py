@@ -117,7 +117,7 @@ def export_compressed_tensors(
             f"compressed-tensors' layout cannot hold this model: {problem}. Freeze the float "
             "model with such layers in skip, or use save_pretrained"
         )
-    rotated = {
+    rotated: dict[str, Any] = {
         name: layer
         for name, layer in frozen.items()
         if layer.rotate and isinstance(layer, nn.Linear)

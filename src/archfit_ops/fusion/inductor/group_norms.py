@@ -23,6 +23,8 @@ from archfit_ops.operators.registration import ops
 
 aten = torch.ops.aten
 _ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor, aten.addcmul.default)
+_ACTIVATIONS = [pair for pair in PLAIN_ACTIVATIONS if pair[0] in GROUP_NORM_ACTIVATIONS]
+_ACTIVATIONS.append(("identity", "x"))
 
 
 def _without_copies(node: Any) -> Any:
@@ -34,14 +36,12 @@ def _without_copies(node: Any) -> Any:
 def _image_in(samples: Node) -> Node | None:
     """Returns the image of which each row of `samples` is one channels-last sample."""
     is_flat = samples.target in (aten.reshape.default, aten.view.default)
-    pixels = _without_copies(samples.args[0]) if is_flat else None
+    pixels: Any = _without_copies(samples.args[0]) if is_flat else None
     if is_call(pixels, aten.permute.default) and pixels.args[1] == [0, 2, 3, 1]:
         image: Node = pixels.args[0]
         shape = image.meta["val"].shape
-        if (
-            is_like(samples, image, (shape[0], shape[1] * shape[2] * shape[3]))
-            and len(image.users) == len(pixels.users) == 1
-        ):
+        is_unshared = len(image.users) == len(pixels.users) == 1
+        if is_unshared and is_like(samples, image, (shape[0], shape[1] * shape[2] * shape[3])):
             return image
     return None
 
@@ -50,9 +50,8 @@ def _steps_of_group_norm(result: Node) -> set[Node]:
     steps, pending = set(), [result]
     while pending:
         node = pending.pop()
-        origin = str(
-            node.meta.get("original_aten")
-        )  # a copy of the operator, which equals no other
+        # The mark is a copy of the operator, so only their names are equal.
+        origin = str(node.meta.get("original_aten"))
         if node not in steps and origin == "aten.native_group_norm.default":
             steps.add(node)
             pending += node.all_input_nodes
@@ -107,12 +106,8 @@ def _less_shift(x: Node) -> tuple[Node, Node | None]:
 def fuse_group_norm(quantize: Node, samples: Node) -> bool:
     if (image := _image_in(samples)) is None or image.meta["val"].dtype not in HALF_DTYPES:
         return False
-    for activation, pattern in [*PLAIN_ACTIVATIONS, ("identity", "x")]:
-        for inner in (
-            matches(pattern, _without_copies(image), {})
-            if activation in GROUP_NORM_ACTIVATIONS
-            else ()
-        ):
+    for activation, pattern in _ACTIVATIONS:
+        for inner in matches(pattern, _without_copies(image), {}):
             if found := _group_norm(inner["x"], image):
                 _fuse(quantize, found, activation)
                 return True

@@ -25,14 +25,8 @@ def _joined_to_leading(y: Node) -> tuple[Node | None, Node]:
     """Splits rows that are two tensors side by side, as a parallel attention and MLP make them."""
     is_join = is_call(y, aten.cat.default) and y.args[1:] in ((-1,), (y.meta["val"].dim() - 1,))
     parts: Any = y.args[0] if is_join else ()
-    if (
-        len(parts) == 2
-        and len(parts[1].users) == 1
-        and all(
-            _has_fusable_rows(part) and part.meta["val"].dtype == y.meta["val"].dtype
-            for part in parts
-        )
-    ):
+    fit = all(_has_fusable_rows(p) and p.meta["val"].dtype == y.meta["val"].dtype for p in parts)
+    if fit and len(parts) == 2 and len(parts[1].users) == 1:
         return parts[0], parts[1]
     return None, y
 

@@ -37,9 +37,8 @@ def _operands(node: Any, target: Any, like: Node) -> list[tuple[Node, Node]]:
 
 def _as_it_was(branch: Node) -> Node:
     """Looks past a division by 1, which diffusers' attention ends with."""
-    source: Any = (
-        branch.args[0] if is_call(branch, aten.div.Tensor) and branch.args[1] == 1 else None
-    )
+    is_idle = is_call(branch, aten.div.Tensor) and branch.args[1] == 1
+    source: Any = branch.args[0] if is_idle else None
     return source if is_like(source, branch) else branch
 
 
@@ -49,16 +48,16 @@ def _add_in_norm(x: Node, total: Node) -> None:
     readers = [user for user in x.users if user is not norm]
     if any(reader < norm for reader in readers) or (readers and not x.meta["val"].is_contiguous()):
         return
-    ways: list[tuple[Node, Node, Node | None]] = []
-    for base, branch in _operands(x, aten.add.Tensor, x):
-        gated = _operands(branch, aten.mul.Tensor, x) if len(branch.users) == 1 else []
-        ways = [
-            *((base, *pair) for pair in gated),
-            *ways,
-            (_as_it_was(base), _as_it_was(branch), None),
-        ]
-    if ways:
-        norm.args = (*ways[0], *norm.args[3:8], bool(readers), norm.args[9])
+    sums = _operands(x, aten.add.Tensor, x)
+    gated: list[tuple[Node, Node, Node | None]] = [
+        (base, *factors)
+        for base, branch in sums
+        for factors in _operands(branch, aten.mul.Tensor, x)
+        if len(branch.users) == 1
+    ]
+    if ways := gated or [(_as_it_was(base), _as_it_was(branch), None) for base, branch in sums]:
+        _, _, _, *terms, _, keep = norm.args
+        norm.args = (*ways[0], *terms, bool(readers), keep)
         if readers:
             total.meta["val"] = x.meta["val"].new_empty(x.meta["val"].shape)
             norm.meta["val"] = (total.meta["val"], *norm.meta["val"][1:])
