@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path
+import sys
 
 import pytest
 
@@ -133,10 +133,15 @@ def linked_to_archfits_stub(root):
     return project, printed
 
 
+def loader_finds_a_driver():
+    """Another process asks, so that no driver stays loaded in this one."""
+    code = "import ctypes\ntry: ctypes.CDLL('libcuda.so.1')\nexcept OSError: print('no driver')"
+    return "no driver" not in run(sys.executable, "-c", code)
+
+
 def test_linking_the_driver_without_one(tmp_path):
     project, printed = linked_to_archfits_stub(tmp_path)
-    if not list(Path("/usr/lib").glob("*/libcuda.so*")):
-        assert "where it runs, it needs a driver" in printed
+    assert ("where it runs, it needs a driver" in printed) != loader_finds_a_driver()
     assert "[libcuda.so.1]" in run("readelf", "-d", binary_of(project))
 
 
