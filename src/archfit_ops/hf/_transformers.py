@@ -159,14 +159,14 @@ def before_choosing_a_quantizer(check: Callable[[Any], None]) -> None:
     module.get_hf_quantizer = choose
 
 
-def before_a_quantizer_loads(check: Callable[[Any, Sequence[str]], None]) -> None:
-    """Has every `from_pretrained` that has a quantizer call `check(quantizer, files)`."""
+def before_a_quantizer_loads(check: Callable[[Any, Any, Sequence[str]], None]) -> None:
+    """Has every `from_pretrained` that has a quantizer call `check(quantizer, model, files)`."""
     original = HfQuantizer.preprocess_model
 
     @functools.wraps(original)
-    def preprocess(self: Any, *args: Any, **kwargs: Any) -> Any:
-        check(self, kwargs.get("checkpoint_files") or ())
-        return original(self, *args, **kwargs)
+    def preprocess(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        check(self, model, kwargs.get("checkpoint_files") or ())
+        return original(self, model, *args, **kwargs)
 
     HfQuantizer.preprocess_model = preprocess  # type: ignore[method-assign]
 

@@ -6,6 +6,7 @@ from typing import Any
 from archfit_ops.hf import _transformers
 from archfit_ops.hf.compressed import is_rotated_export, transforms_in
 from archfit_ops.hf.quantizer import Int8Quantizer
+from archfit_ops.models.kinds import has_experts
 
 _STEP = "load it with archfit_ops.hf.from_pretrained(model_class, folder)"
 _ROTATED = (
@@ -27,21 +28,17 @@ def _refuse_rotated_export(config: Any) -> None:
         raise ValueError(_ROTATED)
 
 
-def _refuse_exported_experts(config: Any) -> None:
-    """transformers' own loader fails on most of them, and gives some random experts."""
-    scheme = getattr(config, "quantization_config", None)
-    is_export = isinstance(scheme, dict) and scheme.get("quant_method") == "compressed-tensors"
-    if is_export and _transformers.has_import_guard(config):
-        raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
-
-
-def _refuse_rotated_files(quantizer: Any, files: Sequence[str]) -> None:
-    if not isinstance(quantizer, Int8Quantizer) and transforms_in(files):
+def _refuse_other_quantizers(quantizer: Any, model: Any, files: Sequence[str]) -> None:
+    if isinstance(quantizer, Int8Quantizer):
+        return
+    if transforms_in(files):
         raise ValueError(_ROTATED)
+    # Its loader fails on most such mixtures, and gives the others random experts.
+    if _transformers.has_import_guard(model.config) and has_experts(model):
+        raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
 
 
 def install() -> None:
     _transformers.before_casting_int8(_refuse_float_layer)
-    _transformers.before_choosing_a_quantizer(_refuse_exported_experts)
     _transformers.before_choosing_a_quantizer(_refuse_rotated_export)
-    _transformers.before_a_quantizer_loads(_refuse_rotated_files)
+    _transformers.before_a_quantizer_loads(_refuse_other_quantizers)

@@ -19,7 +19,7 @@ from archfit_ops.hf import _transformers, compressed, experts
 from archfit_ops.hf.config import SAVED
 from archfit_ops.layers.experts import frozen_experts
 from archfit_ops.layers.frozen import is_frozen
-from archfit_ops.models.kinds import EXPERTS, kind_of
+from archfit_ops.models.kinds import has_experts
 
 _save_pretrained = PreTrainedModel.save_pretrained
 
@@ -37,20 +37,16 @@ def _save(
         if id(part.config) in copies and any(map(is_frozen, part.modules())):
             copies[id(part.config)].quantization_config = describe(part)
     vars(config).pop("experts_implementation", None)
-    has_experts = EXPERTS in map(kind_of, model.modules())
-    if (
-        has_experts
-        or config.quantization_config == SAVED
-        or "transform_config" in config.quantization_config
-    ):
+    is_own_format = config.quantization_config == SAVED
+    if is_own_format or has_experts(model) or "transform_config" in config.quantization_config:
         config.experts_implementation = _transformers.IMPORT_GUARD
     twin, quantizer = object.__new__(type(model)), None
     if metadata := compressed.metadata(config.quantization_config):
         quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
     vars(twin).update(vars(model), config=config, hf_quantizer=quantizer)
-    if frozen_experts(model) and config.quantization_config == SAVED:
+    if is_own_format and frozen_experts(model):
         _transformers.change_conversions(twin, experts.without_experts)
-    elif has_experts:
+    elif has_experts(model):
         usual = _transformers.usual_conversions(model)
         _transformers.change_conversions(twin, functools.partial(experts.with_experts, usual=usual))
     with _leaving_no_stale_file(Path(folder), kwargs.get("variant")):

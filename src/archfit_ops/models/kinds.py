@@ -76,6 +76,10 @@ def kind_of(module: nn.Module) -> Kind | None:
     )
 
 
+def has_experts(model: nn.Module) -> bool:
+    return any(kind_of(module) is EXPERTS for module in model.modules())
+
+
 def is_int8(module: nn.Module) -> bool:
     kind, form = kind_of(module), form_of(module)
     return kind is not None and form is not None and form in (kind.converted, kind.frozen)
