@@ -174,6 +174,7 @@ def test_damaged_files_are_not_taken_to_fit(node, tmp_path):
     assert "Not known" in printed and "broken_c.abi3.so is missing or damaged" in printed
 
 
+@pytest.mark.slow
 def test_a_git_origin_with_a_space_is_rebuilt(node, tmp_path):
     source = committed(speedy(tmp_path / "my repositories" / "speedy"))
     node.archfit("install", f"git+{source.as_uri()}", "--archs", "8.0")

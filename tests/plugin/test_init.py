@@ -225,6 +225,7 @@ def test_the_git_url_of_this_archfit_is_used_unless_it_is_local(tmp_path, reposi
     assert printed == (f"git+{repository}@0123abc" if is_used else "None")
 
 
+@pytest.mark.slow
 def test_a_pinned_git_url_from_an_sdist(tmp_path, offline):
     repository = committed(copy_sources(PLUGIN, tmp_path / "archfit" / "build_hooks").parent)
     commit = run("git", "rev-parse", "HEAD", cwd=repository).strip()

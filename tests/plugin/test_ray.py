@@ -81,6 +81,7 @@ def test_one_lock_covers_each_gpu_model(tmp_path, cluster):
     assert [any((nodes / n).rglob("double.cu.j2")) for n in ("node-1", "node-2")] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_project_too_large_to_send_is_refused_with_its_fix(tmp_path, address):
     project = doubling_project(tmp_path)
     (project / "weights.bin").write_bytes(bytes(8 << 20))
