@@ -199,7 +199,8 @@ def test_kernels_that_would_misbehave_do_not_compile(tmp_path, target, tile, mes
         #include "device_config.h"
         #include "kernels/classic/linear.cuh"
         using namespace archfit_ops::classic;
-        auto kernel = launch<Tiling<archfit::sm{target}::Target, Sm80, {tile}>>;
+        using Kernel = int(const archfit_ops::LinearProblem&, int, cudaStream_t);
+        Kernel* kernel = launch<Tiling<archfit::sm{target}::Target, Sm80, {tile}>>;
         """
     table = 'cutlass = ">=4.2"' + extension('"k.cu"', f'include-dirs = ["{REPOSITORY / "csrc"}"]')
     assert message in build(write_project(tmp_path, table, {"k.cu": code}), archs=target, status=2)
