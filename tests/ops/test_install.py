@@ -80,6 +80,7 @@ def test_a_fresh_clone_and_environment_run_no_compiler(install, tmp_path):
     assert "0 steps ran" in Environment(tmp_path / "env").pip(*BUILD_HERE, cwd=checkout)
 
 
+@pytest.mark.slow
 def test_fewer_ops(install, tmp_path):
     environment = Environment(tmp_path / "env")
     refused = environment.pip(
@@ -141,6 +142,7 @@ def test_the_sdist_builds_without_cuda(install, tmp_path):
     assert "self-check on the CPU: int8_conv2d ok" in run(environment.python, "-m", "archfit_ops")
 
 
+@pytest.mark.slow
 def test_the_dockerfiles_commands(install, tmp_path):
     """No Docker engine is needed: its two build commands run here, as its stages would run them."""
     text = (REPOSITORY / "docker" / "Dockerfile").read_text().replace("\\\n", " ")

@@ -63,6 +63,7 @@ def test_the_command_repeats_the_origin_the_variables_and_the_settings(node, tmp
     assert node.installed() == []
 
 
+@pytest.mark.slow
 def test_a_rebuild_for_other_targets_reads_the_users_files_as_pip_does(node, tmp_path):
     pack(speedy(tmp_path / "speedy"), private := tmp_path / "private", "speedy")
     sdist = private / "speedy-1.0.tar.gz"
@@ -147,6 +148,7 @@ def test_indexes_that_differ_only_in_a_secret_part_are_two(node, tmp_path):
     assert "/${TOKEN_127_0_0_1}/" in node.archfit("check", "--archs", "9.0", status=1)
 
 
+@pytest.mark.slow
 def test_a_rebuild_keeps_to_its_place_its_package_and_its_unset_variables(node, tmp_path):
     before = "value = 1 + int(os.getenv('with_fp8'.upper(), 0))"
     keys = "define_macros=[('VALUE', value)]"

@@ -131,6 +131,7 @@ def test_a_cpu_only_torch_is_refused(tmp_path):
     assert "is CPU-only, so setup.py would not show its CUDA build" in printed
 
 
+@pytest.mark.slow
 def test_globs_and_ptx_are_kept_and_what_is_frozen_gets_a_note(tmp_path):
     script = """
         import glob, os, pathlib, setuptools

@@ -73,6 +73,7 @@ def test_a_build_without_cuda_gives_way_to_named_targets(node, index, tmp_path):
     assert "demo is installed, but built with cuda=off" in printed
 
 
+@pytest.mark.slow
 def test_a_wheel_file_is_a_named_package_whose_source_is_unknown(node, index, tmp_path):
     source = answer_project(tmp_path / "demo")
     for folder, options in (("old", ("--cuda", "off")), ("new one", ("-C", "ones=3"))):
@@ -126,6 +127,7 @@ def test_nodes_that_start_together_build_each_package_once(tmp_path, index):
     assert not list((tmp_path / "store").rglob("*.building"))
 
 
+@pytest.mark.slow
 def test_the_store_sees_options_and_headers_outside_the_project(node, tmp_path):
     project = answer_project(tmp_path / "p", files={"first/tens.h": '#include "../../tens.h"'})
     write_files(tmp_path, {"tens.h": "#define TENS 40"})

@@ -141,6 +141,7 @@ def test_a_second_node_needs_no_compiler_and_takes_its_gpu_from_the_driver(node,
     assert node.evaluate(ANSWER) == "42"
 
 
+@pytest.mark.slow
 def test_a_wheel_that_something_else_shaped_is_not_reused(node, bare):
     """Side by side, since each waits for a node with a compiler."""
     changes = {

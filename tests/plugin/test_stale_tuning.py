@@ -217,6 +217,7 @@ def test_tune_drops_a_tunable_that_is_gone(locked):
     assert read_lock(locked / "archfit.lock").tuning == {}
 
 
+@pytest.mark.slow
 def test_an_edit_makes_only_the_targets_that_use_it_stale(project, fake_driver):
     def on(gpus, *arguments, **options):
         env = {**fake_driver, "FAKE_GPUS": gpus}

@@ -44,6 +44,7 @@ def test_the_script_runs_on_every_node_so_all_that_it_reads_counts(node, tmp_pat
     assert node.evaluate("import pkg; print(pkg.NEW)") == "1" and node.answer("pkg") == 122
 
 
+@pytest.mark.slow
 def test_a_library_that_is_replaced_or_absent(node, tmp_path):
     def release(number):
         folder = write_files(tmp_path / "fast", {"x.c": f"int x() {{ return {number}; }}"})
