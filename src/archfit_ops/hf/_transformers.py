@@ -49,12 +49,18 @@ def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, {k: v.to("meta") for k, v in state.items()}))
 
 
+def shallow_copy(model: Any, **changes: Any) -> Any:
+    """Returns a model that shares this one's layers and weights, with these attributes changed."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), **changes)
+    return twin
+
+
 def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns the tensors as the model's usual files have them, whatever it was loaded from."""
-    twin = object.__new__(type(model))
     # A conversion may ask for a weight's shape, and a frozen weight is no parameter.
-    vars(twin).update(
-        vars(model), _weight_conversions=None, get_parameter=lambda name: attrgetter(name)(model)
+    twin = shallow_copy(
+        model, _weight_conversions=None, get_parameter=lambda name: attrgetter(name)(model)
     )
     return dict(revert_weight_conversion(twin, dict(state)))
 

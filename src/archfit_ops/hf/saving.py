@@ -40,10 +40,10 @@ def _save(
     is_own_format = config.quantization_config == SAVED
     if is_own_format or has_experts(model) or "transform_config" in config.quantization_config:
         config.experts_implementation = _transformers.IMPORT_GUARD
-    twin, quantizer = object.__new__(type(model)), None
+    quantizer = None
     if metadata := compressed.metadata(config.quantization_config):
         quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
-    vars(twin).update(vars(model), config=config, hf_quantizer=quantizer)
+    twin = _transformers.shallow_copy(model, config=config, hf_quantizer=quantizer)
     if is_own_format and frozen_experts(model):
         _transformers.change_conversions(twin, experts.without_experts)
     elif has_experts(model):
