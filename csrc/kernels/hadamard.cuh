@@ -36,13 +36,6 @@ class Chunk {
     normalize(column, size);
   }
 
- private:
-  // The columns after the last whole block form blocks of 32, 16, ... 1, as far as they fit.
-  // Lanes beyond the row get 1, so that they take no value from a neighbour and stay zero.
-  __device__ static int block_size(int column, int columns) {
-    return column < columns ? min(1 << (31 - __clz(column ^ columns)), kBlock) : 1;
-  }
-
   // Multiplies by the column's sign over the square root of the block's size.
   __device__ void normalize(int column, int size) {
     const int levels = 31 - __clz(size);
@@ -60,6 +53,7 @@ class Chunk {
   }
 
   // For each stride from 1 up, (a, b) becomes (a + b, a - b).
+  template <int kLargest = kBlock>
   __device__ void butterflies(int column, int size) {
     if (kItems > 2 || size > 1) {
 #pragma unroll
@@ -74,7 +68,7 @@ class Chunk {
       }
     }
 #pragma unroll
-    for (int stride = kItems; stride < kBlock; stride *= 2) {
+    for (int stride = kItems; stride < kLargest; stride *= 2) {
       // The product with 1 or -1 is exact, so the fused operation rounds as a + b or a - b does.
       const float sign = column & stride ? -1.0f : 1.0f;
 #pragma unroll
@@ -83,6 +77,13 @@ class Chunk {
         if (stride < size) values.items[i] = __fmaf_rn(values.items[i], sign, other);
       }
     }
+  }
+
+ private:
+  // The columns after the last whole block form blocks of 32, 16, ... 1, as far as they fit.
+  // Lanes beyond the row get 1, so that they take no value from a neighbour and stay zero.
+  __device__ static int block_size(int column, int columns) {
+    return column < columns ? min(1 << (31 - __clz(column ^ columns)), kBlock) : 1;
   }
 };
 

@@ -18,7 +18,17 @@ ACTIVATIONS = {
     "silu": functional.silu,
 }
 # Part of a warp, one warp, several, and the longest; with and without a whole last block.
-ROWS = [(3, 32), (70, 128), (9, 352), (37, 768), (5, 1120), (3, 4096), (2, 32768)]
+ROWS = [
+    (3, 32),
+    (70, 96),
+    (70, 128),
+    (9, 192),
+    (9, 352),
+    (37, 768),
+    (5, 1120),
+    (3, 4096),
+    (2, 32768),
+]
 
 
 @pytest.fixture
@@ -82,6 +92,38 @@ def test_activations_before_quantizing(ao, ops, device, name, dtype):
         torch.testing.assert_close(scale, expected_scale, rtol=torch.finfo(dtype).eps, atol=0)
         distance = (q.int() - expected_q).abs()
         assert distance.max() <= 1 and distance.float().mean() < 0.01
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_fused_rotation_is_the_quantizers_but_for_the_order_of_its_sums(ao, ops, device, dtype):
+    for columns in (*range(32, 320, 32), 1120, 32736):
+        x = (torch.randn(19, columns, device=device) * 3).exp().clamp(max=6e4).to(dtype)
+        x[3, -1], x[4, 0], x[5] = torch.inf, torch.nan, 0
+        weight = torch.randn(columns, device=device).to(dtype)
+        kept = ops.norm_quantize(x, None, weight, None, 1e-5, "layer", True, True)
+        for (q, scale), (expected_q, expected_scale) in (
+            (
+                ops.activation_quantize(x, None, "identity", True),
+                ao.quantize_int8(x, "row", rotate=True),
+            ),
+            (ops.norm_quantize(x, None, weight, None, 1e-5, "layer", True, False)[1:], kept[1:]),
+        ):
+            torch.testing.assert_close(scale, expected_scale, rtol=2e-6, atol=0, equal_nan=True)
+            distance = (q.int() - expected_q).abs()
+            assert distance.max() <= 1 and distance.float().mean() < 0.005
+
+
+def test_equal_values_have_a_layer_norm_of_zero(ops, device):
+    for columns in 96, 352, 1120:
+        x = torch.randn(50, 1, device=device).bfloat16().expand(50, columns)
+        assert not ops.norm(x, None, x.new_ones(columns), None, 1e-12, "layer").any()
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 77, 4096, 4097])
+def test_each_row_takes_its_own_samples_terms(ops, device, tokens):
+    x, shift = (torch.randn(7, rows, 32, device=device).half() for rows in (tokens, 1))
+    total, *_ = ops.add_norm_quantize(x, shift, None, None, None, 1e-5, "rms", True, True, False)
+    assert_same(total, x + shift)
 
 
 def test_rows_that_are_misaligned_strided_or_absent(ops, device):

@@ -1,0 +1,206 @@
+// A norm or an activation, then rotation and quantization, in one pass over rows of 16-bit values.
+// A row's threads hold it in registers. Its sums are taken in an order that depends on its length
+// alone, so neither tuning nor the rest of the batch can change a result.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/absmax.cuh"
+#include "kernels/activation.cuh"
+#include "kernels/rows/rotation.cuh"
+
+namespace archfit_ops::fused_rows {
+
+template <class T>
+__device__ __forceinline__ Values widen_all(const Raw& raw) {
+  Values values;
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) values.items[i] = widen<T>(raw.items[i]);
+  return values;
+}
+
+template <class T, bool kMultiplies>
+__device__ __forceinline__ Raw combine_all(Raw a, const Raw b) {
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) a.items[i] = combine<T, kMultiplies>(a.items[i], b.items[i]);
+  return a;
+}
+
+// `leading`, and then activation(x) * other. Every activation leaves a zero as it is.
+template <class T>
+struct Activate {
+  GatedActivation<QuickGate> function;
+
+  __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
+                                               const Layout& layout, const Place& place) const {
+    const int skipped = uint32_t(problem.leading_columns) / kHalves;
+    const auto is_leading = [&](int i) {
+      return i * kPieceColumns < problem.leading_columns - place.column;
+    };
+    const Halves *xs = place.in(problem.x) - skipped, *others = place.in(problem.other) - skipped;
+    Raw raw{}, other{};
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (!place.has(i) || is_leading(i)) continue;
+      raw.items[i] = xs[i * kQuad];
+      if (problem.other.data) other.items[i] = others[i * kQuad];
+    }
+    if (!is_leading(kPieces - 1)) raw = activate(raw);
+    if (problem.other.data) raw = combine_all<T, true>(raw, other);
+    if (is_leading(0) && place.has(0)) {
+      const Halves* leading = place.in(problem.leading);
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        if (is_leading(i)) raw.items[i] = leading[i * kQuad];
+      }
+    }
+    return problem.rotate ? rotate_quickly<T>(raw, place) : widen_all<T>(raw);
+  }
+
+ private:
+  __device__ __forceinline__ Raw activate(Raw raw) const {
+    function.with_function([&](auto of) {
+#pragma unroll
+      for (Halves& halves : raw.items) {
+        Floats values = widen<T>(halves);
+#pragma unroll
+        for (float& value : values.items) value = of(value);
+        halves = narrow<T>(values);
+      }
+    });
+    return raw;
+  }
+};
+
+// norm(x + other * gate) * weight + bias
+template <class T>
+struct Normalize {
+  __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
+                                               const Layout& layout, const Place& place) const {
+    // The weights would not fit in registers until the sums are done. If every row asked L2 for
+    // them early, they would all queue at the same few lines.
+    if (place.row == problem.rows - 1 && problem.weight.data && place.has(0)) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(place.in(problem.weight)));
+      if (place.has(2))
+        asm volatile("prefetch.global.L2 [%0+128];" ::"l"(place.in(problem.weight)));
+    }
+    Raw raw = place.load(problem.x);
+    if (problem.other.data) {
+      Raw other = place.load(problem.other);
+      if (problem.gate.data) other = combine_all<T, true>(other, place.load(problem.gate));
+      raw = combine_all<T, false>(raw, other);
+    }
+    if (problem.sum) place.store(problem.sum, problem.columns, raw);
+    Values values = widen_all<T>(raw);
+    if (problem.norm == Norm::kLayer || problem.norm == Norm::kLayerOffset) {
+      const float total = sum<0>(layout, values, [](float value) { return value; });
+      // The correction makes this as exact as a division, so that equal values cancel.
+      const float rough = total * layout.share;
+      const float mean = fmaf(fmaf(-rough, problem.columns, total), layout.share, rough);
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+#pragma unroll
+        for (float& value : values.items[i].items) value -= place.has(i) ? mean : 0.0f;
+      }
+    }
+    const float squares = sum<1>(layout, values, [](float value) { return value * value; });
+    raw = weigh(problem, place, values, rsqrtf(squares * layout.share + problem.eps));
+    if (problem.y) place.store(problem.y, problem.columns, raw);
+    if (!problem.rotate) return widen_all<T>(raw);
+    // Rows that are kept may also be quantized separately, and both ways must then agree.
+    return problem.y ? rotate_exactly<T>(raw, place) : rotate_quickly<T>(raw, place);
+  }
+
+ private:
+  template <int kUse, class Term>
+  __device__ __forceinline__ static float sum(const Layout& layout, const Values& values,
+                                              Term term) {
+    float sums[2] = {};
+#pragma unroll
+    for (const Floats& floats : values.items) {
+#pragma unroll
+      for (int i = 0; i < kHalves; ++i) sums[i % 2] += term(floats.items[i]);
+    }
+    return across_row<kUse>(layout, sums[0] + sums[1], [](float a, float b) { return a + b; });
+  }
+
+  __device__ __forceinline__ static Raw weigh(const FusedRowsProblem& problem, const Place& place,
+                                              Values values, float factor) {
+    Raw raw = place.load(problem.weight);
+    if (problem.norm == Norm::kRmsRounded && problem.weight.data) {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+#pragma unroll
+        for (float& value : values.items[i].items) value *= factor;
+        raw.items[i] = combine<T, true>(narrow<T>(values.items[i]), raw.items[i]);
+      }
+      return raw;
+    }
+    const bool is_offset = problem.norm == Norm::kRmsOffset || problem.norm == Norm::kLayerOffset;
+    const float offset = is_offset || !problem.weight.data ? factor : 0.0f;
+    const Halves* biases = place.in(problem.bias);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const Floats gains = widen<T>(raw.items[i]);
+      Floats result = widen<T>(problem.bias.data && place.has(i) ? biases[i * kQuad] : Halves{});
+#pragma unroll
+      for (int j = 0; j < kHalves; ++j) {
+        result.items[j] =
+            fmaf(values.items[i].items[j], fmaf(gains.items[j], factor, offset), result.items[j]);
+      }
+      raw.items[i] = narrow<T>(result);
+    }
+    return raw;
+  }
+};
+
+// Target keeps the kernels of different targets apart at link time.
+template <class Target, class Function>
+__global__ void __launch_bounds__(kMostThreads)
+    kernel(const FusedRowsProblem problem, const Layout layout, const Function function,
+           const bool is_early) {
+  release_dependent_launch();
+  const Place place(problem, layout);
+  if (is_early) wait_for_previous_kernel();
+  const Values values = function(problem, layout, place);
+  if (problem.q == nullptr) return;
+
+  uint32_t largest = 0;
+#pragma unroll
+  for (const Floats& floats : values.items) largest = quantize::float_absmax_bits(largest, floats);
+  const quantize::Quantizer quantizer(
+      across_row<2>(layout, largest, [](uint32_t a, uint32_t b) { return max(a, b); }));
+  Packed<Packed<uint32_t, kHalves / 4>, kPieces> words;
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) words.items[i] = quantizer.as_words(values.items[i]);
+  place.store(problem.q, problem.columns, words);
+  if (threadIdx.x == 0 && place.has(0)) problem.scale[place.row] = quantizer.scale();
+}
+
+// Short rows share a block of about `threads`.
+template <class Target>
+int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
+  const Layout layout(problem);
+  const int width = layout.threads, rows_of_whole_warps = 32 / layout.segment_length;
+  const dim3 block(
+      width, divide_up(std::max(threads / width, 1), rows_of_whole_warps) * rows_of_whole_warps);
+  const uint32_t blocks = divide_up<uint32_t>(problem.rows, block.y);
+  // Starting early saves a launch's delay, but then every block has to check that it may go on.
+  constexpr uint32_t kMostEarlyBlocks = 256;
+  const bool is_early =
+      Target::compute_capability >= 90 && blocks <= kMostEarlyBlocks && launches_may_overlap();
+  const auto run = [&](auto function) {
+    cudaLaunchAttribute attribute = early_start();
+    const cudaLaunchConfig_t config{blocks, block, 0, stream, &attribute, is_early ? 1u : 0u};
+    return cudaLaunchKernelEx(&config, kernel<Target, decltype(function)>, problem, layout,
+                              function, is_early);
+  };
+  const auto run_as = [&](auto tag) {
+    using T = decltype(tag);
+    if (problem.norm != Norm::kNone) return run(Normalize<T>{});
+    return run(Activate<T>{GatedActivation<QuickGate>(problem.activation)});
+  };
+  return problem.dtype == Dtype::kFloat16 ? run_as(__half{}) : run_as(__nv_bfloat16{});
+}
+
+}  // namespace archfit_ops::fused_rows

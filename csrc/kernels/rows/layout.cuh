@@ -1,0 +1,117 @@
+// How the fused row kernel spreads a row over threads.
+//
+// Four neighbouring threads, a quad, take 128 columns as four pieces of 32. Each thread holds 8
+// columns of every piece. So a quad loads and stores whole sectors, and a piece is one row of a
+// tensor core's operand.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/halves.cuh"
+#include "kernels/launch.cuh"
+
+namespace archfit_ops::fused_rows {
+
+constexpr int kQuad = 4, kPieces = 4, kPieceColumns = kQuad * kHalves, kMostThreads = 1024;
+static_assert(kPieceColumns == kFusedRowMultiple);
+static_assert(kMostThreads * kPieces * kHalves == kMaxFusedRow);
+
+using Raw = Packed<Halves, kPieces>;
+using Values = Packed<Floats, kPieces>;
+
+// What the host works out once, since each thread has too few values to spread the cost over.
+struct Layout {
+  // A row's threads form segments, each of which lies within one warp.
+  int threads, segment_length, segment_shift = 0, segments;
+  // A row's sample is (row * sample_factor) >> sample_shift, which is exact below 2^31 rows.
+  uint32_t sample_factor, sample_shift = 31;
+  float share;  // of one column in a mean
+
+  explicit Layout(const FusedRowsProblem& problem) : share(1.0f / problem.columns) {
+    // Several short segments leave no lanes idle on widths such as 384 or 1,280.
+    constexpr int kUsualSegments = 8;
+    const int needed = divide_up(problem.columns, kPieces * kHalves);
+    int unit = kQuad;
+    while (unit < 32 && unit * kUsualSegments < needed) unit *= 2;
+    threads = divide_up(needed, unit) * unit;
+    segment_length = std::min(threads & -threads, 32), segments = threads / segment_length;
+    while (1 << segment_shift < segment_length) ++segment_shift;
+    while (int64_t{1} << (sample_shift - 31) < problem.rows_per_sample) ++sample_shift;
+    sample_factor = divide_up<uint64_t>(uint64_t{1} << sample_shift, problem.rows_per_sample);
+  }
+};
+
+// This thread's place in its row. threadIdx.x runs along a row, and threadIdx.y over rows.
+// The last rows go first, because L2 still holds what the previous kernel wrote last.
+// Pieces beyond the data read as zeros, because their threads must still take part in shuffles.
+struct Place {
+  uint32_t row, sample, row_in_sample;
+  int column;     // of its first value
+  int remaining;  // the row's columns from there on, or none beyond the last row
+
+  __device__ Place(const FusedRowsProblem& problem, const Layout& layout)
+      : row((gridDim.x - 1 - blockIdx.x) * blockDim.y + threadIdx.y),
+        sample(uint64_t{row} * layout.sample_factor >> layout.sample_shift),
+        row_in_sample(row - sample * problem.rows_per_sample),
+        column(threadIdx.x / kQuad * kPieces * kPieceColumns + threadIdx.x % kQuad * kHalves),
+        remaining(row < problem.rows ? problem.columns - column : 0) {}
+
+  __device__ bool has(int piece) const { return piece * kPieceColumns < remaining; }
+
+  __device__ const Halves* in(const RowOperand& operand) const {
+    return static_cast<const Halves*>(operand.data) +
+           (uint64_t{sample} * operand.sample_pitch + uint64_t{row_in_sample} * operand.row_pitch +
+            uint32_t(column) / kHalves);
+  }
+
+  // An absent operand reads as zeros too.
+  __device__ __forceinline__ Raw load(const RowOperand& operand) const {
+    Raw raw{};
+    if (operand.data == nullptr) return raw;
+    const Halves* at = in(operand);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (has(i)) raw.items[i] = at[i * kQuad];
+    }
+    return raw;
+  }
+
+  template <class Vector>
+  __device__ __forceinline__ void store(void* matrix, int columns,
+                                        const Packed<Vector, kPieces>& vectors) const {
+    Vector* at = static_cast<Vector*>(matrix) +
+                 (uint64_t{row} * (uint32_t(columns) / kHalves) + uint32_t(column) / kHalves);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (has(i)) at[i * kQuad] = vectors.items[i];
+    }
+  }
+};
+
+// Combines the values of a row's threads. Each kUse has its own shared memory, for one call.
+template <int kUse, class Value, class Combine>
+__device__ __forceinline__ Value across_row(const Layout& layout, Value value, Combine combine) {
+  __shared__ Value of_segment[kMostThreads / kQuad];
+  const int length = layout.segment_length, segments = layout.segments;
+  const auto with_lane = [&](int offset) {
+    value = combine(value, __shfl_xor_sync(~0u, value, offset));
+  };
+  with_lane(1), with_lane(2);
+#pragma unroll
+  for (int offset = kQuad; offset < 32; offset *= 2) {
+    if (offset >= length) break;
+    with_lane(offset);
+  }
+  if (segments == 1) return value;
+  const int lane = threadIdx.x % kQuad;
+  Value* own = of_segment + threadIdx.y * segments;
+  if ((threadIdx.x & (length - 1)) == 0) own[threadIdx.x >> layout.segment_shift] = value;
+  __syncthreads();
+  value = lane < segments ? own[lane] : Value{};
+#pragma unroll 1
+  for (int i = lane + kQuad; i < segments; i += kQuad) value = combine(value, own[i]);
+  with_lane(1), with_lane(2);
+  return value;
+}
+
+}  // namespace archfit_ops::fused_rows

@@ -1,0 +1,108 @@
+// The rotation of hadamard.cuh, for rows that are spread over quads. Two pieces make a block, and a
+// row's last piece may be a block by itself.
+#pragma once
+
+#include "kernels/hadamard.cuh"
+#include "kernels/rows/layout.cuh"
+
+namespace archfit_ops::fused_rows {
+
+// The last stage of a block. Where `upper` is beyond the row, it is zero and stays zero.
+__device__ __forceinline__ void join_pieces(Floats& lower, Floats& upper, bool has_upper) {
+  const float kept = has_upper;
+#pragma unroll
+  for (int i = 0; i < kHalves; ++i) {
+    const float a = lower.items[i], b = upper.items[i];
+    lower.items[i] = __fadd_rn(a, b), upper.items[i] = __fmaf_rn(a, kept, -b);
+  }
+}
+
+// Gives the same bits as the rotating quantizer.
+template <class T>
+__device__ __forceinline__ Values rotate_exactly(const Raw& raw, const Place& place) {
+  Values values;
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    hadamard::Chunk<kHalves> chunk{widen<T>(raw.items[i])};
+    const int column = threadIdx.x % kQuad * kHalves + i % 2 * kPieceColumns;
+    chunk.normalize(column, place.has(i | 1) ? hadamard::kBlock : kPieceColumns);
+    chunk.template butterflies<kPieceColumns>(column, kPieceColumns);
+    values.items[i] = chunk.values;
+    if (i % 2) join_pieces(values.items[i - 1], values.items[i], place.has(i));
+  }
+  return values;
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// Adds a 16 x 16 by 16 x 8 product to two neighbouring sums of each piece.
+template <class T>
+__device__ __forceinline__ void multiply_add(const uint32_t* lower, const uint32_t* upper,
+                                             uint32_t first, uint32_t second, float* lower_sums,
+                                             float* upper_sums) {
+#define ARCHFIT_OPS_MMA(type)                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+      : "+f"(lower_sums[0]), "+f"(lower_sums[1]), "+f"(upper_sums[0]), "+f"(upper_sums[1]) \
+      : "r"(lower[0]), "r"(upper[0]), "r"(lower[1]), "r"(upper[1]), "r"(first), "r"(second))
+  if constexpr (std::is_same_v<T, __half>) {
+    ARCHFIT_OPS_MMA("f16");
+  } else {
+    ARCHFIT_OPS_MMA("bf16");
+  }
+#undef ARCHFIT_OPS_MMA
+}
+
+// Multiplies each piece by the 32 x 32 Hadamard matrix on the tensor cores, in a fifth of the
+// instructions. Their sums run in another order, so the last bit of a float32 can differ.
+template <class T>
+__device__ __forceinline__ Values rotate_quickly(Raw raw, const Place& place) {
+  constexpr uint32_t kFirstSign = 0x8000, kSecondSign = kFirstSign << 16;
+  constexpr uint32_t kSigns = kFirstSign | kSecondSign;
+  constexpr uint32_t kEighths = std::is_same_v<T, __half> ? 0x30003000 : 0x3e003e00;
+  // An entry is negative if its row and column have an odd number of bits in common. This lane
+  // supplies the rows 8 * own + 2 * word + (0, 1), of the columns 8 * (to / 2) + 2 * tile + to % 2.
+  const uint32_t lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
+  const uint32_t own = lane % kQuad, to = lane / kQuad;
+  const uint32_t shared = kEighths ^ (__popc(own & to / 2) & 1) * kSigns ^ to % 2 * kSecondSign;
+  const auto entries = [&](int word, int tile) {
+    // The columns' own signs, for their bits (0, 1) and (2, 3), are part of the matrix.
+    const uint32_t flips = word % 2 * kSecondSign ^ (word / 2 & own) * kSigns;
+    return shared ^ flips ^ ((word & tile) == 1 || (word & tile) == 2 ? kSigns : 0);
+  };
+  Values values{};
+#pragma unroll
+  for (int i = 0; i < kPieces; i += 2) {
+    Halves &lower = raw.items[i], &upper = raw.items[i + 1];
+    Floats &lower_sums = values.items[i], &upper_sums = values.items[i + 1];
+#pragma unroll
+    for (uint32_t& word : upper.items) word ^= own / 2 * kSigns;  // for the bits (4, 5)
+#pragma unroll
+    for (int word = 0; word < kHalves / 2; word += 2) {
+#pragma unroll
+      for (int tile = 0; tile < kHalves / 2; ++tile) {
+        multiply_add<T>(lower.items + word, upper.items + word, entries(word, tile),
+                        entries(word + 1, tile), lower_sums.items + 2 * tile,
+                        upper_sums.items + 2 * tile);
+      }
+    }
+    const float kept = place.has(i + 1), gain = place.has(i + 1) ? 1.0f : 1.41421356f;
+#pragma unroll
+    for (int j = 0; j < kHalves; ++j) {
+      const float a = lower_sums.items[j], b = upper_sums.items[j];
+      lower_sums.items[j] = fmaf(a, gain, b), upper_sums.items[j] = fmaf(a, kept, -b);
+    }
+  }
+  return values;
+}
+
+#else
+
+template <class T>
+__device__ __forceinline__ Values rotate_quickly(const Raw& raw, const Place& place) {
+  return rotate_exactly<T>(raw, place);
+}
+
+#endif
+
+}  // namespace archfit_ops::fused_rows
