@@ -75,6 +75,21 @@ __device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
   }
 }
 
+// Asks L2 for the block's first weights, which it can load only after its set-up and the previous
+// kernel's end. That pays for few rows alone: otherwise many blocks would ask for the same weights.
+template <class Tiling, class Operand, class Finisher>
+__device__ void prefetch_weights(const Parameters<Operand, Finisher, UngroupedRows>& parameters) {
+  using Own = Schedule<Tiling, UngroupedRows>;
+  constexpr int kSteps = 4;
+  if (Tiling::kSharers > 1 || parameters.order.rows > 1) return;
+  const auto [skipped, steps] = Own::share_of(parameters.left.steps);
+#pragma unroll 1
+  for (int step = skipped; step < skipped + min(steps, kSteps); ++step) {
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&parameters.weights, step * Tiling::kK,
+                                           Own::first() * Tiling::kN);
+  }
+}
+
 template <class Tiling>
 __device__ void release(typename Tiling::Shared& shared, int stage) {
   if constexpr (Tiling::kSharers == 1) {
@@ -152,6 +167,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = cutlass::canonical_warp_idx_sync();
 
   if (threadIdx.x == 0) {
+    if constexpr (std::is_same_v<Operand, MatrixOperand<Tiling>> && !Rows::kIsGrouped) {
+      prefetch_weights<Tiling>(parameters);
+    }
     cute::prefetch_tma_descriptor(&parameters.left.map);
     cute::prefetch_tma_descriptor(&parameters.weights);
     if (parameters.destination.mapped) cute::prefetch_tma_descriptor(&parameters.destination.map);
@@ -166,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
-  // Up to here the kernel may overlap the one before it; no global memory has been touched.
+  // Up to here the kernel may overlap the one before it; nothing has been read or written.
   // A sibling lets this kernel start only after its own wait, when their inputs are complete.
   if (!parameters.follows_sibling) wait_for_previous_kernel();
   release_dependent_launch();
