@@ -442,8 +442,10 @@ class DiffusionPatterns(nn.Module):
         self.depthwise, self.norm = nn.Conv2d(32, 32, 3, groups=32), nn.LayerNorm(32)
         self.geglu, self.down = nn.Linear(32, 128), nn.Linear(64, 32)
         self.up, self.out = nn.Linear(32, 64), nn.Linear(96, 32)
+        self.modulations = nn.ModuleList(nn.Linear(128, 64) for _ in range(2))
 
     def forward(self, image, terms):
+        terms = torch.cat([layer(functional.silu(terms)) for layer in self.modulations], -1)
         shift, gate, scale, offset = terms[:, None].chunk(4, -1)
         image = self.conv(functional.silu(self.group_norm(image + shift.mT[..., None])))
         values, gates = self.geglu(self.norm(self.depthwise(image).permute(0, 2, 3, 1))).chunk(
@@ -467,8 +469,8 @@ def test_inductor_fuses_the_patterns_of_diffusion_and_vision(ao, device):
         "group_norm_quantize": 1,
         "conv2d": 1,
         "add_norm_quantize": 2,
-        "activation_quantize": 2,
-        "linear": 4,
+        "activation_quantize": 3,
+        "linear": 6,
     }
 
 

@@ -113,6 +113,13 @@ def _after_experts(experts: Any, y: Tensor, boundaries: Tensor, tokens: Tensor) 
     return y
 
 
+def _take_rows(q: Tensor, tokens: Tensor) -> Tensor:
+    """Inductor's gather is slow on single bytes, so it is given words."""
+    if torch.compiler.is_compiling() and q.shape[1] % 8 == 0:
+        return q.view(torch.int64).index_select(0, tokens).view(torch.int8)
+    return q.index_select(0, tokens)
+
+
 def _mix(
     experts: Any, up: Projection, down: Projection, x: Tensor, choices: Tensor, weights: Tensor
 ) -> Tensor:
@@ -120,7 +127,7 @@ def _mix(
     dtype = compute_dtype(x)
     q, scale = quantize_int8(x, "row", rotate=experts.rotate)
     y = _grouped_linear(
-        q.index_select(0, tokens), scale.index_select(0, tokens), *up, boundaries, dtype
+        _take_rows(q, tokens), scale.index_select(0, tokens), *up, boundaries, dtype
     )
     y = _grouped_linear(*_quantized_activation(experts, y), *down, boundaries, dtype)
     mixed: Tensor = ops.mix_rows.default(

@@ -94,7 +94,18 @@ def _fuse(node: Any) -> None:
         quantize.update_arg(0, dense)
 
 
+def _merge_equal_activations(graph: Graph) -> None:
+    """Each block of a diffusion model activates the same time embedding."""
+    firsts: dict[Any, Node] = {}
+    for node in sorted(
+        graph.find_nodes(op="call_function", target=ops.activation_quantize.default)
+    ):
+        if (first := firsts.setdefault(node.args, node)) is not node:
+            replace(node, first)
+
+
 def fuse_quantizers(graph: Graph) -> None:
     for node in reversed(list(graph.nodes)):
         if node.target in (ops.quantize.default, ops.quantize_rotated.default) and not node._erased:
             _fuse(node)
+    _merge_equal_activations(graph)
