@@ -140,6 +140,11 @@ SUITES = [
     suite("sdxl", sdxl, batch=2),
     suite("convnext-tiny", timm_model("convnext_tiny"), batch=128),
     suite("convnext-base", timm_model("convnext_base"), batch=64),
+    # These have narrow layers, and should be no slower than bf16.
+    suite("vit-tiny", timm_model("vit_tiny_patch16_224"), batch=128),
+    suite("swin-tiny", timm_model("swin_tiny_patch4_window7_224"), batch=128),
+    suite("resnet50-uncalibrated", timm_model("resnet50"), batch=128),
+    suite("mobilenet-uncalibrated", timm_model("mobilenetv2_100"), batch=128),
     Suite(
         "generate",
         product(batch=[1, 16], prompt=[128], tokens=[128]),

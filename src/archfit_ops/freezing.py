@@ -72,7 +72,9 @@ def freeze(
         raise TypeError(f"rotate must be True or False, not {rotate!r}; put what to skip in a list")
     target = None if device is None else torch.device(device)
     skip, include = reusable(skip), reusable(include)
-    layers = select_for_freezing(model, skip, include, storage.fragile_layers(model))
+    layers = select_for_freezing(
+        model, skip, include, storage.fragile_layers(model), calibration is not None
+    )
     _check_same_rotation(model, rotate)
     for first, *_ in by_shared_weight(layers):
         for weight in weights_of(first.module).values():
@@ -135,7 +137,7 @@ def _calibrate(
         found = sensitivity(model, trial, math.inf, rotate=rotate, include=candidates)
         fragile = set(map(model.get_submodule, found.fragile))
         cleared = [m for m in doubtful if m not in fragile and _is_harmless(model, m, found.errors)]
-        layers = select_for_freezing(model, skip, [*include, *cleared], fragile)
+        layers = select_for_freezing(model, skip, [*include, *cleared], fragile, calibrating=True)
     return layers, calibrate(model, inputs, int8_convs())
 
 

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from archfit_ops.layers.frozen import drop_frozen_form, take_frozen_form
 from archfit_ops.layers.frozen_format import ROTATION, weight_names
 from archfit_ops.layers.quantize_inputs import quantize_weight
+from archfit_ops.models.narrow import narrow_convs
 from archfit_ops.models.op_lists import BUILT
 from archfit_ops.models.selection import (
     FRAGILE,
+    NARROW,
     NOT_IN_OPS,
     PRECAUTIONS,
     Layer,
@@ -28,10 +30,15 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def select_for_freezing(
-    model: nn.Module, skip: Patterns, include: Patterns, fragile: Set[nn.Module] = frozenset()
+    model: nn.Module,
+    skip: Patterns,
+    include: Patterns,
+    fragile: Set[nn.Module] = frozenset(),
+    calibrating: bool = False,
 ) -> list[Layer]:
-    layers = select(model, skip, include)
-    fragile = fragile - matching(model, include, "include") if fragile else fragile
+    layers, included = select(model, skip, include), matching(model, include, "include")
+    fragile = fragile - included
+    narrow = set() if calibrating else narrow_convs(model.modules()) - included
     dispatched = any("_hf_hook" in vars(module) for module in model.modules())
     for layer in layers:
         weights = [layer.module._parameters.get(name) for name in weight_names(layer.module)]
@@ -49,6 +56,8 @@ def select_for_freezing(
             layer.reason = f"its weight is a {others[0]}"
         elif dispatched and any(weight.is_meta for weight in weights):
             layer.reason = "its weight is offloaded"
+        elif layer.module in narrow:
+            layer.reason = NARROW
 
     # A float copy that something else holds would stay, and could drift from the int8 one.
     chosen = {

@@ -17,7 +17,7 @@ from archfit_ops.models.freeze_layers import freeze_group, thaw
 from archfit_ops.models.kinds import EXPERTS, kind_of, library_class
 from archfit_ops.models.raw_inputs import MOST_SPREAD, column_spread
 from archfit_ops.models.report import reason_of, record_reasons
-from archfit_ops.models.selection import FRAGILE, PRECAUTIONS, ROUTER, UNEVEN, Layer
+from archfit_ops.models.selection import FRAGILE, NARROW, PRECAUTIONS, ROUTER, UNEVEN, Layer
 
 FRAGILE_MARKER = "static_fragile"  # the buffer of a layer that calibration left in float
 AS_SAVED = "the checkpoint has it in float"
@@ -44,6 +44,7 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
                 FRAGILE,
                 AS_SAVED,
                 ROUTER,
+                NARROW,
                 *PRECAUTIONS,
             ):
                 changing.append(Layer(path, module, kind, None))

@@ -32,6 +32,7 @@ NOT_IN_OPS = "not in ops"
 RAW_INPUT = "it may read raw input"
 UNEVEN = "its columns show features of very different sizes"
 FRAGILE = "calibration found it fragile"
+NARROW = "too narrow to gain without calibration"
 PRECAUTIONS = (RAW_INPUT, UNEVEN)  # reasons that a measurement or a checkpoint can overrule
 _PARAMETER_ADAPTER = "peft.tuners.lora.layer.ParamWrapper"
 _HEAD_WORDS = {"head", "heads", "classifier", "score", "logits", "outputs", "predictor"}
