@@ -1,52 +1,23 @@
-// SiLU and both GELUs are x * sigmoid(x * p(x^2)), each for its own polynomial p.
+// Activations for results that are then rounded to 16 bits. They are within one such rounding step
+// of torch's, in half the instructions.
 #pragma once
 
 #include "kernels/numerics.cuh"
 
 namespace archfit_ops {
 
-// A gate computes x * sigmoid(x * p) from x and kScale * p.
-// This one is within one 16-bit rounding step of torch's activations, in half the instructions.
-struct PreciseGate {
-  static constexpr float kScale = -1.4426950408889634f;  // -log2(e)
-
-  __device__ static float apply(float x, float slope) {
-    float power, reciprocal;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * slope));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + power));
-    return x * reciprocal;
-  }
-};
-
-// This one takes one special function in place of two, but may be off by |x| / 4096. That is too
-// much for a small 16-bit result, and far less than a step of int8.
-struct QuickGate {
-  static constexpr float kScale = 1.0f;
-
-  __device__ static float apply(float x, float slope) {
-    const float half = 0.5f * x;
-    float tangent;
-#if __CUDA_ARCH__ >= 750
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half * slope));
-#else
-    tangent = tanhf(half * slope);
-#endif
-    return fmaf(half, tangent, half);
-  }
-};
-
-template <class Gate>
-class GatedActivation {
+// SiLU and both GELUs are x * sigmoid(x * p(x^2)), each for its own polynomial p.
+class ActivationFunction {
  public:
-  GatedActivation() = default;
+  ActivationFunction() = default;
 
-  explicit GatedActivation(Activation kind) : kind_(kind) {
+  explicit ActivationFunction(Activation kind) : kind_(kind) {
     // GELU's is a minimax fit over |x| <= 6, where the result is off by 1.2e-6 at most. Beyond
     // that it keeps rising, so the sigmoid stays at 0 or 1.
     constexpr double kGelu[kTerms] = {1.595737473,     7.272434078e-2, -9.615995631e-5,
                                       -1.036595568e-4, 7.200929889e-6, -2.299364431e-7,
                                       2.926269574e-9};
-    for (int i = 0; i < kTerms; ++i) terms_[i] = kGelu[i] * Gate::kScale;
+    for (int i = 0; i < kTerms; ++i) terms_[i] = kGelu[i] * kMinusLog2E;
   }
 
   __device__ bool is_identity() const { return kind_ == Activation::kIdentity; }
@@ -57,12 +28,12 @@ class GatedActivation {
     if (kind_ == Activation::kRelu) {
       use([](float x) { return x < 0.0f ? 0.0f : x; });  // keeps NaN
     } else if (kind_ == Activation::kSilu) {
-      use([](float x) { return Gate::apply(x, Gate::kScale); });
+      use([](float x) { return gated(x, kMinusLog2E); });
     } else if (kind_ == Activation::kGeluTanh) {
-      constexpr float kSlope = 1.5957691216057308 * Gate::kScale, kCubic = kSlope * 0.044715;
-      use([](float x) { return Gate::apply(x, fmaf(x * x, kCubic, kSlope)); });
+      constexpr float kSlope = 1.5957691216057308 * kMinusLog2E, kCubic = kSlope * 0.044715;
+      use([](float x) { return gated(x, fmaf(x * x, kCubic, kSlope)); });
     } else if (!is_identity()) {
-      use([this](float x) { return Gate::apply(x, polynomial(x * x)); });
+      use([this](float x) { return gated(x, polynomial(x * x)); });
     }
   }
 
@@ -76,6 +47,7 @@ class GatedActivation {
 
  private:
   static constexpr int kTerms = 7;
+  static constexpr float kMinusLog2E = -1.4426950408889634f;
 
   __device__ float polynomial(float square) const {
     float sum = terms_[kTerms - 1];
@@ -84,10 +56,16 @@ class GatedActivation {
     return sum;
   }
 
+  // x / (1 + 2^(x * slope))
+  __device__ static float gated(float x, float slope) {
+    float power, reciprocal;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * slope));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0f + power));
+    return x * reciprocal;
+  }
+
   Activation kind_;
   float terms_[kTerms];
 };
-
-using ActivationFunction = GatedActivation<PreciseGate>;
 
 }  // namespace archfit_ops

@@ -56,7 +56,7 @@ int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t str
   // Each band reads all the weights. If L2 cannot keep those, a band is as high as L2 can keep.
   constexpr int kKeptBytes = 16 << 20;
   if (int64_t{problem.n} * problem.k > kKeptBytes) {
-    band_rows = std::max(band_rows, kKeptBytes / problem.k);
+    band_rows = std::max(band_rows, std::min(kKeptBytes / problem.k, problem.m));
   }
   return launch_cheapest(problem, {problem.m, problem.n, problem.k}, band_rows, stream,
                          Cost<PingPong<Target, 64, 64>>{6.6, 0.191, 0.08},

@@ -29,7 +29,7 @@ __device__ __forceinline__ Raw combine_all(Raw a, const Raw b) {
 // `leading`, and then activation(x) * other. Every activation leaves a zero as it is.
 template <class T>
 struct Activate {
-  GatedActivation<QuickGate> function;
+  ActivationFunction function;
 
   __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
                                                const Layout& layout, const Place& place) const {
@@ -54,7 +54,7 @@ struct Activate {
         if (is_leading(i)) raw.items[i] = leading[i * kQuad];
       }
     }
-    return problem.rotate ? rotate_quickly<T>(raw, place) : widen_all<T>(raw);
+    return problem.rotate ? rotate_in_any_order<T>(raw, place) : widen_all<T>(raw);
   }
 
  private:
@@ -95,8 +95,9 @@ struct Normalize {
     if (problem.norm == Norm::kLayer || problem.norm == Norm::kLayerOffset) {
       const float total = sum<0>(layout, values, [](float value) { return value; });
       // The correction makes this as exact as a division, so that equal values cancel.
-      const float rough = total * layout.share;
-      const float mean = fmaf(fmaf(-rough, problem.columns, total), layout.share, rough);
+      const float estimate = total * layout.inverse_columns;
+      const float mean =
+          fmaf(fmaf(-estimate, problem.columns, total), layout.inverse_columns, estimate);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
 #pragma unroll
@@ -104,11 +105,11 @@ struct Normalize {
       }
     }
     const float squares = sum<1>(layout, values, [](float value) { return value * value; });
-    raw = weigh(problem, place, values, rsqrtf(squares * layout.share + problem.eps));
+    raw = weigh(problem, place, values, rsqrtf(squares * layout.inverse_columns + problem.eps));
     if (problem.y) place.store(problem.y, problem.columns, raw);
     if (!problem.rotate) return widen_all<T>(raw);
     // Rows that are kept may also be quantized separately, and both ways must then agree.
-    return problem.y ? rotate_exactly<T>(raw, place) : rotate_quickly<T>(raw, place);
+    return problem.y ? rotate_exactly<T>(raw, place) : rotate_in_any_order<T>(raw, place);
   }
 
  private:
@@ -198,7 +199,7 @@ int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const auto run_as = [&](auto tag) {
     using T = decltype(tag);
     if (problem.norm != Norm::kNone) return run(Normalize<T>{});
-    return run(Activate<T>{GatedActivation<QuickGate>(problem.activation)});
+    return run(Activate<T>{ActivationFunction(problem.activation)});
   };
   return problem.dtype == Dtype::kFloat16 ? run_as(__half{}) : run_as(__nv_bfloat16{});
 }

@@ -25,9 +25,9 @@ struct Layout {
   int threads, segment_length, segment_shift = 0, segments;
   // A row's sample is (row * sample_factor) >> sample_shift, which is exact below 2^31 rows.
   uint32_t sample_factor, sample_shift = 31;
-  float share;  // of one column in a mean
+  float inverse_columns;
 
-  explicit Layout(const FusedRowsProblem& problem) : share(1.0f / problem.columns) {
+  explicit Layout(const FusedRowsProblem& problem) : inverse_columns(1.0f / problem.columns) {
     // Several short segments leave no lanes idle on widths such as 384 or 1,280.
     constexpr int kUsualSegments = 8;
     const int needed = divide_up(problem.columns, kPieces * kHalves);

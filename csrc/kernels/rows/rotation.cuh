@@ -41,7 +41,8 @@ __device__ __forceinline__ void multiply_add(const uint32_t* lower, const uint32
                                              uint32_t first, uint32_t second, float* lower_sums,
                                              float* upper_sums) {
 #define ARCHFIT_OPS_MMA(type)                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
+  asm volatile(                                                                            \
+      "mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
       : "+f"(lower_sums[0]), "+f"(lower_sums[1]), "+f"(upper_sums[0]), "+f"(upper_sums[1]) \
       : "r"(lower[0]), "r"(upper[0]), "r"(lower[1]), "r"(upper[1]), "r"(first), "r"(second))
@@ -56,19 +57,22 @@ __device__ __forceinline__ void multiply_add(const uint32_t* lower, const uint32
 // Multiplies each piece by the 32 x 32 Hadamard matrix on the tensor cores, in a fifth of the
 // instructions. Their sums run in another order, so the last bit of a float32 can differ.
 template <class T>
-__device__ __forceinline__ Values rotate_quickly(Raw raw, const Place& place) {
+__device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& place) {
   constexpr uint32_t kFirstSign = 0x8000, kSecondSign = kFirstSign << 16;
   constexpr uint32_t kSigns = kFirstSign | kSecondSign;
+  // Two entries of 1 / sqrt(64), in one word.
   constexpr uint32_t kEighths = std::is_same_v<T, __half> ? 0x30003000 : 0x3e003e00;
   // An entry is negative if its row and column have an odd number of bits in common. This lane
-  // supplies the rows 8 * own + 2 * word + (0, 1), of the columns 8 * (to / 2) + 2 * tile + to % 2.
+  // supplies the rows 8 * in_quad + 2 * word + (0, 1), of the columns 8 * (quad / 2) + 2 * tile +
+  // quad % 2.
   const uint32_t lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
-  const uint32_t own = lane % kQuad, to = lane / kQuad;
-  const uint32_t shared = kEighths ^ (__popc(own & to / 2) & 1) * kSigns ^ to % 2 * kSecondSign;
+  const uint32_t in_quad = lane % kQuad, quad = lane / kQuad;
+  const uint32_t of_lane =
+      kEighths ^ (__popc(in_quad & quad / 2) & 1) * kSigns ^ quad % 2 * kSecondSign;
   const auto entries = [&](int word, int tile) {
-    // The columns' own signs, for their bits (0, 1) and (2, 3), are part of the matrix.
-    const uint32_t flips = word % 2 * kSecondSign ^ (word / 2 & own) * kSigns;
-    return shared ^ flips ^ ((word & tile) == 1 || (word & tile) == 2 ? kSigns : 0);
+    // The matrix also holds what `flips_sign` gives for a column's bits 0 to 3.
+    const uint32_t flips = word % 2 * kSecondSign ^ (word / 2 & in_quad) * kSigns;
+    return of_lane ^ flips ^ ((word & tile) == 1 || (word & tile) == 2 ? kSigns : 0);
   };
   Values values{};
 #pragma unroll
@@ -76,7 +80,7 @@ __device__ __forceinline__ Values rotate_quickly(Raw raw, const Place& place) {
     Halves &lower = raw.items[i], &upper = raw.items[i + 1];
     Floats &lower_sums = values.items[i], &upper_sums = values.items[i + 1];
 #pragma unroll
-    for (uint32_t& word : upper.items) word ^= own / 2 * kSigns;  // for the bits (4, 5)
+    for (uint32_t& word : upper.items) word ^= in_quad / 2 * kSigns;  // and these for bits 4 and 5
 #pragma unroll
     for (int word = 0; word < kHalves / 2; word += 2) {
 #pragma unroll
@@ -86,6 +90,7 @@ __device__ __forceinline__ Values rotate_quickly(Raw raw, const Place& place) {
                         upper_sums.items + 2 * tile);
       }
     }
+    // This is the last stage, as in `join_pieces`. A block of 32 needs 1 / sqrt(32) instead.
     const float kept = place.has(i + 1), gain = place.has(i + 1) ? 1.0f : 1.41421356f;
 #pragma unroll
     for (int j = 0; j < kHalves; ++j) {
@@ -99,7 +104,7 @@ __device__ __forceinline__ Values rotate_quickly(Raw raw, const Place& place) {
 #else
 
 template <class T>
-__device__ __forceinline__ Values rotate_quickly(const Raw& raw, const Place& place) {
+__device__ __forceinline__ Values rotate_in_any_order(const Raw& raw, const Place& place) {
   return rotate_exactly<T>(raw, place);
 }
 
