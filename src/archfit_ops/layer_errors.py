@@ -62,6 +62,7 @@ def sensitivity(
 ) -> Sensitivity:
     """Ranks the layers that `freeze` would change by the error that each adds. Print the result.
 
+    Narrow convolutions are among them, although `freeze` takes those only with calibration.
     A batch is a tensor, a tuple or list of arguments, or a dict of keyword arguments. The error is
     that of the output's `logits` if it has them, and otherwise of all its float tensors.
     It runs the batches once for each layer, and leaves the model as it was.

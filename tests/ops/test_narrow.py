@@ -51,3 +51,18 @@ def test_a_state_dict_decides_whether_they_are_int8(ao, how):
         ao.freeze(model).load_state_dict(copy.deepcopy(saved.state_dict()), assign=assign)
         assert ao.conversion_report(model).frozen == ao.conversion_report(saved).frozen
         assert_same(model(x), saved(x))
+
+
+@torch.no_grad()
+def test_either_kind_loads_over_the_other_and_into_a_part(ao):
+    x = torch.randn(2, 3, 6, 6)
+    plain, included = ao.freeze(network()), ao.freeze(network(), include=NARROW)
+    model = ao.freeze(nn.Sequential(network()))
+    model[0].load_state_dict(included.state_dict())
+    assert_same(model(x), included(x))
+    model[0].load_state_dict(plain.state_dict())
+    assert_same(model(x), plain(x))
+    assert narrow_in(ao, model[0]) == NARROW
+    with pytest.raises(RuntimeError, match="the layer is frozen"):
+        included.load_state_dict(network().state_dict())
+    assert not narrow_in(ao, included)

@@ -114,7 +114,7 @@ def _after_experts(experts: Any, y: Tensor, boundaries: Tensor, tokens: Tensor) 
 
 
 def _take_rows(q: Tensor, tokens: Tensor) -> Tensor:
-    """Inductor's gather is slow on single bytes, so it is given words."""
+    """Inductor's gather is slow on single bytes, so it takes them eight at a time."""
     if torch.compiler.is_compiling() and q.shape[1] % 8 == 0:
         return q.view(torch.int64).index_select(0, tokens).view(torch.int8)
     return q.index_select(0, tokens)

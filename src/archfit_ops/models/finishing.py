@@ -4,7 +4,7 @@ from torch import nn
 
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.kinds import is_int8
-from archfit_ops.models.loading import check_when_loading
+from archfit_ops.models.loading import check_when_loading, may_load_as_int8
 from archfit_ops.models.report import record_reasons
 from archfit_ops.models.selection import Layer
 
@@ -13,7 +13,9 @@ def finish(model: nn.Module, layers: list[Layer]) -> None:
     record_reasons(layers)
     _disable_fast_paths(model)
     # The model's check comes before anything is loaded; a layer's covers loading only a part.
-    for module in (model, *(layer.module for layer in layers if layer.kind.frozen)):
+    # A layer cannot change its kind while it loads, so its parent does that for it.
+    parents = (m for m in model.modules() if any(map(may_load_as_int8, m.children())))
+    for module in (model, *parents, *(layer.module for layer in layers if layer.kind.frozen)):
         if not is_frozen(module):
             check_when_loading(module)
 
