@@ -28,6 +28,7 @@ def test_they_stay_in_float(ao):
     assert narrow_in(ao, ao.freeze(model)) == NARROW
     assert narrow_in(ao, ao.freeze(model, include="6")) == {"2", "8"}
     assert ao.conversion_report(ao.freeze(network()[2:4], include="2")).frozen == {"2"}
+    assert ao.conversion_report(ao.freeze(nn.Conv2d(2048, 512, 1))).frozen == {""}
     assert set(ao.conversion_report(ao.convert(network())).converted) >= NARROW
 
 

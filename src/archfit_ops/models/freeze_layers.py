@@ -120,8 +120,7 @@ def thaw(module: Any) -> None:
     """Makes a frozen layer a float one again, with the weights that its integers stand for."""
     layout = torch.channels_last if module.channels_last else torch.contiguous_format
     weights = {
-        name: weight.clone().contiguous(memory_format=layout)
-        for name, weight in weights_of(module).items()
+        name: weight.clone(memory_format=layout) for name, weight in weights_of(module).items()
     }
     drop_frozen_form(module)
     for name, weight in weights.items():

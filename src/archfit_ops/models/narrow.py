@@ -19,6 +19,6 @@ def narrow_convs(modules: Iterable[nn.Module]) -> set[nn.Module]:
     """It reads only their shapes, so a model on `meta` or a frozen one gives the same answer."""
     convs = [m for m in modules if isinstance(m, nn.Conv2d) and m.groups == 1]
     weights = sum(m.in_channels * m.out_channels * math.prod(m.kernel_size) for m in convs)
-    if weights < _LEAST_WEIGHTS:
+    if weights < _LEAST_WEIGHTS or len(convs) == 1:
         return set()
     return {conv for conv in convs if _products_for_each_input(conv) < _LEAST_PRODUCTS}
