@@ -49,4 +49,4 @@ def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=y.shape[2] * y.shape[3], **scaling)
-    return as_layers(function, q, w_q, lambda w: describe(q, w, y, output))
+    return as_layers(function, q, w_q, y, lambda w: describe(q, w, y, output))

@@ -48,4 +48,4 @@ def bind(
         product = LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape[1:])
         return GroupedProblem(product, boundaries.data_ptr(), len(w))
 
-    return as_layers(function, q, w_q, describe)
+    return as_layers(function, q, w_q, y, describe)

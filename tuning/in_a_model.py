@@ -1,33 +1,59 @@
 """Runs a matmul or a convolution as a model does, so that what wins here also wins there.
 
-A layer reads an input that was just written, and so is in L2, and weights that are not. It follows
-other kernels with no pause, which keeps the GPU near its power limit.
+A layer reads an input that was just written, and so is in L2, and weights that are not. Between
+layers, a model waits for memory. Products with no such pause would hold the GPU at a far lower
+clock, where other tiles win.
 """
 
 import ctypes
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_MOST_LAYERS, _MOST_BYTES = 4, 2**30
+_MOST_LAYERS, _MOST_BYTES = 3, 2**30
+# On Hopper, writing one byte for this many products takes twice as long as they do.
+_PRODUCTS_PER_BYTE = 134
+
+
+@functools.cache
+def _scratch() -> Tensor:
+    return torch.empty(2**28, dtype=torch.uint8, device="cuda")
+
+
+def _pause(products: int) -> None:
+    length = len(_scratch())
+    for remaining in range(products // _PRODUCTS_PER_BYTE, 0, -length):
+        _scratch()[: min(remaining, length)].zero_()
 
 
 def as_layers(
     function: Callable[..., int],
     q: Tensor,
     w_q: Tensor,
+    y: Tensor,
     describe: Callable[[Tensor], ctypes.Structure],
+    has_sibling: bool = False,
 ) -> Callable[[], int]:
-    """`describe` gives the problem for a copy of the weights."""
+    """`describe` gives the problem for a copy of the weights.
+
+    With `has_sibling`, the second layer shares the first one's input, and may run beside it.
+    """
     source = q.clone()
     weights = [w_q.clone() for _ in range(max(min(_MOST_BYTES // w_q.nbytes, _MOST_LAYERS), 1))]
+    depth = w_q.shape[-1] if w_q.dim() == 3 else w_q[0].numel()  # experts have three dimensions
 
     def run() -> int:
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        for weight in weights:
-            torch.add(source, 0, out=q)
-            if status := function(ctypes.byref(describe(weight)), stream):
+        _pause(len(weights) * y.numel() * depth)
+        for index, weight in enumerate(weights):
+            problem = describe(weight)
+            if has_sibling and index == 1:
+                problem.follows_sibling = True
+            else:
+                torch.add(source, 0, out=q)
+            if status := function(ctypes.byref(problem), stream):
                 return status
         return 0
 

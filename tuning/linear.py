@@ -31,5 +31,7 @@ def bind(
         function,
         q,
         w_q,
+        y,
         lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape),
+        has_sibling=True,
     )

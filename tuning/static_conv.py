@@ -36,7 +36,7 @@ def _output(y: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor, **finish: T
 def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **rest: Tensor
 ) -> Callable[[], int]:
-    return as_layers(function, q, w_q, lambda w: conv.describe(q, w, y, _output(y, **rest)))
+    return as_layers(function, q, w_q, y, lambda w: conv.describe(q, w, y, _output(y, **rest)))
 
 
 def bind_linear(
@@ -45,5 +45,5 @@ def bind_linear(
     shape = q.numel() // q.shape[1], *w_q.shape[:2]
     output = _output(y, **rest)
     return as_layers(
-        function, q, w_q, lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, *shape)
+        function, q, w_q, y, lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, *shape)
     )

@@ -63,7 +63,7 @@ int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t str
                          Cost<PingPong<Target, 64, 64, 1, 4>>{5.4, 0.235, 3.37},
                          Cost<PingPong<Target, 64, 128>>{6.8, 0.272, 0.0},
                          Cost<PingPong<Target, 64, 256>>{8.6, 0.384, 0.18},
-                         Cost<PingPong<Target, 128, 160>>{8.2, 0.436, 0.53},
+                         Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
                          Cost<PingPong<Target, 128, 192>>{9.6, 0.507, 0.47},
                          Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
                          Cost<Cooperative<Target, 160>>{6.9, 0.460, 1.24},

@@ -218,13 +218,16 @@ int count_clusters(int tiles, int multiprocessors) {
 
 // Blocks that start early land wherever the previous kernel leaves room. Neighbours, which load the
 // same tiles, are then far apart, and their loads are no longer served together. That costs a long
-// sum up to a third of its speed, unless its blocks share their loads by multicast.
+// sum up to a third of its speed. Only a large tile, which loads less for each product, is safe: if
+// it shares its loads by multicast, or takes the places of a sibling's blocks.
 template <class Tiling>
-bool gains_from_early_start(const TileOrder& order, int clusters, int steps) {
+bool gains_from_early_start(const TileOrder& order, int clusters, int steps, bool follows_sibling) {
   constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
+  constexpr bool kIsLarge = Tiling::kM * Tiling::kN > 128 * 128;
   const int64_t all_steps = int64_t{divide_up(order.count(), clusters)} * steps;
-  return Tiling::kClusterSize > 1 || Tiling::kSwap || order.rows == 1 ||
-         steps <= kMostStepsOfShortSum || all_steps < kLeastStepsOfLongKernel;
+  return (kIsLarge && (Tiling::kSharers > 1 || follows_sibling)) || Tiling::kSplit ||
+         Tiling::kSwap || order.rows == 1 || steps <= kMostStepsOfShortSum ||
+         all_steps < kLeastStepsOfLongKernel;
 }
 
 // `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
@@ -266,9 +269,8 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {Tiling::kClusterSize, 1, 1};
   }
-  const bool starts_early =
-      follows_sibling ||
-      gains_from_early_start<Tiling>(parameters.order, clusters, parameters.left.steps);
+  const bool starts_early = gains_from_early_start<Tiling>(parameters.order, clusters,
+                                                           parameters.left.steps, follows_sibling);
   if (starts_early && launches_may_overlap()) attributes[config.numAttrs++] = early_start();
   ARCHFIT_OPS_TRY(allow_shared_memory<kKernel>(config.dynamicSmemBytes));
   return cudaLaunchKernelEx(&config, kKernel, parameters);
