@@ -84,7 +84,7 @@ class Lessons:
             self._files[name] = text, _INCLUDE.findall(text)
         return self._files[name]
 
-    def _own_files(self, step: Step) -> list[str]:
+    def own_files(self, step: Step) -> list[str]:
         """Returns the source and the package's headers, as far as plain #includes show them."""
         folders = [f for f in header_folders(step.flags) if not f.startswith((f"{OUTSIDE}/", "/"))]
         files = [name for name in step.inputs if os.path.isfile(self._view.path(name))]
@@ -101,7 +101,7 @@ class Lessons:
         """A miss costs one failed compile."""
         if step.kind.endswith("link") or step.output in self._guessed_wrong:
             return False
-        files = self._own_files(step)
+        files = self.own_files(step)
         for name in (name for name in files if (name, repair.name) not in self._signs):
             text = self._read(name)[0]
             own = set(repair.names).intersection(_DEFINED_OR_TESTED.findall(text))
