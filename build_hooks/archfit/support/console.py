@@ -1,18 +1,65 @@
-"""What archfit prints: rich tables in a terminal, plain lines in a log."""
+"""What archfit prints: tables and one live display in a terminal, plain lines in a log."""
 
 import importlib.util
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
+from archfit.support.activity import ACTIVITY, Batch
 from archfit.support.secrets import masked
+
+if TYPE_CHECKING:
+    from rich.live import Live
 
 Rows = Sequence[Sequence[str]]
 
+_MOST_NAMED = 3
+_live: "Live | None" = None
+_wishes: dict[object, bool] = {}  # for the display to be shown or not; the latest counts
+_terminal = threading.RLock()
+
+
+def _follow_wishes() -> None:
+    global _live
+    is_wanted = next(reversed(_wishes.values()), False)
+    if _live and not is_wanted:
+        _live.stop()
+        _live = None
+    elif is_wanted and not _live and _is_terminal(sys.stderr):
+        from archfit.support.live_display import live_display
+
+        _live = live_display(ACTIVITY)
+        _live.start(refresh=True)
+
+
+@contextmanager
+def display(is_shown: bool = True) -> Iterator[None]:
+    """Shows the live display, or takes it down while something else writes to the terminal."""
+    wish = object()
+    try:
+        with _terminal:
+            _wishes[wish] = is_shown
+            _follow_wishes()
+        yield
+    finally:
+        with _terminal:
+            _wishes.pop(wish, None)
+            _follow_wishes()
+
 
 def say(message: str) -> None:
-    print(f"archfit: {masked(message)}", file=sys.stderr, flush=True)
+    with _terminal, display(False):
+        print(f"archfit: {masked(message)}", file=sys.stderr, flush=True)
+
+
+def say_the_longest(seconds: Mapping[str, float]) -> None:
+    """`seconds` are by the label of each source."""
+    if labels := sorted(seconds, key=lambda label: -seconds[label])[:_MOST_NAMED]:
+        say("longest: " + "; ".join(f"{seconds[label]:.1f} s {label}" for label in labels))
 
 
 def describe(values: Mapping[str, object]) -> str:
@@ -20,8 +67,9 @@ def describe(values: Mapping[str, object]) -> str:
 
 
 def _is_terminal(stream: TextIO) -> bool:
+    can_redraw = stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
     # An in-tree backend runs without rich; it has no terminal either.
-    return stream.isatty() and importlib.util.find_spec("rich") is not None
+    return can_redraw and importlib.util.find_spec("rich") is not None
 
 
 def plain_table(header: Sequence[str], rows: Rows) -> str:
@@ -45,33 +93,38 @@ def show_table(title: str, header: Sequence[str], rows: Rows, stream: TextIO | N
     table = Table(*columns, title=title, title_justify="left", box=box.ROUNDED)
     for row in rows:
         table.add_row(*row)
-    Console(file=stream, markup=False, highlight=False).print(table)
+    with _terminal, display(False):
+        Console(file=stream, markup=False, highlight=False).print(table)
+
+
+class Progress:
+    """Call it with each finished item's name, or with None to count one silently."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self._began = batch, time.monotonic()
+        self.guesses_the_end = True  # from the count, unless the caller knows better
+
+    def __call__(self, item: str | None) -> None:
+        batch = self.batch
+        batch.done += 1
+        if batch.total and self.guesses_the_end:
+            spent = time.monotonic() - self._began
+            batch.ends_at = self._began + spent * batch.total / batch.done
+        if batch.verb and item is not None and not _is_terminal(sys.stderr):
+            count = f"[{batch.done}/{batch.total}] " if batch.total else ""
+            say(f"{count}{batch.verb} {item}")
 
 
 @contextmanager
-def progress(verb: str | None, total: int) -> Iterator[Callable[[str | None], None]]:
-    """Yields a function to call with each finished item's name, or None to count it silently.
-
-    Without a verb, nothing is shown.
-    """
+def progress(verb: str | None, total: int | None) -> Iterator[Progress]:
+    """Without a verb, nothing is shown."""
+    report = Progress(Batch(verb or "", total))
     if verb is None:
-        yield lambda item: None
-        return
-    if not _is_terminal(sys.stderr):
-        done = 0
-
-        def report(item: str | None) -> None:
-            nonlocal done
-            done += 1
-            if item is not None:
-                say(f"[{done}/{total}] {verb} {item}")
-
         yield report
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda item: bar.update(task, advance=1, description=item and f"{verb} {item}")
+    ACTIVITY.batches.append(report.batch)
+    try:
+        with display():
+            yield report
+    finally:
+        ACTIVITY.batches.remove(report.batch)

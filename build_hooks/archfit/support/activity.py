@@ -1,0 +1,70 @@
+"""What this process is busy with, and where its time has gone. The live display reads it."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+READING, WAITING_ITS_TURN, BUILDING, BUILT = "reading", "to build", "building", "built"
+_WORTH_NAMING = 0.05  # seconds
+
+
+@dataclass(eq=False)
+class Batch:
+    """Items that are worked through. The display's thread reads it, so values are replaced."""
+
+    verb: str
+    total: int | None  # None: they come as another program hands them over
+    done: int = 0
+    running: tuple[tuple[str, float], ...] = ()  # each label, and when it began
+    elsewhere: int = 0  # how many are running on other nodes
+    ends_at: float | None = None  # a guess, by time.monotonic
+
+
+@dataclass
+class Activity:
+    packages: dict[str, str] = field(default_factory=dict)  # each one's state, by its name
+    batches: list[Batch] = field(default_factory=list)
+    phases: list[str] = field(default_factory=list)  # the innermost last
+    began: float = field(default_factory=time.monotonic)
+    _seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _counted_until: float = 0
+
+    def seconds(self) -> dict[str, float]:
+        """Returns the time spent in each phase so far, less that of the phases inside it."""
+        now = time.monotonic()
+        for name in self.phases[-1:]:
+            self._seconds[name] += now - self._counted_until
+        self._counted_until = now
+        return dict(self._seconds)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """`name` completes "it spent 3 s ...". Only the main thread may enter one."""
+        self.seconds()
+        self.phases.append(name)
+        try:
+            yield
+        finally:
+            self.seconds()
+            self.phases.pop()
+
+    @contextlib.contextmanager
+    def working_on(self, package: str, state: str, afterwards: str) -> Iterator[None]:
+        self.packages[package] = state
+        try:
+            yield
+        finally:
+            self.packages[package] = afterwards
+
+    def spent_since(self, before: Mapping[str, float]) -> str:
+        """Lists the phases since `seconds` gave that, the longest first."""
+        spent = [(now - before.get(name, 0), name) for name, now in self.seconds().items()]
+        first, *others = sorted(spent, reverse=True)
+        named = [first, *(each for each in others if each[0] >= _WORTH_NAMING)]
+        return ", ".join(f"{seconds:.1f} s {name}" for seconds, name in named)
+
+
+ACTIVITY = Activity()
+phase = ACTIVITY.phase
