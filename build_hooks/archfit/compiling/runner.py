@@ -29,6 +29,7 @@ from archfit.compiling.driver_stub import make_driver_stub
 from archfit.compiling.linking import DRIVER_STUB, library_flags
 from archfit.compiling.repairs.catalogue import advice_for
 from archfit.compiling.repairs.lessons import Lessons
+from archfit.compiling.schedule import Schedule, Team, weight_of
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
 from archfit.config.project import uses_cuda
@@ -69,6 +70,7 @@ class Runner:
         self.log = folder / "build.log"
         self.rendered = self.real_path(RENDERED)
         self.ran = self.reused = 0
+        self.seconds: dict[str, float] = {}  # of each step that has run, by its output
         self.hides_source_path = True  # until the toolchain check finds that nvcc cannot
         self.failed: Outcome | None = None  # what `run` stopped at
         self.observed = Observed()
@@ -164,9 +166,11 @@ class Runner:
             self.lessons.learn(outcome)
         return failures[repaired.repairs]
 
-    def run(self, steps: Sequence[Step], verb: str | None) -> list[Outcome]:
+    def run(
+        self, steps: Sequence[Step], verb: str | None, team: Team | None = None
+    ) -> list[Outcome]:
         """Repairs what it can, and raises at the first failure that is left."""
-        outcomes = self.attempt(steps, verb, is_final=True)
+        outcomes = self.attempt(steps, verb, is_final=True, team=team)
         for outcome in outcomes:
             if outcome.status:
                 self.failed = outcome
@@ -174,7 +178,11 @@ class Runner:
         return outcomes
 
     def attempt(
-        self, steps: Sequence[Step], verb: str | None, is_final: bool = False
+        self,
+        steps: Sequence[Step],
+        verb: str | None,
+        is_final: bool = False,
+        team: Team | None = None,
     ) -> list[Outcome]:
         """Returns each failure as a value. Without a verb, it shows no progress.
 
@@ -182,27 +190,33 @@ class Runner:
         """
         work = self.perform_repairing if is_final else _perform
         done: dict[str, Outcome] = {}
-        # The heaviest are the slowest too, so they start first.
-        waiting = sorted(steps, key=lambda step: -step.memory)
-        jobs = self.plan.jobs_for((step.memory, step.threads) for step in steps)
+        weights = {step.output: weight_of(step, self.lessons, self.view) for step in steps}
+        waiting, jobs = list(steps), len(steps)
         with progress(verb, len(steps)) as report:
+            report.guesses_the_end = False
+            schedule = Schedule(self.plan, weights, team or Team(), report.batch)
             while waiting:
-                jobs, killed = min(jobs, len(waiting)), []
-                with self._side_by_side(work, waiting, jobs) as outcomes:
+                killed = []
+                with (
+                    self.context() as context,
+                    contextlib.closing(schedule.outcomes(work, context, waiting, jobs)) as outcomes,
+                ):
                     for outcome in map(self.record, outcomes):
                         step = outcome.step
-                        if outcome.status and jobs > 1 and ran_out_of_memory(outcome):
-                            killed.append(step)
+                        was_crowded = schedule.most_at_once > 1
+                        if outcome.status and was_crowded and ran_out_of_memory(outcome):
+                            killed += [each for each in waiting if each.output == step.output]
                             continue
                         done[step.output] = outcome
                         ending = " (failed)" if outcome.status else ""
                         report(None if outcome.reused else step.label + ending)
                         if outcome.status and is_final:
                             return [outcome]
-                waiting, jobs = killed, max(1, min(jobs // 2, len(killed)))
+                waiting, jobs = killed, max(1, min(schedule.most_at_once // 2, len(killed)))
                 if killed:
                     label = killed[0].label
                     say(f"{label} was killed for memory; trying again with {jobs} at once")
+        self.seconds |= schedule.seconds
         return [done[step.output] for step in steps]
 
     def record(self, outcome: Outcome) -> Outcome:

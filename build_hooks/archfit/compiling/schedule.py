@@ -1,0 +1,126 @@
+"""Starts steps, the longest first, as cores and memory come free."""
+
+import os
+import queue
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from archfit.compiling.cache.context import Context
+from archfit.compiling.repairs.lessons import Lessons
+from archfit.compiling.step import Outcome, Step
+from archfit.compiling.view import View
+from archfit.planning.plan import Plan
+from archfit.support.activity import Batch
+
+Work = Callable[[Context, Step], Outcome]
+
+_POLL_SECONDS = 0.2
+_BYTES_THAT_DOUBLE_IT = 50_000
+
+
+class Team:
+    """The nodes that divide some steps among them. This one has no other; the store has more."""
+
+    def __init__(self) -> None:
+        self.taken: list[str] = []  # the outputs that came from other nodes
+
+    def look(self, waiting: Sequence[Step]) -> None:
+        """Finds out what the others have done with these."""
+
+    def is_made(self, step: Step) -> bool:
+        """Whether another node has finished it, so that this node's cache should have it."""
+        return False
+
+    def is_elsewhere(self, step: Step) -> bool:
+        """Whether another node is working on it."""
+        return False
+
+    def take(self, step: Step) -> bool:
+        """Returns whether this node may start it now."""
+        return True
+
+    def perform(self, work: Work, context: Context, step: Step) -> Outcome:
+        return work(context, step)
+
+
+def weight_of(step: Step, lessons: Lessons, view: View) -> float:
+    """A guess at its time, in no unit. What takes more memory to compile takes longer too.
+
+    The package's headers count, since its longest files are often a line that instantiates one.
+    """
+    size = 0
+    if not step.kind.endswith("link"):
+        with suppress(OSError):  # the compiler will say what is wrong
+            size = sum(os.path.getsize(view.path(name)) for name in lessons.own_files(step))
+    return step.memory * (1 + size / _BYTES_THAT_DOUBLE_IT)
+
+
+def seconds_left(running: Sequence[float], waiting: Sequence[float], lanes: int) -> float:
+    """Each is the time that a step still needs."""
+    return max(*running, *waiting, sum((*running, *waiting)) / max(lanes, 1), 0)
+
+
+class Schedule:
+    def __init__(self, plan: Plan, weights: dict[str, float], team: Team, shown: Batch) -> None:
+        """`weights` are by each step's output."""
+        self._plan, self._weights, self._team, self._shown = plan, weights, team, shown
+        self._running: dict[Future[Outcome], tuple[Step, float]] = {}  # and when each began
+        self.seconds: dict[str, float] = {}  # of those that ran here, by their outputs
+        self.most_at_once = 0  # in the latest call of `outcomes`
+
+    def _has_room_for(self, step: Step) -> bool:
+        steps = [step, *(other for other, _ in self._running.values())]
+        return self._plan.jobs_for((s.memory, s.threads) for s in steps) >= len(steps)
+
+    def _to_start(self, waiting: list[Step], most: int) -> Iterator[Step]:
+        """What another node has made comes last, since no one else is waiting for that."""
+        too_large = set()
+        for step in sorted(waiting, key=self._team.is_made):
+            if len(self._running) >= most or (step.memory, step.threads) in too_large:
+                continue
+            if not self._has_room_for(step):
+                too_large.add((step.memory, step.threads))
+            elif self._team.take(step):
+                yield step
+
+    def _show(self, waiting: list[Step]) -> None:
+        shown, weights, now = self._shown, self._weights, time.monotonic()
+        shown.running = tuple((step.label, began) for step, began in self._running.values())
+        shown.elsewhere = sum(map(self._team.is_elsewhere, waiting))
+        if timed := sum(weights[output] for output in self.seconds):
+            pace = sum(self.seconds.values()) / timed
+            begun = self._running.values()
+            running = [max(weights[s.output] * pace - (now - began), 0) for s, began in begun]
+            others = [weights[s.output] * pace for s in waiting if not self._team.is_made(s)]
+            shown.ends_at = now + seconds_left(running, others, len(running) + shown.elsewhere)
+
+    def outcomes(
+        self, work: Work, context: Context, steps: Sequence[Step], most: int
+    ) -> Generator[Outcome, None, None]:
+        """Yields them as they come. Closing it early ends the compilers that still run."""
+        waiting = sorted(steps, key=lambda step: -self._weights[step.output])
+        finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
+        self.most_at_once = 0
+        with ThreadPoolExecutor(most) as pool:
+            try:
+                while waiting or self._running:
+                    self._team.look(waiting)
+                    for step in self._to_start(waiting, most):
+                        waiting.remove(step)
+                        future = pool.submit(self._team.perform, work, context, step)
+                        self._running[future] = step, time.monotonic()
+                        future.add_done_callback(finished.put)
+                    self.most_at_once = max(self.most_at_once, len(self._running))
+                    self._show(waiting)
+                    try:
+                        future = finished.get(timeout=_POLL_SECONDS)
+                    except queue.Empty:
+                        continue
+                    (step, began), outcome = self._running.pop(future), future.result()
+                    if not (outcome.reused or outcome.status):
+                        self.seconds[step.output] = time.monotonic() - began
+                    yield outcome
+            finally:
+                context.lifeline.cut()
