@@ -15,6 +15,7 @@ from archfit.compiling.linking import (
 )
 from archfit.compiling.repairs.lessons import names_of
 from archfit.compiling.runner import Runner, open_runner
+from archfit.compiling.schedule import Team
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.limited_api import stable_symbols
 from archfit.compiling.verify.load_check import Binary, check_loading
@@ -33,7 +34,8 @@ from archfit.probes.libraries import Library
 from archfit.rendering.record import record_text
 from archfit.store.sharing import Built, SharedBuild
 from archfit.store.stand_ins import STAND_INS
-from archfit.support.console import plain_table, say
+from archfit.support.activity import ACTIVITY, phase
+from archfit.support.console import display, plain_table, say, say_the_longest
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_if_changed
 from archfit.support.secrets import masked
@@ -44,6 +46,8 @@ from archfit.tuner.verification import verify_as_shipped
 
 Linked = tuple[Extension, Outcome]
 
+_CHECKING = "checking the binaries"
+
 
 def build(inputs: Inputs) -> Built:
     plan = make_plan(inputs)
@@ -52,15 +56,15 @@ def build(inputs: Inputs) -> Built:
 
 
 def carry_out(plan: Plan) -> Built:
-    with open_runner(plan, needs_headers=STAND_INS not in plan.environ) as runner:
+    with display(), open_runner(plan, needs_headers=STAND_INS not in plan.environ) as runner:
         if store := plan.settings.wheel_store:
             return SharedBuild(runner, store).take_or_build(_build)
-        return _build(runner)
+        return _build(runner, Team())
 
 
-def _build(runner: Runner) -> Built:
-    plan, started = runner.plan, time.monotonic()
-    with _blaming_the_toolchain(runner):
+def _build(runner: Runner, team: Team) -> Built:
+    plan, started, before = runner.plan, time.monotonic(), ACTIVITY.seconds()
+    with phase("preparing the build"), _blaming_the_toolchain(runner):
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         check_prerequisites(plan)
         runner.read_ahead(torch_libraries(plan))
@@ -72,8 +76,9 @@ def _build(runner: Runner) -> Built:
             runner.render(runner.plan, units_of(runner.plan))
             record_text(runner.plan)  # its mistakes show before the long compiles
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
-            compiled, links = _compile_and_link(runner, units)
-            verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
+            compiled, links = _compile_and_link(runner, units, team)
+            with phase(_CHECKING):
+                verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
         linked = _check(runner, links, stubs)
         binaries = {binary.extension.name: binary.path.read_bytes() for binary in linked}
         steps = (outcome.step for outcome in (*compiled, *(outcome for _, outcome in links)))
@@ -86,7 +91,11 @@ def _build(runner: Runner) -> Built:
     say(
         f"built {', '.join(binaries) or 'nothing'} in {time.monotonic() - started:.1f} s: "
         f"{runner.ran} steps ran, {runner.reused} came from the cache"
+        + (f" ({len(team.taken)} from other nodes)" if team.taken else "")
     )
+    say(f"its time: {ACTIVITY.spent_since(before)}")
+    timed = (outcome.step for outcome in compiled if outcome.step.output in runner.seconds)
+    say_the_longest({step.label: runner.seconds[step.output] for step in timed})
     return Built(binaries, record, repairs)
 
 
@@ -110,6 +119,7 @@ def check_prerequisites(plan: Plan) -> None:
             stable_symbols()
 
 
+@phase("tuning")
 def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
     """Gives the runner the tuned plan. Returns the digests of the winners' libraries."""
     report = tune_plan(runner, slots)
@@ -119,7 +129,10 @@ def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
     return {digest for result in report.results for digest in result.binaries}
 
 
-def _compile_and_link(runner: Runner, units: list[Unit]) -> tuple[list[Outcome], list[Linked]]:
+@phase("compiling")
+def _compile_and_link(
+    runner: Runner, units: list[Unit], team: Team
+) -> tuple[list[Outcome], list[Linked]]:
     """A late failure may call for a repair of sources that have been compiled without it."""
     steps = list(map(runner.step_for, units))
     done: dict[str, Outcome] = {}
@@ -131,7 +144,7 @@ def _compile_and_link(runner: Runner, units: list[Unit]) -> tuple[list[Outcome],
     while True:
         while some := waiting():
             _write_compile_commands(runner, list(map(runner.lessons.applied_to, steps)))
-            done |= {outcome.step.output: outcome for outcome in runner.run(some, "compiled")}
+            done |= {each.step.output: each for each in runner.run(some, "compiled", team)}
         compiled = [done[step.output] for step in steps]
         _write_compile_commands(runner, [outcome.step for outcome in compiled])
         try:
@@ -142,6 +155,7 @@ def _compile_and_link(runner: Runner, units: list[Unit]) -> tuple[list[Outcome],
             runner.failed = None
 
 
+@phase("linking")
 def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Linked]:
     device_steps, links = link_jobs(runner.plan, units, steps)
     if device_steps:
@@ -150,6 +164,7 @@ def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Linked]:
     return [(job[0], outcome) for job, outcome in zip(links, outcomes, strict=True)]
 
 
+@phase(_CHECKING)
 def _check(runner: Runner, links: list[Linked], stubs: Mapping[str, Library]) -> list[Binary]:
     plan, binaries = runner.plan, []
     for extension, outcome in links:

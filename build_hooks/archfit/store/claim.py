@@ -1,4 +1,4 @@
-"""Lets one node build while the others wait for it.
+"""Lets one node do a piece of work while the others leave it alone.
 
 Cluster file systems often have no locks, and their nodes' clocks differ. So a claim is a file that
 its owner keeps rewriting, and it is abandoned once another node has watched it stand still.
@@ -27,9 +27,11 @@ def _machine() -> str:
 
 
 class Claim:
-    def __init__(self, path: Path, create: Callable[[Path], IO[bytes]]) -> None:
-        """`create` opens a new file, and fails if it exists."""
-        self._path, self._create = path, create
+    def __init__(
+        self, path: Path, create: Callable[[Path], IO[bytes]], patience: float | None = None
+    ) -> None:
+        """`create` opens a new file, and fails if it exists. `patience` is in seconds."""
+        self._path, self._create, self._patience = path, create, patience
         self._owner = f"{socket.gethostname()} {_machine()} {os.getpid()} {uuid.uuid4().hex}"
         self._released = threading.Event()
         self._beating: threading.Thread | None = None
@@ -69,7 +71,8 @@ class Claim:
             self._seen, self._seen_at = text, time.monotonic()
         words = text.split()
         has_died = words[1:2] == [_machine()] and not Path("/proc", *words[2:3]).exists()
-        return not has_died and time.monotonic() - self._seen_at <= _ABANDONED_AFTER
+        still_for = time.monotonic() - self._seen_at
+        return not has_died and still_for <= (self._patience or _ABANDONED_AFTER)
 
     def _is_ours(self) -> bool:
         return self._path.read_text(errors="replace").startswith(self._owner)

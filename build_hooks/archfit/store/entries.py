@@ -78,8 +78,8 @@ class PackageFolder:
     def entries(self) -> list[Entry]:
         return list(filter(None, map(_read_entry, self.files())))
 
-    def claim(self, name: str) -> Claim:
-        return Claim(self.path / name, self._create)
+    def claim(self, name: str, patience: float | None = None) -> Claim:
+        return Claim(self.path / name, self._create, patience)
 
     def names(self, suffix: str) -> list[str]:
         return [path.name for path in _listed(self.path, f"*{suffix}")]
@@ -110,12 +110,16 @@ class PackageFolder:
                     path.unlink()
         members = {_HEADER: json.dumps(header).encode(), **members}
         variant = digest_bytes("".join(map(digest_bytes, members.values())).encode())[:16]
-        partial = self.path / f"{key}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        self.write(f"{key}-{variant}.zip", members)
+
+    def write(self, name: str, members: Mapping[str, bytes]) -> None:
+        """Writes a zip file, which appears whole or not at all."""
+        partial = self.path / f"{name}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
         try:
             with self._create(partial) as file, zipfile.ZipFile(file, "w") as archive:
-                for name, data in members.items():
-                    archive.writestr(name, data, zipfile.ZIP_DEFLATED, compresslevel=1)
-            os.replace(partial, self.path / f"{key}-{variant}.zip")
+                for member, data in members.items():
+                    archive.writestr(member, data, zipfile.ZIP_DEFLATED, compresslevel=1)
+            os.replace(partial, self.path / name)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()

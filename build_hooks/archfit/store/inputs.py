@@ -47,7 +47,7 @@ class Inputs:
         return sorted({portable_name(self._plan, p) for p in paths if not p.startswith(BUILD)})
 
     @cached_property
-    def _compilers(self) -> list[str]:
+    def compilers(self) -> list[str]:
         """What the drivers would run now, since PATH or a wrapper can change that."""
         plan, keys = self._plan, []
         with self._runner.context() as context:
@@ -96,7 +96,7 @@ class Inputs:
     def describe(self) -> dict[str, Any]:
         """For the build that has just run."""
         observed, plan = self._runner.observed, self._plan
-        compilers = self._compilers
+        compilers = self.compilers
         headers, searched = self._names(observed.headers), self._names(observed.search_folders)
         folders = sorted({*searched, *map(os.path.dirname, headers)})
         names, computing = self._header_names(headers, searched)
@@ -146,7 +146,7 @@ class Inputs:
 
     def difference(self, stored: Mapping[str, Any]) -> str | None:
         """The first one found. It completes "a stored build ..."."""
-        if self._has_compiler and stored["compilers"] != self._compilers:
+        if self._has_compiler and stored["compilers"] != self.compilers:
             return "was built with another compiler or linker"
         for name, was_there, is_here in self._changes(stored):
             if not self._is_excused(name, is_here, stored):

@@ -5,20 +5,18 @@ for each node's cache, whose keys then decide, object by object, what is taken.
 """
 
 import contextlib
-import re
 import time
-import zipfile
 
 from archfit.compiling.cache.entries import Cache
 from archfit.planning.plan import Plan
+from archfit.store.cache_entries import names_of, packed, unpack
 from archfit.store.entries import DAMAGE, Entry, PackageFolder
 from archfit.store.recipe import machine_of
-from archfit.store.sharing import POLL_SECONDS
+from archfit.store.sharing import POLL_SECONDS, WAITING
 from archfit.store.stand_ins import describe_toolchain
+from archfit.support.activity import phase
 from archfit.support.console import say
-from archfit.support.files import digest_of, write_atomically
-
-_CACHE_ENTRY = re.compile(r"objects-v1/\w+/\w+/[\w-]+", re.ASCII)
+from archfit.support.files import digest_of
 
 
 class SharedObjects:
@@ -35,7 +33,8 @@ class SharedObjects:
     def take(self, cache: Cache) -> None:
         """If there are none yet, it waits for the node that is making them, or becomes that."""
         has_waited = False
-        with contextlib.suppress(OSError):  # adding them will fail too, and say why
+        # If the store cannot be written, adding them will fail too, and say why.
+        with contextlib.suppress(OSError), phase(WAITING):
             while not self._entries() and not self._is_claimed:
                 self._is_claimed = self._claim.try_to_take()
                 if not (self._is_claimed or has_waited):
@@ -43,24 +42,19 @@ class SharedObjects:
                     has_waited = True
                 time.sleep(0 if self._is_claimed else POLL_SECONDS)
         for entry in self._entries():
-            with contextlib.suppress(*DAMAGE), zipfile.ZipFile(entry.path) as archive:
-                for name in filter(_CACHE_ENTRY.fullmatch, archive.namelist()):
-                    if not (cache.directory / name).exists():
-                        write_atomically(cache.directory / name, archive.read(name))
-                    self._taken.add(name)
+            with contextlib.suppress(*DAMAGE):
+                self._taken |= unpack(entry.path, cache)
                 entry.mark_used()
         if self._taken:
             say(f"{self._name}: took objects from the store")
 
     def add(self, cache: Cache) -> None:
-        used = {str(path.relative_to(cache.directory)): path for path in sorted(cache.used)}
-        used = {name: path for name, path in used.items() if _CACHE_ENTRY.fullmatch(name)}
+        used = names_of(cache, cache.used)
         try:
-            if used.keys() - self._taken and (self._is_claimed or self._claim.try_to_take()):
+            if used - self._taken and (self._is_claimed or self._claim.try_to_take()):
                 toolchain = describe_toolchain(self._plan)
                 header = {"recipe": self._recipe, "extensions": [], "toolchain": toolchain}
-                members = {name: path.read_bytes() for name, path in used.items()}
-                self._folder.publish(self._key, header, members)
+                self._folder.publish(self._key, header, packed(cache, used))
                 say(f"{self._name}: added its objects to the store")
         except OSError as error:
             say(f"warning: cannot add {self._name} to {self._folder.path}: {error.strerror}")

@@ -1,24 +1,30 @@
-"""Takes a plan's binaries from the store, or builds them and adds them to it."""
+"""Takes a plan's binaries from the store, or builds them with other nodes and adds them."""
 
+import contextlib
+import functools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from archfit.compiling.repairs.lessons import names_of
 from archfit.compiling.runner import Runner
+from archfit.compiling.schedule import Team
 from archfit.compiling.verify.load_check import Binary, check_loading
 from archfit.compiling.view import OBJECTS
 from archfit.store.entries import DAMAGE, Entry, PackageFolder
 from archfit.store.inputs import Inputs
 from archfit.store.recipe import differences, recipe_of
 from archfit.store.stand_ins import STAND_INS, describe_toolchain
+from archfit.store.team import StoreTeam
+from archfit.support.activity import phase
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_of
 
 POLL_SECONDS = 0.5
+WAITING = "waiting for another node"
 _MOST_REASONS = 3
 _DAMAGED = "is damaged"
 _UNRELATED = ""  # a script may build its extensions one by one, and each is stored apart
@@ -30,6 +36,9 @@ class Built:
     binaries: dict[str, bytes]  # by extension name; those left out are absent
     record: str
     repairs: dict[str, list[str]]  # of each step that has any, by its output
+
+
+Build = Callable[[Runner, Team], Built]
 
 
 class SharedBuild:
@@ -68,6 +77,7 @@ class SharedBuild:
         except DAMAGE:
             return _DAMAGED
 
+    @phase("looking in the store")
     def _find(self) -> Built | None:
         files = self._folder.files()
         for entry in self._folder.entries():
@@ -89,6 +99,7 @@ class SharedBuild:
         reasons = dict.fromkeys(self._refusals[path] for path in paths)
         return [f"a stored build {r}" for r in reasons if r != _UNRELATED][:_MOST_REASONS]
 
+    @phase("adding to the store")
     def _publish(self, built: Built) -> None:
         try:
             inputs = {**self._inputs.describe(), "repairs": built.repairs}
@@ -107,26 +118,70 @@ class SharedBuild:
         except OSError as error:
             say(f"warning: cannot add {self._name} to {self._folder.path}: {error.strerror}")
 
-    def take_or_build(self, build: Callable[[Runner], Built]) -> Built:
+    @contextlib.contextmanager
+    def _alone(self, doing: str, is_needless: Callable[[], bool]) -> Iterator[None]:
+        """Waits for the claim on the whole build, or until there is no need for it."""
         claim, has_waited = self._folder.claim(f"{self._key}.claim"), False
         try:
-            while not (found := self._find()):
-                if STAND_INS in self._plan.environ:
-                    raise ArchfitError("\n  ".join(self._reasons()) or "the store has no build")
-                try:
-                    is_ours = claim.try_to_take()
-                except OSError:  # publishing will fail too, and say why
-                    is_ours = True
-                if is_ours and self._refusals.keys() >= set(self._folder.files()):
-                    for reason in self._reasons():
-                        say(f"{self._name}: {reason}")
-                    self._publish(built := build(self._runner))
-                    return built
-                claim.release()  # if it was ours, another node has just added a build
-                if not (is_ours or has_waited):
-                    say(f"{self._name}: waiting for {claim.holder}, which is building it")
-                    has_waited = True
-                time.sleep(POLL_SECONDS)
+            # If the store cannot be written, publishing will fail too, and say why.
+            with contextlib.suppress(OSError), phase(WAITING):
+                while not (is_needless() or claim.try_to_take()):
+                    if not has_waited:
+                        say(f"{self._name}: waiting for {claim.holder}, which is {doing}")
+                        has_waited = True
+                    time.sleep(POLL_SECONDS)
+            yield
         finally:
             claim.release()
-        return found
+
+    def _team(self) -> StoreTeam:
+        """A node with other compilers could use none of these objects, so it has its own team."""
+        toolkit = self._plan.toolkit
+        nvcc = toolkit and self._runner.digests.of(str(toolkit.nvcc))
+        key = digest_of(self._key, self._inputs.compilers, nvcc)[:16]
+        return StoreTeam(self._runner, self._folder, key)
+
+    def _has_new_entries(self) -> bool:
+        return not self._refusals.keys() >= set(self._folder.files())
+
+    def _was_just_added(self, built: Built) -> bool:
+        for entry in self._folder.entries():
+            if entry.path not in self._refusals and entry.recipe == self._recipe:
+                with contextlib.suppress(*DAMAGE):
+                    if built.binaries == {n: entry.read(f"{n}.so") for n in entry.extensions}:
+                        return True
+        return False
+
+    def _build(self, build: Build, team: Team) -> Built | None:
+        """Returns None if another node has added a build since this one looked."""
+        if self._has_new_entries():
+            return None
+        for reason in self._reasons():
+            say(f"{self._name}: {reason}")
+        return build(self._runner, team)
+
+    def _build_together(self, build: Build) -> Built | None:
+        """The first node to finish adds the build for all of them."""
+        with self._team() as team:
+            if built := self._build(build, team):
+                is_there = functools.partial(self._was_just_added, built)
+                with self._alone("adding it", is_there):
+                    if not is_there():
+                        self._publish(built)
+        return built
+
+    def _build_or_wait(self, build: Build) -> Built | None:
+        """Two nodes that tuned could pick different winners, so only one does."""
+        with self._alone("building it", self._has_new_entries):
+            if built := self._build(build, Team()):
+                self._publish(built)
+        return built
+
+    def take_or_build(self, build: Build) -> Built:
+        make = self._build_together if self._plan.settings.tune == "off" else self._build_or_wait
+        while not (built := self._find()):
+            if STAND_INS in self._plan.environ:
+                raise ArchfitError("\n  ".join(self._reasons()) or "the store has no build")
+            if built := make(build):
+                break
+        return built

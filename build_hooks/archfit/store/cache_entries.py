@@ -1,0 +1,36 @@
+"""Carries objects from one node's cache to another's, whose own keys decide what is used."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from archfit.compiling.cache.entries import Cache
+
+_NAME = re.compile(r"objects-v1/(\w+)/(\w+)/([\w-]+)", re.ASCII)
+
+
+def names_of(cache: Cache, paths: Iterable[Path]) -> set[str]:
+    return set(filter(_NAME.fullmatch, (str(path.relative_to(cache.directory)) for path in paths)))
+
+
+def packed(cache: Cache, names: Iterable[str]) -> dict[str, bytes]:
+    """Leaves out what the compiler printed, since a warning may quote a secret macro."""
+    members = {}
+    for name in filter(None, map(_NAME.fullmatch, sorted(names))):
+        if entry := cache.get("objects", name[1] + name[2], name[3]):
+            header = {**entry.header, "printed": ""}
+            members[name[0]] = json.dumps(header).encode() + b"\n" + entry.payload
+    return members
+
+
+def unpack(path: Path, cache: Cache) -> set[str]:
+    """Returns the names in that zip file. It raises one of `DAMAGE` if it cannot be read."""
+    with zipfile.ZipFile(path) as archive:
+        names = list(filter(None, map(_NAME.fullmatch, archive.namelist())))
+        for name in names:
+            if not (cache.directory / name[0]).exists():
+                header, _, payload = archive.read(name[0]).partition(b"\n")
+                cache.put("objects", name[1] + name[2], name[3], json.loads(header), payload)
+    return {name[0] for name in names}
