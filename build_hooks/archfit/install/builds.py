@@ -25,6 +25,7 @@ from archfit.install.source_tree import SourceTree
 from archfit.install.uv_sources import Checkout, UvProject
 from archfit.store.claim import Claim
 from archfit.store.entries import PackageFolder
+from archfit.support.activity import ACTIVITY, BUILDING, BUILT, READING, WAITING_ITS_TURN
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError, unknown
 
@@ -193,7 +194,7 @@ class Builds:
         names = {str(canonicalize_name(n)) for n in (tree.name, tree.root.name, known_as) if n}
         self._preparing.append(tree.name)
         try:
-            with blaming(tree.name):
+            with blaming(tree.name), ACTIVITY.working_on(tree.name, READING, WAITING_ITS_TURN):
                 package, info = self._describe_with_changes(source, names)
         except BlamedError:
             self.release(source)
@@ -225,7 +226,8 @@ class Builds:
 
     def wheel_of(self, source: str) -> Path:
         package = self.packages[source]
-        with blaming(package.builder.name):
+        name = package.builder.name
+        with blaming(name), ACTIVITY.working_on(name, BUILDING, BUILT):
             wheel = package.wheel
         self.release(source)
         return wheel

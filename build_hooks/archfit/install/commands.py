@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,8 +20,11 @@ from archfit.install.channel import Topics
 from archfit.install.node import Node, open_node
 from archfit.install.recording import receipt_for
 from archfit.install.resolution import Resolution
-from archfit.support.console import say
+from archfit.support.activity import ACTIVITY, BUILT, phase
+from archfit.support.console import display, say
 from archfit.support.errors import ArchfitError
+
+_REVIEWING = "planning and judging packages"
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,17 @@ class Request:
     expected: str | None = None  # and the package that its source must still be
 
 
+def _shown(answer: Callable[..., object]) -> Callable[..., object]:
+    """pip prints nothing while it waits for an answer, so the display can have the terminal."""
+    return phase(_REVIEWING)(display()(answer))
+
+
 def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.environ) -> None:
     """`command` is install or wheel. pip installs nothing until every build has succeeded."""
     options = {key: value for key, value in request.given.items() if key not in FIELDS}
+    started, before, ACTIVITY.packages = time.monotonic(), ACTIVITY.seconds(), {}
     with (
+        phase(_REVIEWING),
         open_node(request.given, environ) as node,
         contextlib.closing(
             Builds(node, options, request.as_is, request.changes, request.uses_sources)
@@ -68,12 +79,12 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
             return resolution.review(packages)
 
         topics: Topics = {
-            "metadata": metadata,
+            "metadata": _shown(metadata),
             "sources": builds.sources,
-            "resolved": resolved,
-            "supply": resolution.suppliers.supply_waiting,
-            "accepted": resolution.accept,
-            "wheel": resolution.build,
+            "resolved": _shown(resolved),
+            "supply": _shown(resolution.suppliers.supply_waiting),
+            "accepted": _shown(resolution.accept),
+            "wheel": _shown(resolution.build),
         }
         if not node.pip.run(command, request.arguments, request.places, topics):
             raise _failure(command, resolution.unfit_wheels, builds)
@@ -85,6 +96,8 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
         is_elsewhere = told.target_dir or told.prefix_path or told.root_path
         if command == "install" and not (told.dry_run or is_elsewhere):
             _after_installing(node, builds, resolution)
+    if BUILT in ACTIVITY.packages.values():
+        say(f"{time.monotonic() - started:.1f} s in all: {ACTIVITY.spent_since(before)}")
 
 
 def _failure(command: str, refused: Mapping[str, str], builds: Builds) -> ArchfitError:

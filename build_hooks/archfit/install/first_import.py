@@ -14,6 +14,7 @@ from archfit.install.from_store import can_build
 from archfit.install.package import Package
 from archfit.install.resolved import Resolved
 from archfit.install.suppliers import Suppliers
+from archfit.support.activity import ACTIVITY, BUILDING, BUILT
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
@@ -71,7 +72,7 @@ class FirstImports:
         with_declared = False
         while True:
             try:
-                with blaming(package.name):
+                with blaming(package.name), ACTIVITY.working_on(package.name, BUILDING, BUILT):
                     return self._compile(package.name, wheel, with_declared)
             except BlamedError as error:
                 if self._suppliers.supply_now(error, package.name):

@@ -15,8 +15,9 @@ from archfit.planning.choose_toolkit import choose_toolkit, names_a_toolkit, too
 from archfit.planning.requirements import build_requirements
 from archfit.store.entries import Entry, PackageFolder
 from archfit.store.recipe import differences
-from archfit.store.sharing import POLL_SECONDS
+from archfit.store.sharing import POLL_SECONDS, WAITING
 from archfit.store.stand_ins import STAND_INS, place_compiler, place_toolkit
+from archfit.support.activity import phase
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
@@ -113,5 +114,6 @@ def ways_to_build(node: Node, name: str, folder: PackageFolder) -> Iterator[Node
         if not has_waited:
             say(f"{name}: this node cannot compile it; waiting for another node")
             has_waited = True
-        time.sleep(POLL_SECONDS)
+        with phase(WAITING):
+            time.sleep(POLL_SECONDS)
     yield node

@@ -22,6 +22,8 @@ from archfit.config.settings import FIELDS
 from archfit.install.channel import Channel, Topics
 from archfit.install.conda_file import pip_lines_of
 from archfit.probes.environments import Environment
+from archfit.support.activity import phase
+from archfit.support.console import display
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.secrets import masked
 
@@ -176,8 +178,11 @@ class Pip:
 
         environment = self._environment
         topics = {**topics, "options": keep_options, "own_places": lambda: self.own_places}
-        return not self._run(environment.python, environment.variables, task, topics)
+        # pip has the terminal, for its own bars and prompts, except while it waits for a build.
+        with phase("in pip"), display(False):
+            return not self._run(environment.python, environment.variables, task, topics)
 
+    @phase("fetching build tools")
     def fetch(
         self,
         python: Path,
@@ -199,7 +204,11 @@ class Pip:
         }
         environ = {k: v for k, v in self._environment.variables.items() if k != "PYTHONPATH"}
         topics = {**self.for_fetches, "options": lambda **_: None}
-        with tempfile.TemporaryFile(dir=self._scratch) as output:
+        may_ask_for_a_password = any("git+" in requirement for requirement in requirements)
+        with (
+            display(not may_ask_for_a_password),
+            tempfile.TemporaryFile(dir=self._scratch) as output,
+        ):
             if self._run(python, environ, task, topics, output):
                 output.seek(0)
                 printed = output.read().decode(errors="replace")

@@ -21,6 +21,7 @@ from archfit.install.first_import import FirstImports
 from archfit.install.node import Node
 from archfit.install.resolved import Resolved
 from archfit.install.suppliers import Suppliers
+from archfit.support.activity import ACTIVITY, BUILT
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_bytes, digest_file
@@ -185,6 +186,11 @@ class Resolution:
         """pip has its result. Returns the wheels to install in place of those that it fetched."""
         builds, new = self._builds, [package for package in self.packages if package.is_new]
         builds.require_nothing_missing()
+        wanted = {builds.packages[package.source].builder.name for package in new if package.source}
+        # pip may have read sources that it then did without.
+        ACTIVITY.packages = {
+            n: s for n, s in ACTIVITY.packages.items() if n in wanted or s == BUILT
+        }
         if not self.suppliers.waiting:  # a dry run has not seen those
             builds.require_options_used()
             names = (builds.aliases.get(p.name, [p.name]) for p in self.packages)

@@ -9,6 +9,7 @@ import socket
 import socketserver
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,7 @@ from archfit.install.child import launcher
 from archfit.planning.plan import Plan
 from archfit.store.entries import PackageFolder
 from archfit.store.objects import SharedObjects
-from archfit.support.console import say
+from archfit.support.console import Progress, progress, say, say_the_longest
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import Lifeline
 
@@ -40,12 +41,13 @@ _RELOCATABLE = re.compile(r"--?(rdc|relocatable-device-code)(=true)?|-dlto|.*\bl
 
 
 class Launched:
-    def __init__(self, runner: Runner, folders: Mapping[str, Path]) -> None:
+    def __init__(self, runner: Runner, folders: Mapping[str, Path], report: Progress) -> None:
         """`folders` differ from build to build, so compilers know them by these names."""
-        self.runner, self._plan = runner, runner.plan
+        self.runner, self._plan, self._report = runner, runner.plan, report
         self.failure: ArchfitError | None = None
         self.repairs: set[str] = set()
         self.sources = self.reused = 0
+        self.seconds: dict[str, float] = {}  # by each source's label
         self._has_tried_nvcc, self._added = False, set[Target]()
         self._jobs = self._plan.jobs_for_unknown_sources
         self._slots, self._alone = threading.Semaphore(self._jobs), threading.Lock()
@@ -104,10 +106,22 @@ class Launched:
             step, label=source.partition("/")[2] if source.startswith(OUTSIDE) else source
         )
 
+    @contextlib.contextmanager
+    def _shown_running(self, step: Step) -> Iterator[None]:
+        batch, own = self._report.batch, (step.label, time.monotonic())
+        with self._lock:
+            batch.running += (own,)
+        try:
+            yield
+        finally:
+            with self._lock:
+                batch.running = tuple(each for each in batch.running if each is not own)
+                self.seconds[step.label] = time.monotonic() - own[1]
+
     def _perform(self, step: Step, environ: Mapping[str, str]) -> Outcome:
         with self.runner.context(environ) as own:
             context = replace(own, lifeline=self._lifeline)
-            with self._slots:
+            with self._slots, self._shown_running(step):
                 outcome = self.runner.perform_repairing(context, step)
             if outcome.status and self._jobs > 1 and ran_out_of_memory(outcome):
                 say(f"{step.label} was killed for memory; trying again alone")
@@ -132,8 +146,9 @@ class Launched:
         with self._lock:
             self.sources, self.reused = self.sources + 1, self.reused + outcome.reused
             self.repairs.update(outcome.step.repairs)
-        if not outcome.reused:
-            say(f"compiled {outcome.step.label}")
+            if outcome.reused:
+                self.seconds.pop(outcome.step.label, None)
+            self._report(None if outcome.reused else outcome.step.label)
         shutil.copy(self.runner.real_path(outcome.step.output), Path(folder, parts.output))
         if parts.dependency_file:
             # The stamp goes with this run. So a later one asks again, and the cache decides.
@@ -189,8 +204,10 @@ def open_launched(plan: Plan, release: str, folders: Mapping[str, Path]) -> Iter
             shared = SharedObjects(plan, PackageFolder(store, name), release)
             stack.callback(shared.close)
             shared.take(runner.cache)
-        yield (launched := Launched(runner, folders))
+        with progress("compiled", None) as report:
+            yield (launched := Launched(runner, folders, report))
         if launched.sources:
             say(f"{name}: {launched.reused} of {launched.sources} objects came from the cache")
+            say_the_longest(launched.seconds)
             if shared:
                 shared.add(runner.cache)

@@ -13,6 +13,8 @@ from archfit.install.build_environment import BuildEnvironment
 from archfit.install.channel import Topics
 from archfit.install.node import MissingModuleError, Node
 from archfit.install.source_tree import SourceTree
+from archfit.support.activity import phase
+from archfit.support.console import display
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import describe_exit
 from archfit.support.secrets import masked
@@ -128,7 +130,11 @@ class Builder:
             self.variables_read.update(variables)
 
         topics = {**self.topics(), "task": lambda: task, "done": done}
-        with self.running() as more:
+        with (
+            phase("running build scripts"),
+            display(False) if self.shows_errors else nullcontext(),
+            self.running() as more,
+        ):
             variables = {**self.variables(), **more}
             status = self.environment.run_child(
                 self.tree.root, variables, topics, log, self.shows_errors, self.seconds

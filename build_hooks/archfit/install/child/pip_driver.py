@@ -10,6 +10,7 @@ import copy
 import functools
 import importlib
 import importlib.util
+import logging
 import os
 import pickle
 import runpy
@@ -240,6 +241,26 @@ def _from_uv_sources(roots: list[Any], requirements: _Requirements, kept: list[s
     return added
 
 
+class _Satisfied:
+    """Gives one line to the installed dependencies, of which torch alone has some thirty."""
+
+    def __init__(self) -> None:
+        self._logger, self._names = _pip("operations.prepare").logger, set[str]()
+        if not self._logger.isEnabledFor(_pip("utils._log").VERBOSE):
+            self._logger.addFilter(self._is_shown)
+
+    def _is_shown(self, record: logging.LogRecord) -> bool:
+        if not (isinstance(record.args, tuple) and record.args[:1] == ("already satisfied",)):
+            return True
+        wanted: Any = record.args[1]
+        self._names.update([_canonical(wanted.name)] if wanted.comes_from else [])
+        return not wanted.comes_from  # one from the command line keeps its own line
+
+    def report(self, kept: set[str]) -> None:
+        if count := len(self._names & kept):
+            self._logger.info("Requirements already satisfied: %d (-v lists them)", count)
+
+
 class _Resolving:
     """Resolves again until archfit accepts what pip would keep and what it would install."""
 
@@ -248,6 +269,7 @@ class _Resolving:
         self._installed = dict(self._factory._installed_dists)
         self._options, self._ignores, self._has_torch = options, ignores, "torch" in task["kept"]
         self._task, self._requirements = task, _Requirements(self._factory)
+        self._satisfied = _Satisfied()
         is_forced = ignores or getattr(options, "force_reinstall", False)
         self._hidden = self._installed.keys() - task["kept"] if is_forced else set()
         for name in self._installed.keys() & task["built_here"]:
@@ -347,6 +369,7 @@ class _Resolving:
                 self._hidden.add(name)
                 if name in found.requirements:  # pip then tries the next file of that release
                     self._factory._build_failures[chosen[name].source_link] = None
+        self._satisfied.report(chosen.keys() - found.requirements.keys())
         for name, path in ({} if self._task["fetch"] else ask("accepted")).items():
             wheel = found.requirements[name]  # archfit has added binaries to a copy of it
             wheel.link, wheel.local_file_path = _pip("models.link").Link(Path(path).as_uri()), path
