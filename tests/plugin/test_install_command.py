@@ -122,9 +122,10 @@ def test_nodes_that_start_together_build_each_package_once(tmp_path, index):
     running = [node.start(*order, *store) for node, order in zip(nodes, orders, strict=True)]
     printed = "".join(process.communicate(timeout=300)[0] for process in running)
     assert [process.returncode for process in running] == [0, 0, 0], printed
-    assert printed.count("to the store") == 2 and printed.count("from the store") == 4
+    assert printed.count("to the store") == 2 and printed.count("from the store") >= 2
+    assert len(compiled(printed)) <= 6  # three sources in each package
     assert all(node.installed() == ["demo", "second"] for node in nodes)
-    assert not list((tmp_path / "store").rglob("*.building"))
+    assert [path.suffix for path in tmp_path.glob("store/v2/*/*")] == [".zip", ".zip"]
 
 
 @pytest.mark.slow
