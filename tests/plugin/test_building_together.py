@@ -82,6 +82,7 @@ def test_a_dead_nodes_objects_are_used_only_where_they_fit(tmp_path, started, st
     assert [path.suffix for path in tmp_path.glob("store/v2/demo/*")] == [".zip"]
 
 
+@pytest.mark.slow
 def test_neither_a_silent_node_nor_damage_nor_another_compiler_holds_a_node_up(
     tmp_path, stalled, monkeypatch, capsys
 ):

@@ -37,9 +37,10 @@ def node(tmp_path):
 
 def test_a_terminal_shows_what_is_running_and_keeps_only_the_messages(node, tmp_path):
     """The compiler waits until the display has named its source."""
-    package = valued_package(tmp_path / "pkg", keys="define_macros=[('VALUE', 1)]")
+    # No other test has this value, so the cache does not have the object.
+    package = valued_package(tmp_path / "pkg", keys="define_macros=[('VALUE', 2627)]")
     wait = f'until [ -e {tmp_path}/seen ]; do sleep 0.05; done; exec "$@"'
-    arguments = ("--launcher", script(tmp_path / "wait", wait), "--cache-dir", tmp_path / "cache")
+    arguments = ("--launcher", script(tmp_path / "wait", wait))
     arguments += ("--python", node.python, package, quick_package(tmp_path / "other"))
     environ = {**os.environ, **node.variables, "PYTHONPATH": str(PLUGIN), "TERM": "xterm"}
     ours, theirs = pty.openpty()
