@@ -67,6 +67,12 @@ def test_the_longest_start_first_and_small_ones_fill_the_memory_that_is_left(pla
     assert [each.label for each in starts(plan, steps, 8, 9)[3]] == ["large", "a", "b", "c"]
 
 
+def test_a_source_of_two_extensions_is_not_compiled_twice_at_once_while_others_wait(plan):
+    steps = [step("a"), replace(step("a"), output="twin"), step("b")]
+    assert [each.output for each in starts(plan, steps, 2, 100)[1]] == ["a", "b"]
+    assert len(starts(plan, steps, 3, 100)[2]) == 3
+
+
 def test_a_line_that_includes_a_large_header_outweighs_a_longer_source(tmp_path):
     files = {"thin.cpp": '#include "all.h"', "all.h": ";" * 9000, "plain.cpp": ";" * 3000}
     view = View(write_files(tmp_path, files), {})

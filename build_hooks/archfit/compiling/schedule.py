@@ -74,10 +74,25 @@ class Schedule:
         steps = [step, *(other for other, _ in self._running.values())]
         return self._plan.jobs_for((s.memory, s.threads) for s in steps) >= len(steps)
 
+    def _in_order(self, waiting: list[Step]) -> list[Step]:
+        """What another node has made comes after new work, since no one is waiting for it.
+
+        Last is a host source that is being compiled for another extension, whose object may do.
+        """
+        team, new, made, twins = self._team, list[Step](), list[Step](), list[Step]()
+        begun = {step.inputs for step, _ in self._running.values()}
+        begun |= {step.inputs for step in waiting if team.is_elsewhere(step)}
+        for step in waiting:
+            if team.is_made(step):
+                made.append(step)
+            else:
+                (twins if step.inputs in begun and step.kind != "cuda" else new).append(step)
+                begun.add(step.inputs)
+        return [*new, *made, *twins]
+
     def _to_start(self, waiting: list[Step], most: int) -> Iterator[Step]:
-        """What another node has made comes last, since no one else is waiting for that."""
         too_large = set()
-        for step in sorted(waiting, key=self._team.is_made):
+        for step in self._in_order(waiting):
             if len(self._running) >= most or (step.memory, step.threads) in too_large:
                 continue
             if not self._has_room_for(step):
