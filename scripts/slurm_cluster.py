@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def isolate() -> None:
         os.execvpe(
             "unshare", [*unshare, sys.executable, *sys.argv], {**os.environ, _IS_ISOLATED: "1"}
         )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # else process 1 ignores it
     socket.sethostname("localhost")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # glibc resolves no IPv4 name on a machine whose only address is 127.0.0.1.
