@@ -18,6 +18,7 @@ class Step:
     side_files: Mapping[str, str] = field(default_factory=dict)  # to write before it runs
     memory: float = 0.5  # GB, for each of its compilers
     threads: int = 1  # compilers that it runs at once
+    prunable: tuple[str, ...] = ()  # the folders of the headers that may be pruned
     repairs: tuple[str, ...] = ()  # those that its flags hold
 
     @property

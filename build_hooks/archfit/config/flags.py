@@ -9,6 +9,8 @@ _FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--s
 _RESPONSE = "@|-Xcompiler=@|-optf|--options-file"
 _FORCED = "-include|-imacros|--pre-include"
 _MACRO = "-D|-U|--define-macro|--undefine-macro"
+_PASSED_ON = "-Xassembler|-Xlinker|-Xpreprocessor"
+_LISTING = "-MF|-MT|-MQ"
 _THREADS = "--threads|-t(?![a-z])"
 
 
@@ -63,6 +65,19 @@ def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> lis
     for _, path, (*first, last) in parse(flags, f"{_FOLDER}|{_FORCED}", attached=True):
         changed += [*first, last.removesuffix(path) + change(path) if path else last]
     return changed
+
+
+def without_preprocessor_flags(flags: Sequence[str]) -> list[str]:
+    """For gcc. A flag that is passed on to another program stays, with the word before it."""
+    kept: list[str] = []
+    for flag in parse(
+        flags, f"{_PASSED_ON}|{_FOLDER}|{_FORCED}|{_MACRO}|{_LISTING}", attached=True
+    ):
+        is_dropped = flag.words in (("-MD",), ("-MMD",), ("-MP",)) or (
+            flag.name and not re.fullmatch(_PASSED_ON, flag.name)
+        )
+        kept += () if is_dropped else flag.words
+    return kept
 
 
 def split_host_compiler(nvcc_flags: Sequence[str]) -> tuple[str, tuple[str, ...]]:

@@ -97,6 +97,9 @@ class Settings:
     repairs: bool = _setting(
         "off: leave old sources to fail on new torch or CUDA", parse_bool, True
     )
+    lean_headers: bool = _setting(
+        "off: compile all of torch's headers, which only takes longer", parse_bool, True
+    )
     load_check: bool = _setting("off: do not prove that the new binaries load", parse_bool, True)
     build_dir: Path | None = _setting("where archfit/ holds objects and log; else build", None)
     cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)

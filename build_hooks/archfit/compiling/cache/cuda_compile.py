@@ -11,6 +11,7 @@ import os
 from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
+from archfit.compiling.cache.lean_compile import add_pruning, compile_lean_cuda
 from archfit.compiling.cache.nvcc_stages import Stages, identify, stages_of
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
@@ -40,6 +41,7 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
     try:
         stages = stages_of(context, step)
         identity = identify(context, step, stages)
+        add_pruning(identity, step)
         key, cache = identity.key, context.cache
         snapshot, is_shortcut = cuda_snapshot(context, step, stages)
         shortcut = snapshot if is_shortcut else None
@@ -52,7 +54,8 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             text = stages.take_preprocessed(context)
             outcome = context.restore(step, key, text.digest())
         if outcome is None:
-            if (outcome := context.compile(step)).status:
+            headers = snapshot.files if snapshot else ()
+            if (outcome := compile_lean_cuda(context, step, stages, headers)).status:
                 if shortcut and shortcut.still_holds():
                     context.publish_failure(outcome, key, shortcut.digest)
                 return outcome

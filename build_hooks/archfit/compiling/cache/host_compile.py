@@ -1,7 +1,7 @@
 """Compiles C and C++ through the cache.
 
-The compiler is given the source itself, since preprocessed text loses what some pragmas and
-warnings need. So the object is stored only if its input stayed as the key's preprocessor saw it.
+The key's text is not what the compiler is given, since its macros are not expanded. So the object
+is stored only if its input stayed as the key's preprocessor saw it.
 """
 
 import os
@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
+from archfit.compiling.cache.lean_compile import add_pruning, compile_lean_host
 from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
@@ -49,6 +50,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
         identity = Identity(context)
         identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
         identity.add_words(step.command[1:], ignoring=[step.output])
+        add_pruning(identity, step)
         snapshot = host_snapshot(context, step)
     except CannotKeyError as reason:
         # By its real name: coverage data is written beside the object, long after the build.
@@ -59,7 +61,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
     if failure := context.known_failure(step, identity.key, snapshot.digest):
         return failure
     listing = replace(step, flags=(*step.flags, *listing_flags(_list_of(step))))
-    outcome = replace(context.compile(listing), step=step)
+    outcome = replace(compile_lean_host(context, listing, snapshot.files), step=step)
     try:
         if not outcome.status:
             identity.require_unchanged()

@@ -3,7 +3,9 @@
 import os
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from string import Template
 
 from archfit.compiling.cache.context import CannotKeyError, Context
@@ -13,6 +15,7 @@ from archfit.compiling.step import Step
 from archfit.support.processes import Finished
 
 _REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # which --threads adds
+_NAMES_THE_MODULE = "--gen_module_id_file"  # the other commands read that file
 _SOURCE_PATH = "--orig_src_path_name"
 # nvcc's generated host code includes these after the preprocessing that the key covers.
 _LATE_HEADERS = ("fatbinary_section.h", "crt/host_runtime.h")
@@ -28,7 +31,8 @@ class Stages:
         """Once for the host, and once for each target. Each ends with its output's name."""
         return [(line, words) for line, words in self.commands if "-E" in words]
 
-    def _outputs(self) -> list[str]:
+    @property
+    def preprocessed_files(self) -> list[str]:
         return [words[-1] for _, words in self.preprocessing]
 
     def preprocess(self, context: Context, *flags: str) -> Finished:
@@ -39,12 +43,30 @@ class Stages:
             script.append(line.replace(" -E ", f" -E {more} ", 1))
         return context.run(["/bin/sh", "-ec", "\n".join(script)], self.variables)
 
+    def compile(self, context: Context, threads: int) -> Finished:
+        """Runs what nvcc would after preprocessing, up to the first failure.
+
+        With --threads, nvcc lists a stage's commands for all targets together.
+        """
+        rest = [command for command in self.commands if command not in self.preprocessing]
+        printed, status = "", 0
+        with ThreadPoolExecutor(threads) as pool:
+            for _, stage in groupby(rest, lambda c: (c[1][0], _NAMES_THE_MODULE in c[1])):
+                scripts = [["/bin/sh", "-c", line] for line, _ in stage]
+                for done in pool.map(lambda script: context.run(script, self.variables), scripts):
+                    printed, status = printed + done.stdout + done.stderr, status or done.status
+                if status:
+                    break
+        return Finished(stderr=printed, status=status)
+
     def take_listings(self, context: Context) -> set[str]:
-        return {file for name in self._outputs() for file in take_listing(context, f"{name}.d")}
+        return {
+            file for name in self.preprocessed_files for file in take_listing(context, f"{name}.d")
+        }
 
     def take_preprocessed(self, context: Context) -> Preprocessed:
         """Removes the files, so that a later reading can only find newer ones."""
-        names = self._outputs()
+        names = self.preprocessed_files
         text = Preprocessed(context, names)
         for name in names:
             os.unlink(context.view.path(name))

@@ -1,0 +1,175 @@
+"""Lean headers give the same program. Most of these use a small torch of their own, to be quick."""
+
+import os
+import random
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from archfit.compiling.cache import lean_compile
+from archfit.compiling.lean.pruning import prune
+from archfit.compiling.runner import open_runner
+from archfit.planning.inputs import gather
+from archfit.planning.planner import make_plan
+from archfit.planning.units import units_of
+from archfit.support.errors import ArchfitError
+from support import fakes
+from support.builds import binary_of, build, evaluate
+from support.header_traps import TRAPS
+from support.machine_code import cuobjdump
+from support.projects import extension, write_files, write_project
+from support.shell import run
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+
+LEAN, FULL = "# with lean headers", "# with the full headers"
+UNUSED = "\ninline int never_named() { return 0; }\n"
+
+
+def assembly_of(text, folder):
+    (folder / "text.ii").write_text(text)
+    listing = run("g++", "-std=c++20", "-fopenmp", "-O1", "-w", "-S", folder / "text.ii", "-o", "-")
+    return re.sub(r"\.L(FB|FE|LSDA\w*?)\d+", "", listing)  # these count unused functions too
+
+
+def assert_same_when_pruned(folder, declared, used):
+    header = UNUSED + "\n".join(TRAPS[name][0] for name in declared)
+    uses = (f"int use{n}() {{ {TRAPS[name][1]} }}\n" for n, name in enumerate(used))
+    write_files(
+        folder, {"torch/all.h": header, "a.cpp": f'#include "torch/all.h"\n{"".join(uses)}'}
+    )
+    text = run("g++", "-std=c++20", "-fopenmp", "-E", "a.cpp", cwd=folder)
+    (lean,) = prune([text], ("torch/",))
+    assert "never_named" not in lean
+    assert assembly_of(lean, folder) == assembly_of(text, folder)
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_pruning_changes_no_instruction(tmp_path, name):
+    assert_same_when_pruned(tmp_path, [name], [name])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_nor_with_all_traps_declared_in_any_order_and_some_used(tmp_path, seed):
+    shuffled = random.Random(seed).sample(list(TRAPS), len(TRAPS))
+    assert_same_when_pruned(tmp_path, shuffled, random.Random(-seed).sample(shuffled, 5))
+
+
+@pytest.fixture
+def compile_with(tmp_path, monkeypatch):
+    """Compiles a project whose torch has one header. Returns each object with what was printed."""
+    monkeypatch.setattr(lean_compile, "FEWEST_HEADERS", 1)
+    torch = replace(fakes.torch(), root=fakes.install_torch(tmp_path / "site"))
+
+    def compile_with(header, files, extra="", tables="", **settings):
+        write_files(torch.root, {"include/torch/all.h": header + UNUSED})
+        files = {name: f"#include <torch/all.h>\n{code}\n" for name, code in files.items()}
+        table = 'torch = ">=2.4"' + extension(", ".join(f'"{name}"' for name in files), extra)
+        project = write_project(tmp_path / "demo", table + tables, files)
+        given = {key.replace("_", "-"): value for key, value in settings.items()}
+        given = {"archs": "8.0", "cache-dir": tmp_path / "cache", **given}
+        inputs = gather(project, given, os.environ)
+        vars(inputs.machine)["torch"] = torch
+        with open_runner(make_plan(inputs)) as runner:
+            outcomes = runner.run(list(map(runner.step_for, units_of(runner.plan))), None)
+            return [(runner.real_path(o.step.output).read_bytes(), o) for o in outcomes]
+
+    return compile_with
+
+
+def test_the_object_is_the_same_and_the_cache_follows_the_full_headers(compile_with):
+    header, files = "inline int pick(long) { return 1; }", {"a.cpp": "int f() { return pick(0); }"}
+    ((lean, first),) = compile_with(header, files)
+    ((full, off),) = compile_with(header, files, lean_headers="off")
+    assert LEAN in first.printed and not off.reused and not off.printed and lean == full
+    assert compile_with(header, files)[0][1].reused
+    ((changed, outcome),) = compile_with(header + "inline int pick(int) { return 2; }", files)
+    assert not outcome.reused and changed != lean
+
+
+def test_another_character_set_is_converted_once(compile_with):
+    files, flags = {"a.cpp": 'const char *text = "é";'}, 'cxx-flags = ["-finput-charset=latin1"]'
+    ((lean, outcome),) = compile_with("", files, flags)
+    assert LEAN in outcome.printed
+    assert lean == compile_with("", files, flags, lean_headers="off")[0][0]
+
+
+def test_a_source_that_needs_the_full_headers_gets_them(compile_with):
+    header = "void never_called(struct Opaque *const first, int second);"
+    ((_, outcome),) = compile_with(header, {"a.cpp": "Opaque *handle;"})
+    assert FULL in outcome.printed and "Opaque" in outcome.printed
+
+
+def test_an_error_is_that_of_the_usual_command(compile_with):
+    files = {"a.cpp": "#define TWICE(x) (x + x)\nint f() { return TWICE(missing); }"}
+    with pytest.raises(ArchfitError, match=r"a\.cpp:3:24: error: 'missing'"):
+        compile_with("", files)
+
+
+def test_extensions_with_the_same_text_share_a_compile(compile_with, tmp_path, monkeypatch):
+    calls, compiler = tmp_path / "calls", tmp_path / "g++"
+    compiler.write_text(f'#!/bin/sh\necho "$@" >> {calls}\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    others = "".join(
+        extension('"a.cpp"', more).replace("_C", name)
+        for name, more in [
+            ("_same", 'define-macros = ["N=1", "IDLE"]'),
+            ("_macro", 'define-macros = ["N=2"]'),
+            ("_flag", 'define-macros = ["N=1"]\ncxx-flags = ["-O0"]'),
+        ]
+    )
+    made = compile_with("", {"a.cpp": "int f() { return N; }"}, 'define-macros = ["N=1"]', others)
+    assert made[0][0] == made[1][0] and len({binary for binary, _ in made}) == 3
+    assert len(re.findall(r"-c \S+/pruned.ii", calls.read_text())) == 3
+
+
+@needs_nvcc
+def test_nvccs_stages_make_what_nvcc_makes(compile_with):
+    header = """
+        template <class T> __global__ void fill(T *p) { *p = 3; }
+        inline void launch(int *p) { fill<<<1, 1>>>(p); }
+    """
+    files = {"a.cu": "void f(int *p) {\n#ifndef __CUDA_ARCH__\nlaunch(p);\n#endif\n}"}
+    flags = 'nvcc-flags = ["--threads=2", "-lineinfo"]'
+    ((lean, outcome),) = compile_with(header, files, flags, archs="8.0,9.0")
+    assert LEAN in outcome.printed and not outcome.not_cached
+    assert lean == compile_with(header, files, flags, archs="8.0,9.0", lean_headers="off")[0][0]
+
+
+@pytest.mark.slow
+@needs_nvcc
+def test_with_the_real_torch(tmp_path):
+    files = {
+        "demo/__init__.py": "import torch; from ._C import total",
+        "module.cpp": """
+            #include <torch/extension.h>
+            double total(std::vector<torch::Tensor> all, std::optional<at::ScalarType> type) {
+              return (torch::stack(all).to(type.value()) * 2).sum().item<double>();
+            }
+            PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("total", &total); }
+        """,
+        "kernel.cu": """
+            #include <ATen/ATen.h>
+            template <class T> __global__ void square(T *p) { *p = *p * *p; }
+            void run(at::Tensor x) {
+              AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "run", [&] {
+                square<<<1, 1>>>(x.data_ptr<scalar_t>());
+              });
+            }
+        """,
+    }
+    table = 'package = "demo"\ntorch = ">=2.4"' + extension('"module.cpp", "kernel.cu"')
+    seen = []
+    for setting, lean_sources in (("on", 2), ("off", 0)):
+        project = write_project(tmp_path / setting, table, files)
+        build(project, archs="8.0", lean_headers=setting)
+        assert next(project.rglob("build.log")).read_text().count(LEAN) == lean_sources
+        call = "import demo, torch; print(demo.total([torch.ones(2)] * 3, torch.int32))"
+        assert evaluate(project, call) == "12.0"
+        symbols = run("nm", "--dynamic", "--format=just-symbols", binary_of(project))
+        seen.append((symbols, cuobjdump("--dump-sass", binary_of(project))))
+    assert seen[0] == seen[1]
