@@ -90,6 +90,7 @@ def recipe_of(plan: Plan) -> dict[str, str]:
         "release of archfit": _archfit_digest(),
         **{f"value of {name}": plan.environ.get(name, "").strip() for name in FLAG_VARIABLES},
         "value of repairs": plan.settings.repairs,
+        "value of lean-headers": plan.settings.lean_headers,
         "value of CXX": (plan.compiler.flags, plan.cuda_host_compiler.flags),
         **{f"value of the option {name}": value for name, value in plan.options.items()},
         **{f"set of sources or flags for {e.name}": _portable(plan, e) for e in config.extensions},
