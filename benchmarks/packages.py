@@ -3,6 +3,8 @@
     python benchmarks/packages.py [--archs 9.0] [--jobs N] [--store DIR] [REQUIREMENT ...]
 
 The current environment needs torch, ninja and what the packages' setup.py files import.
+--full-headers also builds each with lean-headers off, and compares the binaries. It needs cuobjdump
+and nvdisasm on PATH.
 """
 
 import argparse
@@ -11,11 +13,13 @@ import math
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +85,34 @@ def measure(module: Sequence[object], variables: Mapping[str, str], cpu_limit: f
     return Cost(time.monotonic() - started, _cpu_of_children() - cpu, failure)
 
 
+def contents_of(folder: Path) -> dict[str, str]:
+    """The dynamic symbols and the machine code of each binary in the folder's one wheel."""
+    (wheel,) = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+    found = {}
+    for binary in sorted(folder.rglob("*.so")):
+        listed = subprocess.check_output(["nm", "--dynamic", binary], text=True)
+        found[f"the symbols of {binary.name}"] = re.sub(r"(?m)^\w+", "", listed)  # less addresses
+        if b".nv_fatbin" in binary.read_bytes():
+            dump = ["cuobjdump", "--dump-sass", binary]
+            found[f"the SASS of {binary.name}"] = subprocess.check_output(dump, text=True)
+    return found
+
+
+def compare_binaries(first: Path, second: Path) -> str:
+    ours, theirs = contents_of(first), contents_of(second)
+    different = sorted({name for name, _ in ours.items() ^ theirs.items()})
+    return f"these differ: {', '.join(different)}" if different else "the same symbols and SASS"
+
+
+def archfit_wheel(package: str, archs: str, work: Path, store: Path | None = None) -> list[object]:
+    """Returns the command for a build with a cache of its own."""
+    folders = ["-w", work / "wheel", "--cache-dir", work / "cache"]
+    folders += ["--wheel-store", store or work / "store"]
+    return ["archfit", "wheel", package, "--archs", archs, *folders]
+
+
 def variables_for_pip(archs: str) -> dict[str, str]:
     """The same toolkit as archfit's, and the cuBLAS headers that it takes from torch's wheels."""
     with open_node({"archs": archs}) as node:
@@ -107,15 +139,23 @@ def main() -> None:
         metavar="FACTOR",
         help="stop pip once it has used this many times archfit's CPU time",
     )
+    parser.add_argument("--full-headers", action="store_true", help="compare with lean-headers off")
     args = parser.parse_args()
+    if args.full_headers and not shutil.which("cuobjdump"):
+        parser.error("--full-headers needs cuobjdump on PATH")
     common = {"MAX_JOBS": args.jobs} if args.jobs else {}
     for_pip, rows = variables_for_pip(args.archs) | common, []
     for package in args.packages:
         with tempfile.TemporaryDirectory() as work:
-            ours = ["archfit", "wheel", package, "-w", work, "--archs", args.archs]
-            ours += ["--wheel-store", args.store or f"{work}/store", "--cache-dir", f"{work}/cache"]
+            lean, full = Path(work, "lean"), Path(work, "full")
+            ours = archfit_wheel(package, args.archs, lean, args.store)
             first, second = measure(ours, common, math.inf), measure(ours, common, math.inf)
             print(f"{package}: {first}; from the store: {second}", flush=True)
+            if args.full_headers and not first.failure:
+                command = [*archfit_wheel(package, args.archs, full), "--lean-headers", "off"]
+                cost = measure(command, common, math.inf)
+                verdict = "" if cost.failure else compare_binaries(lean / "wheel", full / "wheel")
+                print(f"{package} with the full headers: {cost}; {verdict}", flush=True)
             pip = ["pip", "wheel", "--no-deps", "--no-cache-dir", "--no-build-isolation"]
             pip += ["--no-binary", ":all:", "-w", work, package]
             theirs = measure(pip, for_pip, args.stop_at * first.cpu_seconds)
