@@ -107,11 +107,11 @@ def compile_lean_cuda(
     """Like nvcc, it leaves the full preprocessed texts behind."""
 
     def attempt() -> Outcome:
-        if (first := stages.preprocess(context)).status:
+        if (first := stages.run(context, stages.preprocessing, step.threads)).status:
             return _outcome(step, first)
         if (done := _prune(context, step, stages.preprocessed_files)).status:
             return _outcome(step, done)
-        done = stages.compile(context, step.threads)
+        done = stages.run(context, stages.compiling, step.threads)
         for path in map(context.view.path, stages.preprocessed_files):
             os.replace(f"{path}.full", path)
         return _outcome(step, first, done)

@@ -14,6 +14,8 @@ from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, ta
 from archfit.compiling.step import Step
 from archfit.support.processes import Finished
 
+Command = tuple[str, list[str]]  # as a shell line, and as words
+
 _REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # which --threads adds
 _NAMES_THE_MODULE = "--gen_module_id_file"  # the other commands read that file
 _SOURCE_PATH = "--orig_src_path_name"
@@ -24,12 +26,16 @@ _LATE_HEADERS = ("fatbinary_section.h", "crt/host_runtime.h")
 @dataclass(frozen=True)
 class Stages:
     variables: dict[str, str]
-    commands: list[tuple[str, list[str]]]  # each as a shell line, and as words
+    commands: list[Command]
 
     @property
-    def preprocessing(self) -> list[tuple[str, list[str]]]:
+    def preprocessing(self) -> list[Command]:
         """Once for the host, and once for each target. Each ends with its output's name."""
         return [(line, words) for line, words in self.commands if "-E" in words]
+
+    @property
+    def compiling(self) -> list[Command]:
+        return [(line, words) for line, words in self.commands if "-E" not in words]
 
     @property
     def preprocessed_files(self) -> list[str]:
@@ -43,15 +49,14 @@ class Stages:
             script.append(line.replace(" -E ", f" -E {more} ", 1))
         return context.run(["/bin/sh", "-ec", "\n".join(script)], self.variables)
 
-    def compile(self, context: Context, threads: int) -> Finished:
-        """Runs what nvcc would after preprocessing, up to the first failure.
+    def run(self, context: Context, commands: list[Command], threads: int) -> Finished:
+        """Runs some of them as nvcc would, up to the first failure.
 
         With --threads, nvcc lists a stage's commands for all targets together.
         """
-        rest = [command for command in self.commands if command not in self.preprocessing]
         printed, status = "", 0
         with ThreadPoolExecutor(threads) as pool:
-            for _, stage in groupby(rest, lambda c: (c[1][0], _NAMES_THE_MODULE in c[1])):
+            for _, stage in groupby(commands, lambda c: (c[1][0], _NAMES_THE_MODULE in c[1])):
                 scripts = [["/bin/sh", "-c", line] for line, _ in stage]
                 for done in pool.map(lambda script: context.run(script, self.variables), scripts):
                     printed, status = printed + done.stdout + done.stderr, status or done.status
