@@ -111,7 +111,8 @@ TRAPS = {
         "int enrol(int); struct Enrol { Enrol(int); }; int operator*(Enrol, Enrol);"
         "extern Enrol left, right; static Enrol one(1); static Enrol two(left * right);"
         "namespace { Enrol three(left * right); } inline int four = enrol(4); const Enrol five{5};"
-        "struct Self { static inline int six = enrol(6); }; inline Enrol seven(left * right);",
+        "struct Self { static inline int six = enrol(6); }; inline Enrol seven(left * right);"
+        "struct Outer { struct Inner { inline const static decltype(1) eight = enrol(8); }; };",
         "return 0;",
     ),
     "emitted unasked": (

@@ -50,6 +50,11 @@ def test_a_declaration_stays_only_if_it_is_named(declaration):
     assert "marker" in pruned(declaration, "hash h; at::it x;")
 
 
+def test_a_constraint_does_not_join_two_declarations():
+    header = "template <class T> requires is<T> void a(T) {} inline void b(bool requires_grad) {}"
+    assert "void" not in pruned(f"{header} {header}")
+
+
 def test_only_torchs_headers_are_pruned():
     text = text_of("inline int unused() { return 1; }", "inline int own() { return 1; }", "lib/a.h")
     assert prune([text], FOLDERS) == [text]

@@ -6,7 +6,14 @@ Anything else is not read, and so stays. Patterns see an outline, in which brack
 import re
 from typing import Literal, NamedTuple
 
-from archfit.compiling.lean.splitting import PINNED, WORD, CannotPruneError, Span, groups_in
+from archfit.compiling.lean.splitting import (
+    PINNED,
+    WORD,
+    CannotPruneError,
+    Span,
+    declarations_in,
+    groups_in,
+)
 
 OPERATOR = "operator"  # the one name of them all
 
@@ -57,9 +64,6 @@ _PARAMETER = re.compile(
 )
 _PARAMETER_OR_PRODUCT = re.compile(r"\s*[\w:]+\s*[$*&][\s*&]*\w*\s*(?:[,=]|$)")
 _OF_A_VARIABLE = {"static", "inline", "const", "thread_local"}
-_INLINE_VARIABLE = re.compile(
-    r"\b(?:static\s+inline|inline\s+static)\b(?![^(;={]*\b(?:constexpr|operator)\b)[^(;={]*[;={]"
-)
 _ONE_TYPE = re.compile(r"[^<]*<\s*>[^<]*<\s*((?:\w*::)*\w+)\s*>\s*(?:final\s*)?[:{]")
 
 
@@ -112,8 +116,21 @@ def read_declaration(code: str, is_member: bool = False) -> Declared | None:
     return None
 
 
+def _may_have_inline_variable(code: str, body: Span) -> bool:
+    """Its initializer runs even if nothing names the class."""
+    members = (code[a:b] for a, b in declarations_in(code, *body)) if "inline" in code else ()
+    return any(
+        {"static", "inline"} <= set(WORD.findall(member))
+        and not {"constexpr", OPERATOR} & set(WORD.findall(re.split("[={]", member)[0]))
+        and not read_declaration(member, is_member=True)
+        for member in members
+        if member.endswith(";") and "inline" in member
+    )
+
+
 def _class(found: re.Match[str], code: str, groups: list[Span]) -> Declared | None:
-    if "inline" in code and _INLINE_VARIABLE.search(code):
+    body = groups[-1] if found["body"] else None
+    if body and _may_have_inline_variable(code, body):
         if "template" in code:
             raise CannotPruneError(f"the template {found['name']} may have a static initializer")
         return None
@@ -122,7 +139,7 @@ def _class(found: re.Match[str], code: str, groups: list[Span]) -> Declared | No
         "class",
         found["name"],
         tuple(WORD.findall(found["owner"])),
-        groups[-1] if found["body"] else None,
+        body,
         tuple(WORD.findall(argument[1])) if argument and found["arguments"] else (),
     )
 

@@ -30,6 +30,8 @@ _HEADING = re.compile(
 _CLOSING = re.compile(rf"[\s{PINNED}]*}}")
 _ATTRIBUTES = re.compile(r"__attribute__\s*\(.*\)|\[\[.*]]", re.S)
 _INLINE_NAME = re.compile(r"\binline\s+(?:namespace\b\s*)?(\w*)")
+# What braces follow that are not a body, as in `requires requires(T t) { t + 1; } void f();`.
+_REQUIREMENT = re.compile(r"(?:\brequires\s|[&|=!<,])\s*requires\s*(?:\(.*\)\s*)?$", re.S)
 _GOES_ON = re.compile(r"\s*(?:[,;{(.<>&|=?+*/%^-]|\[(?!\s*\[))")
 
 
@@ -66,8 +68,8 @@ def _end_of_declaration(code: str, start: int) -> int:
     while (opening := _skip(_UP_TO_A_BODY, code, at)) < len(code) and code[opening] in "({":
         at = _end_of_group(code, opening)
         if code[at - 1] == "}" and not _GOES_ON.match(code, at):
-            # The braces may be those of `requires { ... }`.
-            may_go_on = "requires" in code[start:opening]
+            head = code[start:opening]
+            may_go_on = "requires" in head and _REQUIREMENT.search(head)
             if not may_go_on or _HEADING.match(code, at) or _CLOSING.match(code, at):
                 return at
     return opening + 1
