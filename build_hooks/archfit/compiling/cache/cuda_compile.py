@@ -41,9 +41,10 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
     try:
         stages = stages_of(context, step)
         identity = identify(context, step, stages)
-        add_pruning(identity, step)
-        key, cache = identity.key, context.cache
         snapshot, is_shortcut = cuda_snapshot(context, step, stages)
+        headers = snapshot.files if snapshot else set()
+        add_pruning(identity, step, headers)
+        key, cache = identity.key, context.cache
         shortcut = snapshot if is_shortcut else None
         known = shortcut and cache.get("objects", key, shortcut.digest)
         if known and (outcome := context.restore(step, key, known.header["same as"])):
@@ -54,7 +55,6 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             text = stages.take_preprocessed(context)
             outcome = context.restore(step, key, text.digest())
         if outcome is None:
-            headers = snapshot.files if snapshot else ()
             if (outcome := compile_lean_cuda(context, step, stages, headers)).status:
                 if shortcut and shortcut.still_holds():
                     context.publish_failure(outcome, key, shortcut.digest)
@@ -63,7 +63,7 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             text.require_self_contained()
             identity.require_unchanged()
             context.publish(outcome, key, text.digest())
-        listed = set(map(os.path.normpath, snapshot.files)) if snapshot else set()
+        listed = set(map(os.path.normpath, headers))
         if not (snapshot and text.headers() <= listed and snapshot.still_holds()):
             context.observed.doubts.append(f"the headers of {step.label} changed as it compiled")
         elif shortcut:

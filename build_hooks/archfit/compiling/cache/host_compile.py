@@ -50,8 +50,8 @@ def compile_host(context: Context, step: Step) -> Outcome:
         identity = Identity(context)
         identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
         identity.add_words(step.command[1:], ignoring=[step.output])
-        add_pruning(identity, step)
         snapshot = host_snapshot(context, step)
+        add_pruning(identity, step, snapshot.files)
     except CannotKeyError as reason:
         # By its real name: coverage data is written beside the object, long after the build.
         outcome = context.compile(replace(step, output=context.view.reveal(step.output)))

@@ -37,9 +37,14 @@ def _pruner_digest() -> str:
     return digest_of([digest_bytes(file.read_bytes()) for file in sorted(_PRUNER.glob("*.py"))])
 
 
-def add_pruning(identity: Identity, step: Step) -> None:
+def _is_worth_pruning(step: Step, headers: Collection[str]) -> bool:
+    """`headers` are those that the source reads."""
+    return sum(name.startswith(step.prunable) for name in headers) >= FEWEST_HEADERS
+
+
+def add_pruning(identity: Identity, step: Step, headers: Collection[str]) -> None:
     """The program is the same either way, but its debug information is not."""
-    if step.prunable:
+    if _is_worth_pruning(step, headers):
         identity.add_words([_pruner_digest(), *step.prunable])
 
 
@@ -56,7 +61,7 @@ def _prune(context: Context, step: Step, files: Sequence[str]) -> Finished:
 def _or_else_in_full(
     context: Context, step: Step, headers: Collection[str], attempt: Callable[[], Outcome]
 ) -> Outcome:
-    if sum(name.startswith(step.prunable) for name in headers) < FEWEST_HEADERS:
+    if not _is_worth_pruning(step, headers):
         return context.compile(step)
     try:
         pruned = attempt()
@@ -73,8 +78,6 @@ def _or_else_in_full(
 
 
 def compile_lean_host(context: Context, step: Step, headers: Collection[str]) -> Outcome:
-    """`headers` are those that the source reads."""
-
     def attempt() -> Outcome:
         text = f"{step.scratch}/pruned.ii"
         first = context.run([*step.tool, *step.flags, "-E", *step.inputs, "-o", text])
