@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,8 @@ FOR_PIP = {
     "MAMBA_FORCE_BUILD": "TRUE",
     "FLASH_ATTENTION_FORCE_BUILD": "TRUE",
 }
+# By nm's letters. Which of these a binary has depends on what the compiler chose to inline.
+SYMBOL_KINDS = dict.fromkeys("Uwv", "imports") | dict.fromkeys("WVu", "weak exports")
 
 
 @dataclass(frozen=True)
@@ -85,25 +88,26 @@ def measure(module: Sequence[object], variables: Mapping[str, str], cpu_limit: f
     return Cost(time.monotonic() - started, _cpu_of_children() - cpu, failure)
 
 
-def contents_of(folder: Path) -> dict[str, str]:
-    """The dynamic symbols and the machine code of each binary in the folder's one wheel."""
+def contents_of(folder: Path) -> set[tuple[str, str, str]]:
+    """Each dynamic symbol and all machine code in the folder's one wheel, by kind and binary."""
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
-    found = {}
-    for binary in sorted(folder.rglob("*.so")):
-        listed = subprocess.check_output(["nm", "--dynamic", binary], text=True)
-        found[f"the symbols of {binary.name}"] = re.sub(r"(?m)^\w+", "", listed)  # less addresses
+    found = set()
+    for binary in folder.rglob("*.so"):
+        for line in subprocess.check_output(["nm", "--dynamic", binary], text=True).splitlines():
+            letter, name = line.split()[-2:]
+            found.add((SYMBOL_KINDS.get(letter, "strong exports"), binary.name, name))
         if b".nv_fatbin" in binary.read_bytes():
-            dump = ["cuobjdump", "--dump-sass", binary]
-            found[f"the SASS of {binary.name}"] = subprocess.check_output(dump, text=True)
+            sass = subprocess.check_output(["cuobjdump", "--dump-sass", binary], text=True)
+            found.add(("SASS listings", binary.name, sass))
     return found
 
 
 def compare_binaries(first: Path, second: Path) -> str:
     ours, theirs = contents_of(first), contents_of(second)
-    different = sorted({name for name, _ in ours.items() ^ theirs.items()})
-    return f"these differ: {', '.join(different)}" if different else "the same symbols and SASS"
+    total, same = (Counter(kind for kind, _, _ in each) for each in (ours | theirs, ours & theirs))
+    return ", ".join(f"{same[kind]} of {total[kind]} {kind} match" for kind in sorted(total))
 
 
 def archfit_wheel(package: str, archs: str, work: Path, store: Path | None = None) -> list[object]:

@@ -170,6 +170,6 @@ def test_with_the_real_torch(tmp_path):
         assert next(project.rglob("build.log")).read_text().count(LEAN) == lean_sources
         call = "import demo, torch; print(demo.total([torch.ones(2)] * 3, torch.int32))"
         assert evaluate(project, call) == "12.0"
-        symbols = run("nm", "--dynamic", "--format=just-symbols", binary_of(project))
-        seen.append((symbols, cuobjdump("--dump-sass", binary_of(project))))
-    assert seen[0] == seen[1]
+        exports = re.findall(r" [TDBR] (\S+)", run("nm", "--dynamic", binary_of(project)))
+        seen.append((exports, cuobjdump("--dump-sass", binary_of(project))))
+    assert seen[0] == seen[1] and "PyInit__C" in exports

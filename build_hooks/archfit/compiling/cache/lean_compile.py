@@ -43,7 +43,7 @@ def _is_worth_pruning(step: Step, headers: Collection[str]) -> bool:
 
 
 def add_pruning(identity: Identity, step: Step, headers: Collection[str]) -> None:
-    """The program is the same either way, but its debug information is not."""
+    """The program is the same either way, but not its bytes."""
     if _is_worth_pruning(step, headers):
         identity.add_words([_pruner_digest(), *step.prunable])
 
