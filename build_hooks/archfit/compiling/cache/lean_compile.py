@@ -27,6 +27,8 @@ from archfit.support.processes import Finished
 # With fewer of torch's headers, pruning costs more than it saves. ATen/ATen.h brings over 5,000.
 FEWEST_HEADERS = 1000
 _AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")  # or gcc would convert twice
+# gcc then collects no garbage below 1 GB, which is still less than the full headers take.
+_ROOMY_HEAP = "--param=ggc-min-heapsize=1048576"
 _PRUNER = Path(lean.__file__).parent
 
 _compiling: dict[str, threading.Lock] = {}  # by the key of a pruned text
@@ -83,7 +85,7 @@ def compile_lean_host(context: Context, step: Step, headers: Collection[str]) ->
         first = context.run([*step.tool, *step.flags, "-E", *step.inputs, "-o", text])
         if (done := first).status or (done := _prune(context, step, [text])).status:
             return _outcome(step, done)
-        flags = (*without_preprocessor_flags(step.flags), *_AS_PREPROCESSED)
+        flags = (_ROOMY_HEAP, *without_preprocessor_flags(step.flags), *_AS_PREPROCESSED)
         outcome = _compile_once(context, replace(step, flags=flags, inputs=(text,)))
         return Outcome(step, outcome.status, first.stderr + outcome.printed)
 
@@ -114,7 +116,11 @@ def compile_lean_cuda(
             return _outcome(step, first)
         if (done := _prune(context, step, stages.preprocessed_files)).status:
             return _outcome(step, done)
-        done = stages.run(context, stages.compiling, step.threads)
+        roomy = [
+            (f"{line} {_ROOMY_HEAP}" if "-c" in words else line, words)
+            for line, words in stages.compiling
+        ]
+        done = stages.run(context, roomy, step.threads)
         for path in map(context.view.path, stages.preprocessed_files):
             os.replace(f"{path}.full", path)
         return _outcome(step, first, done)
