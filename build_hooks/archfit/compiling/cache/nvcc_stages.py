@@ -5,13 +5,13 @@ import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import groupby
 from string import Template
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity, split_command
 from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
 from archfit.compiling.step import Step
+from archfit.config.flags import without_threads
 from archfit.support.processes import Finished
 
 Command = tuple[str, list[str]]  # as a shell line, and as words
@@ -50,14 +50,14 @@ class Stages:
         return context.run(["/bin/sh", "-ec", "\n".join(script)], self.variables)
 
     def run(self, context: Context, commands: list[Command], threads: int) -> Finished:
-        """Runs some of them as nvcc would, up to the first failure.
-
-        With --threads, nvcc lists a stage's commands for all targets together.
-        """
+        """Runs some of them up to the first failure, each program for all targets together."""
+        by_program: dict[object, list[list[str]]] = {}  # in the order of their last commands
+        for line, words in commands:
+            program = words[0], _NAMES_THE_MODULE in words
+            by_program[program] = [*by_program.pop(program, []), ["/bin/sh", "-c", line]]
         printed, status = "", 0
         with ThreadPoolExecutor(threads) as pool:
-            for _, stage in groupby(commands, lambda c: (c[1][0], _NAMES_THE_MODULE in c[1])):
-                scripts = [["/bin/sh", "-c", line] for line, _ in stage]
+            for scripts in by_program.values():
                 for done in pool.map(lambda script: context.run(script, self.variables), scripts):
                     printed, status = printed + done.stdout + done.stderr, status or done.status
                 if status:
@@ -79,7 +79,8 @@ class Stages:
 
 
 def stages_of(context: Context, step: Step) -> Stages:
-    answer = context.run([*step.command, "--dryrun"])
+    # With --threads, CUDA 12's dry run fails. The commands are the same without.
+    answer = context.run([*without_threads(step.command), "--dryrun"])
     variables, commands = {}, []
     for line in re.findall(r"^#\$ (.*)", answer.stderr, re.M):
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):
