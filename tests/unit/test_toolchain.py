@@ -153,9 +153,16 @@ def test_container_limits(tmp_path, monkeypatch, files):
 def test_jobs_fit_in_memory_unless_they_are_named(project):
     limits = Limits(96, 16 * 10**9)
     assert fakes.plan(project, HOPPER, limits=limits).jobs == 2  # three sources of 5.6 GB
-    assert fakes.plan(project, {"archs": "8.0"}, limits=limits).jobs == 14
+    assert fakes.plan(project, {"archs": "8.0"}, limits=limits).jobs == 15
     assert fakes.plan(project, HOPPER, limits=Limits(96, 10**9)).jobs == 1
     assert fakes.plan(project, HOPPER, {"MAX_JOBS": "40"}, limits=limits).jobs == 40
+
+
+@pytest.mark.parametrize(("lean", "jobs"), [("on", 7), ("off", 4)])
+def test_more_jobs_fit_with_lean_headers(tmp_path, lean, jobs):
+    write_project(tmp_path, 'torch = ">=2.4"' + extension('"a.cu"'), {"a.cu": ""})
+    given = {**HOPPER, "lean-headers": lean}
+    assert fakes.plan(tmp_path, given, limits=Limits(96, 16 * 10**9)).jobs == jobs
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from archfit.config.project import uses_cuda
 from archfit.gpu.targets import gencode_flags, join
 from archfit.planning.plan import Plan
 from archfit.planning.standard import least_standard, split_standard, with_standard
-from archfit.planning.units import Unit, memory_of
+from archfit.planning.units import Unit
 from archfit.probes.compiler import LAST_NVCC_FLAGS, Compiler
 from archfit.probes.toolkit import Toolkit
 from archfit.probes.torch import Torch
@@ -250,7 +250,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         inputs=(source,),
         output=output,
         side_files=side_files,
-        memory=memory_of(plan, unit),
+        memory=plan.memory_of(unit),
         threads=plan.threads_of(unit),
         prunable=prunable_folders(plan, kind, flags),
     )

@@ -84,10 +84,16 @@ class Plan(Blueprint):
         flags = [*self.flags.nvcc_first, *unit.extension.nvcc_flags, *self.flags.nvcc_last]
         return compilers_in_one_nvcc(flags, len(unit.targets), self.limits.cpus)
 
+    def memory_of(self, unit: Unit) -> float:
+        """If one falls back on the full headers and is killed for memory, it is tried again."""
+        host = self.cuda_host_compiler if unit.suffix == ".cu" else self.compiler
+        is_lean = self.settings.lean_headers and not self.launcher and host.kind == "gcc"
+        return memory_of(self, unit, is_lean)
+
     @property
     def jobs(self) -> int:
         units = (unit for unit in units_of(self) if unit.is_compiled)
-        return self.jobs_for((memory_of(self, unit), self.threads_of(unit)) for unit in units)
+        return self.jobs_for((self.memory_of(unit), self.threads_of(unit)) for unit in units)
 
     @property
     def jobs_for_unknown_sources(self) -> int:

@@ -91,13 +91,13 @@ def rendered_headers(blueprint: Blueprint) -> list[Unit]:
     return [unit for unit in units_of(blueprint) if not unit.is_compiled]
 
 
-def memory_of(blueprint: Blueprint, unit: Unit) -> float:
+def memory_of(blueprint: Blueprint, unit: Unit, is_lean: bool) -> float:
     """The GB that compiling it takes: as declared, or as measured on sources of its kind."""
     if unit.source.memory:
         return unit.source.memory
     with_torch = bool(blueprint.torch) and unit.source.torch
     if unit.suffix != ".cu":
-        return 1.8 if with_torch else 0.5
+        return (1.3 if is_lean else 1.8) if with_torch else 0.5
     if blueprint.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
         return CUTLASS_GB
-    return WITH_TORCH_AND_CUDA_GB if with_torch else 1.0
+    return (2.2 if is_lean else WITH_TORCH_AND_CUDA_GB) if with_torch else 1.0
