@@ -110,6 +110,8 @@ def test_exactly_what_is_reached_stays_and_on_its_own_line(data):
         ("c++", [], {"given": {"lean-headers": "off"}}),
         ("c++", [], {"given": {"launcher": "env"}}),
         ("c++", [], {"compiler": Compiler(("clang++",), "clang 17.0.0")}),
+        ("c++", [], {"compiler": Compiler(("g++",), "gcc 11.4.0")}),
+        ("c++", ["-Wall", "-Werror"], {}),
         ("cuda", ["-Xcompiler=-fkeep-inline-functions"], {}),
         ("c", [], {}),
     ],

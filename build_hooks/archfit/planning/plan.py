@@ -86,9 +86,15 @@ class Plan(Blueprint):
 
     def memory_of(self, unit: Unit) -> float:
         """If one falls back on the full headers and is killed for memory, it is tried again."""
-        host = self.cuda_host_compiler if unit.suffix == ".cu" else self.compiler
-        is_lean = self.settings.lean_headers and not self.launcher and host.kind == "gcc"
-        return memory_of(self, unit, is_lean)
+        return memory_of(self, unit, self.has_lean_headers(is_cuda=unit.suffix == ".cu"))
+
+    def has_lean_headers(self, is_cuda: bool) -> bool:
+        """A launcher has a cache of its own to ask, for which it needs the usual command."""
+        host = self.cuda_host_compiler if is_cuda else self.compiler
+        # Before gcc 12, preprocessing as a step of its own moves a macro's `_Pragma`, which can
+        # change a layout. nvcc always takes that step, so its sources come out the same.
+        is_faithful = host.kind == "gcc" and (is_cuda or (host.major or 0) >= 12)
+        return self.settings.lean_headers and not self.launcher and is_faithful
 
     @property
     def jobs(self) -> int:

@@ -12,11 +12,12 @@ _UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reo
 
 
 def prunable_folders(plan: Plan, kind: str, flags: Sequence[str]) -> tuple[str, ...]:
-    """A launcher has a cache of its own to ask, for which it needs the usual command."""
     torch, host = plan.torch, plan.cuda_host_compiler if kind == "cuda" else plan.compiler
-    if not (plan.settings.lean_headers and torch and torch.root) or plan.launcher:
+    if kind == "c" or not (torch and torch.root and plan.has_lean_headers(kind == "cuda")):
         return ()
-    if kind == "c" or host.kind != "gcc" or _UNSUITED.search(" ".join([*host.flags, *flags])):
+    words = [*host.flags, *flags]
+    # gcc warns of other things in preprocessed text, so `-Werror` would give another verdict.
+    if _UNSUITED.search(" ".join(words)) or (kind != "cuda" and "-Werror" in words):
         return ()
     includes = filter(None, (torch.shared_include, torch.root / "include"))
     return tuple(f"{in_view(plan, folder / name)}/" for folder in includes for name in _OF_TORCH)
