@@ -104,10 +104,14 @@ def contents_of(folder: Path) -> set[tuple[str, str, str]]:
     return found
 
 
-def compare_binaries(first: Path, second: Path) -> str:
-    ours, theirs = contents_of(first), contents_of(second)
-    total, same = (Counter(kind for kind, _, _ in each) for each in (ours | theirs, ours & theirs))
-    return ", ".join(f"{same[kind]} of {total[kind]} {kind} match" for kind in sorted(total))
+def compare_binaries(lean: Path, full: Path) -> str:
+    ours, theirs = contents_of(lean), contents_of(full)
+    sets = ours | theirs, ours & theirs, ours - theirs
+    total, same, new = (Counter(kind for kind, _, _ in each) for each in sets)
+    return ", ".join(
+        f"{same[kind]} of {total[kind]} {kind} match ({new[kind]} only when lean)"
+        for kind in sorted(total)
+    )
 
 
 def archfit_wheel(package: str, archs: str, work: Path, store: Path | None = None) -> list[object]:
