@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from archfit.compiling.cache import lean_compile
-from archfit.compiling.lean.pruning import prune
+from archfit.compiling.cache.pruner import STUB_MARK
 from archfit.compiling.runner import open_runner
 from archfit.planning.inputs import gather
 from archfit.planning.planner import make_plan
@@ -20,6 +20,7 @@ from support.builds import binary_of, build, evaluate
 from support.header_traps import TRAPS
 from support.machine_code import cuobjdump
 from support.projects import extension, write_files, write_project
+from support.pruning import prune
 from support.shell import run
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
@@ -42,9 +43,14 @@ def assert_same_when_pruned(folder, declared, used):
         folder, {"torch/all.h": header, "a.cpp": f'#include "torch/all.h"\n{"".join(uses)}'}
     )
     text = run("g++", "-std=c++20", "-fopenmp", "-E", "a.cpp", cwd=folder)
-    (lean,) = prune([text], ("torch/",))
+    full = assembly_of(text, folder)
+    (stubbed,), (lean,) = prune([text]), prune([text], "--no-stubs")
     assert "never_named" not in lean
-    assert assembly_of(lean, folder) == assembly_of(text, folder)
+    assert assembly_of(lean, folder) == full
+    if {"pragmas", "friend that takes no own type"} & set(used):  # the guess misses these
+        assert STUB_MARK in assembly_of(stubbed, folder)
+    else:
+        assert assembly_of(stubbed, folder) == full
 
 
 @pytest.mark.parametrize("name", TRAPS)
@@ -56,6 +62,23 @@ def test_pruning_changes_no_instruction(tmp_path, name):
 def test_nor_with_all_traps_declared_in_any_order_and_some_used(tmp_path, seed):
     shuffled = random.Random(seed).sample(list(TRAPS), len(TRAPS))
     assert_same_when_pruned(tmp_path, shuffled, random.Random(-seed).sample(shuffled, 5))
+
+
+@pytest.mark.parametrize(
+    "main", ["Fault *volatile f = new Fault; return f->why() - 3;", "return 0;"]
+)
+def test_a_table_of_virtual_functions_is_emitted_only_where_it_is_used(tmp_path, main):
+    header = """
+        struct Fault { Fault(int = 0) {} virtual int why(); };
+        inline int Fault::why() { return 3; }
+        int operator!(Fault);
+    """
+    source = f'#include "torch/all.h"\nint main() {{ {main} }}'
+    write_files(tmp_path, {"torch/all.h": header, "a.cpp": source})
+    (lean,) = prune([run("g++", "-E", "a.cpp", cwd=tmp_path)])
+    assert ("_ZTV5Fault" in assembly_of(lean, tmp_path)) == ("Fault" in main)
+    run("g++", "text.ii", "-o", "program", cwd=tmp_path)
+    run(tmp_path / "program")
 
 
 @pytest.fixture
@@ -75,6 +98,7 @@ def compile_with(tmp_path, monkeypatch):
         vars(inputs.machine)["torch"] = torch
         with open_runner(make_plan(inputs)) as runner:
             outcomes = runner.run(list(map(runner.step_for, units_of(runner.plan))), None)
+            assert [o.step for o in outcomes] == list(map(runner.step_for, units_of(runner.plan)))
             return [(runner.real_path(o.step.output).read_bytes(), o) for o in outcomes]
 
     return compile_with
@@ -103,6 +127,38 @@ def test_a_source_that_needs_the_full_headers_gets_them(compile_with):
     assert FULL in outcome.printed and "Opaque" in outcome.printed
 
 
+@pytest.mark.parametrize("name", ["a.cpp", pytest.param("a.cu", marks=needs_nvcc)])
+def test_a_stub_that_would_run_is_replaced_by_its_body(compile_with, name):
+    """No word of the source names the class that its braces make."""
+    header = """
+        struct Hidden { Hidden(int n, int, int) : n(n) { this->n *= 2; } int n; };
+        inline int take(const Hidden &hidden) { return hidden.n; }
+    """
+    files = {name: "int f(int n) { return take({n, 0, 0}); }"}
+    ((lean, outcome),) = compile_with(header, files)
+    assert re.match(rf"{LEAN}, but no stubs, .* at \S*torch/all.h:\d", outcome.printed)
+    assert lean == compile_with(header, files, lean_headers="off")[0][0]
+
+
+def test_the_cxx_library_loses_nothing_that_a_link_needs(compile_with, tmp_path):
+    """<regex> defines a function as the friend of a class that a source need not name."""
+    main = '#include <regex>\nint main() { return !std::regex_match("aa", std::regex("a+")); }'
+    ((binary, outcome),) = compile_with("", {"a.cpp": main}, 'cxx-flags = ["-O0"]')
+    assert LEAN in outcome.printed
+    (tmp_path / "a.o").write_bytes(binary)
+    run("g++", "a.o", "-o", "program", cwd=tmp_path)
+    run(tmp_path / "program")
+
+
+def test_stubs_bring_no_warning(compile_with):
+    header = (
+        "struct Idle { Idle(int a, int b = 0) : n(a) { n += b; } int n; }; int operator!(Idle);"
+    )
+    flags = 'cxx-flags = ["-Wextra", "-Wsystem-headers"]'
+    ((_, outcome),) = compile_with(header, {"a.cpp": ""}, flags)
+    assert outcome.printed.strip() == LEAN
+
+
 def test_an_error_is_that_of_the_usual_command(compile_with):
     files = {"a.cpp": "#define TWICE(x) (x + x)\nint f() { return TWICE(missing); }"}
     with pytest.raises(ArchfitError, match=r"a\.cpp:3:24: error: 'missing'"):
@@ -128,16 +184,27 @@ def test_extensions_with_the_same_text_share_a_compile(compile_with, tmp_path, m
 
 
 @needs_nvcc
-def test_nvccs_stages_make_what_nvcc_makes(compile_with):
+@pytest.mark.parametrize("first", ["", "#ifndef __CUDA_ARCH__\nint only_on_the_host;\n#endif\n"])
+@pytest.mark.parametrize("jobs", [2, 8])
+def test_nvccs_stages_make_what_nvcc_makes(compile_with, jobs, first):
+    """With jobs to spare both front ends name the module, which they do after its first symbol."""
     header = """
-        template <class T> __global__ void fill(T *p) { *p = 3; }
+        template <class T> static __global__ void fill(T *p) { *p = 3; }
         inline void launch(int *p) { fill<<<1, 1>>>(p); }
     """
-    files = {"a.cu": "void f(int *p) {\n#ifndef __CUDA_ARCH__\nlaunch(p);\n#endif\n}"}
+    files = {"a.cu": first + "void f(int *p) {\n#ifndef __CUDA_ARCH__\nlaunch(p);\n#endif\n}"}
     flags = 'nvcc-flags = ["--threads=2", "-lineinfo"]'
-    ((lean, outcome),) = compile_with(header, files, flags, archs="8.0,9.0")
+    ((lean, outcome),) = compile_with(header, files, flags, archs="8.0,9.0", jobs=jobs)
     assert LEAN in outcome.printed and not outcome.not_cached
+    assert outcome.step.threads == (3 if jobs == 8 else 2)
     assert lean == compile_with(header, files, flags, archs="8.0,9.0", lean_headers="off")[0][0]
+
+
+@needs_nvcc
+def test_nvccs_compiler_may_be_the_driver_for_c(compile_with, monkeypatch):
+    monkeypatch.setenv("NVCC_CCBIN", shutil.which("gcc"))
+    ((_, outcome),) = compile_with("", {"a.cu": ""})
+    assert shutil.which("gcc") in outcome.step.flags and LEAN in outcome.printed
 
 
 @pytest.mark.slow

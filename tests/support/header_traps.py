@@ -102,6 +102,49 @@ TRAPS = {
         "struct Owner { Owner(); Owner(const Owner &); ~Owner(); void operator=(Owner &&); };",
         "return __is_trivially_copyable(Owner) + __has_trivial_destructor(Owner);",
     ),
+    "converted operand": (
+        "namespace conv { struct Tag {}; struct Any { Any(long) {} };"
+        "inline int operator&(Tag, Any) { return 1; } }",
+        "return conv::Tag{} & 1;",
+    ),
+    "deduced from braces": (
+        "template <class T> struct Both { T a, b; };"
+        "template <class T> int count(Both<T>, T) { return 1; }"
+        "struct Two { Two(int, int) {} }; inline int count(Two, long) { return 2; }",
+        "return count({1, 2}, 3);",
+    ),
+    "explicit template arguments": (
+        "template <class T> struct Box { Box(T) {} };"
+        "template <class T> int open(Box<T>) { return 1; }"
+        "template <class T> int open(...) { return 2; }",
+        "return open<int>(0);",
+    ),
+    "enumerator": (
+        "constexpr int kFar = 1; namespace near_by { enum Reach { kFar = 2 }; }"
+        "namespace near_by { inline int how_far() { return kFar; } }",
+        "return near_by::how_far();",
+    ),
+    "member alias": (
+        "using Size = char; struct Grid { using Size = long; Size cells; };",
+        "return sizeof(Grid);",
+    ),
+    "hiding by an overload that does not fit": (
+        "template <class T> struct Crate {}; inline int grab(int) { return 1; }"
+        "namespace inner { template <class T> int grab(Crate<T>);"
+        "template <class T> auto can(T t) -> decltype(grab(t)) { return 10; }"
+        "inline int can(...) { return 20; } }",
+        "return inner::can(0);",
+    ),
+    "specialization for an enumerator": (
+        "enum Pace { Slow, Fast }; namespace far { struct Fast {}; }"
+        "template <int N> struct gear { static constexpr int id = 1; };"
+        "template <> struct gear<Fast> { static constexpr int id = 2; };",
+        "return gear<1>::id;",
+    ),
+    "friend that takes no own type": (
+        "inline int complain(int); class Complaint { friend int complain(int n) { return n; } };",
+        "return complain(1);",
+    ),
     "loop": (
         "namespace data { struct Range { int a[2]; }; inline int *begin(Range &r) { return r.a; }"
         "inline int *end(Range &r) { return r.a + 2; } }",

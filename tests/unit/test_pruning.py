@@ -1,27 +1,49 @@
 """What goes from preprocessed text, and what the rest looks like. test_lean_headers.py compiles."""
 
+import contextlib
 import re
+import shutil
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from archfit.compiling.lean.folders import prunable_folders
-from archfit.compiling.lean.pruning import prune
-from archfit.compiling.lean.splitting import CannotPruneError
+from archfit.compiling.lean.folders import pruning_for
 from archfit.config.flags import without_preprocessor_flags
 from archfit.probes.compiler import Compiler
 from support import fakes
+from support.pruning import RefusedError, prune
 
-FOLDERS = ("torch/",)
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
+
+STUB = ".archfit_stub"
+EXCURSION = '\n# 1 "torch/c.h" 1 3\ninline void idle() {}\n# 9 "torch/all.h" 2 3\n'
+SOUP = re.findall(
+    r"\S+",
+    """A b template < > :: ~ operator () (A&) (,) {} {b();} [] [[b]] ; : , = * & -> ... using enum
+    namespace struct class typedef friend inline static virtual extern "C" requires decltype""",
+)
 
 
 def text_of(header, source="", name="torch/all.h"):
     return f'# 1 "own.cpp"\n# 1 "{name}" 1 3\n{header}\n# 2 "own.cpp" 2\n{source}\n'
 
 
-def pruned(header, source=""):
-    return prune([text_of(header, source)], FOLDERS)[0]
+def pruned(header, source="", *options):
+    return prune([text_of(header, source)], *options)[0]
+
+
+def places_of_words(text):
+    """Each word, with its line and the files that lead to it, as a compiler reads the markers."""
+    places, stack, number = [], [""], 0
+    for line in text.splitlines():
+        if marker := re.fullmatch(r'# (\d+) "(.*)"( [12])?( 3)?', line):
+            stack = {" 1": stack, " 2": stack[:-2], None: stack[:-1]}[marker[3]] + [marker[2]]
+            number = int(marker[1])
+        else:
+            places += [(word, tuple(stack), number) for word in line.split()]
+            number += 1
+    return places
 
 
 @pytest.mark.parametrize(
@@ -35,19 +57,64 @@ def pruned(header, source=""):
         "template <class T> struct it<T *> { marker m; };",
         "template <> struct hash<at::it> { marker m; }; namespace at { struct it; }",
         "enum class it : char { marker };",
+        "enum marker { it };",
         "using it = marker<int>;",
         "typedef marker *it;",
         "using marker::it;",
         "constexpr Symbol it(marker);",
         "extern marker it;",
+        "template <class T> struct V {}; template <class T> V<T> inline it(V<marker> from, T to);",
         "struct hash { public: int it() const { return marker; } };",
         "struct hash { struct In { int it(); }; }; inline int hash::In::it() { return marker; }",
         "namespace it { inline bool operator==(marker, marker) { return true; } }",
     ],
 )
 def test_a_declaration_stays_only_if_it_is_named(declaration):
-    assert "marker" not in pruned(declaration, "hash h;")
-    assert "marker" in pruned(declaration, "hash h; at::it x;")
+    assert "marker" not in pruned(declaration, "hash h;", "--no-stubs")
+    assert "marker" in pruned(declaration, "hash h; at::it x; it::y z;", "--no-stubs")
+
+
+@pytest.mark.parametrize(
+    ("declarations", "is_kept"),
+    [
+        ("struct A { explicit A(int); }; bool operator!(const A &marker);", False),
+        ("struct A { A(int, int); }; bool operator!(const A &marker);", False),
+        ("struct A { A(int, int = 0); }; bool operator!(const A &marker);", True),
+        ("struct A : B { using B::B; }; bool operator!(const A &marker);", True),
+        ("struct A {}; void operator+=(B &, const A &marker);", True),
+        (
+            "template <class T> struct A { A(T); }; template <class T> int operator!(A<T> marker);",
+            False,
+        ),
+        ("template <class T> struct A { A(T); }; int operator!(A<int> marker);", True),
+    ],
+)
+def test_an_operator_goes_only_if_no_value_can_become_its_operand(declarations, is_kept):
+    assert ("marker" in pruned(declarations)) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("members", "is_stubbed"),
+    [
+        ("Idle() { marker(); }", True),
+        ("int operator-() { return marker(); }", True),
+        ("constexpr int operator-() { return marker(); }", False),
+        ("auto operator-() { return marker(); }", False),
+        ("auto operator-() -> decltype(auto) { return marker(); }", False),
+        ("__attribute__((device)) int operator-() { return marker(); }", False),
+    ],
+)
+def test_a_body_that_cannot_run_becomes_a_stub_unless_more_depends_on_it(members, is_stubbed):
+    header = f"struct Idle {{ Idle(int); {members} }}; int operator!(Idle);"
+    assert (STUB in pruned(header), "marker" in pruned(header)) == (is_stubbed, not is_stubbed)
+    assert "marker" in pruned(header, "Idle idle;") and "marker" in pruned(header, "", "--no-stubs")
+
+
+def test_what_a_library_may_have_compiled_keeps_its_body():
+    header = "template <class T> struct A { A(int) { marker(); } }; int operator!(A<int>);"
+    assert STUB in pruned(header)
+    assert STUB not in pruned(f"{header} extern template struct A<int>;")
+    assert STUB not in prune([text_of(header, name="std/a")])[0]
 
 
 def test_a_constraint_does_not_join_two_declarations():
@@ -55,14 +122,15 @@ def test_a_constraint_does_not_join_two_declarations():
     assert "void" not in pruned(f"{header} {header}")
 
 
-def test_only_torchs_headers_are_pruned():
-    text = text_of("inline int unused() { return 1; }", "inline int own() { return 1; }", "lib/a.h")
-    assert prune([text], FOLDERS) == [text]
+@pytest.mark.parametrize(("name", "stays"), [("lib/a.h", True), ("std/a", False)])
+def test_only_known_headers_are_pruned(name, stays):
+    (text,) = prune([text_of("inline int unused() {}", "inline int own() {}", name)])
+    assert "own()" in text and ("unused" in text) == stays
 
 
 def test_the_host_and_the_targets_lose_the_same():
     header = "inline void launch() { kernel<int><<<1, 1>>>(); } inline void unused() {}"
-    _, device = prune([text_of(header, "void f() { launch(); }"), text_of(header)], FOLDERS)
+    _, device = prune([text_of(header, "void f() { launch(); }"), text_of(header)])
     assert "kernel" in device and "unused" not in device
 
 
@@ -75,33 +143,44 @@ def test_the_host_and_the_targets_lose_the_same():
         ("", "Task f() { co_return; }"),
         ("", "void f() {"),
         ("namespace at {", ""),
+        ("", 'auto text = R"x(no end)";'),
     ],
 )
 def test_what_names_cannot_account_for_is_refused(header, source):
-    with pytest.raises(CannotPruneError):
+    with pytest.raises(RefusedError):
         pruned(header, source)
 
 
+@settings(max_examples=50, deadline=None)
 @given(st.data())
 def test_exactly_what_is_reached_stays_and_on_its_own_line(data):
     some = st.sets(st.integers(0, 7), max_size=2)
     calls, roots = data.draw(st.lists(some, min_size=8, max_size=8)), data.draw(some)
-    gaps = st.sampled_from([" ", "\n", "\n\n", '\n# 70 "torch/b.h" 3\n'])
+    gaps = st.sampled_from([" ", "\n", "\n\n", '\n# 70 "torch/b.h" 3\n', "\n" * 20])
     words = (
         word
         for n, callees in enumerate(calls)
         for word in ("inline", "void", f"f{n}()", "{", *(f"f{c}(in{n});" for c in callees), "}")
     )
     header = "".join(word + data.draw(gaps) for word in words)
+    header = EXCURSION + header + EXCURSION
     source = "".join(f"int r{n} = f{n}();" for n in roots)
     reached = list(roots)
     for n in reached:
         reached += calls[n] - set(reached)
 
-    before, after = text_of(header, source).split("\n"), pruned(header, source).split("\n")
-    assert set(re.findall(r"(?:f|in)(\d)", "".join(after))) == set(map(str, reached))
-    for old, new in zip(before, after, strict=True):
-        assert new == old if old.startswith("#") else set(new.split()) <= set(old.split())
+    after = pruned(header, source)
+    assert set(re.findall(r"\b(?:f|in)(\d)", after)) == set(map(str, reached))
+    assert set(places_of_words(after)) <= set(places_of_words(text_of(header, source)))
+
+
+@settings(max_examples=200, deadline=None)
+@given(st.lists(st.sampled_from(SOUP), max_size=30), st.booleans())
+def test_no_tokens_make_it_crash_or_lose_the_source(tokens, is_in_a_class):
+    code = " ".join(tokens)
+    header = f"struct A {{ {code} }};" if is_in_a_class else code
+    with contextlib.suppress(RefusedError):
+        assert "A own;" in pruned(header, "; A own;")
 
 
 @pytest.mark.parametrize(
@@ -117,8 +196,13 @@ def test_exactly_what_is_reached_stays_and_on_its_own_line(data):
     ],
 )
 def test_when_nothing_is_pruned(project, kind, flags, changes):
-    assert ".archfit/torch/include/ATen/" in prunable_folders(fakes.plan(project), "c++", [])
-    assert prunable_folders(fakes.plan(project, **changes), kind, flags) == ()
+    assert ".archfit/torch/include/ATen/" in pruning_for(fakes.plan(project), "c++", []).of_torch
+    assert pruning_for(fakes.plan(project, **changes), kind, flags) is None
+
+
+def test_no_stub_is_left_for_the_linker_to_find(project):
+    assert pruning_for(fakes.plan(project), "c++", []).may_stub
+    assert not pruning_for(fakes.plan(project), "cuda", ["-Xcompiler=-flto"]).may_stub
 
 
 def test_flags_for_preprocessed_text():

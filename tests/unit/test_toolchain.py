@@ -158,7 +158,7 @@ def test_jobs_fit_in_memory_unless_they_are_named(project):
     assert fakes.plan(project, HOPPER, {"MAX_JOBS": "40"}, limits=limits).jobs == 40
 
 
-@pytest.mark.parametrize(("lean", "jobs"), [("on", 7), ("off", 4)])
+@pytest.mark.parametrize(("lean", "jobs"), [("on", 9), ("off", 4)])
 def test_more_jobs_fit_with_lean_headers(tmp_path, lean, jobs):
     write_project(tmp_path, 'torch = ">=2.4"' + extension('"a.cu"'), {"a.cu": ""})
     given = {**HOPPER, "lean-headers": lean}

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from archfit.compiling.device_link import device_link_step, with_relocation
-from archfit.compiling.lean.folders import prunable_folders
+from archfit.compiling.lean.folders import pruning_for
 from archfit.compiling.line_info import records_file_times, stand_in_for
 from archfit.compiling.step import Step, scratch_of
 from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, SPARE_CUDA_HEADERS, in_view
@@ -252,7 +252,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         side_files=side_files,
         memory=plan.memory_of(unit),
         threads=plan.threads_of(unit),
-        prunable=prunable_folders(plan, kind, flags),
+        pruning=pruning_for(plan, kind, flags),
     )
 
 
@@ -275,8 +275,8 @@ def given_step(
     )
     if kind != "c" and of_torch & set(header_folders(flags)):
         flags = with_standard(flags, least_standard(plan.torch))
-    prunable = prunable_folders(plan, kind, flags)
-    return Step(source, kind, (tool,), tuple(flags), (source,), output, prunable=prunable)
+    pruning = pruning_for(plan, kind, flags)
+    return Step(source, kind, (tool,), tuple(flags), (source,), output, pruning=pruning)
 
 
 def device_links(plan: Plan, extension: Extension, objects: Sequence[Step]) -> list[Step]:

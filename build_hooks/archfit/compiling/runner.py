@@ -191,10 +191,11 @@ class Runner:
         work = self.perform_repairing if is_final else _perform
         done: dict[str, Outcome] = {}
         weights = {step.output: weight_of(step, self.lessons, self.view) for step in steps}
-        waiting, jobs = list(steps), len(steps)
+        given = {step.output: step for step in steps}
         with progress(verb, len(steps)) as report:
             report.guesses_the_end = False
             schedule = Schedule(self.plan, weights, team or Team(), report.batch)
+            waiting, jobs = schedule.with_spare_cores(steps), len(steps)
             while waiting:
                 killed = []
                 with (
@@ -203,9 +204,10 @@ class Runner:
                 ):
                     for outcome in map(self.record, outcomes):
                         step = outcome.step
-                        was_crowded = schedule.most_at_once > 1
+                        is_widened = step.threads > given[step.output].threads
+                        was_crowded = schedule.most_at_once > 1 or is_widened
                         if outcome.status and was_crowded and ran_out_of_memory(outcome):
-                            killed += [each for each in waiting if each.output == step.output]
+                            killed.append(given[step.output])
                             continue
                         done[step.output] = outcome
                         ending = " (failed)" if outcome.status else ""

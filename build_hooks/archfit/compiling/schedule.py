@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 from archfit.compiling.cache.context import Context
 from archfit.compiling.repairs.lessons import Lessons
@@ -73,6 +74,13 @@ class Schedule:
     def _has_room_for(self, step: Step) -> bool:
         steps = [step, *(other for other, _ in self._running.values())]
         return self._plan.jobs_for((s.memory, s.threads) for s in steps) >= len(steps)
+
+    def with_spare_cores(self, steps: Sequence[Step]) -> list[Step]:
+        """If all run at once with cores to spare, a CUDA source's host half gets one of its own."""
+        wider = [replace(s, threads=s.threads + (s.kind == "cuda")) for s in steps]
+        # One step always counts as fitting, so the question is whether another would.
+        demands = [*((s.memory, s.threads) for s in wider), (0, 0)]
+        return wider if self._plan.jobs_for(demands) >= len(demands) else list(steps)
 
     def _in_order(self, waiting: list[Step]) -> list[Step]:
         """What another node has made comes after new work, since no one is waiting for it.

@@ -6,6 +6,18 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class Pruning:
+    """What a step's headers may lose."""
+
+    compiler: tuple[str, ...]  # which builds the pruner
+    # The headers' names start with these. lean/pruner/text.h says what each kind may lose.
+    of_torch: tuple[str, ...]
+    of_libraries: tuple[str, ...]
+    of_runtime: tuple[str, ...]
+    may_stub: bool
+
+
+@dataclass(frozen=True)
 class Step:
     """Its paths are those of the view (see view.py), so they are the same in every checkout."""
 
@@ -17,8 +29,8 @@ class Step:
     output: str
     side_files: Mapping[str, str] = field(default_factory=dict)  # to write before it runs
     memory: float = 0.5  # GB, for each of its compilers
-    threads: int = 1  # compilers that it runs at once
-    prunable: tuple[str, ...] = ()  # the folders of the headers that may be pruned
+    threads: int = field(default=1, compare=False)  # compilers at once, which change no output
+    pruning: Pruning | None = None
     repairs: tuple[str, ...] = ()  # those that its flags hold
 
     @property

@@ -97,7 +97,7 @@ def memory_of(blueprint: Blueprint, unit: Unit, is_lean: bool) -> float:
         return unit.source.memory
     with_torch = bool(blueprint.torch) and unit.source.torch
     if unit.suffix != ".cu":
-        return (1.3 if is_lean else 1.8) if with_torch else 0.5
+        return (1.1 if is_lean else 1.8) if with_torch else 0.5
     if blueprint.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
         return CUTLASS_GB
-    return (2.2 if is_lean else WITH_TORCH_AND_CUDA_GB) if with_torch else 1.0
+    return (1.6 if is_lean else WITH_TORCH_AND_CUDA_GB) if with_torch else 1.0

@@ -4,73 +4,66 @@ The preprocessor reads the full headers. So macros mean what they always do, a k
 same input, and every error that the user sees comes from the usual command.
 """
 
-import functools
 import os
-import sys
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
-from archfit.compiling import lean
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
 from archfit.compiling.cache.nvcc_stages import Stages
 from archfit.compiling.cache.preprocessed import Preprocessed
+from archfit.compiling.cache.pruner import STUB_MARK, build_pruner, prune, pruner_digest
 from archfit.compiling.diagnostics import first_error, lacked_room
-from archfit.compiling.step import Outcome, Step
-from archfit.compiling.view import LINE_INFO_ROOT
+from archfit.compiling.step import Outcome, Pruning, Step
 from archfit.config.flags import without_preprocessor_flags
-from archfit.support.files import digest_bytes, digest_of
 from archfit.support.processes import Finished
 
-# With fewer of torch's headers, pruning costs more than it saves. ATen/ATen.h brings over 5,000.
-FEWEST_HEADERS = 1000
+# With fewer of torch's headers, there is little to prune. ATen/ATen.h brings over 5,000.
+FEWEST_HEADERS = 100
 _AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")  # or gcc would convert twice
 # gcc then collects no garbage below 1 GB, which is still less than the full headers take.
 _ROOMY_HEAP = "--param=ggc-min-heapsize=1048576"
-_PRUNER = Path(lean.__file__).parent
 
 _compiling: dict[str, threading.Lock] = {}  # by the key of a pruned text
 
 
-@functools.cache
-def _pruner_digest() -> str:
-    return digest_of([digest_bytes(file.read_bytes()) for file in sorted(_PRUNER.glob("*.py"))])
-
-
-def _is_worth_pruning(step: Step, headers: Collection[str]) -> bool:
+def _pruning_of(step: Step, headers: Collection[str]) -> Pruning | None:
     """`headers` are those that the source reads."""
-    return sum(name.startswith(step.prunable) for name in headers) >= FEWEST_HEADERS
+    folders = step.pruning.of_torch if step.pruning else ()
+    is_worth_it = sum(name.startswith(folders) for name in headers) >= FEWEST_HEADERS
+    return step.pruning if is_worth_it else None
 
 
 def add_pruning(identity: Identity, step: Step, headers: Collection[str]) -> None:
     """The program is the same either way, but not its bytes."""
-    if _is_worth_pruning(step, headers):
-        identity.add_words([_pruner_digest(), *step.prunable])
+    if pruning := _pruning_of(step, headers):
+        identity.add_words([pruner_digest(), *pruning.of_torch, *pruning.of_libraries])
 
 
 def _outcome(step: Step, *stages: Finished) -> Outcome:
     return Outcome(step, stages[-1].status, "".join(done.stdout + done.stderr for done in stages))
 
 
-def _prune(context: Context, step: Step, files: Sequence[str]) -> Finished:
-    folders = (root + folder for folder in step.prunable for root in ("", LINE_INFO_ROOT))
-    child = (sys.executable, "-I", "-S", "-B", str(_PRUNER / "child.py"))
-    return context.run([*child, *folders, "--", *files])
-
-
 def _or_else_in_full(
-    context: Context, step: Step, headers: Collection[str], attempt: Callable[[], Outcome]
+    context: Context, step: Step, headers: Collection[str], attempt: Callable[[Pruning], Outcome]
 ) -> Outcome:
-    if not _is_worth_pruning(step, headers):
+    if not (pruning := _pruning_of(step, headers)):
         return context.compile(step)
+    how = "with lean headers"
     try:
-        pruned = attempt()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(build_pruner, context, pruning)  # while the preprocessor runs
+            pruned = attempt(pruning)
+        if pruned.status and STUB_MARK in pruned.printed:
+            stub = next(line for line in pruned.printed.splitlines() if STUB_MARK in line)
+            how += f", but no stubs, since it needs the function at {stub.partition(': ')[0]}"
+            pruned = attempt(replace(pruning, may_stub=False))
     except CannotKeyError as reason:
         pruned = Outcome(step, 1, str(reason))
     if not pruned.status:
-        return replace(pruned, printed=f"# with lean headers\n{pruned.printed}")
+        return replace(pruned, printed=f"# {how}\n{pruned.printed}")
     if lacked_room(pruned):  # the full headers need more
         return pruned
     if (outcome := context.compile(step)).status:
@@ -80,10 +73,10 @@ def _or_else_in_full(
 
 
 def compile_lean_host(context: Context, step: Step, headers: Collection[str]) -> Outcome:
-    def attempt() -> Outcome:
+    def attempt(pruning: Pruning) -> Outcome:
         text = f"{step.scratch}/pruned.ii"
         first = context.run([*step.tool, *step.flags, "-E", *step.inputs, "-o", text])
-        if (done := first).status or (done := _prune(context, step, [text])).status:
+        if (done := first).status or (done := prune(context, pruning, headers, [text])).status:
             return _outcome(step, done)
         flags = (_ROOMY_HEAP, *without_preprocessor_flags(step.flags), *_AS_PREPROCESSED)
         outcome = _compile_once(context, replace(step, flags=flags, inputs=(text,)))
@@ -111,16 +104,16 @@ def compile_lean_cuda(
 ) -> Outcome:
     """Like nvcc, it leaves the full preprocessed texts behind."""
 
-    def attempt() -> Outcome:
-        if (first := stages.run(context, stages.preprocessing, step.threads)).status:
+    def attempt(pruning: Pruning) -> Outcome:
+        if (first := stages.run(context, stages.preprocessing)).status:
             return _outcome(step, first)
-        if (done := _prune(context, step, stages.preprocessed_files)).status:
+        if (done := prune(context, pruning, headers, stages.preprocessed_files)).status:
             return _outcome(step, done)
         roomy = [
             (f"{line} {_ROOMY_HEAP}" if "-c" in words else line, words)
             for line, words in stages.compiling
         ]
-        done = stages.run(context, roomy, step.threads)
+        done = stages.compile(context, roomy)
         for path in map(context.view.path, stages.preprocessed_files):
             os.replace(f"{path}.full", path)
         return _outcome(step, first, done)

@@ -3,8 +3,10 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from string import Template
 
 from archfit.compiling.cache.context import CannotKeyError, Context
@@ -17,16 +19,44 @@ from archfit.support.processes import Finished
 Command = tuple[str, list[str]]  # as a shell line, and as words
 
 _REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # which --threads adds
-_NAMES_THE_MODULE = "--gen_module_id_file"  # the other commands read that file
+# A module's name keeps its private symbols apart from other modules'. One command writes it.
+_NAMES_THE_MODULE = "--gen_module_id_file"
+_MODULE_FILE = "--module_id_file_name"
 _SOURCE_PATH = "--orig_src_path_name"
 # nvcc's generated host code includes these after the preprocessing that the key covers.
 _LATE_HEADERS = ("fatbinary_section.h", "crt/host_runtime.h")
+
+
+def _waits_for_the_name(words: list[str]) -> bool:
+    return _MODULE_FILE in words and _NAMES_THE_MODULE not in words
+
+
+def _module_file(words: list[str]) -> str:
+    return words[words.index(_MODULE_FILE) + 1]
+
+
+def _with_own_name(command: Command, suffix: str) -> Command:
+    line, words = command
+    name = _module_file(words)
+    own = f'{_NAMES_THE_MODULE} {_MODULE_FILE} "{name}{suffix}"'
+    line = line.replace(f'{_MODULE_FILE} "{name}"', own)
+    return line, split_command(line)
+
+
+def _rounds_of(commands: list[Command]) -> Iterable[list[Command]]:
+    """Those of each program, in the order of the programs' last commands."""
+    by_program: dict[object, list[Command]] = {}
+    for line, words in commands:
+        program = words[0], _NAMES_THE_MODULE in words
+        by_program[program] = [*by_program.pop(program, []), (line, words)]
+    return by_program.values()
 
 
 @dataclass(frozen=True)
 class Stages:
     variables: dict[str, str]
     commands: list[Command]
+    threads: int  # how many may run at once
 
     @property
     def preprocessing(self) -> list[Command]:
@@ -43,22 +73,42 @@ class Stages:
 
     def preprocess(self, context: Context, *flags: str) -> Finished:
         """Writes what nvcc would, to where it would, and lists the files that each pass read."""
-        script = []
+        commands = []
         for line, words in self.preprocessing:
             more = shlex.join([*flags, *listing_flags(f"{words[-1]}.d")])
-            script.append(line.replace(" -E ", f" -E {more} ", 1))
-        return context.run(["/bin/sh", "-ec", "\n".join(script)], self.variables)
+            commands.append((line.replace(" -E ", f" -E {more} ", 1), words))
+        return self.run(context, commands)
 
-    def run(self, context: Context, commands: list[Command], threads: int) -> Finished:
+    def run(self, context: Context, commands: list[Command]) -> Finished:
         """Runs some of them up to the first failure, each program for all targets together."""
-        by_program: dict[object, list[list[str]]] = {}  # in the order of their last commands
-        for line, words in commands:
-            program = words[0], _NAMES_THE_MODULE in words
-            by_program[program] = [*by_program.pop(program, []), ["/bin/sh", "-c", line]]
+        return self._run_rounds(context, _rounds_of(commands))
+
+    def compile(self, context: Context, commands: list[Command]) -> Finished:
+        """The front ends for the host and for the targets share only the module's name.
+
+        One of them writes it, and the others wait for it. With a thread for each, they all work it
+        out, and only those that came to another name are run again.
+        """
+        readers = [command for command in commands if _waits_for_the_name(command[1])]
+        writers = [command for command in commands if _NAMES_THE_MODULE in command[1]]
+        if self.threads <= len(readers) or len(writers) != 1:
+            return self.run(context, commands)
+        own = [_with_own_name(command, f".{n}") for n, command in enumerate(readers)]
+        if (first := self._run_rounds(context, [[*writers, *own]])).status:
+            return first
+        names = [Path(context.view.path(_module_file(w))).read_bytes() for _, w in (*writers, *own)]
+        done = [c for c, name in zip((*writers, *readers), names, strict=True) if name == names[0]]
+        rest = self.run(context, [command for command in commands if command not in done])
+        return replace(rest, stderr=first.stderr + rest.stderr)
+
+    def _run_rounds(self, context: Context, rounds: Iterable[list[Command]]) -> Finished:
+        def run(command: Command) -> Finished:
+            return context.run(["/bin/sh", "-c", command[0]], self.variables)
+
         printed, status = "", 0
-        with ThreadPoolExecutor(threads) as pool:
-            for scripts in by_program.values():
-                for done in pool.map(lambda script: context.run(script, self.variables), scripts):
+        with ThreadPoolExecutor(self.threads) as pool:
+            for commands in rounds:
+                for done in pool.map(run, commands):
                     printed, status = printed + done.stdout + done.stderr, status or done.status
                 if status:
                     break
@@ -88,7 +138,7 @@ def stages_of(context: Context, step: Step) -> Stages:
         elif not line.startswith(("rm ", "--")):  # nvcc does these itself
             line = _REDIRECTION.sub("", line)
             commands.append((line, split_command(line)))
-    stages = Stages(variables, commands)
+    stages = Stages(variables, commands, step.threads)
     if answer.status or not stages.preprocessing:
         raise CannotKeyError("nvcc --dryrun does not say what it would run")
     return stages

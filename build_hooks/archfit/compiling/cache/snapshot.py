@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 from archfit.compiling.cache.context import Context
 from archfit.compiling.cache.file_digests import Watch
@@ -49,7 +48,8 @@ class Snapshot:
         known = self._context.needs_expanding
         for path, digest in self._contents.items():
             if digest and digest not in known:
-                known[digest] = needs_expanding(Path(path).read_bytes())
+                with open(path, "rb") as file:
+                    known[digest] = needs_expanding(file.read())
         in_flags = needs_expanding(os.fsencode(" ".join(self._step.command)))
         return in_flags or any(known.get(digest or "", True) for digest in self._contents.values())
 

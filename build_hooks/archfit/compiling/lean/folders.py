@@ -3,21 +3,38 @@
 import re
 from collections.abc import Sequence
 
+from archfit.compiling.step import Pruning
 from archfit.compiling.view import in_view
 from archfit.planning.plan import Plan
 
-_OF_TORCH = ("ATen", "c10", "torch")  # conda and Debian keep other libraries beside these
+# conda and Debian keep other libraries beside these.
+_OF_TORCH = ("ATen", "c10", "caffe2", "torch", "pybind11")
+# nvcc relies on the toolkit's other headers, so they stay whole.
+_OF_CUDA = ("cccl/", "cub/", "cuda/", "thrust/", "cuda.h", "cuda_bf", "cuda_fp")
+_OF_CUDA_LIBRARIES = ("cublas", "cudnn", "cusolver", "cusparse")
 # With these, unused code is emitted, or the preprocessor leaves macros unexpanded.
 _UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
 
 
-def prunable_folders(plan: Plan, kind: str, flags: Sequence[str]) -> tuple[str, ...]:
+def pruning_for(plan: Plan, kind: str, flags: Sequence[str]) -> Pruning | None:
     torch, host = plan.torch, plan.cuda_host_compiler if kind == "cuda" else plan.compiler
     if kind == "c" or not (torch and torch.root and plan.has_lean_headers(kind == "cuda")):
-        return ()
+        return None
     words = [*host.flags, *flags]
     # gcc warns of other things in preprocessed text, so `-Werror` would give another verdict.
     if _UNSUITED.search(" ".join(words)) or (kind != "cuda" and "-Werror" in words):
-        return ()
+        return None
     includes = filter(None, (torch.shared_include, torch.root / "include"))
-    return tuple(f"{in_view(plan, folder / name)}/" for folder in includes for name in _OF_TORCH)
+    toolkit = plan.toolkit.include_dirs[:1] if plan.toolkit else ()
+    of_cuda = [in_view(plan, folder) for folder in (*toolkit, *torch.nvidia_include_dirs)]
+    return Pruning(
+        host.command,
+        tuple(f"{in_view(plan, folder / name)}/" for folder in includes for name in _OF_TORCH),
+        (
+            f"{in_view(plan, plan.tools.python_include)}/",
+            *(f"{folder}/{name}" for folder in of_cuda for name in _OF_CUDA + _OF_CUDA_LIBRARIES),
+        ),
+        tuple(f"{in_view(plan, folder)}/" for folder in toolkit),
+        # With it, no assembler sees a stub before the link.
+        may_stub=not any("-flto" in word for word in words),
+    )

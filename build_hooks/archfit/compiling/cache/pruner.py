@@ -1,0 +1,62 @@
+"""Builds and runs lean/pruner, which is C++ because it reads 15 MB for each source."""
+
+import functools
+import os
+import re
+import threading
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from archfit.compiling import lean
+from archfit.compiling.cache.context import CannotKeyError, Context
+from archfit.compiling.cache.identity import Identity
+from archfit.compiling.step import Pruning, Step
+from archfit.compiling.view import LINE_INFO_ROOT, OBJECTS
+from archfit.support.files import digest_bytes, digest_of
+from archfit.support.processes import Finished
+
+STUB_MARK = ".archfit_stub"  # an assembler names it if the object needs a stubbed function
+
+_SOURCES = Path(lean.__file__).with_name("pruner")
+_FLAGS = ("-std=c++17", "-O1", "-w", "-lstdc++")  # nvcc's compiler may be `gcc`, which links no C++
+# The folders of the C++ library and of gcc's intrinsics are known by a header in each.
+_COMPILERS_FOLDER = re.compile(
+    r"(.*/(?:c\+\+|gcc)/(?:.*/)?)(?:initializer_list|bits/c\+\+config\.h|immintrin\.h|arm_neon\.h)"
+)
+
+_building = threading.Lock()
+
+
+@functools.cache
+def pruner_digest() -> str:
+    return digest_of([digest_bytes(file.read_bytes()) for file in sorted(_SOURCES.iterdir())])
+
+
+def build_pruner(context: Context, pruning: Pruning) -> str:
+    """Returns the program's name in the view."""
+    identity = Identity(context)
+    identity.add_driver(pruning.compiler, [*_FLAGS, "-x", "c++", "-c", os.devnull])
+    output = f"{OBJECTS}/pruner-{digest_of(identity.key, pruner_digest())[:12]}"
+    step = Step("pruner", "link", pruning.compiler, _FLAGS, (str(_SOURCES / "main.cpp"),), output)
+    with _building:
+        is_there = os.path.exists(context.view.path(output))
+        if not (is_there or context.restore(step, identity.key, pruner_digest())):
+            if (outcome := context.compile(step)).status:
+                raise CannotKeyError(outcome.printed)
+            context.publish(outcome, identity.key, pruner_digest())
+    return output
+
+
+def prune(
+    context: Context, pruning: Pruning, headers: Collection[str], files: Sequence[str]
+) -> Finished:
+    """`headers` are those that the source reads. Each file's text is kept as FILE.full."""
+    of_compiler = {found[1] for found in map(_COMPILERS_FOLDER.fullmatch, headers) if found}
+    command = [build_pruner(context, pruning), *([] if pruning.may_stub else ["--no-stubs"])]
+    for option, prefixes in [
+        ("--torch", pruning.of_torch),
+        ("--library", (*pruning.of_libraries, *sorted(of_compiler))),
+        ("--runtime", pruning.of_runtime),
+    ]:
+        command += [f"{option}={root}{name}" for name in prefixes for root in ("", LINE_INFO_ROOT)]
+    return context.run([*command, *files])

@@ -1,0 +1,179 @@
+// Keeps each declaration for which the kept text has all the words that a lookup would need.
+//
+// This is a proof: whatever is not kept cannot be found, and so cannot change what the rest means.
+#pragma once
+
+#include "rules.h"
+#include "signatures.h"
+
+// A compiler looks these up unasked: for loops, bindings, `new`, `typeid` and `<=>`.
+constexpr std::string_view kUnspelled =
+    "std begin end get tuple_size tuple_element initializer_list type_info align_val_t nothrow_t "
+    "destroying_delete_t strong_ordering weak_ordering partial_ordering less equal equivalent "
+    "greater unordered";
+
+class Kept {
+ public:
+  explicit Kept(Outline& outline) : outline_(outline), rules_(outline.words.size() * kUses) {}
+
+  void mark(const std::vector<Word>& unspelled) {
+    for (Word word : unspelled)
+      for (Use how : {kAnywhere, kAsAScope, kInANamespace}) use(word, how);
+    for (int index : outline_.members_of(kNone)) add_rules(index);
+    for (int index; (index = rules_.next()) != kNone;)
+      if (!outline_.entries[index].is_kept) keep(index);
+    for (Entry& entry : outline_.entries) entry.hides = !entry.is_kept && may_be_found(entry);
+  }
+
+ private:
+  // How a word occurs. After `.`, for example, it cannot mean something in a namespace.
+  enum Use { kAnywhere, kAsAScope, kInANamespace, kWithTemplateArguments, kUses };
+
+  void use(Word word, Use how) { rules_.establish(word * kUses + how); }
+  void need(Word word, Use how = kAnywhere) { rules_.need(word * kUses + how); }
+
+  // Ends a rule with the needs that every lookup of the entry has, and with the classes named here.
+  void conclude(int index, const std::vector<Index>& classes = {}) {
+    const Entry& entry = outline_.entries[index];
+    for (Index at : classes) need(entry.text->word(at));
+    if (entry.name && entry.form != Entry::kEnum && !entry.is_special)
+      need(entry.word(), entry.owner ? kAnywhere : kInANamespace);
+    for (Index at : entry.owners())
+      if (names_only_classes(*entry.text, at)) need(entry.text->word(at));
+    for (Word name : outline_.namespaces_of(entry)) need(name, kAsAScope);
+    rules_.conclude(index);
+  }
+
+  // Only an overload that no arguments fit is dropped all the same.
+  bool may_be_found(const Entry& entry) const {
+    bool is_specialization = !entry.is_template && entry.text->is(entry.tokens.begin, "template");
+    if (!entry.is_free_function() || is_specialization) return false;
+    for (Word name : outline_.namespaces_of(entry))
+      if (!rules_.holds(name * kUses + kAsAScope)) return false;
+    return entry.is_operator || rules_.holds(entry.word() * kUses + kInANamespace);
+  }
+
+  // A class may define a friend that is called with none of the class's own types.
+  void add_rules_for_friends(int index) {
+    const Entry& type = outline_.entries[index];
+    for (int i = index + 1; i < type.members_end && !type.is_template; ++i) {
+      const Entry& member = outline_.entries[i];
+      if (!member.is_friend || !member.body || member.form != Entry::kFunction) continue;
+      // An alias proves nothing, and a qualified name may be another class's.
+      bool takes_own_type = false;
+      for (Index at = member.parameters.begin; at < member.parameters.end; ++at)
+        for (int j = index; j < type.members_end && type.text->kind(at - 1) != kScope; ++j)
+          takes_own_type |= outline_.entries[j].form == Entry::kClass &&
+                            outline_.entries[j].word() == type.text->word(at);
+      if (takes_own_type) continue;
+      if (!member.is_operator) need(member.word(), kInANamespace);
+      for (Word name : outline_.namespaces_of(type)) need(name, kAsAScope);
+      rules_.conclude(index);
+    }
+  }
+
+  void add_rules(int index) {
+    const Entry& entry = outline_.entries[index];
+    if (entry.must_stay()) return rules_.conclude(index);
+    if (entry.form == Entry::kEnum) {  // any of its names finds it
+      for (Index i = entry.tokens.begin; i < entry.tokens.end; ++i) {
+        if (!entry.text->is_name(i) || entry.text->kind(i - 1) == ':') continue;
+        need(entry.text->word(i));
+        conclude(index);
+      }
+      return;
+    }
+    if (entry.form == Entry::kClass) add_rules_for_friends(index);
+    if (!entry.is_free_function()) return conclude(index, specialized_for(entry));
+    if (entry.is_operator) {
+      conclude(index, exact_operands(entry));
+    } else {
+      std::vector<Index> classes = deduced_from(entry);
+      if (classes.empty()) return conclude(index);
+      for (Index at : classes) conclude(index, {at});
+    }
+    need(entry.word(), kWithTemplateArguments);  // with which nothing need be deduced
+    conclude(index);
+  }
+
+  // A class keeps all that makes its layout and its traits.
+  void add_member_rule(int index) {
+    const Entry& member = outline_.entries[index];
+    bool is_plain_function = member.form == Entry::kFunction && !member.is_special &&
+                             !member.is_friend && !member.may_be_virtual();
+    bool goes_by_name = is_plain_function || member.form == Entry::kAlias;
+    if (goes_by_name && !member.must_stay() && !outline_.is_instantiated(member))
+      need(member.word());
+    rules_.conclude(index);
+  }
+
+  void keep(int index) {
+    Entry& entry = outline_.entries[index];
+    entry.is_kept = true;
+    // A namespace is reached by its name, or from inside, which therefore counts as its name.
+    for (Word name : outline_.namespaces_of(entry)) use(name, kAsAScope);
+    std::vector<int> members = outline_.members_of(index);
+    Span skipped = entry.is_stubbed || !members.empty() ? entry.body : Span();
+    std::vector<Index> introduced = introduced_by(entry);
+    const Text& text = *entry.text;
+    auto next_introduced = introduced.begin();
+    for (Index i = entry.tokens.begin; i < entry.tokens.end; ++i) {
+      if (i == skipped.begin) {
+        i = skipped.end - 1;
+      } else if (next_introduced != introduced.end() && i == *next_introduced) {
+        ++next_introduced;
+      } else if (text.word(i)) {
+        use_word(entry, i);
+      }
+    }
+    for (int member : members) add_member_rule(member);
+  }
+
+  void use_word(const Entry& entry, Index at) {
+    const Text& text = *entry.text;
+    Word word = text.word(at);
+    char next = text.kind(at + 1);
+    if (text.has(at, kCoroutine) && !text.is(at - 1, "operator"))
+      throw CannotPrune{"it has a coroutine"};  // for which a compiler looks up many more names
+    use(word, kAnywhere);
+    if (at == entry.name && entry.is_member_function() && !entry.is_friend) return;
+    if (next == kScope || text.ends_a_directive(at)) use(word, kAsAScope);
+    // A type may stand there too, as in `-> Type` and `a.Base::name`.
+    bool is_member = text.follows_a_dot(at) && (next == '(' || text.kind(at - 1) == '.') &&
+                     next != kScope && next != '<';
+    if (!is_member) use(word, kInANamespace);
+    if (text.is(at, "operator")
+            ? at != entry.name && !text.follows_a_dot(at) && is_operator_with_arguments(text, at)
+            : next == '<')
+      use(word, kWithTemplateArguments);
+  }
+
+  // The places, in order, of words that the entry introduces, and that so look nothing up.
+  std::vector<Index> introduced_by(const Entry& entry) const {
+    const Text& text = *entry.text;
+    std::vector<Index> places;
+    bool is_function = entry.form == Entry::kFunction;
+    if (is_function ? outline_.is_of_c_or_the_runtime(entry)
+                    : entry.form == Entry::kVariable && entry.parent != kNone)
+      places.push_back(entry.name);
+    if (is_function)
+      for (Span one : text.split(entry.parameters))
+        if (Index name = name_of_parameter(text, one)) places.push_back(name);
+    // In `first = max<A, B>`, the name after the comma is looked up.
+    if (entry.form != Entry::kUnparsed && !text.contains(entry.enumerators, '<'))
+      for (Index i = entry.enumerators.begin; i < entry.enumerators.end; i = text.after(i))
+        if (i == entry.enumerators.begin || text.kind(i - 1) == ',') places.push_back(i);
+    return places;
+  }
+
+  // As in `operator+<int>(a, b)`. A friend's `<>` gives none, and `operator=` is always a member.
+  static bool is_operator_with_arguments(const Text& text, Index keyword) {
+    if (text.kind(keyword + 1) == '=') return false;
+    for (Index i = keyword + 2; i < keyword + 5 && !text.word(i - 1) && text.kind(i) != '('; ++i)
+      if (text.kind(i) == '<' && text.kind(i + 1) != '>') return true;
+    return false;
+  }
+
+  Outline& outline_;
+  Rules rules_;
+};

@@ -1,0 +1,185 @@
+// Lists the texts' declarations, and the members of their classes.
+#pragma once
+
+#include "reader.h"
+
+struct Namespace {
+  std::string_view spelling;  // its name, or its linkage
+  Word name;                  // kNoWord if its contents can be found without naming it
+  int parent;
+  bool is_local, has_c_linkage;
+};
+
+struct Entry : Declaration {
+  Text* text;
+  Origin origin;
+  int space;            // its namespace
+  int parent;           // its class, or kNone
+  int members_end = 0;  // its members, and theirs, are the entries after it up to this one
+  bool is_kept = false, is_stubbed = false, becomes_inline = false;
+  bool hides = false;  // a lookup may find it, though it is not kept
+
+  Word word() const { return text->word(name); }
+  bool must_stay() const { return form == kUnparsed || origin < Origin::kLibrary || has_effect; }
+  bool is_free_function() const { return form == kFunction && parent == kNone && !owner; }
+  bool is_member_function() const { return form == kFunction && parent != kNone; }
+  bool is_constructor() const {
+    return form == kFunction && is_special && !is_operator && text->kind(name - 1) != '~';
+  }
+  // An override need not say that it is one.
+  bool may_be_virtual() const {
+    return form == kFunction && !is_constructor() && text->has(name, kNamesAVirtual);
+  }
+  std::vector<Index> owners() const { return owners_of(*text, *this); }
+
+  // Those that a call must give.
+  std::vector<Span> required_parameters() const {
+    std::vector<Span> required;
+    for (Span one : text->split(parameters)) {
+      if (text->contains(one, '=') || text->contains(one, '.')) break;
+      if (one.begin + 1 < one.end || !text->is(one.begin, "void")) required.push_back(one);
+    }
+    return required;
+  }
+};
+
+// A namespace that was opened before, with the entries that it holds this time.
+struct Reopening {
+  Text* text;
+  Span tokens;
+  int first, end;
+};
+
+class Outline {
+ public:
+  explicit Outline(Words& words) : words(words) {}
+
+  // `note` is called with each entry's index once it is read, since later readings depend on it.
+  void add(Text& text, void note(Outline&, int)) {
+    text_ = &text;
+    note_ = note;
+    first_namespace_ = namespaces.size();
+    read_namespace(text.all(), 0);
+  }
+
+  // The entries in a class, or with kNone those in no class.
+  std::vector<int> members_of(int index) const {
+    std::vector<int> members;
+    int end = index == kNone ? entries.size() : entries[index].members_end;
+    for (int i = index + 1; i < end; i = entries[i].members_end) members.push_back(i);
+    return members;
+  }
+
+  // From the innermost outwards.
+  std::vector<Word> namespaces_of(const Entry& entry) const {
+    std::vector<Word> names;
+    for (int space = entry.space; space != kNone; space = namespaces[space].parent)
+      if (namespaces[space].name) names.push_back(namespaces[space].name);
+    return names;
+  }
+
+  // These stay whole, but know nothing of C++ libraries.
+  bool is_of_c_or_the_runtime(const Entry& entry) const {
+    bool is_of_c = entry.origin == Origin::kOwn && namespaces[entry.space].has_c_linkage &&
+                   entry.text->tokens[entry.tokens.begin].is_system;
+    return is_of_c || entry.origin == Origin::kRuntime;
+  }
+
+  // An explicit instantiation makes all members of a class, here or in a library.
+  bool is_instantiated(const Entry& entry) const {
+    for (Index at : entry.owners())
+      if (entry.text->has(at, kInstantiated) && entry.text->has(at, kNamesAClass)) return true;
+    return words.has(entry.word(), kInstantiated) ||
+           (entry.parent != kNone && is_instantiated(entries[entry.parent]));
+  }
+
+  Words& words;
+  std::vector<Entry> entries;
+  std::vector<Namespace> namespaces{{"", kNoWord, kNone, false, false}};
+  std::vector<Reopening> reopenings;
+
+ private:
+  void read_namespace(Span inside, int space) {
+    for (Index at = inside.begin; at < inside.end;) {
+      Index brace = brace_of_namespace(at, inside.end);
+      if (!brace) {
+        at = read_entry({at, inside.end}, space, kNone);
+        continue;
+      }
+      size_t first = entries.size(), known = namespaces.size();
+      Span whole{at, text_->after(brace)};
+      read_namespace({brace + 1, whole.end - 1}, open({at, brace}, space));
+      if (namespaces.size() == known)
+        reopenings.push_back({text_, whole, int(first), int(entries.size())});
+      at = whole.end;
+    }
+  }
+
+  // Returns 0 unless a namespace or an `extern "C"` block opens here.
+  Index brace_of_namespace(Index at, Index limit) const {
+    const Text& text = *text_;
+    if (text.is(at, "extern") && text.kind(at + 1) == kLiteral)
+      at += 2;
+    else if (!text.is(at + text.is(at, "inline"), "namespace"))
+      return 0;
+    else
+      while (at < limit && text.kind(at) != '{' && text.kind(at) != ';') at = text.after(at);
+    return text.kind(at) == '{' ? at : 0;
+  }
+
+  // `heading` is what stands before the brace.
+  int open(Span heading, int space) {
+    const Text& text = *text_;
+    if (text.is(heading.begin, "extern")) return enter(space, text.spelling(heading.begin + 1));
+    int outer = space;
+    for (Index i = heading.begin; i < heading.end; i = text.after(i)) {
+      if (!text.is_name(i)) continue;
+      words.add(text.word(i), kNamesANamespace);
+      if (text.is(i - 1, "inline") || text.is(i - 2, "inline"))
+        inline_names_.push_back(text.word(i));
+      space = enter(space, text.spelling(i), text.word(i));
+    }
+    return space == outer ? enter(space, "") : space;
+  }
+
+  int enter(int parent, std::string_view spelling, Word name = kNoWord) {
+    for (size_t i = first_namespace_; i < namespaces.size(); ++i)
+      if (namespaces[i].parent == parent && namespaces[i].spelling == spelling) return i;
+    bool is_inline = is_among(inline_names_, name);
+    namespaces.push_back({spelling, is_inline ? kNoWord : name, parent,
+                          namespaces[parent].is_local || spelling.empty(),
+                          namespaces[parent].has_c_linkage || spelling == "\"C\""});
+    return namespaces.size() - 1;
+  }
+
+  // Returns where it ends.
+  Index read_entry(Span rest, int space, int parent) {
+    Text& text = *text_;
+    Word owner = parent == kNone ? kNoWord : entries[parent].word();
+    DeclarationReader reader(text, rest.begin, rest.end, owner, namespaces[space].is_local);
+    Entry entry{reader.read(), &text, Origin::kTorch, space, parent};
+    for (Index i = entry.tokens.begin; i < entry.tokens.end; ++i) {
+      Origin origin = text.kind(i) == kUnknownPragma ? Origin::kOwn : text.tokens[i].origin;
+      if (origin < entry.origin) entry.origin = origin;
+    }
+    int index = entries.size();
+    entries.push_back(entry);
+    if (entry.form == Entry::kClass && entry.body && entry.origin >= Origin::kLibrary)
+      for (Index at = entry.body.begin + 1, end = entry.body.end - 1; at < end;)
+        at = is_access_label(at) ? at + 2 : read_entry({at, end}, space, index);
+    entries[index].members_end = entries.size();
+    note_(*this, index);
+    return entry.tokens.end;
+  }
+
+  bool is_access_label(Index at) const {
+    const Text& text = *text_;
+    return text.kind(at + 1) == ':' &&
+           (text.is(at, "public") || text.is(at, "private") || text.is(at, "protected"));
+  }
+
+  Text* text_ = nullptr;
+  void (*note_)(Outline&, int) = nullptr;
+  size_t first_namespace_ = 0;  // of this text
+  std::vector<Word> inline_names_;
+};

@@ -1,0 +1,90 @@
+// Says in which namespaces a word is looked up.
+//
+// A namespace is known by its last name alone, and kNoWord is the global one.
+#pragma once
+
+#include "outline.h"
+
+class Sight {
+ public:
+  explicit Sight(const Outline& outline) : outline_(outline) {
+    for (int index : outline.members_of(kNone)) add_directives(outline.entries[index]);
+    for (const Namespace& space : outline.namespaces) {
+      std::vector<Word> around;
+      if (space.parent != kNone) around = around_[space.parent];
+      around.push_back(space.name);
+      around_.push_back(with_directives(around));
+    }
+  }
+
+  // The namespace that it belongs to, which may be named before its own name.
+  Word home_of(const Entry& entry) const {
+    Word home = home_of(entry.space);
+    for (Index at : entry.owners())
+      if (entry.text->has(at, kNamesANamespace)) home = entry.text->word(at);
+    return home;
+  }
+
+  // For words without a qualifier, in this part of an entry.
+  std::vector<Word> around(const Entry& entry, Span part = {}) const {
+    const Text& text = *entry.text;
+    std::vector<Word> spaces = around_[entry.space];
+    size_t known = spaces.size();
+    for (const Entry* outer = &entry;; outer = &outline_.entries[outer->parent]) {
+      for (Index at : outer->owners())
+        if (text.has(at, kNamesANamespace)) spaces.push_back(text.word(at));
+      if (outer->parent == kNone) break;
+    }
+    for (Index i = part.begin; i < part.end; ++i)
+      if (text.ends_a_directive(i)) spaces.push_back(text.word(i));
+    return spaces.size() == known ? spaces : with_directives(spaces);
+  }
+
+  // For the word at this place, which may have a qualifier.
+  std::vector<Word> of_word(const Text& text, Index at, const std::vector<Word>& around) const {
+    Index sign = text.before_name(at);
+    if (text.kind(sign) != kScope) return around;
+    return with_directives(
+        {text.has(sign - 1, kNamesANamespace | kNamesAClass) ? text.word(sign - 1) : kNoWord});
+  }
+
+ private:
+  // Looking into one namespace also looks into another.
+  struct Directive {
+    Word from, to;
+  };
+
+  Word home_of(int space) const {
+    while (space != kNone && !outline_.namespaces[space].name)
+      space = outline_.namespaces[space].parent;
+    return space == kNone ? kNoWord : outline_.namespaces[space].name;
+  }
+
+  std::vector<Word> with_directives(std::vector<Word> spaces) const {
+    for (size_t i = 0; i < spaces.size(); ++i)
+      for (Directive directive : directives_)
+        if (directive.from == spaces[i] && !is_among(spaces, directive.to))
+          spaces.push_back(directive.to);
+    return spaces;
+  }
+
+  // A `using namespace` inside a function is left to `around`.
+  void add_directives(const Entry& entry) {
+    const Text& text = *entry.text;
+    for (Index last = entry.tokens.begin; last < entry.tokens.end; ++last) {
+      if (!text.word(last) || !text.ends_a_directive(last)) continue;
+      Index first = last;
+      while (!text.is(first - 1, "namespace")) --first;
+      if (text.kind(first + 1) == '=') {
+        outline_.words.add(text.word(first), kNamesANamespace);
+        directives_.push_back({text.word(first), text.word(last)});
+      } else if (entry.form == Entry::kDirective || entry.form == Entry::kUnparsed) {
+        directives_.push_back({home_of(entry.space), text.word(last)});
+      }
+    }
+  }
+
+  const Outline& outline_;
+  std::vector<Directive> directives_;
+  std::vector<std::vector<Word>> around_;  // by namespace
+};

@@ -1,0 +1,100 @@
+// Finds the classes without which a specialization or an overload can match nothing.
+#pragma once
+
+#include "outline.h"
+
+// An alias may go while its type stays, so only the name of a class proves that a type is absent.
+inline bool names_only_classes(const Text& text, Index at) {
+  return text.has(at, kNamesAClass) && !text.has(at, kNamesAnAlias);
+}
+
+inline Index end_before_default(const Text& text, Span parameter) {
+  Index end = parameter.begin;
+  for (int depth = 0; end < parameter.end && (depth || text.kind(end) != '=');
+       end = text.after(end))
+    depth += text.angle(end);
+  return end;
+}
+
+// Returns 0 unless it surely has one.
+inline Index name_of_parameter(const Text& text, Span parameter) {
+  Index end = end_before_default(text, parameter);
+  if (end < parameter.begin + 2 || !text.is_name(end - 1)) return 0;
+  char before = text.kind(end - 2);
+  bool follows_a_type = before == '*' || before == '&' || before == '>' || before == '.' ||
+                        text.is_name(end - 2) || text.has(end - 2, kBuiltinType);
+  return follows_a_type ? end - 1 : 0;
+}
+
+inline bool is_template_parameter(const Entry& entry, Word word) {
+  const Text& text = *entry.text;
+  for (Span one : text.split(entry.template_parameters))
+    if (word && text.word(end_before_default(text, one) - 1) == word) return true;
+  return false;
+}
+
+// Where `Class` stands, if the type is no more than `ns::Class` or `ns::Class<...>`. Else 0.
+inline Index plain_class(const Entry& entry, Span type) {
+  const Text& text = *entry.text;
+  Index at = type.begin + (text.kind(type.begin) == kScope);
+  while (text.has(at, kNamesANamespace) && !text.has(at, kNamesAClass) &&
+         text.kind(at + 1) == kScope)
+    at += 2;
+  if (at >= type.end || !names_only_classes(text, at)) return 0;
+  if (is_template_parameter(entry, text.word(at))) return 0;
+  int depth = 0;
+  for (Index i = at + 1; i < type.end; i = text.after(i))
+    if ((depth += text.angle(i)) == 0 && i + 1 != type.end) return 0;
+  return at + 1 == type.end || text.kind(at + 1) == '<' ? at : 0;
+}
+
+// The classes that a specialization is for.
+inline std::vector<Index> specialized_for(const Entry& entry) {
+  std::vector<Index> classes;
+  if (entry.form == Entry::kClass && entry.parent == kNone)
+    for (Span argument : entry.text->split(entry.arguments)) {
+      Index at = plain_class(entry, argument);
+      if (at && !entry.text->has(at, kNamesAValue)) classes.push_back(at);
+    }
+  return classes;
+}
+
+// A parameter's type, without `const`, `&` and its name.
+inline Span bare_type(const Text& text, Span parameter) {
+  parameter.begin += text.is(parameter.begin, "const");
+  parameter.end -= parameter.end > parameter.begin + 1 && text.is_name(parameter.end - 1) &&
+                   text.kind(parameter.end - 2) != kScope;
+  while (parameter && text.kind(parameter.end - 1) == '&') --parameter.end;
+  return parameter;
+}
+
+// The classes of an operator's operands that nothing is converted to, so that a caller has them
+// all. That holds for a `Class<T>` whose T is deduced, and for one with no converting constructor.
+inline std::vector<Index> exact_operands(const Entry& entry) {
+  const Text& text = *entry.text;
+  std::vector<Index> classes;
+  bool takes_braces = text.kind(entry.parameters.begin - 2) == '=' || text.is(entry.name + 2, "<=");
+  if (takes_braces) return classes;  // as in `a += {1, 2}`
+  for (Span parameter : text.split(entry.parameters)) {
+    Index at = plain_class(entry, bare_type(text, parameter));
+    bool is_deduced = text.kind(at + 1) == '<' && is_template_parameter(entry, text.word(at + 2)) &&
+                      (text.kind(at + 3) == ',' || text.kind(at + 3) == '>');
+    if (at && (is_deduced || !text.has(at, kConverts))) classes.push_back(at);
+  }
+  return classes;
+}
+
+// If all parameters of a function template are `Class<...>`, its arguments can only be deduced from
+// one of those classes.
+inline std::vector<Index> deduced_from(const Entry& entry) {
+  const Text& text = *entry.text;
+  std::vector<Index> classes;
+  bool must_deduce = entry.is_template && !text.contains(entry.template_parameters, '=') &&
+                     !text.contains(entry.template_parameters, '.');
+  for (Span parameter : text.split(entry.parameters)) {
+    Index at = plain_class(entry, bare_type(text, parameter));
+    must_deduce &= at && text.kind(at + 1) == '<';
+    classes.push_back(at);
+  }
+  return must_deduce ? classes : std::vector<Index>();
+}
