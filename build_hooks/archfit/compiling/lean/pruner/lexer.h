@@ -73,9 +73,13 @@ class Lexer {
 
   void follow(const Marker& marker) {
     is_system_ = !marker.flags.empty();
-    origin_ = Origin::kOwn;
-    for (size_t i = prefixes_.size(); i-- > 0;)
-      if (starts_with(marker.name, prefixes_[i].text)) origin_ = prefixes_[i].origin;
+    origin_ = origin_of(marker.name);
+  }
+
+  Origin origin_of(std::string_view file) const {
+    for (const Prefix& prefix : prefixes_)
+      if (starts_with(file, prefix.text)) return prefix.origin;
+    return Origin::kOwn;
   }
 
   static bool is_pragma(std::string_view line, std::initializer_list<std::string_view> names) {

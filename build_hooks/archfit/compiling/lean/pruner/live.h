@@ -24,12 +24,23 @@ class Live {
   void mark_stubs(const std::vector<Word>& called_by_libraries) {
     for (const Entry& entry : entries_)
       if (entry.form == Entry::kFunction && entry.origin == Origin::kTorch) note_overload(entry);
-    for (int index : outline_.members_of(kNone)) add_rules(index);
+    // Most of torch's functions are never mentioned, and their rules take long to work out.
+    std::vector<char> lacks_rules(entries_.size());
+    for (int index : outline_.members_of(kNone)) {
+      const Entry& entry = entries_[index];
+      lacks_rules[index] = entry.is_free_function() && !entry.is_special && !entry.must_stay();
+      lacks_rules[index] ? live_if(index, {fact_that(entry.word(), kMentioned)}) : add_rules(index);
+    }
     for (Word word : called_by_libraries)
-      for (WordUse use : {kCalled, kGivenAny, kGivenNone, kGivenOneOrMore})
+      for (WordUse use : {kMentioned, kCalled, kGivenAny, kGivenNone, kGivenOneOrMore})
         rules_.establish(fact_that(word, use));
-    for (int index; (index = rules_.next()) != kNone;)
-      if (!is_live_[index]) make_live(index);
+    for (int index; (index = rules_.next()) != kNone;) {
+      if (lacks_rules[index])
+        add_rules(index);
+      else if (!is_live_[index])
+        make_live(index);
+      lacks_rules[index] = false;
+    }
     for (size_t i = 0; i < entries_.size(); ++i)
       entries_[i].is_stubbed = !is_live_[i] && may_be_stubbed(entries_[i]);
   }

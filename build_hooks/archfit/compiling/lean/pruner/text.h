@@ -46,8 +46,8 @@ struct Token {
   uint32_t value;       // its word, or the index of the bracket that closes it
   char kind;
   Origin origin;
-  bool is_system;  // it is from a system header, or from a macro of one
-  bool is_dropped;
+  bool is_system : 1;  // it is from a system header, or from a macro of one
+  bool is_dropped : 1;
   Insertion insertion;  // it goes before the token
 };
 
