@@ -28,6 +28,11 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 LEAN, FULL = "# with lean headers", "# with the full headers"
 UNUSED = "\ninline int never_named() { return 0; }\n"
+# In `take({n, 0, 0})`, no word names the class that the braces make.
+HIDDEN_CONSTRUCTOR = """
+    struct Hidden { Hidden(int n, int, int) : n(n) { this->n *= 2; } int n; };
+    inline int take(const Hidden &hidden) { return hidden.n; }
+"""
 
 
 def assembly_of(text, folder):
@@ -129,15 +134,10 @@ def test_a_source_that_needs_the_full_headers_gets_them(compile_with):
 
 @pytest.mark.parametrize("name", ["a.cpp", pytest.param("a.cu", marks=needs_nvcc)])
 def test_a_stub_that_would_run_is_replaced_by_its_body(compile_with, name):
-    """No word of the source names the class that its braces make."""
-    header = """
-        struct Hidden { Hidden(int n, int, int) : n(n) { this->n *= 2; } int n; };
-        inline int take(const Hidden &hidden) { return hidden.n; }
-    """
     files = {name: "int f(int n) { return take({n, 0, 0}); }"}
-    ((lean, outcome),) = compile_with(header, files)
+    ((lean, outcome),) = compile_with(HIDDEN_CONSTRUCTOR, files)
     assert re.match(rf"{LEAN}, but no stubs, .* at \S*torch/all.h:\d", outcome.printed)
-    assert lean == compile_with(header, files, lean_headers="off")[0][0]
+    assert lean == compile_with(HIDDEN_CONSTRUCTOR, files, lean_headers="off")[0][0]
 
 
 def test_the_cxx_library_loses_nothing_that_a_link_needs(compile_with, tmp_path):
@@ -157,6 +157,32 @@ def test_stubs_bring_no_warning(compile_with):
     flags = 'cxx-flags = ["-Wextra", "-Wsystem-headers"]'
     ((_, outcome),) = compile_with(header, {"a.cpp": ""}, flags)
     assert outcome.printed.strip() == LEAN
+
+
+@pytest.mark.parametrize("place", ["flags", "response file", "wrapper"])
+@pytest.mark.parametrize("flag", ["-Werror", "-fkeep-inline-functions", "-flto"])
+def test_a_flag_counts_wherever_it_is_given(compile_with, tmp_path, monkeypatch, flag, place):
+    """The guess misses the constructor, and with -flto only the link would meet its stub."""
+    wrapper, file = tmp_path / "g++", tmp_path / "flags.txt"
+    wrapper.write_text(f'#!/bin/sh\nexec g++ {flag} "$@"\n')
+    wrapper.chmod(0o755)
+    file.write_text(flag)
+    if place == "wrapper":
+        monkeypatch.setenv("CXX", str(wrapper))
+    given = {"flags": [flag], "response file": [f"@{file}"], "wrapper": []}[place]
+    files = {"a.cpp": "int main(int n, char **) { return take({n, 0, 0}) - 2; }"}
+    ((binary, outcome),) = compile_with(HIDDEN_CONSTRUCTOR, files, f"cxx-flags = {given}")
+    assert (LEAN in outcome.printed) == (flag == "-flto")
+    (tmp_path / "a.o").write_bytes(binary)
+    run("g++", "a.o", "-o", "program", cwd=tmp_path)
+    run(tmp_path / "program")
+
+
+@needs_nvcc
+def test_so_does_one_for_nvccs_compiler(compile_with):
+    flags = 'nvcc-flags = ["-Xcompiler=-fPIC,-fkeep-inline-functions"]'
+    ((binary, outcome),) = compile_with("", {"a.cu": ""}, flags)
+    assert LEAN not in outcome.printed and b"never_named" in binary
 
 
 def test_an_error_is_that_of_the_usual_command(compile_with):

@@ -184,25 +184,18 @@ def test_no_tokens_make_it_crash_or_lose_the_source(tokens, is_in_a_class):
 
 
 @pytest.mark.parametrize(
-    ("kind", "flags", "changes"),
+    ("kind", "changes"),
     [
-        ("c++", [], {"given": {"lean-headers": "off"}}),
-        ("c++", [], {"given": {"launcher": "env"}}),
-        ("c++", [], {"compiler": Compiler(("clang++",), "clang 17.0.0")}),
-        ("c++", [], {"compiler": Compiler(("g++",), "gcc 11.4.0")}),
-        ("c++", ["-Wall", "-Werror"], {}),
-        ("cuda", ["-Xcompiler=-fkeep-inline-functions"], {}),
-        ("c", [], {}),
+        ("c++", {"given": {"lean-headers": "off"}}),
+        ("c++", {"given": {"launcher": "env"}}),
+        ("c++", {"compiler": Compiler(("clang++",), "clang 17.0.0")}),
+        ("c++", {"compiler": Compiler(("g++",), "gcc 11.4.0")}),
+        ("c", {}),
     ],
 )
-def test_when_nothing_is_pruned(project, kind, flags, changes):
-    assert ".archfit/torch/include/ATen/" in pruning_for(fakes.plan(project), "c++", []).of_torch
-    assert pruning_for(fakes.plan(project, **changes), kind, flags) is None
-
-
-def test_no_stub_is_left_for_the_linker_to_find(project):
-    assert pruning_for(fakes.plan(project), "c++", []).may_stub
-    assert not pruning_for(fakes.plan(project), "cuda", ["-Xcompiler=-flto"]).may_stub
+def test_when_nothing_is_pruned(project, kind, changes):
+    assert ".archfit/torch/include/ATen/" in pruning_for(fakes.plan(project), "c++").of_torch
+    assert pruning_for(fakes.plan(project, **changes), kind) is None
 
 
 def test_flags_for_preprocessed_text():

@@ -252,7 +252,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         side_files=side_files,
         memory=plan.memory_of(unit),
         threads=plan.threads_of(unit),
-        pruning=pruning_for(plan, kind, flags),
+        pruning=pruning_for(plan, kind),
     )
 
 
@@ -275,7 +275,7 @@ def given_step(
     )
     if kind != "c" and of_torch & set(header_folders(flags)):
         flags = with_standard(flags, least_standard(plan.torch))
-    pruning = pruning_for(plan, kind, flags)
+    pruning = pruning_for(plan, kind)
     return Step(source, kind, (tool,), tuple(flags), (source,), output, pruning=pruning)
 
 

@@ -14,7 +14,7 @@ class Pruning:
     of_torch: tuple[str, ...]
     of_libraries: tuple[str, ...]
     of_runtime: tuple[str, ...]
-    may_stub: bool
+    may_stub: bool = True
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import os
 from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
-from archfit.compiling.cache.lean_compile import add_pruning, compile_lean_cuda
+from archfit.compiling.cache.lean_compile import compile_lean_cuda, settle_pruning
 from archfit.compiling.cache.nvcc_stages import Stages, identify, stages_of
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
@@ -43,7 +43,7 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
         identity = identify(context, step, stages)
         snapshot, is_shortcut = cuda_snapshot(context, step, stages)
         headers = snapshot.files if snapshot else set()
-        add_pruning(identity, step, headers)
+        settled = replace(step, pruning=settle_pruning(identity, step, headers))
         key, cache = identity.key, context.cache
         shortcut = snapshot if is_shortcut else None
         known = shortcut and cache.get("objects", key, shortcut.digest)
@@ -53,21 +53,22 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             return failure
         if cache.has("objects", key) and not stages.preprocess(context).status:
             text = stages.take_preprocessed(context)
-            outcome = context.restore(step, key, text.digest())
+            outcome = context.restore(step, key, text.digest)
         if outcome is None:
-            if (outcome := compile_lean_cuda(context, step, stages, headers)).status:
+            outcome = replace(compile_lean_cuda(context, settled, stages, headers), step=step)
+            if outcome.status:
                 if shortcut and shortcut.still_holds():
                     context.publish_failure(outcome, key, shortcut.digest)
                 return outcome
             text = stages.take_preprocessed(context)
             text.require_self_contained()
             identity.require_unchanged()
-            context.publish(outcome, key, text.digest())
+            context.publish(outcome, key, text.digest)
         listed = set(map(os.path.normpath, headers))
         if not (snapshot and text.headers() <= listed and snapshot.still_holds()):
             context.observed.doubts.append(f"the headers of {step.label} changed as it compiled")
         elif shortcut:
-            cache.put("objects", key, shortcut.digest, {"same as": text.digest()})
+            cache.put("objects", key, shortcut.digest, {"same as": text.digest})
         return outcome
     except CannotKeyError as reason:
         return replace(outcome or context.compile(step), not_cached=str(reason))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
-from archfit.compiling.cache.lean_compile import add_pruning, compile_lean_host
+from archfit.compiling.cache.lean_compile import compile_lean_host, settle_pruning
 from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
@@ -51,7 +51,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
         identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
         identity.add_words(step.command[1:], ignoring=[step.output])
         snapshot = host_snapshot(context, step)
-        add_pruning(identity, step, snapshot.files)
+        pruning = settle_pruning(identity, step, snapshot.files)
     except CannotKeyError as reason:
         # By its real name: coverage data is written beside the object, long after the build.
         outcome = context.compile(replace(step, output=context.view.reveal(step.output)))
@@ -60,7 +60,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
         return restored
     if failure := context.known_failure(step, identity.key, snapshot.digest):
         return failure
-    listing = replace(step, flags=(*step.flags, *listing_flags(_list_of(step))))
+    listing = replace(step, flags=(*step.flags, *listing_flags(_list_of(step))), pruning=pruning)
     outcome = replace(compile_lean_host(context, listing, snapshot.files), step=step)
     try:
         if not outcome.status:

@@ -32,7 +32,7 @@ class Identity:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._words: list[str] = []
+        self.words: list[str] = []  # of every program, also from wrappers and response files
         self._files: dict[str, str | None] = {}
         self._programs: dict[str, str | None] = {}
         self._watches: list[Watch] = []
@@ -41,7 +41,7 @@ class Identity:
     def key(self) -> str:
         # Where a program lies does not matter, as pip fetches nvcc to a new place each time.
         programs = sorted(map(str, self._programs.values()))
-        return digest_of(_KEY_LAYOUT, self._words, self._files, programs)
+        return digest_of(_KEY_LAYOUT, self.words, self._files, programs)
 
     def require_unchanged(self) -> None:
         """For after the step has run."""
@@ -59,7 +59,7 @@ class Identity:
         """Arguments, and the content of each file that they name, except those to ignore."""
         if flag := next(filter(_UNKEYABLE.match, words), None):
             raise CannotKeyError(f"{flag} makes it read or write files that the cache cannot see")
-        self._words += words
+        self.words += words
         names = possible_files(words) - {*ignoring, *self._files}
         path = self._context.view.path
         files = sorted(name for name in names if os.path.isfile(path(name)))

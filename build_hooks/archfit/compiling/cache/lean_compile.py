@@ -5,6 +5,7 @@ same input, and every error that the user sees comes from the usual command.
 """
 
 import os
+import re
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ from archfit.support.processes import Finished
 
 # With fewer of torch's headers, there is little to prune. ATen/ATen.h brings over 5,000.
 FEWEST_HEADERS = 100
+# With these, unused code is emitted, or the preprocessor leaves macros unexpanded.
+_UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
 _AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")  # or gcc would convert twice
 # gcc then collects no garbage below 1 GB, which is still less than the full headers take.
 _ROOMY_HEAP = "--param=ggc-min-heapsize=1048576"
@@ -29,17 +32,18 @@ _ROOMY_HEAP = "--param=ggc-min-heapsize=1048576"
 _compiling: dict[str, threading.Lock] = {}  # by the key of a pruned text
 
 
-def _pruning_of(step: Step, headers: Collection[str]) -> Pruning | None:
-    """`headers` are those that the source reads."""
-    folders = step.pruning.of_torch if step.pruning else ()
-    is_worth_it = sum(name.startswith(folders) for name in headers) >= FEWEST_HEADERS
-    return step.pruning if is_worth_it else None
-
-
-def add_pruning(identity: Identity, step: Step, headers: Collection[str]) -> None:
-    """The program is the same either way, but not its bytes."""
-    if pruning := _pruning_of(step, headers):
-        identity.add_words([pruner_digest(), *pruning.of_torch, *pruning.of_libraries])
+def settle_pruning(identity: Identity, step: Step, headers: Collection[str]) -> Pruning | None:
+    """Decides by the real arguments and the headers read, and adds the decision to the key."""
+    pruning, arguments = step.pruning, " ".join(identity.words)
+    if not pruning or sum(name.startswith(pruning.of_torch) for name in headers) < FEWEST_HEADERS:
+        return None
+    # gcc warns of other things in preprocessed text, so `-Werror` would give another verdict.
+    if _UNSUITED.search(arguments) or (step.kind != "cuda" and "-Werror" in identity.words):
+        return None
+    # The program is the same either way, but not its bytes.
+    identity.add_words([pruner_digest(), *pruning.of_torch, *pruning.of_libraries])
+    # With link-time optimization, no assembler sees a stub before the link.
+    return replace(pruning, may_stub="-flto" not in arguments)
 
 
 def _outcome(step: Step, *stages: Finished) -> Outcome:
@@ -47,9 +51,9 @@ def _outcome(step: Step, *stages: Finished) -> Outcome:
 
 
 def _or_else_in_full(
-    context: Context, step: Step, headers: Collection[str], attempt: Callable[[Pruning], Outcome]
+    context: Context, step: Step, attempt: Callable[[Pruning], Outcome]
 ) -> Outcome:
-    if not (pruning := _pruning_of(step, headers)):
+    if not (pruning := step.pruning):
         return context.compile(step)
     how = "with lean headers"
     try:
@@ -82,12 +86,12 @@ def compile_lean_host(context: Context, step: Step, headers: Collection[str]) ->
         outcome = _compile_once(context, replace(step, flags=flags, inputs=(text,)))
         return Outcome(step, outcome.status, first.stderr + outcome.printed)
 
-    return _or_else_in_full(context, step, headers, attempt)
+    return _or_else_in_full(context, step, attempt)
 
 
 def _compile_once(context: Context, step: Step) -> Outcome:
     """Two extensions often compile one source with macros that make no difference to its text."""
-    identity, text = Identity(context), Preprocessed(context, step.inputs).digest()
+    identity, text = Identity(context), Preprocessed(context, step.inputs).digest
     identity.add_driver(step.tool, [*step.flags, "-c", os.devnull])
     identity.add_words(step.flags)
     with _compiling.setdefault(identity.key + text, threading.Lock()):
@@ -118,4 +122,4 @@ def compile_lean_cuda(
             os.replace(f"{path}.full", path)
         return _outcome(step, first, done)
 
-    return _or_else_in_full(context, step, headers, attempt)
+    return _or_else_in_full(context, step, attempt)

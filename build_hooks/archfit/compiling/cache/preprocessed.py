@@ -27,9 +27,7 @@ class Preprocessed:
                     self._texts.append(file.read())
             except FileNotFoundError as error:
                 raise CannotKeyError("the compiler left no preprocessed input") from error
-
-    def digest(self) -> str:
-        return digest_of(*map(digest_bytes, self._texts))
+        self.digest = digest_of(*map(digest_bytes, self._texts))
 
     def headers(self) -> set[str]:
         names = {name for text in self._texts for name in _ENTERS_A_FILE.findall(text)}

@@ -40,8 +40,8 @@ class Snapshot:
         context.observed.headers.update(files)
         context.observed.search_folders.update(searched)
         # The text lacks some things that count, such as columns and macros in pragmas.
-        self.digest = digest_of(of_text := text.digest(), *self._contents.values())
-        context.observed.texts[step.output] = of_text
+        self.digest = digest_of(text.digest, *self._contents.values())
+        context.observed.texts[step.output] = text.digest
 
     def needs_expanding(self) -> bool:
         """Whether a text made with DIRECTIVES_ONLY is too little to key this input by."""

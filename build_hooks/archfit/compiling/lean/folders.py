@@ -1,7 +1,4 @@
-"""Decides whether a step's headers may be pruned, and which."""
-
-import re
-from collections.abc import Sequence
+"""Says which headers may be pruned, by their folders."""
 
 from archfit.compiling.step import Pruning
 from archfit.compiling.view import in_view
@@ -12,17 +9,11 @@ _OF_TORCH = ("ATen", "c10", "caffe2", "torch", "pybind11")
 # nvcc relies on the toolkit's other headers, so they stay whole.
 _OF_CUDA = ("cccl/", "cub/", "cuda/", "thrust/", "cuda.h", "cuda_bf", "cuda_fp")
 _OF_CUDA_LIBRARIES = ("cublas", "cudnn", "cusolver", "cusparse")
-# With these, unused code is emitted, or the preprocessor leaves macros unexpanded.
-_UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
 
 
-def pruning_for(plan: Plan, kind: str, flags: Sequence[str]) -> Pruning | None:
+def pruning_for(plan: Plan, kind: str) -> Pruning | None:
     torch, host = plan.torch, plan.cuda_host_compiler if kind == "cuda" else plan.compiler
     if kind == "c" or not (torch and torch.root and plan.has_lean_headers(kind == "cuda")):
-        return None
-    words = [*host.flags, *flags]
-    # gcc warns of other things in preprocessed text, so `-Werror` would give another verdict.
-    if _UNSUITED.search(" ".join(words)) or (kind != "cuda" and "-Werror" in words):
         return None
     includes = filter(None, (torch.shared_include, torch.root / "include"))
     toolkit = plan.toolkit.include_dirs[:1] if plan.toolkit else ()
@@ -35,6 +26,4 @@ def pruning_for(plan: Plan, kind: str, flags: Sequence[str]) -> Pruning | None:
             *(f"{folder}/{name}" for folder in of_cuda for name in _OF_CUDA + _OF_CUDA_LIBRARIES),
         ),
         tuple(f"{in_view(plan, folder)}/" for folder in toolkit),
-        # With it, no assembler sees a stub before the link.
-        may_stub=not any("-flto" in word for word in words),
     )
