@@ -2,7 +2,7 @@
 
 import fnmatch
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -44,11 +44,6 @@ def float_dtype(model: Any, key: str, usual: torch.dtype) -> torch.dtype:
     return next((t for part, t in plan.items() if fnmatch.fnmatchcase(key, f"*{part}*")), usual)
 
 
-def as_saved(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns meta tensors under the names that `save_pretrained` gives them."""
-    return dict(revert_weight_conversion(model, {k: v.to("meta") for k, v in state.items()}))
-
-
 def shallow_copy(model: Any, **changes: Any) -> Any:
     """Returns a model that shares this one's layers and weights, with these attributes changed."""
     twin = object.__new__(type(model))
@@ -56,13 +51,20 @@ def shallow_copy(model: Any, **changes: Any) -> Any:
     return twin
 
 
-def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the tensors as the model's usual files have them, whatever it was loaded from."""
+def as_saved(
+    model: Any, state: Mapping[str, Tensor], conversions: Sequence[Any] | None
+) -> dict[str, Tensor]:
+    """Returns the tensors as `save_pretrained` writes them when it undoes these conversions."""
     # A conversion may ask for a weight's shape, and a frozen weight is no parameter.
     twin = shallow_copy(
-        model, _weight_conversions=None, get_parameter=lambda name: attrgetter(name)(model)
+        model, _weight_conversions=conversions, get_parameter=lambda name: attrgetter(name)(model)
     )
     return dict(revert_weight_conversion(twin, dict(state)))
+
+
+def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors as the model's usual files have them, whatever it was loaded from."""
+    return as_saved(model, state, None)
 
 
 def usual_conversions(model: Any) -> list[Any]:
@@ -70,10 +72,24 @@ def usual_conversions(model: Any) -> list[Any]:
     return [each for each in usual if not isinstance(each, PrefixChange)]
 
 
-def change_conversions(model: Any, change: Callable[[Sequence[Any]], list[Any]]) -> None:
-    """Changes the conversions that `save_pretrained` will undo."""
+def conversions_of(model: Any) -> list[Any]:
+    """Those that `save_pretrained` would undo."""
     used = getattr(model, "_weight_conversions", None)
-    model._weight_conversions = change(usual_conversions(model) if used is None else used)
+    return usual_conversions(model) if used is None else list(used)
+
+
+def set_conversions(model: Any, conversions: Sequence[Any]) -> None:
+    model._weight_conversions = list(conversions)
+
+
+def changes(conversion: Any, keys: Iterable[str]) -> bool:
+    """Whether saving applies it to any of these keys of the model's."""
+    reverse = conversion.reverse_transform()
+    return any(reverse.rename_source_key(key)[1] is not None for key in keys)
+
+
+def reshapes(conversion: Any, keys: Iterable[str]) -> bool:
+    return isinstance(conversion, WeightConverter) and changes(conversion, keys)
 
 
 def has_import_guard(config: Any) -> bool:

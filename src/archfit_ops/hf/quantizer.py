@@ -10,7 +10,7 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from archfit_ops.fusion.static import storage
-from archfit_ops.hf import _transformers, experts
+from archfit_ops.hf import _transformers, conversions
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
 from archfit_ops.hf.checkpoint import Loading
 from archfit_ops.hf.compressed import SAVED_SCHEME, transforms_to_undo, undo_transforms
@@ -73,7 +73,7 @@ class Int8Quantizer(HfQuantizer):
 
         shards = list(map(_transformers.read_header, checkpoint_files or ()))
         shards = shards or [{k: v.to("meta") for k, v in (arguments["state_dict"] or {}).items()}]
-        self._adapt = functools.partial(experts.for_loading, shards=shards)
+        self._adapt = functools.partial(conversions.for_loading, shards=shards)
         entries = _transformers.as_loaded(
             model, shards, _possible_keys(model), arguments["key_mapping"], self._adapt
         )

@@ -15,11 +15,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from archfit_ops.hf import _transformers, compressed, experts
+from archfit_ops.hf import _transformers, compressed, conversions
 from archfit_ops.hf.config import SAVED
-from archfit_ops.layers.experts import frozen_experts
 from archfit_ops.layers.frozen import is_frozen
-from archfit_ops.models.kinds import has_experts
 
 _save_pretrained = PreTrainedModel.save_pretrained
 
@@ -38,17 +36,15 @@ def _save(
             copies[id(part.config)].quantization_config = describe(part)
     vars(config).pop("experts_implementation", None)
     is_own_format = config.quantization_config == SAVED
-    if is_own_format or has_experts(model) or "transform_config" in config.quantization_config:
+    has_transforms = "transform_config" in config.quantization_config
+    if is_own_format or has_transforms or conversions.needs_our_loader(model):
         config.experts_implementation = _transformers.IMPORT_GUARD
     quantizer = None
     if metadata := compressed.metadata(config.quantization_config):
         quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
     twin = _transformers.shallow_copy(model, config=config, hf_quantizer=quantizer)
-    if is_own_format and frozen_experts(model):
-        _transformers.change_conversions(twin, experts.without_experts)
-    elif has_experts(model):
-        usual = _transformers.usual_conversions(model)
-        _transformers.change_conversions(twin, functools.partial(experts.with_experts, usual=usual))
+    choose = conversions.for_own_format if is_own_format else conversions.for_compressed_tensors
+    _transformers.set_conversions(twin, choose(model))
     with _leaving_no_stale_file(Path(folder), kwargs.get("variant")):
         return _save_pretrained(twin, folder, *args, **kwargs)
 
