@@ -7,6 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from support.references import relative_error
+from support.small_models import tokens
+
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:only .* parameters are in int8")
@@ -76,11 +79,33 @@ def test_an_export_has_a_scale_beside_each_weight(ao, hf, tmp_path, family):
         assert (errors < 0.025 * floats[key].norm(dim=-1)).all(), key
 
 
-def test_transformers_own_loader_refuses_scales_that_it_would_lose(ao, hf, tmp_path):
+@pytest.mark.parametrize("family", ["nomic_bert", "hrm_text"])
+def test_transformers_own_loader_finds_the_scales(ao, hf, tmp_path, family):
     pytest.importorskip("compressed_tensors")
-    hf.export_compressed_tensors(frozen(ao, model_of("hrm_text")), tmp_path)
-    with pytest.raises(ValueError, match="own loader cannot read this checkpoint's scales"):
-        transformers.AutoModel.from_pretrained(tmp_path)
+    model = frozen(ao, model_of(family))
+    hf.export_compressed_tensors(model, tmp_path)
+    theirs = transformers.AutoModel.from_pretrained(tmp_path)
+    with torch.no_grad():
+        outputs = [each.eval()(tokens(), use_cache=False)[0] for each in (theirs, model)]
+    assert relative_error(*outputs) < 0.02
+
+
+def test_files_with_the_models_own_names_are_exported_with_the_usual_ones(ao, hf, tmp_path):
+    model = model_of("nomic_bert")
+    model.save_pretrained(tmp_path / "usual")
+    model.save_pretrained(tmp_path / "own", save_original_format=False)
+    hf.export_compressed_tensors(hf.from_pretrained(type(model), tmp_path / "own"), tmp_path / "x")
+    usual, state = (
+        safetensors.load_file(tmp_path / n / "model.safetensors") for n in ("usual", "x")
+    )
+    assert {key.removesuffix("_scale") for key in state} == set(usual)
+
+
+def test_a_transformed_layer_is_not_merged_with_a_plain_one(ao, hf, tmp_path):
+    model = frozen(ao, model_of("nomic_bert"), "*.v_proj", rotate=True)
+    ao.freeze(model.layers[0].self_attn.v_proj, rotate=False, include="*")
+    with pytest.raises(ValueError, match=r"merge layers into \S+Wqkv.weight, and only some"):
+        hf.export_compressed_tensors(model, tmp_path, rotate=True)
 
 
 @pytest.mark.parametrize("family", ["nomic_bert", "hrm_text"])
@@ -90,7 +115,7 @@ def test_a_float_layer_is_not_merged_with_int8_ones(ao, hf, tmp_path, family):
     assert_reloads(hf, model, tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     assert config["quantization_config"]["quant_method"] == "archfit_ops.hf"
-    with pytest.raises(ValueError, match=r"layout cannot hold this model: .*qkv"):
+    with pytest.raises(ValueError, match=r"merge frozen and skipped layers into \S+qkv"):
         hf.export_compressed_tensors(model, tmp_path / "export")
 
 

@@ -201,7 +201,7 @@ def test_skipped_experts_are_exported_like_the_others(ao, hf, tmp_path):
         experts_in(model).down_proj,
     )
     pytest.importorskip("compressed_tensors")
-    with pytest.raises(ValueError, match="own loader cannot read this checkpoint"):
+    with pytest.raises(ValueError, match="own loader cannot read this mixture"):
         CausalLM.from_pretrained(tmp_path / "export")
 
 

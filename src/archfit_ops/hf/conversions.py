@@ -5,8 +5,7 @@ them while it loads and saves. In compressed-tensors' layout, a scale must be co
 weight is. In our own format, frozen weights keep the model's shapes and are only renamed.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +29,17 @@ def _is_for_experts(conversion: Any) -> bool:
     return _leads_to(conversion, EXPERT_WEIGHTS, ("", _SCALE))
 
 
+def _is_a_companion(conversion: Any) -> bool:
+    return _leads_to(conversion, [".weight"], (_SCALE, _ROTATION))
+
+
 def _companions_of(conversion: Any) -> list[Any]:
     """A conversion that names a layer's `weight` leaves its scale and its rotation behind."""
     suffixes = (_SCALE, _ROTATION) if _leads_to(conversion, [".weight"]) else ()
     return [_transformers.with_suffix(conversion, suffix) for suffix in suffixes]
 
 
-def _with_companions(conversions: Sequence[Any]) -> list[Any]:
+def _with_companions(conversions: Iterable[Any]) -> list[Any]:
     """Renamings apply in order, so each one's companions come right after it."""
     return [each for one in conversions for each in (one, *_companions_of(one))]
 
@@ -46,30 +49,24 @@ def _frozen_keys(model: Any) -> list[str]:
     return [f"{path}.{name}" for path, m in modules if is_frozen(m) for name in weight_names(m)]
 
 
-def _others(model: Any, keys: Sequence[str]) -> list[Any]:
-    """Leaves out the experts' conversions, those that reshape these keys, and those of scales."""
-    return [
+def for_own_format(model: Any) -> list[Any]:
+    """Returns the conversions to undo when saving: those that leave frozen weights whole."""
+    keys, keeps_experts_stacked = _frozen_keys(model), bool(frozen_experts(model))
+    return _with_companions(
         each
         for each in _transformers.conversions_of(model)
-        if not (_is_for_experts(each) or _transformers.reshapes(each, keys))
-        if not _leads_to(each, [".weight"], (_SCALE, _ROTATION))
-    ]
-
-
-def for_own_format(model: Any) -> list[Any]:
-    usual = () if frozen_experts(model) else _transformers.usual_conversions(model)
-    return _with_companions([*_others(model, _frozen_keys(model)), *filter(_is_for_experts, usual)])
+        if not (_transformers.reshapes(each, keys) or _is_a_companion(each))
+        if not (keeps_experts_stacked and _is_for_experts(each))
+    )
 
 
 def for_compressed_tensors(model: Any) -> list[Any]:
-    """A model that was loaded from our own format has not used those that reshape its weights."""
-    keys = _frozen_keys(model)
-    chosen = _others(model, keys) + [
-        each
-        for each in _transformers.usual_conversions(model)
-        if _is_for_experts(each) or _transformers.reshapes(each, keys)
-    ]
-    return _with_companions(chosen)
+    """Returns the conversions to undo when saving: those that lead to the float files' names."""
+    keys, usual = _frozen_keys(model), _transformers.usual_conversions(model)
+    # A model that was loaded from our own format has not used those that reshape its weights.
+    if has_experts(model) or any(_transformers.reshapes(each, keys) for each in usual):
+        return _with_companions(usual)
+    return for_own_format(model)
 
 
 def for_loading(conversions: Sequence[Any], shards: Sequence[Mapping[str, Tensor]]) -> list[Any]:
@@ -83,28 +80,42 @@ def for_loading(conversions: Sequence[Any], shards: Sequence[Mapping[str, Tensor
     return [*stacking, *_with_companions(conversions)]
 
 
-def needs_our_loader(model: Any) -> bool:
-    """In compressed-tensors' layout, transformers' own loader would not find all its scales."""
+def _linears(model: Any) -> dict[str, nn.Linear]:
     modules = model.named_modules(remove_duplicate=False)
-    scales = [f"{path}.weight{_SCALE}" for path, m in modules if isinstance(m, nn.Linear)]
-    companions = chain.from_iterable(map(_companions_of, _transformers.usual_conversions(model)))
-    return has_experts(model) or any(_transformers.changes(each, scales) for each in companions)
+    return {f"{path}.weight": m for path, m in modules if isinstance(m, nn.Linear)}
+
+
+def _in_files(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return _transformers.as_saved(model, state, for_compressed_tensors(model))
+
+
+def _stand_in(layer: nn.Linear, dtype: torch.dtype = torch.int8) -> Tensor:
+    return torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
+
+
+def merged_with_others(model: Any, chosen: Collection[nn.Module]) -> str | None:
+    """Names a weight in the files that has rows of these Linears and rows of others."""
+
+    def holding(are_chosen: bool) -> set[str]:
+        """A merged tensor is a float one if any of its parts is."""
+        state = {
+            key: _stand_in(layer, torch.float32 if (layer in chosen) == are_chosen else torch.int8)
+            for key, layer in _linears(model).items()
+        }
+        return {name for name, t in _in_files(model, state).items() if t.is_floating_point()}
+
+    return min(holding(True) & holding(False), default=None)
 
 
 def obstacle(model: Any) -> str | None:
-    """Says why the files cannot have a scale for each row of each int8 Linear, if they cannot."""
-    state = {}
-    for path, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, nn.Linear):
-            dtype = torch.int8 if is_frozen(layer) else torch.float32
-            shape = layer.out_features, layer.in_features
-            state[f"{path}.weight"] = torch.empty(shape, dtype=dtype, device="meta")
-            if is_frozen(layer):
-                state[f"{path}.weight{_SCALE}"] = torch.empty(shape[0], 1, device="meta")
-    saved = _transformers.as_saved(model, state, for_compressed_tensors(model))
-    for name in (key.removesuffix(_SCALE) for key in saved if key.endswith(_SCALE)):
-        if name not in saved or saved[name + _SCALE].shape != (len(saved[name]), 1):
-            return f"this model's files do not store {name} as a Linear's weight"
-        if saved[name].dtype != torch.int8:
-            return f"this model's files join int8 and float layers in {name}"
+    """Says why the files cannot have a scale for each row of each frozen Linear, if they cannot."""
+    frozen = {key: layer for key, layer in _linears(model).items() if is_frozen(layer)}
+    if name := merged_with_others(model, set(frozen.values())):
+        return f"its files merge frozen and skipped layers into {name}, so skip all or none"
+    state = {key: _stand_in(layer) for key, layer in frozen.items()}
+    saved = _in_files(model, state | {key + _SCALE: t[:, :1] for key, t in state.items()})
+    for name in (key for key in saved if not key.endswith(_SCALE)):
+        scale = saved.get(name + _SCALE)
+        if not name.endswith(".weight") or scale is None or scale.shape != (len(saved[name]), 1):
+            return f"its files store a frozen Linear as {name}, which is no Linear's weight"
     return None

@@ -5,8 +5,8 @@ from typing import Any
 
 from archfit_ops.hf import _transformers
 from archfit_ops.hf.compressed import is_rotated_export, transforms_in
-from archfit_ops.hf.conversions import needs_our_loader
 from archfit_ops.hf.quantizer import Int8Quantizer
+from archfit_ops.models.kinds import has_experts
 
 _STEP = "load it with archfit_ops.hf.from_pretrained(model_class, folder)"
 _ROTATED = (
@@ -33,9 +33,9 @@ def _refuse_other_quantizers(quantizer: Any, model: Any, files: Sequence[str]) -
         return
     if transforms_in(files):
         raise ValueError(_ROTATED)
-    # It would fail on such files, or make up the experts and the scales that it cannot find.
-    if _transformers.has_import_guard(model.config) and needs_our_loader(model):
-        raise ValueError(f"transformers' own loader cannot read this checkpoint's scales; {_STEP}")
+    # Its loader fails on most such mixtures, and gives the others random experts.
+    if _transformers.has_import_guard(model.config) and has_experts(model):
+        raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
 
 
 def install() -> None:

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from archfit_ops.hf import _transformers, compressed, conversions
 from archfit_ops.hf.config import SAVED
 from archfit_ops.layers.frozen import is_frozen
+from archfit_ops.models.kinds import has_experts
 
 _save_pretrained = PreTrainedModel.save_pretrained
 
@@ -36,8 +37,7 @@ def _save(
             copies[id(part.config)].quantization_config = describe(part)
     vars(config).pop("experts_implementation", None)
     is_own_format = config.quantization_config == SAVED
-    has_transforms = "transform_config" in config.quantization_config
-    if is_own_format or has_transforms or conversions.needs_our_loader(model):
+    if is_own_format or has_experts(model) or "transform_config" in config.quantization_config:
         config.experts_implementation = _transformers.IMPORT_GUARD
     quantizer = None
     if metadata := compressed.metadata(config.quantization_config):
@@ -125,6 +125,11 @@ def export_compressed_tensors(
         weights = compressed.exported_weight(layer.weight_int8, layer.weight_scale, sizes[name])
         state[f"{name}.weight"], state[f"{name}.weight_scale"] = weights
     if transformed := {rotated[name]: size for name, size in sizes.items() if size > 1}:
+        if merged := conversions.merged_with_others(model, transformed):
+            raise ValueError(
+                f"this model's files merge layers into {merged}, and only some of them can be "
+                "transformed; export with rotate=False"
+            )
         warnings.warn(
             f"{folder} needs an engine that applies its transform_config, as vLLM and "
             "archfit_ops.hf.from_pretrained do. SGLang cannot, and refuses its config; "
