@@ -283,6 +283,14 @@ def test_a_list_of_experts_is_int8_and_its_router_is_not(ao, router):
     assert report.left == {router: "a router of experts"} and report.frozen.issuperset(layers)
 
 
+def test_a_backbone_is_no_router(ao):
+    backbone = transformers.ResNetBackbone(
+        transformers.ResNetConfig(depths=[2], hidden_sizes=[128])
+    )
+    model = ao.freeze(nn.ModuleDict({"backbone": backbone}))
+    assert isinstance(backbone.out_features, list) and ao.conversion_report(model).frozen
+
+
 def test_switch_transformers_list_of_experts(ao, hf, tmp_path):
     sizes = {"vocab_size": 100, "d_model": 64, "d_ff": 96, "num_heads": 2, "num_experts": 3}
     sizes |= {"num_layers": 2, "num_sparse_encoder_layers": 1, "router_jitter_noise": 0.0}

@@ -177,7 +177,8 @@ def routers_in(model: nn.Module) -> Iterator[nn.Module]:
         for name, child in children.items():
             words = _words(name)
             is_gate = pools and words & {"gate", "gating"} and "proj" not in words
-            scores_experts = getattr(child, "out_features", None) in sizes
+            width = getattr(child, "out_features", None)  # a backbone's is a list of names
+            scores_experts = isinstance(width, int) and width in sizes
             if child not in pools and ("router" in words or is_gate or scores_experts):
                 yield from child.modules()
 
