@@ -70,6 +70,46 @@ def test_nor_with_all_traps_declared_in_any_order_and_some_used(tmp_path, seed):
 
 
 @pytest.mark.parametrize(
+    "before",
+    [
+        "#pragma region kernels",
+        "#pragma STDC FP_CONTRACT OFF",
+        "#define THREADS 4",  # -g3 leaves it in the text
+        "__extension__",
+        'extern "C++"',
+        "int guarded() try { return 1; } catch (...) { return 2; } [[nodiscard]] int after();",
+        "template <class T> requires true void (*handler(T))() { return nullptr; }",
+    ],
+)
+@pytest.mark.parametrize(
+    "code",
+    [
+        "namespace at::native { int mine() { return block(); } }",
+        'extern "C++" { namespace at { namespace native { int mine() { return block(); } } } }',
+        "template struct at::List<int>;",
+    ],
+)
+def test_what_is_not_recognized_hides_nothing_after_it(tmp_path, before, code):
+    header = """namespace at {
+        inline int block() { return 256; }
+        namespace native { inline int block() { return 128; } }
+        template <class T> struct List { int head() { return 1; } };
+    }"""
+    source = f'#include "torch/all.h"\nat::List<char> list;\n{before}\n{code}\n'
+    write_files(tmp_path, {"torch/all.h": header + UNUSED, "a.cpp": source})
+    debug = "-g3" if "#define" in before else "-g0"
+    text = run("g++", "-std=c++20", debug, "-E", "a.cpp", cwd=tmp_path)
+    (lean,) = prune([text])
+    assert assembly_of(lean, tmp_path) == assembly_of(text, tmp_path)
+    assert "never_named" not in lean
+
+
+def test_a_linkage_stays_with_its_empty_namespace(tmp_path):
+    text = 'namespace at {} extern "C" namespace at {} int mine() { return 0; }\n'
+    assert assembly_of(prune([text])[0], tmp_path) == assembly_of(text, tmp_path)
+
+
+@pytest.mark.parametrize(
     "main", ["Fault *volatile f = new Fault; return f->why() - 3;", "return 0;"]
 )
 def test_a_table_of_virtual_functions_is_emitted_only_where_it_is_used(tmp_path, main):

@@ -107,6 +107,13 @@ TRAPS = {
         "inline int operator&(Tag, Any) { return 1; } }",
         "return conv::Tag{} & 1;",
     ),
+    "operand that converts to anything": (
+        "namespace wild { struct Key {}; struct Unnamed {};"
+        "struct Json { template <class T> operator T() const; };"
+        "inline int operator+(Key, Unnamed) { return 1; }"
+        "template <class... None> int operator+(Key, long) { return 2; } }",
+        "return wild::Key{} + wild::Json{};",
+    ),
     "deduced from braces": (
         "template <class T> struct Both { T a, b; };"
         "template <class T> int count(Both<T>, T) { return 1; }"

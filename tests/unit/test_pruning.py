@@ -74,6 +74,13 @@ def test_a_declaration_stays_only_if_it_is_named(declaration):
     assert "marker" in pruned(declaration, "hash h; at::it x; it::y z;", "--no-stubs")
 
 
+def test_a_library_keeps_a_class_whose_initializer_runs_unasked():
+    header = """struct Self { static inline int id = enrol(); }; struct Idle {};
+        template <class T> struct Each { static inline int id = enrol(); };"""
+    (lean,) = prune([text_of(header, name="std/all.h")])
+    assert "Self" in lean and "Idle" not in lean and "Each" not in lean
+
+
 @pytest.mark.parametrize(
     ("declarations", "is_kept"),
     [

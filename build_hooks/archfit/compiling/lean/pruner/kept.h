@@ -86,7 +86,9 @@ class Kept {
     if (entry.form == Entry::kClass) add_rules_for_friends(index);
     if (!entry.is_free_function()) return conclude(index, specialized_for(entry));
     if (entry.is_operator) {
-      conclude(index, exact_operands(entry));
+      conclude(index, exact_operands(entry, false));
+      rules_.need(anything_converts_);
+      conclude(index, exact_operands(entry, true));
     } else {
       std::vector<Index> classes = deduced_from(entry);
       if (classes.empty()) return conclude(index);
@@ -136,6 +138,8 @@ class Kept {
     if (text.has(at, kCoroutine) && !text.is(at - 1, "operator"))
       throw CannotPrune{"it has a coroutine"};  // for which a compiler looks up many more names
     use(word, kAnywhere);
+    if (text.is(at, "operator") && converts_to_any_type(text, at))
+      rules_.establish(anything_converts_);
     if (at == entry.name && entry.is_member_function() && !entry.is_friend) return;
     if (next == kScope || text.ends_a_directive(at)) use(word, kAsAScope);
     // A type may stand there too, as in `-> Type` and `a.Base::name`.
@@ -176,4 +180,5 @@ class Kept {
 
   Outline& outline_;
   Rules rules_;
+  Fact anything_converts_ = rules_.add_fact();
 };

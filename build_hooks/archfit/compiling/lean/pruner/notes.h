@@ -46,11 +46,17 @@ inline void note_name(Outline& outline, int index) {
   if (entry.form != Entry::kUnparsed) outline.words.add(entry.word(), traits);
 }
 
+inline bool starts_an_instantiation(const Text& text, Index at) {
+  return text.is(at, "template") && text.kind(at + 1) != '<' && text.kind(at - 1) != kScope &&
+         !text.follows_a_dot(at);
+}
+
 // All names count but those in brackets, so the template's is among them however it is written.
+// It need not come first, since an unparsed entry may hold a pragma or several declarations.
 inline void note_instantiation(const Entry& entry) {
   const Text& text = *entry.text;
-  Index at = entry.tokens.begin + text.is(entry.tokens.begin, "extern");
-  if (!text.is(at, "template") || text.kind(at + 1) == '<') return;
+  Index at = entry.tokens.begin;
+  while (at < entry.tokens.end && !starts_an_instantiation(text, at)) at = text.after(at);
   for (int depth = 0; at < entry.tokens.end; at = text.after(at))
     if ((depth += text.angle(at)) <= 0 && text.is_name(at))
       text.words.add(text.word(at), kInstantiated);
@@ -64,7 +70,7 @@ inline void note_launch(Entry& entry) {
 }
 
 // A static variable's initializer runs even if nothing names its class. A template's runs if any
-// code instantiates it, so then even code that never runs matters.
+// code instantiates it, so for one of torch's even code that never runs matters.
 inline void note_initializer(Outline& outline, int index) {
   const Entry& entry = outline.entries[index];
   bool is_variable = entry.form == Entry::kVariable;
@@ -74,6 +80,7 @@ inline void note_initializer(Outline& outline, int index) {
   if (!is_defined || entry.is_constexpr || entry.is_extern) return;
   for (; index != kNone; index = outline.entries[index].parent) {
     Entry& holder = outline.entries[index];
+    if (holder.is_template && entry.origin != Origin::kTorch) return;
     if (holder.is_template)
       throw CannotPrune{"a template may have a static initializer: ",
                         outline.words.spelling(holder.word())};
@@ -114,7 +121,6 @@ inline void note_entry(Outline& outline, int index) {
   note_launch(entry);
   note_name(outline, index);
   note_instantiation(entry);
-  if (entry.origin != Origin::kTorch) return;
-  note_initializer(outline, index);
-  postpone_vtable(outline, index);
+  if (entry.origin >= Origin::kLibrary) note_initializer(outline, index);
+  if (entry.origin == Origin::kTorch) postpone_vtable(outline, index);
 }

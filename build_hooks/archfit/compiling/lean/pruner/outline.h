@@ -99,17 +99,19 @@ class Outline {
   std::vector<Reopening> reopenings;
 
  private:
+  // The next namespace is found first, so that no entry before it can take it in by mistake.
   void read_namespace(Span inside, int space) {
     for (Index at = inside.begin; at < inside.end;) {
-      Index brace = brace_of_namespace(at, inside.end);
-      if (!brace) {
-        at = read_entry({at, inside.end}, space, kNone);
-        continue;
-      }
+      Index next = at, brace = 0;
+      while (next < inside.end && !(brace = brace_of_namespace(next, inside.end)))
+        next = text_->after(next);
+      while (at < next) at = read_entry({at, next}, space, kNone);
+      if (!brace) return;
       size_t first = entries.size(), known = namespaces.size();
       Span whole{at, text_->after(brace)};
       read_namespace({brace + 1, whole.end - 1}, open({at, brace}, space));
-      if (namespaces.size() == known)
+      bool follows_a_linkage = text_->kind(at - 1) == kLiteral;  // which would pass to what is next
+      if (namespaces.size() == known && !follows_a_linkage)
         reopenings.push_back({text_, whole, int(first), int(entries.size())});
       at = whole.end;
     }

@@ -69,8 +69,9 @@ inline Span bare_type(const Text& text, Span parameter) {
 }
 
 // The classes of an operator's operands that nothing is converted to, so that a caller has them
-// all. That holds for a `Class<T>` whose T is deduced, and for one with no converting constructor.
-inline std::vector<Index> exact_operands(const Entry& entry) {
+// all. That holds for a `Class<T>` whose T is deduced. It holds for one with no converting
+// constructor too, unless some class converts to any type.
+inline std::vector<Index> exact_operands(const Entry& entry, bool anything_converts) {
   const Text& text = *entry.text;
   std::vector<Index> classes;
   bool takes_braces = text.kind(entry.parameters.begin - 2) == '=' || text.is(entry.name + 2, "<=");
@@ -79,9 +80,24 @@ inline std::vector<Index> exact_operands(const Entry& entry) {
     Index at = plain_class(entry, bare_type(text, parameter));
     bool is_deduced = text.kind(at + 1) == '<' && is_template_parameter(entry, text.word(at + 2)) &&
                       (text.kind(at + 3) == ',' || text.kind(at + 3) == '>');
-    if (at && (is_deduced || !text.has(at, kConverts))) classes.push_back(at);
+    bool converts = anything_converts || text.has(at, kConverts);
+    if (at && (is_deduced || !converts)) classes.push_back(at);
   }
   return classes;
+}
+
+// As in `template <class T> operator T()`. It reads tokens, since not every class is parsed.
+inline bool converts_to_any_type(const Text& text, Index keyword) {
+  Index type = keyword + 1;
+  while (text.has(type, kSpecifier)) ++type;
+  if (!text.is_name(type) || text.kind(type + 1) == '<') return false;
+  for (Index i = keyword - 1; text.kind(i) != ';' && text.kind(i) != kPadding; --i) {
+    char next = text.kind(i + 1);
+    bool is_declared = (text.word(i - 1) || text.kind(i - 1) == '>') &&
+                       (next == ',' || next == '>' || next == '=');
+    if (is_declared && text.word(i) == text.word(type)) return true;
+  }
+  return false;
 }
 
 // If all parameters of a function template are `Class<...>`, its arguments can only be deduced from
