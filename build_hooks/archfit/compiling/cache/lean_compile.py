@@ -26,8 +26,8 @@ FEWEST_HEADERS = 100
 # With these, unused code is emitted, or the preprocessor leaves macros unexpanded.
 _UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
 _AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")  # or gcc would convert twice
-# gcc then collects no garbage below 1 GB, which is still less than the full headers take.
-_ROOMY_HEAP = "--param=ggc-min-heapsize=1048576"
+# gcc first collects garbage at twice this size, which is about what a lean source is allotted.
+_ROOMY_HEAP = "--param=ggc-min-heapsize=524288"
 
 _compiling: dict[str, threading.Lock] = {}  # by the key of a pruned text
 
@@ -68,7 +68,7 @@ def _or_else_in_full(
         pruned = Outcome(step, 1, str(reason))
     if not pruned.status:
         return replace(pruned, printed=f"# {how}\n{pruned.printed}")
-    if lacked_room(pruned):  # the full headers need more
+    if lacked_room(pruned):  # a wheel's bytes must not depend on how much room there was
         return pruned
     if (outcome := context.compile(step)).status:
         return outcome
