@@ -218,8 +218,22 @@ def test_a_flag_counts_wherever_it_is_given(compile_with, tmp_path, monkeypatch,
     run(tmp_path / "program")
 
 
+@pytest.mark.parametrize(
+    ("flags", "how"),
+    [
+        (["-Xpreprocessor", "-fopenmp"], FULL),
+        (["-Wp,-fopenmp"], FULL),
+        (["-fopenmp", "-Wp,-D_FORTIFY_SOURCE=2", "-march=native"], LEAN),
+    ],
+)
+def test_an_option_given_through_the_preprocessor_still_applies(compile_with, flags, how):
+    files = {"a.cpp": "void work();\nvoid f() {\n#pragma omp parallel\nwork(); }"}
+    ((binary, outcome),) = compile_with("", files, f"cxx-flags = {flags}")
+    assert b"GOMP_parallel" in binary and how in outcome.printed
+
+
 @needs_nvcc
-def test_so_does_one_for_nvccs_compiler(compile_with):
+def test_a_flag_for_nvccs_compiler_counts_too(compile_with):
     flags = 'nvcc-flags = ["-Xcompiler=-fPIC,-fkeep-inline-functions"]'
     ((binary, outcome),) = compile_with("", {"a.cu": ""}, flags)
     assert LEAN not in outcome.printed and b"never_named" in binary

@@ -109,7 +109,7 @@ TRAPS = {
     ),
     "operand that converts to anything": (
         "namespace wild { struct Key {}; struct Unnamed {};"
-        "struct Json { template <class T> operator T() const; };"
+        "struct Json { template <class T> requires requires { T{}; } operator T() const; };"
         "inline int operator+(Key, Unnamed) { return 1; }"
         "template <class... None> int operator+(Key, long) { return 2; } }",
         "return wild::Key{} + wild::Json{};",

@@ -74,6 +74,13 @@ def test_a_declaration_stays_only_if_it_is_named(declaration):
     assert "marker" in pruned(declaration, "hash h; at::it x; it::y z;", "--no-stubs")
 
 
+def test_a_source_that_asks_for_torchs_type_ids_is_not_pruned():
+    header = "template <class T> int get_type_index(); inline int id() { return get_type_index(); }"
+    assert "get_type_index" in pruned(header, "int mine = id();")
+    with pytest.raises(RefusedError, match="printed names: get_type_index"):
+        pruned(header, "int mine = get_type_index<V>();")
+
+
 def test_a_library_keeps_a_class_whose_initializer_runs_unasked():
     header = """struct Self { static inline int id = enrol(); }; struct Idle {};
         template <class T> struct Each { static inline int id = enrol(); };"""

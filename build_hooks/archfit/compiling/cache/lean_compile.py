@@ -25,6 +25,7 @@ from archfit.support.processes import Finished
 FEWEST_HEADERS = 100
 # With these, unused code is emitted, or the preprocessor leaves macros unexpanded.
 _UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
+_CHANGES_CODE = re.compile(r"-([fmOg]|std=)")
 _AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")  # or gcc would convert twice
 # gcc first collects garbage at twice this size, which is about what a lean source is allotted.
 _ROOMY_HEAP = "--param=ggc-min-heapsize=524288"
@@ -76,8 +77,22 @@ def _or_else_in_full(
     return replace(outcome, printed=f"# with the full headers, after: {why}\n{outcome.printed}")
 
 
+def _code_options(context: Context, step: Step, language: str) -> set[str]:
+    identity, flags = Identity(context), without_preprocessor_flags(step.flags)
+    identity.add_driver(step.tool, [*flags, "-x", language, "-c", os.devnull])
+    return set(filter(_CHANGES_CODE.match, identity.words))
+
+
+def _require_same_options(context: Context, step: Step) -> None:
+    """With `-Xpreprocessor -fopenmp`, gcc compiles a source with OpenMP, but not its text."""
+    of_source, of_text = (_code_options(context, step, x) for x in ("c++", "c++-cpp-output"))
+    if lost := of_source - of_text:
+        raise CannotKeyError(f"{min(lost)} would not apply to preprocessed text")
+
+
 def compile_lean_host(context: Context, step: Step, headers: Collection[str]) -> Outcome:
     def attempt(pruning: Pruning) -> Outcome:
+        _require_same_options(context, step)
         text = f"{step.scratch}/pruned.ii"
         first = context.run([*step.tool, *step.flags, "-E", *step.inputs, "-o", text])
         if (done := first).status or (done := prune(context, pruning, headers, [text])).status:

@@ -1,6 +1,6 @@
 // Keeps each declaration for which the kept text has all the words that a lookup would need.
 //
-// This is a proof: whatever is not kept cannot be found, and so cannot change what the rest means.
+// Whatever is not kept cannot be found, so every name in the rest means what it did.
 #pragma once
 
 #include "rules.h"
@@ -137,6 +137,9 @@ class Kept {
     char next = text.kind(at + 1);
     if (text.has(at, kCoroutine) && !text.is(at - 1, "operator"))
       throw CannotPrune{"it has a coroutine"};  // for which a compiler looks up many more names
+    // gcc prints a type's default arguments or not, depending on the declarations it has seen.
+    if (text.has(at, kIdentifiesTypes) && text.tokens[at].origin == Origin::kOwn)
+      throw CannotPrune{"it may identify types by their printed names: ", text.spelling(at)};
     use(word, kAnywhere);
     if (text.is(at, "operator") && converts_to_any_type(text, at))
       rules_.establish(anything_converts_);

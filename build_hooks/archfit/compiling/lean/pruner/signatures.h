@@ -91,11 +91,13 @@ inline bool converts_to_any_type(const Text& text, Index keyword) {
   Index type = keyword + 1;
   while (text.has(type, kSpecifier)) ++type;
   if (!text.is_name(type) || text.kind(type + 1) == '<') return false;
-  for (Index i = keyword - 1; text.kind(i) != ';' && text.kind(i) != kPadding; --i) {
+  int depth = 0;  // a `;` in braces may be part of a constraint
+  for (Index i = keyword - 1; (depth > 0 || text.kind(i) != ';') && text.kind(i) != kPadding; --i) {
+    depth += (text.kind(i) == '}') - (text.kind(i) == '{');
     char next = text.kind(i + 1);
     bool is_declared = (text.word(i - 1) || text.kind(i - 1) == '>') &&
                        (next == ',' || next == '>' || next == '=');
-    if (is_declared && text.word(i) == text.word(type)) return true;
+    if (is_declared && depth <= 0 && text.word(i) == text.word(type)) return true;
   }
   return false;
 }

@@ -40,8 +40,9 @@ enum Trait : uint32_t {
   kNamesAKernel = 1 << 13,
   kNamesAVirtual = 1 << 14,
   kNamesATypeOfC = 1 << 15,
-  kConverts = 1 << 16,      // a class that other types may turn into, unasked
-  kInstantiated = 1 << 17,  // an explicit instantiation mentions it
+  kConverts = 1 << 16,         // a class that other types may turn into, unasked
+  kInstantiated = 1 << 17,     // an explicit instantiation mentions it
+  kIdentifiesTypes = 1 << 18,  // torch's ways to tell types apart by how gcc prints them
 };
 
 class Words {
@@ -65,6 +66,7 @@ class Words {
          "concept");
     mark(kCast, "static_cast reinterpret_cast const_cast");
     mark(kCoroutine, "co_await co_yield co_return");
+    mark(kIdentifiesTypes, "TypeMeta TypeIdentifier get_type_index get_fully_qualified_type_name");
     mark(kPassiveAttribute,
          "gnu __gnu__ clang may_alias __may_alias__ __vector_size__ visibility __visibility__ "
          "always_inline __always_inline__ noinline "
