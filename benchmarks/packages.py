@@ -114,11 +114,10 @@ def compare_binaries(lean: Path, full: Path) -> str:
     )
 
 
-def archfit_wheel(package: str, archs: str, work: Path, store: Path | None = None) -> list[object]:
+def archfit_wheel(package: str, archs: str, work: Path) -> list[object]:
     """Returns the command for a build with a cache of its own."""
     folders = ["-w", work / "wheel", "--cache-dir", work / "cache"]
-    folders += ["--wheel-store", store or work / "store"]
-    return ["archfit", "wheel", package, "--archs", archs, *folders]
+    return ["archfit", "wheel", "--no-deps", package, "--archs", archs, *folders]
 
 
 def variables_for_pip(archs: str) -> dict[str, str]:
@@ -156,8 +155,10 @@ def main() -> None:
     for package in args.packages:
         with tempfile.TemporaryDirectory() as work:
             lean, full = Path(work, "lean"), Path(work, "full")
-            ours = archfit_wheel(package, args.archs, lean, args.store)
-            first, second = measure(ours, common, math.inf), measure(ours, common, math.inf)
+            ours = archfit_wheel(package, args.archs, lean)
+            first = measure(ours, common, math.inf)
+            with_store = [*ours, "--wheel-store", args.store or Path(work, "store")]
+            _, second = (measure(with_store, common, math.inf) for _ in ("adds", "takes"))
             print(f"{package}: {first}; from the store: {second}", flush=True)
             if args.full_headers and not first.failure:
                 command = [*archfit_wheel(package, args.archs, full), "--lean-headers", "off"]

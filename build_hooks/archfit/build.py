@@ -8,20 +8,21 @@ from dataclasses import replace
 
 from archfit.compiling.diagnostics import is_in_own_code, lacked_room
 from archfit.compiling.link_jobs import link_jobs
-from archfit.compiling.linking import (
-    check_symbols,
-    link_with_runtime,
-    torch_libraries,
-)
+from archfit.compiling.linking import check_symbols, link_with_runtime
+from archfit.compiling.read_ahead import read_ahead
 from archfit.compiling.repairs.lessons import names_of
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.schedule import Team
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.limited_api import stable_symbols
-from archfit.compiling.verify.load_check import Binary, check_loading
+from archfit.compiling.verify.load_check import Binary, Loader
 from archfit.compiling.verify.promises import check_promises, cuda_needs
-from archfit.compiling.verify.toolchain_check import build_whole_trial, check_toolchain
-from archfit.compiling.view import OUTSIDE
+from archfit.compiling.verify.toolchain_check import (
+    build_whole_trial,
+    check_linker,
+    check_toolchain,
+)
+from archfit.compiling.view import OBJECTS, OUTSIDE
 from archfit.config.binary_interface import require_capable_python
 from archfit.config.declarations import Extension
 from archfit.planning.inputs import Inputs
@@ -64,11 +65,18 @@ def carry_out(plan: Plan) -> Built:
 
 def _build(runner: Runner, team: Team) -> Built:
     plan, started, before = runner.plan, time.monotonic(), ACTIVITY.seconds()
-    with phase("preparing the build"), _blaming_the_toolchain(runner):
+    with (
+        phase("preparing the build"),
+        _blaming_the_toolchain(runner),
+        Loader(plan, runner.real_path(OBJECTS)) as loader,
+    ):
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         check_prerequisites(plan)
-        runner.read_ahead(torch_libraries(plan))
-        check_toolchain(runner)
+        read_ahead(plan)
+        if plan.jobs > 1:  # with one, there may be no memory to spare
+            loader.start()
+        # The tuner drops a candidate that fails to compile, so it needs a toolchain that works.
+        (check_toolchain if plan.project.config.tunables else check_linker)(runner)
         stubs = runner.stub_driver()
         with local_slots(plan) as slots:
             apply_review(runner, slots)
@@ -76,10 +84,10 @@ def _build(runner: Runner, team: Team) -> Built:
             runner.render(runner.plan, units_of(runner.plan))
             record_text(runner.plan)  # its mistakes show before the long compiles
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
-            compiled, links = _compile_and_link(runner, units, team)
+            compiled, links = _compile_as_nvcc_allows(runner, units, team)
             with phase(_CHECKING):
                 verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
-        linked = _check(runner, links, stubs)
+        linked = _check(runner, links, stubs, loader)
         binaries = {binary.extension.name: binary.path.read_bytes() for binary in linked}
         steps = (outcome.step for outcome in (*compiled, *(outcome for _, outcome in links)))
         repairs = {step.output: list(step.repairs) for step in steps if step.repairs}
@@ -105,10 +113,16 @@ def _blaming_the_toolchain(runner: Runner) -> Iterator[None]:
     try:
         yield
     except ArchfitError:
-        if runner.failed and not (lacked_room(runner.failed) or is_in_own_code(runner.failed)):
-            sees_torch = any(f"{OUTSIDE}/torch" in flag for flag in runner.failed.step.flags)
-            build_whole_trial(runner, sees_torch, with_cuda=runner.failed.step.kind == "cuda")
+        if step := _failed_by_toolchain(runner):
+            sees_torch = any(f"{OUTSIDE}/torch" in flag for flag in step.flags)
+            build_whole_trial(runner, sees_torch, with_cuda=step.kind == "cuda")
         raise
+
+
+def _failed_by_toolchain(runner: Runner) -> Step | None:
+    """The step that stopped the build, unless its own code or a lack of room explains that."""
+    failed = runner.failed
+    return failed.step if failed and not (lacked_room(failed) or is_in_own_code(failed)) else None
 
 
 def check_prerequisites(plan: Plan) -> None:
@@ -130,6 +144,24 @@ def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
 
 
 @phase("compiling")
+def _compile_as_nvcc_allows(
+    runner: Runner, units: list[Unit], team: Team
+) -> tuple[list[Outcome], list[Linked]]:
+    """A trial of nvcc takes a second or two, so it waits until a source has failed."""
+    try:
+        return _compile_and_link(runner, units, team)
+    except ArchfitError:
+        step = _failed_by_toolchain(runner)
+        if not (step and step.kind in ("cuda", "device link") and runner.hides_source_path):
+            raise
+        failed, runner.failed = runner.failed, None
+        check_toolchain(runner)
+        if runner.hides_source_path:
+            runner.failed = failed
+            raise
+    return _compile_and_link(runner, units, team)
+
+
 def _compile_and_link(
     runner: Runner, units: list[Unit], team: Team
 ) -> tuple[list[Outcome], list[Linked]]:
@@ -165,14 +197,16 @@ def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Linked]:
 
 
 @phase(_CHECKING)
-def _check(runner: Runner, links: list[Linked], stubs: Mapping[str, Library]) -> list[Binary]:
+def _check(
+    runner: Runner, links: list[Linked], stubs: Mapping[str, Library], loader: Loader
+) -> list[Binary]:
     plan, binaries = runner.plan, []
     for extension, outcome in links:
         binaries.append(Binary(extension, runner.real_path(outcome.step.output)))
         check_promises(plan, binaries[-1])
         check_symbols(plan, extension, binaries[-1].path.read_bytes(), outcome.printed)
     with_stubs = replace(plan, cuda_libraries={**plan.cuda_libraries, **stubs})
-    for notice in check_loading(with_stubs, binaries):
+    for notice in loader.check(with_stubs, binaries):
         say(notice)
     return binaries
 

@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
@@ -22,6 +21,7 @@ from archfit.compiling.cache.file_digests import FileDigests
 from archfit.compiling.cache.host_compile import compile_host, host_headers, host_snapshot
 from archfit.compiling.cache.nvcc_stages import stages_of
 from archfit.compiling.cache.observed import Observed
+from archfit.compiling.cache.pruner import building_pruner_for
 from archfit.compiling.commands import compile_step
 from archfit.compiling.device_link import link_device_code
 from archfit.compiling.diagnostics import first_error, fix_for, lacked_room, ran_out_of_memory
@@ -86,11 +86,6 @@ class Runner:
         for other in set(self.rendered.iterdir()) - set(written):
             other.unlink()
 
-    def read_ahead(self, paths: Iterable[Path]) -> None:
-        """Hashes large files on cores that the compilers leave idle."""
-        for path in paths:
-            threading.Thread(target=self.digests.of, args=(str(path),), daemon=True).start()
-
     def stub_driver(self) -> dict[str, Library]:
         """Makes a stub of the driver if a link needs one, and returns what it has made."""
         plan, extensions = self.plan, self.plan.project.config.extensions
@@ -123,6 +118,8 @@ class Runner:
         environ = {
             k: v for k, v in (given or self.plan.environ).items() if k not in _FLAG_VARIABLES
         }
+        # With huge pages for their heaps, nvcc's front ends take up to a fifth less time.
+        environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         # nvcc cannot cope with a space in it. A launcher's server, such as sccache's, keeps it.
         temporary = tempfile.gettempdir()
         environ["TMPDIR"] = temporary if re.fullmatch(r"[\w/.-]+", temporary) else OBJECTS
@@ -286,7 +283,8 @@ def _prepare(context: Context, step: Step) -> None:
 
 def _perform(context: Context, step: Step) -> Outcome:
     _prepare(context, step)
-    outcome = _PERFORM[step.kind](context, step)
+    with building_pruner_for(context, step):
+        outcome = _PERFORM[step.kind](context, step)
     if not outcome.not_cached:  # else it may hold files that the project's flags asked for
         shutil.rmtree(context.view.path(step.scratch), ignore_errors=True)
     return outcome

@@ -1,9 +1,7 @@
 """A virtual environment for one build, so that its requirements never touch the user's."""
 
-import math
 import os
 import shlex
-import subprocess
 from collections.abc import Iterable, Mapping
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -12,13 +10,13 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import distributions_in, files_of, is_met, needed_by
-from archfit.install.channel import Channel, Topics
+from archfit.install.hook_process import Launch
 from archfit.install.pip_runner import Pip, pip_folder
 from archfit.probes.environments import Environment
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
-from archfit.support.processes import Lifeline, kill_group, run, watched
+from archfit.support.processes import run
 
 
 def parse_requirement(text: str) -> Requirement:
@@ -103,29 +101,8 @@ class BuildEnvironment:
         variables = {"PYTHONHASHSEED": "0", **environ, **own}
         return {name: value for name, value in variables.items() if value or name not in own}
 
-    def run_child(
-        self,
-        source: Path,
-        environ: Mapping[str, str],
-        topics: Topics,
-        log: Path,
-        shows_errors: bool = False,
-        seconds: float = math.inf,
-    ) -> int | None:
-        """Runs `child/hooks.py`. Returns its exit status, or None if its time ran out."""
-        with Channel() as channel, Lifeline() as lifeline, log.open("ab") as output:
-            child = subprocess.Popen(
-                watched(channel.command(self.python, "hooks")),
-                stdin=lifeline.for_children,
-                stdout=output,
-                stderr=None if shows_errors else output,
-                cwd=source,
-                env=self._variables(environ),
-                pass_fds=[channel.descriptor],
-                start_new_session=True,
-            )
-            try:
-                return channel.serve(child, topics, seconds)
-            finally:
-                if child.returncode is None:
-                    kill_group(child)
+    def launch(
+        self, source: Path, environ: Mapping[str, str], log: Path, shows_errors: bool
+    ) -> Launch:
+        packages = frozenset(os.listdir(self.site))
+        return Launch(self.python, source, self._variables(environ), packages, log, shows_errors)

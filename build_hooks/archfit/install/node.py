@@ -18,6 +18,7 @@ from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, Settings, resolve_settings
 from archfit.gpu.targets import Target, tidy
 from archfit.install.build_environment import BuildEnvironment
+from archfit.install.hook_process import HookProcesses
 from archfit.install.pip_runner import Pip
 from archfit.planning.choose_targets import choose_targets
 from archfit.planning.choose_toolkit import best_installed
@@ -69,6 +70,7 @@ class Node:
         self.machine = _MachineOf(settings, environ, self.user)
         self.lock = read_lock(settings.lock) if settings.lock else None
         self.pip = Pip(self.user, bool(settings.python), scratch)
+        self.hooks = HookProcesses()
         self._plans: dict[tuple[bool, bool], Plan] = {}
         self.coming: dict[str, Path] = {}  # the ready wheels that pip is about to install, by name
         self._fetched: dict[tuple[str, ...], Path] = {}
@@ -93,7 +95,7 @@ class Node:
             replace(settings, python=self.settings.python), environ, self.scratch, self._given
         )
         other.pip, other._fetched = self.pip.for_environment(other.user), self._fetched
-        other.coming = self.coming
+        other.coming, other.hooks = self.coming, self.hooks
         return other
 
     def installed(self) -> dict[str, Distribution]:
@@ -187,6 +189,8 @@ def open_node(
     scratch = Path(tempfile.mkdtemp(prefix="archfit-")).resolve()
     with Lifeline() as lifeline, remove_when_cut(scratch, lifeline):
         try:
-            yield Node(settings, environ, scratch, known)
+            node = Node(settings, environ, scratch, known)
+            with contextlib.closing(node.hooks):
+                yield node
         finally:
             lifeline.cut()

@@ -59,7 +59,9 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         includes.append(Path("/usr/include"))
         libraries.append(Path(f"/usr/lib/{machine}-linux-gnu"))
     include = next((d.resolve() for d in includes if (d / "cuda_runtime_api.h").is_file()), None)
-    listed = run([real, "--list-gpu-code"], environ).stdout
+    # A mistake in NVCC_APPEND_FLAGS or its kin would look like a toolkit that knows no GPU.
+    without_flags = {k: v for k, v in environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", k)}
+    listed = run([real, "--list-gpu-code"], without_flags).stdout
     return Toolkit(
         root,
         version[1],

@@ -27,7 +27,7 @@ def portable_name(plan: Plan, path: str) -> str:
     """The name in the view, extended to the user's other packages."""
     name = in_view(plan, Path(path)) if path.startswith("/") else path
     for site in plan.environment.sites[:1]:
-        if Path(name).is_relative_to(site):
+        if name.startswith("/") and Path(name).is_relative_to(site):
             return str(SITE / Path(name).relative_to(site))
     return name
 

@@ -8,14 +8,13 @@ import os
 import re
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
 from archfit.compiling.cache.nvcc_stages import Stages
 from archfit.compiling.cache.preprocessed import Preprocessed
-from archfit.compiling.cache.pruner import STUB_MARK, build_pruner, prune, pruner_digest
+from archfit.compiling.cache.pruner import STUB_MARK, prune, pruner_digest
 from archfit.compiling.diagnostics import first_error, lacked_room
 from archfit.compiling.step import Outcome, Pruning, Step
 from archfit.config.flags import without_preprocessor_flags
@@ -58,9 +57,7 @@ def _or_else_in_full(
         return context.compile(step)
     how = "with lean headers"
     try:
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(build_pruner, context, pruning)  # while the preprocessor runs
-            pruned = attempt(pruning)
+        pruned = attempt(pruning)
         if pruned.status and STUB_MARK in pruned.printed:
             stub = next(line for line in pruned.printed.splitlines() if STUB_MARK in line)
             how += f", but no stubs, since it needs the function at {stub.partition(': ')[0]}"

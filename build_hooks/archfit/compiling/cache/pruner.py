@@ -1,10 +1,12 @@
 """Builds and runs lean/pruner, which is C++ because it reads 15 MB for each source."""
 
+import contextlib
 import functools
 import os
 import re
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from archfit.compiling import lean
@@ -23,6 +25,7 @@ _FLAGS = ("-std=c++17", "-O1", "-w", "-lstdc++")  # nvcc's compiler may be `gcc`
 _COMPILERS_FOLDER = re.compile(
     r"(.*/(?:c\+\+|gcc)/(?:.*/)?)(?:initializer_list|bits/c\+\+config\.h|immintrin\.h|arm_neon\.h)"
 )
+_MOST_OF_TORCH = re.compile(rb"\b(torch/(extension|torch|all|script|types)|ATen/ATen)\.h\b")
 
 _building = threading.Lock()
 
@@ -32,7 +35,7 @@ def pruner_digest() -> str:
     return digest_of([digest_bytes(file.read_bytes()) for file in sorted(_SOURCES.iterdir())])
 
 
-def build_pruner(context: Context, pruning: Pruning) -> str:
+def _build_pruner(context: Context, pruning: Pruning) -> str:
     """Returns the program's name in the view."""
     identity = Identity(context)
     identity.add_driver(pruning.compiler, [*_FLAGS, "-x", "c++", "-c", os.devnull])
@@ -47,12 +50,23 @@ def build_pruner(context: Context, pruning: Pruning) -> str:
     return output
 
 
+@contextlib.contextmanager
+def building_pruner_for(context: Context, step: Step) -> Iterator[None]:
+    """Builds it in the meantime, if the source plainly has much to prune."""
+    with ThreadPoolExecutor(1) as pool:
+        with contextlib.suppress(OSError):  # the compiler will say what is wrong
+            path = context.view.path
+            if step.pruning and _MOST_OF_TORCH.search(Path(path(step.inputs[0])).read_bytes()):
+                pool.submit(_build_pruner, context, step.pruning)
+        yield
+
+
 def prune(
     context: Context, pruning: Pruning, headers: Collection[str], files: Sequence[str]
 ) -> Finished:
     """`headers` are those that the source reads. Each file's text is kept as FILE.full."""
     of_compiler = {found[1] for found in map(_COMPILERS_FOLDER.fullmatch, headers) if found}
-    command = [build_pruner(context, pruning), *([] if pruning.may_stub else ["--no-stubs"])]
+    command = [_build_pruner(context, pruning), *([] if pruning.may_stub else ["--no-stubs"])]
     for option, prefixes in [
         ("--torch", pruning.of_torch),
         ("--library", (*pruning.of_libraries, *sorted(of_compiler))),

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from archfit.config.declarations import Extension
 from archfit.planning.plan import Plan
 from archfit.probes.libraries import DRIVER
 from archfit.support.errors import ArchfitError
-from archfit.support.processes import describe_exit, run
+from archfit.support.files import write_atomically
+from archfit.support.processes import Finished, Lifeline, describe_exit, run
 
 _SECONDS = 600  # importing torch from a cluster's file system can take minutes
 _DRIVER_FILE = "libcuda.so.1"
@@ -97,35 +99,68 @@ def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) 
     ]
 
 
-def check_loading(plan: Plan, binaries: Sequence[Binary], scratch: Path | None = None) -> list[str]:
-    """Raises if one cannot be loaded. Returns a notice for all that could not be proven."""
-    names = ", ".join(binary.extension.name for binary in binaries)
-    if not binaries:
-        return []
-    if not plan.settings.load_check:
-        return [f"load-check is off, so nothing has proven that {names} loads"]
-    task = {
-        "with_torch": plan.torch is not None,
-        "binaries": [
+class Loader:
+    """The process that loads the binaries. It can import torch before they exist."""
+
+    def __init__(self, plan: Plan, scratch: Path) -> None:
+        self._listing = scratch / "load-check.json"  # too long for a command line
+        self._plan, self._lifeline, self._pool = plan, Lifeline(), ThreadPoolExecutor(1)
+        self._child: Future[Finished] | None = None
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lifeline:
+            self._lifeline.cut()
+            self._pool.shutdown()
+
+    def start(self) -> None:
+        plan = self._plan
+        if self._child or not plan.settings.load_check:
+            return
+        self._listing.unlink(missing_ok=True)
+        script = [load_child.__file__, str(self._listing), *(["torch"] if plan.torch else [])]
+        # torch could import an installed copy of this package, whose operators have the same names.
+        variables = {**plan.environment.variables, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        command = [str(plan.environment.python), "-W", "ignore", *script]
+        self._child = self._pool.submit(run, command, variables, None, lifeline=self._lifeline)
+
+    def _load(self, plan: Plan, binaries: Sequence[Binary]) -> Finished:
+        self.start()
+        assert self._child
+        listed = [
             {"name": b.extension.name, "path": str(b.path), "stand_ins": _stand_ins(plan, b)}
             for b in binaries
-        ],
-    }
-    # It is too long for a command line.
-    task_file = (scratch or binaries[0].path.parent) / "load-check.json"
-    task_file.write_text(json.dumps(task))
-    python = plan.environment.python
-    # torch could import an installed copy of this package, whose operators have the same names.
-    variables = {**plan.environment.variables, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    done = run([python, "-W", "ignore", load_child.__file__, task_file], variables, _SECONDS)
-    lines = (line.partition(load_child.MARK) for line in done.stdout.splitlines())
-    reports = {r["name"]: r for r in (json.loads(text) for _, mark, text in lines if mark)}
-    if not reports:
-        last_words = done.stderr.strip().rpartition("\n")[2] or done.failure
-        what = "import torch" if plan.torch else "load a library"
-        return [_unproven(names, f"{python} cannot {what}: {last_words}")]
-    return [
-        notice
-        for binary in binaries
-        for notice in _judge(plan, binary, reports.get(binary.extension.name, {}), done.stderr)
-    ]
+        ]
+        write_atomically(self._listing, json.dumps(listed).encode())
+        if wait([self._child], _SECONDS).not_done:
+            return Finished(failure=f"gave no answer within {_SECONDS} s", status=1)
+        return self._child.result()
+
+    def check(self, plan: Plan, binaries: Sequence[Binary]) -> list[str]:
+        """Raises if one cannot be loaded. Returns a notice for all that could not be proven."""
+        names = ", ".join(binary.extension.name for binary in binaries)
+        if not binaries:
+            return []
+        if not plan.settings.load_check:
+            return [f"load-check is off, so nothing has proven that {names} loads"]
+        done = self._load(plan, binaries)
+        lines = (line.partition(load_child.MARK) for line in done.stdout.splitlines())
+        reports = {r["name"]: r for r in (json.loads(text) for _, mark, text in lines if mark)}
+        if not reports:
+            last_words = done.stderr.strip().rpartition("\n")[2] or done.failure
+            what = "import torch" if plan.torch else "load a library"
+            return [_unproven(names, f"{plan.environment.python} cannot {what}: {last_words}")]
+        return [
+            notice
+            for binary in binaries
+            for notice in _judge(plan, binary, reports.get(binary.extension.name, {}), done.stderr)
+        ]
+
+
+def check_loading(plan: Plan, binaries: Sequence[Binary], scratch: Path | None = None) -> list[str]:
+    if not binaries:
+        return []
+    with Loader(plan, scratch or binaries[0].path.parent) as loader:
+        return loader.check(plan, binaries)

@@ -1,6 +1,7 @@
 """Run as a script, by the interpreter that will import the binaries: loads each, as an import does.
 
-It reads its task from the JSON file that it is given, and prints a line of JSON for each binary.
+Its arguments are a JSON file and the modules to import first. It waits for that file, which lists
+the binaries, and prints a line of JSON for each.
 """
 
 import ctypes
@@ -9,6 +10,7 @@ import json
 import os
 import re
 import sys
+import time
 from typing import Any
 
 MARK = "archfit-loaded:"
@@ -46,13 +48,16 @@ def _try(name: str, path: str, stand_ins: dict[str, str]) -> None:
 
 def main() -> None:
     del sys.path[0]  # archfit's own folder
-    with open(sys.argv[1]) as file:
-        task = json.load(file)
-    if task["with_torch"]:
-        gc.disable()  # it only slows the import
-        __import__("torch")
+    listing, *modules = sys.argv[1:]
+    gc.disable()  # it only slows torch's import
+    for module in modules:
+        __import__(module)
     _report(name="")
-    for binary in task["binaries"]:
+    while not os.path.exists(listing):
+        time.sleep(0.02)
+    with open(listing) as file:
+        binaries = json.load(file)
+    for binary in binaries:
         # Each in a process of its own: two variants of one extension may register the same names.
         if (child := os.fork()) == 0:
             _try(**binary)

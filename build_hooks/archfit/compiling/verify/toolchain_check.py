@@ -11,7 +11,7 @@ from archfit.compiling.commands import device_links
 from archfit.compiling.diagnostics import lacked_room
 from archfit.compiling.linking import link_with_runtime
 from archfit.compiling.runner import Runner
-from archfit.compiling.step import Outcome
+from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.load_check import Binary
 from archfit.compiling.view import OBJECTS
 from archfit.config.declarations import Extension, Source
@@ -96,6 +96,10 @@ def _link(runner: Runner, compiled: Sequence[Outcome], with_torch: bool) -> Outc
         if outcome.status:
             raise _failure(runner, outcome)
         objects.append(outcome.step)
+    return _link_objects(runner, objects, with_torch)
+
+
+def _link_objects(runner: Runner, objects: Sequence[Step], with_torch: bool) -> Outcome:
     job = _extension(runner.plan), objects, f"{OBJECTS}/trial.so", with_torch
     (linked,) = link_with_runtime(runner.plan, [job], lambda steps: runner.attempt(steps, None))
     if linked.status:
@@ -103,8 +107,14 @@ def _link(runner: Runner, compiled: Sequence[Outcome], with_torch: bool) -> Outc
     return linked
 
 
+def check_linker(runner: Runner) -> None:
+    """A compiler that cannot work fails on the first source, but a linker only after the last."""
+    if runner.plan.toolkit:
+        _link_objects(runner, [], with_torch=False)
+
+
 def check_toolchain(runner: Runner) -> None:
-    """Before the long compiles. Also finds whether nvcc can keep source paths out of symbols."""
+    """Tries nvcc and the linker. Also finds whether nvcc can keep source paths out of symbols."""
     if runner.plan.toolkit is None:
         return
     for hides in (True, False):  # the option for that is an internal one

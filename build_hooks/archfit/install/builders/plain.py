@@ -11,6 +11,7 @@ from typing import Any
 
 from archfit.install.build_environment import BuildEnvironment
 from archfit.install.channel import Topics
+from archfit.install.hook_process import Launch
 from archfit.install.node import MissingModuleError, Node
 from archfit.install.source_tree import SourceTree
 from archfit.support.activity import phase
@@ -43,6 +44,7 @@ class Builder:
         self.folder = node.new_folder()
         self.logs = self.folder / "logs"  # kept if the build fails
         self.logs.mkdir()
+        self._log = self.logs / "backend.log"
         self.seconds = math.inf
         self.kind = "editable" if editable else "wheel"
 
@@ -93,11 +95,11 @@ class Builder:
         return directory / str(name)
 
     def call(self, hook: str, *arguments: object) -> Any:
-        log = self.logs / "backend.log"
+        log = self._log
         with self.keeping_logs():
             while True:
                 start = log.stat().st_size if log.exists() else 0
-                status, results = self._run(hook, arguments, log)
+                status, results = self._run(hook, arguments)
                 if results:
                     return results[0]
                 printed = log.read_bytes()[start:].decode(errors="replace")
@@ -112,9 +114,10 @@ class Builder:
         """Is open while a hook runs, and gives it more variables."""
         return nullcontext({})
 
-    def _run(
-        self, hook: str, arguments: Sequence[object], log: Path
-    ) -> tuple[int | None, list[Any]]:
+    def while_running(self, hook: str) -> None:
+        """Is called once the hook's process has started."""
+
+    def _run(self, hook: str, arguments: Sequence[object]) -> tuple[int | None, list[Any]]:
         system, results = self.original.build_system, []
         task = {
             "backend": self.backend or system.build_backend,
@@ -135,11 +138,14 @@ class Builder:
             display(False) if self.shows_errors else nullcontext(),
             self.running() as more,
         ):
-            variables = {**self.variables(), **more}
-            status = self.environment.run_child(
-                self.tree.root, variables, topics, log, self.shows_errors, self.seconds
-            )
+            process = self.node.hooks.start(self.launch(more))
+            self.while_running(hook)
+            status = process.serve(topics, self.seconds)
         return status, results
+
+    def launch(self, more: Mapping[str, str]) -> Launch:
+        variables = {**self.variables(), **more}
+        return self.environment.launch(self.tree.root, variables, self._log, self.shows_errors)
 
     def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
         if status is None:

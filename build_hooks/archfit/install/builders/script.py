@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.build import carry_out
+from archfit.compiling.read_ahead import read_ahead
 from archfit.compiling.repairs.lessons import names_of
 from archfit.compiling.runner import open_runner
 from archfit.compiling.verify.needs import missing_needs
@@ -73,6 +74,12 @@ class ScriptBuilder(PlannedBuilder):
         toolkit = (self.whole_plan if self.runs_compilers else self.plan).toolkit
         targets = tidy(target.plain for target in self.plan.targets)
         return {"cuda_home": toolkit and toolkit.root, "devices": list(map(device_of, targets))}
+
+    def while_running(self, hook: str) -> None:
+        is_build_next = hook.startswith("prepare_metadata") and not self.node.pip.options.dry_run
+        if is_build_next and self.plan.jobs > 1 and not self.runs_compilers:
+            self.node.hooks.start_ahead(self.launch({}))
+            read_ahead(self.plan)
 
     def topics(self) -> Topics:
         return {

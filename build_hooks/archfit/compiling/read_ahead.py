@@ -1,0 +1,19 @@
+"""Hashes the large files that a build's keys will need, on cores that would be idle."""
+
+import threading
+
+from archfit.compiling.cache.entries import Cache
+from archfit.compiling.cache.file_digests import FileDigests
+from archfit.compiling.linking import torch_libraries
+from archfit.planning.plan import Plan
+
+_NVCCS_PROGRAMS = ("bin/nvcc", "bin/cudafe++", "bin/ptxas", "nvvm/bin/cicc")
+
+
+def read_ahead(plan: Plan) -> None:
+    """Returns at once. The hashes serve every later build of this process."""
+    cache = Cache(plan.cache_dir)
+    cache.make_directory()
+    programs = [plan.toolkit.root / name for name in _NVCCS_PROGRAMS] if plan.toolkit else []
+    for path in (*programs, *torch_libraries(plan)):
+        threading.Thread(target=FileDigests(cache).of, args=(str(path),), daemon=True).start()
