@@ -16,11 +16,10 @@
 
 namespace archfit_ops::hopper {
 
-template <class Operand, class Finisher, class Rows>
+template <class Tiling, class Operand, class Finisher, class Rows>
 struct Parameters {
   Operand left;
-  CUtensorMap weights;
-  int weight_box_rows;
+  WeightBoxes<Tiling> weights;
   Destination destination;
   Finisher finisher;
   Rows rows;
@@ -34,13 +33,11 @@ using EpilogueFor = std::conditional_t<
     std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling, Finisher>>>;
 
 template <class Tiling, class Operand, class Finisher, class Rows>
-__device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
+__device__ void produce(const Parameters<Tiling, Operand, Finisher, Rows>& parameters,
                         const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared) {
   // Each block of a cluster fetches its part of the operand that they share.
   const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
   const int b_part = schedule.rank_m() * (Tiling::kN / Tiling::kClusterM);
-  const int a_bytes = parameters.left.box_rows * Tiling::kClusterN * Tiling::kK;
-  const int b_bytes = parameters.weight_box_rows * Tiling::kClusterM * Tiling::kK;
   const auto [skipped, steps] = schedule.share_of(parameters.left.steps);
   const uint64_t a_hint = cache_hint(parameters.order.columns == 1);
   const uint64_t b_hint = cache_hint(parameters.order.rows == 1);
@@ -53,6 +50,9 @@ __device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
   for (int tile = schedule.first(); tile < schedule.order.count(); tile += schedule.step()) {
     const Corner corner = schedule.corner(tile);
     const int weight_row = corner.group * parameters.destination.columns + corner.column + b_part;
+    const CUtensorMap* weights = parameters.weights.map_at(corner.column + b_part);
+    const int a_bytes = parameters.left.bytes_at(corner.row);
+    const int b_bytes = parameters.weights.bytes_at(corner.column);
     typename Operand::Cursor cursor(parameters.left, corner.row + a_part);
     for (int step = 0; step < skipped; ++step) cursor.advance();
     for (int step = 0; step < steps; ++step, cursor.advance(), slot.advance()) {
@@ -63,8 +63,8 @@ __device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
       shared.full[slot.stage].arrive_and_expect_tx(has_weights ? a_bytes : a_bytes + b_bytes);
       cursor.load(full, stage.a + a_part * Tiling::kK, a_hint);
       if (has_weights) continue;
-      load_box<Tiling::kClusterM>(parameters.weights, full, stage.b + b_part * Tiling::kK,
-                                  weight_row, cursor.weight_column(), b_hint);
+      WeightBoxes<Tiling>::load(weights, full, stage.b + b_part * Tiling::kK, weight_row,
+                                cursor.weight_column(), b_hint);
     }
   }
   if constexpr (Tiling::kSharers > 1) {
@@ -78,14 +78,15 @@ __device__ void produce(const Parameters<Operand, Finisher, Rows>& parameters,
 // Asks L2 for the block's first weights, which it can load only after its set-up and the previous
 // kernel's end. That pays for few rows alone: otherwise many blocks would ask for the same weights.
 template <class Tiling, class Operand, class Finisher>
-__device__ void prefetch_weights(const Parameters<Operand, Finisher, UngroupedRows>& parameters) {
+__device__ void prefetch_weights(
+    const Parameters<Tiling, Operand, Finisher, UngroupedRows>& parameters) {
   using Own = Schedule<Tiling, UngroupedRows>;
   constexpr int kSteps = 4;
   if (Tiling::kSharers > 1 || parameters.order.rows > 1) return;
   const auto [skipped, steps] = Own::share_of(parameters.left.steps);
 #pragma unroll 1
   for (int step = skipped; step < skipped + min(steps, kSteps); ++step) {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&parameters.weights, step * Tiling::kK,
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&parameters.weights.whole, step * Tiling::kK,
                                            Own::first() * Tiling::kN);
   }
 }
@@ -100,9 +101,9 @@ __device__ void release(typename Tiling::Shared& shared, int stage) {
 }
 
 template <class Tiling, class Operand, class Finisher, class Rows>
-__device__ __forceinline__ void consume(const Parameters<Operand, Finisher, Rows>& parameters,
-                                        const Schedule<Tiling, Rows>& schedule,
-                                        typename Tiling::Shared& shared, int group, int warp) {
+__device__ __forceinline__ void consume(
+    const Parameters<Tiling, Operand, Finisher, Rows>& parameters,
+    const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared, int group, int warp) {
   using cutlass::arch::NamedBarrier;
   constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerGroups;
   const int steps = schedule.share_of(parameters.left.steps).y, tiles = schedule.order.count();
@@ -161,7 +162,7 @@ __device__ __forceinline__ void consume(const Parameters<Operand, Finisher, Rows
 
 template <class Tiling, class Operand, class Finisher, class Rows>
 __global__ void __launch_bounds__(kThreads, 1)
-    kernel(const __grid_constant__ Parameters<Operand, Finisher, Rows> parameters) {
+    kernel(const __grid_constant__ Parameters<Tiling, Operand, Finisher, Rows> parameters) {
   extern __shared__ __align__(1024) uint8_t hopper_memory[];
   auto& shared = *reinterpret_cast<typename Tiling::Shared*>(hopper_memory);
   const int warp = cutlass::canonical_warp_idx_sync();
@@ -170,8 +171,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (std::is_same_v<Operand, MatrixOperand<Tiling>> && !Rows::kIsGrouped) {
       prefetch_weights<Tiling>(parameters);
     }
-    cute::prefetch_tma_descriptor(&parameters.left.map);
-    cute::prefetch_tma_descriptor(&parameters.weights);
+    parameters.left.prefetch();
+    parameters.weights.prefetch();
     if (parameters.destination.mapped) cute::prefetch_tma_descriptor(&parameters.destination.map);
   } else if (warp == 1 && lane() < Tiling::kStages) {
     shared.full[lane()].init(1);
@@ -237,14 +238,12 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
   constexpr int kClusterRows = Schedule<Tiling, Rows>::kClusterRows;
   constexpr auto kKernel = kernel<Tiling, Operand, Finisher, Rows>;
   const auto [m, n, k] = Operand::extents(problem);
-  Parameters<Operand, Finisher, Rows> parameters;
+  Parameters<Tiling, Operand, Finisher, Rows> parameters;
   parameters.rows = rows;
   parameters.follows_sibling = follows_sibling;
   parameters.finisher.describe(problem.output.finish);
   ARCHFIT_OPS_TRY(parameters.left.describe(problem));
-  parameters.weight_box_rows = box_rows_for(n, Tiling::kN, Tiling::kClusterM);
-  ARCHFIT_OPS_TRY(map_matrix(&parameters.weights, problem.w, 1, rows.groups * n, k,
-                             parameters.weight_box_rows, Tiling::kK));
+  ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, rows.groups));
   if constexpr (Tiling::kSwap) {
     parameters.destination = {{}, problem.output, n, m, false};
   } else {

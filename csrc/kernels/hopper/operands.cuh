@@ -13,54 +13,91 @@ struct Extents {
   int m, n, k;
 };
 
-// TMA is slow to zero-fill, so the box is no taller than the matrix. The tile's remaining rows then
-// hold stale data, but their outputs are never stored.
-inline int box_rows_for(int rows, int tile_rows, int sharers) {
-  return sharers == 1 ? std::min(rows, tile_rows) : tile_rows / sharers;
-}
-
 // What is read only once should not push anything else out of L2.
 __device__ inline uint64_t cache_hint(bool read_once) {
   using Hint = cute::TMA::CacheHintSm90;
   return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 }
 
-// With kSharers > 1 the box lands in every block of the cluster.
-template <int kSharers>
-__device__ void load_box(const CUtensorMap& map, uint64_t* barrier, void* to, int row, int column,
-                         uint64_t hint) {
-  if constexpr (kSharers == 1) {
-    cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, to, column, row);
-  } else {
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, (1 << kSharers) - 1, hint, to, column,
-                                           row);
+// Loads tiles of kRows from a matrix. Each of kSharers blocks fetches one box of a tile, for all.
+//
+// TMA takes several times as long to zero-fill a row as to load one, so the last box ends with the
+// matrix. The tile's remaining rows then hold stale data, but their outputs are never stored.
+template <int kRows, int kSharers, int kK>
+struct Boxes {
+  static constexpr int kBoxRows = kRows / kSharers;
+
+  CUtensorMap whole, last;
+  int rows, last_rows;
+
+  // `groups` matrices of this size lie one after the other.
+  cudaError_t describe(const void* data, int rows_, int columns, int groups = 1) {
+    rows = rows_, last_rows = rows > kBoxRows ? rows % kBoxRows : 0;
+    const auto map = [&](CUtensorMap* into, int box_rows) {
+      return map_matrix(into, data, 1, groups * rows, columns, box_rows, kK);
+    };
+    if (last_rows) ARCHFIT_OPS_TRY(map(&last, last_rows));
+    return map(&whole, std::min(rows, kBoxRows));
   }
-}
+
+  __device__ void prefetch() const {
+    cute::prefetch_tma_descriptor(&whole);
+    if (last_rows) cute::prefetch_tma_descriptor(&last);
+  }
+
+  // The map of the box that starts at this row, or null if the matrix has ended.
+  __device__ const CUtensorMap* map_at(int row) const {
+    return row >= rows ? nullptr : rows - row == last_rows ? &last : &whole;
+  }
+
+  // What all the sharers together fetch of the tile that starts at this row, in one step.
+  __device__ int bytes_at(int row) const {
+    int loaded = 0;
+#pragma unroll
+    for (int sharer = 0; sharer < kSharers; ++sharer) {
+      const int left = rows - row - sharer * kBoxRows;
+      loaded += left <= 0 ? 0 : left == last_rows ? left : min(rows, kBoxRows);
+    }
+    return loaded * kK;
+  }
+
+  __device__ static void load(const CUtensorMap* map, uint64_t* barrier, void* to, int row,
+                              int column, uint64_t hint) {
+    if (map == nullptr) return;
+    if constexpr (kSharers == 1) {
+      cute::SM90_TMA_LOAD_2D::copy(map, barrier, hint, to, column, row);
+    } else {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, barrier, (1 << kSharers) - 1, hint, to, column,
+                                             row);
+    }
+  }
+};
 
 template <class Tiling>
-struct MatrixOperand {
+using WeightBoxes = Boxes<Tiling::kN, Tiling::kClusterM, Tiling::kK>;
+
+template <class Tiling>
+struct MatrixOperand : Boxes<Tiling::kM, Tiling::kClusterN, Tiling::kK> {
   using Problem = LinearProblem;
 
-  CUtensorMap map;
-  int box_rows, steps;
+  int steps;
 
   static Extents extents(const Problem& problem) { return {problem.m, problem.n, problem.k}; }
 
   cudaError_t describe(const Problem& problem) {
-    box_rows = box_rows_for(problem.m, Tiling::kM, Tiling::kClusterN);
     steps = divide_up(problem.k, Tiling::kK);
-    return map_matrix(&map, problem.a, 1, problem.m, problem.k, box_rows, Tiling::kK);
+    return MatrixOperand::Boxes::describe(problem.a, problem.m, problem.k);
   }
 
   struct Cursor {
-    const MatrixOperand& operand;
+    const CUtensorMap* map;
     int row, depth = 0;
 
-    __device__ Cursor(const MatrixOperand& operand, int row) : operand(operand), row(row) {}
+    __device__ Cursor(const MatrixOperand& operand, int row) : map(operand.map_at(row)), row(row) {}
     __device__ int weight_column() const { return depth; }
     __device__ void advance() { depth += Tiling::kK; }
     __device__ void load(uint64_t* barrier, void* to, uint64_t hint) const {
-      load_box<Tiling::kClusterN>(operand.map, barrier, to, row, depth, hint);
+      MatrixOperand::load(map, barrier, to, row, depth, hint);
     }
   };
 };
@@ -72,7 +109,7 @@ struct PatchOperand {
   using Problem = ConvProblem;
 
   CUtensorMap map;
-  int box_rows, steps, channels;
+  int steps, channels;
   Window height, width;
 
   static Extents extents(const Problem& problem) {
@@ -81,11 +118,13 @@ struct PatchOperand {
   }
 
   cudaError_t describe(const Problem& problem) {
-    box_rows = Tiling::kM / Tiling::kClusterN;
     channels = problem.channels, height = problem.height, width = problem.width;
     steps = height.filter * width.filter * divide_up(channels, Tiling::kK);
-    return map_patches(&map, problem, box_rows, Tiling::kK);
+    return map_patches(&map, problem, Tiling::kM / Tiling::kClusterN, Tiling::kK);
   }
+
+  __device__ void prefetch() const { cute::prefetch_tma_descriptor(&map); }
+  __device__ static int bytes_at(int) { return Tiling::kM * Tiling::kK; }
 
   struct Cursor {
     const PatchOperand& operand;
