@@ -396,6 +396,51 @@ def test_fused_classes_do_not_share_a_limit_on_compilations(ao):
     assert len(graphs) == 2
 
 
+class SwitchedNorm(nn.LayerNorm):
+    """Like timm's, it has another way to work."""
+
+    halves = False
+
+    def forward(self, x):
+        if self.halves:
+            x = x / 2
+        else:
+            x = functional.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return x
+
+
+class NormOfItsOwn(nn.LayerNorm):
+    def forward(self, x):
+        return Lookalike.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class Lookalike:
+    @staticmethod
+    def layer_norm(x, *_):
+        return -x
+
+
+class NormThenMlp(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.mlp = norm(32), Three()
+
+    def forward(self, x):
+        return self.mlp(self.norm(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("norm", [SwitchedNorm, NormOfItsOwn])
+def test_a_subclass_of_layer_norm_is_fused_only_while_it_is_one(ao, device, norm):
+    fused, unfused = both(ao, NormThenMlp(norm), device)
+    x = torch.randn(5, 32, device=device).bfloat16()
+    for halves in (False, True, False):
+        fused.norm.halves = unfused.norm.halves = halves
+        y, operators = operators_in(lambda: fused(x))
+        assert_agree(y, unfused(x))
+        assert operators["norm_quantize"] == (norm is SwitchedNorm and not halves)
+
+
 class EveryPattern(nn.Module):
     def __init__(self):
         from transformers.activations import NewGELUActivation

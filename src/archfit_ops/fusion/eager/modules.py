@@ -10,7 +10,7 @@ from torch import nn
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
-from archfit_ops.fusion.eager.norms import TORCH_NORMS, norm_rule
+from archfit_ops.fusion.eager.norms import TORCH_NORMS, layer_norm_rule, norm_rule
 from archfit_ops.fusion.eager.patches import patch_rule
 from archfit_ops.fusion.eager.training import training_rule
 from archfit_ops.layers.forms import Form, can_take_form, form_of, runs_own_forward, set_form
@@ -23,6 +23,7 @@ LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from bein
 _HELPERS = "_archfit_helpers"
 # A class's methods are part of each key, since they may be patched.
 _formula = functools.cache(lambda cls, methods, idle: source.formula(cls, idle))
+_layer_norm_rule = functools.cache(lambda cls, methods: layer_norm_rule(cls))
 _call_sequences = functools.cache(lambda cls, methods: source.call_sequences(cls))
 _pipelines = functools.cache(lambda cls, methods: source.pipelines(cls))
 
@@ -51,6 +52,8 @@ def _rule_for(module: nn.Module, cls: Any) -> Any:
     if reason_of(module) == RAW_INPUT:
         return patch_rule(module)
     if rule := _training_rule_for(module, cls):
+        return rule
+    if isinstance(module, nn.LayerNorm) and (rule := _layer_norm_rule(cls, _methods(cls))):
         return rule
     modules = module._modules.items()
     idle = frozenset(name for name, child in modules if type(child) in (nn.Dropout, nn.Identity))
@@ -114,11 +117,12 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
 
 
 def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
-    """Fuses a library's own norms, which are the only modules without children that gain alone."""
+    """Fuses a library's own RMS norms, which gain in training too."""
     for module in model.modules():
+        is_torchs = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
         if module in skipped:
             unfuse(module, "skipped")
-        elif not module._modules and type(module) not in TORCH_NORMS:
+        elif not (module._modules or is_torchs):
             fuse(module)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit_ops._torch import is_eager_inference
+from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.children import fits_norm, is_ordinary, obstacle_in_rows
 from archfit_ops.layers.forms import is_unpatched
 from archfit_ops.layers.linear import parameter
@@ -29,16 +30,25 @@ _FORMULAS = {
     rf"\({_UNIT} \* self\.weight\.float\(\)\){_BACK}": "rms",
     rf"\({_UNIT} \* \(1\.0 \+ self\.weight\.float\(\)\)\){_BACK}": "rms_offset",
 }
+_LAYER_NORM = re.compile(
+    r"([\w.]+)\.layer_norm\(x, self\.normalized_shape, self\.weight, self\.bias, self\.eps\)"
+)
 
 
 @dataclass(frozen=True)
 class NormRule:
     kind: str
     eps_name: str = "eps"
+    switches: tuple[str, ...] = ()  # attributes that make its `forward` do something else
 
     description = "a norm in one kernel"
 
+    def _switched_on(self, module: Any) -> str | None:
+        return next((name for name in self.switches if getattr(module, name, True)), None)
+
     def obstacle(self, module: Any) -> str | None:
+        if name := self._switched_on(module):
+            return f"its {name} is set"
         weight = parameter(module, "weight")
         if weight is None or weight.dim() != 1:
             return "it has no weight with one value for each column"
@@ -49,6 +59,8 @@ class NormRule:
         weight, eps = parameter(module, "weight"), getattr(module, self.eps_name)
         bias = parameter(module, "bias") if self.kind == "layer" else None
         if not (is_ordinary(x) and fits_norm(x, weight, bias)):
+            return None
+        if self.switches and self._switched_on(module):
             return None
         if not x.is_contiguous() and list(x.stride()) != sorted(x.stride(), reverse=True):
             return None  # the separate steps keep that order of dimensions, which a view may need
@@ -84,6 +96,21 @@ TORCH_NORMS: dict[type, NormRule] = {nn.LayerNorm: NormRule("layer"), nn.RMSNorm
 
 def torch_norm_rule(cls: type) -> NormRule | None:
     return TORCH_NORMS[cls] if cls in TORCH_NORMS and is_unpatched(cls) else None
+
+
+def layer_norm_rule(cls: Any) -> NormRule | None:
+    """For a subclass of `nn.LayerNorm` that comes to the same call, as timm's does."""
+    if cls is nn.LayerNorm:
+        return None
+    switches = source.switches(cls)
+    if found := _LAYER_NORM.fullmatch(source.formula(cls, frozenset(), switches) or ""):
+        first, *rest = found[1].split(".")
+        owner = cls.forward.__globals__.get(first)
+        for name in rest:
+            owner = getattr(owner, name, None)
+        if owner is functional:
+            return NormRule("layer", switches=switches)
+    return None
 
 
 def norm_rule(cls: type, formula: str | None) -> NormRule | None:

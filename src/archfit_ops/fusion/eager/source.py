@@ -42,6 +42,12 @@ def _is_of_self(node: Any) -> bool:
     return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
 
 
+def _switch_of(statement: Any) -> str | None:
+    """The name in `if self.name:`."""
+    is_switch = isinstance(statement, ast.If) and _is_of_self(statement.test)
+    return statement.test.attr if is_switch else None
+
+
 class _NoFormulaError(Exception):
     pass
 
@@ -49,8 +55,10 @@ class _NoFormulaError(Exception):
 class _Inliner(ast.NodeTransformer):
     """Turns a function that only assigns and returns into one expression."""
 
-    def __init__(self, cls: type, ignored: frozenset[str], depth: int = 0) -> None:
-        self.cls, self.ignored, self.depth = cls, ignored, depth
+    def __init__(
+        self, cls: type, ignored: frozenset[str], depth: int = 0, off: tuple[str, ...] = ()
+    ) -> None:
+        self.cls, self.ignored, self.depth, self.off = cls, ignored, depth, off
         self.values: dict[str, ast.expr] = {}
         self.unused: set[str] = set()
 
@@ -60,7 +68,8 @@ class _Inliner(ast.NodeTransformer):
         if found is None or self.depth > 1 or len(found.args.args) != 1 + len(arguments):
             raise _NoFormulaError
         self.values = {a.arg: v for a, v in zip(found.args.args[1:], arguments, strict=True)}
-        *assignments, last = copy.deepcopy(found.body[ast.get_docstring(found) is not None :])
+        body = copy.deepcopy(found.body[ast.get_docstring(found) is not None :])
+        *assignments, last = [taken for each in body for taken in self._taken(each)] or [None]
         for statement in assignments:
             if not isinstance(statement, ast.Assign) or len(statement.targets) != 1:
                 raise _NoFormulaError
@@ -69,6 +78,9 @@ class _Inliner(ast.NodeTransformer):
         if not isinstance(result, ast.expr) or self.unused:  # a dropped value may have had effects
             raise _NoFormulaError
         return result
+
+    def _taken(self, statement: Any) -> list[Any]:
+        return statement.orelse if _switch_of(statement) in self.off else [statement]
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Tuple):
@@ -114,13 +126,22 @@ def helpers(cls: Any) -> tuple[tuple[str, object], ...]:
     )
 
 
-def formula(cls: Any, ignored: frozenset[str]) -> str | None:
-    """`forward` as one expression of `x`, or of `x` and `other`, less the calls of `ignored`."""
+def switches(cls: Any) -> tuple[str, ...]:
+    """The attributes by which `forward` chooses between two ways to work."""
+    found = _definition(cls.forward)
+    return tuple(filter(None, map(_switch_of, found.body if found else ())))
+
+
+def formula(cls: Any, ignored: frozenset[str], off: tuple[str, ...] = ()) -> str | None:
+    """`forward` as one expression of `x`, or of `x` and `other`, less the calls of `ignored`.
+
+    It holds while the switches in `off` are false.
+    """
     found = _definition(cls.forward)
     names = ["x", "other"][: len(found.args.args) - 1] if found else []
     try:
         arguments: list[ast.expr] = [ast.Name(name, ast.Load()) for name in names]
-        return ast.unparse(_Inliner(cls, ignored).expression("forward", arguments))
+        return ast.unparse(_Inliner(cls, ignored, off=off).expression("forward", arguments))
     except _NoFormulaError:
         return None
 
