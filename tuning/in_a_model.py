@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_MOST_LAYERS, _MOST_BYTES = 3, 2**30
+_MOST_BYTES = 2**30
 # On Hopper, writing one byte for this many products takes twice as long as they do.
 _PRODUCTS_PER_BYTE = 134
 
@@ -28,20 +28,26 @@ def _pause(products: int) -> None:
         _scratch()[: min(remaining, length)].zero_()
 
 
+@functools.lru_cache(maxsize=1)
+def _room_for_weights(w_q: Tensor, layers: int) -> list[Tensor]:
+    """All candidates share it, since where weights lie changes a time by a few percent."""
+    return [torch.empty_like(w_q) for _ in range(max(min(_MOST_BYTES // w_q.nbytes, layers), 1))]
+
+
 def as_layers(
     function: Callable[..., int],
     q: Tensor,
     w_q: Tensor,
     y: Tensor,
     describe: Callable[[Tensor], ctypes.Structure],
-    has_sibling: bool = False,
+    siblings: int = 0,
 ) -> Callable[[], int]:
     """`describe` gives the problem for a copy of the weights.
 
-    With `has_sibling`, the second layer shares the first one's input, and may run beside it.
+    That many `siblings` share the first layer's input, and may run beside it.
     """
     source = q.clone()
-    weights = [w_q.clone() for _ in range(max(min(_MOST_BYTES // w_q.nbytes, _MOST_LAYERS), 1))]
+    weights = [room.copy_(w_q) for room in _room_for_weights(w_q, max(3, siblings + 2))]
     depth = w_q.shape[-1] if w_q.dim() == 3 else w_q[0].numel()  # experts have three dimensions
 
     def run() -> int:
@@ -49,7 +55,7 @@ def as_layers(
         _pause(len(weights) * y.numel() * depth)
         for index, weight in enumerate(weights):
             problem = describe(weight)
-            if has_sibling and index == 1:
+            if 0 < index <= siblings:
                 problem.follows_sibling = True
             else:
                 torch.add(source, 0, out=q)

@@ -12,6 +12,8 @@ from tuning.problems import (
     scaling_inputs,
 )
 
+_FEW_ROWS = 64
+
 
 def inputs(m: int, n: int, k: int) -> dict[str, Tensor]:
     k = -(-k // 16) * 16  # the binding pads it likewise
@@ -33,5 +35,6 @@ def bind(
         w_q,
         y,
         lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape),
-        has_sibling=True,
+        # With few rows, q, k and v run all at once, if each leaves the others enough room.
+        siblings=2 if len(q) <= _FEW_ROWS else 1,
     )
