@@ -1,5 +1,7 @@
 """Every kernel that this GPU's dispatch tables name, on an odd shape close to one of its cases."""
 
+import random
+
 import pytest
 import torch
 
@@ -49,8 +51,8 @@ def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
 
 def shapes_for_each_fitted_tile():
     """With 132 multiprocessors, there is one for each matmul kernel in fitting.cuh."""
-    sizes = [(61, 248), (253, 2296), (3069, 4344), (2045, 2552), (3069, 3832), (253, 4344)]
-    sizes += [(509, 4856), (509, 4344), (3069, 1016), (3069, 1272)]
+    sizes = [(61, 248), (253, 2296), (3069, 4344), (2045, 2552), (5757, 1016), (253, 4344)]
+    sizes += [(509, 4856), (509, 4344), (3069, 1016), (3069, 1272), (4733, 2296)]
     return [(61, 248, 4112), *((m, n, 1040) for m, n in sizes)]
 
 
@@ -75,6 +77,17 @@ def test_linear(ao, extra_columns):
             assert finished.equal(expected.relu() + residual), (m, n, k)
             twins = ops.sibling_linears(q, scale, [w_q] * 2, [w_scale] * 2, [bias] * 2, dtype)
             assert all(y.equal(expected) for y in twins), (m, n, k)
+
+
+@pytest.mark.gpu
+def test_a_matrix_may_end_anywhere_in_a_tile(ao):
+    draw = random.Random(0)
+    for m, n, k in shapes_for_each_fitted_tile() * 12:
+        m, n = draw.randint(max(m - 200, 1), m + 3), draw.randint(n - 200, n + 8)
+        q, w_q = random_int8(m, k, device="cuda"), random_int8(n, k, device="cuda")
+        scales = random_scale(m, device="cuda"), random_scale(n, device="cuda")
+        arguments = (q, scales[0], w_q, scales[1], None, torch.bfloat16)
+        assert ao.int8_linear(*arguments).equal(ao._reference.linear(*arguments)), (m, n, k)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ template <class Target, int kM, int kN, int kClusterM = 1, int kParts = 1>
 using PingPong = Tiling<Target, kM, kN, 128, kClusterM, 1, true, kParts, false>;
 
 // A tiling's microseconds for a launch, for each step along K and for each tile. They were fitted
-// to 295 shapes on an H100, timed both alone and after a quantizer.
+// to some 300 shapes on an H100, most of them timed both alone and after a quantizer.
 template <class Tiling>
 struct Cost {
   double launch, step, tile;
@@ -63,6 +63,7 @@ int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t str
                          Cost<PingPong<Target, 64, 64, 1, 4>>{5.4, 0.235, 3.37},
                          Cost<PingPong<Target, 64, 128>>{6.8, 0.272, 0.0},
                          Cost<PingPong<Target, 64, 256>>{8.6, 0.384, 0.18},
+                         Cost<PingPong<Target, 128, 160>>{9.5, 0.430, 0.20},
                          Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
                          Cost<PingPong<Target, 128, 192>>{9.6, 0.507, 0.47},
                          Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
