@@ -19,8 +19,8 @@ from archfit.compiling.verify.load_check import Binary, Loader
 from archfit.compiling.verify.promises import check_promises, cuda_needs
 from archfit.compiling.verify.toolchain_check import (
     build_whole_trial,
-    check_linker,
     check_toolchain,
+    check_what_cannot_wait,
 )
 from archfit.compiling.view import OBJECTS, OUTSIDE
 from archfit.config.binary_interface import require_capable_python
@@ -75,8 +75,7 @@ def _build(runner: Runner, team: Team) -> Built:
         read_ahead(plan)
         if plan.jobs > 1:  # with one, there may be no memory to spare
             loader.start()
-        # The tuner drops a candidate that fails to compile, so it needs a toolchain that works.
-        (check_toolchain if plan.project.config.tunables else check_linker)(runner)
+        check_what_cannot_wait(runner)
         stubs = runner.stub_driver()
         with local_slots(plan) as slots:
             apply_review(runner, slots)
@@ -147,7 +146,10 @@ def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
 def _compile_as_nvcc_allows(
     runner: Runner, units: list[Unit], team: Team
 ) -> tuple[list[Outcome], list[Linked]]:
-    """A trial of nvcc takes a second or two, so it waits until a source has failed."""
+    """Starts again without the option that hides source paths, if a trial shows nvcc refusing it.
+
+    That trial takes a second or two, so it waits until a source has failed.
+    """
     try:
         return _compile_and_link(runner, units, team)
     except ArchfitError:

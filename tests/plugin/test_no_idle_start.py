@@ -1,5 +1,8 @@
 """A build does not wait for what it can start early or put off, and loses no check by that."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from support.builds import compiled, script
@@ -38,6 +41,30 @@ def test_the_scripts_second_run_may_start_early(node, tmp_path, jobs, more, is_e
     assert node.answer("demo") == answer
 
 
+def at_start_of(node, program, code):
+    """Has each of the node's Python processes run this code, if its command names the program."""
+    line = f"import os, sys, time; {program!r} in ' '.join(sys.orig_argv) and exec({code!r})\n"
+    (node.site / f"zz_{program}.pth").write_text(line)
+
+
+def test_a_load_check_that_is_killed_as_it_waits_starts_again(node, tmp_path):
+    starts = tmp_path / "starts"
+    dies_once = f"n = open({str(starts)!r}, 'ab', 0); n.write(b'x'); n.tell() > 1 or os._exit(9)"
+    at_start_of(node, "load_child", dies_once)
+    source = valued_package(tmp_path / "demo", keys=VALUE)
+    printed = node.archfit("install", source, "--jobs", "2")
+    assert starts.read_text().startswith("xx") and "cannot import torch" not in printed
+
+
+def test_a_torch_that_cannot_be_imported_is_reported_once(node, tmp_path):
+    breaks_torch = "sys.modules['torch'] = None; 'early_hooks' in sys.orig_argv or time.sleep(1)"
+    at_start_of(node, "child", breaks_torch)
+    source = valued_package(tmp_path / "demo", keys=VALUE)
+    printed = node.archfit("install", source, "--jobs", "2", status=2)
+    log = Path(re.search(r"full log: (\S+)", printed)[1])
+    assert log.read_text().count("Traceback") == 1
+
+
 def with_kernel(tmp_path):
     return valued_package(tmp_path / "demo", keys=VALUE, kernel=True)
 
@@ -49,10 +76,11 @@ def test_an_nvcc_without_the_internal_option_builds_without_it(node, tmp_path):
     assert "wheels from two checkouts will differ" in printed and node.answer("demo") == 1
 
 
-def test_a_broken_nvcc_flag_is_blamed_on_its_variable(node, tmp_path):
-    env = {"NVCC_APPEND_FLAGS": "--no-such-flag"}
+@pytest.mark.parametrize("flags", ["--no-such-flag", "-x c++"])
+def test_a_broken_nvcc_flag_is_blamed_on_its_variable(node, tmp_path, flags):
+    env = {"NVCC_APPEND_FLAGS": flags}
     printed = node.archfit("install", with_kernel(tmp_path), env=env, status=2)
-    assert "check NVCC_APPEND_FLAGS='--no-such-flag'" in printed
+    assert f"check NVCC_APPEND_FLAGS='{flags}'" in printed
 
 
 def test_a_broken_linker_stops_the_build_before_any_compile(node, tmp_path):

@@ -25,7 +25,9 @@ _FLAGS = ("-std=c++17", "-O1", "-w", "-lstdc++")  # nvcc's compiler may be `gcc`
 _COMPILERS_FOLDER = re.compile(
     r"(.*/(?:c\+\+|gcc)/(?:.*/)?)(?:initializer_list|bits/c\+\+config\.h|immintrin\.h|arm_neon\.h)"
 )
-_MOST_OF_TORCH = re.compile(rb"\b(torch/(extension|torch|all|script|types)|ATen/ATen)\.h\b")
+_MOST_OF_TORCH = re.compile(
+    rb'(?m)^#\s*include\s*[<"](torch/(extension|torch|all|script|types)|ATen/ATen)\.h'
+)
 
 _building = threading.Lock()
 

@@ -127,6 +127,8 @@ class Loader:
         self._child = self._pool.submit(run, command, variables, None, lifeline=self._lifeline)
 
     def _load(self, plan: Plan, binaries: Sequence[Binary]) -> Finished:
+        if self._child and self._child.done():  # it was killed as it waited, for its memory say
+            self._child = None
         self.start()
         assert self._child
         listed = [

@@ -26,10 +26,11 @@ from archfit.support.files import read_text, write_if_changed
 _SOURCES = Path(__file__).with_name("trials")
 _NAME = "toolchain-trial"
 _CLASH_WITH_GLIBC = re.compile(r"exception specification is incompatible .*?\"(\w+)\"")
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _FLAG_VARIABLES = {
     "c++": ("CPPFLAGS", "CXXFLAGS", "CPATH", "CPLUS_INCLUDE_PATH"),
-    "cuda": ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH"),
-    "device link": ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "LDFLAGS"),
+    "cuda": (*_NVCC_VARIABLES, "CPATH", "CPLUS_INCLUDE_PATH"),
+    "device link": (*_NVCC_VARIABLES, "LDFLAGS"),
     "link": ("LDFLAGS", "LIBRARY_PATH"),
 }
 
@@ -107,9 +108,13 @@ def _link_objects(runner: Runner, objects: Sequence[Step], with_torch: bool) -> 
     return linked
 
 
-def check_linker(runner: Runner) -> None:
-    """A compiler that cannot work fails on the first source, but a linker only after the last."""
-    if runner.plan.toolkit:
+def check_what_cannot_wait(runner: Runner) -> None:
+    """A broken compiler soon shows itself, but a broken linker only after the last compile."""
+    plan = runner.plan
+    # The tuner drops a candidate that fails to compile, and a bad flag can look like a bad source.
+    if plan.project.config.tunables or any(map(plan.environ.get, _NVCC_VARIABLES)):
+        check_toolchain(runner)
+    elif plan.toolkit:
         _link_objects(runner, [], with_torch=False)
 
 

@@ -4,9 +4,14 @@ import gc
 import importlib
 
 from . import hooks
+from .channel import ask
 
 
 def main() -> None:
     gc.disable()  # until `hooks.main` has imported the rest
-    importlib.import_module(".capture", __package__)
+    try:
+        importlib.import_module(".capture", __package__)
+    except Exception:
+        ask("task")  # until then, the log belongs to another process
+        raise
     hooks.main()
