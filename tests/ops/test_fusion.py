@@ -441,6 +441,96 @@ def test_a_subclass_of_layer_norm_is_fused_only_while_it_is_one(ao, device, norm
         assert operators["norm_quantize"] == (norm is SwitchedNorm and not halves)
 
 
+class ActivatesWhenCalled:
+    def __call__(self, x):
+        return super().__call__(x).relu_()
+
+
+class ComputesItsWeight:
+    @property
+    def weight(self):
+        return nn.Module.__getattr__(self, "weight") * 2
+
+
+class ComputesItsBias:
+    def __getattr__(self, name):
+        value = super().__getattr__(name)
+        return value + 2 if name == "bias" else value
+
+
+class NormAndTwoLinears(nn.Module):
+    def __init__(self, norm, linear):
+        super().__init__()
+        self.norm, self.mlp = norm(32), Mlp(linear)
+
+    def forward(self, x):
+        return self.mlp(self.norm(x))
+
+
+class Mlp(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.up, self.act, self.down = linear(32, 64), nn.GELU(), linear(64, 32)
+
+    def forward(self, x):
+        return self.down(self.act(self.up(x)))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("base", [nn.LayerNorm, nn.Linear])
+@pytest.mark.parametrize("mixin", [ActivatesWhenCalled, ComputesItsWeight, ComputesItsBias])
+@pytest.mark.filterwarnings("ignore:.*int8")
+def test_what_a_subclass_does_outside_forward_still_counts(ao, device, mixin, base):
+    classes = {
+        nn.LayerNorm: nn.LayerNorm,
+        nn.Linear: nn.Linear,
+        base: type("Own", (mixin, base), {}),
+    }
+    model = NormAndTwoLinears(*classes.values()).to(device, torch.bfloat16).eval()
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    x = torch.randn(5, 32, device=device).bfloat16()
+    expected = model(x).float()
+    error = ao.freeze(model, include="*")(x).float() - expected
+    assert error.norm() < 0.05 * expected.norm()
+
+
+def test_a_linear_that_computes_its_weight_stays_in_float(ao):
+    model = Mlp(nn.Linear)
+    model.up = type("Own", (ComputesItsWeight, nn.Linear), {})(32, 64)
+    assert "up: its class computes its weight" in str(
+        ao.conversion_report(ao.freeze(model, include="*"))
+    )
+
+
+class WritesWhenSwitched(nn.LayerNorm):
+    in_place = True
+
+    def forward(self, x):
+        if self.in_place:
+            return x.neg_()
+        return functional.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class NormBetweenSiblings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.norm, self.k = nn.Linear(32, 32), WritesWhenSwitched(32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        q = self.q(x)
+        normalized = self.norm(x)
+        k = self.k(x)
+        return q + normalized + k
+
+
+@torch.no_grad()
+def test_siblings_share_nothing_across_a_norm_that_is_switched_to_something_else(ao, device):
+    fused, unfused = both(ao, NormBetweenSiblings(), device)
+    x = torch.randn(5, 32, device=device).bfloat16()
+    assert_agree(fused(x.clone()), unfused(x.clone()))
+
+
 class EveryPattern(nn.Module):
     def __init__(self):
         from transformers.activations import NewGELUActivation

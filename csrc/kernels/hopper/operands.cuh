@@ -28,7 +28,7 @@ struct Boxes {
   static constexpr int kBoxRows = kRows / kSharers;
 
   CUtensorMap whole, last;
-  int rows, last_rows;
+  int rows, last_rows;  // last_rows is 0 if `whole` serves every box
 
   // `groups` matrices of this size lie one after the other.
   cudaError_t describe(const void* data, int rows_, int columns, int groups = 1) {

@@ -211,11 +211,16 @@ def runs_form(module: Any) -> bool:
     return is_form_method(own.get("forward")) and own.get(_REPLACED) is type(module).forward
 
 
-def is_unobserved(module: Any) -> bool:
-    """Whether nobody could tell if it was called: it has no hook, and no replaced `forward`."""
+def is_hooked(module: Any) -> bool:
+    """Whether it has a hook, or a replaced `forward`."""
     if module._forward_hooks or module._forward_pre_hooks:
-        return False
-    return "forward" not in module.__dict__ or runs_form(module)
+        return True
+    return "forward" in module.__dict__ and not runs_form(module)
+
+
+def is_unobserved(module: Any) -> bool:
+    """Whether nobody could tell if it was called: a call runs its `forward` and no more."""
+    return type(module).__call__ is nn.Module.__call__ and not is_hooked(module)
 
 
 def is_unpatched(cls: Any) -> bool:

@@ -24,6 +24,7 @@ from archfit_ops.operators.registration import ops
 _quantize_columns: Callable[..., tuple[Tensor, Tensor]] = ops.quantize_columns.default
 _quantize_linear = ops.quantize_linear.default._op  # less its Python wrapper, which only forwards
 _MOST_ROWS = MAX_DEPTH // ROTATION_BLOCK * ROTATION_BLOCK
+_TORCH_LAYERS = (nn.Linear, nn.Conv2d, nn.LayerNorm, nn.BatchNorm2d)
 
 
 # Gradients have large outliers, so both backward products rotate the dimension that they sum over.
@@ -137,8 +138,8 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, less the microsecond that it spends before `Module.__getattr__` finds it."""
-    parameters = module._parameters
+    """`getattr`, a microsecond faster for torch's own layers. Another class may compute it."""
+    parameters = module._parameters if type(module) in _TORCH_LAYERS else {}
     return parameters[name] if name in parameters else getattr(module, name)
 
 

@@ -202,6 +202,8 @@ def _obstacle(module: Any, kind: Kind) -> str | None:
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if not runs_own_forward(module):
         return "its forward method has been replaced"
+    if (stored := module._parameters.get("weight")) is not None and module.weight is not stored:
+        return "its class computes its weight"
     if getattr(module, "groups", 1) != 1:
         return "a grouped convolution"
     for parameter in module.parameters():

@@ -34,11 +34,9 @@ def _norm_rule_of(module: Any) -> NormRule | None:
 
 
 def _cannot_write(module: Any) -> bool:
-    return (
-        form_of(module) in FROZEN_LINEARS
-        or type(module) is nn.Identity
-        or bool(_norm_rule_of(module))
-    )
+    if rule := _norm_rule_of(module):
+        return not rule.switched_on(module)
+    return form_of(module) in FROZEN_LINEARS or type(module) is nn.Identity
 
 
 @dataclass(frozen=True)

@@ -119,10 +119,10 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
 def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
     """Fuses a library's own RMS norms, which gain in training too."""
     for module in model.modules():
-        is_torchs = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
+        gains_nothing = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
         if module in skipped:
             unfuse(module, "skipped")
-        elif not (module._modules or is_torchs):
+        elif not (module._modules or gains_nothing):
             fuse(module)
 
 

@@ -43,11 +43,11 @@ class NormRule:
 
     description = "a norm in one kernel"
 
-    def _switched_on(self, module: Any) -> str | None:
+    def switched_on(self, module: Any) -> str | None:
         return next((name for name in self.switches if getattr(module, name, True)), None)
 
     def obstacle(self, module: Any) -> str | None:
-        if name := self._switched_on(module):
+        if name := self.switched_on(module):
             return f"its {name} is set"
         weight = parameter(module, "weight")
         if weight is None or weight.dim() != 1:
@@ -56,11 +56,11 @@ class NormRule:
 
     def arguments(self, module: Any, x: Any) -> tuple[Any, ...] | None:
         """The operators' weight, bias, eps and kind, if they can stand in for the module."""
+        if self.switches and self.switched_on(module):
+            return None
         weight, eps = parameter(module, "weight"), getattr(module, self.eps_name)
         bias = parameter(module, "bias") if self.kind == "layer" else None
         if not (is_ordinary(x) and fits_norm(x, weight, bias)):
-            return None
-        if self.switches and self._switched_on(module):
             return None
         if not x.is_contiguous() and list(x.stride()) != sorted(x.stride(), reverse=True):
             return None  # the separate steps keep that order of dimensions, which a view may need
@@ -105,7 +105,8 @@ def layer_norm_rule(cls: Any) -> NormRule | None:
     switches = source.switches(cls)
     if found := _LAYER_NORM.fullmatch(source.formula(cls, frozenset(), switches) or ""):
         first, *rest = found[1].split(".")
-        owner = cls.forward.__globals__.get(first)
+        is_global = first not in cls.forward.__code__.co_freevars
+        owner = cls.forward.__globals__.get(first) if is_global else None
         for name in rest:
             owner = getattr(owner, name, None)
         if owner is functional:

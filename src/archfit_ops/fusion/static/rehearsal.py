@@ -19,7 +19,7 @@ from torch.jit import ScriptModule
 from archfit_ops._torch import untraced
 from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
 from archfit_ops.fusion.static.type_calls import noting_type_calls
-from archfit_ops.layers.forms import is_form_method, is_unobserved
+from archfit_ops.layers.forms import is_form_method, is_hooked
 
 PROGRAM = "_archfit_program"
 _running = threading.local()
@@ -115,7 +115,7 @@ class StandIn:
         own.update(children, _modules=children, training=False, _compiled_call_impl=None)
         own.update({name: _Tensors(own[name], path) for name in ("_parameters", "_buffers")})
         own.pop(PROGRAM, None)
-        if path and not is_unobserved(module):
+        if path and is_hooked(module):
             self.hooked.add(path)
         is_opaque = path in self._opaque or path in self.hooked
         if path and (is_opaque or is_library_layer(module) or _is_foreign(module)):
