@@ -34,7 +34,7 @@ def too_old(compiler: Compiler, torch: Torch | None, for_nvcc: bool) -> ArchfitE
 
 
 def too_new(compiler: Compiler, toolkit: Toolkit) -> ArchfitError | None:
-    """Only for a trial that has failed: a flag can make nvcc accept it."""
+    """Raise it only once a trial has failed: a flag can make nvcc accept it."""
     if compiler.kind != "gcc" or not toolkit.max_gcc or (compiler.major or 0) <= toolkit.max_gcc:
         return None
     return ArchfitError(

@@ -111,10 +111,13 @@ def _link_objects(runner: Runner, objects: Sequence[Step], with_torch: bool) -> 
 def check_what_cannot_wait(runner: Runner) -> None:
     """A broken compiler soon shows itself, but a broken linker only after the last compile."""
     plan = runner.plan
+    if plan.toolkit is None:
+        return
     # The tuner drops a candidate that fails to compile, and a bad flag can look like a bad source.
-    if plan.project.config.tunables or any(map(plan.environ.get, _NVCC_VARIABLES)):
+    would_mislead = plan.project.config.tunables or any(map(plan.environ.get, _NVCC_VARIABLES))
+    if would_mislead or too_new(plan.cuda_host_compiler, plan.toolkit):
         check_toolchain(runner)
-    elif plan.toolkit:
+    else:
         _link_objects(runner, [], with_torch=False)
 
 
