@@ -20,8 +20,12 @@ dynamic = ["dependencies"]
 
 def write_files(root, files):
     for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(textwrap.dedent(text))
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        # Python would reuse the bytecode of an earlier text of the same size and the same second.
+        for stale in path.parent.glob("__pycache__/*.pyc") if path.suffix == ".py" else ():
+            stale.unlink()
     return root
 
 
