@@ -36,6 +36,7 @@ from archfit.config.project import uses_cuda
 from archfit.planning.blueprint import Blueprint
 from archfit.planning.plan import Plan
 from archfit.planning.units import Unit
+from archfit.probes.compiler import NVCC_VARIABLES
 from archfit.probes.libraries import DRIVER, Library
 from archfit.rendering.renderer import Renderer
 from archfit.support.console import progress, say
@@ -46,7 +47,6 @@ from archfit.support.secrets import masked
 
 T = TypeVar("T")
 
-_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")  # already on the command lines
 _OWN_VARIABLES = {
     "PWD": "/proc/self/cwd",  # compilers record this name for their directory, not the real one
     "LC_ALL": "C",
@@ -115,9 +115,8 @@ class Runner:
     @contextlib.contextmanager
     def context(self, given: Mapping[str, str] | None = None) -> Iterator[Context]:
         """`given` are variables to use in place of the plan's."""
-        environ = {
-            k: v for k, v in (given or self.plan.environ).items() if k not in _FLAG_VARIABLES
-        }
+        # The flags in nvcc's own variables are already on the command lines.
+        environ = {k: v for k, v in (given or self.plan.environ).items() if k not in NVCC_VARIABLES}
         # With huge pages for their heaps, nvcc's front ends take up to a fifth less time.
         environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         # nvcc cannot cope with a space in it. A launcher's server, such as sccache's, keeps it.

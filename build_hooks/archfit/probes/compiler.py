@@ -13,9 +13,10 @@ from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
 LAST_NVCC_FLAGS = "NVCC_APPEND_FLAGS"
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", LAST_NVCC_FLAGS)
 COMPILER_VARIABLES = ("CXX", "CC", "CUDAHOSTCXX", "NVCC_CCBIN")
 FLAG_VARIABLES = (
-    *("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_PREPEND_FLAGS", LAST_NVCC_FLAGS),
+    *("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS", *NVCC_VARIABLES),
     *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH"),
 )
 GLIBC_QUESTION = ("-x", "c++", "-E", "-dM", "-include", "features.h", os.devnull)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from archfit.probes.compiler import NVCC_VARIABLES
 from archfit.support.processes import run
 from archfit.support.versions import cuda_release
 
@@ -60,7 +61,7 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         libraries.append(Path(f"/usr/lib/{machine}-linux-gnu"))
     include = next((d.resolve() for d in includes if (d / "cuda_runtime_api.h").is_file()), None)
     # A mistake in NVCC_APPEND_FLAGS or its kin would look like a toolkit that knows no GPU.
-    without_flags = {k: v for k, v in environ.items() if not re.fullmatch(r"NVCC_\w+_FLAGS", k)}
+    without_flags = {k: v for k, v in environ.items() if k not in NVCC_VARIABLES}
     listed = run([real, "--list-gpu-code"], without_flags).stdout
     return Toolkit(
         root,

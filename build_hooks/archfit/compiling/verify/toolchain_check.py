@@ -19,6 +19,7 @@ from archfit.planning.choose_compiler import how_to_replace, too_new
 from archfit.planning.choose_toolkit import glibc_conflict
 from archfit.planning.plan import Plan
 from archfit.planning.units import Unit
+from archfit.probes.compiler import NVCC_VARIABLES
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text, write_if_changed
@@ -26,11 +27,10 @@ from archfit.support.files import read_text, write_if_changed
 _SOURCES = Path(__file__).with_name("trials")
 _NAME = "toolchain-trial"
 _CLASH_WITH_GLIBC = re.compile(r"exception specification is incompatible .*?\"(\w+)\"")
-_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _FLAG_VARIABLES = {
     "c++": ("CPPFLAGS", "CXXFLAGS", "CPATH", "CPLUS_INCLUDE_PATH"),
-    "cuda": (*_NVCC_VARIABLES, "CPATH", "CPLUS_INCLUDE_PATH"),
-    "device link": (*_NVCC_VARIABLES, "LDFLAGS"),
+    "cuda": (*NVCC_VARIABLES, "CPATH", "CPLUS_INCLUDE_PATH"),
+    "device link": (*NVCC_VARIABLES, "LDFLAGS"),
     "link": ("LDFLAGS", "LIBRARY_PATH"),
 }
 
@@ -114,7 +114,7 @@ def check_what_cannot_wait(runner: Runner) -> None:
     if plan.toolkit is None:
         return
     # The tuner drops a candidate that fails to compile, and a bad flag can look like a bad source.
-    would_mislead = plan.project.config.tunables or any(map(plan.environ.get, _NVCC_VARIABLES))
+    would_mislead = plan.project.config.tunables or any(map(plan.environ.get, NVCC_VARIABLES))
     if would_mislead or too_new(plan.cuda_host_compiler, plan.toolkit):
         check_toolchain(runner)
     else:
