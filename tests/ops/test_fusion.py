@@ -7,44 +7,15 @@ import copy
 import inspect
 import io
 import runpy
-from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from support.fusion import assert_agree, both, operators_in, spoil
 from support.references import assert_same, relative_error
 from support.small_models import logits, tokens, transformers_model
-
-
-def operators_in(call):
-    """Its result, and how often it called each of our operators, apart from within another."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = call()
-
-    def is_ours(event):
-        return event is not None and event.name.startswith("archfit_ops::")
-
-    events = (e for e in profile.events() if is_ours(e) and not is_ours(e.cpu_parent))
-    return result, Counter(event.name.removeprefix("archfit_ops::") for event in events)
-
-
-def both(ao, model, device="cpu"):
-    """Frozen with and without fusion."""
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide them
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model = model.to(device, torch.bfloat16).eval()
-    options = {} if hasattr(model, "config") else {"include": "*"}  # a bare block starts in float
-    return ao.freeze(copy.deepcopy(model), **options), ao.freeze(model, **options, fuse=False)
-
-
-def assert_agree(actual, expected, exactly=True):
-    if exactly and actual.is_cpu:
-        assert_same(actual, expected)
-    assert relative_error(actual, expected) < 0.02
-
 
 DECODER = {"norm_quantize": 4, "sibling_linears": 4, "activation_quantize": 2, "linear": 2}
 DECODER |= {"quantize_linear": 2}
@@ -103,7 +74,7 @@ def test_the_report_says_what_is_fused_and_why_the_rest_is_not(ao):
     report = ao.conversion_report(ao.freeze(model, fuse=False))
     assert "fuse=False" in report.unfused[mlp] and not report.fused
     layers = ao.freeze(nn.Sequential(nn.Linear(32, 32), nn.ReLU()), include="0")
-    assert "only torch.compile fuses" in ao.conversion_report(layers).unfused[""]
+    assert "no steps that can be merged" in ao.conversion_report(layers).unfused[""]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -116,14 +87,6 @@ def test_patches_are_one_float_matmul(ao, device, layout):
     x = torch.randn(2, 3, 18, 35, device=device).to(torch.bfloat16, memory_format=layout)
     actual, expected = model[0](x), original[0](x)
     assert relative_error(actual, expected) < 0.005 and actual.stride() == expected.stride()
-
-
-def spoil(module, arguments, *result):
-    """Changes a tensor in the way that no version counter sees."""
-    for tensor in (*arguments, *result):
-        tensor = tensor[0] if isinstance(tensor, tuple) else tensor
-        if isinstance(tensor, torch.Tensor):
-            tensor.data[..., ::2] *= -1
 
 
 @pytest.mark.parametrize("family", ["qwen3", "bert"])

@@ -28,13 +28,13 @@ def rule_of(module: Any) -> Any:
     return None if module is None else module.__dict__.get(RULE)
 
 
-def _norm_rule_of(module: Any) -> NormRule | None:
+def norm_rule_of(module: Any) -> NormRule | None:
     rule = rule_of(module)
     return rule if isinstance(rule, NormRule) else torch_norm_rule(type(module))
 
 
 def _cannot_write(module: Any) -> bool:
-    if rule := _norm_rule_of(module):
+    if rule := norm_rule_of(module):
         return not rule.switched_on(module)
     return form_of(module) in FROZEN_LINEARS or type(module) is nn.Identity
 
@@ -172,6 +172,6 @@ def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | 
         Handover(before.child, after.child)
         for sequence in sequences
         for before, after in itertools.pairwise(sequence.calls)
-        if _norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
+        if norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
     )
     return BlockRule(siblings, handovers) if siblings or handovers else None

@@ -24,7 +24,7 @@ _norm = ops.norm.default
 Chain = Callable[..., Tensor | None]
 
 
-def _activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
+def activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
     return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
 
 
@@ -41,20 +41,20 @@ def _gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | 
     if not _fits(down) or first.rotate != up.rotate or _width(first) != _width(up):
         return None
     gates, values = multiply_all([first, up], *quantized(x, first), x)
-    return _activate_and_project(down, gates, values, act)
+    return activate_and_project(down, gates, values, act)
 
 
 def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
     gates, values = project(first, x).chunk(2, dim=-1)
-    return _activate_and_project(down, gates, values, act)
+    return activate_and_project(down, gates, values, act)
 
 
 def _mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
-    return _activate_and_project(down, project(first, x), None, act)
+    return activate_and_project(down, project(first, x), None, act)
 
 
 def _activated(x: Tensor, first: Any, act: str) -> Tensor:

@@ -12,6 +12,7 @@ from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
 from archfit_ops.fusion.eager.norms import TORCH_NORMS, layer_norm_rule, norm_rule
 from archfit_ops.fusion.eager.patches import patch_rule
+from archfit_ops.fusion.eager.sequences import sequence_rule
 from archfit_ops.fusion.eager.training import training_rule
 from archfit_ops.layers.forms import Form, can_take_form, form_of, runs_own_forward, set_form
 from archfit_ops.layers.norms import INT8_BATCH_NORM
@@ -51,7 +52,7 @@ def _training_rule_for(module: nn.Module, cls: Any) -> Any:
 def _rule_for(module: nn.Module, cls: Any) -> Any:
     if reason_of(module) == RAW_INPUT:
         return patch_rule(module)
-    if rule := _training_rule_for(module, cls):
+    if rule := _training_rule_for(module, cls) or sequence_rule(module):
         return rule
     if isinstance(module, nn.LayerNorm) and (rule := _layer_norm_rule(cls, _methods(cls))):
         return rule

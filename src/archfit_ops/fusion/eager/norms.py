@@ -82,6 +82,13 @@ class NormRule:
         is_plain_rms = self.kind in ("rms", "rms_rounded") and x.is_cuda
         return is_plain_rms and _TORCH_FUSES_RMS_NORM and not torch.is_autocast_enabled("cuda")
 
+    def quantized(self, module: Any, reader: Any, x: Any) -> tuple[Tensor, Tensor] | None:
+        """The norm's result as that Linear takes it, with no float copy."""
+        if (arguments := self.arguments(module, x)) is None:
+            return None
+        _, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, False)
+        return q, scale
+
     def hand_over(self, module: Any, reader: Any, x: Tensor) -> Tensor:
         arguments = self.arguments(module, x)
         assert arguments is not None

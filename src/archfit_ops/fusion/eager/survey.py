@@ -26,7 +26,7 @@ def survey_fusion(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
 def _why_it_has_no_rule(module: nn.Module) -> str:
     if reason := vars(module).get(LEFT_ALONE):
         return str(reason)
-    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return "a container, which only torch.compile fuses"
     if not runs_own_forward(module):
         return "its forward method has been replaced"

@@ -11,6 +11,7 @@ from torch import nn
 
 from archfit_ops._torch import has_global_hooks
 from archfit_ops.fusion.eager import children
+from archfit_ops.fusion.eager.sequences import is_plain_sequential
 from archfit_ops.layers.conv import INT8_CONV2D
 from archfit_ops.layers.forms import Form, form_of, is_unobserved
 from archfit_ops.layers.norms import INT8_BATCH_NORM
@@ -70,7 +71,7 @@ def training_rule(
     module: nn.Module, cls: Any, pipelines: Mapping[str, tuple[str, ...]]
 ) -> TrainingRule | None:
     modules, order = module._modules, None
-    if cls.forward is nn.Sequential.forward and cls.__iter__ is nn.Sequential.__iter__:
+    if is_plain_sequential(cls):
         order = tuple(modules)
         pipelines = {name: order[index + 1 :] for index, name in enumerate(order)}
     found = [

@@ -1,0 +1,105 @@
+"""In an `nn.Sequential`, a norm or an activation quantizes for the frozen Linear after it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from archfit_ops._torch import has_global_hooks, is_eager_inference
+from archfit_ops.fusion.eager import children
+from archfit_ops.fusion.eager.blocks import norm_rule_of
+from archfit_ops.fusion.eager.chains import activate_and_project
+from archfit_ops.layers.activations import activation_of
+from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
+from archfit_ops.layers.linear import FROZEN_LINEARS
+from archfit_ops.operators.fakes import can_fuse_rows
+
+_IDLE = (nn.Dropout, nn.Identity)
+_MAKE_NEW_TENSORS = (nn.Linear, nn.LayerNorm, nn.BatchNorm1d)
+
+
+def is_plain_sequential(cls: Any) -> bool:
+    is_inherited = cls.forward is nn.Sequential.forward and cls.__iter__ is nn.Sequential.__iter__
+    return is_inherited and is_unpatched(nn.Sequential)
+
+
+def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
+    """Whether nobody could tell that the layers from `start` to `end` were not called."""
+    if end >= len(layers) or not children.is_frozen_linear(layers[end]):
+        return False
+    if not all(map(children.passes_through, layers[start + 1 : end])):
+        return False
+    first, before = layers[start], layers[start - 1] if start else None
+    if not activation_of(first):
+        return bool(norm_rule_of(first)) and is_unobserved(first)
+    if not getattr(first, "inplace", False):
+        return True
+    # The fused kernel leaves its input as it is, so nobody else may hold that tensor.
+    return (
+        type(before) in _MAKE_NEW_TENSORS and is_unobserved(before) and is_unpatched(type(before))
+    )
+
+
+def _fused(first: Any, linear: Any, x: Any) -> Tensor | None:
+    """Returns None, before doing any work, if the kernels cannot take `x`."""
+    if rule := norm_rule_of(first):
+        quantized = rule.quantized(first, linear, x)
+        return quantized and children.multiply(linear, *quantized, x)
+    if (act := activation_of(first)) and children.is_ordinary(x) and can_fuse_rows(x):
+        return activate_and_project(linear, x, None, act)
+    return None
+
+
+@dataclass(frozen=True)
+class SequenceRule:
+    ends: Mapping[int, int]  # by the place of a norm or an activation, that of its Linear
+    first_linear: str | None
+
+    description = "norms and activations that quantize"
+
+    def obstacle(self, module: Any) -> str | None:
+        """Says why a call in inference would take separate operators now, if it would."""
+        layers = list(module._modules.values())
+        for start, end in self.ends.items():
+            if not _can_be_bypassed(layers, start, end):
+                return f"one of its layers {start} to {end} {children.IN_THE_WAY}"
+            linear, rule = layers[end], norm_rule_of(layers[start])
+            in_rows = children.obstacle_in_rows(linear.float_dtype, linear.weight_int8.shape[1])
+            if problem := in_rows or (rule and rule.obstacle(layers[start])):
+                return problem
+        return None
+
+    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not is_eager_inference() or has_global_hooks():
+            return original(module, *args, **kwargs)
+        layers, x, place = list(module._modules.values()), args[0], 0
+        if layers and children.is_frozen_linear(layers[0]) and children.is_ordinary(x):
+            x, place = children.project(layers[0], x), 1  # a norm may have quantized for it
+        while place < len(layers):
+            end = self.ends.get(place)
+            is_free = end and _can_be_bypassed(layers, place, end)
+            if end and is_free and (y := _fused(layers[place], layers[end], x)) is not None:
+                x, place = y, end + 1
+            else:
+                x, place = layers[place](x), place + 1
+        return x
+
+
+def sequence_rule(module: nn.Module) -> SequenceRule | None:
+    """The module's children must have their own rules already."""
+    if not is_plain_sequential(type(module)):
+        return None
+    layers = list(module._modules.values())
+    active = [place for place, layer in enumerate(layers) if type(layer) not in _IDLE]
+    ends = {
+        start: end
+        for start, end in itertools.pairwise(active)
+        if form_of(layers[end]) in FROZEN_LINEARS
+        if activation_of(layers[start]) or norm_rule_of(layers[start])
+    }
+    if not ends:
+        return None
+    starts_frozen = form_of(layers[0]) in FROZEN_LINEARS
+    return SequenceRule(ends, next(iter(module._modules)) if starts_frozen else None)
