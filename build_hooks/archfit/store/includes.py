@@ -30,6 +30,16 @@ def possible_names_in(directives: str) -> list[str]:
     return [*_QUOTED.findall(directives), *header_names_in(directives)]
 
 
+def without_strings(directives: str, askers: str) -> str:
+    """Drops the strings in macros, which may be secret, unless they look like a header's name."""
+
+    def kept(found: re.Match[str]) -> str:
+        return found[0] if found["asker"] or _WITH_SUFFIX.fullmatch(found["text"]) else ""
+
+    string = re.compile(rf'(?P<asker>{askers}\s*\(\s*)?"(?P<text>(?:\\.|[^"\\])*)"')
+    return _DEFINITION.sub(lambda line: string.sub(kept, line[0]), directives)
+
+
 def _passes_on(parameter: str, body: str) -> bool:
     """As `#define HAS(x) __has_include(x)` does, so that its callers decide what is asked for."""
     call = rf"[\s(]*{_ASKER}\s*\(\s*{re.escape(parameter.strip())}\s*\)[\s)]*"

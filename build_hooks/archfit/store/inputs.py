@@ -1,22 +1,23 @@
 """The files that a stored build was made from, and whether this node has the same.
 
 The compilers and the linker report what they read, but only the linker reports where it looked in
-vain. So a node that has the compilers preprocesses each source again. For one that has none, this
-lists every file that could answer an include, and a new one counts.
+vain. So this lists every file that could answer an include, and a new one counts. Before it takes
+a whole build, a node that has the compilers also preprocesses each source again.
 """
 
 import contextlib
+import functools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from archfit.compiling.cache.cached_link import identify_link
 from archfit.compiling.cache.context import CannotKeyError
 from archfit.compiling.cache.identity import Identity
+from archfit.compiling.cache.observed import Observed
 from archfit.compiling.repairs.lessons import with_repairs
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Step
@@ -30,6 +31,14 @@ _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", f"{OUTSIDE}/python/")
 _TOOLKIT = f"{OUTSIDE}/toolkit/"
 
 
+def _names_in(directives: str, askers: str | None) -> tuple[list[str], bool]:
+    """Returns those of files, and whether it computes one. `askers` is for the user's files."""
+    if askers is None:
+        return includes.possible_names_in(directives), False
+    names = includes.possible_names_in(includes.without_strings(directives, askers))
+    return names, includes.computes_a_name(directives, askers)
+
+
 class Inputs:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._plan = runner, runner.plan
@@ -37,6 +46,12 @@ class Inputs:
         toolkit = self._plan.toolkit
         self._has_toolkit = not (toolkit and is_stand_in(self._plan, toolkit.root))
         self._preprocessed: dict[str, list[tuple[Step, str | None]]] = {}
+        # These are asked about thousands of headers, again for each source that nodes divide.
+        self._portable = functools.cache(functools.partial(portable_name, self._plan))
+        self._directives = functools.cache(
+            lambda name, digest: includes.directives_in(Path(self._path(name)))
+        )
+        self._names_in = functools.cache(_names_in)
 
     def _path(self, name: str) -> str:
         if name.startswith(SITE) and self._plan.environment.sites:
@@ -44,9 +59,9 @@ class Inputs:
         return self._runner.view.path(name)
 
     def _names(self, paths: Iterable[str]) -> list[str]:
-        return sorted({portable_name(self._plan, p) for p in paths if not p.startswith(BUILD)})
+        return sorted({self._portable(path) for path in paths if not path.startswith(BUILD)})
 
-    @cached_property
+    @functools.cached_property
     def compilers(self) -> list[str]:
         """What the drivers would run now, since PATH or a wrapper can change that."""
         plan, keys = self._plan, []
@@ -62,7 +77,9 @@ class Inputs:
                 context.observed.doubts.append(str(reason))
         return keys
 
-    def _header_names(self, headers: list[str], searched: list[str]) -> tuple[list[str], str]:
+    def _header_names(
+        self, headers: list[str], searched: list[str], digests: Mapping[str, str | None]
+    ) -> tuple[list[str], str]:
         """Returns all that were included or could have been asked for, and a file that asks for
         a name which only a preprocessor can tell.
         """
@@ -70,16 +87,15 @@ class Inputs:
         flags = repr((self._plan.project.config.extensions, self._plan.flags))
         names.update(includes.header_names_in(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
         rendered = (f"{RENDERED}/{file.name}" for file in self._runner.rendered.iterdir())
-        texts = {n: includes.directives_in(Path(self._path(n))) for n in (*headers, *rendered)}
-        names.update(*map(includes.possible_names_in, texts.values()))
-        askers = includes.askers_in(texts.values())
-        users = (
-            name
-            for name in texts
-            if name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
-        )
-        computing = (name for name in users if includes.computes_a_name(texts[name], askers))
-        return sorted(names), next(computing, "")
+        texts = {name: self._directives(name, digests.get(name)) for name in headers}
+        texts |= {name: includes.directives_in(Path(self._path(name))) for name in rendered}
+        askers, computing = includes.askers_in(texts.values()), ""
+        for name, text in texts.items():
+            is_own = name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
+            found, computes = self._names_in(text, askers if is_own else None)
+            names.update(found)
+            computing = computing or (name if computes else "")
+        return sorted(names), computing
 
     def _candidates(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:
         """The files that those names reach from those folders."""
@@ -93,20 +109,20 @@ class Inputs:
                 paths += [os.path.join(folder, n) for part in parts for n in by_first_part[part]]
         return {name for name in paths if os.path.isfile(self._path(name))}
 
-    def describe(self) -> dict[str, Any]:
-        """For the build that has just run."""
-        observed, plan = self._runner.observed, self._plan
-        compilers = self.compilers
+    def describe(self, observed: Observed) -> dict[str, Any]:
+        """For a build, or one of its steps, that has just run."""
+        plan, compilers = self._plan, self.compilers
+        files = {self._portable(name): observed.files[name] for name in sorted(observed.files)}
         headers, searched = self._names(observed.headers), self._names(observed.search_folders)
         folders = sorted({*searched, *map(os.path.dirname, headers)})
-        names, computing = self._header_names(headers, searched)
+        names, computing = self._header_names(headers, searched, files)
         prefix = Path(plan.compiler.executable).resolve().parent.parent
         is_installation = any((prefix / "lib" / name).is_dir() for name in ("gcc", "clang"))
         return {
             "compilers": compilers,
             "system": [*_SYSTEM, *([f"{prefix}/"] if is_installation else [])],
             "programs": self._names(observed.programs),
-            "files": {portable_name(plan, n): observed.files[n] for n in sorted(observed.files)},
+            "files": files,
             "folders": folders,
             "names": names,
             "computing": computing,
@@ -143,6 +159,10 @@ class Inputs:
             runner.observe(steps)
             self._preprocessed[key] = [(s, runner.observed.texts.get(s.output)) for s in steps]
         return self._preprocessed[key]
+
+    def are_the_same_files(self, stored: Mapping[str, Any]) -> bool:
+        """Whether that is sure with no preprocessor."""
+        return not (stored["computing"] or any(self._changes(stored)))
 
     def difference(self, stored: Mapping[str, Any]) -> str | None:
         """The first one found. It completes "a stored build ..."."""
