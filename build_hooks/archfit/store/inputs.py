@@ -52,11 +52,17 @@ class Inputs:
             lambda name, digest: includes.directives_in(Path(self._path(name)))
         )
         self._names_in = functools.cache(_names_in)
+        # What others built is judged by each file as this build first found it.
+        self._digest_at_first = functools.cache(lambda name: runner.digests.of(self._path(name)))
+        self._was_file_at_first = functools.cache(self._is_file)
 
     def _path(self, name: str) -> str:
         if name.startswith(SITE) and self._plan.environment.sites:
             return str(self._plan.environment.sites[0]) + name.removeprefix(SITE)
         return self._runner.view.path(name)
+
+    def _is_file(self, name: str) -> bool:
+        return os.path.isfile(self._path(name))
 
     def _names(self, paths: Iterable[str]) -> list[str]:
         return sorted({self._portable(path) for path in paths if not path.startswith(BUILD)})
@@ -97,8 +103,8 @@ class Inputs:
             computing = computing or (name if computes else "")
         return sorted(names), computing
 
-    def _candidates(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:
-        """The files that those names reach from those folders."""
+    def _places(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:
+        """Where those names may reach a file from those folders."""
         by_first_part = defaultdict(list)
         for name in names:
             by_first_part[name.partition("/")[0]].append(name)
@@ -106,8 +112,9 @@ class Inputs:
         for folder in folders:
             with contextlib.suppress(OSError):
                 parts = by_first_part.keys() & {".", "..", *os.listdir(self._path(folder))}
-                paths += [os.path.join(folder, n) for part in parts for n in by_first_part[part]]
-        return {name for name in paths if os.path.isfile(self._path(name))}
+                start = os.path.join(folder, "")
+                paths += [start + name for part in parts for name in by_first_part[part]]
+        return set(paths)
 
     def describe(self, observed: Observed) -> dict[str, Any]:
         """For a build, or one of its steps, that has just run."""
@@ -127,16 +134,16 @@ class Inputs:
             "names": names,
             "computing": computing,
             "texts": dict(sorted(observed.texts.items())),  # the steps finish in any order
-            "candidates": sorted(self._candidates(folders, names)),
+            "candidates": sorted(filter(self._is_file, self._places(folders, names))),
         }
 
     def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, bool, bool]]:
         """Each file that differs, whether it was there for the build, and whether it is here."""
         for name, there in stored["files"].items():
-            if (here := self._runner.digests.of(self._path(name))) != there:
+            if (here := self._digest_at_first(name)) != there:
                 yield name, bool(there), bool(here)
-        before = set(stored["candidates"])
-        for name in sorted(before ^ self._candidates(stored["folders"], stored["names"])):
+        before, places = set(stored["candidates"]), self._places(stored["folders"], stored["names"])
+        for name in sorted(before ^ set(filter(self._was_file_at_first, places))):
             yield name, name in before, name not in before
 
     def _is_excused(self, name: str, is_here: bool, stored: Mapping[str, Any]) -> bool:
