@@ -3,6 +3,7 @@
 Both classes tell compilers which tensors they hold, so compiled code is held to the same rules.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -32,6 +33,19 @@ def refuse_write() -> NoReturn:
     )
 
 
+# Some models pass a layer's weight to `functional.linear` in every call, so reading must be quick.
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    formals = enumerate(operator._schema.arguments)
+    return [(n, each.name) for n, each in formals if each.alias_info and each.alias_info.is_write]
+
+
+def _values_of(given: Any) -> Any:
+    if isinstance(given, _ReadOnly):
+        return given._read()
+    return type(given)(map(_values_of, given)) if isinstance(given, list | tuple) else given
+
+
 class _ReadOnly(Tensor):
     """An operation that needs the values reads them, and one that would write is refused."""
 
@@ -56,20 +70,22 @@ class _ReadOnly(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for position, formal in enumerate(func._schema.arguments):
-            if formal.alias_info is not None and formal.alias_info.is_write:
-                given = args[position] if position < len(args) else kwargs.get(formal.name)
-                if any(isinstance(tensor, _ReadOnly) for tensor in tree_leaves(given)):
-                    refuse_write()
-        args, kwargs = tree_map_only(_ReadOnly, lambda weight: weight._read(), (args, kwargs))
-        results = func(*args, **kwargs)
+        for position, name in _written_arguments(func):
+            given = args[position] if position < len(args) else kwargs.get(name)
+            if any(isinstance(tensor, _ReadOnly) for tensor in tree_leaves(given)):
+                refuse_write()
+        args = _values_of(args)
+        results = func(*args, **{name: _values_of(given) for name, given in kwargs.items()})
         if not func.is_view:
             return results
         # `weight.to(dtype)` counts as a view, but may return a copy.
         source = args[0].untyped_storage()
-        return tree_map_only(
-            Tensor, lambda x: _View(x) if x.untyped_storage() is source else x, results
-        )
+
+        def guarded(x: Tensor) -> Tensor:
+            return _View(x) if x.untyped_storage() is source else x
+
+        is_one = isinstance(results, Tensor)
+        return guarded(results) if is_one else tree_map_only(Tensor, guarded, results)
 
     # The rest never reaches __torch_dispatch__.
 
