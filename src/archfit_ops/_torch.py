@@ -23,6 +23,7 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "tree_flatten", "tree_leaves", "tr
 # and misjudges whether two functions are one. 2.11 is the earliest that was seen to get it right.
 DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
+FEED_FORWARD_METHOD = "_ff_block"  # of torch's transformer layers
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _set_tracing_state: Any = vars(torch._C)["_set_tracing_state"]  # torch's stubs leave it out
 

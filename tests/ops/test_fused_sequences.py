@@ -43,7 +43,7 @@ def test_norms_and_activations_quantize(ao, device):
     assert operators == {"norm_quantize": 1, "activation_quantize": 1, "linear": 2}
     assert_agree(actual, unfused(x))
     assert operators_in(lambda: copy.deepcopy(fused)(x))[1] == operators
-    assert ao.conversion_report(fused).fused == {"": "norms and activations that quantize"}
+    assert ao.conversion_report(fused).fused[""] == "norms and activations that quantize"
     assert "its layers 2 to 4" in ao.conversion_report(fused.train()).unfused[""]
     assert "it is torch.float32" in ao.conversion_report(fused.eval().float()).unfused[""]
 

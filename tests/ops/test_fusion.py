@@ -24,13 +24,19 @@ OPERATORS = {
     "qwen3": DECODER | {"norm": 5},
     "gemma2": DECODER | {"norm": 5},
     "phi3": DECODER | {"norm": 1, "sibling_linears": 2, "linear": 4},
-    "gpt2": {"norm_quantize": 2, "activation_quantize": 2, "linear": 4, "quantize_linear": 4},
+    "gpt2": {
+        "norm_quantize": 2,
+        "activation_quantize": 2,
+        "linear": 4,
+        "quantize_linear": 4,
+        "norm": 3,
+    },
     "bert": {
         "quantize_rotated": 4,
         "quantize_linear": 5,
         "sibling_linears": 2,
         "finished_linear": 2,
-        "norm": 4,
+        "norm": 6,
     },
 }
 
@@ -592,3 +598,14 @@ def test_inductor_keeps_both_roles_of_a_value(ao):
     results = torch.compile(fused, fullgraph=True, options={"fx_graph_cache": False})(image)
     for actual, expected in zip(results, unfused(image), strict=True):
         assert_agree(actual, expected, exactly=False)
+
+
+def test_t5s_norm_is_one_kernel(ao, device):
+    t5 = pytest.importorskip("transformers.models.t5.modeling_t5")
+    fused, unfused = both(ao, nn.Sequential(nn.Linear(64, 64), t5.T5LayerNorm(64)), device)
+    x = torch.randn(3, 64, device=device, dtype=torch.bfloat16)
+    with torch.no_grad():
+        actual, operators = operators_in(lambda: fused(x))
+        assert operators == {"quantize_linear": 1, "norm": 1}
+        assert_agree(actual, unfused(x))
+        assert_same(fused[1](x.float()), unfused[1](x.float()))  # as after its float32 layers

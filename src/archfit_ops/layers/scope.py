@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,6 +18,7 @@ class Quantized(NamedTuple):
 
 class _Scope(threading.local):
     steps: Mapping[nn.Module, Step] = {}  # each runs in place of that child's forward
+    quantizing_for: Mapping[nn.Module, Any] = {}  # for a norm, the Linear that reads its result
     # For a BatchNorm that a ReLU follows: the convolution after that, if there is one.
     readers: Mapping[nn.Module, nn.Module | None] = {}
     handed_over: Quantized | None = None  # by a norm, to the module that runs next

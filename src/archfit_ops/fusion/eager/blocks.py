@@ -48,14 +48,16 @@ class Siblings:
     is_first: bool  # nothing else runs before them
 
     def steps(self, modules: dict[str, Any]) -> dict[nn.Module, Step]:
-        layers: list[Any] = [modules.get(name) for name in self.names]
-        others = [modules.get(name) for name in self.bystanders]
-        if not (
-            all(children.is_frozen_linear(m) and m.rotate == layers[0].rotate for m in layers)
-            and all(_cannot_write(m) and is_unobserved(m) for m in others)
-            and all(list(modules.values()).count(layer) == 1 for layer in layers)
-        ):
-            return {}
+        # Plain loops: on small models this is a good part of a call's host time.
+        layers: list[Any] = list(map(modules.get, self.names))
+        all_children = list(modules.values())
+        for layer in layers:
+            is_free = children.is_frozen_linear(layer) and all_children.count(layer) == 1
+            if not is_free or layer.rotate != layers[0].rotate:
+                return {}
+        for other in map(modules.get, self.bystanders):
+            if not (_cannot_write(other) and is_unobserved(other)):
+                return {}
         ready: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
         def first(x: Tensor) -> Tensor:
@@ -68,7 +70,10 @@ class Siblings:
             source, y = ready.pop(layer, (None, x))
             return y if source is x else multiply_alone(layer, x)
 
-        return {layers[0]: first} | {m: functools.partial(later, m) for m in layers[1:]}
+        steps: dict[nn.Module, Step] = {layers[0]: first}
+        for layer in layers[1:]:
+            steps[layer] = functools.partial(later, layer)
+        return steps
 
 
 @dataclass(frozen=True)
@@ -78,17 +83,17 @@ class Handover:
     norm: str
     reader: str
 
-    def steps(self, modules: dict[str, Any]) -> dict[nn.Module, Step]:
+    def linear(self, modules: dict[str, Any]) -> Any:
+        """The layer that the norm may quantize for now, if there is one."""
         norm, reader = modules.get(self.norm), modules.get(self.reader)
         rule, linear = rule_of(norm), _first_linear(reader)
-        if not (
+        is_free = (
             isinstance(rule, NormRule)
             and is_unobserved(norm)
             and children.is_frozen_linear(linear)
             and _starts_unobserved(reader)
-        ):
-            return {}
-        return {norm: functools.partial(rule.hand_over, norm, linear)}  # type: ignore[dict-item]
+        )
+        return linear if is_free else None
 
 
 def _starts_unobserved(module: Any) -> bool:
@@ -126,7 +131,7 @@ class BlockRule:
             if not group.steps(modules):
                 return f"one of its {', '.join(group.names)} {children.IN_THE_WAY}"
         for handover in self.handovers:
-            if not handover.steps(modules):
+            if handover.linear(modules) is None:
                 return f"its {handover.norm} or {handover.reader} {children.IN_THE_WAY}"
             if problem := rule_of(modules[handover.norm]).obstacle(modules[handover.norm]):
                 return str(problem)
@@ -135,14 +140,18 @@ class BlockRule:
     def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_eager_inference() or has_global_hooks():
             return original(module, *args, **kwargs)
+        modules, readers = module._modules, {}
         steps: dict[nn.Module, Step] = {}
-        for part in self.siblings + self.handovers:
-            steps |= part.steps(module._modules)
-        outer, scope.steps = scope.steps, steps
+        for group in self.siblings:
+            steps |= group.steps(modules)
+        for handover in self.handovers:
+            readers[modules.get(handover.norm)] = handover.linear(modules)
+        outer = scope.steps, scope.quantizing_for
+        scope.steps, scope.quantizing_for = steps, readers
         try:
             return original(module, *args, **kwargs)
         finally:
-            scope.steps, scope.handed_over = outer, None
+            (scope.steps, scope.quantizing_for), scope.handed_over = outer, None
 
 
 def _siblings_in(sequence: CallSequence, modules: dict[str, Any]) -> Iterator[Siblings]:

@@ -13,6 +13,7 @@ from archfit_ops.operators.functional import quantize_int8
 from archfit_ops.operators.registration import ops
 
 IN_THE_WAY = "is in float or in training, or has a hook or an adapter"
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
 _linear = ops.linear.default
 _sibling_linears = ops.sibling_linears.default
 
@@ -29,12 +30,13 @@ def passes_through(module: Any) -> bool:
 
 def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:
     """Whether the norm operators take these as they are."""
-    return (
-        type(x) is Tensor
-        and can_fuse_rows(x)
-        and _is_like_a_row(weight, x)
-        and (bias is None or _is_like_a_row(bias, x))
-    )
+    if type(x) is not Tensor or not can_fuse_rows(x):
+        return False
+    dtype, row = x.dtype, (x.shape[-1],)
+    for vector in (weight,) if bias is None else (weight, bias):
+        if type(vector) not in _PLAIN_TENSORS or vector.dtype is not dtype or vector.shape != row:
+            return False
+    return True
 
 
 def obstacle_in_rows(dtype: torch.dtype, width: int | None) -> str | None:
@@ -43,14 +45,6 @@ def obstacle_in_rows(dtype: torch.dtype, width: int | None) -> str | None:
     if width is not None and not can_fuse_width(width):
         return f"its width of {width} is not a multiple of 32 up to {MAX_FUSED_ROW}"
     return None
-
-
-def _is_like_a_row(vector: Any, x: Tensor) -> bool:
-    return (
-        type(vector) in (nn.Parameter, Tensor)
-        and vector.dtype == x.dtype
-        and vector.shape == x.shape[-1:]
-    )
 
 
 def is_ordinary(x: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
+from archfit_ops.fusion.eager.feed_forward import feed_forward_rule
 from archfit_ops.fusion.eager.norms import TORCH_NORMS, layer_norm_rule, norm_rule
 from archfit_ops.fusion.eager.patches import patch_rule
 from archfit_ops.fusion.eager.sequences import sequence_rule
@@ -24,6 +25,7 @@ LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from bein
 _HELPERS = "_archfit_helpers"
 # A class's methods are part of each key, since they may be patched.
 _formula = functools.cache(lambda cls, methods, idle: source.formula(cls, idle))
+_norm_rule = functools.cache(lambda cls, methods: norm_rule(cls))
 _layer_norm_rule = functools.cache(lambda cls, methods: layer_norm_rule(cls))
 _call_sequences = functools.cache(lambda cls, methods: source.call_sequences(cls))
 _pipelines = functools.cache(lambda cls, methods: source.pipelines(cls))
@@ -52,16 +54,19 @@ def _training_rule_for(module: nn.Module, cls: Any) -> Any:
 def _rule_for(module: nn.Module, cls: Any) -> Any:
     if reason_of(module) == RAW_INPUT:
         return patch_rule(module)
-    if rule := _training_rule_for(module, cls) or sequence_rule(module):
+    if (
+        rule := _training_rule_for(module, cls)
+        or sequence_rule(module)
+        or feed_forward_rule(module)
+    ):
         return rule
     if isinstance(module, nn.LayerNorm) and (rule := _layer_norm_rule(cls, _methods(cls))):
         return rule
     modules = module._modules.items()
     idle = frozenset(name for name, child in modules if type(child) in (nn.Dropout, nn.Identity))
-    formula = _formula(cls, _methods(cls), idle)
     return (
-        norm_rule(cls, None if idle else formula)
-        or chain_rule(module, formula, idle)
+        _norm_rule(cls, _methods(cls))
+        or chain_rule(module, _formula(cls, _methods(cls), idle), idle)
         or (block_rule(module, _call_sequences(cls, _methods(cls))) if modules else None)
     )
 
@@ -88,10 +93,10 @@ def _unfuse_module(module: nn.Module) -> None:
 
 
 def _gains_nothing_alone(module: nn.Module) -> bool:
-    """torch's norms are one kernel already, and a single Linear has nobody to share with."""
+    """A single Linear has nobody to share with, and the fused norm needs a weight."""
     if isinstance(rule := rule_of(module), BlockRule):
         return not rule.handovers and all(len(group.names) == 1 for group in rule.siblings)
-    return type(module) in TORCH_NORMS
+    return type(module) in TORCH_NORMS and getattr(module, "weight", None) is None
 
 
 def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
@@ -106,14 +111,13 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
             modules.append(module)
     for module in reversed(modules):  # a parent's rule depends on its children's
         fuse_module(module)
-    in_handovers = {
-        module.get_submodule(name)
+    readers = {
+        module.get_submodule(handover.reader)
         for module in modules
         for handover in getattr(rule_of(module), "handovers", ())
-        for name in (handover.norm, handover.reader)
     }
     for module in modules:
-        if module not in in_handovers and _gains_nothing_alone(module):
+        if module not in readers and _gains_nothing_alone(module):
             _unfuse_module(module)
 
 

@@ -21,8 +21,9 @@ _norm, _norm_quantize = ops.norm.default, ops.norm_quantize.default
 _TORCH_FUSES_RMS_NORM = torch.__version__ >= "2.9"
 
 _FLOAT = r"x\.(?:float\(\)|to\(torch\.float32\))"
-_UNIT = rf"{_FLOAT} \* torch\.rsqrt\({_FLOAT}\.pow\(2\)\.mean\(-1, keepdim=True\) \+ self\.(\w+)\)"
-_BACK = r"\.(?:to\(x\.dtype\)|type_as\(x\))"
+_FACTOR = rf"torch\.rsqrt\({_FLOAT}\.pow\(2\)\.mean\(-1, keepdim=True\) \+ self\.(\w+)\)"
+_UNIT = rf"(?:x|{_FLOAT}) \* {_FACTOR}"  # the product is float32 either way
+_BACK = r"\.(?:to\((?:x|self\.weight)\.dtype\)|type_as\(x\))"
 _FORMULAS = {
     rf"self\.weight \* \({_UNIT}\){_BACK}": "rms_rounded",
     rf"\({_UNIT}\){_BACK} \* self\.weight": "rms_rounded",
@@ -30,6 +31,7 @@ _FORMULAS = {
     rf"\({_UNIT} \* self\.weight\.float\(\)\){_BACK}": "rms",
     rf"\({_UNIT} \* \(1\.0 \+ self\.weight\.float\(\)\)\){_BACK}": "rms_offset",
 }
+_TRUE_WHERE_FUSED = {"self.weight.dtype in [torch.float16, torch.bfloat16]": True}
 _LAYER_NORM = re.compile(
     r"([\w.]+)\.layer_norm\(x, self\.normalized_shape, self\.weight, self\.bias, self\.eps\)"
 )
@@ -44,7 +46,10 @@ class NormRule:
     description = "a norm in one kernel"
 
     def switched_on(self, module: Any) -> str | None:
-        return next((name for name in self.switches if getattr(module, name, True)), None)
+        for name in self.switches:
+            if getattr(module, name, True):
+                return name
+        return None
 
     def obstacle(self, module: Any) -> str | None:
         if name := self.switched_on(module):
@@ -70,8 +75,12 @@ class NormRule:
     def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and (arguments := self.arguments(module, x := args[0])):
             if is_eager_inference():
-                step = scope.steps.get(module)
-                return step(x) if step else _norm(x, None, *arguments)
+                reader = scope.quantizing_for.get(module)
+                if reader is None:
+                    return _norm(x, None, *arguments)
+                y, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, True)
+                scope.handed_over = Quantized(y, reader, q, scale)
+                return y
             if self._trains_fused(x):
                 weight, _, eps, _ = arguments
                 return functional.rms_norm(x, weight.shape, weight, eps)
@@ -89,14 +98,6 @@ class NormRule:
         _, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, False)
         return q, scale
 
-    def hand_over(self, module: Any, reader: Any, x: Tensor) -> Tensor:
-        arguments = self.arguments(module, x)
-        assert arguments is not None
-        y, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, True)
-        scope.handed_over = Quantized(y, reader, q, scale)
-        result: Tensor = y
-        return result
-
 
 TORCH_NORMS: dict[type, NormRule] = {nn.LayerNorm: NormRule("layer"), nn.RMSNorm: NormRule("rms")}
 
@@ -110,7 +111,8 @@ def layer_norm_rule(cls: Any) -> NormRule | None:
     if cls is nn.LayerNorm:
         return None
     switches = source.switches(cls)
-    if found := _LAYER_NORM.fullmatch(source.formula(cls, frozenset(), switches) or ""):
+    all_off = {f"self.{name}": False for name in switches}
+    if found := _LAYER_NORM.fullmatch(source.formula(cls, frozenset(), all_off) or ""):
         first, *rest = found[1].split(".")
         is_global = first not in cls.forward.__code__.co_freevars
         owner = cls.forward.__globals__.get(first) if is_global else None
@@ -121,7 +123,8 @@ def layer_norm_rule(cls: Any) -> NormRule | None:
     return None
 
 
-def norm_rule(cls: type, formula: str | None) -> NormRule | None:
+def norm_rule(cls: type) -> NormRule | None:
+    formula = source.formula(cls, frozenset(), _TRUE_WHERE_FUSED)
     for pattern, kind in _FORMULAS.items():
         if found := re.fullmatch(pattern, formula or ""):
             return NormRule(kind, found[1])

@@ -3,7 +3,7 @@
 import ast
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -56,9 +56,9 @@ class _Inliner(ast.NodeTransformer):
     """Turns a function that only assigns and returns into one expression."""
 
     def __init__(
-        self, cls: type, ignored: frozenset[str], depth: int = 0, off: tuple[str, ...] = ()
+        self, cls: type, ignored: frozenset[str], known: Mapping[str, bool], depth: int = 0
     ) -> None:
-        self.cls, self.ignored, self.depth, self.off = cls, ignored, depth, off
+        self.cls, self.ignored, self.known, self.depth = cls, ignored, known, depth
         self.values: dict[str, ast.expr] = {}
         self.unused: set[str] = set()
 
@@ -80,7 +80,9 @@ class _Inliner(ast.NodeTransformer):
         return result
 
     def _taken(self, statement: Any) -> list[Any]:
-        return statement.orelse if _switch_of(statement) in self.off else [statement]
+        if isinstance(statement, ast.If) and (test := ast.unparse(statement.test)) in self.known:
+            return statement.body if self.known[test] else statement.orelse
+        return [statement]
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Tuple):
@@ -104,7 +106,8 @@ class _Inliner(ast.NodeTransformer):
             if name in self.ignored:
                 return node.args[0]
             if inspect.isfunction(inspect.getattr_static(self.cls, name, None)):
-                return _Inliner(self.cls, self.ignored, self.depth + 1).expression(name, node.args)
+                inner = _Inliner(self.cls, self.ignored, self.known, self.depth + 1)
+                return inner.expression(name, node.args)
         return node
 
 
@@ -132,16 +135,18 @@ def switches(cls: Any) -> tuple[str, ...]:
     return tuple(filter(None, map(_switch_of, found.body if found else ())))
 
 
-def formula(cls: Any, ignored: frozenset[str], off: tuple[str, ...] = ()) -> str | None:
-    """`forward` as one expression of `x`, or of `x` and `other`, less the calls of `ignored`.
+def formula(
+    cls: Any, ignored: frozenset[str], known: Mapping[str, bool] = {}, method: str = "forward"
+) -> str | None:
+    """The method as one expression of `x`, or of `x` and `other`, less the calls of `ignored`.
 
-    It holds while the switches in `off` are false.
+    It holds while the conditions in `known` have those values.
     """
-    found = _definition(cls.forward)
+    found = _definition(getattr(cls, method)) if hasattr(cls, method) else None
     names = ["x", "other"][: len(found.args.args) - 1] if found else []
     try:
         arguments: list[ast.expr] = [ast.Name(name, ast.Load()) for name in names]
-        return ast.unparse(_Inliner(cls, ignored, off=off).expression("forward", arguments))
+        return ast.unparse(_Inliner(cls, ignored, known).expression(method, arguments))
     except _NoFormulaError:
         return None
 

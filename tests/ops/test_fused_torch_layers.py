@@ -1,0 +1,58 @@
+"""torch's own norms and transformer layers run fewer operators, and nothing else changes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from support.fusion import assert_agree, both, operators_in, spoil
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def tokens(device="cpu"):
+    return torch.randn(2, 5, 64, device=device, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "gelu", nn.SiLU(), functional.tanh])
+def test_transformer(ao, device, activation, norm_first):
+    settings = {"activation": activation, "norm_first": norm_first, "batch_first": True}
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(64, 2, 96, **settings), 1, None, False
+    )
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(64, 2, 96, **settings), 1)
+    model = nn.Transformer(64, 2, custom_encoder=encoder, custom_decoder=decoder, batch_first=True)
+    fused, unfused = both(ao, model, device)
+    inputs, padding = (tokens(device), tokens(device)), torch.eye(2, 5, device=device).bool()
+    actual, operators = operators_in(lambda: fused(*inputs, src_key_padding_mask=padding))
+    assert operators["norm"] == 5
+    assert operators["activation_quantize"] == (0 if activation is functional.tanh else 2)
+    assert_agree(actual, unfused(*inputs, src_key_padding_mask=padding))
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_on_any_part_sees_and_changes_what_it_would(ao, register):
+    models, x = both(ao, nn.TransformerEncoderLayer(64, 2, 96, activation=nn.GELU())), tokens()
+    assert ao.conversion_report(models[0]).fused[""] == "an MLP whose activation quantizes"
+    for name in "linear1", "activation", "dropout", "linear2", "dropout2", "norm1":
+        hooks = [getattr(model.get_submodule(name), register)(spoil) for model in models]
+        assert models[0](x.clone()).equal(models[1](x.clone())), name
+        for hook in hooks:
+            hook.remove()
+
+
+def test_what_is_replaced_later_is_respected(ao):
+    models, x = both(ao, nn.TransformerEncoderLayer(64, 2, 96)), tokens()
+    for model in models:
+        model.activation = functional.mish
+    assert models[0](x).equal(models[1](x))
+    for model in models:
+        model.activation = functional.relu
+        model._ff_block = lambda x, model=model: model.linear2(model.linear1(x).cos())
+    assert models[0](x).equal(models[1](x))
+    assert models[0].float()(x.float()).equal(models[1].float()(x.float()))
