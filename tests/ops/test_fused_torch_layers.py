@@ -56,3 +56,46 @@ def test_what_is_replaced_later_is_respected(ao):
         model._ff_block = lambda x, model=model: model.linear2(model.linear1(x).cos())
     assert models[0](x).equal(models[1](x))
     assert models[0].float()(x.float()).equal(models[1].float()(x.float()))
+
+
+def test_the_linears_give_others_their_usual_results(ao):
+    models, x = both(ao, nn.TransformerEncoderLayer(64, 2, 96)), tokens()
+    for model in models:
+        model.norm1.register_forward_hook(
+            lambda _, inputs, y, model=model: model.linear2(model.linear1(y).tanh())
+        )
+    actual, operators = operators_in(lambda: models[0](x))
+    assert actual.equal(models[1](x)) and operators["activation_quantize"] == 1
+
+
+def test_a_layer_whose_mlp_was_removed(ao):
+    layer = nn.TransformerEncoderLayer(64, 2, 96)
+    layer.other = nn.Linear(64, 64)
+    del layer.linear1, layer.linear2
+    assert ao.conversion_report(ao.freeze(layer, include="*")).frozen == {"other"}
+
+
+def test_a_part_with_no_int8_layer_can_be_scripted(ao):
+    head = nn.Sequential(nn.LayerNorm(64), nn.Tanh()).bfloat16()
+    ao.freeze(nn.Sequential(nn.Linear(64, 64), head), include="0")
+    assert torch.jit.script(head)(x := tokens()).equal(head(x))
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64)
+
+    def forward(self, x):
+        return self.down(self.act(self.up(x)))
+
+
+@pytest.mark.parametrize("was_fused", [False, True])
+def test_skipped_norms_and_activations_run_as_they_are(ao, was_fused):
+    layer = nn.TransformerEncoderLayer(64, 2, 96, activation=nn.GELU())
+    sequence = nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)
+    model = nn.Sequential(*sequence, Mlp(), layer).bfloat16().eval()
+    if was_fused:
+        ao.freeze(model, include="*")
+    ao.freeze(model, skip=[nn.LayerNorm, nn.GELU], include="*")
+    assert operators_in(lambda: model(tokens()))[1] == {"quantize_linear": 6}

@@ -36,7 +36,7 @@ OPERATORS = {
         "quantize_linear": 5,
         "sibling_linears": 2,
         "finished_linear": 2,
-        "norm": 6,
+        "norm": 5,
     },
 }
 

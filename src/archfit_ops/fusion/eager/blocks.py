@@ -30,11 +30,11 @@ def rule_of(module: Any) -> Any:
 
 def norm_rule_of(module: Any) -> NormRule | None:
     rule = rule_of(module)
-    return rule if isinstance(rule, NormRule) else torch_norm_rule(type(module))
+    return rule if isinstance(rule, NormRule) else None
 
 
 def _cannot_write(module: Any) -> bool:
-    if rule := norm_rule_of(module):
+    if rule := norm_rule_of(module) or torch_norm_rule(type(module)):
         return not rule.switched_on(module)
     return form_of(module) in FROZEN_LINEARS or type(module) is nn.Identity
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.children import multiply, multiply_all, project, quantized
-from archfit_ops.layers.activations import activation_of
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
 from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
@@ -94,10 +93,11 @@ _DESCRIPTIONS: dict[Chain, str] = {
 def _in_role(role: str, child: Any) -> Any:
     """What a chain takes for this child, or None if it cannot stand in for it."""
     if role == "act":
-        return activation_of(child)
+        return children.fusable_activation(child)
     if role == "norm":
         is_plain = type(child) is nn.LayerNorm and is_unpatched(nn.LayerNorm)
-        return child if is_plain and is_unobserved(child) else None
+        is_free = is_plain and is_unobserved(child) and not children.is_left_alone(child)
+        return child if is_free else None
     return child if children.is_frozen_linear(child) else None
 
 
@@ -165,6 +165,6 @@ def chain_rule(module: nn.Module, formula: str | None, idle: frozenset[str]) -> 
         names = _names_by_role(template, formula or "")
         if names and form_of(module._modules.get(names["first"])) in FROZEN_LINEARS:
             act = module._modules.get(names.get("act", ""))
-            if "act" not in names or activation_of(act):
+            if "act" not in names or children.fusable_activation(act):
                 return ChainRule(chain, 1 + ("other" in template), tuple(names.items()), idle)
     return None

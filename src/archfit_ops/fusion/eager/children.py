@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops.layers.activations import activation_of
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone, operands
 from archfit_ops.layers.scope import scope
@@ -12,7 +13,8 @@ from archfit_ops.operators.fakes import HALF_DTYPES, MAX_FUSED_ROW, can_fuse_row
 from archfit_ops.operators.functional import quantize_int8
 from archfit_ops.operators.registration import ops
 
-IN_THE_WAY = "is in float or in training, or has a hook or an adapter"
+LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from being fused: how
+IN_THE_WAY = "is in float, in training or in skip, or has a hook or an adapter"
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _linear = ops.linear.default
 _sibling_linears = ops.sibling_linears.default
@@ -20,6 +22,15 @@ _sibling_linears = ops.sibling_linears.default
 
 def is_frozen_linear(module: Any) -> bool:
     return form_of(module) in FROZEN_LINEARS and is_unobserved(module)
+
+
+def is_left_alone(module: Any) -> bool:
+    return LEFT_ALONE in module.__dict__
+
+
+def fusable_activation(module: Any) -> str | None:
+    kind = activation_of(module)
+    return kind if kind and not is_left_alone(module) else None
 
 
 def passes_through(module: Any) -> bool:

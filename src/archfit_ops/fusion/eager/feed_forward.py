@@ -1,9 +1,7 @@
-"""In torch's own transformer layers, the activation quantizes for the Linear after it.
+"""In torch's own transformer layers, the activation quantizes for the Linear after it."""
 
-It is often a function, which cannot be bypassed as a module can. So the first Linear keeps its
-result aside and returns an empty tensor, and the second applies the activation to what was kept.
-"""
-
+import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,69 +11,72 @@ from torch.nn import functional
 from archfit_ops._torch import FEED_FORWARD_METHOD, has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children, source
 from archfit_ops.fusion.eager.chains import activate_and_project
-from archfit_ops.layers.activations import activation_of
 from archfit_ops.layers.forms import form_of, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
-from archfit_ops.layers.scope import Step, scope
-from archfit_ops.operators.fakes import can_fuse_rows
+from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
 
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-_FORMULA = "self.linear2(self.dropout(self.activation(self.linear1(x))))"
-_AFTERWARDS = frozenset({"dropout2", "dropout3"})
+_FORMULA = re.compile(
+    r"self\.(\w+)\(self\.linear2\(self\.dropout\(self\.activation\(self\.linear1\(x\)\)\)\)\)"
+)
 
 
-def _activation_of(layer: Any) -> str | None:
-    act = layer.activation
+def _fusable_activation(layer: Any) -> str | None:
+    """Returns its name, if nobody could tell that the MLP's parts were not called."""
+    modules, act = layer._modules, getattr(layer, "activation", None)
+    if FEED_FORWARD_METHOD in vars(layer) or not (
+        children.is_frozen_linear(modules.get("linear1"))
+        and children.is_frozen_linear(modules.get("linear2"))
+        and children.passes_through(modules.get("dropout"))
+    ):
+        return None
     if isinstance(act, nn.Module):
-        return activation_of(act)
+        return children.fusable_activation(act)
     return "relu" if act is functional.relu else "gelu" if act is functional.gelu else None
 
 
-def _steps(layer: Any) -> dict[nn.Module, Step]:
-    modules, act = layer._modules, _activation_of(layer)
-    up, down = modules.get("linear1"), modules.get("linear2")
-    are_free = up is not down and children.is_frozen_linear(up) and children.is_frozen_linear(down)
-    if not (act and are_free and children.passes_through(modules.get("dropout"))):
-        return {}
-    kept: list[Tensor] = []
+class _StandIn:
+    """Takes the layer's place as `self` in torch's `forward`, with another method for the MLP."""
 
-    def first(x: Tensor) -> Tensor:
-        y = multiply_alone(up, x)
-        if not (children.is_ordinary(y) and can_fuse_rows(y)):
-            return y
-        kept.append(y)
-        return y.new_empty(0)
+    def __init__(self, layer: nn.Module, feed_forward: Any) -> None:
+        vars(self).update({"_layer": layer, FEED_FORWARD_METHOD: feed_forward})
 
-    def second(x: Tensor) -> Tensor:
-        return (
-            activate_and_project(down, kept.pop(), None, act) if kept else multiply_alone(down, x)
-        )
-
-    return {up: first, down: second}
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 @dataclass(frozen=True)
 class FeedForwardRule:
+    last: str  # the name of the dropout that follows the MLP
+
     description = "an MLP whose activation quantizes"
 
     def obstacle(self, layer: Any) -> str | None:
-        if not _steps(layer):
-            return f"its activation is unknown, or a part of its MLP {children.IN_THE_WAY}"
+        if not _fusable_activation(layer):
+            return f"its MLP is replaced or unknown, or a part of it {children.IN_THE_WAY}"
         return children.obstacle_in_rows(layer.linear1.float_dtype, layer.linear1.out_features)
 
+    def _feed_forward(self, layer: Any, x: Tensor) -> Any:
+        act = (
+            _fusable_activation(layer) if is_eager_inference() and not has_global_hooks() else None
+        )
+        is_half = children.is_ordinary(x) and x.dtype in HALF_DTYPES
+        if not (act and is_half and can_fuse_width(layer.linear1.out_features)):
+            return getattr(layer, FEED_FORWARD_METHOD)(x)
+        y = activate_and_project(layer.linear2, multiply_alone(layer.linear1, x), None, act)
+        return getattr(layer, self.last)(y)
+
     def __call__(self, layer: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_eager_inference() or has_global_hooks():
+        if not is_eager_inference():
             return original(layer, *args, **kwargs)
-        outer, scope.steps = scope.steps, _steps(layer)
-        try:
-            return original(layer, *args, **kwargs)
-        finally:
-            scope.steps = outer
+        stand_in = _StandIn(layer, functools.partial(self._feed_forward, layer))
+        return original(stand_in, *args, **kwargs)
 
 
 def feed_forward_rule(layer: nn.Module) -> FeedForwardRule | None:
     cls = type(layer)
-    if cls not in _LAYERS or not is_unpatched(cls) or form_of(layer.linear2) not in FROZEN_LINEARS:
-        return None
-    is_as_known = source.formula(cls, _AFTERWARDS, method=FEED_FORWARD_METHOD) == _FORMULA
-    return FeedForwardRule() if is_as_known else None
+    if cls in _LAYERS and is_unpatched(cls):
+        found = _FORMULA.fullmatch(source.formula(cls, frozenset(), {}, FEED_FORWARD_METHOD) or "")
+        if found and form_of(layer._modules.get("linear2")) in FROZEN_LINEARS:
+            return FeedForwardRule(found[1])
+    return None

@@ -10,18 +10,19 @@ from torch import nn
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
+from archfit_ops.fusion.eager.children import LEFT_ALONE
 from archfit_ops.fusion.eager.feed_forward import feed_forward_rule
 from archfit_ops.fusion.eager.norms import TORCH_NORMS, layer_norm_rule, norm_rule
 from archfit_ops.fusion.eager.patches import patch_rule
 from archfit_ops.fusion.eager.sequences import sequence_rule
 from archfit_ops.fusion.eager.training import training_rule
 from archfit_ops.layers.forms import Form, can_take_form, form_of, runs_own_forward, set_form
+from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.norms import INT8_BATCH_NORM
 from archfit_ops.models.op_lists import BUILT
 from archfit_ops.models.report import reason_of
 from archfit_ops.models.selection import RAW_INPUT
 
-LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from being fused: how
 _HELPERS = "_archfit_helpers"
 # A class's methods are part of each key, since they may be patched.
 _formula = functools.cache(lambda cls, methods, idle: source.formula(cls, idle))
@@ -93,10 +94,21 @@ def _unfuse_module(module: nn.Module) -> None:
 
 
 def _gains_nothing_alone(module: nn.Module) -> bool:
-    """A single Linear has nobody to share with, and the fused norm needs a weight."""
+    """A single Linear has nobody to share with."""
     if isinstance(rule := rule_of(module), BlockRule):
         return not rule.handovers and all(len(group.names) == 1 for group in rule.siblings)
-    return type(module) in TORCH_NORMS and getattr(module, "weight", None) is None
+    return False
+
+
+def _needless_norms(model: nn.Module) -> set[nn.Module]:
+    """Those of torch's with no weight, which the kernel needs, or in a part with no int8 layer.
+
+    Such a part thus stays as it was, and torch.jit.script still takes it.
+    """
+    with_int8 = (parent for parent in model.modules() if any(map(is_frozen, parent.modules())))
+    near_int8 = {child for parent in with_int8 for child in parent.children()}
+    norms = (module for module in model.modules() if type(module) in TORCH_NORMS)
+    return {norm for norm in norms if norm not in near_int8 or norm.weight is None}
 
 
 def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
@@ -109,8 +121,9 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
         else:
             vars(module).pop(LEFT_ALONE, None)
             modules.append(module)
+    needless = _needless_norms(model)
     for module in reversed(modules):  # a parent's rule depends on its children's
-        fuse_module(module)
+        (_unfuse_module if module in needless else fuse_module)(module)
     readers = {
         module.get_submodule(handover.reader)
         for module in modules
@@ -124,10 +137,10 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
 def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
     """Fuses a library's own RMS norms, which gain in training too."""
     for module in model.modules():
-        gains_nothing = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
+        is_torchs = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
         if module in skipped:
             unfuse(module, "skipped")
-        elif not (module._modules or gains_nothing):
+        elif not (module._modules or is_torchs):
             fuse(module)
 
 
@@ -140,5 +153,4 @@ def fuse_batch_norms(model: nn.Module) -> None:
 def unfuse(model: nn.Module, reason: str) -> None:
     for module in model.modules():
         _unfuse_module(module)
-        if module._modules:
-            vars(module)[LEFT_ALONE] = reason
+        vars(module)[LEFT_ALONE] = reason

@@ -11,7 +11,7 @@ from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.blocks import norm_rule_of
 from archfit_ops.fusion.eager.chains import activate_and_project
-from archfit_ops.layers.activations import activation_of
+from archfit_ops.fusion.eager.children import fusable_activation
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.operators.fakes import can_fuse_rows
@@ -32,7 +32,7 @@ def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
     if not all(map(children.passes_through, layers[start + 1 : end])):
         return False
     first, before = layers[start], layers[start - 1] if start else None
-    if not activation_of(first):
+    if not fusable_activation(first):
         return bool(norm_rule_of(first)) and is_unobserved(first)
     if not getattr(first, "inplace", False):
         return True
@@ -47,7 +47,7 @@ def _fused(first: Any, linear: Any, x: Any) -> Tensor | None:
     if rule := norm_rule_of(first):
         quantized = rule.quantized(first, linear, x)
         return quantized and children.multiply(linear, *quantized, x)
-    if (act := activation_of(first)) and children.is_ordinary(x) and can_fuse_rows(x):
+    if (act := fusable_activation(first)) and children.is_ordinary(x) and can_fuse_rows(x):
         return activate_and_project(linear, x, None, act)
     return None
 
@@ -68,7 +68,7 @@ class SequenceRule:
             linear, rule = layers[end], norm_rule_of(layers[start])
             in_rows = children.obstacle_in_rows(linear.float_dtype, linear.weight_int8.shape[1])
             if problem := in_rows or (rule and rule.obstacle(layers[start])):
-                return problem
+                return f"for its layer {start}, {problem}"
         return None
 
     def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +82,7 @@ class SequenceRule:
             is_free = end and _can_be_bypassed(layers, place, end)
             if end and is_free and (y := _fused(layers[place], layers[end], x)) is not None:
                 x, place = y, end + 1
+                del y  # or it would stay in memory through the later layers
             else:
                 x, place = layers[place](x), place + 1
         return x
@@ -97,7 +98,7 @@ def sequence_rule(module: nn.Module) -> SequenceRule | None:
         start: end
         for start, end in itertools.pairwise(active)
         if form_of(layers[end]) in FROZEN_LINEARS
-        if activation_of(layers[start]) or norm_rule_of(layers[start])
+        if fusable_activation(layers[start]) or norm_rule_of(layers[start])
     }
     if not ends:
         return None

@@ -4,7 +4,7 @@ from torch import nn
 
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import rule_of
-from archfit_ops.fusion.eager.modules import LEFT_ALONE
+from archfit_ops.fusion.eager.children import LEFT_ALONE
 from archfit_ops.layers.forms import can_take_form, form_of, runs_own_forward
 from archfit_ops.layers.linear import FROZEN_LINEARS
 
