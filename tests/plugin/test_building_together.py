@@ -7,15 +7,16 @@ import zipfile
 import pytest
 
 from archfit.build import build as build_here
-from archfit.compiling.cache import host_compile
+from archfit.compiling.cache import cuda_compile, host_compile
 from archfit.planning.inputs import gather
-from archfit.store import team
+from archfit.store import sharing, team
 from support.builds import build, build_command, compiled, evaluate, script, wheel_of
 from support.projects import answer_project, write_files
 from support.shell import start, wait_until
 
 ANSWER = "import demo; print(demo.ANSWER)"
 SOURCES = ["csrc/answer.cpp", "csrc/module.cpp", "ones.cpp"]
+SOURCE = '#include "tens.h"\nint ones(); int answer() { return TENS + ones(); }'
 # Redefining the macro makes the compiler quote this line.
 WARNS = {"include/tens.h": '#define TENS 40\n#define WORD "hunter-two"\n#define WORD 0\n'}
 
@@ -136,13 +137,66 @@ def asking_for(header):
         ({}, {"csrc/tens.h": "#define TENS 70\n"}),
         (asking_for("<site/local>"), {"first/site/local": ""}),
         (asking_for("NAME(site)"), {"include/site.cfg": ""}),
+        (asking_for('"my site/local.h"'), {"include/my site/local.h": ""}),
+        (asking_for('"../local"'), {"local": ""}),
+        (asking_for('"TMP/local.h"'), {"../local.h": ""}),
     ],
 )
 def test_a_header_that_only_one_node_has_counts(tmp_path, started, common, own):
+    common = {name: text.replace("TMP", str(tmp_path)) for name, text in common.items()}
     kill(stall(tmp_path, started, common))
     project = answer_project(tmp_path / "other", files=common | own)
     assert "(1 from other" in build(project, **settings_of(project))
     assert evaluate(project, ANSWER) == "72"
+
+
+def test_a_source_that_reads_the_clock_gets_each_nodes_own(tmp_path, started):
+    files = {"include/tens.h": "#define TENS (__DATE__[9] - '0')\n"}  # the year's decade
+    kill(stall(tmp_path, started, files, {"SOURCE_DATE_EPOCH": "1000000000"}))
+    project = answer_project(tmp_path / "other", files=files)
+    build(project, {"SOURCE_DATE_EPOCH": "1700000000"}, **settings_of(project))
+    assert evaluate(project, ANSWER) == "4"
+
+
+def leave_objects(project, monkeypatch):
+    """As a node does that dies after its last compile."""
+    with monkeypatch.context() as patch:
+        patch.setattr(team.StoreTeam, "__exit__", lambda self, *_: self._member.release())
+        patch.setattr(sharing.SharedBuild, "_publish", lambda *_: None)
+        build_in_this_process(project)
+
+
+def test_what_nvcc_adds_from_the_environment_counts(tmp_path, monkeypatch):
+    tens = "#ifndef TENS\n#define TENS 40\n#endif\n"
+    files = {"include/tens.h": tens, "csrc/answer.cpp": "", "csrc/k.cu": SOURCE}
+    maker, same, other = (
+        answer_project(tmp_path / name, sources='"csrc/k.cu"', files=files) for name in "abc"
+    )
+    monkeypatch.setenv("ARCHFIT_ARCHS", "9.0")
+    leave_objects(maker, monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(cuda_compile, "cuda_snapshot", None)  # it must not be preprocessed
+        leave_objects(same, monkeypatch)
+    build(other, {"INCLUDES": "-DTENS=70"}, **settings_of(other))
+    assert evaluate(other, ANSWER) == "72"
+
+
+def test_an_object_whose_header_changed_as_it_compiled_is_not_taken(tmp_path, monkeypatch):
+    maker, other = (answer_project(tmp_path / name) for name in "ab")
+    compile_lean = host_compile.compile_lean_host
+
+    def edit_and_compile(context, step, headers):
+        if step.label == "csrc/answer.cpp":
+            write_files(maker, {"include/tens.h": "#define TENS 70\n"})
+        outcome = compile_lean(context, step, headers)
+        context.publish(outcome, "0" * 64, step.label[-9:-4])  # as under a pruned text's key
+        return outcome
+
+    with monkeypatch.context() as patch:
+        patch.setattr(host_compile, "compile_lean_host", edit_and_compile)
+        leave_objects(maker, monkeypatch)
+    assert compiled(build(other, **settings_of(other))) == ["csrc/answer.cpp"]
+    assert evaluate(other, ANSWER) == "42"
 
 
 def test_a_wrapper_that_acts_otherwise_on_each_node_counts(tmp_path, started):

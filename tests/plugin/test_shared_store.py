@@ -2,8 +2,11 @@
 
 import errno
 import os
+import re
+import shutil
 import stat
 import time
+import zipfile
 
 import pytest
 
@@ -101,3 +104,41 @@ def test_a_node_with_a_compiler_asks_it_and_one_without_owns_up(tmp_path, wheelh
         assert evaluate(project, ANSWER) == answer
     node = Node(tmp_path / "node", wheelhouse, **BARE, ARCHFIT_WHEEL_STORE=tmp_path / "store")
     assert "gives __has_include a computed name" in node.archfit("install", project, status=2)
+
+
+def asking_for(name, before=""):
+    return f"{before}#if __has_include({name})\n#define TENS 70\n#else\n#define TENS 40\n#endif\n"
+
+
+@pytest.mark.slow
+def test_a_node_with_no_compiler_sees_each_header_that_would_be_found(tmp_path, wheelhouse):
+    files = {
+        "include/tens.h": '#include "bom.h"\n#include "space.h"\n#define IMPL "impl/a.cu"\n'
+        '#include IMPL\n#define WORD "hunter-two.h"\n',
+        "include/bom.h": asking_for("<after-bom>", "\ufeff"),
+        "include/space.h": asking_for('"my site/b"', "/* a comment */ "),
+        "include/forced.h": "",
+        "impl/a.cu": "",
+    }
+    flags = 'cxx-flags = ["-I.", "-include", "forced.h", "-Ilinked"]'
+    project = answer_project(tmp_path / "p", extra=flags, files=files)
+    (project / "linked").symlink_to("include")
+    build(project, wheel_store=tmp_path / "store")
+    (entry,) = tmp_path.glob("store/*/*/*.zip")
+    with zipfile.ZipFile(entry) as archive:
+        assert b"hunter" not in archive.read("inputs.json")
+    (project / "linked").unlink()
+    shutil.copytree(project / "include", project / "linked")
+    node = Node(tmp_path / "node", wheelhouse, **BARE, ARCHFIT_WHEEL_STORE=tmp_path / "store")
+    new = [
+        "first/after-bom",
+        "first/my site/b",
+        "include/impl/a.cu",
+        "forced.h",
+        "linked/after-bom",
+    ]
+    for name in new:
+        write_files(project, {name: ""})
+        assert re.search(f"built without (./)?{name}", node.archfit("install", project, status=2))
+        (project / name).unlink()
+    assert "from the store" in node.archfit("install", project)

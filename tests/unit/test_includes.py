@@ -36,15 +36,3 @@ def test_only_a_name_that_is_written_out_is_known(tmp_path, code, is_computed):
 def test_a_name_of_any_suffix_counts(tmp_path):
     text = directives(tmp_path, WRAPPER + '#if HAS("site.cfg") && 1 < 2 && HAS(<version>)')
     assert {"site.cfg", "version"} <= set(includes.possible_names_in(text))
-
-
-def test_a_macros_string_is_kept_only_if_it_may_name_a_header():
-    text = """#define HAS(name) __has_include(name)
-        #define ASKED HAS("asked") && __has_include ( "too" )
-        #define CONFIG "my/config.h"
-        #define TOKEN "secret"
-        #define HIDDEN WRAPPED("secret.h, \\"secret\\" <secret>")
-        #include "included"
-        """
-    names = includes.possible_names_in(includes.without_strings(text, includes.askers_in([text])))
-    assert set(names) == {"asked", "too", "my/config.h", "included"}

@@ -3,14 +3,17 @@
 It errs on one side: a name too many only costs a look, and a doubt keeps the stored build unused.
 """
 
+import codecs
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(?:if|elif|define|include)(?:.*\\\r?\n)*.*", re.M)
+_DIRECTIVE = re.compile(
+    rb"^(?:.*\*/)??[ \t]*(#[ \t]*(?:if|elif|define|include)(?:.*\\\r?\n)*.*)", re.M
+)
 _WITH_SUFFIX = re.compile(r"[\w./+-]+\.(?:hh?|h[px]{2}|cuh|in[cl]|def|[it]pp)\b")
-_QUOTED = re.compile(r'[<"]([^\s<>"]+)[>"]')
+_QUOTED = re.compile(r'(?=[<"]([^\n<>"]+)[>"])')
 _DEFINITION = re.compile(r"^\s*#\s*define\s+(\w+)(?:\(([^)]*)\))?(.*)", re.M)
 _IS_DEFINED = re.compile(r"^\s*#\s*(?:el)?ifn?def.*|\bdefined\b[\s(]*\w+", re.M)
 _ASKER = r"\w*has_include\w*"
@@ -18,7 +21,8 @@ _ASKER = r"\w*has_include\w*"
 
 def directives_in(path: Path) -> str:
     """One on each line."""
-    text = os.fsdecode(b"\n".join(_DIRECTIVE.findall(path.read_bytes())))
+    source = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    text = os.fsdecode(b"\n".join(_DIRECTIVE.findall(source)))
     return re.sub(r"\\\r?\n", " ", text)
 
 
@@ -28,16 +32,6 @@ def header_names_in(text: str) -> list[str]:
 
 def possible_names_in(directives: str) -> list[str]:
     return [*_QUOTED.findall(directives), *header_names_in(directives)]
-
-
-def without_strings(directives: str, askers: str) -> str:
-    """Drops the strings in macros, which may be secret, unless they look like a header's name."""
-
-    def kept(found: re.Match[str]) -> str:
-        return found[0] if found["asker"] or _WITH_SUFFIX.fullmatch(found["text"]) else ""
-
-    string = re.compile(rf'(?P<asker>{askers}\s*\(\s*)?"(?P<text>(?:\\.|[^"\\])*)"')
-    return _DEFINITION.sub(lambda line: string.sub(kept, line[0]), directives)
 
 
 def _passes_on(parameter: str, body: str) -> bool:

@@ -1,23 +1,21 @@
 """The files that a stored build was made from, and whether this node has the same.
 
 The compilers and the linker report what they read, but only the linker reports where it looked in
-vain. So this lists every file that could answer an include, and a new one counts. Before it takes
-a whole build, a node that has the compilers also preprocesses each source again.
+vain. So a node that has the compilers preprocesses each source again. For one that has none, this
+lists every file that could answer an include, and a new one counts.
 """
 
 import contextlib
 import functools
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from archfit.compiling.cache.cached_link import identify_link
 from archfit.compiling.cache.context import CannotKeyError
 from archfit.compiling.cache.identity import Identity
-from archfit.compiling.cache.observed import Observed
 from archfit.compiling.repairs.lessons import with_repairs
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Step
@@ -26,17 +24,21 @@ from archfit.planning.units import units_of
 from archfit.store import includes
 from archfit.store.recipe import SITE, portable_name
 from archfit.store.stand_ins import is_stand_in
+from archfit.support.files import digest_of
 
 _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", f"{OUTSIDE}/python/")
 _TOOLKIT = f"{OUTSIDE}/toolkit/"
 
 
-def _names_in(directives: str, askers: str | None) -> tuple[list[str], bool]:
-    """Returns those of files, and whether it computes one. `askers` is for the user's files."""
-    if askers is None:
-        return includes.possible_names_in(directives), False
-    names = includes.possible_names_in(includes.without_strings(directives, askers))
-    return names, includes.computes_a_name(directives, askers)
+@functools.cache
+def _hash_of(name: str) -> str:
+    return digest_of(name)[:16]
+
+
+def _hashes_of(names: Iterable[str]) -> list[str]:
+    """Of each name and each folder on its way. Any string may have been a name, or a secret."""
+    paths = set(map(PurePath, names))
+    return sorted({_hash_of(str(way)) for path in paths for way in (path, *path.parents)})
 
 
 class Inputs:
@@ -46,26 +48,14 @@ class Inputs:
         toolkit = self._plan.toolkit
         self._has_toolkit = not (toolkit and is_stand_in(self._plan, toolkit.root))
         self._preprocessed: dict[str, list[tuple[Step, str | None]]] = {}
-        # These are asked about thousands of headers, again for each source that nodes divide.
-        self._portable = functools.cache(functools.partial(portable_name, self._plan))
-        self._directives = functools.cache(
-            lambda name, digest: includes.directives_in(Path(self._path(name)))
-        )
-        self._names_in = functools.cache(_names_in)
-        # What others built is judged by each file as this build first found it.
-        self._digest_at_first = functools.cache(lambda name: runner.digests.of(self._path(name)))
-        self._was_file_at_first = functools.cache(self._is_file)
 
     def _path(self, name: str) -> str:
         if name.startswith(SITE) and self._plan.environment.sites:
             return str(self._plan.environment.sites[0]) + name.removeprefix(SITE)
         return self._runner.view.path(name)
 
-    def _is_file(self, name: str) -> bool:
-        return os.path.isfile(self._path(name))
-
     def _names(self, paths: Iterable[str]) -> list[str]:
-        return sorted({self._portable(path) for path in paths if not path.startswith(BUILD)})
+        return sorted({portable_name(self._plan, p) for p in paths if not p.startswith(BUILD)})
 
     @functools.cached_property
     def compilers(self) -> list[str]:
@@ -83,67 +73,71 @@ class Inputs:
                 context.observed.doubts.append(str(reason))
         return keys
 
-    def _header_names(
-        self, headers: list[str], searched: list[str], digests: Mapping[str, str | None]
-    ) -> tuple[list[str], str]:
+    def _header_names(self, headers: list[str], searched: list[str]) -> tuple[list[str], str]:
         """Returns all that were included or could have been asked for, and a file that asks for
         a name which only a preprocessor can tell.
         """
-        names = {h[len(f) :].lstrip("/") for f in searched for h in headers if h.startswith(f)}
+        # gcc leaves the "./" of a folder out of its headers' names.
+        starts = {re.sub(r"^(\./+)+", "", os.path.join(folder, "")) for folder in searched}
+        names = {h.removeprefix(start) for start in starts for h in headers if h.startswith(start)}
+        names = {name for name in names if not name.startswith(("/", OUTSIDE))}
         flags = repr((self._plan.project.config.extensions, self._plan.flags))
         names.update(includes.header_names_in(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
         rendered = (f"{RENDERED}/{file.name}" for file in self._runner.rendered.iterdir())
-        texts = {name: self._directives(name, digests.get(name)) for name in headers}
-        texts |= {name: includes.directives_in(Path(self._path(name))) for name in rendered}
-        askers, computing = includes.askers_in(texts.values()), ""
-        for name, text in texts.items():
-            is_own = name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
-            found, computes = self._names_in(text, askers if is_own else None)
-            names.update(found)
-            computing = computing or (name if computes else "")
-        return sorted(names), computing
+        texts = {n: includes.directives_in(Path(self._path(n))) for n in (*headers, *rendered)}
+        names.update(*map(includes.possible_names_in, texts.values()))
+        askers = includes.askers_in(texts.values())
+        users = (
+            name
+            for name in texts
+            if name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
+        )
+        computing = (name for name in users if includes.computes_a_name(texts[name], askers))
+        return sorted(names), next(computing, "")
 
-    def _places(self, folders: Iterable[str], names: Iterable[str]) -> set[str]:
-        """Where those names may reach a file from those folders."""
-        by_first_part = defaultdict(list)
-        for name in names:
-            by_first_part[name.partition("/")[0]].append(name)
-        paths = list(by_first_part[""])  # the absolute ones
-        for folder in folders:
+    def _candidates(self, folders: Iterable[str], hashes: Iterable[str]) -> set[str]:
+        """The files that the names with those hashes reach from those folders."""
+        wanted, found = set(hashes), set()
+        pending = [("/", "/"), *((folder, "") for folder in folders)]
+        for folder, way in pending:
             with contextlib.suppress(OSError):
-                parts = by_first_part.keys() & {".", "..", *os.listdir(self._path(folder))}
-                start = os.path.join(folder, "")
-                paths += [start + name for part in parts for name in by_first_part[part]]
-        return set(paths)
+                for part in ("..", *os.listdir(self._path(folder))):
+                    if _hash_of(way + part) in wanted:
+                        name = os.path.join(folder, part)
+                        pending.append((name, f"{way}{part}/"))
+                        found.add(name)
+        return {name for name in found if os.path.isfile(self._path(name))}
 
-    def describe(self, observed: Observed) -> dict[str, Any]:
-        """For a build, or one of its steps, that has just run."""
-        plan, compilers = self._plan, self.compilers
-        files = {self._portable(name): observed.files[name] for name in sorted(observed.files)}
+    def describe(self) -> dict[str, Any]:
+        """For the build that has just run."""
+        observed, plan = self._runner.observed, self._plan
+        compilers = self.compilers
         headers, searched = self._names(observed.headers), self._names(observed.search_folders)
-        folders = sorted({*searched, *map(os.path.dirname, headers)})
-        names, computing = self._header_names(headers, searched, files)
+        # For `-include`, the current folder is tried first.
+        folders = sorted({".", *searched, *map(os.path.dirname, headers)})
+        names, computing = self._header_names(headers, searched)
+        hashes = _hashes_of(names)
         prefix = Path(plan.compiler.executable).resolve().parent.parent
         is_installation = any((prefix / "lib" / name).is_dir() for name in ("gcc", "clang"))
         return {
             "compilers": compilers,
             "system": [*_SYSTEM, *([f"{prefix}/"] if is_installation else [])],
             "programs": self._names(observed.programs),
-            "files": files,
+            "files": {portable_name(plan, n): observed.files[n] for n in sorted(observed.files)},
             "folders": folders,
-            "names": names,
+            "names": hashes,
             "computing": computing,
             "texts": dict(sorted(observed.texts.items())),  # the steps finish in any order
-            "candidates": sorted(filter(self._is_file, self._places(folders, names))),
+            "candidates": sorted(self._candidates(folders, hashes)),
         }
 
     def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, bool, bool]]:
         """Each file that differs, whether it was there for the build, and whether it is here."""
         for name, there in stored["files"].items():
-            if (here := self._digest_at_first(name)) != there:
+            if (here := self._runner.digests.of(self._path(name))) != there:
                 yield name, bool(there), bool(here)
-        before, places = set(stored["candidates"]), self._places(stored["folders"], stored["names"])
-        for name in sorted(before ^ set(filter(self._was_file_at_first, places))):
+        before = set(stored["candidates"])
+        for name in sorted(before ^ self._candidates(stored["folders"], stored["names"])):
             yield name, name in before, name not in before
 
     def _is_excused(self, name: str, is_here: bool, stored: Mapping[str, Any]) -> bool:
@@ -166,10 +160,6 @@ class Inputs:
             runner.observe(steps)
             self._preprocessed[key] = [(s, runner.observed.texts.get(s.output)) for s in steps]
         return self._preprocessed[key]
-
-    def are_the_same_files(self, stored: Mapping[str, Any]) -> bool:
-        """Whether that is sure with no preprocessor."""
-        return not (stored["computing"] or any(self._changes(stored)))
 
     def difference(self, stored: Mapping[str, Any]) -> str | None:
         """The first one found. It completes "a stored build ..."."""

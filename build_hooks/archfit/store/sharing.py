@@ -102,7 +102,7 @@ class SharedBuild:
     @phase("adding to the store")
     def _publish(self, built: Built) -> None:
         try:
-            inputs = {**self._inputs.describe(self._runner.observed), "repairs": built.repairs}
+            inputs = {**self._inputs.describe(), "repairs": built.repairs}
             if doubts := self._runner.observed.doubts:
                 say(f"warning: {self._name} is not added to the store: {doubts[0]}")
                 return
@@ -139,7 +139,7 @@ class SharedBuild:
         toolkit = self._plan.toolkit
         nvcc = toolkit and self._runner.digests.of(str(toolkit.nvcc))
         key = digest_of(self._key, self._inputs.compilers, nvcc)[:16]
-        return StoreTeam(self._runner, self._inputs, self._folder, key)
+        return StoreTeam(self._runner, self._folder, key)
 
     def _has_new_entries(self) -> bool:
         return not self._refusals.keys() >= set(self._folder.files())

@@ -11,14 +11,16 @@ from archfit.support.files import digest_of
 
 # Follows every #include and #if but expands no other macro, in a third of the time.
 DIRECTIVES_ONLY = "-fdirectives-only"
+# The preprocessor prints its real arguments and its folders, and then refuses every #include.
+ONLY_THE_START = ("-v", "-fmax-include-depth=0")
 _SEARCH_LIST = re.compile(r'^#include "\.\.\." search.*?^End of search list', re.M | re.S)
-_ABSENT_FOLDER = re.compile(r'^ignoring nonexistent directory "(.*)"$', re.M)
+_IGNORED_FOLDER = re.compile(r'^ignoring (?:nonexistent|duplicate) directory "(.*)"$', re.M)
 
 
 def search_folders(printed: str) -> set[str]:
     """Where a preprocessor that ran with -v looks for headers."""
     lists = "\n".join(_SEARCH_LIST.findall(printed))
-    return {*re.findall(r"^ (.+)", lists, re.M), *_ABSENT_FOLDER.findall(printed)}
+    return {*re.findall(r"^ (.+)", lists, re.M), *_IGNORED_FOLDER.findall(printed)}
 
 
 class Snapshot:
