@@ -99,3 +99,11 @@ def test_skipped_norms_and_activations_run_as_they_are(ao, was_fused):
         ao.freeze(model, include="*")
     ao.freeze(model, skip=[nn.LayerNorm, nn.GELU], include="*")
     assert operators_in(lambda: model(tokens()))[1] == {"quantize_linear": 6}
+
+
+def test_a_layer_norm_takes_transposed_rows(ao, device):
+    fused, unfused = both(ao, nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)), device)
+    x = torch.randn(2, 64, 5, device=device, dtype=torch.bfloat16).mT
+    (actual, operators), expected = operators_in(lambda: fused[1](x)), unfused[1](x)
+    assert operators == {"norm": 1} and actual.stride() == expected.stride()
+    assert_agree(actual, expected)

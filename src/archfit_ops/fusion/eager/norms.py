@@ -67,8 +67,10 @@ class NormRule:
         bias = parameter(module, "bias") if self.kind == "layer" else None
         if not (is_ordinary(x) and fits_norm(x, weight, bias)):
             return None
-        if not x.is_contiguous() and list(x.stride()) != sorted(x.stride(), reverse=True):
-            return None  # the separate steps keep that order of dimensions, which a view may need
+        # An RMS norm's separate steps keep the order of x's dimensions, which a view may need.
+        gives_contiguous = self.kind == "layer" or x.is_contiguous()
+        if not gives_contiguous and list(x.stride()) != sorted(x.stride(), reverse=True):
+            return None
         eps = rms_norm_eps(eps, x) if isinstance(module, nn.RMSNorm) else eps
         return (weight, bias, eps, self.kind) if isinstance(eps, float) else None
 
