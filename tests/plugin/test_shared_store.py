@@ -117,12 +117,16 @@ def test_a_node_with_no_compiler_sees_each_header_that_would_be_found(tmp_path, 
         '#include IMPL\n#define WORD "hunter-two.h"\n',
         "include/bom.h": asking_for("<after-bom>", "\ufeff"),
         "include/space.h": asking_for('"my site/b"', "/* a comment */ "),
-        "include/forced.h": "",
+        "include/forced.h": '#include "once.h"\n#include "twin.h"\n',
         "impl/a.cu": "",
+        "include/once.h": "#pragma once\n",
+        "include/twin.h": "#pragma once\n",
     }
     flags = 'cxx-flags = ["-I.", "-include", "forced.h", "-Ilinked"]'
     project = answer_project(tmp_path / "p", extra=flags, files=files)
     (project / "linked").symlink_to("include")
+    for name in "once.h", "twin.h":
+        os.utime(project / "include" / name, (0, 0))
     build(project, wheel_store=tmp_path / "store")
     (entry,) = tmp_path.glob("store/*/*/*.zip")
     with zipfile.ZipFile(entry) as archive:
@@ -141,4 +145,7 @@ def test_a_node_with_no_compiler_sees_each_header_that_would_be_found(tmp_path, 
         write_files(project, {name: ""})
         assert re.search(f"built without (./)?{name}", node.archfit("install", project, status=2))
         (project / name).unlink()
+    write_files(project, {"include/twin.h": "#pragma once\nint more;\n"})
+    assert "from another include/twin.h" in node.archfit("install", project, status=2)
+    write_files(project, {"include/twin.h": "#pragma once\n"})
     assert "from the store" in node.archfit("install", project)

@@ -36,3 +36,9 @@ def test_only_a_name_that_is_written_out_is_known(tmp_path, code, is_computed):
 def test_a_name_of_any_suffix_counts(tmp_path):
     text = directives(tmp_path, WRAPPER + '#if HAS("site.cfg") && 1 < 2 && HAS(<version>)')
     assert {"site.cfg", "version"} <= set(includes.possible_names_in(text))
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff", "/* a comment */ "])
+def test_a_name_counts_however_its_line_starts(tmp_path, start):
+    text = directives(tmp_path, f'{start}#if 1 < 2 && __has_include("my site/local")')
+    assert "my site/local" in includes.possible_names_in(text)

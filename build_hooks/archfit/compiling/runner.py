@@ -15,24 +15,13 @@ from typing import TypeVar
 from archfit.compiling.build_folder import claim_folder
 from archfit.compiling.cache.cached_link import link
 from archfit.compiling.cache.context import CannotKeyError, Context
-from archfit.compiling.cache.cuda_compile import (
-    compile_cuda,
-    cuda_headers,
-    cuda_snapshot,
-    cuda_start,
-)
+from archfit.compiling.cache.cuda_compile import compile_cuda, cuda_headers, cuda_snapshot
 from archfit.compiling.cache.entries import Cache
 from archfit.compiling.cache.file_digests import FileDigests
-from archfit.compiling.cache.host_compile import (
-    compile_host,
-    host_headers,
-    host_snapshot,
-    host_start,
-)
+from archfit.compiling.cache.host_compile import compile_host, host_headers, host_snapshot
 from archfit.compiling.cache.nvcc_stages import stages_of
 from archfit.compiling.cache.observed import Observed
 from archfit.compiling.cache.pruner import building_pruner_for
-from archfit.compiling.cache.snapshot import search_folders
 from archfit.compiling.commands import compile_step
 from archfit.compiling.device_link import link_device_code
 from archfit.compiling.diagnostics import first_error, fix_for, lacked_room, ran_out_of_memory
@@ -52,7 +41,7 @@ from archfit.probes.libraries import DRIVER, Library
 from archfit.rendering.renderer import Renderer
 from archfit.support.console import progress, say
 from archfit.support.errors import ArchfitError
-from archfit.support.files import digest_of, write_atomically
+from archfit.support.files import write_atomically
 from archfit.support.processes import Finished, Lifeline
 from archfit.support.secrets import masked
 
@@ -268,20 +257,6 @@ class Runner:
         jobs = self.plan.jobs_for((0.3, 1) for _ in steps)
         with self._side_by_side(_observe, steps, jobs) as results:
             list(results)
-
-
-def start_of(context: Context, step: Step) -> str | None:
-    """A hash of all but the headers that decides a source's object, if its compiler tells that."""
-    _prepare(context, step)
-    try:
-        key, printed = (cuda_start if step.kind == "cuda" else host_start)(context, step)
-    except CannotKeyError:
-        return None
-    finally:
-        shutil.rmtree(context.view.path(step.scratch))
-    clock = context.environ.get("SOURCE_DATE_EPOCH")
-    facts = key, printed, repr(step.pruning), step.side_files, clock
-    return digest_of(*facts) if search_folders(printed) else None
 
 
 def _observe(context: Context, step: Step) -> None:

@@ -25,14 +25,6 @@ def packed(cache: Cache, names: Iterable[str]) -> dict[str, bytes]:
     return members
 
 
-def key_of(cache: Cache, names: Iterable[str], payload: bytes) -> tuple[str, str] | None:
-    """The key and the variant of an entry among these that holds that payload."""
-    for name in filter(None, map(_NAME.fullmatch, sorted(names))):
-        if (entry := cache.get("objects", name[1] + name[2], name[3])) and entry.payload == payload:
-            return name[1] + name[2], name[3]
-    return None
-
-
 def unpack(path: Path, cache: Cache) -> set[str]:
     """Returns the names in that zip file. It raises one of `DAMAGE` if it cannot be read."""
     with zipfile.ZipFile(path) as archive:

@@ -27,6 +27,7 @@ from archfit.store.stand_ins import is_stand_in
 from archfit.support.files import digest_of
 
 _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", f"{OUTSIDE}/python/")
+_FORCES_A_HEADER = re.compile(r"-(include|imacros)")
 _TOOLKIT = f"{OUTSIDE}/toolkit/"
 
 
@@ -47,6 +48,7 @@ class Inputs:
         self._has_compiler = not is_stand_in(self._plan, self._plan.compiler.executable)
         toolkit = self._plan.toolkit
         self._has_toolkit = not (toolkit and is_stand_in(self._plan, toolkit.root))
+        self._flags = repr((self._plan.project.config.extensions, self._plan.flags))
         self._preprocessed: dict[str, list[tuple[Step, str | None]]] = {}
 
     def _path(self, name: str) -> str:
@@ -81,8 +83,7 @@ class Inputs:
         starts = {re.sub(r"^(\./+)+", "", os.path.join(folder, "")) for folder in searched}
         names = {h.removeprefix(start) for start in starts for h in headers if h.startswith(start)}
         names = {name for name in names if not name.startswith(("/", OUTSIDE))}
-        flags = repr((self._plan.project.config.extensions, self._plan.flags))
-        names.update(includes.header_names_in(re.sub(r"[\s'](-I|-D\w+)", " ", flags)))
+        names.update(includes.header_names_in(re.sub(r"[\s'](-I|-D\w+)", " ", self._flags)))
         rendered = (f"{RENDERED}/{file.name}" for file in self._runner.rendered.iterdir())
         texts = {n: includes.directives_in(Path(self._path(n))) for n in (*headers, *rendered)}
         names.update(*map(includes.possible_names_in, texts.values()))
@@ -108,27 +109,38 @@ class Inputs:
                         found.add(name)
         return {name for name in found if os.path.isfile(self._path(name))}
 
+    def _copies(self, candidates: list[str], headers: list[str]) -> dict[str, str | None]:
+        """Of two equal headers with `#pragma once`, gcc reads one and does not report the other."""
+        sizes = {name: os.path.getsize(self._path(name)) for name in {*candidates, *headers}}
+        of_headers = {sizes[name] for name in headers} - {0}  # so that no data set is read
+        alike = (name for name in sorted(sizes) if sizes[name] in of_headers)
+        digests = {name: self._runner.digests.of(self._path(name)) for name in alike}
+        contents = {digests.get(name) for name in headers}
+        return {name: digest for name, digest in digests.items() if digest in contents}
+
     def describe(self) -> dict[str, Any]:
         """For the build that has just run."""
         observed, plan = self._runner.observed, self._plan
         compilers = self.compilers
         headers, searched = self._names(observed.headers), self._names(observed.search_folders)
-        # For `-include`, the current folder is tried first.
-        folders = sorted({".", *searched, *map(os.path.dirname, headers)})
+        here = ["."] if _FORCES_A_HEADER.search(self._flags) else []  # which is tried there first
+        folders = sorted({*here, *searched, *map(os.path.dirname, headers)})
         names, computing = self._header_names(headers, searched)
         hashes = _hashes_of(names)
+        candidates = sorted(self._candidates(folders, hashes))
+        files = {portable_name(plan, name): observed.files[name] for name in sorted(observed.files)}
         prefix = Path(plan.compiler.executable).resolve().parent.parent
         is_installation = any((prefix / "lib" / name).is_dir() for name in ("gcc", "clang"))
         return {
             "compilers": compilers,
             "system": [*_SYSTEM, *([f"{prefix}/"] if is_installation else [])],
             "programs": self._names(observed.programs),
-            "files": {portable_name(plan, n): observed.files[n] for n in sorted(observed.files)},
+            "files": self._copies(candidates, headers) | files,
             "folders": folders,
             "names": hashes,
             "computing": computing,
             "texts": dict(sorted(observed.texts.items())),  # the steps finish in any order
-            "candidates": sorted(self._candidates(folders, hashes)),
+            "candidates": candidates,
         }
 
     def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, bool, bool]]:

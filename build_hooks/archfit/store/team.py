@@ -1,34 +1,29 @@
 """Divides a build's sources among the nodes that are making it at the same time.
 
 There is no leader. Every node goes through the whole build, but claims each source before it
-compiles it, and then leaves the object in the store for the others. They use it if they have the
-tools and files that it was made from, or else if their caches' keys lead to it. So nothing that
-another node does, or fails to do, can change this one's binaries: at worst it compiles the source.
+compiles it, and then leaves the object in the store for the others. They put it into their caches,
+whose keys decide whether it is used. So nothing that another node does, or fails to do, can change
+this one's binaries: at worst it compiles the source itself.
 """
 
 import contextlib
 import copy
 import time
 import uuid
-import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from archfit.compiling.cache.context import Context
-from archfit.compiling.cache.observed import Observed
-from archfit.compiling.runner import Runner, start_of
+from archfit.compiling.runner import Runner
 from archfit.compiling.schedule import Team, Work
 from archfit.compiling.step import Outcome, Step
-from archfit.store.cache_entries import key_of, names_of, packed, unpack
+from archfit.store.cache_entries import names_of, packed, unpack
 from archfit.store.claim import Claim
 from archfit.store.entries import DAMAGE, PackageFolder
-from archfit.store.step_origin import Origins
 from archfit.support.console import say
 from archfit.support.files import digest_of
 
 _MEMBER, _CLAIMED, _MADE = ".member", ".compiling", ".objects"
-_ORIGIN = "origin.json"
 # Taking over from a node that only seems dead costs no more than one needless compile.
 _ABANDONED_AFTER = 20.0
 _ASK_AGAIN_AFTER = 1.0
@@ -39,7 +34,6 @@ class StoreTeam(Team):
         """The nodes with the same `key` belong to it."""
         super().__init__()
         self._runner, self._folder, self._key = runner, folder, key
-        self._origins = Origins(runner)
         self._member = folder.claim(f"{key}-{uuid.uuid4().hex}{_MEMBER}")
         self._stems: dict[str, str] = {}  # what the files of a step are called, by its output
         self._listed: set[str] = set()
@@ -119,39 +113,19 @@ class StoreTeam(Team):
             self._fetch(stem)
         return True
 
-    def _take(self, stem: str, context: Context, step: Step, start: str) -> Outcome | None:
-        path = self._folder.path / f"{stem}{_MADE}"
-        with contextlib.suppress(*DAMAGE), zipfile.ZipFile(path) as archive:
-            return self._origins.take(context, step, start, archive.read(_ORIGIN))
-        return None
-
-    def _pass_on(self, stem: str, context: Context, outcome: Outcome, start: str | None) -> None:
-        cache, step = context.cache, outcome.step
-        with contextlib.suppress(OSError):  # the others then compile it themselves
-            entries = names_of(cache, cache.used)
-            members = packed(cache, entries)
-            if start and not (outcome.not_cached or context.observed.doubts):
-                key = key_of(cache, entries, Path(context.view.path(step.output)).read_bytes())
-                if origin := key and self._origins.describe(context.observed, step, start, key):
-                    members[_ORIGIN] = origin
-            self._folder.write(f"{stem}{_MADE}", members)
-
     def perform(self, work: Work, context: Context, step: Step) -> Outcome:
         """A failure is not passed on, so each node meets it and reports it itself."""
         # If the step comes again, it has other repairs, and so another stem.
         stem, cache = self._stems.pop(step.output), copy.copy(context.cache)
-        cache.used = set()
-        own = replace(context, cache=cache, observed=Observed())  # these record this step alone
+        cache.used = set()  # by this step alone
         try:
-            start = start_of(own, repaired := self._runner.lessons.applied_to(step))
+            outcome = work(replace(context, cache=cache), step)
             if stem in self._made:
-                taken = self._take(stem, own, repaired, start) if start else None
-                outcome = taken or work(own, step)
                 self.taken.extend([step.output] if outcome.reused else [])
-            elif not (outcome := work(own, step)).status:
-                self._pass_on(stem, own, outcome, start if outcome.step == repaired else None)
+            elif not outcome.status:
+                with contextlib.suppress(OSError):  # the others then compile it themselves
+                    self._folder.write(f"{stem}{_MADE}", packed(cache, names_of(cache, cache.used)))
             return outcome
         finally:
-            context.observed.merge(own.observed)
             if claim := self._claims.pop(stem, None):
                 claim.release()

@@ -13,7 +13,7 @@ from dataclasses import replace
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.lean_compile import compile_lean_cuda, settle_pruning
 from archfit.compiling.cache.nvcc_stages import Stages, identify, stages_of
-from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, ONLY_THE_START, Snapshot
+from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
 
 
@@ -34,12 +34,6 @@ def cuda_headers(context: Context, step: Step) -> set[str] | Outcome:
         if not (done := stages.preprocess(context, *flags)).status:
             return stages.take_listings(context)
     return Outcome(step, done.status, done.stderr)
-
-
-def cuda_start(context: Context, step: Step) -> tuple[str, str]:
-    """The key of its tools and arguments, and what its preprocessors say as they start."""
-    stages = stages_of(context, step)
-    return identify(context, step, stages).key, stages.preprocess(context, *ONLY_THE_START).stderr
 
 
 def compile_cuda(context: Context, step: Step) -> Outcome:

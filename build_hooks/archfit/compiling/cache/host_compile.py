@@ -11,7 +11,7 @@ from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
 from archfit.compiling.cache.lean_compile import compile_lean_host, settle_pruning
 from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
-from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, ONLY_THE_START, Snapshot
+from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
 from archfit.support.processes import Finished
 
@@ -45,21 +45,11 @@ def host_snapshot(context: Context, step: Step) -> Snapshot:
     raise CannotKeyError("it cannot be preprocessed")  # the compiler will say why
 
 
-def _identify(context: Context, step: Step) -> Identity:
-    identity = Identity(context)
-    identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
-    identity.add_words(step.command[1:], ignoring=[step.output])
-    return identity
-
-
-def host_start(context: Context, step: Step) -> tuple[str, str]:
-    """The key of its tools and arguments, and what its preprocessor says as it starts."""
-    return _identify(context, step).key, _preprocess(context, step, "-E", *ONLY_THE_START).stderr
-
-
 def compile_host(context: Context, step: Step) -> Outcome:
     try:
-        identity = _identify(context, step)
+        identity = Identity(context)
+        identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
+        identity.add_words(step.command[1:], ignoring=[step.output])
         snapshot = host_snapshot(context, step)
         pruning = settle_pruning(identity, step, snapshot.files)
     except CannotKeyError as reason:

@@ -21,11 +21,3 @@ class Observed:
         for name, digest in digests.items():
             if not name.startswith(BUILD) and self.files.setdefault(name, digest) != digest:
                 self.doubts.append(f"{name} changed during the build")
-
-    def merge(self, other: "Observed") -> None:
-        self.add(other.files)
-        self.headers |= other.headers
-        self.programs |= other.programs
-        self.search_folders |= other.search_folders
-        self.texts |= other.texts
-        self.doubts += other.doubts

@@ -11,8 +11,6 @@ from archfit.support.files import digest_of
 
 # Follows every #include and #if but expands no other macro, in a third of the time.
 DIRECTIVES_ONLY = "-fdirectives-only"
-# The preprocessor prints its real arguments and its folders, and then refuses every #include.
-ONLY_THE_START = ("-v", "-fmax-include-depth=0")
 _SEARCH_LIST = re.compile(r'^#include "\.\.\." search.*?^End of search list', re.M | re.S)
 _IGNORED_FOLDER = re.compile(r'^ignoring (?:nonexistent|duplicate) directory "(.*)"$', re.M)
 

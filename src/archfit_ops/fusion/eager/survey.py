@@ -32,4 +32,6 @@ def _why_it_has_no_rule(module: nn.Module) -> str:
         return "its forward method has been replaced"
     if not can_take_form(type(module)) or not source.is_readable(type(module)):
         return "the source of its forward is missing, or was edited after its import"
+    if any(LEFT_ALONE in vars(child) for child in module.children()):
+        return "a part of it is in skip"
     return "its forward has no steps that can be merged safely"
