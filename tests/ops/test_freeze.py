@@ -263,6 +263,13 @@ def test_compiles_to_one_graph(ao, device):
         assert relative_error(compiled(x), model(x)) < 0.01
 
 
+def test_compiles_with_every_size_dynamic(ao, device):
+    model, x = ao.freeze(image_model().to(device), include="0"), images(device).requires_grad_()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    actual, expected = (torch.autograd.grad(m(x).sum(), x)[0] for m in (compiled, model))
+    assert relative_error(actual, expected) < 0.01
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_exports_with_int8_weights(ao, device, strict):
     model, x = ao.freeze(image_model().to(device), include="0"), images(device)

@@ -129,6 +129,9 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
         y: Tensor = _conv2d_layer(x, *_handed_over(layer, x), weight, bias, *geometry, dtype)
         return y
     if needs_gradient(x, weight, bias):
+        # torch 2.11's compiler fails if it learns a dynamic size only inside a Function.
+        if x.shape[1] != weight.shape[1]:
+            raise ValueError(f"the input has {x.shape[1]} channels, not {weight.shape[1]}")
         y = _Conv2d.apply(x, weight, bias, w_scale, geometry, dtype)
     else:
         if in_one_call:
