@@ -86,9 +86,9 @@ class Handover:
     def linear(self, modules: dict[str, Any]) -> Any:
         """The layer that the norm may quantize for now, if there is one."""
         norm, reader = modules.get(self.norm), modules.get(self.reader)
-        rule, linear = rule_of(norm), _first_linear(reader)
+        linear = _first_linear(reader)
         is_free = (
-            isinstance(rule, NormRule)
+            norm_rule_of(norm)
             and is_unobserved(norm)
             and children.is_frozen_linear(linear)
             and _starts_unobserved(reader)

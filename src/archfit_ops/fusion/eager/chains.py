@@ -50,7 +50,7 @@ def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | No
     return activate_and_project(down, gates, values, act)
 
 
-def _mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
+def plain_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
     return activate_and_project(down, project(first, x), None, act)
@@ -76,7 +76,7 @@ _CHAINS: dict[str, Chain] = {
     "DOWN(ACT(FIRST(x)) * UP(x))": _gated_mlp,
     "DOWN(UP(x) * ACT(FIRST(x)))": _gated_mlp,
     "DOWN(FIRST(x).chunk(2, dim=-1)[1] * ACT(FIRST(x).chunk(2, dim=-1)[0]))": _packed_gated_mlp,
-    "DOWN(ACT(FIRST(x)))": _mlp,
+    "DOWN(ACT(FIRST(x)))": plain_mlp,
     "ACT(FIRST(x))": _activated,
     "NORM(FIRST(x) + other)": _added_and_normalized,
     "NORM(other + FIRST(x))": _added_and_normalized,
@@ -84,7 +84,7 @@ _CHAINS: dict[str, Chain] = {
 _DESCRIPTIONS: dict[Chain, str] = {
     _gated_mlp: "an MLP whose activation quantizes",
     _packed_gated_mlp: "an MLP whose activation quantizes",
-    _mlp: "an MLP whose activation quantizes",
+    plain_mlp: "an MLP whose activation quantizes",
     _activated: "a matmul that applies its activation",
     _added_and_normalized: "a norm that adds the residual",
 }

@@ -15,6 +15,7 @@ from archfit_ops.operators.registration import ops
 
 LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from being fused: how
 IN_THE_WAY = "is in float, in training or in skip, or has a hook or an adapter"
+IDLE_IN_INFERENCE = (nn.Dropout, nn.Identity)
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _linear = ops.linear.default
 _sibling_linears = ops.sibling_linears.default

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from archfit_ops._torch import FEED_FORWARD_METHOD, has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children, source
-from archfit_ops.fusion.eager.chains import activate_and_project
+from archfit_ops.fusion.eager.chains import plain_mlp
 from archfit_ops.layers.forms import form_of, is_unpatched
-from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
-from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
+from archfit_ops.layers.linear import FROZEN_LINEARS
+from archfit_ops.operators.fakes import HALF_DTYPES
 
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _FORMULA = re.compile(
@@ -57,14 +57,12 @@ class FeedForwardRule:
         return children.obstacle_in_rows(layer.linear1.float_dtype, layer.linear1.out_features)
 
     def _feed_forward(self, layer: Any, x: Tensor) -> Any:
-        act = (
-            _fusable_activation(layer) if is_eager_inference() and not has_global_hooks() else None
-        )
         is_half = children.is_ordinary(x) and x.dtype in HALF_DTYPES
-        if not (act and is_half and can_fuse_width(layer.linear1.out_features)):
-            return getattr(layer, FEED_FORWARD_METHOD)(x)
-        y = activate_and_project(layer.linear2, multiply_alone(layer.linear1, x), None, act)
-        return getattr(layer, self.last)(y)
+        may_fuse = is_half and is_eager_inference() and not has_global_hooks()
+        act = _fusable_activation(layer) if may_fuse else None
+        if act and (y := plain_mlp(x, layer.linear1, act, layer.linear2)) is not None:
+            return getattr(layer, self.last)(y)
+        return getattr(layer, FEED_FORWARD_METHOD)(x)
 
     def __call__(self, layer: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_eager_inference():

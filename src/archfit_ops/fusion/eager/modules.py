@@ -10,7 +10,7 @@ from torch import nn
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
-from archfit_ops.fusion.eager.children import LEFT_ALONE
+from archfit_ops.fusion.eager.children import IDLE_IN_INFERENCE, LEFT_ALONE
 from archfit_ops.fusion.eager.feed_forward import feed_forward_rule
 from archfit_ops.fusion.eager.norms import TORCH_NORMS, layer_norm_rule, norm_rule
 from archfit_ops.fusion.eager.patches import patch_rule
@@ -64,7 +64,7 @@ def _rule_for(module: nn.Module, cls: Any) -> Any:
     if isinstance(module, nn.LayerNorm) and (rule := _layer_norm_rule(cls, _methods(cls))):
         return rule
     modules = module._modules.items()
-    idle = frozenset(name for name, child in modules if type(child) in (nn.Dropout, nn.Identity))
+    idle = frozenset(name for name, child in modules if type(child) in IDLE_IN_INFERENCE)
     return (
         _norm_rule(cls, _methods(cls))
         or chain_rule(module, _formula(cls, _methods(cls), idle), idle)

@@ -11,12 +11,11 @@ from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.blocks import norm_rule_of
 from archfit_ops.fusion.eager.chains import activate_and_project
-from archfit_ops.fusion.eager.children import fusable_activation
+from archfit_ops.fusion.eager.children import IDLE_IN_INFERENCE, fusable_activation
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.operators.fakes import can_fuse_rows
 
-_IDLE = (nn.Dropout, nn.Identity)
 _MAKE_NEW_TENSORS = (nn.Linear, nn.LayerNorm, nn.BatchNorm1d)
 
 
@@ -93,7 +92,7 @@ def sequence_rule(module: nn.Module) -> SequenceRule | None:
     if not is_plain_sequential(type(module)):
         return None
     layers = list(module._modules.values())
-    active = [place for place, layer in enumerate(layers) if type(layer) not in _IDLE]
+    active = [place for place, layer in enumerate(layers) if type(layer) not in IDLE_IN_INFERENCE]
     ends = {
         start: end
         for start, end in itertools.pairwise(active)

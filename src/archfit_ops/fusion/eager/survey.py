@@ -4,7 +4,7 @@ from torch import nn
 
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import rule_of
-from archfit_ops.fusion.eager.children import LEFT_ALONE
+from archfit_ops.fusion.eager.children import LEFT_ALONE, is_left_alone
 from archfit_ops.layers.forms import can_take_form, form_of, runs_own_forward
 from archfit_ops.layers.linear import FROZEN_LINEARS
 
@@ -32,6 +32,6 @@ def _why_it_has_no_rule(module: nn.Module) -> str:
         return "its forward method has been replaced"
     if not can_take_form(type(module)) or not source.is_readable(type(module)):
         return "the source of its forward is missing, or was edited after its import"
-    if any(LEFT_ALONE in vars(child) for child in module.children()):
+    if any(map(is_left_alone, module.children())):
         return "a part of it is in skip"
     return "its forward has no steps that can be merged safely"
