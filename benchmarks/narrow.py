@@ -12,13 +12,12 @@ from models import BF16, BOTH, FROZEN, Build, eager, from_config, suite
 # isort: split
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from archfit.bench import main
 
 
 class FunctionalMlp(nn.Module):
-    """Its activation is a function in a loop, which only torch.compile fuses."""
-
     def __init__(self, width: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(7))
@@ -27,6 +26,21 @@ class FunctionalMlp(nn.Module):
         for layer in self.layers:
             x = torch.relu(layer(x))
         return x
+
+
+class FunctionalSwiGlu(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gate, self.up = nn.Linear(width, 3 * width), nn.Linear(width, 3 * width)
+        self.down = nn.Linear(3 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down(functional.silu(self.gate(x)) * self.up(x))
+        return y
+
+
+def functional_swiglus(width: int) -> nn.Module:
+    return nn.Sequential(*(FunctionalSwiGlu(width) for _ in range(4)))
 
 
 def sequential_mlp(width: int) -> nn.Module:
@@ -72,6 +86,8 @@ MODELS = {
     "sequential-mlp-256": (on_floats(lambda: sequential_mlp(256), 256), 65536),
     "sequential-mlp-768": (on_floats(lambda: sequential_mlp(768), 768), 4096),
     "functional-mlp-256": (on_floats(lambda: FunctionalMlp(256), 256), 65536),
+    "functional-mlp-768": (on_floats(lambda: FunctionalMlp(768), 768), 4096),
+    "functional-swiglu-256": (on_floats(lambda: functional_swiglus(256), 256), 65536),
     "torch-encoder-256": (on_floats(lambda: torch_encoder(256), 256, 256), 128),
     "torch-encoder-512": (on_floats(lambda: torch_encoder(512), 256, 512), 64),
     "minilm": (on_tokens(minilm, 128), 256),

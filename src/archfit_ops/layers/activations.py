@@ -1,7 +1,10 @@
-"""Recognises the modules whose activation a fused operator can apply."""
+"""Recognises the modules and functions whose activation a fused operator can apply."""
 
+from collections.abc import Mapping
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn import functional
 
@@ -16,6 +19,18 @@ _ACTIVATIONS: dict[str, str | None] = {
     "transformers.activations.GELUTanh": "gelu_tanh",
     "transformers.activations.NewGELUActivation": "gelu_tanh",
 }
+# By the function and its keyword arguments. Working in place is the same on a new tensor.
+_FUNCTIONS: dict[tuple[Any, ...], str] = {
+    (torch.relu,): "relu",
+    (functional.gelu,): "gelu",
+    (functional.gelu, ("approximate", "none")): "gelu",
+    (functional.gelu, ("approximate", "tanh")): "gelu_tanh",
+    **{
+        (getattr(functional, name), *options): name
+        for name in ("relu", "silu")
+        for options in ((), [("inplace", False)], [("inplace", True)])
+    },
+}
 
 
 def activation_of(module: Any) -> str | None:
@@ -29,3 +44,11 @@ def activation_of(module: Any) -> str | None:
     else:
         kind = _ACTIVATIONS.get(name)
     return kind if kind and is_unobserved(module) and is_unpatched(cls) else None
+
+
+def activation_in_call(act: Any, options: Mapping[str, Any]) -> str | None:
+    """The same for `act(x, **options)`, where `act` may be one of torch's functions."""
+    if isinstance(act, nn.Module):
+        return None if options else activation_of(act)
+    is_function = isinstance(act, FunctionType | BuiltinFunctionType)
+    return _FUNCTIONS.get((act, *options.items())) if is_function else None

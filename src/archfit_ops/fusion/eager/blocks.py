@@ -1,4 +1,4 @@
-"""Modules whose children can share a quantization. They still run their own `forward`.
+"""Modules whose children can share a quantization. They still run their `forward`, or a copy of it.
 
 Nothing is cached by a tensor's version, which misses writes through `.data` and in inference mode.
 A quantization is reused only where the source shows that nothing runs that could write.
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
+from archfit_ops.fusion.eager.rewriting import Rewritten, parts_of, rewritten
 from archfit_ops.fusion.eager.source import Call, CallSequence
 from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
@@ -110,6 +111,7 @@ def _first_linear(module: Any) -> Any:
 class BlockRule:
     siblings: tuple[Siblings, ...]
     handovers: tuple[Handover, ...]
+    rewritten: Rewritten | None
 
     @property
     def first_linear(self) -> str | None:
@@ -121,6 +123,7 @@ class BlockRule:
         parts = {
             "layers that share a quantization": shares,
             "a norm that quantizes": self.handovers,
+            "activations that join their matmuls": self.rewritten,
         }
         return " and ".join(text for text, has in parts.items() if has) or "a norm quantizes for it"
 
@@ -135,6 +138,9 @@ class BlockRule:
                 return f"its {handover.norm} or {handover.reader} {children.IN_THE_WAY}"
             if problem := rule_of(modules[handover.norm]).obstacle(modules[handover.norm]):
                 return str(problem)
+        linears = (m for m in module.modules() if form_of(m) in FROZEN_LINEARS)
+        if self.rewritten and (linear := next(linears, None)):
+            return children.obstacle_in_rows(linear.float_dtype, None)
         return None
 
     def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +152,8 @@ class BlockRule:
             steps |= group.steps(modules)
         for handover in self.handovers:
             readers[modules.get(handover.norm)] = handover.linear(modules)
+        if self.rewritten:
+            original = self.rewritten.instead_of(original)
         outer = scope.steps, scope.quantizing_for
         scope.steps, scope.quantizing_for = steps, readers
         try:
@@ -183,4 +191,6 @@ def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | 
         for before, after in itertools.pairwise(sequence.calls)
         if norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
     )
-    return BlockRule(siblings, handovers) if siblings or handovers else None
+    sharing = frozenset(name for group in siblings if len(group.names) > 1 for name in group.names)
+    copy = rewritten(type(module).forward, parts_of(module, sharing))
+    return BlockRule(siblings, handovers, copy) if siblings or handovers or copy else None

@@ -36,7 +36,7 @@ def _fits(down: Any) -> bool:
     return can_fuse_width(down._buffers["weight_int8"].shape[1])
 
 
-def _gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | None:
+def gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down) or first.rotate != up.rotate or _width(first) != _width(up):
         return None
     gates, values = multiply_all([first, up], *quantized(x, first), x)
@@ -56,7 +56,7 @@ def plain_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     return activate_and_project(down, project(first, x), None, act)
 
 
-def _activated(x: Tensor, first: Any, act: str) -> Tensor:
+def activated(x: Tensor, first: Any, act: str) -> Tensor:
     q, scale = quantized(x, first)
     y: Tensor = _finished_linear(q, scale, *operands(first), x.dtype, act, None)
     return y
@@ -73,19 +73,19 @@ def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Te
 
 
 _CHAINS: dict[str, Chain] = {
-    "DOWN(ACT(FIRST(x)) * UP(x))": _gated_mlp,
-    "DOWN(UP(x) * ACT(FIRST(x)))": _gated_mlp,
+    "DOWN(ACT(FIRST(x)) * UP(x))": gated_mlp,
+    "DOWN(UP(x) * ACT(FIRST(x)))": gated_mlp,
     "DOWN(FIRST(x).chunk(2, dim=-1)[1] * ACT(FIRST(x).chunk(2, dim=-1)[0]))": _packed_gated_mlp,
     "DOWN(ACT(FIRST(x)))": plain_mlp,
-    "ACT(FIRST(x))": _activated,
+    "ACT(FIRST(x))": activated,
     "NORM(FIRST(x) + other)": _added_and_normalized,
     "NORM(other + FIRST(x))": _added_and_normalized,
 }
 _DESCRIPTIONS: dict[Chain, str] = {
-    _gated_mlp: "an MLP whose activation quantizes",
+    gated_mlp: "an MLP whose activation quantizes",
     _packed_gated_mlp: "an MLP whose activation quantizes",
     plain_mlp: "an MLP whose activation quantizes",
-    _activated: "a matmul that applies its activation",
+    activated: "a matmul that applies its activation",
     _added_and_normalized: "a norm that adds the residual",
 }
 
@@ -122,7 +122,7 @@ class ChainRule:
         first, down = modules[self.first_linear], modules.get(dict(self.roles).get("down"))
         width = _width(first) if down is None else down.weight_int8.shape[1]
         return children.obstacle_in_rows(
-            first.float_dtype, None if self.chain is _activated else width
+            first.float_dtype, None if self.chain is activated else width
         )
 
     @property

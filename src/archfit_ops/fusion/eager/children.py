@@ -26,7 +26,7 @@ def is_frozen_linear(module: Any) -> bool:
 
 
 def is_left_alone(module: Any) -> bool:
-    return LEFT_ALONE in module.__dict__
+    return LEFT_ALONE in getattr(module, "__dict__", ())
 
 
 def fusable_activation(module: Any) -> str | None:

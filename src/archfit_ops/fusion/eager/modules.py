@@ -96,7 +96,8 @@ def _unfuse_module(module: nn.Module) -> None:
 def _gains_nothing_alone(module: nn.Module) -> bool:
     """A single Linear has nobody to share with."""
     if isinstance(rule := rule_of(module), BlockRule):
-        return not rule.handovers and all(len(group.names) == 1 for group in rule.siblings)
+        shares = any(len(group.names) > 1 for group in rule.siblings)
+        return not (shares or rule.handovers or rule.rewritten)
     return False
 
 

@@ -1,0 +1,49 @@
+"""What a rewritten `forward` calls. Each fuses if it can, or else makes the calls it replaced."""
+
+from typing import Any
+
+from torch import nn
+
+from archfit_ops._torch import has_global_hooks, is_eager_inference
+from archfit_ops.fusion.eager import chains, children
+from archfit_ops.layers.activations import activation_in_call
+from archfit_ops.operators.fakes import HALF_DTYPES
+
+# Matmuls that apply an activation have fewer tiles, which costs a longer sum more than it saves.
+_MOST_INPUTS = 4096
+
+
+def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | None:
+    """Returns the activation's name, if nobody could tell that the parts were not called."""
+    if not (children.is_ordinary(x) and x.dtype in HALF_DTYPES and x.dim() > 0):
+        return None
+    for layer in layers:
+        if not (isinstance(layer, nn.Module) and children.is_frozen_linear(layer)):
+            return None
+    kind = activation_in_call(act, options)
+    is_free = kind and is_eager_inference() and not has_global_hooks()
+    return kind if is_free and not children.is_left_alone(act) else None
+
+
+def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:
+    if (kind := _fusable(act, options, x, first)) and x.shape[-1] <= _MOST_INPUTS:
+        return chains.activated(x, first, kind)
+    return act(first(x), **options)
+
+
+def mlp(down: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
+    kind = _fusable(act, options, x, first, down)
+    y = chains.plain_mlp(x, first, kind, down) if kind else None
+    return down(activated(act, first, x, **options)) if y is None else y
+
+
+def gate_times_up(down: Any, up: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
+    kind = _fusable(act, options, x, first, up, down)
+    y = chains.gated_mlp(x, first, up, kind, down) if kind else None
+    return down(act(first(x), **options) * up(x)) if y is None else y
+
+
+def up_times_gate(down: Any, up: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
+    kind = _fusable(act, options, x, first, up, down)
+    y = chains.gated_mlp(x, first, up, kind, down) if kind else None
+    return down(up(x) * act(first(x), **options)) if y is None else y

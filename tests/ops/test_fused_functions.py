@@ -1,0 +1,212 @@
+"""Activations fuse wherever a `forward` applies them to a Linear, and nothing else changes."""
+
+import copy
+import importlib.util
+import io
+import random
+import traceback
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F  # noqa: N812
+
+from support.fusion import assert_agree, both, operators_in, spoil
+
+WIDTH = 64
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def rows(device="cpu"):
+    return torch.randn(5, WIDTH, device=device, dtype=torch.bfloat16)
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.act, self.function, self.norm = nn.SiLU(inplace=True), F.gelu, nn.LayerNorm(WIDTH)
+
+    def forward(self, x):
+        return x.flip(0)
+
+
+class Loop(Layers):
+    def forward(self, x):
+        for layer in self.layers:
+            x = torch.relu(layer(x))
+        return x
+
+
+class Steps(Layers):
+    def forward(self, x):
+        x = self.a(x)
+        x = F.gelu(x, approximate="tanh")
+        x = self.layers[-1](x)
+        return x + 1
+
+
+class Gated(Layers):
+    def forward(self, x):
+        x = self.c(F.silu(self.a(x)) * self.b(x))
+        return self.layers[0](self.layers[1](x) * self.act(self.layers[2](x)))
+
+
+class Siblings(Layers):
+    def forward(self, x):
+        return self.a(x) * self.function(self.b(x)) + F.relu(self.c(x), inplace=True)
+
+
+class Normalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(WIDTH), Steps()
+
+    def forward(self, x):
+        return self.mlp(self.norm(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (Loop, {"quantize_rotated": 3, "finished_linear": 3}),
+        (Steps, {"quantize_linear": 1, "activation_quantize": 1, "linear": 1}),
+        (
+            Gated,
+            {"quantize_rotated": 2, "sibling_linears": 2, "activation_quantize": 2, "linear": 2},
+        ),
+        (Siblings, {"quantize_rotated": 2, "sibling_linears": 1, "finished_linear": 1}),
+        (Normalized, {"norm_quantize": 1, "activation_quantize": 1, "linear": 2}),
+    ],
+)
+def test_they_fuse_as_people_write_them(ao, device, make, expected):
+    (fused, unfused), x = both(ao, make(), device), rows(device)
+    actual, operators = operators_in(lambda: fused(x))
+    assert operators == expected
+    assert_agree(actual, unfused(x))
+    torch.save(fused, saved := io.BytesIO())
+    for twin in copy.deepcopy(fused), torch.load(io.BytesIO(saved.getvalue()), weights_only=False):
+        assert operators_in(lambda twin=twin: twin(x))[1] == expected
+    assert any(
+        "activations that join" in text for text in ao.conversion_report(fused).fused.values()
+    )
+
+
+def test_the_report_says_when_they_cannot_fuse(ao):
+    fused, _ = both(ao, Loop())
+    assert "it is torch.float32" in ao.conversion_report(fused.float()).unfused[""]
+
+
+def test_closures_defaults_private_names_and_super_still_work(ao):
+    factor = 2
+
+    class Local(Layers):
+        __shift = 3
+
+        def forward(self, x, scale=5, *, offset=7, **rest):
+            assert_empty(rest)
+            return F.relu(self.a(super().forward(x))) * factor * scale + self.__shift + offset
+
+    def assert_empty(rest):
+        assert not rest
+
+    (fused, unfused), x = both(ao, Local()), rows()
+    factor = 4
+    actual, operators = operators_in(lambda: fused(x))
+    assert operators["finished_linear"] == 1
+    assert_agree(actual, unfused(x))
+    assert_agree(fused(x=x, offset=1), unfused(x=x, offset=1))
+
+
+def test_later_patches_take_effect(ao, monkeypatch):
+    (fused, unfused), x = both(ao, Loop()), rows()
+    monkeypatch.setattr(torch, "relu", torch.tanh)
+    assert_agree(fused(x), unfused(x))
+    monkeypatch.setattr(Loop.forward, "__code__", Steps.forward.__code__)
+    assert_agree(fused(x), unfused(x))
+    assert_agree(copy.deepcopy(fused)(x), unfused(x))
+    monkeypatch.setattr(Loop, "forward", Layers.forward)
+    assert fused(x).equal(x.flip(0))
+
+
+def test_an_error_names_the_users_line(ao):
+    fused, _ = both(ao, Loop())
+    with pytest.raises(ValueError, match="must be") as raised:
+        fused(rows()[:, :32])
+    assert "x = torch.relu(layer(x))" in "".join(traceback.format_tb(raised.tb))
+
+
+def test_gradients_that_forward_turns_on_are_kept(ao):
+    class Slope(Layers):
+        def forward(self, x):
+            with torch.enable_grad():
+                x = x.clone().requires_grad_()
+                return torch.autograd.grad(F.gelu(self.a(x)).sum(), x)[0]
+
+    (fused, unfused), x = both(ao, Slope()), rows()
+    assert_agree(fused(x), unfused(x))
+
+
+def test_it_compiles(ao):
+    (fused, unfused), x = both(ao, Loop()), rows()
+    assert_agree(torch.compile(fused, backend="aot_eager", fullgraph=True)(x), unfused(x))
+
+
+def random_forward(draw):
+    def name():
+        return draw.choice("xxy")
+
+    def linear(inner):
+        layer = draw.choice(["self.a", "self.b", "self.c", "self.layers[1]", "layer", "self.norm"])
+        return f"{layer}({inner})"
+
+    def act(inner):
+        forms = ["F.relu({}, inplace=True)", "F.relu({}, True)", "F.silu({})", "self.act({})"]
+        return draw.choice([*forms, "self.function({})", "torch.tanh({})"]).format(inner)
+
+    def gated():
+        factors = [act(linear(name())), linear(name())]
+        return linear(" * ".join(draw.sample(factors, 2)))
+
+    expressions = [
+        *(lambda: linear(name()), lambda: act(name())) * 2,
+        lambda: act(linear(name())),
+        lambda: linear(act(linear(name()))),
+        gated,
+    ]
+    lines = [f"{name()} = {draw.choice(expressions)()}" for _ in range(6)]
+    lines.insert(draw.randrange(1, 6), draw.choice(["kept.append(x)", "x.mul_(2)", "pass"]))
+    start = "y, layer = x + 1, self.layers[0] if len(x) > 4 else torch.neg"
+    return "\n        ".join([start, *lines, "kept.append(y)", f"return {act('x')}"])
+
+
+def test_random_code_and_hooks_change_nothing(ao, tmp_path):
+    seeds, path = range(150), tmp_path / "drawn.py"
+    header = "class Drawn{}(Layers):\n    def forward(self, x, kept):\n        "
+    classes = (header.format(seed) + random_forward(random.Random(seed)) for seed in seeds)
+    path.write_text("\n".join(classes))
+    drawn = importlib.util.module_from_spec(importlib.util.spec_from_file_location("drawn", path))
+    vars(drawn).update(Layers=Layers, F=F, torch=torch)
+    drawn.__spec__.loader.exec_module(drawn)
+    fusions = 0
+    for seed in seeds:
+        draw, seen = random.Random(seed), []
+        hooked, change = draw.choice(["a", "b", "act", "layers.0"]), draw.randrange(4)
+        x = rows()[: draw.choice([4, 5])]
+        for model in both(ao, getattr(drawn, f"Drawn{seed}")()):
+            kept, child = [x.clone()], model.get_submodule(hooked)
+            if change == 0:
+                child.register_forward_hook(lambda *call, kept=kept: kept.append(call[2]))
+            elif change == 1:
+                child.register_forward_pre_hook(spoil)
+            y, operators = operators_in(lambda model=model, kept=kept: model(kept[0], kept))
+            fusions += operators["finished_linear"] + operators["activation_quantize"]
+            seen.append([y, *kept])
+        assert all(a.equal(b) for a, b in zip(*seen, strict=True)), seed
+    assert fusions > 100
