@@ -1,10 +1,13 @@
 """Activations fuse wherever a `forward` applies them to a Linear, and nothing else changes."""
 
+import ast
+import contextlib
 import copy
 import importlib.util
 import io
 import random
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torch.nn import functional as F  # noqa: N812
 from support.fusion import assert_agree, both, operators_in, spoil
 
 WIDTH = 64
+STEPS = {"finished_linear": 1, "quantize_linear": 1, "activation_quantize": 1, "linear": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -48,14 +52,13 @@ class Steps(Layers):
     def forward(self, x):
         x = self.a(x)
         x = F.gelu(x, approximate="tanh")
-        x = self.layers[-1](x)
-        return x + 1
+        return self.layers[-1](F.relu(self.b(x)))
 
 
 class Gated(Layers):
     def forward(self, x):
         x = self.c(F.silu(self.a(x)) * self.b(x))
-        return self.layers[0](self.layers[1](x) * self.act(self.layers[2](x)))
+        return self.layers[0](self.act(self.layers[1](x)) * self.layers[2](x))
 
 
 class Siblings(Layers):
@@ -76,13 +79,13 @@ class Normalized(nn.Module):
     ("make", "expected"),
     [
         (Loop, {"quantize_rotated": 3, "finished_linear": 3}),
-        (Steps, {"quantize_linear": 1, "activation_quantize": 1, "linear": 1}),
+        (Steps, {**STEPS, "quantize_rotated": 1}),
         (
             Gated,
             {"quantize_rotated": 2, "sibling_linears": 2, "activation_quantize": 2, "linear": 2},
         ),
         (Siblings, {"quantize_rotated": 2, "sibling_linears": 1, "finished_linear": 1}),
-        (Normalized, {"norm_quantize": 1, "activation_quantize": 1, "linear": 2}),
+        (Normalized, {**STEPS, "norm_quantize": 1}),
     ],
 )
 def test_they_fuse_as_people_write_them(ao, device, make, expected):
@@ -99,8 +102,78 @@ def test_they_fuse_as_people_write_them(ao, device, make, expected):
 
 
 def test_the_report_says_when_they_cannot_fuse(ao):
-    fused, _ = both(ao, Loop())
+    fused, _ = both(ao, Gated())
+    hook = fused.b.register_forward_hook(spoil)
+    assert "its b is in float" in ao.conversion_report(fused).unfused[""]
+    hook.remove()
     assert "it is torch.float32" in ao.conversion_report(fused.float()).unfused[""]
+    (wide := Steps()).a = nn.Linear(8192, WIDTH)
+    assert "its a has over 4096" in ao.conversion_report(both(ao, wide)[0]).unfused[""]
+
+
+def test_what_only_looks_like_them_is_not_called_fused(ao):
+    class Lookalikes(Layers):
+        def gelu(self, x):
+            return x.tanh()
+
+        def forward(self, x):
+            for norm in [self.norm]:
+                x = F.relu(norm(x))
+            return self.gelu(self.a(x))
+
+    assert not ao.conversion_report(both(ao, Lookalikes())[0]).fused.get("")
+
+
+def test_a_product_that_was_computed_ahead_is_never_stale(ao):
+    class Twice(Layers):
+        def forward(self, x):
+            x = x.clone()
+            r = self.a(x)
+            y = self.c(F.silu(self.b(x)) * self.layers[1](x))
+            x += r + y
+            return self.layers[0](x)
+
+    model = Twice()
+    model.layers[0] = model.b
+    (fused, unfused), x = both(ao, model), rows()
+    assert_agree(fused(x), unfused(x))
+
+
+def test_an_error_that_is_caught_leaves_the_same_variables(ao):
+    class Forgiving(Layers):
+        def forward(self, x):
+            with contextlib.suppress(TypeError):
+                x = self.a(x)
+                x = self.function(x, inplace=True)
+            return x
+
+    (fused, unfused), x = both(ao, Forgiving()), rows()
+    assert_agree(fused(x), unfused(x))
+
+
+def test_a_dead_proxy_is_no_obstacle(ao):
+    model = Loop().bfloat16().eval()
+    vars(model)["trainer"] = weakref.proxy(set())
+    assert "" in ao.conversion_report(ao.freeze(model, include="*")).fused
+
+
+def run_as_a_cell(text, path):
+    path.write_text(text)
+    names = {"Layers": Layers, "__name__": __name__}
+    for statement in ast.parse(text).body:
+        exec(compile(ast.Module([statement], []), str(path), "exec"), names)
+    return names["Cell"]()
+
+
+@pytest.mark.parametrize(("branches", "fuses"), [(0, True), (400, False)])
+def test_a_notebooks_cell_fuses_unless_it_nests_too_deeply(ao, tmp_path, branches, fuses):
+    lines = ["import torch", "class Cell(Layers):", "  def forward(self, x):", "# at the margin"]
+    lines += ["    if x is None: pass", *["    elif x is None: pass"] * branches]
+    lines += ["    return torch.relu(self.a(x))"]
+    (fused, unfused), x = both(ao, run_as_a_cell("\n".join(lines), tmp_path / "cell.py")), rows()
+    actual, operators = operators_in(lambda: fused(x))
+    assert operators["finished_linear"] == fuses
+    assert_agree(actual, unfused(x))
 
 
 def test_closures_defaults_private_names_and_super_still_work(ao):
@@ -136,10 +209,10 @@ def test_later_patches_take_effect(ao, monkeypatch):
 
 
 def test_an_error_names_the_users_line(ao):
-    fused, _ = both(ao, Loop())
+    fused, _ = both(ao, Steps())
     with pytest.raises(ValueError, match="must be") as raised:
         fused(rows()[:, :32])
-    assert "x = torch.relu(layer(x))" in "".join(traceback.format_tb(raised.tb))
+    assert "x = self.a(x)" in "".join(traceback.format_tb(raised.tb))
 
 
 def test_gradients_that_forward_turns_on_are_kept(ao):
@@ -182,7 +255,7 @@ def random_forward(draw):
     ]
     lines = [f"{name()} = {draw.choice(expressions)()}" for _ in range(6)]
     lines.insert(draw.randrange(1, 6), draw.choice(["kept.append(x)", "x.mul_(2)", "pass"]))
-    start = "y, layer = x + 1, self.layers[0] if len(x) > 4 else torch.neg"
+    start = "y = x + 1; layer = (self.layers[0], torch.neg)[len(x) % 2]"
     return "\n        ".join([start, *lines, "kept.append(y)", f"return {act('x')}"])
 
 

@@ -1,53 +1,53 @@
 """The syntax tree of a function that is loaded."""
 
+import __future__
+
 import ast
 import functools
 import inspect
-import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
 
 @functools.cache
-def _file_of(function: Callable[..., Any]) -> str | None:
-    """The text of its file, unless that has been edited since it was imported."""
-    try:
-        text = "".join(inspect.findsource(function)[0])
-        return text if function.__code__ in _compiled(text) else None
-    except (OSError, TypeError, SyntaxError):
-        return None
-
-
-@functools.cache
 def definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
     """Under any decorators. None if there is no source, or it is not that of the loaded code."""
-    function = inspect.unwrap(function)
+    code: Any = getattr(inspect.unwrap(function), "__code__", None)
+    found = _source_of(code)
+    return found and found[1]
+
+
+def edited_code(code: CodeType, edit: Callable[[ast.FunctionDef], None]) -> CodeType | None:
+    """Compiles a function within its class, which keeps its lines, closure and private names."""
+    if not (found := _source_of(code, fresh=True)):
+        return None
+    statement, function = found
+    edit(function)
+    codes = _compiled_alone(ast.fix_missing_locations(statement), code)
+    return next(each for each in codes if _place_of(each) == _place_of(code))
+
+
+def _source_of(code: CodeType, fresh: bool = False) -> tuple[ast.stmt, ast.FunctionDef] | None:
+    """Returns the top-level statement too. Unless they are fresh, others share those trees."""
     try:
-        found = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, TypeError, SyntaxError):
+        text = "".join(inspect.findsource(code)[0])
+        body = (_parsed.__wrapped__ if fresh else _parsed)(text).body
+        statement = next(s for s in body if code.co_firstlineno <= (s.end_lineno or 0))
+        # The file may have been edited since its import. Notebooks compile each statement alone.
+        if code not in _compiled(text) and code not in _compiled_alone(statement, code):
+            return None
+        functions = (node for node in ast.walk(statement) if isinstance(node, ast.FunctionDef))
+        return statement, next(f for f in functions if _place_of(f) == _place_of(code))
+    except (OSError, TypeError, SyntaxError, RecursionError, StopIteration):
         return None
-    return found if isinstance(found, ast.FunctionDef) and _file_of(function) else None
 
 
-def edited_code(
-    function: Callable[..., Any], edit: Callable[[ast.FunctionDef], None]
-) -> CodeType | None:
-    """Compiles it within its whole file, which keeps its lines, closure and private names."""
-    loaded, text = function.__code__, _file_of(function)
-    if text is None or loaded not in _compiled(text):  # a reloader may replace a function's code
-        return None
-    place, tree = (loaded.co_name, loaded.co_firstlineno), _compile(text, flags=ast.PyCF_ONLY_AST)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and _place_of(node) == place:
-            edit(node)
-    codes = _all_code(ast.fix_missing_locations(tree), loaded.co_filename)
-    return next(code for code in codes if (code.co_name, code.co_firstlineno) == place)
-
-
-def _place_of(node: ast.FunctionDef) -> tuple[str, int]:
-    return node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])
+def _place_of(function: ast.FunctionDef | CodeType) -> tuple[str, int]:
+    if isinstance(function, CodeType):
+        return function.co_name, function.co_firstlineno
+    return function.name, min([function.lineno, *(d.lineno for d in function.decorator_list)])
 
 
 def _compile(source: str | ast.Module, name: str = "", flags: int = 0) -> Any:
@@ -56,12 +56,24 @@ def _compile(source: str | ast.Module, name: str = "", flags: int = 0) -> Any:
         return compile(source, name, "exec", flags, dont_inherit=True)
 
 
-def _all_code(source: str | ast.Module, name: str = "") -> list[CodeType]:
-    """All the code in a file, however deeply nested. None of it is run."""
-    codes = [_compile(source, name)]
-    for code in codes:
-        codes.extend(constant for constant in code.co_consts if inspect.iscode(constant))
-    return codes
+def _all_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _all_within(inner)
 
 
-_compiled = functools.lru_cache(maxsize=8)(_all_code)
+def _compiled_alone(statement: ast.stmt, like: CodeType) -> Iterator[CodeType]:
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    return _all_within(_compile(ast.Module([statement], []), like.co_filename, flags))
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str) -> ast.Module:
+    tree: ast.Module = _compile(text, flags=ast.PyCF_ONLY_AST)
+    return tree
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(text: str) -> list[CodeType]:
+    """All the code in a file. None of it is run."""
+    return list(_all_within(_compile(text)))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
-from archfit_ops.fusion.eager.rewriting import Rewritten, parts_of, rewritten
+from archfit_ops.fusion.eager.rewriting import Rewritten, rewritten
 from archfit_ops.fusion.eager.source import Call, CallSequence
 from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
@@ -138,10 +138,7 @@ class BlockRule:
                 return f"its {handover.norm} or {handover.reader} {children.IN_THE_WAY}"
             if problem := rule_of(modules[handover.norm]).obstacle(modules[handover.norm]):
                 return str(problem)
-        linears = (m for m in module.modules() if form_of(m) in FROZEN_LINEARS)
-        if self.rewritten and (linear := next(linears, None)):
-            return children.obstacle_in_rows(linear.float_dtype, None)
-        return None
+        return self.rewritten.obstacle(module) if self.rewritten else None
 
     def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_eager_inference() or has_global_hooks():
@@ -191,6 +188,6 @@ def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | 
         for before, after in itertools.pairwise(sequence.calls)
         if norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
     )
-    sharing = frozenset(name for group in siblings if len(group.names) > 1 for name in group.names)
-    copy = rewritten(type(module).forward, parts_of(module, sharing))
+    sharing = {name for group in siblings if len(group.names) > 1 for name in group.names}
+    copy = rewritten(module, sharing)
     return BlockRule(siblings, handovers, copy) if siblings or handovers or copy else None

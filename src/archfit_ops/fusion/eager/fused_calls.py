@@ -10,7 +10,7 @@ from archfit_ops.layers.activations import activation_in_call
 from archfit_ops.operators.fakes import HALF_DTYPES
 
 # Matmuls that apply an activation have fewer tiles, which costs a longer sum more than it saves.
-_MOST_INPUTS = 4096
+MOST_INPUTS = 4096
 
 
 def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | None:
@@ -26,7 +26,7 @@ def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | N
 
 
 def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:
-    if (kind := _fusable(act, options, x, first)) and x.shape[-1] <= _MOST_INPUTS:
+    if (kind := _fusable(act, options, x, first)) and x.shape[-1] <= MOST_INPUTS:
         return chains.activated(x, first, kind)
     return act(first(x), **options)
 
@@ -34,16 +34,10 @@ def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:
 def mlp(down: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
     kind = _fusable(act, options, x, first, down)
     y = chains.plain_mlp(x, first, kind, down) if kind else None
-    return down(activated(act, first, x, **options)) if y is None else y
+    return down(act(first(x), **options)) if y is None else y
 
 
-def gate_times_up(down: Any, up: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
+def gated_mlp(down: Any, up: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
     kind = _fusable(act, options, x, first, up, down)
     y = chains.gated_mlp(x, first, up, kind, down) if kind else None
     return down(act(first(x), **options) * up(x)) if y is None else y
-
-
-def up_times_gate(down: Any, up: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
-    kind = _fusable(act, options, x, first, up, down)
-    y = chains.gated_mlp(x, first, up, kind, down) if kind else None
-    return down(up(x) * act(first(x), **options)) if y is None else y

@@ -79,7 +79,11 @@ def _may_fuse(module: nn.Module) -> bool:
 
 def fuse_module(module: nn.Module) -> None:
     _unfuse_module(module)
-    if _may_fuse(module) and (rule := _rule_for(module, type(module))):
+    try:
+        rule = _may_fuse(module) and _rule_for(module, type(module))
+    except RecursionError:  # generated code may nest too deeply to be read
+        return
+    if rule:
         set_form(module, FUSED)
         vars(module).update({RULE: rule, _HELPERS: source.helpers(type(module))})
 

@@ -19,7 +19,7 @@ _HARMLESS_NODES = (
     *(ast.Tuple, ast.List, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Expr),
     *(ast.expr_context, ast.operator, ast.unaryop, ast.cmpop),
 )
-DEFERRED_NODES = (ast.Lambda, ast.FunctionDef, ast.Try, ast.Global, ast.Nonlocal)
+_DEFERRED_NODES = (ast.Lambda, ast.FunctionDef, ast.Try, ast.Global, ast.Nonlocal)
 _WAYS_TO_CHILDREN = {"children", "named_children", "modules", "named_modules", "_modules"}
 _WAYS_TO_CHILDREN |= {"get_submodule", "getattr", "__getattr__", "__dict__"}
 # The first renames keyword arguments, and the second notes which module is running.
@@ -284,7 +284,7 @@ def pipelines(cls: Any) -> dict[str, tuple[str, ...]]:
     if (
         uses_of_self != sum(map(_is_of_self, nodes))
         or not _WAYS_TO_CHILDREN.isdisjoint({*mentions, *elsewhere})
-        or any(isinstance(node, DEFERRED_NODES) for node in nodes)
+        or any(isinstance(node, _DEFERRED_NODES) for node in nodes)
     ):
         return {}
     blocks = (value for node in [found, *nodes] for _, value in ast.iter_fields(node))

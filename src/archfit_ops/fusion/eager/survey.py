@@ -34,4 +34,6 @@ def _why_it_has_no_rule(module: nn.Module) -> str:
         return "the source of its forward is missing, or was edited after its import"
     if any(map(is_left_alone, module.children())):
         return "a part of it is in skip"
+    if hasattr(type(module).forward, "__wrapped__"):
+        return "its forward has a decorator, and no steps that can be merged safely under one"
     return "its forward has no steps that can be merged safely"

@@ -1,0 +1,162 @@
+"""Replaces expressions such as `relu(layer(x))` in a syntax tree by calls into `fused_calls`."""
+
+import ast
+import itertools
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from archfit_ops.layers.activations import activation_in_call
+
+# The function gets `fused_calls` as one more argument, so the user's globals stay as they are.
+ARGUMENT = "_archfit_fused_calls"
+_INNER_SCOPES = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_GOES_ON_AFTER_AN_ERROR = {"Try", "TryStar", "With"}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The names of a module's attributes. They only choose what to replace: each call checks."""
+
+    linears: frozenset[str]
+    containers: frozenset[str]  # of Linears
+    activations: frozenset[str]
+
+
+class Site(NamedTuple):
+    """A replaced expression, by the module's attributes that it uses."""
+
+    layers: tuple[str, ...]  # Linears or their containers, in running order
+    activation: str | None
+
+
+def _attribute_of_self(node: ast.AST) -> str | None:
+    match node:
+        case ast.Attribute(ast.Name("self"), name):
+            return name
+    return None
+
+
+def _only_argument(node: ast.AST | None) -> ast.expr | None:
+    match node:
+        case ast.Call(args=[argument]) if not isinstance(argument, ast.Starred):
+            return argument
+    return None
+
+
+def _names_in(node: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
+
+
+class Replacer(ast.NodeTransformer):
+    def __init__(self, forward: Any, parts: Parts) -> None:
+        self._code, self._globals, self._parts = forward.__code__, forward.__globals__, parts
+        self._containers: dict[str, str] = {}  # by the variables that hold their layers
+        self.sites: list[Site] = []
+
+    def _layer_in(self, call: Any) -> str | None:
+        """The Linear that it calls, or that one's container."""
+        if not _only_argument(call) or call.keywords:
+            return None
+        match call.func:
+            case ast.Name(variable):
+                return self._containers.get(variable)
+            case ast.Subscript(held, ast.Name() | ast.Constant() | ast.UnaryOp(_, ast.Constant())):
+                return (
+                    name if (name := _attribute_of_self(held)) in self._parts.containers else None
+                )
+        return name if (name := _attribute_of_self(call.func)) in self._parts.linears else None
+
+    def _global(self, node: ast.expr) -> object:
+        """What a name such as `F.relu` stands for now."""
+        match node:
+            case ast.Name(name) if name not in self._code.co_varnames:
+                return self._globals.get(name)
+            case ast.Attribute(owner, name) if isinstance(found := self._global(owner), ModuleType):
+                return vars(found).get(name)
+        return None
+
+    def _is_activation(self, call: Any) -> bool:
+        if not _only_argument(call):
+            return False
+        options = {k.arg: k.value.value for k in call.keywords if isinstance(k.value, ast.Constant)}
+        is_own = _attribute_of_self(call.func) in self._parts.activations
+        is_known = is_own or activation_in_call(self._global(call.func), options)
+        return bool(is_known) and len(options) == len(call.keywords)
+
+    def _is_activated_layer(self, call: Any) -> bool:
+        return self._is_activation(call) and bool(self._layer_in(call.args[0]))
+
+    def _is_gated(self, activated: Any, up: Any) -> bool:
+        if not (self._is_activated_layer(activated) and self._layer_in(up)):
+            return False
+        x = activated.args[0].args[0]
+        return isinstance(x, ast.Name) and ast.dump(x) == ast.dump(up.args[0])
+
+    def _replacement(self, name: str, activated: Any, *others: Any) -> ast.Call:
+        """`others` are the calls of the other Linears, the outermost first."""
+        first = activated.args[0]
+        layers = tuple(filter(None, map(self._layer_in, (first, *reversed(others)))))
+        self.sites.append(Site(layers, _attribute_of_self(activated.func)))
+        function = ast.Attribute(ast.Name(ARGUMENT, ast.Load()), name, ast.Load())
+        callees = [call.func for call in (*others, activated, first)]
+        call = ast.Call(function, [*callees, self.visit(first.args[0])], activated.keywords)
+        return ast.copy_location(call, first.func)  # which is what a traceback then shows
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if self._is_activated_layer(node):
+            return self._replacement("activated", node)
+        match node.args[0] if self._layer_in(node) else None:
+            case inner if self._is_activated_layer(inner):
+                return self._replacement("mlp", inner, node)
+            case ast.BinOp(activated, ast.Mult(), up) if self._is_gated(activated, up):
+                return self._replacement("gated_mlp", activated, node, up)
+        return self.generic_visit(node)
+
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, _INNER_SCOPES + _COMPREHENSIONS) else super().visit(node)
+
+    def _only_activates(self, first: ast.stmt, second: ast.stmt) -> bool:
+        """Whether they are `x = layer(...)`, and `x = act(x)` or `return act(x)`."""
+        match first, second:
+            case ast.Assign([ast.Name(x)], product), ast.Return(call):
+                pass
+            case ast.Assign([ast.Name(x)], product), ast.Assign([ast.Name(same)], call) if (
+                same == x
+            ):
+                pass
+            case _:
+                return False
+        is_private = x in self._code.co_varnames and x not in self._code.co_cellvars
+        takes_it = getattr(_only_argument(call), "id", None) == x
+        return bool(
+            is_private and takes_it and self._layer_in(product) and self._is_activation(call)
+        )
+
+    def _join_statements(self, block: list[Any]) -> None:
+        for first, second in list(itertools.pairwise(block)):
+            if self._only_activates(first, second):
+                second.value.args[0] = first.value
+                block.remove(first)
+
+    def _note_containers(self, node: ast.AST) -> None:
+        match node:
+            case ast.For(target, source) | ast.Assign([target], ast.Subscript(source)):
+                for name in map(_attribute_of_self, ast.walk(source)):
+                    if name and name in self._parts.containers:
+                        self._containers |= dict.fromkeys(_names_in(target), name)
+
+    def replace_in(self, function: ast.FunctionDef) -> None:
+        nodes = list(ast.walk(function))
+        for node in nodes:
+            self._note_containers(node)
+        # If an activation failed, such code would find that the Linear's result was never assigned.
+        if _GOES_ON_AFTER_AN_ERROR.isdisjoint(type(node).__name__ for node in nodes):
+            for node in nodes:
+                if node is function or isinstance(node, ast.For | ast.While | ast.If):
+                    self._join_statements(node.body)
+                    self._join_statements(getattr(node, "orelse", []))
+        function.body = list(map(self.visit, function.body))
+        function.args.kwonlyargs.append(ast.arg(ARGUMENT))
+        function.args.kw_defaults.append(None)
