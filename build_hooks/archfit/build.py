@@ -1,6 +1,7 @@
 """The one way through: plan, tune, render, record, compile, load."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -214,12 +215,13 @@ def _check(
 
 
 def _write_compile_commands(runner: Runner, steps: list[Step]) -> None:
+    shown = functools.cache(lambda word: masked(runner.view.reveal(word)))  # most words repeat
     entries = [
         {
             "directory": str(runner.plan.project.root),
             "file": str(runner.real_path(step.inputs[0])),
             "output": str(runner.real_path(step.output)),
-            "arguments": [masked(runner.view.reveal(word)) for word in step.command],
+            "arguments": list(map(shown, step.command)),
         }
         for step in steps
     ]

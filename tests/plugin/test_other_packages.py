@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -188,6 +189,15 @@ def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse
         assert re.search(r"torch: 2.11.0 .* in the lock, 2.14.1 .* here", printed)
     archfit(*shlex.split(printed.rpartition(": archfit ")[2]), cwd=tmp_path)
     assert (tmp_path / "old.lock").read_text() == first.lock.read_text()
+
+
+def test_only_a_wheel_that_is_kept_is_compressed(node, bare, tmp_path):
+    node.archfit("wheel", "habits", "-w", tmp_path / "out", env=bare)
+    with zipfile.ZipFile(*(tmp_path / "out").iterdir()) as wheel:
+        members = wheel.infolist()
+    assert {member.compress_type for member in members} == {zipfile.ZIP_DEFLATED}
+    size = re.search(r"habits.* size=(\d+)", node.archfit("install", "habits", env=bare))
+    assert int(size[1]) > sum(member.file_size for member in members)
 
 
 @pytest.mark.slow

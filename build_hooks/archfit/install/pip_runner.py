@@ -56,6 +56,7 @@ class PipOptions:
     only_binary: Sequence[str] = ()
     markers: Mapping[str, str] = field(default_factory=dict)  # its interpreter, as markers see it
     dry_run: bool | None = None
+    wheel_dir: str | None = None  # only `pip wheel` has one
     target_dir: str | None = None
     prefix_path: str | None = None
     root_path: str | None = None

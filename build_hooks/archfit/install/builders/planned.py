@@ -212,7 +212,9 @@ class PlannedBuilder(_WithPlan):
             "repairs": sorted(self.repairs),
         }
         text = json.dumps(record, indent=1, sort_keys=True).encode()
-        normalize_wheel(wheel, {RECORD_IN_DIST_INFO: text} if record["binaries"] else {})
+        # Compressing a large binary takes many seconds, and an install unpacks it at once.
+        is_kept = bool(self.node.pip.options.wheel_dir)
+        normalize_wheel(wheel, {RECORD_IN_DIST_INFO: text} if record["binaries"] else {}, is_kept)
         return wheel
 
     def warn_of_no_kernels(self) -> None:

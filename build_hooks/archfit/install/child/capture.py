@@ -152,6 +152,12 @@ def _take_compiling() -> None:
     )
 
 
+def _skip_compression(bdist_wheel: Any) -> None:
+    """archfit packs the wheel again, and compresses it then if it is to be kept."""
+    if getattr(bdist_wheel, "compression", None) == "deflated":
+        bdist_wheel.compression = "stored"
+
+
 def _watch_distribution() -> None:
     run_commands = setuptools.Distribution.run_commands
 
@@ -168,6 +174,8 @@ def _watch_distribution() -> None:
             arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST", ""),
             has_own_commands=own_commands.replaces_torchs_writer(),
         )
+        if "bdist_wheel" in self.commands:
+            _skip_compression(self.get_command_obj("bdist_wheel"))
         run_commands(self)
         if is_dry_run and self.ext_modules:
             with contextlib.suppress(Exception):  # its binaries are empty, which a step may mind

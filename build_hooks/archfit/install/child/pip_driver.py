@@ -23,7 +23,7 @@ from typing import Any
 from .channel import ask
 
 _ELSEWHERE = ("target_dir", "prefix_path", "root_path")
-_REPORTED = (*_ELSEWHERE, "dry_run", "trusted_hosts", "build_constraints")
+_REPORTED = (*_ELSEWHERE, "dry_run", "wheel_dir", "trusted_hosts", "build_constraints")
 # They say what the user installs and where, so they must not steer the fetch of a build's tools.
 _RESET_FOR_A_FETCH: dict[str, Any] = {
     **{name: [] for name in ("requirements", "editables", "dependency_groups")},
