@@ -6,6 +6,7 @@ import copy
 import importlib.util
 import io
 import random
+import sys
 import traceback
 import weakref
 
@@ -107,8 +108,42 @@ def test_the_report_says_when_they_cannot_fuse(ao):
     assert "its b is in float" in ao.conversion_report(fused).unfused[""]
     hook.remove()
     assert "it is torch.float32" in ao.conversion_report(fused.float()).unfused[""]
-    (wide := Steps()).a = nn.Linear(8192, WIDTH)
-    assert "its a has over 4096" in ao.conversion_report(both(ao, wide)[0]).unfused[""]
+    (wide := Siblings()).c = nn.Linear(8192, WIDTH)
+    assert ao.conversion_report(both(ao, wide)[0]).fused[""] == "layers that share a quantization"
+
+
+def test_keywords_may_have_any_name(ao):
+    class Named(Layers):
+        def forward(self, module, original):
+            return F.relu(self.a(module)) + original
+
+    (fused, unfused), x = both(ao, Named()), rows()
+    assert_agree(fused(module=x, original=x), unfused(x, x))
+
+
+def test_a_hook_may_replace_the_activation_that_follows(ao):
+    class Swapped(Layers):
+        def forward(self, x):
+            x = self.a(x)
+            x = self.act(x)
+            return x + 1
+
+    models, x = both(ao, Swapped()), rows()
+    for model in models:
+        model.a.register_forward_hook(lambda *_, model=model: setattr(model, "act", nn.Tanh()))
+    assert_agree(*(model(x) for model in models))
+
+
+def test_reading_a_forward_loads_no_lazy_module(ao, monkeypatch, tmp_path):
+    (tmp_path / "lazy.py").write_text("raise ImportError('it was loaded')")
+    spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    model = cell_of(
+        "class Cell(Layers):\n  def forward(self, x): return self.act(self.a(x))", tmp_path
+    )
+    monkeypatch.setitem(sys.modules, "lazy", lazy := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(lazy)
+    assert "" in ao.conversion_report(both(ao, model)[0]).fused
 
 
 def test_what_only_looks_like_them_is_not_called_fused(ao):
@@ -157,8 +192,8 @@ def test_a_dead_proxy_is_no_obstacle(ao):
     assert "" in ao.conversion_report(ao.freeze(model, include="*")).fused
 
 
-def run_as_a_cell(text, path):
-    path.write_text(text)
+def cell_of(text, folder):
+    (path := folder / "cell.py").write_text(text)
     names = {"Layers": Layers, "__name__": __name__}
     for statement in ast.parse(text).body:
         exec(compile(ast.Module([statement], []), str(path), "exec"), names)
@@ -170,7 +205,7 @@ def test_a_notebooks_cell_fuses_unless_it_nests_too_deeply(ao, tmp_path, branche
     lines = ["import torch", "class Cell(Layers):", "  def forward(self, x):", "# at the margin"]
     lines += ["    if x is None: pass", *["    elif x is None: pass"] * branches]
     lines += ["    return torch.relu(self.a(x))"]
-    (fused, unfused), x = both(ao, run_as_a_cell("\n".join(lines), tmp_path / "cell.py")), rows()
+    (fused, unfused), x = both(ao, cell_of("\n".join(lines), tmp_path)), rows()
     actual, operators = operators_in(lambda: fused(x))
     assert operators["finished_linear"] == fuses
     assert_agree(actual, unfused(x))

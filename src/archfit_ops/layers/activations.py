@@ -50,5 +50,7 @@ def activation_in_call(act: Any, options: Mapping[str, Any]) -> str | None:
     """The same for `act(x, **options)`, where `act` may be one of torch's functions."""
     if isinstance(act, nn.Module):
         return None if options else activation_of(act)
-    is_function = isinstance(act, FunctionType | BuiltinFunctionType)
-    return _FUNCTIONS.get((act, *options.items())) if is_function else None
+    # One of them may have been patched before this module was imported.
+    is_torchs = isinstance(act, FunctionType) and act.__globals__ is vars(functional)
+    is_original = is_torchs or isinstance(act, BuiltinFunctionType)
+    return _FUNCTIONS.get((act, *options.items())) if is_original else None

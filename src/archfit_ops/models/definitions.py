@@ -14,25 +14,25 @@ from typing import Any
 @functools.cache
 def definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
     """Under any decorators. None if there is no source, or it is not that of the loaded code."""
-    code: Any = getattr(inspect.unwrap(function), "__code__", None)
-    found = _source_of(code)
+    found = _source_of(inspect.unwrap(function))
     return found and found[1]
 
 
-def edited_code(code: CodeType, edit: Callable[[ast.FunctionDef], None]) -> CodeType | None:
-    """Compiles a function within its class, which keeps its lines, closure and private names."""
-    if not (found := _source_of(code, fresh=True)):
+def edited_code(function: Any, edit: Callable[[ast.FunctionDef], None]) -> CodeType | None:
+    """Compiles it within its class, which keeps its lines, closure and private names."""
+    if not (found := _source_of(function, fresh=True)):
         return None
-    statement, function = found
-    edit(function)
-    codes = _compiled_alone(ast.fix_missing_locations(statement), code)
-    return next(each for each in codes if _place_of(each) == _place_of(code))
+    statement, tree = found
+    edit(tree)
+    codes = _compiled_alone(ast.fix_missing_locations(statement), function.__code__)
+    return next(code for code in codes if _place_of(code) == _place_of(function.__code__))
 
 
-def _source_of(code: CodeType, fresh: bool = False) -> tuple[ast.stmt, ast.FunctionDef] | None:
+def _source_of(function: Any, fresh: bool = False) -> tuple[ast.stmt, ast.FunctionDef] | None:
     """Returns the top-level statement too. Unless they are fresh, others share those trees."""
     try:
-        text = "".join(inspect.findsource(code)[0])
+        # Given code and not a function, inspect would load every module that is imported lazily.
+        text, code = "".join(inspect.findsource(function)[0]), function.__code__
         body = (_parsed.__wrapped__ if fresh else _parsed)(text).body
         statement = next(s for s in body if code.co_firstlineno <= (s.end_lineno or 0))
         # The file may have been edited since its import. Notebooks compile each statement alone.
@@ -40,7 +40,7 @@ def _source_of(code: CodeType, fresh: bool = False) -> tuple[ast.stmt, ast.Funct
             return None
         functions = (node for node in ast.walk(statement) if isinstance(node, ast.FunctionDef))
         return statement, next(f for f in functions if _place_of(f) == _place_of(code))
-    except (OSError, TypeError, SyntaxError, RecursionError, StopIteration):
+    except (OSError, TypeError, AttributeError, SyntaxError, RecursionError, StopIteration):
         return None
 
 

@@ -140,7 +140,7 @@ class BlockRule:
                 return str(problem)
         return self.rewritten.obstacle(module) if self.rewritten else None
 
-    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager_inference() or has_global_hooks():
             return original(module, *args, **kwargs)
         modules, readers = module._modules, {}

@@ -129,7 +129,7 @@ class ChainRule:
     def first_linear(self) -> str:
         return dict(self.roles)["first"]
 
-    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         y = self._fused(module._modules, args) if not kwargs and is_eager_inference() else None
         return original(module, *args, **kwargs) if y is None else y
 

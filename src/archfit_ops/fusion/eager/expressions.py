@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+from copy import deepcopy
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ class Parts:
 
     linears: frozenset[str]
     containers: frozenset[str]  # of Linears
+    narrow: frozenset[str]  # those of both kinds whose matmul may apply an activation
     activations: frozenset[str]
 
 
@@ -47,6 +49,14 @@ def _only_argument(node: ast.AST | None) -> ast.expr | None:
 
 def _names_in(node: ast.AST) -> list[str]:
     return [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
+
+
+def _fused_call(name: str, activated: Any, *others: Any) -> ast.Call:
+    first = activated.args[0]
+    function = ast.Attribute(ast.Name(ARGUMENT, ast.Load()), name, ast.Load())
+    callees = [call.func for call in (*others, activated, first)]
+    call = ast.Call(function, [*callees, first.args[0]], activated.keywords)
+    return ast.copy_location(call, first.func)  # which is what a traceback then shows
 
 
 class Replacer(ast.NodeTransformer):
@@ -99,13 +109,11 @@ class Replacer(ast.NodeTransformer):
         first = activated.args[0]
         layers = tuple(filter(None, map(self._layer_in, (first, *reversed(others)))))
         self.sites.append(Site(layers, _attribute_of_self(activated.func)))
-        function = ast.Attribute(ast.Name(ARGUMENT, ast.Load()), name, ast.Load())
-        callees = [call.func for call in (*others, activated, first)]
-        call = ast.Call(function, [*callees, self.visit(first.args[0])], activated.keywords)
-        return ast.copy_location(call, first.func)  # which is what a traceback then shows
+        first.args[0] = self.visit(first.args[0])
+        return _fused_call(name, activated, *others)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if self._is_activated_layer(node):
+        if self._is_activation(node) and self._layer_in(node.args[0]) in self._parts.narrow:
             return self._replacement("activated", node)
         match node.args[0] if self._layer_in(node) else None:
             case inner if self._is_activated_layer(inner):
@@ -118,27 +126,33 @@ class Replacer(ast.NodeTransformer):
         return node if isinstance(node, _INNER_SCOPES + _COMPREHENSIONS) else super().visit(node)
 
     def _only_activates(self, first: ast.stmt, second: ast.stmt) -> bool:
-        """Whether they are `x = layer(...)`, and `x = act(x)` or `return act(x)`."""
-        match first, second:
-            case ast.Assign([ast.Name(x)], product), ast.Return(call):
+        """Whether they are `x = layer(variable)`, and `x = act(x)` or `return act(x)`."""
+        match first:
+            case ast.Assign([ast.Name(x)], ast.Call(args=[ast.Name()]) as product):
+                is_private = x in self._code.co_varnames and x not in self._code.co_cellvars
+            case _:
+                return False
+        match second:
+            case ast.Return(call):
                 pass
-            case ast.Assign([ast.Name(x)], product), ast.Assign([ast.Name(same)], call) if (
-                same == x
-            ):
+            case ast.Assign([ast.Name(same)], call) if same == x:
                 pass
             case _:
                 return False
-        is_private = x in self._code.co_varnames and x not in self._code.co_cellvars
-        takes_it = getattr(_only_argument(call), "id", None) == x
-        return bool(
-            is_private and takes_it and self._layer_in(product) and self._is_activation(call)
-        )
+        activates_it = self._is_activation(call) and getattr(_only_argument(call), "id", None) == x
+        return is_private and activates_it and self._layer_in(product) in self._parts.narrow
 
     def _join_statements(self, block: list[Any]) -> None:
+        """Two become one where that will be fused, and stay as they are for the other calls."""
         for first, second in list(itertools.pairwise(block)):
             if self._only_activates(first, second):
-                second.value.args[0] = first.value
-                block.remove(first)
+                joined = deepcopy(second)
+                joined.value.args[0] = deepcopy(first.value)
+                choice = ast.If(
+                    _fused_call("activation_for", joined.value), [joined], [first, second]
+                )
+                place = block.index(first)
+                block[place : place + 2] = [ast.copy_location(choice, first)]
 
     def _note_containers(self, node: ast.AST) -> None:
         match node:
@@ -151,7 +165,7 @@ class Replacer(ast.NodeTransformer):
         nodes = list(ast.walk(function))
         for node in nodes:
             self._note_containers(node)
-        # If an activation failed, such code would find that the Linear's result was never assigned.
+        # After an error or a `return`, such code could read the Linear's own result.
         if _GOES_ON_AFTER_AN_ERROR.isdisjoint(type(node).__name__ for node in nodes):
             for node in nodes:
                 if node is function or isinstance(node, ast.For | ast.While | ast.If):

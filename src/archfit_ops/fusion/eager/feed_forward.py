@@ -62,7 +62,7 @@ class FeedForwardRule:
             return getattr(layer, self.last)(y)
         return getattr(layer, FEED_FORWARD_METHOD)(x)
 
-    def __call__(self, layer: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, layer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_eager_inference():
             return original(layer, *args, **kwargs)
         stand_in = _StandIn(layer, functools.partial(self._feed_forward, layer))

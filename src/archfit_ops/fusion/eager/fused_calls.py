@@ -25,8 +25,14 @@ def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | N
     return kind if is_free and not children.is_left_alone(act) else None
 
 
+def activation_for(act: Any, first: Any, x: Any, /, **options: Any) -> str | None:
+    """The activation's name, if the matmul can apply it."""
+    kind = _fusable(act, options, x, first)
+    return kind if kind and x.shape[-1] <= MOST_INPUTS else None
+
+
 def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:
-    if (kind := _fusable(act, options, x, first)) and x.shape[-1] <= MOST_INPUTS:
+    if kind := activation_for(act, first, x, **options):
         return chains.activated(x, first, kind)
     return act(first(x), **options)
 

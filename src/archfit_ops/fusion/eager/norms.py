@@ -74,7 +74,7 @@ class NormRule:
         eps = rms_norm_eps(eps, x) if isinstance(module, nn.RMSNorm) else eps
         return (weight, bias, eps, self.kind) if isinstance(eps, float) else None
 
-    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and (arguments := self.arguments(module, x := args[0])):
             if is_eager_inference():
                 reader = scope.quantizing_for.get(module)

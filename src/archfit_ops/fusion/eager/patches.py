@@ -29,7 +29,7 @@ class PatchRule:
     def obstacle(self, conv: Any) -> str | None:
         return None if conv.weight.dtype in HALF_DTYPES else "it is not float16 or bfloat16"
 
-    def __call__(self, conv: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, conv: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         if x is None or not (is_ordinary(x) and is_eager_inference() and self._fits(conv, x)):
             return original(conv, *args, **kwargs)

@@ -25,6 +25,10 @@ def _linears_in(child: Any) -> list[Any]:
     return [layer for layer in layers if form_of(layer) in FROZEN_LINEARS]
 
 
+def _is_narrow(layer: Any) -> bool:
+    return bool(layer.weight_int8.shape[1] <= fused_calls.MOST_INPUTS)
+
+
 def _obstacle_at(site: Site, module: nn.Module) -> str | None:
     found = {name: _linears_in(module._modules.get(name)) for name in site.layers}
     blocked = [name for name in found if not any(map(children.is_frozen_linear, found[name]))]
@@ -33,11 +37,10 @@ def _obstacle_at(site: Site, module: nn.Module) -> str | None:
         blocked += [] if children.fusable_activation(act) else [site.activation]
     if blocked:
         return f"its {blocked[0]} {children.IN_THE_WAY}"
-    last = found[site.layers[-1]][-1]
-    inputs = last.weight_int8.shape[1]
-    if len(site.layers) == 1 and inputs > fused_calls.MOST_INPUTS:
-        return f"its {site.layers[0]} has over {fused_calls.MOST_INPUTS} inputs"
-    return children.obstacle_in_rows(last.float_dtype, inputs if len(site.layers) > 1 else None)
+    last = found[site.layers[-1]]  # of a container's, any may be the one that is called
+    widths = [layer.weight_int8.shape[1] if len(site.layers) > 1 else None for layer in last]
+    problems = [children.obstacle_in_rows(last[0].float_dtype, width) for width in widths]
+    return problems[0] if all(problems) else None
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def _rewritten(forward: Any, original: CodeType, parts: Parts) -> Rewritten | No
     if not found or hasattr(forward, "__wrapped__") or _READ_ALL_VARIABLES & {*original.co_names}:
         return None
     replacer.replace_in(deepcopy(found))  # a trial, since compiling takes much longer
-    code = replacer.sites and edited_code(original, Replacer(forward, parts).replace_in)
+    code = replacer.sites and edited_code(forward, Replacer(forward, parts).replace_in)
     return Rewritten(original, code, tuple(replacer.sites)) if code else None
 
 
@@ -83,6 +86,7 @@ def rewritten(module: nn.Module, siblings: Container[str]) -> Rewritten | None:
         for name, value in vars(module).items()
         if type(value) in (FunctionType, BuiltinFunctionType) and activation_in_call(value, {})
     }
-    parts = Parts(frozenset(layers - containers), frozenset(containers), frozenset(activations))
+    narrow = {name for name in layers if any(map(_is_narrow, _linears_in(modules[name])))}
+    parts = Parts(*map(frozenset, (layers - containers, containers, narrow, activations)))
     forward = type(module).forward
     return _rewritten(forward, forward.__code__, parts)

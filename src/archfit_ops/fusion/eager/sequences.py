@@ -70,7 +70,7 @@ class SequenceRule:
                 return f"for its layer {start}, {problem}"
         return None
 
-    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not is_eager_inference() or has_global_hooks():
             return original(module, *args, **kwargs)
         layers, x, place = list(module._modules.values()), args[0], 0

@@ -49,7 +49,7 @@ class TrainingRule:
                 return f"its {name}, or the ReLU after that, has a hook or is not converted"
         return None
 
-    def __call__(self, module: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         modules = module._modules
         is_stale = self.order is not None and self.order != tuple(modules)
         if is_stale or not torch.is_grad_enabled() or has_global_hooks():
