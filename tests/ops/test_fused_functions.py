@@ -186,6 +186,13 @@ def test_an_error_that_is_caught_leaves_the_same_variables(ao):
     assert_agree(fused(x), unfused(x))
 
 
+def test_layers_that_refer_to_their_owner_can_be_copied(ao):
+    fused, _ = both(ao, Loop())
+    fused.layers[0].owners = [fused]
+    (twin,), x = copy.deepcopy(fused.layers)[0].owners, rows()
+    assert_agree(twin(x), fused(x))
+
+
 def test_a_dead_proxy_is_no_obstacle(ao):
     model = Loop().bfloat16().eval()
     vars(model)["trainer"] = weakref.proxy(set())

@@ -21,7 +21,8 @@ _READ_ALL_VARIABLES = {"locals", "vars"}
 
 
 def _linears_in(child: Any) -> list[Any]:
-    layers = child.children() if isinstance(child, _CONTAINERS) else [child]
+    # While a pickle with a cycle loads, a container may still be empty of all attributes.
+    layers = vars(child).get("_modules", {}).values() if isinstance(child, _CONTAINERS) else [child]
     return [layer for layer in layers if form_of(layer) in FROZEN_LINEARS]
 
 
