@@ -118,10 +118,13 @@ class BlockRule:
         return next((group.names[0] for group in self.siblings if group.is_first), None)
 
     @property
+    def shares(self) -> bool:
+        return any(len(group.names) > 1 for group in self.siblings)
+
+    @property
     def description(self) -> str:
-        shares = any(len(group.names) > 1 for group in self.siblings)
         parts = {
-            "layers that share a quantization": shares,
+            "layers that share a quantization": self.shares,
             "a norm that quantizes": self.handovers,
             "activations that join their matmuls": self.rewritten,
         }

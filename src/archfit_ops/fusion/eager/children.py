@@ -1,11 +1,12 @@
 """What a child module is right now. Hooks and adapters come and go, so every call asks again."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from archfit_ops.layers.activations import activation_of
+from archfit_ops.layers.activations import activation_in_call
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone, operands
 from archfit_ops.layers.scope import scope
@@ -29,9 +30,9 @@ def is_left_alone(module: Any) -> bool:
     return LEFT_ALONE in getattr(module, "__dict__", ())
 
 
-def fusable_activation(module: Any) -> str | None:
-    kind = activation_of(module)
-    return kind if kind and not is_left_alone(module) else None
+def fusable_activation(act: Any, options: Mapping[str, Any] = {}) -> str | None:
+    kind = activation_in_call(act, options)
+    return kind if kind and not is_left_alone(act) else None
 
 
 def passes_through(module: Any) -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from archfit_ops._torch import FEED_FORWARD_METHOD, has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children, source
 from archfit_ops.fusion.eager.chains import plain_mlp
-from archfit_ops.layers.activations import activation_in_call
 from archfit_ops.layers.forms import form_of, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.operators.fakes import HALF_DTYPES
@@ -30,7 +29,7 @@ def _fusable_activation(layer: Any) -> str | None:
         and children.passes_through(modules.get("dropout"))
     ):
         return None
-    return None if children.is_left_alone(act) else activation_in_call(act, {})
+    return children.fusable_activation(act)
 
 
 class _StandIn:

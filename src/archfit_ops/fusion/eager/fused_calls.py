@@ -6,7 +6,6 @@ from torch import nn
 
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import chains, children
-from archfit_ops.layers.activations import activation_in_call
 from archfit_ops.operators.fakes import HALF_DTYPES
 
 # Matmuls that apply an activation have fewer tiles, which costs a longer sum more than it saves.
@@ -20,9 +19,8 @@ def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | N
     for layer in layers:
         if not (isinstance(layer, nn.Module) and children.is_frozen_linear(layer)):
             return None
-    kind = activation_in_call(act, options)
-    is_free = kind and is_eager_inference() and not has_global_hooks()
-    return kind if is_free and not children.is_left_alone(act) else None
+    is_free = is_eager_inference() and not has_global_hooks()
+    return children.fusable_activation(act, options) if is_free else None
 
 
 def activation_for(act: Any, first: Any, x: Any, /, **options: Any) -> str | None:

@@ -99,10 +99,8 @@ def _unfuse_module(module: nn.Module) -> None:
 
 def _gains_nothing_alone(module: nn.Module) -> bool:
     """A single Linear has nobody to share with."""
-    if isinstance(rule := rule_of(module), BlockRule):
-        shares = any(len(group.names) > 1 for group in rule.siblings)
-        return not (shares or rule.handovers or rule.rewritten)
-    return False
+    rule = rule_of(module)
+    return isinstance(rule, BlockRule) and not (rule.shares or rule.handovers or rule.rewritten)
 
 
 def _needless_norms(model: nn.Module) -> set[nn.Module]:
