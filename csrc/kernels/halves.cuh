@@ -11,6 +11,8 @@ namespace archfit_ops {
 using Halves = Packed<uint32_t, 4>;
 using Floats = Packed<float, 8>;
 constexpr int kHalves = 8;
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 
 __device__ inline uint32_t pack(__half, float low, float high) {
   const __half2 pair = __floats2half2_rn(low, high);
@@ -57,9 +59,8 @@ __device__ __forceinline__ Halves combine(Halves a, const Halves b) {
 #pragma unroll
   for (int i = 0; i < kHalves / 2; ++i) {
 #if __CUDA_ARCH__ >= 900
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-    Pair& x = reinterpret_cast<Pair&>(a.items[i]);
-    const Pair& y = reinterpret_cast<const Pair&>(b.items[i]);
+    auto& x = reinterpret_cast<PairOf<T>&>(a.items[i]);
+    const auto& y = reinterpret_cast<const PairOf<T>&>(b.items[i]);
     x = kMultiplies ? __hmul2_rn(x, y) : __hadd2_rn(x, y);
 #else
     const float2 x = unpack(T{}, a.items[i]), y = unpack(T{}, b.items[i]);

@@ -50,10 +50,12 @@ def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
 
 
 def shapes_for_each_fitted_tile():
-    """With 132 multiprocessors, there is one for each matmul kernel in fitting.cuh."""
+    """With 132 multiprocessors, these reach every matmul kernel in fitting.cuh."""
     sizes = [(61, 248), (253, 2296), (3069, 4344), (2045, 2552), (5757, 1016), (253, 4344)]
-    sizes += [(509, 4856), (509, 4344), (3069, 1016), (3069, 1272), (4733, 2296)]
-    return [(61, 248, 4112), *((m, n, 1040) for m, n in sizes)]
+    sizes += [(509, 4856), (509, 4344), (3069, 1016), (3069, 1272), (6781, 920), (7549, 1464)]
+    sizes += [(7293, 792)]
+    longer = [(61, 248, 4112), (4349, 1368, 4112), (4477, 2328, 2064)]
+    return longer + [(m, n, 1040) for m, n in sizes]
 
 
 @pytest.mark.gpu
@@ -84,10 +86,15 @@ def test_a_matrix_may_end_anywhere_in_a_tile(ao):
     draw = random.Random(0)
     for m, n, k in shapes_for_each_fitted_tile() * 12:
         m, n = draw.randint(max(m - 200, 1), m + 3), draw.randint(n - 200, n + 8)
+        n -= n % draw.choice([1, 8, 32])
         q, w_q = random_int8(m, k, device="cuda"), random_int8(n, k, device="cuda")
         scales = random_scale(m, device="cuda"), random_scale(n, device="cuda")
-        arguments = (q, scales[0], w_q, scales[1], None, torch.bfloat16)
-        assert ao.int8_linear(*arguments).equal(ao._reference.linear(*arguments)), (m, n, k)
+        dtype = draw.choice([torch.bfloat16, torch.float16, torch.float32])
+        arguments = (q, scales[0] / 64, w_q, scales[1], None, dtype)
+        expected = ao._reference.linear(*arguments)
+        assert ao.int8_linear(*arguments).equal(expected), (m, n, k)
+        finished = torch.ops.archfit_ops.finished_linear(*arguments, "relu", None)
+        assert finished.equal(expected.relu()), (m, n, k)
 
 
 @pytest.mark.gpu

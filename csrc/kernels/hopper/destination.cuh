@@ -9,8 +9,9 @@
 namespace archfit_ops::hopper {
 
 // The width of the pieces in which a tile is stored.
-__host__ __device__ constexpr int piece_bytes(int tile_columns, int element_bytes) {
-  return tile_columns * element_bytes % 128 == 0 ? 128 : 64;
+template <class Tiling>
+__host__ __device__ constexpr int piece_bytes(int element_bytes) {
+  return Tiling::kN * element_bytes % 128 == 0 ? Tiling::kMostPieceBytes : 64;
 }
 
 template <int kRowBytes>
@@ -23,15 +24,17 @@ struct Destination {
   CUtensorMap map;
   Output output;
   int rows, columns;
-  bool mapped;  // TMA needs rows that start at multiples of 16 bytes
+  bool mapped;       // TMA needs rows that start at multiples of 16 bytes
+  int wide_columns;  // of tiles, which are narrower after so many
 
-  cudaError_t describe(const Output& to, int m, int n, int tile_columns) {
+  template <class Tiling>
+  cudaError_t describe(const Output& to, int m, int n) {
     output = to, rows = m, columns = n;
     const int element_bytes = to.dtype == Dtype::kFloat32 ? 4 : to.dtype == Dtype::kInt8 ? 1 : 2;
     mapped = int64_t{n} * element_bytes % 16 == 0 && is_aligned(output.data, 16);
     if (!mapped) return cudaSuccess;
     return map_matrix(&map, output.data, element_bytes, m, n, kWarpRows,
-                      piece_bytes(tile_columns, element_bytes));
+                      piece_bytes<Tiling>(element_bytes));
   }
 
   // Stores nothing from `end_row` on. TMA can stop only at the end of the whole matrix.

@@ -23,7 +23,7 @@ class Epilogue : public StagedEpilogue<Tiling> {
                       typename Tiling::Shared& shared, int group, int warp, int barrier)
       : Base(destination, shared, group, warp, barrier), finisher_(finisher) {}
 
-  // Called a whole tile ahead, which hides the latency of these loads.
+  // Called ahead of the tile, which hides the latency of these loads.
   __device__ Tile fetch(const Corner& corner) const {
     Tile tile{Base::fetch_terms(corner)};
 #pragma unroll
@@ -70,14 +70,15 @@ class Epilogue : public StagedEpilogue<Tiling> {
   template <class T>
   __device__ __forceinline__ void store_as(const Tile& tile,
                                            const typename Tiling::Accumulators& sums) {
-    constexpr int kBytes = piece_bytes(Tiling::kN, sizeof(T)), kColumns = kBytes / sizeof(T);
+    constexpr int kBytes = piece_bytes<Tiling>(sizeof(T)), kColumns = kBytes / sizeof(T);
 #pragma unroll
     for (int i = 0; i < Tiling::kMmasPerGroup; ++i) {
 #pragma unroll
       for (int piece = 0; piece < Tiling::kN; piece += kColumns) {
         const int row = tile.row + i * kMmaRows, column = tile.column + piece;
         if (!is_inside(tile, row, column)) continue;
-        uint8_t* buffer = staging_ + (buffer_offset_ ^= kStagingBytes);
+        if (piece >= Tiling::kNarrowN && tile.column >= to_.wide_columns * Tiling::kN) continue;
+        uint8_t* buffer = staging_ + (buffer_offset_ ^= Tiling::kStagingBytes);
         if (lane() == 0) cute::tma_store_wait<1>();
         __syncwarp();
 #pragma unroll
@@ -103,10 +104,9 @@ class Epilogue : public StagedEpilogue<Tiling> {
     }
     if constexpr (sizeof(T) == 2) {
       uint8_t* at = buffer + swizzled<kBytes>(lane() % 16, (column + lane() / 16 * 8) * 2);
-      cute::SM90_U32x4_STSM_N::copy(
-          pack(T{}, pairs[0].x, pairs[0].y), pack(T{}, pairs[1].x, pairs[1].y),
-          pack(T{}, pairs[2].x, pairs[2].y), pack(T{}, pairs[3].x, pairs[3].y),
-          *reinterpret_cast<cute::uint128_t*>(at));
+      const auto rounded = [&](int i) { return finisher_.template round_pair<T>(pairs[i]); };
+      cute::SM90_U32x4_STSM_N::copy(rounded(0), rounded(1), rounded(2), rounded(3),
+                                    *reinterpret_cast<cute::uint128_t*>(at));
     } else {
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {

@@ -2,6 +2,8 @@
 // operators would.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/activation.cuh"
 #include "kernels/halves.cuh"
 
@@ -11,6 +13,11 @@ struct NoFinish {
   static constexpr bool kExists = false;
 
   void describe(const Finish&) {}
+
+  template <class T>
+  __device__ __forceinline__ uint32_t round_pair(float2 values) const {
+    return pack(T{}, values.x, values.y);
+  }
 };
 
 // activation(y), then plus a residual.
@@ -19,8 +26,19 @@ class ActivateAndAdd {
   static constexpr bool kExists = true;
 
   void describe(const Finish& finish) {
-    function_ = ActivationFunction(finish.activation);
+    const bool is_relu = finish.activation == Activation::kRelu;
+    floor_ = is_relu ? 0.0f : -INFINITY;
+    function_ = ActivationFunction(is_relu ? Activation::kIdentity : finish.activation);
     residual_ = static_cast<const uint16_t*>(finish.residual);
+  }
+
+  // ReLU is one instruction for two values, so it needs no pass over the staged piece.
+  template <class T>
+  __device__ __forceinline__ uint32_t round_pair(float2 values) const {
+    const uint32_t pair = pack(T{}, values.x, values.y), floor = pack(T{}, floor_, floor_);
+    const PairOf<T> larger = __hmax2_nan(reinterpret_cast<const PairOf<T>&>(pair),
+                                         reinterpret_cast<const PairOf<T>&>(floor));
+    return reinterpret_cast<const uint32_t&>(larger);
   }
 
   __device__ bool has_residual() const { return residual_ != nullptr; }
@@ -56,6 +74,7 @@ class ActivateAndAdd {
   }
 
  private:
+  float floor_;
   ActivationFunction function_;
   const uint16_t* residual_;
 };

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "kernels/hopper/kernel.cuh"
+#include "kernels/hopper/launch.cuh"
 
 namespace archfit_ops::hopper {
 
@@ -15,71 +15,92 @@ template <class Target, int kN, int kClusterM = 1>
 using Cooperative = Tiling<Target, 128, kN, 128, kClusterM, 1, false, 1, false>;
 template <class Target, int kM, int kN, int kClusterM = 1, int kParts = 1>
 using PingPong = Tiling<Target, kM, kN, 128, kClusterM, 1, true, kParts, false>;
+template <class Target, int kN>
+using TwoWidths = Tiling<Target, 128, kN, 128, 1, 1, true, 1, false, 16, true>;
 
 // A tiling's microseconds for a launch, for each step along K and for each tile. They were fitted
-// to some 300 shapes on an H100, most of them timed both alone and after a quantizer.
+// to a few hundred shapes on an H100.
 template <class Tiling>
 struct Cost {
   double launch, step, tile;
 
-  // `memory_time` is what moving each operand once would take.
-  double estimate(Extents extents, double memory_time, int multiprocessors) const {
-    const double down = divide_up(extents.m, Tiling::kM * Tiling::kClusterM);
-    const double waves =
-        down * divide_up(extents.n, Tiling::kN) / (multiprocessors / Tiling::kClusterSize);
+  double estimate(Extents extents, int multiprocessors) const {
+    const int down = divide_up(extents.m, Tiling::kM * Tiling::kClusterM);
+    const int clusters = std::max(multiprocessors / Tiling::kClusterSize, 1);
+    const auto columns = TileColumns<Tiling>::cut(extents.n, down, clusters);
+    const double waves = double(down) * columns.width() / (Tiling::kN * clusters);
     // The clusters of a split sum are large, and not every multiprocessor can be in one.
     if (Tiling::kSplit && waves > 0.9) return INFINITY;
+    // With two widths, TMA has to zero-fill the rows that overhang, which is slow.
+    if (Tiling::kTwoWidths && columns.width() >= extents.n + columns.kExtra) return INFINITY;
     // A last wave that is partly empty is somewhat faster than a full one.
-    const double rounds = 0.55 * std::ceil(waves) + 0.45 * waves;
+    const double rounds = 0.55 * columns.most_work(down, clusters) / Tiling::kN + 0.45 * waves;
     const double products =
         rounds * (divide_up(extents.k, Tiling::kK * Tiling::kParts) * step + tile);
-    return launch +
-           std::cbrt(products * products * products + memory_time * memory_time * memory_time);
+
+    constexpr double kBytesInMicrosecond = 2.8e6;
+    const double m = extents.m, n = extents.n, k = extents.k;
+    const int input_reads = (columns.wide > 0) + (columns.wide < columns.all);
+    const double memory = (input_reads * m * k + n * k + 2 * m * n) / kBytesInMicrosecond;
+    return launch + std::cbrt(products * products * products + memory * memory * memory);
   }
 };
 
-template <class Problem, class... Tilings>
+template <class Finisher, class Problem, class... Tilings>
 int launch_cheapest(const Problem& problem, Extents extents, int band_rows, cudaStream_t stream,
                     Cost<Tilings>... costs) {
-  constexpr double kBytesInMicrosecond = 2.8e6;
-  const double m = extents.m, n = extents.n, k = extents.k;
-  const double memory_time = (m * k + n * k + 2 * m * n) / kBytesInMicrosecond;
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  const double times[] = {costs.estimate(extents, memory_time, multiprocessors)...};
-  int (*const launchers[])(const Problem&, int, cudaStream_t) = {launch<Tilings>...};
+  const double times[] = {costs.estimate(extents, multiprocessors)...};
+  int (*const launchers[])(const Problem&, int, cudaStream_t) = {launch<Tilings, Finisher>...};
   return launchers[std::min_element(times, std::end(times)) - times](problem, band_rows, stream);
 }
 
-template <class Target>
+template <class Target, class Finisher = NoFinish>
 int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
   // Each band reads all the weights. If L2 cannot keep those, a band is as high as L2 can keep.
   constexpr int kKeptBytes = 16 << 20;
   if (int64_t{problem.n} * problem.k > kKeptBytes) {
     band_rows = std::max(band_rows, std::min(kKeptBytes / problem.k, problem.m));
   }
-  return launch_cheapest(problem, {problem.m, problem.n, problem.k}, band_rows, stream,
-                         Cost<PingPong<Target, 64, 64>>{6.6, 0.191, 0.08},
-                         Cost<PingPong<Target, 64, 64, 1, 4>>{5.4, 0.235, 3.37},
-                         Cost<PingPong<Target, 64, 128>>{6.8, 0.272, 0.0},
-                         Cost<PingPong<Target, 64, 256>>{8.6, 0.384, 0.18},
-                         Cost<PingPong<Target, 128, 160>>{9.5, 0.430, 0.20},
-                         Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
-                         Cost<PingPong<Target, 128, 192>>{9.6, 0.507, 0.47},
-                         Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
-                         Cost<Cooperative<Target, 160>>{6.9, 0.460, 1.24},
-                         Cost<Cooperative<Target, 192>>{6.8, 0.526, 1.20},
-                         Cost<Cooperative<Target, 224>>{7.1, 0.604, 1.59},
-                         Cost<Cooperative<Target, 256>>{7.4, 0.695, 1.32});
+  const Extents extents{problem.m, problem.n, problem.k};
+  if constexpr (Finisher::kExists) {
+    return launch_cheapest<Finisher>(problem, extents, band_rows, stream,
+                                     Cost<PingPong<Target, 64, 64>>{7.2, 0.175, 0.59},
+                                     Cost<PingPong<Target, 64, 64, 1, 4>>{6.0, 0.235, 3.37},
+                                     Cost<PingPong<Target, 64, 128>>{8.0, 0.227, 0.91},
+                                     Cost<PingPong<Target, 64, 256>>{9.9, 0.355, 1.62},
+                                     Cost<PingPong<Target, 128, 128>>{9.6, 0.359, 1.66},
+                                     Cost<TwoWidths<Target, 192>>{14.4, 0.428, 3.68},
+                                     Cost<Cooperative<Target, 128>>{7.9, 0.373, 2.11},
+                                     Cost<Cooperative<Target, 192>>{8.7, 0.507, 3.12});
+  } else {
+    return launch_cheapest<Finisher>(problem, extents, band_rows, stream,
+                                     Cost<PingPong<Target, 64, 64>>{6.6, 0.191, 0.08},
+                                     Cost<PingPong<Target, 64, 64, 1, 4>>{5.4, 0.235, 3.37},
+                                     Cost<PingPong<Target, 64, 128>>{6.8, 0.272, 0.0},
+                                     Cost<PingPong<Target, 64, 256>>{8.6, 0.384, 0.18},
+                                     Cost<PingPong<Target, 128, 160>>{9.5, 0.430, 0.20},
+                                     Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
+                                     Cost<PingPong<Target, 128, 192>>{9.6, 0.507, 0.47},
+                                     Cost<TwoWidths<Target, 160>>{9.9, 0.429, 0.74},
+                                     Cost<TwoWidths<Target, 192>>{9.8, 0.513, 0.31},
+                                     Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
+                                     Cost<Cooperative<Target, 160>>{6.9, 0.460, 1.24},
+                                     Cost<Cooperative<Target, 192>>{6.8, 0.526, 1.20},
+                                     Cost<Cooperative<Target, 224>>{7.1, 0.604, 1.59},
+                                     Cost<Cooperative<Target, 256>>{7.4, 0.695, 1.32});
+  }
 }
 
 // Patches are slow to load, so the wider tiles share their weights.
 template <class Target>
 int launch_fitting(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
-  return launch_cheapest(problem, PatchOperand<Cooperative<Target, 128>>::extents(problem),
-                         band_rows, stream, Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
-                         Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
-                         Cost<Cooperative<Target, 256, 2>>{7.3, 0.681, 1.48});
+  return launch_cheapest<NoFinish>(
+      problem, PatchOperand<Cooperative<Target, 128>>::extents(problem), band_rows, stream,
+      Cost<PingPong<Target, 128, 160, 2>>{8.5, 0.436, 0.54},
+      Cost<Cooperative<Target, 128>>{6.6, 0.422, 0.71},
+      Cost<Cooperative<Target, 256, 2>>{7.3, 0.681, 1.48});
 }
 
 }  // namespace archfit_ops::hopper

@@ -16,10 +16,10 @@ template <class Tiling>
 class Int8Epilogue : public StagedEpilogue<Tiling> {
   using Base = StagedEpilogue<Tiling>;
   using Base::is_inside, Base::staging_, Base::to_;
-  static constexpr int kBytes = piece_bytes(Tiling::kN, 1), kPieceBytes = kWarpRows * kBytes;
+  static constexpr int kBytes = piece_bytes<Tiling>(1), kPieceBytes = kWarpRows * kBytes;
   static constexpr int kPiecesAcross = Tiling::kN / kBytes;
   static constexpr int kPieces = Tiling::kMmasPerGroup * kPiecesAcross;
-  static_assert(Tiling::kN % 64 == 0 && kPieces * kPieceBytes <= 2 * kStagingBytes);
+  static_assert(Tiling::kN % 64 == 0 && kPieces * kPieceBytes <= 2 * Tiling::kStagingBytes);
 
  public:
   struct Tile : Base::WarpTile {

@@ -100,6 +100,23 @@ __device__ void release(typename Tiling::Shared& shared, int stage) {
   }
 }
 
+// Returns the last stage, whose products are still running.
+template <class Tiling, int kN>
+__device__ __forceinline__ int run_steps(typename Tiling::Shared& shared,
+                                         typename Tiling::Slot& slot, int steps, int first_row,
+                                         typename Tiling::Accumulators& sums) {
+  int previous = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, slot.advance()) {
+    shared.full[slot.stage].wait(slot.phase);
+    multiply<Tiling, kN>(shared.stages[slot.stage], first_row, sums, step > 0);
+    cute::warpgroup_wait<1>();
+    if (step > 0) release<Tiling>(shared, previous);
+    previous = slot.stage;
+  }
+  return previous;
+}
+
 template <class Tiling, class Operand, class Finisher, class Rows>
 __device__ __forceinline__ void consume(
     const Parameters<Tiling, Operand, Finisher, Rows>& parameters,
@@ -117,10 +134,15 @@ __device__ __forceinline__ void consume(
   const int first = schedule.first() + turn * schedule.step();
   const int stride = Tiling::kTilesAtOnce * schedule.step();
   if (first >= tiles) return;
+  // The largest tiles leave no registers for the next tile's scales. Finding a tile's group is
+  // slow, so that is done ahead all the same.
+  constexpr bool kFetchesAhead = Tiling::kSums < kMostSums || Rows::kIsGrouped;
   auto upcoming = epilogue.fetch(schedule.corner(first));
   for (int tile = first; tile < tiles; tile += stride) {
-    const auto current = upcoming;
-    if (tile + stride < tiles) upcoming = epilogue.fetch(schedule.corner(tile + stride));
+    const auto current = kFetchesAhead ? upcoming : epilogue.fetch(schedule.corner(tile));
+    if (kFetchesAhead && tile + stride < tiles) {
+      upcoming = epilogue.fetch(schedule.corner(tile + stride));
+    }
     // A barrier's phase is one bit, so a warpgroup that waited early could mistake an older
     // phase for its own.
     if (Tiling::kPingPong && tile != schedule.first()) {
@@ -130,16 +152,11 @@ __device__ __forceinline__ void consume(
     epilogue.prefetch(current);
     typename Tiling::Accumulators sums;
     if constexpr (Tiling::kSplit) memset(sums, 0, sizeof sums);  // this block may run no step
-    int previous = 0;
     pin(sums);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, slot.advance()) {
-      shared.full[slot.stage].wait(slot.phase);
-      multiply<Tiling>(shared.stages[slot.stage], first_row, sums, step > 0);
-      cute::warpgroup_wait<1>();
-      if (step > 0) release<Tiling>(shared, previous);
-      previous = slot.stage;
-    }
+    const int previous =
+        schedule.is_narrow(tile)
+            ? run_steps<Tiling, Tiling::kNarrowN>(shared, slot, steps, first_row, sums)
+            : run_steps<Tiling, Tiling::kN>(shared, slot, steps, first_row, sums);
     if (Tiling::kPingPong) {
       if (tile + schedule.step() < tiles) {
         NamedBarrier::arrive(kConsumerGroups * kGroupThreads, kTurnBarrier + 1 - group);
@@ -193,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int rows = parameters.destination.rows;
   const Own schedule{
       parameters.rows.prepare(parameters.order, rows, Own::kClusterRows, shared.groups),
-      parameters.rows, rows, shared.groups};
+      parameters.destination.wide_columns, parameters.rows, rows, shared.groups};
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -204,97 +221,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<232>();
     consume(parameters, schedule, shared, warp / 4 - 1, warp % 4);
   }
-}
-
-template <class Tiling>
-int count_clusters(int tiles, int multiprocessors) {
-  // With split-K, shared memory holds one exchange of sums, so each cluster takes one tile.
-  if (Tiling::kSplit) return tiles;
-  const int most = std::min(tiles, multiprocessors / Tiling::kClusterSize);
-  if (Tiling::kClusterSize == 1) return most;
-  // The fewest clusters that need no extra wave are a few percent faster. Single blocks, which
-  // mostly serve short sums, are not.
-  return divide_up(tiles, divide_up(tiles, most));
-}
-
-// Blocks that start early land wherever the previous kernel leaves room. Neighbours, which load the
-// same tiles, are then far apart, and their loads are no longer served together. That costs a long
-// sum up to a third of its speed. Only a large tile, which loads less for each product, is safe: if
-// it shares its loads by multicast, or takes the places of a sibling's blocks.
-template <class Tiling>
-bool gains_from_early_start(const TileOrder& order, int clusters, int steps, bool follows_sibling) {
-  constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
-  constexpr bool kIsLarge = Tiling::kM * Tiling::kN > 128 * 128;
-  const int64_t all_steps = int64_t{divide_up(order.count(), clusters)} * steps;
-  return (kIsLarge && (Tiling::kSharers > 1 || follows_sibling)) || Tiling::kSplit ||
-         Tiling::kSwap || order.rows == 1 || steps <= kMostStepsOfShortSum ||
-         all_steps < kLeastStepsOfLongKernel;
-}
-
-// `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
-template <class Tiling, class Operand, class Finisher, class Rows = UngroupedRows>
-int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
-                 cudaStream_t stream, Rows rows = {}) {
-  constexpr int kClusterRows = Schedule<Tiling, Rows>::kClusterRows;
-  constexpr auto kKernel = kernel<Tiling, Operand, Finisher, Rows>;
-  const auto [m, n, k] = Operand::extents(problem);
-  Parameters<Tiling, Operand, Finisher, Rows> parameters;
-  parameters.rows = rows;
-  parameters.follows_sibling = follows_sibling;
-  parameters.finisher.describe(problem.output.finish);
-  ARCHFIT_OPS_TRY(parameters.left.describe(problem));
-  ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, rows.groups));
-  if constexpr (Tiling::kSwap) {
-    parameters.destination = {{}, problem.output, n, m, false};
-  } else {
-    ARCHFIT_OPS_TRY(parameters.destination.describe(problem.output, m, n, Tiling::kN));
-  }
-  parameters.order = {rows.most_tiles(m, kClusterRows),
-                      divide_up(n, Tiling::kN * Tiling::kClusterN),
-                      divide_up(band_rows, kClusterRows)};
-
-  int multiprocessors;
-  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  const int clusters = count_clusters<Tiling>(parameters.order.count(), multiprocessors);
-
-  cudaLaunchAttribute attributes[2];
-  cudaLaunchConfig_t config{dim3(clusters * Tiling::kClusterSize),
-                            dim3(kThreads),
-                            sizeof(typename Tiling::Shared),
-                            stream,
-                            attributes,
-                            0};
-  if (Tiling::kClusterSize > 1) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {Tiling::kClusterSize, 1, 1};
-  }
-  const bool starts_early = gains_from_early_start<Tiling>(parameters.order, clusters,
-                                                           parameters.left.steps, follows_sibling);
-  if (starts_early && launches_may_overlap()) attributes[config.numAttrs++] = early_start();
-  ARCHFIT_OPS_TRY(allow_shared_memory<kKernel>(config.dynamicSmemBytes));
-  return cudaLaunchKernelEx(&config, kKernel, parameters);
-}
-
-template <class Tiling, class Finisher = NoFinish>
-int launch(const LinearProblem& given, int band_rows, cudaStream_t stream) {
-  LinearProblem problem = given;
-  if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
-  return launch_tiles<Tiling, MatrixOperand<Tiling>, Finisher>(problem, band_rows,
-                                                               problem.follows_sibling, stream);
-}
-
-template <class Tiling>
-int launch(const GroupedProblem& problem, int band_rows, cudaStream_t stream) {
-  static_assert(!Tiling::kSwap && !Tiling::kSplit);
-  return launch_tiles<Tiling, MatrixOperand<Tiling>, NoFinish>(
-      problem.product, band_rows, /*follows_sibling=*/false, stream,
-      GroupedRows{problem.boundaries, problem.groups});
-}
-
-template <class Tiling, class Finisher = NoFinish>
-int launch(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
-  return launch_tiles<Tiling, PatchOperand<Tiling>, Finisher>(problem, band_rows,
-                                                              /*follows_sibling=*/false, stream);
 }
 
 }  // namespace archfit_ops::hopper

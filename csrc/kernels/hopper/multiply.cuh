@@ -21,8 +21,8 @@ __device__ uint64_t describe_tile(const void* tile) {
   return descriptor.desc_;
 }
 
-template <int kN, size_t... kIndex>
-__device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&sums)[kN / 2],
+template <int kN, int kSums, size_t... kIndex>
+__device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&sums)[kSums],
                                       bool accumulate, std::index_sequence<kIndex...>) {
   using Shape = cute::Shape<cute::Int<kMmaRows>, cute::Int<kN>, cute::Int<kMmaDepth>>;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<int8_t, int8_t, int32_t, Shape>());
@@ -39,8 +39,8 @@ __device__ __forceinline__ void pin(uint32_t (&sums)[kRows][kColumns]) {
   }
 }
 
-// Issues the products and returns without waiting for them.
-template <class Tiling>
+// Issues the products of the first kN columns, and returns without waiting for them.
+template <class Tiling, int kN>
 __device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, int first_row,
                                          typename Tiling::Accumulators& sums, bool accumulate) {
   const uint64_t a = describe_tile<Tiling::kK>(stage.a + first_row * Tiling::kK);
@@ -50,8 +50,8 @@ __device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, in
   for (int depth = 0; depth < Tiling::kK; depth += kMmaDepth) {
 #pragma unroll
     for (int i = 0; i < Tiling::kMmasPerGroup; ++i) {
-      wgmma<Tiling::kN>(a + (i * kMmaRows * Tiling::kK + depth) / 16, b + depth / 16, sums[i],
-                        accumulate || depth > 0, std::make_index_sequence<Tiling::kN / 2>{});
+      wgmma<kN>(a + (i * kMmaRows * Tiling::kK + depth) / 16, b + depth / 16, sums[i],
+                accumulate || depth > 0, std::make_index_sequence<kN / 2>{});
     }
   }
   cute::warpgroup_commit_batch();

@@ -23,31 +23,38 @@ __device__ inline uint64_t cache_hint(bool read_once) {
 //
 // TMA takes several times as long to zero-fill a row as to load one, so the last box ends with the
 // matrix. The tile's remaining rows then hold stale data, but their outputs are never stored.
+// With tiles of two widths, the shorter boxes are those of the narrow tiles instead.
 template <int kRows, int kSharers, int kK>
 struct Boxes {
   static constexpr int kBoxRows = kRows / kSharers;
 
-  CUtensorMap whole, last;
-  int rows, last_rows;  // last_rows is 0 if `whole` serves every box
+  CUtensorMap whole, shorter;
+  int rows, shorter_from, shorter_rows;  // the boxes from that row on have so many rows
 
   // `groups` matrices of this size lie one after the other.
   cudaError_t describe(const void* data, int rows_, int columns, int groups = 1) {
-    rows = rows_, last_rows = rows > kBoxRows ? rows % kBoxRows : 0;
+    const int last_rows = rows_ > kBoxRows ? rows_ % kBoxRows : 0;
+    return describe(data, rows_, columns, groups, rows_ - last_rows, last_rows);
+  }
+
+  cudaError_t describe(const void* data, int rows_, int columns, int groups, int shorter_from_,
+                       int shorter_rows_) {
+    rows = rows_, shorter_from = shorter_from_, shorter_rows = shorter_rows_;
     const auto map = [&](CUtensorMap* into, int box_rows) {
       return map_matrix(into, data, 1, groups * rows, columns, box_rows, kK);
     };
-    if (last_rows) ARCHFIT_OPS_TRY(map(&last, last_rows));
+    if (shorter_from < rows) ARCHFIT_OPS_TRY(map(&shorter, shorter_rows));
     return map(&whole, std::min(rows, kBoxRows));
   }
 
   __device__ void prefetch() const {
     cute::prefetch_tma_descriptor(&whole);
-    if (last_rows) cute::prefetch_tma_descriptor(&last);
+    if (shorter_from < rows) cute::prefetch_tma_descriptor(&shorter);
   }
 
   // The map of the box that starts at this row, or null if the matrix has ended.
   __device__ const CUtensorMap* map_at(int row) const {
-    return row >= rows ? nullptr : rows - row == last_rows ? &last : &whole;
+    return row >= rows ? nullptr : row >= shorter_from ? &shorter : &whole;
   }
 
   // What all the sharers together fetch of the tile that starts at this row, in one step.
@@ -55,8 +62,8 @@ struct Boxes {
     int loaded = 0;
 #pragma unroll
     for (int sharer = 0; sharer < kSharers; ++sharer) {
-      const int left = rows - row - sharer * kBoxRows;
-      loaded += left <= 0 ? 0 : left == last_rows ? left : min(rows, kBoxRows);
+      const int first = row + sharer * kBoxRows;
+      loaded += first >= rows ? 0 : first >= shorter_from ? shorter_rows : min(rows, kBoxRows);
     }
     return loaded * kK;
   }

@@ -9,7 +9,8 @@ template <class Tiling, class Rows>
 struct Schedule {
   static constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
 
-  const TileOrder order;  // counts one tile for each cluster
+  const TileOrder order;   // counts one tile for each cluster
+  const int wide_columns;  // with two widths, all their tiles come first
   const Rows& rows;
   const int row_count;
   const GroupIndex& groups;
@@ -27,11 +28,20 @@ struct Schedule {
     return {skipped, steps * (part() + 1) / Tiling::kParts - skipped};
   }
 
+  __device__ bool is_narrow(int index) const {
+    return Tiling::kTwoWidths && index >= order.rows * wide_columns;
+  }
+
   __device__ Corner corner(int index) const {
-    const int2 tile = order[index];
+    TileOrder part = order;
+    if constexpr (Tiling::kTwoWidths) {
+      part.columns = is_narrow(index) ? order.columns - wide_columns : wide_columns;
+    }
+    const int2 tile = part[is_narrow(index) ? index - order.rows * wide_columns : index];
     const RowTile own = rows.tile(tile.x, row_count, kClusterRows, groups);
-    return {own.first + rank_m() * Tiling::kM, (tile.y * Tiling::kClusterN + rank_n()) * Tiling::kN,
-            own.end, own.group};
+    const int column = is_narrow(index) ? wide_columns * Tiling::kN + tile.y * Tiling::kNarrowN
+                                        : (tile.y * Tiling::kClusterN + rank_n()) * Tiling::kN;
+    return {own.first + rank_m() * Tiling::kM, column, own.end, own.group};
   }
 };
 

@@ -15,7 +15,7 @@ constexpr int kGroupThreads = 128;
 constexpr int kConsumerGroups = 2;
 constexpr int kThreads = (1 + kConsumerGroups) * kGroupThreads;
 constexpr int kMmaRows = 64, kMmaDepth = 32, kWarpRows = 16;
-constexpr int kStagingBytes = kWarpRows * 128;
+constexpr int kMostSums = 192;  // that a thread's registers hold
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
@@ -31,10 +31,15 @@ struct Corner {
 // For problems with few tiles, each of kParts blocks sums a part of K. For few rows, kSwap
 // computes the transpose, since a tile can be 16 wide but no less than 64 high. Where a
 // kernel mostly writes, loading fewer stages ahead is faster.
+//
+// With kTwoWidths, the tiles on the right are 32 columns narrower. A mix of two widths can end
+// where the matrix does and give all blocks the same work, which tiles of one width seldom can.
 template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_,
-          int kParts_, bool kSwap_, int kMaxStages = 16>
+          int kParts_, bool kSwap_, int kMaxStages = 16, bool kTwoWidths_ = false>
 struct Tiling {
   static constexpr int kM = kM_, kN = kN_, kK = kK_;
+  static constexpr bool kTwoWidths = kTwoWidths_;
+  static constexpr int kNarrowN = kTwoWidths ? kN - 32 : kN;
   static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_;
   static constexpr int kSharers = kClusterM * kClusterN;
   static constexpr int kParts = kParts_;
@@ -44,7 +49,10 @@ struct Tiling {
   static constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumerGroups;
   static constexpr int kTilesAtOnce = kConsumerGroups / kGroupsPerTile;
   static constexpr int kGroupRows = kM / kGroupsPerTile;
-  static constexpr int kMmasPerGroup = kGroupRows / kMmaRows;
+  static constexpr int kMmasPerGroup = kGroupRows / kMmaRows, kSums = kMmasPerGroup * kN / 2;
+  // A tile is stored in pieces that divide both widths. Small ones leave room for one more stage.
+  static constexpr int kMostPieceBytes = kTwoWidths ? 64 : 128;
+  static constexpr int kStagingBytes = kWarpRows * kMostPieceBytes;
 
   static_assert(Target::compute_capability == 90, "WGMMA exists on Hopper alone");
   static_assert(kK == 64 || kK == 128, "a row of a tile is one swizzle span");
@@ -52,7 +60,8 @@ struct Tiling {
                 kN <= 256);
   static_assert(kSharers <= 2, "larger clusters leave multiprocessors idle");
   static_assert(kSharers == 1 || !kSplit, "the parts of a sum share no operand");
-  static_assert(kMmasPerGroup * kN / 2 <= 192, "the accumulators must fit in registers");
+  static_assert(!kTwoWidths || (kClusterSize == 1 && !kSwap));
+  static_assert(kSums <= kMostSums);
 
   using Accumulators = uint32_t[kMmasPerGroup][kN / 2];
 

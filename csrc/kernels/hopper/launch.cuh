@@ -1,0 +1,106 @@
+// Describes a problem to the Hopper kernel, and launches it.
+#pragma once
+
+#include "kernels/hopper/columns.cuh"
+#include "kernels/hopper/kernel.cuh"
+
+namespace archfit_ops::hopper {
+
+template <class Tiling>
+int count_clusters(int tiles, int multiprocessors) {
+  // With split-K, shared memory holds one exchange of sums, so each cluster takes one tile.
+  if (Tiling::kSplit) return tiles;
+  const int most = std::min(tiles, multiprocessors / Tiling::kClusterSize);
+  if (Tiling::kClusterSize == 1) return most;
+  // The fewest clusters that need no extra wave are a few percent faster. Single blocks, which
+  // mostly serve short sums, are not.
+  return divide_up(tiles, divide_up(tiles, most));
+}
+
+// Blocks that start early land wherever the previous kernel leaves room. Neighbours, which load the
+// same tiles, are then far apart, and their loads are no longer served together. That costs a long
+// sum up to a third of its speed. Only a large tile, which loads less for each product, is safe: if
+// it shares its loads by multicast, or takes the places of a sibling's blocks.
+template <class Tiling>
+bool gains_from_early_start(const TileOrder& order, int clusters, int steps, bool follows_sibling) {
+  constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
+  constexpr bool kIsLarge = Tiling::kM * Tiling::kNarrowN > 128 * 128;
+  const int64_t all_steps = int64_t{divide_up(order.count(), clusters)} * steps;
+  return (kIsLarge && (Tiling::kSharers > 1 || follows_sibling)) || Tiling::kSplit ||
+         Tiling::kSwap || order.rows == 1 || steps <= kMostStepsOfShortSum ||
+         all_steps < kLeastStepsOfLongKernel;
+}
+
+// `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
+template <class Tiling, class Operand, class Finisher, class Rows = UngroupedRows>
+int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
+                 cudaStream_t stream, Rows rows = {}) {
+  constexpr int kClusterRows = Schedule<Tiling, Rows>::kClusterRows;
+  constexpr auto kKernel = kernel<Tiling, Operand, Finisher, Rows>;
+  const auto [m, n, k] = Operand::extents(problem);
+  Parameters<Tiling, Operand, Finisher, Rows> parameters;
+  parameters.rows = rows;
+  parameters.follows_sibling = follows_sibling;
+  parameters.finisher.describe(problem.output.finish);
+  ARCHFIT_OPS_TRY(parameters.left.describe(problem));
+  int multiprocessors;
+  ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
+  const int tiles_down = rows.most_tiles(m, kClusterRows);
+  const auto columns = TileColumns<Tiling>::cut(n, tiles_down, multiprocessors);
+  parameters.order = {tiles_down, columns.all, divide_up(band_rows, kClusterRows)};
+  if constexpr (Tiling::kTwoWidths) {
+    ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, rows.groups,
+                                                columns.wide * Tiling::kN, Tiling::kNarrowN));
+  } else {
+    ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, rows.groups));
+  }
+  if constexpr (Tiling::kSwap) {
+    parameters.destination = {{}, problem.output, n, m, false};
+  } else {
+    ARCHFIT_OPS_TRY(parameters.destination.template describe<Tiling>(problem.output, m, n));
+  }
+  parameters.destination.wide_columns = columns.wide;
+
+  const int clusters = count_clusters<Tiling>(parameters.order.count(), multiprocessors);
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{dim3(clusters * Tiling::kClusterSize),
+                            dim3(kThreads),
+                            sizeof(typename Tiling::Shared),
+                            stream,
+                            attributes,
+                            0};
+  if (Tiling::kClusterSize > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {Tiling::kClusterSize, 1, 1};
+  }
+  const bool starts_early = gains_from_early_start<Tiling>(parameters.order, clusters,
+                                                           parameters.left.steps, follows_sibling);
+  if (starts_early && launches_may_overlap()) attributes[config.numAttrs++] = early_start();
+  ARCHFIT_OPS_TRY(allow_shared_memory<kKernel>(config.dynamicSmemBytes));
+  return cudaLaunchKernelEx(&config, kKernel, parameters);
+}
+
+template <class Tiling, class Finisher = NoFinish>
+int launch(const LinearProblem& given, int band_rows, cudaStream_t stream) {
+  LinearProblem problem = given;
+  if (Tiling::kSwap) std::swap(problem.a, problem.w), std::swap(problem.m, problem.n);
+  return launch_tiles<Tiling, MatrixOperand<Tiling>, Finisher>(problem, band_rows,
+                                                               problem.follows_sibling, stream);
+}
+
+template <class Tiling>
+int launch(const GroupedProblem& problem, int band_rows, cudaStream_t stream) {
+  static_assert(!Tiling::kSwap && !Tiling::kSplit);
+  return launch_tiles<Tiling, MatrixOperand<Tiling>, NoFinish>(
+      problem.product, band_rows, /*follows_sibling=*/false, stream,
+      GroupedRows{problem.boundaries, problem.groups});
+}
+
+template <class Tiling, class Finisher = NoFinish>
+int launch(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
+  return launch_tiles<Tiling, PatchOperand<Tiling>, Finisher>(problem, band_rows,
+                                                              /*follows_sibling=*/false, stream);
+}
+
+}  // namespace archfit_ops::hopper
