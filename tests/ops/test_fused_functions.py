@@ -49,6 +49,11 @@ class Loop(Layers):
         return x
 
 
+class Last(Layers):
+    def forward(self, x):
+        return torch.relu(self.layers[-1](x))
+
+
 class Steps(Layers):
     def forward(self, x):
         x = self.a(x)
@@ -108,8 +113,30 @@ def test_the_report_says_when_they_cannot_fuse(ao):
     assert "its b is in float" in ao.conversion_report(fused).unfused[""]
     hook.remove()
     assert "it is torch.float32" in ao.conversion_report(fused.float()).unfused[""]
-    (wide := Siblings()).c = nn.Linear(8192, WIDTH)
-    assert ao.conversion_report(both(ao, wide)[0]).fused[""] == "layers that share a quantization"
+
+
+@pytest.mark.parametrize(
+    ("make", "hooked", "blocked", "others_fuse"),
+    [
+        (Last, "layers.2", True, False),
+        (Last, "layers.0", False, True),
+        (Loop, "layers.1", True, True),
+        (Steps, "layers.2", True, True),
+        (Steps, "layers.1", False, True),
+        (Siblings, "c", True, True),
+    ],
+)
+def test_the_report_judges_each_expression_by_its_own_layers(
+    ao, make, hooked, blocked, others_fuse
+):
+    fused, _ = both(ao, make())
+    before = operators_in(lambda: fused(rows()))[1]
+    fused.get_submodule(hooked).register_forward_hook(spoil)
+    after = operators_in(lambda: fused(rows()))[1]
+    reason = ao.conversion_report(fused).unfused.get("", "")
+    assert reason.startswith(f"its {hooked} is in float") == (after != before) == blocked
+    assert reason.endswith("its other steps are fused") == (blocked and others_fuse)
+    assert bool(after["finished_linear"] + after["sibling_linears"]) == others_fuse
 
 
 def test_keywords_may_have_any_name(ao):

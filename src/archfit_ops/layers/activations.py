@@ -1,13 +1,13 @@
 """Recognises the modules and functions whose activation a fused operator can apply."""
 
 from collections.abc import Mapping
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from archfit_ops.layers.bypassing import is_torchs
 from archfit_ops.layers.forms import is_unobserved, is_unpatched
 
 _ACTIVATIONS: dict[str, str | None] = {
@@ -51,6 +51,4 @@ def activation_in_call(act: Any, options: Mapping[str, Any]) -> str | None:
     if isinstance(act, nn.Module):
         return None if options else activation_of(act)
     # One of them may have been patched before this module was imported.
-    is_torchs = isinstance(act, FunctionType) and act.__globals__ is vars(functional)
-    is_original = is_torchs or isinstance(act, BuiltinFunctionType)
-    return _FUNCTIONS.get((act, *options.items())) if is_original else None
+    return _FUNCTIONS.get((act, *options.items())) if is_torchs(act) else None

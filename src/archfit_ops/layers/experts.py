@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.layers.activations import activation_of
+from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import Form, form_of
 from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, weight_names
@@ -91,10 +91,8 @@ def _activate(experts: Any, y: Tensor) -> Tensor:
 def _quantized_activation(experts: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     """A compiler fuses the separate operators itself."""
     gate = experts._apply_gate
-    is_usual = is_eager_inference() and (
-        not experts.has_gate or getattr(gate, "__module__", None) == HOME
-    )
-    if is_usual and not has_global_hooks() and (name := activation_of(experts.act_fn)):
+    is_usual = may_fuse() and (not experts.has_gate or getattr(gate, "__module__", None) == HOME)
+    if is_usual and (name := activation_of(experts.act_fn)):
         x, multiplier = y.chunk(2, dim=-1) if experts.has_gate else (y, None)
         if can_fuse_rows(x):
             q, scale = ops.activation_quantize.default(x, multiplier, name, experts.rotate)

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
 from archfit_ops.fusion.eager.rewriting import Rewritten, rewritten
 from archfit_ops.fusion.eager.source import Call, CallSequence
+from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
 from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
 from archfit_ops.layers.scope import Step, scope
@@ -76,6 +76,10 @@ class Siblings:
             steps[layer] = functools.partial(later, layer)
         return steps
 
+    def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
+        blocked = f"one of its {', '.join(self.names)} {children.IN_THE_WAY}"
+        yield None if self.steps(modules) else blocked
+
 
 @dataclass(frozen=True)
 class Handover:
@@ -95,6 +99,12 @@ class Handover:
             and _starts_unobserved(reader)
         )
         return linear if is_free else None
+
+    def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
+        if self.linear(modules) is None:
+            yield f"its {self.norm} or {self.reader} {children.IN_THE_WAY}"
+        else:
+            yield rule_of(modules[self.norm]).obstacle(modules[self.norm])
 
 
 def _starts_unobserved(module: Any) -> bool:
@@ -132,19 +142,21 @@ class BlockRule:
 
     def obstacle(self, module: Any) -> str | None:
         """Says why a call in inference would take the separate operators now, if it would."""
-        modules = module._modules
-        for group in self.siblings:
-            if not group.steps(modules):
-                return f"one of its {', '.join(group.names)} {children.IN_THE_WAY}"
-        for handover in self.handovers:
-            if handover.linear(modules) is None:
-                return f"its {handover.norm} or {handover.reader} {children.IN_THE_WAY}"
-            if problem := rule_of(modules[handover.norm]).obstacle(modules[handover.norm]):
-                return str(problem)
-        return self.rewritten.obstacle(module) if self.rewritten else None
+        # A lone first Linear only takes what a norm has quantized, which is no step of this module.
+        groups = [group for group in self.siblings if len(group.names) > 1]
+        parts: list[Any] = [
+            *groups,
+            *self.handovers,
+            *(self.rewritten.sites if self.rewritten else ()),
+        ]
+        return children.first_obstacle(
+            problem
+            for part in parts or self.siblings
+            for problem in part.obstacles(module._modules)
+        )
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_eager_inference() or has_global_hooks():
+        if not may_fuse():
             return original(module, *args, **kwargs)
         modules, readers = module._modules, {}
         steps: dict[nn.Module, Step] = {}

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.children import multiply, multiply_all, project, quantized
+from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
 from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
@@ -130,12 +130,12 @@ class ChainRule:
         return dict(self.roles)["first"]
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        y = self._fused(module._modules, args) if not kwargs and is_eager_inference() else None
+        y = self._fused(module._modules, args) if not kwargs and may_fuse() else None
         return original(module, *args, **kwargs) if y is None else y
 
     def _fused(self, modules: dict[str, Any], args: tuple[Any, ...]) -> Tensor | None:
         # Plain loops: on small models this is a good part of a call's host time.
-        if len(args) != self.inputs or has_global_hooks():
+        if len(args) != self.inputs:
             return None
         for x in args:
             if not children.is_ordinary(x) or x.dtype not in HALF_DTYPES:

@@ -1,6 +1,6 @@
 """What a child module is right now. Hooks and adapters come and go, so every call asks again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -58,6 +58,12 @@ def obstacle_in_rows(dtype: torch.dtype, width: int | None) -> str | None:
     if width is not None and not can_fuse_width(width):
         return f"its width of {width} is not a multiple of 32 up to {MAX_FUSED_ROW}"
     return None
+
+
+def first_obstacle(of_each_step: Iterable[str | None]) -> str | None:
+    problems = list(of_each_step)
+    first = next(filter(None, problems), None)
+    return f"{first}; its other steps are fused" if first and not all(problems) else first
 
 
 def is_ordinary(x: Any) -> bool:

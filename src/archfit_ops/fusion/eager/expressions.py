@@ -5,8 +5,9 @@ import itertools
 from copy import deepcopy
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+from archfit_ops.fusion.eager.sites import Layer, Site
 from archfit_ops.layers.activations import activation_in_call
 
 # The function gets `fused_calls` as one more argument, so the user's globals stay as they are.
@@ -22,15 +23,7 @@ class Parts:
 
     linears: frozenset[str]
     containers: frozenset[str]  # of Linears
-    narrow: frozenset[str]  # those of both kinds whose matmul may apply an activation
     activations: frozenset[str]
-
-
-class Site(NamedTuple):
-    """A replaced expression, by the module's attributes that it uses."""
-
-    layers: tuple[str, ...]  # Linears or their containers, in running order
-    activation: str | None
 
 
 def _attribute_of_self(node: ast.AST) -> str | None:
@@ -65,18 +58,24 @@ class Replacer(ast.NodeTransformer):
         self._containers: dict[str, str] = {}  # by the variables that hold their layers
         self.sites: list[Site] = []
 
-    def _layer_in(self, call: Any) -> str | None:
-        """The Linear that it calls, or that one's container."""
+    def _layer_in(self, call: Any) -> Layer | None:
         if not _only_argument(call) or call.keywords:
             return None
         match call.func:
             case ast.Name(variable):
-                return self._containers.get(variable)
-            case ast.Subscript(held, ast.Name() | ast.Constant() | ast.UnaryOp(_, ast.Constant())):
-                return (
-                    name if (name := _attribute_of_self(held)) in self._parts.containers else None
-                )
-        return name if (name := _attribute_of_self(call.func)) in self._parts.linears else None
+                name = self._containers.get(variable)
+                return Layer(name) if name else None
+            case ast.Subscript(held, ast.Name()):
+                key = None
+            case ast.Subscript(held, ast.Constant(int() | str() as key)):
+                pass
+            case ast.Subscript(held, ast.UnaryOp(ast.USub(), ast.Constant(int() as from_end))):
+                key = -from_end
+            case _:
+                name = _attribute_of_self(call.func)
+                return Layer(name) if name and name in self._parts.linears else None
+        name = _attribute_of_self(held)
+        return Layer(name, key) if name and name in self._parts.containers else None
 
     def _global(self, node: ast.expr) -> object:
         """What a name such as `F.relu` stands for now."""
@@ -113,7 +112,7 @@ class Replacer(ast.NodeTransformer):
         return _fused_call(name, activated, *others)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if self._is_activation(node) and self._layer_in(node.args[0]) in self._parts.narrow:
+        if self._is_activated_layer(node):
             return self._replacement("activated", node)
         match node.args[0] if self._layer_in(node) else None:
             case inner if self._is_activated_layer(inner):
@@ -140,7 +139,7 @@ class Replacer(ast.NodeTransformer):
             case _:
                 return False
         activates_it = self._is_activation(call) and getattr(_only_argument(call), "id", None) == x
-        return is_private and activates_it and self._layer_in(product) in self._parts.narrow
+        return is_private and activates_it and bool(self._layer_in(product))
 
     def _join_statements(self, block: list[Any]) -> None:
         """Two become one where that will be fused, and stay as they are for the other calls."""

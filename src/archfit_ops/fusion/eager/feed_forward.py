@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archfit_ops._torch import FEED_FORWARD_METHOD, has_global_hooks, is_eager_inference
+from archfit_ops._torch import FEED_FORWARD_METHOD
 from archfit_ops.fusion.eager import children, source
 from archfit_ops.fusion.eager.chains import plain_mlp
+from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.operators.fakes import HALF_DTYPES
@@ -55,14 +56,13 @@ class FeedForwardRule:
 
     def _feed_forward(self, layer: Any, x: Tensor) -> Any:
         is_half = children.is_ordinary(x) and x.dtype in HALF_DTYPES
-        may_fuse = is_half and is_eager_inference() and not has_global_hooks()
-        act = _fusable_activation(layer) if may_fuse else None
+        act = _fusable_activation(layer) if is_half and may_fuse() else None
         if act and (y := plain_mlp(x, layer.linear1, act, layer.linear2)) is not None:
             return getattr(layer, self.last)(y)
         return getattr(layer, FEED_FORWARD_METHOD)(x)
 
     def __call__(self, layer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_eager_inference():
+        if not may_fuse():
             return original(layer, *args, **kwargs)
         stand_in = _StandIn(layer, functools.partial(self._feed_forward, layer))
         return original(stand_in, *args, **kwargs)

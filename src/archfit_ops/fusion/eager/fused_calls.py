@@ -4,12 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import chains, children
+from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.operators.fakes import HALF_DTYPES
-
-# Matmuls that apply an activation have fewer tiles, which costs a longer sum more than it saves.
-MOST_INPUTS = 4096
 
 
 def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | None:
@@ -19,14 +16,12 @@ def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | N
     for layer in layers:
         if not (isinstance(layer, nn.Module) and children.is_frozen_linear(layer)):
             return None
-    is_free = is_eager_inference() and not has_global_hooks()
-    return children.fusable_activation(act, options) if is_free else None
+    return children.fusable_activation(act, options) if may_fuse() else None
 
 
 def activation_for(act: Any, first: Any, x: Any, /, **options: Any) -> str | None:
     """The activation's name, if the matmul can apply it."""
-    kind = _fusable(act, options, x, first)
-    return kind if kind and x.shape[-1] <= MOST_INPUTS else None
+    return _fusable(act, options, x, first)
 
 
 def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archfit_ops._torch import is_eager_inference
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.children import fits_norm, is_ordinary, obstacle_in_rows
+from archfit_ops.layers.bypassing import may_fuse, patched_function
 from archfit_ops.layers.forms import is_unpatched
 from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.norms import rms_norm_eps
@@ -76,14 +76,14 @@ class NormRule:
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and (arguments := self.arguments(module, x := args[0])):
-            if is_eager_inference():
+            if may_fuse():
                 reader = scope.quantizing_for.get(module)
                 if reader is None:
                     return _norm(x, None, *arguments)
                 y, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, True)
                 scope.handed_over = Quantized(y, reader, q, scale)
                 return y
-            if self._trains_fused(x):
+            if self._trains_fused(x) and not patched_function():
                 weight, _, eps, _ = arguments
                 return functional.rms_norm(x, weight.shape, weight, eps)
         return original(module, *args, **kwargs)

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archfit_ops._torch import has_global_hooks, is_eager_inference
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.blocks import norm_rule_of
 from archfit_ops.fusion.eager.chains import activate_and_project
 from archfit_ops.fusion.eager.children import IDLE_IN_INFERENCE, fusable_activation
+from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.operators.fakes import can_fuse_rows
@@ -41,6 +41,15 @@ def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
     )
 
 
+def _obstacle(layers: Sequence[Any], start: int, end: int) -> str | None:
+    if not _can_be_bypassed(layers, start, end):
+        return f"one of its layers {start} to {end} {children.IN_THE_WAY}"
+    linear, rule = layers[end], norm_rule_of(layers[start])
+    in_rows = children.obstacle_in_rows(linear.float_dtype, linear.weight_int8.shape[1])
+    problem = in_rows or (rule and rule.obstacle(layers[start]))
+    return f"for its layer {start}, {problem}" if problem else None
+
+
 def _fused(first: Any, linear: Any, x: Any) -> Tensor | None:
     """Returns None, before doing any work, if the kernels cannot take `x`."""
     if rule := norm_rule_of(first):
@@ -61,17 +70,10 @@ class SequenceRule:
     def obstacle(self, module: Any) -> str | None:
         """Says why a call in inference would take separate operators now, if it would."""
         layers = list(module._modules.values())
-        for start, end in self.ends.items():
-            if not _can_be_bypassed(layers, start, end):
-                return f"one of its layers {start} to {end} {children.IN_THE_WAY}"
-            linear, rule = layers[end], norm_rule_of(layers[start])
-            in_rows = children.obstacle_in_rows(linear.float_dtype, linear.weight_int8.shape[1])
-            if problem := in_rows or (rule and rule.obstacle(layers[start])):
-                return f"for its layer {start}, {problem}"
-        return None
+        return children.first_obstacle(_obstacle(layers, *span) for span in self.ends.items())
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not is_eager_inference() or has_global_hooks():
+        if len(args) != 1 or kwargs or not may_fuse():
             return original(module, *args, **kwargs)
         layers, x, place = list(module._modules.values()), args[0], 0
         if layers and children.is_frozen_linear(layers[0]) and children.is_ordinary(x):

@@ -5,6 +5,7 @@ from torch import nn
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import rule_of
 from archfit_ops.fusion.eager.children import LEFT_ALONE, is_left_alone
+from archfit_ops.layers.bypassing import obstacle_everywhere
 from archfit_ops.layers.forms import can_take_form, form_of, runs_own_forward
 from archfit_ops.layers.linear import FROZEN_LINEARS
 
@@ -14,7 +15,7 @@ def survey_fusion(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
     fused, unfused = {}, {}
     for name, module in model.named_modules():
         if rule := rule_of(module):
-            if obstacle := rule.obstacle(module):
+            if obstacle := obstacle_everywhere() or rule.obstacle(module):
                 unfused[name] = obstacle
             else:
                 fused[name] = rule.description

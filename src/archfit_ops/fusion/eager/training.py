@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from archfit_ops._torch import has_global_hooks
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.sequences import is_plain_sequential
+from archfit_ops.layers.bypassing import obstacle_everywhere
 from archfit_ops.layers.conv import INT8_CONV2D
 from archfit_ops.layers.forms import Form, form_of, is_unobserved
 from archfit_ops.layers.norms import INT8_BATCH_NORM
@@ -52,7 +52,7 @@ class TrainingRule:
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         modules = module._modules
         is_stale = self.order is not None and self.order != tuple(modules)
-        if is_stale or not torch.is_grad_enabled() or has_global_hooks():
+        if is_stale or not torch.is_grad_enabled() or obstacle_everywhere():
             return original(module, *args, **kwargs)
         readers, all_children = {}, list(modules.values())
         for name, after in self.pipelines:

@@ -9,6 +9,7 @@ from torch.jit import ScriptModule
 from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
+from archfit_ops.layers.bypassing import obstacle_everywhere
 from archfit_ops.layers.forms import form_of, is_form_method
 
 _READ_ON_EVERY_CALL = {*dir(nn.Module()), "channels_last"}
@@ -86,8 +87,8 @@ class Guard:
 
     def modules_of(self, root: nn.Module) -> list[Any] | str:
         """Returns the modules that `paths` names, or else the reason not to run the graph."""
-        if self._given_up:
-            return self._given_up
+        if problem := self._given_up or obstacle_everywhere():
+            return problem
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current(root):
             snapshot = self._snapshot = _Snapshot(root, self)
