@@ -54,6 +54,25 @@ class Last(Layers):
         return torch.relu(self.layers[-1](x))
 
 
+class AllButLast(Layers):
+    def forward(self, x):
+        for layer in self.layers[:-1]:
+            x = F.relu(layer(x))
+        last = self.layers[-1]
+        return last(x)
+
+
+class Pairs(Layers):
+    def __init__(self):
+        super().__init__()
+        self.downs = copy.deepcopy(self.layers)
+
+    def forward(self, x):
+        for index, (up, down) in enumerate(zip(self.layers[1:], self.downs, strict=False)):
+            x = index + down(F.gelu(up(x)))
+        return x
+
+
 class Steps(Layers):
     def forward(self, x):
         x = self.a(x)
@@ -121,6 +140,11 @@ def test_the_report_says_when_they_cannot_fuse(ao):
         (Last, "layers.2", True, False),
         (Last, "layers.0", False, True),
         (Loop, "layers.1", True, True),
+        (AllButLast, "layers.2", False, True),
+        (AllButLast, "layers.1", True, True),
+        (Pairs, "layers.0", False, True),
+        (Pairs, "layers.1", True, True),
+        (Pairs, "downs.0", True, True),
         (Steps, "layers.2", True, True),
         (Steps, "layers.1", False, True),
         (Siblings, "c", True, True),
@@ -136,7 +160,10 @@ def test_the_report_judges_each_expression_by_its_own_layers(
     reason = ao.conversion_report(fused).unfused.get("", "")
     assert reason.startswith(f"its {hooked} is in float") == (after != before) == blocked
     assert reason.endswith("its other steps are fused") == (blocked and others_fuse)
-    assert bool(after["finished_linear"] + after["sibling_linears"]) == others_fuse
+    assert (
+        bool({"finished_linear", "sibling_linears", "activation_quantize"} & {*after})
+        == others_fuse
+    )
 
 
 def test_keywords_may_have_any_name(ao):

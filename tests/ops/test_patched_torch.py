@@ -66,30 +66,96 @@ def test_a_patch_takes_effect_for_as_long_as_it_lasts(ao, device, make, between,
         patch.setattr(owner, name, shifted(getattr(owner, name)))
         assert fused(x).equal(unfused(x))
         assert not fused(x).equal(before)
-        assert f"torch's {name} has been patched" in ao.conversion_report(fused).unfused.values()
+        (reason,) = set(ao.conversion_report(fused).unfused.values())
+        assert reason.endswith(f".{name} has been patched")
     assert operators_in(lambda: fused(x))[1] == operators
 
 
-def test_one_of_torchs_functions_may_replace_another(ao, monkeypatch):
-    (fused, unfused), x = both(ao, Chain(nn.GELU())), torch.randn(5, 64).bfloat16()
-    monkeypatch.setattr(functional, "gelu", lambda x, approximate: x.tanh())
-    assert_agree(fused(x), unfused(x))
-    monkeypatch.undo()
-    monkeypatch.setattr(torch, "relu", torch.tanh)
-    fused, unfused = both(ao, Chain(nn.ReLU()))
-    assert_agree(fused(x), unfused(x))
+@torch.no_grad()
+def relu(x):
+    return x.tanh()
 
 
-@pytest.mark.parametrize("name", ["relu", "batch_norm", "max_pool2d"])
-def test_a_calibrated_model_follows_a_patch(ao, monkeypatch, name):
+class Proxy:
+    """It passes for the function, as wrapt's do."""
+
+    def __init__(self, function):
+        self.function = function
+
+    __class__ = property(lambda self: type(self.function))
+
+    def __getattr__(self, name):
+        return getattr(self.function, name)
+
+    def __eq__(self, other):
+        return self.function == other
+
+    def __call__(self, x):
+        return x.tanh()
+
+
+@pytest.mark.parametrize(
+    "patch", [torch.tanh, relu, Proxy(torch.relu)], ids=["other", "decorated", "proxy"]
+)
+def test_a_patch_may_look_like_torchs_own(ao, monkeypatch, patch):
+    (fused, unfused), x = both(ao, Chain(nn.ReLU())), torch.randn(5, 64).bfloat16()
+    before = fused(x)
+    monkeypatch.setattr(torch, "relu", patch)
+    assert_agree(fused(x), unfused(x))
+    assert not fused(x).equal(before)
+
+
+def test_freezing_under_a_patch_does_not_spoil_the_class(ao):
+    class Functional(Chain):
+        def forward(self, x):
+            return x + functional.gelu(self.up(x))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(functional, "gelu", shifted(functional.gelu))
+        fused, _ = both(ao, Functional(None))
+        assert ao.conversion_report(fused).unfused[""] == "F.gelu has been patched"
+    assert "" in ao.conversion_report(ao.freeze(fused, include="*")).fused
+
+
+def test_a_patch_of_linear_does_not_reach_a_convolution(ao, monkeypatch):
+    layers = nn.Conv2d(3, 8, 4, 4), nn.Flatten(), nn.Linear(32, 32)
+    model, x = (
+        ao.freeze(nn.Sequential(*layers).bfloat16().eval()),
+        torch.randn(2, 3, 8, 8).bfloat16(),
+    )
+    assert "0" in ao.conversion_report(model).fused
+    before = model[0](x)
+    monkeypatch.setattr(functional, "linear", shifted(functional.linear))
+    assert model[0](x).equal(before)
+
+
+def convnet():
     layers = nn.Conv2d(8, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)
-    original = with_trained_norms(nn.Sequential(*layers, nn.Conv2d(32, 32, 3)))
-    x = torch.randn(4, 8, 16, 16)
+    return with_trained_norms(
+        nn.Sequential(*layers, nn.Conv2d(32, 32, 1), nn.ReLU6(), nn.Conv2d(32, 32, 3))
+    )
+
+
+@pytest.mark.parametrize(
+    "path", ["F.relu", "F.batch_norm", "F.hardtanh", "F.max_pool2d", "torch.max_pool2d"]
+)
+def test_a_calibrated_model_follows_a_patch(ao, monkeypatch, path):
+    original, x = convnet(), torch.randn(4, 8, 16, 16)
     model = ao.freeze(copy.deepcopy(original), calibration=[x], include=nn.Conv2d)
     assert ao.conversion_report(model).static
-    monkeypatch.setattr(functional, name, shifted(getattr(functional, name)))
+    owner, name = functional if path.startswith("F.") else torch, path.partition(".")[2]
+    monkeypatch.setattr(owner, name, shifted(getattr(owner, name)))
     assert relative_error(model(x), original(x)) < 0.05
-    assert ao.conversion_report(model).uncaptured[""] == f"torch's {name} has been patched"
+    assert ao.conversion_report(model).uncaptured[""] == f"{path} has been patched"
+
+
+def test_no_scale_is_measured_under_a_patch(ao):
+    original, x = convnet(), torch.randn(4, 8, 16, 16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(functional, "relu", lambda x, inplace: x.relu() / 10)
+        model = ao.freeze(copy.deepcopy(original), calibration=[x], include=nn.Conv2d)
+    assert relative_error(model(x), original(x)) < 0.05
+    assert "during calibration, F.relu has been" in ao.conversion_report(model).uncaptured[""]
 
 
 PATCHES_BEFORE_THE_IMPORT = """

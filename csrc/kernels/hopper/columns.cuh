@@ -20,11 +20,11 @@ struct TileColumns {
            divide_up(tiles_down * wide, blocks) * kExtra;
   }
 
-  // With two widths, it tries more and more narrow tiles, for as long as they do not overhang.
+  // With two widths, it tries more and more tiles, until even narrow ones would be too many.
   static TileColumns cut(int n, int tiles_down, int blocks) {
     const int fewest = divide_up(n, Tiling::kN * Tiling::kClusterN);
     if constexpr (Tiling::kTwoWidths) {
-      constexpr int kMostTries = 16;
+      constexpr int kMostTries = 16;  // since this runs on every call
       const auto with = [&](int all) {
         return TileColumns{all, divide_up(std::max(n - all * kNarrow, 0), kExtra)};
       };

@@ -24,12 +24,12 @@ struct Destination {
   CUtensorMap map;
   Output output;
   int rows, columns;
-  bool mapped;       // TMA needs rows that start at multiples of 16 bytes
-  int wide_columns;  // of tiles, which are narrower after so many
+  bool mapped;              // TMA needs rows that start at multiples of 16 bytes
+  int first_narrow_column;  // where the narrow tiles start, if tiles have two widths
 
   template <class Tiling>
-  cudaError_t describe(const Output& to, int m, int n) {
-    output = to, rows = m, columns = n;
+  cudaError_t describe(const Output& to, int m, int n, int narrow_from) {
+    output = to, rows = m, columns = n, first_narrow_column = narrow_from;
     const int element_bytes = to.dtype == Dtype::kFloat32 ? 4 : to.dtype == Dtype::kInt8 ? 1 : 2;
     mapped = int64_t{n} * element_bytes % 16 == 0 && is_aligned(output.data, 16);
     if (!mapped) return cudaSuccess;

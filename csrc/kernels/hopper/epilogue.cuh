@@ -77,7 +77,7 @@ class Epilogue : public StagedEpilogue<Tiling> {
       for (int piece = 0; piece < Tiling::kN; piece += kColumns) {
         const int row = tile.row + i * kMmaRows, column = tile.column + piece;
         if (!is_inside(tile, row, column)) continue;
-        if (piece >= Tiling::kNarrowN && tile.column >= to_.wide_columns * Tiling::kN) continue;
+        if (piece >= Tiling::kNarrowN && tile.column >= to_.first_narrow_column) continue;
         uint8_t* buffer = staging_ + (buffer_offset_ ^= Tiling::kStagingBytes);
         if (lane() == 0) cute::tma_store_wait<1>();
         __syncwarp();

@@ -16,7 +16,8 @@ using Cooperative = Tiling<Target, 128, kN, 128, kClusterM, 1, false, 1, false>;
 template <class Target, int kM, int kN, int kClusterM = 1, int kParts = 1>
 using PingPong = Tiling<Target, kM, kN, 128, kClusterM, 1, true, kParts, false>;
 template <class Target, int kN>
-using TwoWidths = Tiling<Target, 128, kN, 128, 1, 1, true, 1, false, 16, true>;
+using TwoWidths =
+    Tiling<Target, 128, kN, 128, 1, 1, true, 1, false, /*kMaxStages=*/16, /*kTwoWidths=*/true>;
 
 // A tiling's microseconds for a launch, for each step along K and for each tile. They were fitted
 // to a few hundred shapes on an H100.

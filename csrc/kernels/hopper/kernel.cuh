@@ -134,8 +134,8 @@ __device__ __forceinline__ void consume(
   const int first = schedule.first() + turn * schedule.step();
   const int stride = Tiling::kTilesAtOnce * schedule.step();
   if (first >= tiles) return;
-  // The largest tiles leave no registers for the next tile's scales. Finding a tile's group is
-  // slow, so that is done ahead all the same.
+  // The next tile's scales load during this tile's products, unless the sums leave no registers for
+  // them. Groups always look ahead, because finding a tile's group is slow.
   constexpr bool kFetchesAhead = Tiling::kSums < kMostSums || Rows::kIsGrouped;
   auto upcoming = epilogue.fetch(schedule.corner(first));
   for (int tile = first; tile < tiles; tile += stride) {
@@ -210,7 +210,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int rows = parameters.destination.rows;
   const Own schedule{
       parameters.rows.prepare(parameters.order, rows, Own::kClusterRows, shared.groups),
-      parameters.destination.wide_columns, parameters.rows, rows, shared.groups};
+      parameters.destination.first_narrow_column / Tiling::kN, parameters.rows, rows,
+      shared.groups};
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();

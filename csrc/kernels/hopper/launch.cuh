@@ -48,18 +48,16 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
   const int tiles_down = rows.most_tiles(m, kClusterRows);
   const auto columns = TileColumns<Tiling>::cut(n, tiles_down, multiprocessors);
   parameters.order = {tiles_down, columns.all, divide_up(band_rows, kClusterRows)};
-  if constexpr (Tiling::kTwoWidths) {
-    ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, rows.groups,
-                                                columns.wide * Tiling::kN, Tiling::kNarrowN));
-  } else {
-    ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, rows.groups));
-  }
+  const int narrow_from = columns.wide * Tiling::kN;
+  const ShorterBoxes shorter = Tiling::kTwoWidths ? ShorterBoxes{narrow_from, Tiling::kNarrowN}
+                                                  : WeightBoxes<Tiling>::at_end_of(n);
+  ARCHFIT_OPS_TRY(parameters.weights.describe(problem.w, n, k, shorter, rows.groups));
   if constexpr (Tiling::kSwap) {
     parameters.destination = {{}, problem.output, n, m, false};
   } else {
-    ARCHFIT_OPS_TRY(parameters.destination.template describe<Tiling>(problem.output, m, n));
+    ARCHFIT_OPS_TRY(
+        parameters.destination.template describe<Tiling>(problem.output, m, n, narrow_from));
   }
-  parameters.destination.wide_columns = columns.wide;
 
   const int clusters = count_clusters<Tiling>(parameters.order.count(), multiprocessors);
 

@@ -19,6 +19,11 @@ __device__ inline uint64_t cache_hint(bool read_once) {
   return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 }
 
+// The boxes that start at `from_row` or later have only so many rows.
+struct ShorterBoxes {
+  int from_row, rows;
+};
+
 // Loads tiles of kRows from a matrix. Each of kSharers blocks fetches one box of a tile, for all.
 //
 // TMA takes several times as long to zero-fill a row as to load one, so the last box ends with the
@@ -28,33 +33,34 @@ template <int kRows, int kSharers, int kK>
 struct Boxes {
   static constexpr int kBoxRows = kRows / kSharers;
 
-  CUtensorMap whole, shorter;
-  int rows, shorter_from, shorter_rows;  // the boxes from that row on have so many rows
+  CUtensorMap whole, short_map;
+  ShorterBoxes shorter;
+  int rows;
 
-  // `groups` matrices of this size lie one after the other.
-  cudaError_t describe(const void* data, int rows_, int columns, int groups = 1) {
-    const int last_rows = rows_ > kBoxRows ? rows_ % kBoxRows : 0;
-    return describe(data, rows_, columns, groups, rows_ - last_rows, last_rows);
+  static ShorterBoxes at_end_of(int rows) {
+    const int last_rows = rows > kBoxRows ? rows % kBoxRows : 0;
+    return {rows - last_rows, last_rows};
   }
 
-  cudaError_t describe(const void* data, int rows_, int columns, int groups, int shorter_from_,
-                       int shorter_rows_) {
-    rows = rows_, shorter_from = shorter_from_, shorter_rows = shorter_rows_;
+  // `groups` matrices of this size lie one after the other.
+  cudaError_t describe(const void* data, int rows_, int columns, ShorterBoxes shorter_,
+                       int groups = 1) {
+    rows = rows_, shorter = shorter_;
     const auto map = [&](CUtensorMap* into, int box_rows) {
       return map_matrix(into, data, 1, groups * rows, columns, box_rows, kK);
     };
-    if (shorter_from < rows) ARCHFIT_OPS_TRY(map(&shorter, shorter_rows));
+    if (shorter.from_row < rows) ARCHFIT_OPS_TRY(map(&short_map, shorter.rows));
     return map(&whole, std::min(rows, kBoxRows));
   }
 
   __device__ void prefetch() const {
     cute::prefetch_tma_descriptor(&whole);
-    if (shorter_from < rows) cute::prefetch_tma_descriptor(&shorter);
+    if (shorter.from_row < rows) cute::prefetch_tma_descriptor(&short_map);
   }
 
   // The map of the box that starts at this row, or null if the matrix has ended.
   __device__ const CUtensorMap* map_at(int row) const {
-    return row >= rows ? nullptr : row >= shorter_from ? &shorter : &whole;
+    return row >= rows ? nullptr : row >= shorter.from_row ? &short_map : &whole;
   }
 
   // What all the sharers together fetch of the tile that starts at this row, in one step.
@@ -63,7 +69,7 @@ struct Boxes {
 #pragma unroll
     for (int sharer = 0; sharer < kSharers; ++sharer) {
       const int first = row + sharer * kBoxRows;
-      loaded += first >= rows ? 0 : first >= shorter_from ? shorter_rows : min(rows, kBoxRows);
+      loaded += first >= rows ? 0 : first >= shorter.from_row ? shorter.rows : min(rows, kBoxRows);
     }
     return loaded * kK;
   }
@@ -93,7 +99,8 @@ struct MatrixOperand : Boxes<Tiling::kM, Tiling::kClusterN, Tiling::kK> {
 
   cudaError_t describe(const Problem& problem) {
     steps = divide_up(problem.k, Tiling::kK);
-    return MatrixOperand::Boxes::describe(problem.a, problem.m, problem.k);
+    return MatrixOperand::Boxes::describe(problem.a, problem.m, problem.k,
+                                          this->at_end_of(problem.m));
   }
 
   struct Cursor {

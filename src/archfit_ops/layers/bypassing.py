@@ -1,7 +1,8 @@
 """Whether a fused step may stand in for torch's own calls now, whichever modules make them."""
 
-from operator import attrgetter
+from operator import is_not, itemgetter
 from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -9,38 +10,37 @@ from torch.nn import functional
 from archfit_ops._torch import has_global_hooks, is_eager_inference
 
 # What the bypassed modules would call.
-_IN_FUNCTIONAL = (
-    *("relu", "relu6", "gelu", "silu", "dropout"),
-    *("layer_norm", "rms_norm", "batch_norm", "conv2d", "max_pool2d"),
-)
-_IN_TORCH = ("relu", "relu_", "tanh", "pow", "rsqrt", "layer_norm", "rms_norm", "batch_norm")
-_of_functional, _of_torch = attrgetter(*_IN_FUNCTIONAL), attrgetter(*_IN_TORCH)
-_last_found_intact: list[object] = []
+_IN_BOTH = ("relu", "layer_norm", "rms_norm", "batch_norm", "max_pool2d")
+_IN_FUNCTIONAL = (*_IN_BOTH, "relu6", "hardtanh", "gelu", "silu", "dropout", "conv2d")
+_IN_TORCH = (*_IN_BOTH, "relu_", "tanh", "pow", "rsqrt")
+_NAMES = [f"F.{name}" for name in _IN_FUNCTIONAL] + [f"torch.{name}" for name in _IN_TORCH]
+_of_functional, _of_torch = itemgetter(*_IN_FUNCTIONAL), itemgetter(*_IN_TORCH)
+_last_found_intact: list[object] = [object()] * len(_NAMES)
 
 
-def is_torchs(function: object) -> bool:
-    if isinstance(function, FunctionType):
-        home = function.__globals__.get("__name__")  # a wrapper may have copied `__module__`
-    else:
-        home = function.__module__ if isinstance(function, BuiltinFunctionType) else None
-    return str(home).partition(".")[0] == "torch"
+def is_torchs(function: Any) -> bool:
+    """Whether it is one of torch's functions itself. A wrapper may copy its name and its module."""
+    if type(function) is FunctionType:
+        return function.__globals__.get("__name__") in (functional.__name__, "torch._jit_internal")
+    return type(function) is BuiltinFunctionType and function.__module__ in (
+        "torch",
+        "torch._C._nn",
+    )
 
 
 def patched_function() -> str | None:
-    """Returns the name of one that somebody has replaced, before this module's import or after."""
-    functions = [*_of_functional(functional), *_of_torch(torch)]
-    if functions != _last_found_intact:
-        for name, function in zip(_IN_FUNCTIONAL + _IN_TORCH, functions, strict=True):
-            if not is_torchs(function) or function.__name__ != name:
-                return name
+    """Says which one somebody has replaced, whether before this module's import or after."""
+    functions = _of_functional(vars(functional)) + _of_torch(vars(torch))
+    if any(map(is_not, functions, _last_found_intact)):
+        for name, function in zip(_NAMES, functions, strict=True):
+            if not (is_torchs(function) and name.endswith(f".{function.__name__}")):
+                return f"{name} has been patched"
         _last_found_intact[:] = functions
     return None
 
 
 def obstacle_everywhere() -> str | None:
-    if has_global_hooks():
-        return "there is a global hook"
-    return (name := patched_function()) and f"torch's {name} has been patched"
+    return "there is a global hook" if has_global_hooks() else patched_function()
 
 
 def may_fuse() -> bool:

@@ -1,6 +1,7 @@
 """Replaces expressions such as `relu(layer(x))` in a syntax tree by calls into `fused_calls`."""
 
 import ast
+import contextlib
 import itertools
 from copy import deepcopy
 from dataclasses import dataclass
@@ -44,6 +45,17 @@ def _names_in(node: ast.AST) -> list[str]:
     return [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
 
 
+def _key_in(node: ast.expr | None) -> int | str | slice:
+    """One that is not a constant may pick any layer."""
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(node, ast.Slice):
+            bounds = node.lower, node.upper, node.step
+            return slice(*(bound and ast.literal_eval(bound) for bound in bounds))
+        if node and isinstance(single := ast.literal_eval(node), int | str):
+            return single
+    return slice(None)
+
+
 def _fused_call(name: str, activated: Any, *others: Any) -> ast.Call:
     first = activated.args[0]
     function = ast.Attribute(ast.Name(ARGUMENT, ast.Load()), name, ast.Load())
@@ -55,7 +67,7 @@ def _fused_call(name: str, activated: Any, *others: Any) -> ast.Call:
 class Replacer(ast.NodeTransformer):
     def __init__(self, forward: Any, parts: Parts) -> None:
         self._code, self._globals, self._parts = forward.__code__, forward.__globals__, parts
-        self._containers: dict[str, str] = {}  # by the variables that hold their layers
+        self._variables: dict[str, Layer] = {}  # those that hold a container's layers
         self.sites: list[Site] = []
 
     def _layer_in(self, call: Any) -> Layer | None:
@@ -63,19 +75,16 @@ class Replacer(ast.NodeTransformer):
             return None
         match call.func:
             case ast.Name(variable):
-                name = self._containers.get(variable)
-                return Layer(name) if name else None
-            case ast.Subscript(held, ast.Name()):
-                key = None
-            case ast.Subscript(held, ast.Constant(int() | str() as key)):
-                pass
-            case ast.Subscript(held, ast.UnaryOp(ast.USub(), ast.Constant(int() as from_end))):
-                key = -from_end
-            case _:
-                name = _attribute_of_self(call.func)
-                return Layer(name) if name and name in self._parts.linears else None
+                return self._variables.get(variable)
+            case ast.Subscript(_, ast.Name() | ast.Constant() | ast.UnaryOp(_, ast.Constant())):
+                return self._part_of_container(call.func)
+        name = _attribute_of_self(call.func)
+        return Layer(name) if name and name in self._parts.linears else None
+
+    def _part_of_container(self, node: ast.AST) -> Layer | None:
+        held, key = (node.value, node.slice) if isinstance(node, ast.Subscript) else (node, None)
         name = _attribute_of_self(held)
-        return Layer(name, key) if name and name in self._parts.containers else None
+        return Layer(name, _key_in(key)) if name and name in self._parts.containers else None
 
     def _global(self, node: ast.expr) -> object:
         """What a name such as `F.relu` stands for now."""
@@ -153,17 +162,26 @@ class Replacer(ast.NodeTransformer):
                 place = block.index(first)
                 block[place : place + 2] = [ast.copy_location(choice, first)]
 
-    def _note_containers(self, node: ast.AST) -> None:
-        match node:
-            case ast.For(target, source) | ast.Assign([target], ast.Subscript(source)):
-                for name in map(_attribute_of_self, ast.walk(source)):
-                    if name and name in self._parts.containers:
-                        self._containers |= dict.fromkeys(_names_in(target), name)
+    def _note_variables(self, target: ast.AST, source: ast.AST) -> None:
+        """The variables in `target` get their values from `source`."""
+        match target, source:
+            case ast.Tuple(targets), ast.Call(ast.Name("zip"), sources):
+                for pair in zip(targets, sources, strict=False):
+                    self._note_variables(*pair)
+            case ast.Tuple([_, item]), ast.Call(ast.Name("enumerate"), [items, *_]):
+                self._note_variables(item, items)
+            case _:
+                if layer := next(
+                    filter(None, map(self._part_of_container, ast.walk(source))), None
+                ):
+                    self._variables |= dict.fromkeys(_names_in(target), layer)
 
     def replace_in(self, function: ast.FunctionDef) -> None:
         nodes = list(ast.walk(function))
         for node in nodes:
-            self._note_containers(node)
+            match node:
+                case ast.For(target, source) | ast.Assign([target], ast.Subscript() as source):
+                    self._note_variables(target, source)
         # After an error or a `return`, such code could read the Linear's own result.
         if _GOES_ON_AFTER_AN_ERROR.isdisjoint(type(node).__name__ for node in nodes):
             for node in nodes:

@@ -9,19 +9,14 @@ from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.operators.fakes import HALF_DTYPES
 
 
-def _fusable(act: Any, options: dict[str, Any], x: Any, *layers: Any) -> str | None:
+def activation_for(act: Any, first: Any, x: Any, /, *others: Any, **options: Any) -> str | None:
     """Returns the activation's name, if nobody could tell that the parts were not called."""
     if not (children.is_ordinary(x) and x.dtype in HALF_DTYPES and x.dim() > 0):
         return None
-    for layer in layers:
+    for layer in first, *others:
         if not (isinstance(layer, nn.Module) and children.is_frozen_linear(layer)):
             return None
     return children.fusable_activation(act, options) if may_fuse() else None
-
-
-def activation_for(act: Any, first: Any, x: Any, /, **options: Any) -> str | None:
-    """The activation's name, if the matmul can apply it."""
-    return _fusable(act, options, x, first)
 
 
 def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:
@@ -31,12 +26,12 @@ def activated(act: Any, first: Any, x: Any, /, **options: Any) -> Any:
 
 
 def mlp(down: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
-    kind = _fusable(act, options, x, first, down)
+    kind = activation_for(act, first, x, down, **options)
     y = chains.plain_mlp(x, first, kind, down) if kind else None
     return down(act(first(x), **options)) if y is None else y
 
 
 def gated_mlp(down: Any, up: Any, act: Any, first: Any, x: Any, /, **options: Any) -> Any:
-    kind = _fusable(act, options, x, first, up, down)
+    kind = activation_for(act, first, x, up, down, **options)
     y = chains.gated_mlp(x, first, up, kind, down) if kind else None
     return down(act(first(x), **options) * up(x)) if y is None else y

@@ -7,8 +7,8 @@ channels and so large a filter.
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
-from torch.nn import functional
 
 from archfit_ops.fusion.eager.children import is_ordinary
 from archfit_ops.layers.bypassing import may_fuse
@@ -36,7 +36,8 @@ class PatchRule:
         (batch, channels), (height, width) = x.shape[:2], conv.kernel_size
         patches = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
         rows = patches.reshape(batch, *patches.shape[1:3], channels * height * width)
-        y = functional.linear(rows, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
+        # The operator, since a patch of `F.linear` would not reach a convolution.
+        y = torch.ops.aten.linear(rows, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
         # The layout that torch would give, which a later `.view` relies on.
         return y if is_channels_last(x) or is_channels_last(conv.weight) else y.contiguous()
 

@@ -13,10 +13,10 @@ CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class Layer(NamedTuple):
-    """A Linear by its attribute, or one in a container. With no key, that may be any of them."""
+    """A Linear by its attribute, or those that a key or a slice picks from a container."""
 
     name: str
-    key: int | str | None = None
+    key: int | str | slice = slice(None)
 
     def candidates(self, modules: dict[str, Any]) -> dict[str, Any]:
         """By their paths."""
@@ -24,12 +24,10 @@ class Layer(NamedTuple):
         if not isinstance(held, CONTAINERS):
             return {self.name: held}
         keys = list(held._modules)
-        if self.key is None:
-            keys = [key for key in keys if _holds_linear(held._modules[key])]
-        elif isinstance(self.key, int) and -len(keys) <= self.key < len(keys):
-            keys = [keys[self.key]]
+        if isinstance(self.key, slice):
+            keys = [key for key in keys[self.key] if _holds_linear(held._modules[key])]
         else:
-            keys = [str(self.key)]
+            keys = [self.key] if isinstance(self.key, str) else keys[self.key :][:1]
         found = {f"{self.name}.{key}": held._modules.get(key) for key in keys}
         return found or {self.name: None}
 
@@ -46,18 +44,16 @@ class Site(NamedTuple):
     activation: str | None  # if it is an attribute of the module
 
     def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
-        """Yields one answer for each Linear that the expression may call last."""
-        *earlier, last = (layer.candidates(modules) for layer in self.layers)
-        blocked = [
-            next(iter(each))
-            for each in earlier
-            if not any(map(children.is_frozen_linear, each.values()))
-        ]
+        """Yields each obstacle, and None if the expression fuses for some of its Linears."""
         if self.activation in modules and not children.fusable_activation(modules[self.activation]):
-            blocked.append(self.activation)
-        for path, layer in last.items():
-            if blocked or not children.is_frozen_linear(layer):
-                yield f"its {[*blocked, path][0]} {children.IN_THE_WAY}"
-            else:
-                width = layer.weight_int8.shape[1] if earlier else None
-                yield children.obstacle_in_rows(layer.float_dtype, width)
+            yield f"its {self.activation} {children.IN_THE_WAY}"
+            return
+        for layer in self.layers:
+            found = layer.candidates(modules)
+            blocked = [path for path in found if not children.is_frozen_linear(found[path])]
+            yield from (f"its {path} {children.IN_THE_WAY}" for path in blocked)
+            if len(blocked) == len(found):
+                return
+        for last in filter(children.is_frozen_linear, found.values()):
+            width = last.weight_int8.shape[1] if len(self.layers) > 1 else None
+            yield children.obstacle_in_rows(last.float_dtype, width)

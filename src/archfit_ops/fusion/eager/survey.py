@@ -20,7 +20,7 @@ def survey_fusion(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
             else:
                 fused[name] = rule.description
         elif any(form_of(child) in FROZEN_LINEARS for child in module.children()):
-            unfused[name] = _why_it_has_no_rule(module)
+            unfused[name] = obstacle_everywhere() or _why_it_has_no_rule(module)
     return fused, unfused
 
 

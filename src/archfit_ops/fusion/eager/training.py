@@ -34,6 +34,13 @@ def _followers(modules: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
     return [*itertools.islice(active, 2), None, None][:2]
 
 
+def _obstacle(modules: Mapping[str, Any], name: str, after: tuple[str, ...]) -> str | None:
+    relu = _followers(modules, after)[0]
+    if _is_alone(modules.get(name), INT8_BATCH_NORM) and _is_alone(relu, BIT_RELU):
+        return None
+    return f"its {name}, or the ReLU after that, has a hook or is not converted"
+
+
 @dataclass(frozen=True)
 class TrainingRule:
     pipelines: tuple[tuple[str, tuple[str, ...]], ...]  # each BatchNorm, and the children after it
@@ -43,11 +50,7 @@ class TrainingRule:
 
     def obstacle(self, module: Any) -> str | None:
         modules = module._modules
-        for name, after in self.pipelines:
-            relu = _followers(modules, after)[0]
-            if not (_is_alone(modules.get(name), INT8_BATCH_NORM) and _is_alone(relu, BIT_RELU)):
-                return f"its {name}, or the ReLU after that, has a hook or is not converted"
-        return None
+        return children.first_obstacle(_obstacle(modules, *each) for each in self.pipelines)
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         modules = module._modules
