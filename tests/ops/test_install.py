@@ -49,7 +49,11 @@ def test_each_targets_machine_code_uses_its_int8_tensor_cores(install, ao, tmp_p
         assert len(products) >= 2, arch
         for opcodes in products:
             assert any(re.match(INT8_INSTRUCTION[built["family"]], op) for op in opcodes), arch
-            assert built["family"] != "sm90" or any(op.startswith("UTMALDG") for op in opcodes)
+            if built["family"] == "sm90":
+                assert any(op.startswith("UTMALDG") for op in opcodes)
+                # A compiler that makes each product wait for the last starts a batch for each.
+                issued = sum(count for op, count in opcodes.items() if op.startswith("IGMMA"))
+                assert 0 < opcodes["WARPGROUP.ARRIVE"] < issued
         loads = (op for ops in kernels(arch.removesuffix("a"), "quantize") for op in ops)
         assert any(op.startswith("LDG.E.128") for op in loads), arch
 

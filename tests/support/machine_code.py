@@ -2,7 +2,7 @@
 
 import re
 import sysconfig
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from support.shell import run
@@ -20,12 +20,12 @@ def embedded(binary, kind="elf"):
 
 
 def instructions(binary):
-    """For each architecture and kernel, the opcodes that it uses."""
-    found = defaultdict(lambda: defaultdict(set))
+    """For each architecture and kernel, how often it has each opcode."""
+    found = defaultdict(lambda: defaultdict(Counter))
     arch = kernel = None
     for line in cuobjdump("--dump-sass", binary).splitlines():
         if opcode := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z][\w.]+)", line):
-            found[arch][kernel].add(opcode[1])
+            found[arch][kernel][opcode[1]] += 1
         elif heading := re.match(r"\s*code for (sm_\w+)", line):
             arch = heading[1]
         elif heading := re.match(r"\s*Function : (\S+)", line):

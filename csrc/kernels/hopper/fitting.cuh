@@ -26,6 +26,8 @@ struct Cost {
   double launch, step, tile;
 
   double estimate(Extents extents, int multiprocessors) const {
+    // Older compilers spill registers beside more sums.
+    if (CUDART_VERSION < 12060 && Tiling::kSums > 128) return INFINITY;
     const int down = divide_up(extents.m, Tiling::kM * Tiling::kClusterM);
     const int clusters = std::max(multiprocessors / Tiling::kClusterSize, 1);
     const auto columns = TileColumns<Tiling>::cut(extents.n, down, clusters);

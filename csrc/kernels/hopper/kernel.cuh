@@ -109,7 +109,7 @@ __device__ __forceinline__ int run_steps(typename Tiling::Shared& shared,
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, slot.advance()) {
     shared.full[slot.stage].wait(slot.phase);
-    multiply<Tiling, kN>(shared.stages[slot.stage], first_row, sums, step > 0);
+    multiply<Tiling, kN>(shared.stages[slot.stage], first_row, sums);
     cute::warpgroup_wait<1>();
     if (step > 0) release<Tiling>(shared, previous);
     previous = slot.stage;
@@ -143,6 +143,9 @@ __device__ __forceinline__ void consume(
     if (kFetchesAhead && tile + stride < tiles) {
       upcoming = epilogue.fetch(schedule.corner(tile + stride));
     }
+    // WGMMA could overwrite undefined sums, but CUDA 12 then makes each product wait for the last.
+    typename Tiling::Accumulators sums = {};
+    pin(sums);
     // A barrier's phase is one bit, so a warpgroup that waited early could mistake an older
     // phase for its own.
     if (Tiling::kPingPong && tile != schedule.first()) {
@@ -150,9 +153,6 @@ __device__ __forceinline__ void consume(
     }
 
     epilogue.prefetch(current);
-    typename Tiling::Accumulators sums;
-    if constexpr (Tiling::kSplit) memset(sums, 0, sizeof sums);  // this block may run no step
-    pin(sums);
     const int previous =
         schedule.is_narrow(tile)
             ? run_steps<Tiling, Tiling::kNarrowN>(shared, slot, steps, first_row, sums)

@@ -23,11 +23,10 @@ __device__ uint64_t describe_tile(const void* tile) {
 
 template <int kN, int kSums, size_t... kIndex>
 __device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&sums)[kSums],
-                                      bool accumulate, std::index_sequence<kIndex...>) {
+                                      std::index_sequence<kIndex...>) {
   using Shape = cute::Shape<cute::Int<kMmaRows>, cute::Int<kN>, cute::Int<kMmaDepth>>;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<int8_t, int8_t, int32_t, Shape>());
-  using cute::SM90::GMMA::ScaleOut;
-  Atom::fma(a, b, sums[kIndex]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
+  Atom::fma(a, b, sums[kIndex]...);
 }
 
 // Stops the compiler from moving uses of the accumulators across an asynchronous product.
@@ -42,7 +41,7 @@ __device__ __forceinline__ void pin(uint32_t (&sums)[kRows][kColumns]) {
 // Issues the products of the first kN columns, and returns without waiting for them.
 template <class Tiling, int kN>
 __device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, int first_row,
-                                         typename Tiling::Accumulators& sums, bool accumulate) {
+                                         typename Tiling::Accumulators& sums) {
   const uint64_t a = describe_tile<Tiling::kK>(stage.a + first_row * Tiling::kK);
   const uint64_t b = describe_tile<Tiling::kK>(stage.b);
   cute::warpgroup_arrive();
@@ -51,7 +50,7 @@ __device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, in
 #pragma unroll
     for (int i = 0; i < Tiling::kMmasPerGroup; ++i) {
       wgmma<kN>(a + (i * kMmaRows * Tiling::kK + depth) / 16, b + depth / 16, sums[i],
-                accumulate || depth > 0, std::make_index_sequence<kN / 2>{});
+                std::make_index_sequence<kN / 2>{});
     }
   }
   cute::warpgroup_commit_batch();
