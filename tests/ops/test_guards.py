@@ -723,7 +723,7 @@ def test_inductors_cache_is_not_used_after_our_pass_has_changed(ao, tmp_path, mo
     layer, x = ao.freeze(nn.Linear(32, 32)), torch.randn(4, 32)
     for digest, count in (("first", 1), ("first", 1), ("second", 2)):
         torch.compiler.reset()
-        monkeypatch.setattr(graph_pass, "_digest", lambda digest=digest: digest)
+        monkeypatch.setattr(graph_pass, "source_digest", lambda digest=digest: digest)
         with config.patch(post_grad_custom_post_pass=None):  # as in a new process
             assert_same(torch.compile(layer)(x), layer(x))
         assert len(runs) == count

@@ -1,4 +1,4 @@
-"""A way to compile `generate` that leaves the host less to do for each token."""
+"""A way to compile `generate` that leaves the host and the GPU less to do for each token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +20,16 @@ def _needed(guards: Sequence[Any]) -> list[bool]:
 def compile_config() -> Any:
     """Returns transformers' usual `compile_config` for `generate`, with fewer checks on each call.
 
-    Compiled code still notices other weights, adapters and shapes. It does not notice a `forward`
-    that was replaced after it was compiled.
+    It also keeps grouped-query attention from copying the cache. Compiled code still notices other
+    weights, adapters and shapes. It does not notice a `forward` that was replaced after it was
+    compiled.
     """
-    options = {"triton.cudagraphs": True, "guard_filter_fn": _needed}
+    # Inductor is slow to import.
+    from archfit_ops.fusion.inductor.grouped_queries import FoldQueryGroups
+
+    options = {
+        "triton.cudagraphs": True,
+        "guard_filter_fn": _needed,
+        "pre_grad_custom_pass": FoldQueryGroups(),
+    }
     return CompileConfig(mode=None, options=options)  # type: ignore[arg-type]

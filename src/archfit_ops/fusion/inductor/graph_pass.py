@@ -12,6 +12,8 @@ from torch._inductor import config
 
 from archfit_ops.operators.registration import BACKWARD_OPERATORS, FAKES, ops
 
+__all__ = ["CustomGraphPass", "GraphPass", "install", "source_digest"]
+
 if TYPE_CHECKING or torch.__version__ >= "2.6":
     from torch._inductor.custom_graph_pass import CustomGraphPass
 else:
@@ -19,8 +21,8 @@ else:
 
 
 @functools.cache
-def _digest() -> str:
-    """Covers the pass, and the fakes whose shapes and strides a compiled graph relies on."""
+def source_digest() -> str:
+    """Covers our passes, and the fakes whose shapes and strides a compiled graph relies on."""
     package = Path(__file__).parents[2]
     files = sorted([*package.glob("fusion/inductor/*.py"), *package.glob("operators/*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
@@ -50,7 +52,7 @@ class GraphPass(CustomGraphPass):
     """Inductor has one place for such passes, so this also runs those that were there before."""
 
     def __init__(self, others: list[Any]) -> None:
-        self.others, self.digest = others, _digest()
+        self.others, self.digest = others, source_digest()
 
     def __call__(self, graph: fx.Graph) -> None:
         for other in self.others:

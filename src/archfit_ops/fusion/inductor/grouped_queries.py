@@ -1,0 +1,82 @@
+"""Lets one token's attention read the keys and values where they are, instead of repeating them.
+
+With grouped-query attention and a mask, transformers copies the cache once for each query head of a
+group. Those heads can pass for several queries of one head instead. This works on Dynamo's graph,
+where attention is still one call that is the same on every device.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+from torch.nn import functional
+
+from archfit_ops.fusion.inductor.graph_pass import CustomGraphPass, source_digest
+
+_CANNOT_WRITE = (operator.getitem, "expand", "reshape", "contiguous", "size")
+
+
+def _shape(node: Any) -> tuple[Any, ...]:
+    return tuple(getattr(getattr(node, "meta", {}).get("example_value"), "shape", ()))
+
+
+def _is_method(node: Any, name: str) -> bool:
+    return isinstance(node, fx.Node) and node.op == "call_method" and node.target == name
+
+
+def _is_fixed_at_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+def _groups_in(repeated: Any, attention: fx.Node) -> tuple[int, int] | None:
+    """For `x[:, :, None].expand(...).reshape(...)`: how many heads it repeats, and how often."""
+    if not (_is_method(repeated, "reshape") and _is_method(expanded := repeated.args[0], "expand")):
+        return None
+    match _shape(expanded.args[0]), _shape(expanded):
+        case (_, _, once, _, _), (batch, int(heads), int(times), *rest) if _is_fixed_at_one(once):
+            merges_them = _shape(repeated) == (batch, heads * times, *rest)
+        case _:
+            return None
+    # Attention will read the original, so nothing may have written to either since the copy.
+    node = repeated
+    while node is not attention and node.target in _CANNOT_WRITE:
+        node = node.next
+    return (heads, times) if merges_them and node is attention else None
+
+
+def _foldable_groups(attention: fx.Node) -> tuple[int, int] | None:
+    options = attention.kwargs
+    if len(attention.args) != 3 or options.get("is_causal") or options.get("dropout_p"):
+        return None
+    query, key, value = attention.args
+    groups = _groups_in(key, attention)
+    if groups is None or groups != _groups_in(value, attention):
+        return None
+    is_one_token = len(shape := _shape(query)) == 4 and _is_fixed_at_one(shape[2])
+    mask_serves_all_heads = all(map(_is_fixed_at_one, _shape(options.get("attn_mask"))[-3:-2]))
+    return groups if is_one_token and mask_serves_all_heads and shape[1] == _shape(key)[1] else None
+
+
+def _fold(attention: Any, groups: tuple[int, int]) -> None:
+    graph, method = attention.graph, attention.graph.call_method
+    query, *repeated = attention.args
+    with graph.inserting_before(attention):
+        queries = method("unflatten", (method("squeeze", (query, 2)), 1, groups))
+        originals = [method("select", (node.args[0], 2, 0)) for node in repeated]
+        folded = graph.call_function(attention.target, (queries, *originals), attention.kwargs)
+        result = method("unsqueeze", (method("flatten", (folded, 1, 2)), 2))
+    attention.replace_all_uses_with(result)
+    graph.erase_node(attention)
+
+
+@dataclass(frozen=True)  # transformers compiles again unless its copy of the config is equal
+class FoldQueryGroups(CustomGraphPass):
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in list(graph.nodes):
+            is_attention = node.target is functional.scaled_dot_product_attention
+            if is_attention and (groups := _foldable_groups(node)):
+                _fold(node, groups)
+
+    def uuid(self) -> str:
+        return source_digest()
