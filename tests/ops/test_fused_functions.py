@@ -73,6 +73,17 @@ class Pairs(Layers):
         return x
 
 
+class OneVariable(Pairs):
+    def forward(self, x):
+        for layer in reversed(self.layers):
+            x = F.relu(layer(x))
+        for layer in self.downs[3:]:
+            x = F.silu(layer(x))
+        for layer in self.downs:
+            x = layer(x)
+        return x
+
+
 class Steps(Layers):
     def forward(self, x):
         x = self.a(x)
@@ -145,6 +156,8 @@ def test_the_report_says_when_they_cannot_fuse(ao):
         (Pairs, "layers.0", False, True),
         (Pairs, "layers.1", True, True),
         (Pairs, "downs.0", True, True),
+        (OneVariable, "layers.0", True, True),
+        (OneVariable, "downs.0", False, True),
         (Steps, "layers.2", True, True),
         (Steps, "layers.1", False, True),
         (Siblings, "c", True, True),
@@ -159,6 +172,7 @@ def test_the_report_judges_each_expression_by_its_own_layers(
     after = operators_in(lambda: fused(rows()))[1]
     reason = ao.conversion_report(fused).unfused.get("", "")
     assert reason.startswith(f"its {hooked} is in float") == (after != before) == blocked
+    assert bool(reason) == blocked
     assert reason.endswith("its other steps are fused") == (blocked and others_fuse)
     assert (
         bool({"finished_linear", "sibling_linears", "activation_quantize"} & {*after})

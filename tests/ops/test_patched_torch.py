@@ -105,7 +105,7 @@ def test_a_patch_may_look_like_torchs_own(ao, monkeypatch, patch):
     assert not fused(x).equal(before)
 
 
-def test_freezing_under_a_patch_does_not_spoil_the_class(ao):
+def test_freezing_under_a_patch_still_fuses_once_it_is_gone(ao):
     class Functional(Chain):
         def forward(self, x):
             return x + functional.gelu(self.up(x))
@@ -114,7 +114,7 @@ def test_freezing_under_a_patch_does_not_spoil_the_class(ao):
         patch.setattr(functional, "gelu", shifted(functional.gelu))
         fused, _ = both(ao, Functional(None))
         assert ao.conversion_report(fused).unfused[""] == "F.gelu has been patched"
-    assert "" in ao.conversion_report(ao.freeze(fused, include="*")).fused
+    assert "" in ao.conversion_report(fused).fused
 
 
 def test_a_patch_of_linear_does_not_reach_a_convolution(ao, monkeypatch):

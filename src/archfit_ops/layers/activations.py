@@ -31,6 +31,12 @@ _FUNCTIONS: dict[tuple[Any, ...], str] = {
         for options in ((), [("inplace", False)], [("inplace", True)])
     },
 }
+# What their names stand for when nothing is patched.
+UNPATCHED_FUNCTIONS = {
+    (owner, name): getattr(owner, name)
+    for owner, names in {torch: ["relu"], functional: ["relu", "silu", "gelu"]}.items()
+    for name in names
+}
 
 
 def activation_of(module: Any) -> str | None:

@@ -142,7 +142,7 @@ class BlockRule:
 
     def obstacle(self, module: Any) -> str | None:
         """Says why a call in inference would take the separate operators now, if it would."""
-        # A lone first Linear only takes what a norm has quantized, which is no step of this module.
+        # A lone first Linear only takes what a norm has quantized. It counts if there is no more.
         groups = [group for group in self.siblings if len(group.names) > 1]
         parts: list[Any] = [
             *groups,

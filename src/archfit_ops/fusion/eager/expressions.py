@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from archfit_ops.fusion.eager.sites import Layer, Site
-from archfit_ops.layers.activations import activation_in_call
+from archfit_ops.layers.activations import UNPATCHED_FUNCTIONS, activation_in_call
 
 # The function gets `fused_calls` as one more argument, so the user's globals stay as they are.
 ARGUMENT = "_archfit_fused_calls"
@@ -87,12 +87,12 @@ class Replacer(ast.NodeTransformer):
         return Layer(name, _key_in(key)) if name and name in self._parts.containers else None
 
     def _global(self, node: ast.expr) -> object:
-        """What a name such as `F.relu` stands for now."""
+        """What a name such as `F.relu` stands for. A patch may end, and each call looks for one."""
         match node:
             case ast.Name(name) if name not in self._code.co_varnames:
                 return self._globals.get(name)
             case ast.Attribute(owner, name) if isinstance(found := self._global(owner), ModuleType):
-                return vars(found).get(name)
+                return UNPATCHED_FUNCTIONS.get((found, name), vars(found).get(name))
         return None
 
     def _is_activation(self, call: Any) -> bool:
@@ -131,6 +131,7 @@ class Replacer(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit(self, node: ast.AST) -> Any:
+        self._note_binding(node)  # again, since a variable may serve several containers in turn
         return node if isinstance(node, _INNER_SCOPES + _COMPREHENSIONS) else super().visit(node)
 
     def _only_activates(self, first: ast.stmt, second: ast.stmt) -> bool:
@@ -165,7 +166,11 @@ class Replacer(ast.NodeTransformer):
     def _note_variables(self, target: ast.AST, source: ast.AST) -> None:
         """The variables in `target` get their values from `source`."""
         match target, source:
-            case ast.Tuple(targets), ast.Call(ast.Name("zip"), sources):
+            case _, ast.Call(ast.Name("reversed" | "list" | "tuple"), [items]):
+                self._note_variables(target, items)
+            case ast.Tuple(targets), ast.Call(ast.Name("zip"), sources) if not any(
+                isinstance(each, ast.Starred) for each in (*targets, *sources)
+            ):
                 for pair in zip(targets, sources, strict=False):
                     self._note_variables(*pair)
             case ast.Tuple([_, item]), ast.Call(ast.Name("enumerate"), [items, *_]):
@@ -176,12 +181,15 @@ class Replacer(ast.NodeTransformer):
                 ):
                     self._variables |= dict.fromkeys(_names_in(target), layer)
 
+    def _note_binding(self, node: ast.AST) -> None:
+        match node:
+            case ast.For(target, source) | ast.Assign([target], ast.Subscript() as source):
+                self._note_variables(target, source)
+
     def replace_in(self, function: ast.FunctionDef) -> None:
         nodes = list(ast.walk(function))
         for node in nodes:
-            match node:
-                case ast.For(target, source) | ast.Assign([target], ast.Subscript() as source):
-                    self._note_variables(target, source)
+            self._note_binding(node)
         # After an error or a `return`, such code could read the Linear's own result.
         if _GOES_ON_AFTER_AN_ERROR.isdisjoint(type(node).__name__ for node in nodes):
             for node in nodes:

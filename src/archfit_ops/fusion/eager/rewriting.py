@@ -13,7 +13,6 @@ from archfit_ops.fusion.eager import children, fused_calls
 from archfit_ops.fusion.eager.expressions import ARGUMENT, Parts, Replacer
 from archfit_ops.fusion.eager.sites import CONTAINERS, Site
 from archfit_ops.layers.activations import activation_in_call
-from archfit_ops.layers.bypassing import patched_function
 from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.models.definitions import definition, edited_code
@@ -45,8 +44,7 @@ class Rewritten:
 
 
 @functools.cache
-def _rewritten(forward: Any, original: CodeType, parts: Parts, patch: object) -> Rewritten | None:
-    """`patch` is only part of the key, since a patched function is not taken for an activation."""
+def _rewritten(forward: Any, original: CodeType, parts: Parts) -> Rewritten | None:
     found, replacer = definition(forward), Replacer(forward, parts)
     if not found or hasattr(forward, "__wrapped__") or _READ_ALL_VARIABLES & {*original.co_names}:
         return None
@@ -70,4 +68,4 @@ def rewritten(module: nn.Module, siblings: Container[str]) -> Rewritten | None:
     }
     parts = Parts(*map(frozenset, (layers - containers, containers, activations)))
     forward = type(module).forward
-    return _rewritten(forward, forward.__code__, parts, patched_function())
+    return _rewritten(forward, forward.__code__, parts)

@@ -24,19 +24,17 @@ class Layer(NamedTuple):
         if not isinstance(held, CONTAINERS):
             return {self.name: held}
         keys = list(held._modules)
-        if isinstance(self.key, slice):
-            keys = [key for key in keys[self.key] if _holds_linear(held._modules[key])]
+        if isinstance(self.key, str):
+            keys = [self.key]
         else:
-            keys = [self.key] if isinstance(self.key, str) else keys[self.key :][:1]
-        found = {f"{self.name}.{key}": held._modules.get(key) for key in keys}
-        return found or {self.name: None}
+            keys = keys[self.key] if isinstance(self.key, slice) else keys[self.key :][:1]
+        picked = {f"{self.name}.{key}": held._modules.get(key) for key in keys}
+        return {path: module for path, module in picked.items() if _is_linear(module)}
 
 
-def _holds_linear(module: Any) -> bool:
-    """An adapter wraps its Linear."""
-    return module is not None and any(
-        isinstance(each, nn.Linear) or form_of(each) in FROZEN_LINEARS for each in module.modules()
-    )
+def _is_linear(module: Any) -> bool:
+    inner = getattr(module, "base_layer", module)  # of a peft adapter
+    return isinstance(inner, nn.Linear) or form_of(inner) in FROZEN_LINEARS
 
 
 class Site(NamedTuple):
@@ -48,12 +46,12 @@ class Site(NamedTuple):
         if self.activation in modules and not children.fusable_activation(modules[self.activation]):
             yield f"its {self.activation} {children.IN_THE_WAY}"
             return
-        for layer in self.layers:
-            found = layer.candidates(modules)
+        candidates = [layer.candidates(modules) for layer in self.layers]
+        for found in candidates:
             blocked = [path for path in found if not children.is_frozen_linear(found[path])]
             yield from (f"its {path} {children.IN_THE_WAY}" for path in blocked)
             if len(blocked) == len(found):
                 return
-        for last in filter(children.is_frozen_linear, found.values()):
+        for last in filter(children.is_frozen_linear, candidates[-1].values()):
             width = last.weight_int8.shape[1] if len(self.layers) > 1 else None
             yield children.obstacle_in_rows(last.float_dtype, width)
