@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="it needs a l
 def config(ao):
     pytest.importorskip("transformers")
     torch.compiler.reset()
-    with torch.no_grad():
+    # A cache would spare Inductor the pass, whose work a test counts.
+    with torch.no_grad(), torch.compiler.config.patch(force_disable_caches=True):
         yield importlib.import_module("archfit_ops.hf").compile_config()
 
 
@@ -80,7 +81,6 @@ def test_generate_gives_the_same_logits_and_compiles_once(ao, config, device, mo
     model = ao.freeze(transformers_model("qwen3").to(device, torch.bfloat16).eval())
     module, folds = importlib.import_module("archfit_ops.fusion.inductor.grouped_queries"), []
     monkeypatch.setattr(module, "_fold", lambda *a, fold=module._fold: folds.append(fold(*a)))
-    monkeypatch.setattr(torch._inductor.config, "force_disable_caches", True)
     config._compile_all_devices = True
     ids = tokens().to(device)
     mask = torch.ones_like(ids)
