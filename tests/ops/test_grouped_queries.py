@@ -52,10 +52,7 @@ def writes_after_the_copy(q, k, v, mask):
     return functional.scaled_dot_product_attention(q, keys, values, attn_mask=mask)
 
 
-@pytest.mark.parametrize("function", [usual, causal, tiles_its_heads, writes_after_the_copy])
-def test_it_folds_one_tokens_heads_and_changes_no_result(config, function):
-    draw, changed = random.Random(0), []
-
+def backend_with_pass(config, changed):
     def backend(module, _):
         before = str(module.graph)
         config.options["pre_grad_custom_pass"](module.graph)
@@ -63,6 +60,13 @@ def test_it_folds_one_tokens_heads_and_changes_no_result(config, function):
         module.recompile()
         return module
 
+    return backend
+
+
+@pytest.mark.parametrize("function", [usual, causal, tiles_its_heads, writes_after_the_copy])
+def test_it_folds_one_tokens_heads_and_changes_no_result(config, function):
+    draw, changed = random.Random(0), []
+    backend = backend_with_pass(config, changed)
     for _ in range(16):
         batch, heads, times = draw.choice([1, 3]), draw.choice([2, 3]), draw.choice([2, 3])
         length, mask_heads = draw.choice([1, 1, 1, 2]), draw.choice([None, 1, 1, heads * times])
@@ -94,3 +98,15 @@ def test_generate_gives_the_same_logits_and_compiles_once(ao, config, device, mo
         ).logits[-1]
         assert relative_error(actual, expected) < 0.03
         assert len(folds) == model.config.num_hidden_layers
+
+
+def test_a_second_model_with_other_heads_is_folded_too(config):
+    """Dynamo then traces the number of heads as a symbol, and leaves arithmetic in the graph."""
+    changed = []
+    own = type(config)(backend=backend_with_pass(config, changed), mode=None)
+    own._compile_all_devices = True
+    for heads, length in (1, 4), (2, 6):
+        ids = tokens()[:, :length]
+        model = transformers_model("llama", num_key_value_heads=heads)
+        model.generate(ids, max_new_tokens=2, cache_implementation="static", compile_config=own)
+    assert changed == [True, True]

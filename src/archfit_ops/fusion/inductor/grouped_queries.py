@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from archfit_ops.fusion.inductor.graph_pass import CustomGraphPass, source_digest
 
-_CANNOT_WRITE = (operator.getitem, "expand", "reshape", "contiguous", "size")
+_CANNOT_WRITE = (operator.getitem, operator.mul, "expand", "reshape", "contiguous", "size")
 
 
 def _shape(node: Any) -> tuple[Any, ...]:
