@@ -48,6 +48,10 @@ class Siblings:
     bystanders: tuple[str, ...]  # the other children that run before the last of them
     is_first: bool  # nothing else runs before them
 
+    @property
+    def shares(self) -> bool:
+        return len(self.names) > 1
+
     def steps(self, modules: dict[str, Any]) -> dict[nn.Module, Step]:
         # Plain loops: on small models this is a good part of a call's host time.
         layers: list[Any] = list(map(modules.get, self.names))
@@ -129,7 +133,7 @@ class BlockRule:
 
     @property
     def shares(self) -> bool:
-        return any(len(group.names) > 1 for group in self.siblings)
+        return any(group.shares for group in self.siblings)
 
     @property
     def description(self) -> str:
@@ -143,7 +147,7 @@ class BlockRule:
     def obstacle(self, module: Any) -> str | None:
         """Says why a call in inference would take the separate operators now, if it would."""
         # A lone first Linear only takes what a norm has quantized. It counts if there is no more.
-        groups = [group for group in self.siblings if len(group.names) > 1]
+        groups = [group for group in self.siblings if group.shares]
         parts: list[Any] = [
             *groups,
             *self.handovers,
@@ -203,6 +207,6 @@ def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | 
         for before, after in itertools.pairwise(sequence.calls)
         if norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
     )
-    sharing = {name for group in siblings if len(group.names) > 1 for name in group.names}
+    sharing = {name for group in siblings if group.shares for name in group.names}
     copy = rewritten(module, sharing)
     return BlockRule(siblings, handovers, copy) if siblings or handovers or copy else None
