@@ -1,5 +1,6 @@
 """A calibrated model computes what its forward would now, and compiled code is never stale."""
 
+import contextlib
 import copy
 import importlib
 import io
@@ -8,6 +9,7 @@ import operator
 import os
 import random
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -178,6 +180,93 @@ def test_scales_are_not_used_for_other_weights(ao, device, name):
     assert_same(model(x), static)
 
 
+class Gain(nn.Module):
+    """A graph calls it as a whole, since it has parameters and no convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.PReLU()
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def chain():
+    convs = [nn.Conv2d(8, 8, 1) for _ in range(4)]
+    return nn.Sequential(convs[0], nn.ReLU(), convs[1], Gain(), nn.Sequential(convs[2]), convs[3])
+
+
+@contextlib.contextmanager
+def replaced_forward(module, gain):
+    before = vars(module).get("forward")
+    module.forward = lambda x: gain * (before or partial(type(module).forward, module))(x)
+    yield
+    del module.forward
+    vars(module).update({"forward": before} if before else {})
+
+
+SCALINGS = {
+    "hook": lambda m, gain: m.register_forward_hook(lambda _, __, y: y * gain),
+    "pre-hook": lambda m, gain: m.register_forward_pre_hook(lambda _, args: args[0] * gain),
+    "forward": replaced_forward,
+}
+SCALED = pytest.mark.parametrize(
+    ("how", "path"), list(itertools.product(SCALINGS, ["1", "3", "3.inner", "4"]))
+)
+
+
+def copies_of(ao, model):
+    loaded = ao.freeze(chain().eval(), include=nn.Conv2d)
+    loaded.load_state_dict(model.state_dict())
+    return [model, copy.deepcopy(model), loaded]
+
+
+@SCALED
+def test_scales_that_were_measured_with_a_hook_are_only_used_with_it(ao, how, path):
+    x, original = torch.randn(2, 8, 9, 9), chain()
+    model = copy.deepcopy(original)
+    with SCALINGS[how](model.get_submodule(path), 1 / 8):
+        expected = model(x)
+        ao.freeze(model, calibration=[x], include=nn.Conv2d)
+        assert "5" in ao.conversion_report(model).static
+        assert relative_error(model(x), expected) < 0.03
+    for each in copies_of(ao, model):
+        assert relative_error(each(x), original(x)) < 0.03
+        assert "calibrate again" in ao.conversion_report(each).uncaptured[""]
+
+
+@SCALED
+def test_a_later_hook_gets_no_static_scales_even_when_the_graph_is_traced_again(ao, how, path):
+    x, original = torch.randn(2, 8, 9, 9), chain()
+    model = calibrated(ao, original, x)
+    static, loaded = model(x), ao.freeze(chain().eval(), include=nn.Conv2d)
+    with contextlib.ExitStack() as hooks:
+        for each in (original, model, loaded):
+            hooks.enter_context(SCALINGS[how](each.get_submodule(path), 8))
+        loaded.load_state_dict(model.state_dict())
+        for each in (model, loaded):
+            assert relative_error(each(x), original(x)) < 0.03
+    assert_same(model(x), static)
+    assert_same(ao.freeze(loaded)(x), static)
+
+
+def test_one_hook_in_place_of_another_is_noticed(ao):
+    x, model = torch.randn(2, 8, 9, 9), chain()
+    with SCALINGS["hook"](model[1], 1):
+        ao.freeze(model, calibration=[x], include=nn.Conv2d)
+        assert not model(x).equal(plain(model, x))
+    with SCALINGS["hook"](model[1], 8):
+        assert_same(model(x), plain(model, x))
+
+
+def test_nothing_is_measured_under_a_global_hook(ao):
+    x, original = torch.randn(2, 8, 9, 9), chain()
+    with nn.modules.module.register_module_forward_hook(lambda _, __, y: y / 2):
+        model = ao.freeze(copy.deepcopy(original), calibration=[x], include=nn.Conv2d)
+    assert relative_error(model(x), original(x)) < 0.03
+    assert "global hook" in ao.conversion_report(model).uncaptured[""]
+
+
 class InParts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -200,12 +289,23 @@ def test_each_part_notices_a_change_in_any(ao, name):
     assert_same(model(x), plain(model, x))
 
 
-@pytest.mark.parametrize("has_hook", [False, True])
-def test_a_part_after_a_changed_one_takes_the_plain_route_at_once(ao, has_hook):
+@pytest.mark.parametrize("how", SCALINGS)
+@pytest.mark.parametrize("path", ["stem", "stem.1"])
+def test_each_part_notices_a_hook_on_any(ao, how, path):
     x = torch.randn(2, 8, 9, 9)
     model = calibrated(ao, InParts(), x)
+    static = model(x)
+    with SCALINGS[how](model.get_submodule(path), 8):
+        assert_same(model(x), plain(model, x))
+    assert_same(model(x), static)
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_part_after_a_changed_one_takes_the_plain_route_at_once(ao, has_hook):
+    x, original = torch.randn(2, 8, 9, 9), InParts()
     if has_hook:
-        model.stem[1].register_forward_hook(lambda *_: None)
+        original.stem[1].register_forward_hook(lambda *_: None)
+    model = calibrated(ao, original, x)
     static = model(x)
     model.stem[1].weight.data.mul_(8)
     assert_same(model(x), plain(model, x))

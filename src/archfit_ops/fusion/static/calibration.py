@@ -15,7 +15,7 @@ from archfit_ops.fusion.static.input_range import SEEN
 from archfit_ops.fusion.static.program import Program, is_image, program_of
 from archfit_ops.fusion.static.regions import Region, RegionFinder, Watcher
 from archfit_ops.fusion.static.tracing import fingerprint
-from archfit_ops.layers.bypassing import patched_function
+from archfit_ops.layers.bypassing import obstacle_everywhere
 from archfit_ops.layers.frozen import INPUT_SCALE
 from archfit_ops.models.batches import call_with, evaluating
 
@@ -35,8 +35,8 @@ class Calibration:
 @torch.no_grad()
 def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Calibration:
     """`convs` has the convolutions that are frozen, or will be."""
-    if patch := patched_function():  # the scales would not fit once the patch is gone
-        return Calibration({}, {}, {}, {model: f"during calibration, {patch}"})
+    if obstacle := obstacle_everywhere():  # the scales might not fit once that is gone
+        return Calibration({}, {}, {}, {model: f"during calibration, {obstacle}"})
     with evaluating(model):
         finder = RegionFinder(
             model, functools.partial(call_with, model, trial_batch(inputs)), convs

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from archfit_ops._torch import add_load_hook
 from archfit_ops.fusion.static import program
 from archfit_ops.fusion.static.calibration import Buffer, Calibration
+from archfit_ops.fusion.static.hooks import HOOKS, hooks_entry
 from archfit_ops.fusion.static.input_range import INPUT_RANGE, SEEN
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, note_weights
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights, note_weights
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -22,8 +23,8 @@ from archfit_ops.models.loading import FRAGILE_MARKER
 
 FORMAT = 1  # the markers' value
 _MARKERS = (MARKER, FRAGILE_MARKER)
-ENTRIES = (*_MARKERS, FINGERPRINT, INPUT_RANGE, WEIGHTS, INPUT_SCALE, RESIDUAL_SCALE)
-_DTYPES = dict.fromkeys((*_MARKERS, FINGERPRINT), torch.int32) | {WEIGHTS: torch.bfloat16}
+ENTRIES = (*_MARKERS, FINGERPRINT, HOOKS, INPUT_RANGE, WEIGHTS, INPUT_SCALE, RESIDUAL_SCALE)
+_DTYPES = dict.fromkeys((*_MARKERS, FINGERPRINT, HOOKS), torch.int32) | {WEIGHTS: torch.bfloat16}
 
 
 def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
@@ -59,6 +60,8 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
     _store(model, found.scales | entries)
     for module in {model, *found.input_ranges} if found.input_ranges else ():
         note_weights(module)
+        if (entry := hooks_entry(Weights(module).members)) is not None:
+            _register(module, HOOKS, entry)
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
 
