@@ -9,6 +9,7 @@ import operator
 import os
 import random
 import warnings
+from collections import OrderedDict
 from functools import partial
 from types import SimpleNamespace
 
@@ -250,13 +251,42 @@ def test_a_later_hook_gets_no_static_scales_even_when_the_graph_is_traced_again(
     assert_same(ao.freeze(loaded)(x), static)
 
 
-def test_one_hook_in_place_of_another_is_noticed(ao):
+def shrink(module, args, y=None):
+    return (args[0] if y is None else y) / 8
+
+
+def observe(*call):
+    pass
+
+
+@pytest.mark.parametrize("swap", ["another hook", "another place", "a new table"])
+def test_one_hook_in_place_of_another_is_noticed(ao, swap):
     x, model = torch.randn(2, 8, 9, 9), chain()
-    with SCALINGS["hook"](model[1], 1):
+    model[1].register_forward_hook(shrink)
+    ao.freeze(model, calibration=[x], include=nn.Conv2d)
+    assert ao.conversion_report(copy.deepcopy(model)).static
+    model[1]._forward_hooks = OrderedDict()
+    if swap == "another hook":
+        model[1].register_forward_hook(observe)
+    elif swap == "another place":
+        model[1].register_forward_pre_hook(shrink)
+    for each in (model, copy.deepcopy(model)):
+        assert_same(each(x), plain(each, x))
+
+
+def test_accelerates_hooks_count_unless_they_only_move_tensors(ao):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Shrink(hooks.ModelHook):
+        def post_forward(self, module, y):
+            return y / 8
+
+    x, model = torch.randn(2, 8, 9, 9), chain()
+    for hook, stays_static in ((hooks.AlignDevicesHook("cpu"), True), (Shrink(), False)):
+        hooks.add_hook_to_module(model[1], hook)
         ao.freeze(model, calibration=[x], include=nn.Conv2d)
-        assert not model(x).equal(plain(model, x))
-    with SCALINGS["hook"](model[1], 8):
-        assert_same(model(x), plain(model, x))
+        hooks.remove_hook_from_module(model[1])
+        assert model(x).equal(plain(model, x)) != stays_static
 
 
 def test_nothing_is_measured_under_a_global_hook(ao):
@@ -291,10 +321,13 @@ def test_each_part_notices_a_change_in_any(ao, name):
 
 @pytest.mark.parametrize("how", SCALINGS)
 @pytest.mark.parametrize("path", ["stem", "stem.1"])
-def test_each_part_notices_a_hook_on_any(ao, how, path):
-    x = torch.randn(2, 8, 9, 9)
-    model = calibrated(ao, InParts(), x)
-    static = model(x)
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_each_part_notices_a_hook_on_any(ao, how, path, is_wrapped):
+    x, model = torch.randn(2, 8, 9, 9), InParts()
+    if is_wrapped:
+        model.forward = partial(InParts.forward, model)
+    static = ao.freeze(model, calibration=[x], include=nn.Conv2d)(x)
+    assert not static.equal(plain(model, x))
     with SCALINGS[how](model.get_submodule(path), 8):
         assert_same(model(x), plain(model, x))
     assert_same(model(x), static)

@@ -226,6 +226,7 @@ CALIBRATED = Form(
 
 def activate(module: nn.Module) -> None:
     set_form(module, None)
-    if can_take_form(type(module)) and runs_own_forward(module):
+    # Whatever `forward` calls a model's parts, they need the model's watch.
+    if can_take_form(type(module)) and (runs_own_forward(module) or MARKER not in module._buffers):
         set_form(module, CALIBRATED)
         _prepare(module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from archfit_ops._torch import add_load_hook
 from archfit_ops.fusion.static import program
 from archfit_ops.fusion.static.calibration import Buffer, Calibration
-from archfit_ops.fusion.static.hooks import HOOKS, hooks_entry
+from archfit_ops.fusion.static.hooks import HOOKS, checksum, hooks_in
 from archfit_ops.fusion.static.input_range import INPUT_RANGE, SEEN
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
 from archfit_ops.fusion.static.survey import UNCAPTURED
@@ -60,8 +60,8 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
     _store(model, found.scales | entries)
     for module in {model, *found.input_ranges} if found.input_ranges else ():
         note_weights(module)
-        if (entry := hooks_entry(Weights(module).members)) is not None:
-            _register(module, HOOKS, entry)
+        if hooks := hooks_in(Weights(module).inner_modules):
+            _register(module, HOOKS, torch.tensor(checksum(hooks), device="cpu"))
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
 

@@ -20,7 +20,7 @@ from archfit_ops._torch import (
     tree_leaves,
     tree_map_only,
 )
-from archfit_ops.fusion.static.hooks import HOOKS, HookWatch
+from archfit_ops.fusion.static.hooks import HOOKS, hook_problem
 from archfit_ops.fusion.static.steps import with_nan_restored
 from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
 from archfit_ops.fusion.static.weights import WEIGHTS, Weights, tensors_along
@@ -70,8 +70,8 @@ class WeightWatch:
     def __init__(self, module: nn.Module, key: str) -> None:
         self.key = key
         self._module, self._weights = weakref.ref(module), Weights(module)
-        self.hooks = HookWatch(module._buffers.get(HOOKS))
-        self.hooks.follow(self._weights.members)
+        hooks = module._buffers.get(HOOKS)
+        self._hooks = 0 if hooks is None or hooks.is_meta else int(hooks)
         self.passed: Tensor | None = None  # values that were close enough; equality is quicker
         self.has_failed = False  # when it was last checked
 
@@ -81,6 +81,9 @@ class WeightWatch:
             with on_real_tensors():
                 checks[self] = WeightCheck(self, *self._now_and_then())
         return checks[self]
+
+    def hook_problem(self) -> str | None:
+        return hook_problem(self._weights.inner_modules, self._hooks)
 
     def traced_match(self, module: nn.Module) -> Tensor:
         """Makes the comparison a part of the graph that is being traced, after a `check`."""
@@ -96,7 +99,6 @@ class WeightWatch:
         assert module is not None
         if not self._weights.is_current():
             self._weights = Weights(module)
-            self.hooks.follow(self._weights.members)
         (saved,) = real_tensors([module.get_buffer(WEIGHTS)])
         now = self._weights.values(saved.device)
         if is_being_captured(now):
@@ -117,7 +119,7 @@ class WeightCheck:
             self._problem = "its weights have no values to check"
         elif now.shape != then.shape:
             self._problem = CHANGED
-        elif problem := watch.hooks.problem():
+        elif problem := watch.hook_problem():
             self._problem = problem
         elif not is_being_captured(now):
             self._is_decided = False

@@ -32,7 +32,8 @@ class Weights:
         self._others: list[Place] = []  # with those that hold None
         self._routes: dict[int, Route] = {}  # to the owner of each table
         heads = set(heads_in(root))  # no scale depends on these
-        self.members = {m: path for m, path in modules.items() if path and m not in heads}
+        # The scales depend on these modules' hooks too. The root's own only make its input.
+        self.inner_modules = {m: path for m, path in modules.items() if path and m not in heads}
         captured = {m for each in modules if MARKER in each._buffers for m in each.modules()}
         for module, path in modules.items():
             if module not in heads:
