@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 
 from support.images import ResidualNet, with_trained_norms
 from support.references import assert_same, relative_error
@@ -321,16 +321,38 @@ def test_each_part_notices_a_change_in_any(ao, name):
 
 @pytest.mark.parametrize("how", SCALINGS)
 @pytest.mark.parametrize("path", ["stem", "stem.1"])
-@pytest.mark.parametrize("is_wrapped", [False, True])
-def test_each_part_notices_a_hook_on_any(ao, how, path, is_wrapped):
-    x, model = torch.randn(2, 8, 9, 9), InParts()
-    if is_wrapped:
-        model.forward = partial(InParts.forward, model)
-    static = ao.freeze(model, calibration=[x], include=nn.Conv2d)(x)
-    assert not static.equal(plain(model, x))
+def test_each_part_notices_a_hook_on_any(ao, how, path):
+    x = torch.randn(2, 8, 9, 9)
+    model = calibrated(ao, InParts(), x)
+    static = model(x)
     with SCALINGS[how](model.get_submodule(path), 8):
         assert_same(model(x), plain(model, x))
     assert_same(model(x), static)
+
+
+@pytest.mark.parametrize("root", ["wrapped", "graph module"])
+def test_a_model_whose_forward_cannot_be_replaced_keeps_no_scales_of_a_hook(ao, root):
+    x, model = torch.randn(2, 8, 9, 9), InParts()
+    if root == "wrapped":
+        model.forward = partial(InParts.forward, model)
+    else:
+        graph = fx.Graph()
+        stem = graph.call_module("stem", (graph.placeholder("x"),))
+        graph.output(graph.call_module("body", (stem,)))
+        model = fx.GraphModule(model, graph)
+    assert ao.conversion_report(ao.freeze(model, calibration=[x], include=nn.Conv2d)).static
+    with model.stem.register_forward_hook(shrink):
+        ao.freeze(model, calibration=[x], include=nn.Conv2d)
+    assert_same(model(x), plain(model, x))
+
+
+def test_compiling_a_part_is_no_hook(ao):
+    x, original = torch.randn(2, 8, 9, 9), InParts()
+    original.stem[1].register_forward_hook(observe)
+    model = calibrated(ao, original, x)
+    count = len(ao.conversion_report(model).static)
+    model.stem = torch.compile(model.stem, backend="eager")
+    assert len(ao.conversion_report(model).static) == count
 
 
 @pytest.mark.parametrize("has_hook", [False, True])

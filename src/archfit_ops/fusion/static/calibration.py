@@ -11,11 +11,14 @@ from torch import Tensor, fx, nn
 
 from archfit_ops._torch import tree_leaves
 from archfit_ops.fusion.static import ranges
+from archfit_ops.fusion.static.hooks import hooks_in
 from archfit_ops.fusion.static.input_range import SEEN
 from archfit_ops.fusion.static.program import Program, is_image, program_of
 from archfit_ops.fusion.static.regions import Region, RegionFinder, Watcher
 from archfit_ops.fusion.static.tracing import fingerprint
+from archfit_ops.fusion.static.weights import Weights
 from archfit_ops.layers.bypassing import obstacle_everywhere
+from archfit_ops.layers.forms import can_take_form
 from archfit_ops.layers.frozen import INPUT_SCALE
 from archfit_ops.models.batches import call_with, evaluating
 
@@ -37,6 +40,9 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
     """`convs` has the convolutions that are frozen, or will be."""
     if obstacle := obstacle_everywhere():  # the scales might not fit once that is gone
         return Calibration({}, {}, {}, {model: f"during calibration, {obstacle}"})
+    if not can_take_form(type(model)) and (hooks := hooks_in(Weights(model).inner_modules)):
+        reason = f"{hooks[0].path} has a hook, whose removal this class could not notice"
+        return Calibration({}, {}, {}, {model: reason})
     with evaluating(model):
         finder = RegionFinder(
             model, functools.partial(call_with, model, trial_batch(inputs)), convs

@@ -7,9 +7,12 @@ They are known by their places and names, since only those outlive a copy or a s
 import functools
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from operator import attrgetter
+from types import MethodType
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from archfit_ops.layers.forms import is_form_method
 
@@ -19,46 +22,59 @@ _HARMLESS = (
     "transformers.utils.output_capturing.",
     "accelerate.hooks.add_hook_to_module.",
     "accelerate.hooks.AlignDevicesHook",
+    "accelerate.hooks.CpuOffload",
     "torch.nn.utils.",
 )
+_COMPILED = "_orig_mod"  # the child of `torch.compile`'s wrapper
 
 
-def _attached_to(module: nn.Module) -> Iterator[tuple[str, Any]]:
+class Hook(NamedTuple):
+    path: str
+    when: str  # it runs before, after or around the module's `forward`
+    name: str
+
+
+def _attached_to(module: Any) -> Iterator[tuple[str, Any]]:
     yield from (("before", hook) for hook in module._forward_pre_hooks.values())
     yield from (("after", hook) for hook in module._forward_hooks.values())
-    for name in ("forward", "_old_forward", "_hf_hook"):  # accelerate sets all three
-        found = vars(module).get(name)
-        is_own = is_form_method(found) or getattr(found, "__func__", None) is type(module).forward
-        if found is not None and not is_own:
+    own = vars(module)
+    if isinstance(module, ScriptModule) or _COMPILED in module._modules:
+        return  # torch sets their `forward`
+    if (accelerates := own.get("_hf_hook")) is not None:
+        yield from (("around", hook) for hook in getattr(accelerates, "hooks", [accelerates]))
+    for found in (own.get("forward"), own.get("_old_forward")):  # accelerate keeps the second
+        is_original = found is None or found == MethodType(type(module).forward, module)
+        if not (is_original or is_form_method(found)):
             yield "around", found
 
 
-def hooks_in(modules: Mapping[nn.Module, str]) -> list[tuple[str, str, str]]:
-    """Takes modules with their paths. Returns each hook's path, when it runs, and its name."""
+def hooks_in(modules: Mapping[nn.Module, str]) -> list[Hook]:
+    """Takes modules with their paths."""
     hooks = []
     for module, path in modules.items():
         own = module.__dict__  # every call asks, so the usual module is dismissed quickly
         is_replaced = "forward" in own and not is_form_method(own["forward"])
-        if is_replaced or own["_forward_hooks"] or own["_forward_pre_hooks"]:
+        if is_replaced or own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
             for when, hook in _attached_to(module):
                 called = hook.func if isinstance(hook, functools.partial) else hook
                 named = called if hasattr(called, "__qualname__") else type(called)
                 home = getattr(named, "__module__", "")  # a method written in C has none
                 if not f"{home}.{named.__qualname__}".startswith(_HARMLESS):
-                    hooks.append((path, when, named.__qualname__))
+                    hooks.append(Hook(path.replace(f".{_COMPILED}", ""), when, named.__qualname__))
     return hooks
 
 
-def checksum(hooks: list[tuple[str, str, str]]) -> int:
-    """Returns a positive int32, or 0 for no hooks."""
-    return (zlib.crc32(repr(sorted(hooks)).encode()) // 2 or 1) if hooks else 0
+def checksum(hooks: list[Hook]) -> int:
+    """Returns a positive int32, or 0 for no hooks. Those of one module keep their order."""
+    text = repr([tuple(hook) for hook in sorted(hooks, key=attrgetter("path"))])
+    return (zlib.crc32(text.encode()) // 2 or 1) if hooks else 0
 
 
 def hook_problem(modules: Mapping[nn.Module, str], calibrated: int) -> str | None:
     if checksum(hooks := hooks_in(modules)) == calibrated:
         return None
-    now = f"it now has one on {hooks[0][0]}" if hooks else "it now has none"
+    places = ", ".join(dict.fromkeys(hook.path for hook in hooks)) or "no module"
     return (
-        f"the model was calibrated with other hooks or replaced forwards ({now}); "
-        "undo that, or calibrate again"
+        f"the model's hooks and replaced forwards, now on {places}, are not those that it was "
+        "calibrated with; restore those, or calibrate again"
     )

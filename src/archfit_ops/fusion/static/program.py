@@ -20,6 +20,7 @@ from archfit_ops._torch import (
     tree_map_only,
 )
 from archfit_ops.fusion.static.guard import Guard
+from archfit_ops.fusion.static.hooks import HOOKS
 from archfit_ops.fusion.static.input_range import (
     RangeMonitor,
     has_measured_range,
@@ -226,7 +227,7 @@ CALIBRATED = Form(
 
 def activate(module: nn.Module) -> None:
     set_form(module, None)
-    # Whatever `forward` calls a model's parts, they need the model's watch.
-    if can_take_form(type(module)) and (runs_own_forward(module) or MARKER not in module._buffers):
+    # Under a replaced `forward`, each part repeats the model's check. Only hooks are worth that.
+    if can_take_form(type(module)) and (runs_own_forward(module) or HOOKS in module._buffers):
         set_form(module, CALIBRATED)
         _prepare(module)

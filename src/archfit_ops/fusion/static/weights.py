@@ -33,7 +33,7 @@ class Weights:
         self._routes: dict[int, Route] = {}  # to the owner of each table
         heads = set(heads_in(root))  # no scale depends on these
         # The scales depend on these modules' hooks too. The root's own only make its input.
-        self.inner_modules = {m: path for m, path in modules.items() if path and m not in heads}
+        self.inner_modules = {m: p for p, m in root.named_modules() if p and m not in heads}
         captured = {m for each in modules if MARKER in each._buffers for m in each.modules()}
         for module, path in modules.items():
             if module not in heads:
