@@ -18,9 +18,9 @@ int count_clusters(int tiles, int multiprocessors) {
 }
 
 // Blocks that start early land wherever the previous kernel leaves room. Neighbours, which load the
-// same tiles, are then far apart, and their loads are no longer served together. That costs a long
-// sum up to a third of its speed. Only a large tile, which loads less for each product, is safe: if
-// it shares its loads by multicast, or takes the places of a sibling's blocks.
+// same tiles, are then far apart, and their loads are no longer served together. That slows a long
+// sum down. Only a large tile, which loads less for each product, is safe: if it shares its loads
+// by multicast, or takes the places of a sibling's blocks.
 template <class Tiling>
 bool gains_from_early_start(const TileOrder& order, int clusters, int steps, bool follows_sibling) {
   constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
