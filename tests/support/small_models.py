@@ -24,6 +24,7 @@ def transformers_model(family, **changes):
         "llama": (transformers.AutoModelForCausalLM, {"intermediate_size": 160}),
         "qwen3": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 32}),
         "gemma2": (transformers.AutoModelForCausalLM, grouped | {"head_dim": 32}),
+        "mixtral": (transformers.AutoModelForCausalLM, grouped),
         "phi3": (transformers.AutoModelForCausalLM, grouped),
         "bert": (transformers.AutoModelForMaskedLM, {"intermediate_size": 160}),
         "gpt2": (transformers.AutoModelForCausalLM, {"n_positions": 32}),

@@ -147,6 +147,8 @@ def replicate(module: Any) -> Any:
 
 def _take_form_again(module: nn.Module) -> None:
     form = vars(module)[FORM]
+    # pickle looks a method up by name, and for this one finds `object`'s instead of the form's.
+    vars(module).pop("__reduce_ex__", None)
     _bind(module, form)  # a shallow copy still holds the original's methods
     form.derive(module)
 

@@ -1,0 +1,66 @@
+"""A copy of a copy, however either was made, is as good as the original."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from support.copies import pickled
+from support.images import ResidualNet, with_trained_norms
+from support.references import assert_same
+from support.shell import REPOSITORY
+from support.small_models import GatedBlock, image_model, images, tokens, transformers_model
+
+
+def converted(ao):
+    return ao.convert(image_model(), include="*"), images()
+
+
+def frozen(ao):
+    return ao.freeze(image_model(), include="*"), images()
+
+
+def lone_layer(ao):
+    return ao.freeze(nn.Linear(32, 32), include="*"), torch.randn(3, 32)
+
+
+def fused(ao):
+    return ao.freeze(GatedBlock().bfloat16(), include="*"), torch.randn(3, 32).bfloat16()
+
+
+def calibrated(ao):
+    x = torch.randn(2, 3, 16, 16)
+    return ao.freeze(with_trained_norms(ResidualNet()), calibration=[x]), x
+
+
+def mixture(ao):
+    pytest.importorskip("transformers")
+    model = transformers_model("mixtral", num_local_experts=4).bfloat16()
+    return ao.freeze(model), tokens()
+
+
+def from_an_earlier_release(ao):
+    saved = torch.load(REPOSITORY / "tests/fixtures/calibrated-format-1.pt", weights_only=False)
+    return saved["model"], saved["input"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [converted, frozen, lone_layer, fused, calibrated, mixture, from_an_earlier_release],
+)
+@torch.no_grad()
+def test_any_two_copies_in_a_row(ao, make):
+    def result(model):
+        y = model(x)
+        return getattr(y, "logits", y)
+
+    model, x = make(ao)
+    expected, report = result(model), ao.conversion_report(model)
+    for first, second in itertools.product([pickled, copy.deepcopy], repeat=2):
+        twin = second(first(model))  # the first copy is gone, so nothing may still refer to it
+        assert_same(result(twin), expected)
+        assert ao.conversion_report(twin) == report
+        twin.load_state_dict(model.state_dict())
+        assert_same(result(twin), expected)
