@@ -1,0 +1,48 @@
+"""Lets an `fx.GraphModule` keep its load hooks and its training guard when it is copied or pickled.
+
+torch rebuilds such a module from its attributes, and keeps only some. Those that refer to the
+module itself would also make pickling recurse without end, so they are restored afterwards.
+"""
+
+import copy
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import fx, nn
+
+_RESTORED = ("_archfit", "_load_state_dict_")  # how their names start
+_METHODS = ("__reduce_ex__", "__deepcopy__")
+
+
+def keep_whole_in_copies(module: nn.Module) -> None:
+    if isinstance(module, fx.GraphModule):
+        reference = weakref.ref(module)  # a cycle would delay freeing its GPU memory
+        methods = partial(_reduce, reference), partial(_deepcopy, reference)
+        vars(module).update(zip(_METHODS, methods, strict=True))
+
+
+def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Pickled models name this function, so it must keep its name and module."""
+    vars(module).update(state)
+    keep_whole_in_copies(module)
+
+
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name.startswith(_RESTORED)}
+
+
+def _reduce(reference: Any, protocol: int) -> tuple[Any, ...]:
+    module = reference()
+    rebuild, (attributes, *others) = type(module).__reduce__(module)
+    state = _state_of(module)
+    early = {name: value for name, value in attributes.items() if name not in (*state, *_METHODS)}
+    return rebuild, (early, *others), state, None, None, restore
+
+
+def _deepcopy(reference: Any, memo: dict[int, Any]) -> nn.Module:
+    module = reference()
+    twin: nn.Module = type(module).__deepcopy__(module, memo)
+    restore(twin, copy.deepcopy(_state_of(module), memo))
+    return twin
