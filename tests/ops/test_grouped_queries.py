@@ -81,6 +81,23 @@ def test_it_folds_one_tokens_heads_and_changes_no_result(config, function):
         assert changed[-1] == (function is usual and length == 1 and mask_heads in (None, 1))
 
 
+@pytest.mark.parametrize("operand", range(4))
+@pytest.mark.parametrize("method", ["unsqueeze_", "transpose_", "swapaxes_", "resize_"])
+def test_an_operand_may_be_reshaped_in_place_afterwards(config, operand, method):
+    arguments = {"unsqueeze_": (2,), "resize_": (2, 1, 1, 4)}.get(method, (1, 2))
+
+    def function(*given):
+        q, k, v, mask = (x.clone() for x in given)
+        operands = q, repeat(k, 3), repeat(v, 3), mask
+        result = functional.scaled_dot_product_attention(*operands[:3], attn_mask=mask)
+        getattr(operands[operand], method)(*arguments)
+        return result
+
+    given = [torch.randn(2, *shape) for shape in [(6, 1, 8), (2, 7, 8), (2, 7, 8), (6, 1, 7)]]
+    actual = torch.compile(function, backend=backend_with_pass(config, []))(*given)
+    torch.testing.assert_close(actual, function(*given))
+
+
 def test_generate_gives_the_same_logits_and_compiles_once(ao, config, device, monkeypatch):
     model = ao.freeze(transformers_model("qwen3").to(device, torch.bfloat16).eval())
     module, folds = importlib.import_module("archfit_ops.fusion.inductor.grouped_queries"), []

@@ -9,6 +9,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 from torch.nn import functional
 
@@ -23,6 +24,13 @@ def _shape(node: Any) -> tuple[Any, ...]:
 
 def _is_method(node: Any, name: str) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_method" and node.target == name
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def _is_fixed_at_one(size: Any) -> bool:
@@ -73,6 +81,8 @@ def _fold(attention: Any, groups: tuple[int, int]) -> None:
 @dataclass(frozen=True)  # transformers compiles again unless its copy of the config is equal
 class FoldQueryGroups(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
+        if any(map(_reshapes_in_place, graph.nodes)):
+            return  # Dynamo records each tensor's last shape, which attention may not have seen
         for node in list(graph.nodes):
             is_attention = node.target is functional.scaled_dot_product_attention
             if is_attention and (groups := _foldable_groups(node)):
