@@ -137,6 +137,28 @@ def test_they_fuse_as_people_write_them(ao, device, make, expected):
     )
 
 
+class SlicesThatNeverRun(Layers):
+    def __init__(self):
+        super().__init__()
+        self.every = 0
+
+    def forward(self, x):
+        if x.dim() == 0:
+            for layer in self.layers[:: self.every]:
+                x = F.relu(layer(x))
+            for layer in self.layers[::0]:
+                x = F.relu(layer(x))
+            for layer in self.layers[0.5:]:
+                x = F.relu(layer(x))
+        return F.relu(self.a(x))
+
+
+def test_a_slice_that_would_raise_does_not_stop_freezing(ao):
+    fused, separate = both(ao, SlicesThatNeverRun())
+    assert_agree(fused(x := rows()), separate(x))
+    assert "a" in ao.conversion_report(ao.freeze(SlicesThatNeverRun())).left  # it reads the input
+
+
 def test_the_report_says_when_they_cannot_fuse(ao):
     fused, _ = both(ao, Gated())
     hook = fused.b.register_forward_hook(spoil)

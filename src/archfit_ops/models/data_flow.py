@@ -345,7 +345,7 @@ def _item(whole: Any, index: ast.expr, known: Mapping[str, Any]) -> Value:
     if not isinstance(whole, _CONTAINERS):
         return Value({whole})
     members = list(whole._modules.values())
-    with contextlib.suppress(LookupError):
+    with contextlib.suppress(LookupError, ValueError):  # a branch that never runs may step by 0
         match index:
             case ast.Constant(str(name)):
                 return Value({whole._modules[name]})

@@ -50,7 +50,9 @@ def _key_in(node: ast.expr | None) -> int | str | slice:
     with contextlib.suppress(ValueError, TypeError):
         if isinstance(node, ast.Slice):
             bounds = node.lower, node.upper, node.step
-            return slice(*(bound and ast.literal_eval(bound) for bound in bounds))
+            key = slice(*(bound and ast.literal_eval(bound) for bound in bounds))
+            key.indices(0)  # raises for a slice that no list takes, such as `[::0]`
+            return key
         if node and isinstance(single := ast.literal_eval(node), int | str):
             return single
     return slice(None)
