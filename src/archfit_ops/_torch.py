@@ -136,5 +136,17 @@ def add_load_hook(module: nn.Module, hook: Callable[..., None], first: bool = Fa
     """Makes `load_state_dict` call `hook(module, state_dict, prefix, ...)` once, beforehand."""
     hooks: Any = module._load_state_dict_pre_hooks
     if hook not in (getattr(each, "hook", each) for each in hooks.values()):
-        handle = module._register_load_state_dict_pre_hook(hook, with_module=True)
-        hooks.move_to_end(handle.id, last=not first)
+        hooks[_key_of(hook)] = torch_module._WrappedHook(hook, module)
+        hooks.move_to_end(_key_of(hook), last=not first)
+
+
+def add_hook_after_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Makes `load_state_dict` call `hook(module, ...)` once, afterwards."""
+    hooks: Any = module._load_state_dict_post_hooks
+    if hook not in hooks.values():
+        hooks[_key_of(hook)] = hook
+
+
+def _key_of(hook: Callable[..., None]) -> str:
+    """torch numbers hooks afresh in each process, so a new one can displace an unpickled one."""
+    return f"{hook.__module__}.{hook.__name__}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import add_load_hook
+from archfit_ops._torch import add_hook_after_loading, add_load_hook
 from archfit_ops.fusion.static import program
 from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.hooks import HOOKS, checksum, hooks_in
@@ -127,8 +127,7 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
     check_entries(own)
     loading.load_hook(model, own, prefix)  # the layers must be of the saved kinds first
     adopt(model, own, prefix)
-    if after_loading not in model._load_state_dict_post_hooks.values():
-        model.register_load_state_dict_post_hook(after_loading)
+    add_hook_after_loading(model, after_loading)
 
 
 def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], prefix: str) -> None:
