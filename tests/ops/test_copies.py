@@ -1,17 +1,24 @@
-"""A copy of a copy, however either was made, is as good as the original."""
+"""A pickle or a deep copy of another such copy is as good as the original."""
 
 import copy
 import itertools
+import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from support.copies import pickled
 from support.images import ResidualNet, with_trained_norms
 from support.references import assert_same
 from support.shell import REPOSITORY
 from support.small_models import GatedBlock, image_model, images, tokens, transformers_model
+
+
+def cloudpickled(model):
+    """Ray, Spark and joblib send a model to their workers in this way."""
+    return pickle.loads(pytest.importorskip("cloudpickle").dumps(model))
 
 
 def converted(ao):
@@ -58,9 +65,22 @@ def test_any_two_copies_in_a_row(ao, make):
 
     model, x = make(ao)
     expected, report = result(model), ao.conversion_report(model)
-    for first, second in itertools.product([pickled, copy.deepcopy], repeat=2):
+    for first, second in itertools.product([pickled, cloudpickled, copy.deepcopy], repeat=2):
         twin = second(first(model))  # the first copy is gone, so nothing may still refer to it
         assert_same(result(twin), expected)
         assert ao.conversion_report(twin) == report
         twin.load_state_dict(model.state_dict())
         assert_same(result(twin), expected)
+
+
+def test_hooks_that_another_process_adds_displace_no_check(ao, monkeypatch):
+    monkeypatch.setattr(RemovableHandle, "next_id", 0)
+    model = pickled(converted(ao)[0])
+    monkeypatch.setattr(RemovableHandle, "next_id", 0)  # as a new process starts
+    ao.freeze(model, include="*")
+    before = copy.deepcopy(model.state_dict())
+    state = frozen(ao)[0].state_dict() | image_model()[5].state_dict(prefix="5.")
+    with pytest.raises(RuntimeError, match="cannot load 5"):
+        model.load_state_dict(state)
+    for name, value in model.state_dict().items():
+        assert_same(value, before[name])

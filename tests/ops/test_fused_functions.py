@@ -156,7 +156,8 @@ class SlicesThatNeverRun(Layers):
 def test_a_slice_that_would_raise_does_not_stop_freezing(ao):
     fused, separate = both(ao, SlicesThatNeverRun())
     assert_agree(fused(x := rows()), separate(x))
-    assert "a" in ao.conversion_report(ao.freeze(SlicesThatNeverRun())).left  # it reads the input
+    # Without `include`, freeze also follows the input through the slices, and reaches `a`.
+    assert "a" in ao.conversion_report(ao.freeze(SlicesThatNeverRun())).left
 
 
 def test_the_report_says_when_they_cannot_fuse(ao):

@@ -60,8 +60,9 @@ def test_a_copy_takes_a_calibration_from_a_state_dict(ao, copied):
 
 
 @COPIES
-def test_a_copy_refuses_to_be_trained_whole(ao, copied):
-    twin = copied(ao.freeze(traced(), include=nn.Conv2d))
+@pytest.mark.parametrize("make", [traced, lambda: fx.symbolic_trace(traced())])
+def test_a_copy_refuses_to_be_trained_whole(ao, copied, make):
+    twin = copied(ao.freeze(make(), include=nn.Conv2d))
     with pytest.raises(RuntimeError, match="its int8 weights cannot be trained"):
         torch.optim.SGD(twin.parameters()).step()
 
@@ -71,6 +72,6 @@ def test_a_copy_outlives_its_original(ao, copied):
     original = ao.freeze(traced(), include=nn.Conv2d)
     twin, reference = copied(original), weakref.ref(original)
     del original
-    gc.collect()
+    gc.collect()  # torch's graph and its module refer to each other
     assert reference() is None
     pickled(twin).load_state_dict(twin.state_dict())

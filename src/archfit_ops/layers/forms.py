@@ -131,10 +131,14 @@ def blank_then(cls: type[nn.Module], finish: Callable[[Any], None]) -> nn.Module
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    """Leaves out the form's methods: unpickled, they would pass for somebody's replacements."""
     cls: Any = type(module)
+    own, form = vars(module), vars(module)[FORM]
+    places = (_place_of(module, name) for name in form.methods)
+    left_out = {*form.derived, *(place for place in places if is_form_method(own.get(place)))}
     reduced = cls.__reduce_ex__(module, max(protocol, 2))
-    state = {k: v for k, v in reduced[2].items() if k not in vars(module)[FORM].derived}
-    if vars(module)[_REPLACED] is not cls.forward:  # the copy must run the new `forward` too
+    state = {k: v for k, v in reduced[2].items() if k not in left_out}
+    if own[_REPLACED] is not cls.forward:  # the copy must run the new `forward` too
         state[_REPLACED] = None
     return blank, (cls,), state, *reduced[3:]
 
@@ -147,9 +151,7 @@ def replicate(module: Any) -> Any:
 
 def _take_form_again(module: nn.Module) -> None:
     form = vars(module)[FORM]
-    # pickle looks a method up by name, and for this one finds `object`'s instead of the form's.
-    vars(module).pop("__reduce_ex__", None)
-    _bind(module, form)  # a shallow copy still holds the original's methods
+    _bind(module, form)
     form.derive(module)
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import fx, nn
 
-_RESTORED = ("_archfit", "_load_state_dict_")  # how their names start
+_RESTORED_PREFIXES = ("_archfit", "_load_state_dict_")
 _METHODS = ("__reduce_ex__", "__deepcopy__")
 
 
 def keep_whole_in_copies(module: nn.Module) -> None:
     if isinstance(module, fx.GraphModule):
-        reference = weakref.ref(module)  # a cycle would delay freeing its GPU memory
+        reference = weakref.ref(module)
         methods = partial(_reduce, reference), partial(_deepcopy, reference)
         vars(module).update(zip(_METHODS, methods, strict=True))
 
@@ -30,7 +30,7 @@ def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def _state_of(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name.startswith(_RESTORED)}
+    return {k: v for k, v in vars(module).items() if k.startswith(_RESTORED_PREFIXES)}
 
 
 def _reduce(reference: Any, protocol: int) -> tuple[Any, ...]:

@@ -26,11 +26,13 @@ def _is_method(node: Any, name: str) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_method" and node.target == name
 
 
-def _reshapes_in_place(node: fx.Node) -> bool:
+def _may_reshape_in_place(node: fx.Node) -> bool:
+    """Whether torch tags the operator of that name as it does `squeeze_` and `resize_`."""
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
-    overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
-    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+    if name.startswith("_") or not name.endswith("_") or not hasattr(torch.ops.aten, name):
+        return False
+    found = getattr(torch.ops.aten, name)
+    return any(torch.Tag.inplace_view in getattr(found, each).tags for each in found.overloads())
 
 
 def _is_fixed_at_one(size: Any) -> bool:
@@ -81,7 +83,7 @@ def _fold(attention: Any, groups: tuple[int, int]) -> None:
 @dataclass(frozen=True)  # transformers compiles again unless its copy of the config is equal
 class FoldQueryGroups(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
-        if any(map(_reshapes_in_place, graph.nodes)):
+        if any(map(_may_reshape_in_place, graph.nodes)):
             return  # Dynamo records each tensor's last shape, which attention may not have seen
         for node in list(graph.nodes):
             is_attention = node.target is functional.scaled_dot_product_attention
