@@ -17,7 +17,7 @@ _METHODS = ("__reduce_ex__", "__deepcopy__")
 
 
 def keep_whole_in_copies(module: nn.Module) -> None:
-    if isinstance(module, fx.GraphModule):
+    if type(module).__reduce__ is fx.GraphModule.__reduce__:
         reference = weakref.ref(module)
         methods = partial(_reduce, reference), partial(_deepcopy, reference)
         vars(module).update(zip(_METHODS, methods, strict=True))
@@ -35,7 +35,7 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
 
 def _reduce(reference: Any, protocol: int) -> tuple[Any, ...]:
     module = reference()
-    rebuild, (attributes, *others) = type(module).__reduce__(module)
+    rebuild, (attributes, *others) = module.__reduce__()
     state = _state_of(module)
     early = {name: value for name, value in attributes.items() if name not in (*state, *_METHODS)}
     return rebuild, (early, *others), state, None, None, restore
