@@ -5,6 +5,7 @@ public ways to them cost too much host time.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -22,6 +24,8 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "tree_flatten", "tree_leaves", "tr
 # torch 2.4's compiler cannot follow a weak reference or a method that is bound to another object,
 # and misjudges whether two functions are one. 2.11 is the earliest that was seen to get it right.
 DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
+# torch 2.7 does not flag a strict export. 2.11 is the earliest that was seen to flag every one.
+_FLAGS_EVERY_EXPORT = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 FEED_FORWARD_METHOD = "_ff_block"  # of torch's transformer layers
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -48,13 +52,24 @@ def is_in_jit_trace() -> bool:
     return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
 
-def is_exporting(if_unknown: bool = True) -> bool:
-    """Some releases' compiler takes torch's own function to be always true.
+def is_exporting() -> bool:
+    """Some releases' compiler takes torch's own function to be always true."""
+    if not torch.compiler.is_compiling():
+        return False
+    return torch.compiler._is_exporting_flag if _FLAGS_EVERY_EXPORT else _is_old_torch_exporting()
 
-    An old torch cannot tell exporting from compiling, and there the answer is `if_unknown`.
-    """
-    compiler = torch.compiler
-    return compiler.is_compiling() and getattr(compiler, "_is_exporting_flag", if_unknown)
+
+def _is_old_torch_exporting() -> bool:
+    """Before 2.7 only export sets the flag for compiling. In a strict export, Dynamo knows."""
+    flags = vars(torch.compiler)
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
+    is_flagged = flags.get("_is_exporting_flag", flags["_is_compiling_flag"])
+    return bool(is_flagged or (translator and translator.export))
+
+
+# This is all that `assume_constant_result` does, but for importing Dynamo, which is slow.
+vars(_is_old_torch_exporting)["_dynamo_marked_constant"] = True
 
 
 def has_global_hooks() -> bool:
@@ -96,7 +111,10 @@ def on_real_tensors() -> Iterator[None]:
 
 def real_tensors(tensors: list[Tensor]) -> list[Tensor]:
     """Returns what torch.export's placeholders stand for, or meta tensors where that is unknown."""
-    if FakeTensor not in map(type, tensors):
+    kinds = set(map(type, tensors))
+    if FunctionalTensor in kinds:  # an old torch wraps its placeholders once more
+        return real_tensors([_without_wrapper(tensor) for tensor in tensors])
+    if FakeTensor not in kinds:
         return tensors
     originals = {
         id(converter.tensor_memo.get(number)): original
@@ -108,6 +126,11 @@ def real_tensors(tensors: list[Tensor]) -> list[Tensor]:
     return real_tensors(
         [originals.get(id(t), unknown) if isinstance(t, FakeTensor) else t for t in tensors]
     )
+
+
+def _without_wrapper(tensor: Tensor) -> Tensor:
+    is_wrapped = isinstance(tensor, FunctionalTensor)
+    return torch._from_functional_tensor(tensor.elem) if is_wrapped else tensor
 
 
 def guarded_answers(answer: Callable[[str], bool]) -> Any:

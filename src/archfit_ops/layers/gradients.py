@@ -22,7 +22,7 @@ def _input_may_need_gradient() -> bool:
 
 def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
     """Whether to run an autograd.Function. An exported program would drop its backward pass."""
-    if not torch.is_grad_enabled() or is_exporting(if_unknown=False):
+    if not torch.is_grad_enabled() or is_exporting():
         return False
     return (
         x.requires_grad
