@@ -84,3 +84,19 @@ def test_hooks_that_another_process_adds_displace_no_check(ao, monkeypatch):
         model.load_state_dict(state)
     for name, value in model.state_dict().items():
         assert_same(value, before[name])
+
+
+@pytest.mark.parametrize("copied", [pickled, cloudpickled, copy.deepcopy])
+def test_a_forward_that_was_taken_from_another_layer_stays_that_layers(ao, copied):
+    model = ao.convert(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), include="*")
+    model[1].forward, x = model[0].forward, torch.randn(3, 32)
+    if copied is pickled and torch.__version__ < "2.11":
+        pytest.skip("there, a method is bound to its module, and pickle finds the class's")
+    assert_same(copied(model)(x), model(x))
+
+
+def test_a_pickle_that_holds_its_forms_methods_can_be_copied(ao):
+    path = REPOSITORY / "tests/fixtures/frozen-pickle-with-methods.pt"
+    saved = torch.load(path, weights_only=False)
+    for copied in pickled, copy.deepcopy:
+        assert_same(copied(saved["model"])(saved["input"]), saved["output"])

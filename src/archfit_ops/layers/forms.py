@@ -104,6 +104,11 @@ def is_form_method(method: object) -> bool:
     return type(method) is MethodType and method.__func__ in _FUNCTIONS
 
 
+def _owner_of(method: MethodType) -> object:
+    owner = method.__self__
+    return owner.reference() if isinstance(owner, Handle) else owner
+
+
 # Pickled models name the next two functions, so they must keep their names and their module.
 
 
@@ -135,7 +140,8 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     cls: Any = type(module)
     own, form = vars(module), vars(module)[FORM]
     places = (_place_of(module, name) for name in form.methods)
-    left_out = {*form.derived, *(place for place in places if is_form_method(own.get(place)))}
+    bound = (p for p in places if is_form_method(own.get(p)) and _owner_of(own[p]) is module)
+    left_out = {*form.derived, *bound}
     reduced = cls.__reduce_ex__(module, max(protocol, 2))
     state = {k: v for k, v in reduced[2].items() if k not in left_out}
     if own[_REPLACED] is not cls.forward:  # the copy must run the new `forward` too
@@ -150,8 +156,11 @@ def replicate(module: Any) -> Any:
 
 
 def _take_form_again(module: nn.Module) -> None:
-    form = vars(module)[FORM]
+    own, form = vars(module), vars(module)[FORM]
+    own.pop("__reduce_ex__", None)  # some pickles have it, and restore `object`'s under that name
+    borrowed = {k: v for k, v in own.items() if is_form_method(v) and _owner_of(v) is not module}
     _bind(module, form)
+    own.update(borrowed)
     form.derive(module)
 
 

@@ -17,7 +17,7 @@ _METHODS = ("__reduce_ex__", "__deepcopy__")
 
 
 def keep_whole_in_copies(module: nn.Module) -> None:
-    if type(module).__reduce__ is fx.GraphModule.__reduce__:
+    if isinstance(module, fx.GraphModule):
         reference = weakref.ref(module)
         methods = partial(_reduce, reference), partial(_deepcopy, reference)
         vars(module).update(zip(_METHODS, methods, strict=True))
