@@ -53,14 +53,14 @@ def is_in_jit_trace() -> bool:
 
 
 def is_exporting() -> bool:
-    """Some releases' compiler takes torch's own function to be always true."""
+    """Whether torch.export is tracing. In some releases, Dynamo takes torch's answer as true."""
     if not torch.compiler.is_compiling():
         return False
     return torch.compiler._is_exporting_flag if _FLAGS_EVERY_EXPORT else _is_old_torch_exporting()
 
 
 def _is_old_torch_exporting() -> bool:
-    """Before 2.7 only export sets the flag for compiling. In a strict export, Dynamo knows."""
+    """Before 2.7, only an export sets `_is_compiling_flag`. In a strict one, Dynamo is asked."""
     flags = vars(torch.compiler)
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
     translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
@@ -68,7 +68,7 @@ def _is_old_torch_exporting() -> bool:
     return bool(is_flagged or (translator and translator.export))
 
 
-# This is all that `assume_constant_result` does, but for importing Dynamo, which is slow.
+# This is all that `assume_constant_result` does, without its slow import of Dynamo.
 vars(_is_old_torch_exporting)["_dynamo_marked_constant"] = True
 
 
@@ -129,8 +129,9 @@ def real_tensors(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _without_wrapper(tensor: Tensor) -> Tensor:
-    is_wrapped = isinstance(tensor, FunctionalTensor)
-    return torch._from_functional_tensor(tensor.elem) if is_wrapped else tensor
+    if isinstance(tensor, FunctionalTensor):
+        return torch._from_functional_tensor(tensor.elem)
+    return tensor
 
 
 def guarded_answers(answer: Callable[[str], bool]) -> Any:

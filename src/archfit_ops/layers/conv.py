@@ -11,6 +11,7 @@ from archfit_ops.layers.gradients import (
     only_wanted,
     refuse_unsupported,
     wanted_gradients,
+    with_gradient,
     without_gradient,
 )
 from archfit_ops.layers.linear import parameter
@@ -102,7 +103,7 @@ def padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
         return x, (top, left)
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     if mode in ("reflect", "replicate") and needs_gradient(x):
-        return _PadFromEdges.apply(x, [left, right, top, bottom], mode), (0, 0)
+        return with_gradient(_PadFromEdges, x, [left, right, top, bottom], mode), (0, 0)
     return functional.pad(x, (left, right, top, bottom), mode), (0, 0)
 
 
@@ -132,7 +133,7 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
         # torch 2.11's compiler fails if it learns a dynamic size only inside a Function.
         if x.shape[1] != weight.shape[1]:
             raise ValueError(f"the input has {x.shape[1]} channels, not {weight.shape[1]}")
-        y = _Conv2d.apply(x, weight, bias, w_scale, geometry, dtype)
+        y = with_gradient(_Conv2d, x, weight, bias, w_scale, geometry, dtype)
     else:
         if in_one_call:
             y = _quantize_conv2d(x, None, weight, w_scale, bias, *geometry, dtype)[0]

@@ -20,6 +20,7 @@ from archfit_ops.layers.gradients import (
     needs_gradient,
     refuse_unsupported,
     wanted_gradients,
+    with_gradient,
     without_gradient,
 )
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
@@ -141,8 +142,8 @@ def _mix_with_gradients(
     tokens, positions, boundaries = ops.sort_choices.default(choices, up[0].shape[0])
 
     def project(rows: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = _GroupedLinear.apply(
-            rows, w_q, w_scale, boundaries, compute_dtype(x), experts.rotate
+        y = with_gradient(
+            _GroupedLinear, rows, w_q, w_scale, boundaries, compute_dtype(x), experts.rotate
         )
         return y if bias is None else y + bias[_expert_of_each_row(boundaries, tokens)].to(y.dtype)
 

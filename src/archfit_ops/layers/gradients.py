@@ -16,8 +16,24 @@ from archfit_ops.operators.exported import no_gradient
 _COMPILER_DROPS_REQUIRES_GRAD = torch.__version__ < "2.11"
 
 
-def _input_may_need_gradient() -> bool:
+def _may_misjudge_gradients() -> bool:
     return _COMPILER_DROPS_REQUIRES_GRAD and torch.compiler.is_compiling()
+
+
+def may_get_gradients_later() -> bool:
+    """Whether a graph is being recorded that may have a backward pass although none is due now."""
+    is_misjudged = _may_misjudge_gradients() and torch.is_grad_enabled()
+    return is_misjudged or is_exporting() or is_in_jit_trace()
+
+
+def with_gradient(function: type[torch.autograd.Function], *arguments: Any) -> Tensor:
+    """Applies `function`. Its result needs a gradient if one of the arguments does."""
+    result: Tensor = function.apply(*arguments)
+    if _may_misjudge_gradients():
+        sources = [each for each in arguments if isinstance(each, Tensor) and each.requires_grad]
+        if sources:  # an empty sum is zero, and the compiler does see that it needs a gradient
+            result = result + sources[-1].unsqueeze(0)[:0].sum()
+    return result
 
 
 def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
@@ -28,13 +44,12 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
         x.requires_grad
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
-        or _input_may_need_gradient()
     )
 
 
 def without_gradient(result: Tensor, *sources: Tensor | None) -> Tensor:
     """A recorded graph may run with gradients later, and its backward pass must then raise."""
-    if is_exporting() or is_in_jit_trace():
+    if may_get_gradients_later():
         result = no_gradient(result, [source for source in sources if source is not None])
     return result
 
@@ -68,7 +83,7 @@ def wanted_gradients(ctx: Any, count: int) -> list[bool]:
             "int8 layers have no second derivative (create_graph=True); "
             "leave them in float with skip=..."
         )
-    return [ctx.needs_input_grad[0] or _input_may_need_gradient(), *ctx.needs_input_grad[1:count]]
+    return [ctx.needs_input_grad[0] or _may_misjudge_gradients(), *ctx.needs_input_grad[1:count]]
 
 
 def only_wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:

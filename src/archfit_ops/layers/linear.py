@@ -13,6 +13,7 @@ from archfit_ops.layers.gradients import (
     needs_gradient,
     refuse_unsupported,
     wanted_gradients,
+    with_gradient,
     without_gradient,
 )
 from archfit_ops.layers.quantize_inputs import compute_dtype, quantize_weight
@@ -97,8 +98,7 @@ def converted_linear(
     refuse_unsupported(x, weight, bias)
     dtype = compute_dtype(x)
     if needs_gradient(x, weight, bias):
-        y: Tensor = _Linear.apply(x, weight, bias, dtype, rotate, int8_backward)
-        return y
+        return with_gradient(_Linear, x, weight, bias, dtype, rotate, int8_backward)
     operands = *quantize_int8(x, "row", rotate=rotate), *quantize_weight(weight, rotate)
     return without_gradient(int8_linear(*operands, bias, dtype), x, weight, bias)
 
@@ -163,8 +163,7 @@ def _frozen_product(layer: Any, x: Tensor) -> Tensor:
     refuse_unsupported(x, bias)
     dtype = compute_dtype(x)
     if needs_gradient(x, bias):
-        y: Tensor = _FrozenLinear.apply(x, bias, w_q, w_scale.view(-1), dtype, layer.rotate)
-        return y
+        return with_gradient(_FrozenLinear, x, bias, w_q, w_scale.view(-1), dtype, layer.rotate)
     y = int8_linear(*quantize_int8(x, "row", rotate=layer.rotate), w_q, w_scale, bias, dtype)
     return without_gradient(y, x, bias)
 

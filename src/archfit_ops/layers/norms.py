@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from archfit_ops.layers.forms import Form, own_forward
 from archfit_ops.layers.fused_batch_norm import fused_batch_norm, suits_fused_kernels
-from archfit_ops.layers.gradients import only_wanted, saves_input, wanted_gradients
+from archfit_ops.layers.gradients import only_wanted, saves_input, wanted_gradients, with_gradient
 from archfit_ops.layers.linear import parameter
 from archfit_ops.layers.quantize_inputs import dequantize_samples, quantize_samples
 from archfit_ops.operators.functional import dequantize_int8, is_channels_last, quantize_int8
@@ -63,8 +63,9 @@ class _LayerNorm(torch.autograd.Function):
 def _layer_norm(layer: Any, input: Tensor) -> Tensor:
     if not saves_input(layer, input, layer.weight, layer.bias):
         return own_forward(layer, input)
-    y: Tensor = _LayerNorm.apply(input, layer.weight, layer.bias, layer.normalized_shape, layer.eps)
-    return y
+    return with_gradient(
+        _LayerNorm, input, layer.weight, layer.bias, layer.normalized_shape, layer.eps
+    )
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -92,8 +93,7 @@ def _rms_norm(layer: Any, x: Tensor) -> Tensor:
     if not saves_input(layer, x, layer.weight):
         return own_forward(layer, x)
     eps = rms_norm_eps(layer.eps, x)
-    y: Tensor = _RMSNorm.apply(x, layer.weight, layer.normalized_shape, eps)
-    return y
+    return with_gradient(_RMSNorm, x, layer.weight, layer.normalized_shape, eps)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -145,8 +145,7 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     settings = *statistics, momentum or 0.0, layer.eps
     if suits_fused_kernels(input, weight, bias, *statistics):
         return fused_batch_norm(layer, input, weight, bias, *settings)
-    y: Tensor = _BatchNorm.apply(input, weight, bias, *settings)
-    return y
+    return with_gradient(_BatchNorm, input, weight, bias, *settings)
 
 
 INT8_LAYER_NORM = Form("int8 LayerNorm", {"forward": _layer_norm})

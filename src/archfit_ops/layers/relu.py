@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from archfit_ops.layers.forms import Form, own_forward
-from archfit_ops.layers.gradients import saves_input, wanted_gradients
+from archfit_ops.layers.gradients import saves_input, wanted_gradients, with_gradient
 from archfit_ops.layers.scope import scope
 from archfit_ops.operators.functional import is_channels_last
 from archfit_ops.operators.registration import ops
@@ -53,7 +53,7 @@ def _relu(layer: Any, input: Tensor) -> Tensor:
         return input
     if (order := _memory_order(input) if saves else None) is None:
         return own_forward(layer, input)
-    y: Tensor = _ReLU.apply(input.permute(order))
+    y = with_gradient(_ReLU, input.permute(order))
     y = y.permute([order.index(dim) for dim in range(len(order))])
     return input.copy_(y) if layer.inplace else y
 

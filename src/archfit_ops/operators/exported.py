@@ -23,8 +23,8 @@ def _checked(result: Tensor, match: Tensor) -> Tensor:
 
 def _refuse_gradient(grad: Tensor) -> NoReturn:
     raise RuntimeError(
-        "an int8 layer has no gradient in an exported program or a trace; "
-        "call the model itself, or torch.compile it"
+        "an int8 layer has no gradient in an exported program or a trace; call the model itself, "
+        "or torch.compile it (after a custom autograd.Function, with torch 2.11 or later)"
     )
 
 

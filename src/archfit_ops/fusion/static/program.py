@@ -39,7 +39,7 @@ from archfit_ops.fusion.static.tracing import fingerprint, trace
 from archfit_ops.fusion.static.weight_check import WeightWatch, sharing_checks, spoiled_unless
 from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, note_weights, route_of
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
-from archfit_ops.layers.gradients import without_gradient
+from archfit_ops.layers.gradients import may_get_gradients_later, without_gradient
 
 FINGERPRINT = "static_fingerprint"  # a buffer: that of the graph whose scales were measured
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
@@ -147,7 +147,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             result, peaks = program.function(modules, args[0])
             record(module, peaks)
             result = spoiled_unless(match, result)
-            return _without_gradients(result, args[0]) if is_exporting() else result
+            return _without_gradients(result, args[0]) if may_get_gradients_later() else result
         # This goes first, as the guards do, since `forward` may write to a watched buffer.
         match = _traced_match(module) if watches_parts else None
         return spoiled_unless(match, type(module).forward(module, *args, **kwargs))
@@ -164,6 +164,8 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _without_gradients(result: Any, image: Tensor) -> Any:
+    if isinstance(result, Tensor):  # torch 2.4 cannot compile the general case
+        return without_gradient(result, image)
     return tree_map_only(Tensor, lambda y: without_gradient(y, image), result)
 
 
