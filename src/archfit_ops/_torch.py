@@ -53,10 +53,14 @@ def is_in_jit_trace() -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether torch.export is tracing. In some releases, Dynamo takes torch's answer as true."""
+    """Whether torch.export is tracing."""
     if not torch.compiler.is_compiling():
         return False
-    return torch.compiler._is_exporting_flag if _FLAGS_EVERY_EXPORT else _is_old_torch_exporting()
+    if not _FLAGS_EVERY_EXPORT:
+        return _is_old_torch_exporting()
+    # Some releases that have this flag take the public function to be true whenever they compile.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def _is_old_torch_exporting() -> bool:
