@@ -1,5 +1,4 @@
 import copy
-import io
 import json
 import warnings
 from collections import OrderedDict
@@ -8,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from support.copies import pickled
 from support.references import relative_error
 from support.shell import run
 
@@ -157,9 +157,7 @@ def test_state_dicts_and_pickles_go_both_ways(ao):
     restored = Tangle()
     restored.load_state_dict(converted.state_dict())
     assert restored(tokens).equal(original(tokens))
-    torch.save(converted, file := io.BytesIO())
-    file.seek(0)
-    for twin in (torch.load(file, weights_only=False), copy.deepcopy(converted)):
+    for twin in (pickled(converted), copy.deepcopy(converted)):
         assert twin(tokens).equal(converted(tokens))
 
 

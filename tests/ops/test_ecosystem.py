@@ -1,13 +1,13 @@
 """convert and freeze on transformers' models, with peft and under accelerate."""
 
 import copy
-import io
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 from torch import nn
 
+from support.copies import pickled
 from support.references import assert_same, relative_error
 from support.shell import run
 from support.small_models import image_model, images, logits, tokens, transformers_model
@@ -38,8 +38,7 @@ def test_every_product_but_the_head_is_int8(ao, device, verb, family, count):
     assert report.left == {"lm_head": "an output head"}
     assert sum(kind in ("nn.Linear", "Conv1D") for kind in report.converted.values()) == count
     assert 0 < relative_error(logits(model, device), expected) < 0.03
-    torch.save(model, file := io.BytesIO())
-    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    twin = pickled(model)
     assert_same(logits(twin, device), logits(model, device))
 
 

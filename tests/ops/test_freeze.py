@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
+from support.copies import pickled
 from support.references import assert_same, relative_error
 from support.small_models import image_model, images
 
@@ -243,8 +244,7 @@ def test_a_cast_leaves_the_integers_and_scales_alone(ao, device, cast):
 def test_deepcopy_and_pickle(ao, device):
     with torch.inference_mode():
         model, x = ao.freeze(image_model().to(device), skip="5", include="0"), images(device)
-    torch.save(model, file := io.BytesIO())
-    for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(model)):
+    for twin in (pickled(model), copy.deepcopy(model)):
         assert twin[3].weight_int8.data_ptr() != model[3].weight_int8.data_ptr()
         with torch.no_grad():
             assert_same(twin(x), model(x))

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import copy
 import importlib.util
-import io
 import random
 import sys
 import traceback
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
+from support.copies import pickled
 from support.fusion import assert_agree, both, operators_in, spoil
 
 WIDTH = 64
@@ -129,8 +129,7 @@ def test_they_fuse_as_people_write_them(ao, device, make, expected):
     actual, operators = operators_in(lambda: fused(x))
     assert operators == expected
     assert_agree(actual, unfused(x))
-    torch.save(fused, saved := io.BytesIO())
-    for twin in copy.deepcopy(fused), torch.load(io.BytesIO(saved.getvalue()), weights_only=False):
+    for twin in copy.deepcopy(fused), pickled(fused):
         assert operators_in(lambda twin=twin: twin(x))[1] == expected
     assert any(
         "activations that join" in text for text in ao.conversion_report(fused).fused.values()

@@ -5,7 +5,6 @@ The CPU's operators are the separate steps themselves, so there the results must
 
 import copy
 import inspect
-import io
 import runpy
 
 import pytest
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from support.copies import pickled
 from support.fusion import assert_agree, both, operators_in, spoil
 from support.references import assert_same, relative_error
 from support.small_models import logits, tokens, transformers_model
@@ -59,9 +59,9 @@ def test_a_fused_model_looks_copies_and_pickles_as_before(ao):
     for ours, theirs in zip(fused.modules(), unfused.modules(), strict=True):
         assert type(ours) is type(theirs)
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
-    torch.save(fused, stored := io.BytesIO())
+    unpickled = pickled(fused)
     expected, operators = operators_in(lambda: logits(fused))
-    for twin in copy.deepcopy(fused), torch.load(io.BytesIO(stored.getvalue()), weights_only=False):
+    for twin in copy.deepcopy(fused), unpickled:
         actual, again = operators_in(lambda twin=twin: logits(twin))
         assert actual.equal(expected) and again == operators
     ao.freeze(fused, fuse=False)
