@@ -1,4 +1,4 @@
-// The block Hadamard rotation of a row, spread over the lanes of a warp. docs/ops.md defines it,
+// The block Hadamard rotation of a row, spread over the lanes of a warp. docs/int8/ops.md defines it,
 // and archfit_ops/_reference.py does the same float operations in the same order.
 #pragma once
 

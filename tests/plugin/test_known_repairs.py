@@ -135,7 +135,7 @@ def test_every_entry_has_an_example_and_a_row_in_the_docs():
     names = {path.stem for path in REPAIRS.glob("*.toml")}
     assert names == {name_of(path) for path in EXAMPLES.iterdir()} - {"on_the_gpu"}
     assert names >= {path.name for path in REPAIRS.iterdir() if path.is_dir()}
-    page = (REPOSITORY / "docs" / "repairs.md").read_text()
+    page = (REPOSITORY / "docs" / "packages" / "repairs.md").read_text()
     assert not [name for name in names if f"`{name}`" not in page]
 
 

@@ -51,7 +51,7 @@ def _sign(column):
 
 
 def rotate(x):
-    """In float32, in the order that docs/ops.md gives."""
+    """In float32, in the order that docs/int8/ops.md gives."""
     values = array(x).copy()
     for start, size in _blocks(x.shape[-1]):
         block, index = values[..., start : start + size], np.arange(size)

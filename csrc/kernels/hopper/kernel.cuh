@@ -1,5 +1,5 @@
 // The persistent, warp-specialised kernel behind both the matmul and the convolution. It is put
-// together from CUTLASS's TMA, WGMMA and barrier primitives; docs/kernels.md says why.
+// together from CUTLASS's TMA, WGMMA and barrier primitives; docs/int8/kernels.md says why.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"

@@ -1,1 +1,1 @@
-"""Runs the modules around int8 layers in fewer kernels. docs/ops.md says which, and when."""
+"""Runs the modules around int8 layers in fewer kernels. docs/int8/ops.md says which, and when."""

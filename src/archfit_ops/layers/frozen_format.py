@@ -1,4 +1,4 @@
-"""The state dict of a frozen layer, format 2, and the checks on loading it. See docs/formats.md."""
+"""The state dict of a frozen layer, format 2, and the checks on loading it. See docs/int8/formats.md."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

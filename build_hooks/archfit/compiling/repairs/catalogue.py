@@ -1,4 +1,4 @@
-"""The known repairs. Each is a TOML file in `known/`, as docs/repairs.md describes."""
+"""The known repairs. Each is a TOML file in `known/`, as docs/packages/repairs.md describes."""
 
 import functools
 import re
