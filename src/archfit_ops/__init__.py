@@ -20,6 +20,8 @@ from archfit_ops.operators.registration import when_traced
 from archfit_ops.reporting import conversion_report
 from archfit_ops.shapes import record_shapes
 
+__version__ = "0.2.0"  # pyproject.toml reads it from here
+
 __all__ = [
     "build_info",
     "compare",
