@@ -55,8 +55,7 @@ class Diagnosis:
             return None
 
     def as_json(self) -> dict[str, Any]:
-        # "mend" is the fix; scripts read it under that key.
-        problems = [{"problem": error.problem, "mend": error.fix} for error in self.problems]
+        problems = [{"problem": error.problem, "fix": error.fix} for error in self.problems]
         return {
             **self.facts,
             "problems": problems,

@@ -82,7 +82,7 @@ def test_a_host_compiler_that_nvcc_rejects_stops_before_any_real_source(tmp_path
     assert "unsupported GNU version" in printed and compiled(printed) == []
     (problem,) = problems_of(project, env)
     assert "accepts gcc up to" in problem["problem"] and "from CC" in problem["problem"]
-    assert "set CUDAHOSTCXX" in problem["mend"] and said_by_both(problem, printed)
+    assert "set CUDAHOSTCXX" in problem["fix"] and said_by_both(problem, printed)
 
 
 def test_a_c_library_too_new_for_the_toolkit_is_not_blamed_on_gcc(tmp_path):
@@ -90,7 +90,7 @@ def test_a_c_library_too_new_for_the_toolkit_is_not_blamed_on_gcc(tmp_path):
     headers = write_files(tmp_path / "libc", {"math.h": as_in_glibc_2_42})
     project, env = cuda_project(tmp_path / "p"), {"CPATH": headers, "CUDA_HOME": "pip"}
     (problem,) = problems_of(project, env)
-    assert "glibc, is too new for CUDA 13.0" in problem["problem"] and "13.2" in problem["mend"]
+    assert "glibc, is too new for CUDA 13.0" in problem["problem"] and "13.2" in problem["fix"]
     assert said_by_both(problem, build(project, env, status=2))
 
 

@@ -111,7 +111,7 @@ def test_doctor_lists_every_conflict_without_a_project(tmp_path, fake_driver):
     report = json.loads(archfit("doctor", "--json", cwd=tmp_path, env=env))
     assert [gpu["capability"] for gpu in report["gpus"]] == ["9.0", "8.6"]
     driver, compiler = report["problems"]
-    assert "up to 12.4" in driver["problem"] and "set CXX" in compiler["mend"]
+    assert "up to 12.4" in driver["problem"] and "set CXX" in compiler["fix"]
 
     (tmp_path / "site" / "torch" / "version.py").write_text("__version__ = (")
     printed = archfit("doctor", cwd=tmp_path, env={**env, "FAKE_INIT": "crash", "MAX_JOBS": "x"})

@@ -125,7 +125,7 @@ def test_a_toolkit_newer_than_torchs_runtime(tmp_path):
 def test_a_broken_flag_is_blamed_on_its_variable_by_both(tmp_path):
     project, env = answer_project(tmp_path), {"CXXFLAGS": "-fno-such-flag"}
     (problem,) = problems_of(project, env)
-    assert "CXXFLAGS='-fno-such-flag'" in problem["mend"]
+    assert "CXXFLAGS='-fno-such-flag'" in problem["fix"]
     assert said_by_both(problem, build(project, env, status=2))
 
 
@@ -139,7 +139,7 @@ def test_a_broken_flag_is_blamed_on_its_variable_by_both(tmp_path):
 def test_doctor_finds_what_the_project_lacks_here(tmp_path, extra, code, cause):
     project = answer_project(tmp_path, extra=extra, files={"csrc/more.cpp": code})
     (problem,) = problems_of(project)
-    assert cause in problem["problem"] + problem["mend"]
+    assert cause in problem["problem"] + problem["fix"]
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def problems_of(project, env=None):
 def said_by_both(problem, printed):
     """Whether a build gave the cause and the fix of one of doctor's problems."""
     cause = problem["problem"].partition("\n")[0].rpartition("cannot be loaded: ")[2]
-    return cause in printed and problem["mend"] in printed
+    return cause in printed and problem["fix"] in printed
 
 
 def compiled(printed):

@@ -65,13 +65,6 @@ def test_a_nightly_counts_as_its_release_and_no_cuda_has_no_toolkit(tmp_path):
     assert as_json(plan)["left_out"][0]["why"] == "it needs toolkit <99; this build has none"
 
 
-def test_an_option_keeps_the_name_toolkit(tmp_path):
-    sources = '"k.cu", { path = "a.cpp", when = { toolkit = "qt" } }'
-    project = project_with(tmp_path, sources, table='options.toolkit = "gtk"\n')
-    assert names(fakes.plan(project)) == ["k.cu"]
-    assert names(fakes.plan(project, {"toolkit": "qt"})) == ["k.cu", "a.cpp"]
-
-
 GROUPS = """
 define-macros = ["OWN"]
 flags = [

@@ -113,9 +113,17 @@ def test_tune_starts_no_ray_cluster(refused, monkeypatch, address):
     assert "only joins one" in refused("tune", "--ray", address)
 
 
-def test_plan_still_sets_an_option_named_commands(refused, tmp_path):
-    edit_project(tmp_path, "kind = { default", "commands = 1, kind = { default")
-    assert "commands is 'many'" in refused("plan", "--commands", "many")
+@pytest.mark.parametrize("name", ["commands", "torch", "toolkit", "cuda"])
+def test_an_option_cannot_hide_a_flag_or_a_condition(refused, tmp_path, name):
+    edit_project(tmp_path, "kind = { default", f"{name} = 1, kind = {{ default")
+    printed = refused("plan")
+    assert f"the option '{name}' has the name of" in printed and "rename the option" in printed
+
+
+def test_render_keeps_a_header_that_only_looks_like_its_own(refused, tmp_path):
+    write_files(tmp_path, {"out/device_config.h": "// Written by archfit, and edited since."})
+    printed = refused("render", "--torch-version", "2.9", "--out", "out")
+    assert "device_config.h was not rendered by archfit" in printed
 
 
 def test_render_replaces_only_what_it_wrote(refused, tmp_path):

@@ -74,9 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
     source.add_argument("--copy", action="store_true", help="put a copy of archfit in the project")
     add(schema, has_project=False)
     planning = add(plan)
-    planning.add_argument(
-        "--commands", nargs="?", const=True, metavar="X", help="alone: also every command line"
-    )
+    planning.add_argument("--commands", action="store_true", help="also list every command line")
     for sub in (add(doctor), planning):
         sub.add_argument("--json", action="store_true", help="print JSON")
     add(render).add_argument("--out", type=Path, required=True, metavar="DIR")

@@ -69,8 +69,6 @@ def plan(args: argparse.Namespace, given: Given) -> None:
     from archfit.build import check_prerequisites
     from archfit.compiling.preview import commands_of
 
-    if isinstance(args.commands, str):  # a project may have an option of that name
-        given, args.commands = {**given, "commands": args.commands}, False
     made = reviewed_plan(gather(args.project, given))
     require_installable(args.project)
     commands = commands_of(made) if args.commands else []

@@ -7,7 +7,7 @@ from typing import Any
 
 from archfit.support.versions import is_in_range
 
-VERSIONED = ("toolkit", "torch")  # their conditions are ranges, unless an option has that name
+VERSIONED = ("toolkit", "torch")  # A condition on one of these is a range of versions.
 
 
 @dataclass(frozen=True)

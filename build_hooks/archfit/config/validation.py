@@ -31,8 +31,9 @@ from archfit.support.versions import parse_range, parse_version
 COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
 MAX_CASES = 1000
-_COMMAND_FLAGS = ("project", "out", "json", "help", "all", "ray", "merge", "update", "force")
-RESERVED_NAMES = (*KEYS, *_COMMAND_FLAGS)  # no option can have one
+_COMMAND_FLAGS = "project out json help all ray merge update force commands"
+# A project's options share their names with settings, conditions and the command line's flags.
+RESERVED_NAMES = (*KEYS, *VERSIONED, *_COMMAND_FLAGS.split())
 
 
 def _require(holds: object, problem: str, fix: str) -> None:
@@ -57,7 +58,7 @@ def validate(config: Config, dynamic_dependencies: bool) -> None:
     for name, option in config.options.items():
         _require(
             name not in RESERVED_NAMES,
-            f"the option {name!r} has the name of one of archfit's own",
+            f"the option {name!r} has the name of one of archfit's own settings or keys",
             "rename the option",
         )
         check_option(name, option, option.default)

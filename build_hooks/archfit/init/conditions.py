@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from archfit.config.conditions import VERSIONED
 from archfit.config.validation import RESERVED_NAMES
 from archfit.init.runs import Run
 from archfit.init.survey import Axis
@@ -32,7 +31,7 @@ def option_names(variables: Iterable[str], project: str) -> dict[str, str]:
     prefix = re.sub(r"[\W_]+", "-", project.lower()) + "-"
     for variable in variables:
         whole = variable.lower().replace("_", "-")
-        taken = {*RESERVED_NAMES, *VERSIONED, *names.values()}
+        taken = {*RESERVED_NAMES, *names.values()}
         tries = itertools.chain(
             [whole.removeprefix(prefix), whole], (f"{whole}-{n}" for n in itertools.count(2))
         )

@@ -42,9 +42,8 @@ def cpp_literal(value: object) -> str:
     return '"' + "".join(escaped) + '"'
 
 
-def _fail(problem: str, fix: str = "", *, mend: str = "") -> NoReturn:
-    """Templates may name the second argument either way."""
-    raise ArchfitError(problem, fix or mend)
+def _fail(problem: str, fix: str = "") -> NoReturn:
+    raise ArchfitError(problem, fix)
 
 
 class Renderer:
