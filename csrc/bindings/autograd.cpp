@@ -1,5 +1,6 @@
-// The eager steps of a convolutional network's converted layers. In Python, issuing them takes
-// longer than the GPU takes to run them. They only call other operators, so they serve any device.
+// Autograd functions for converted Conv2d, BatchNorm and ReLU layers in eager mode. They are in C++
+// because Python takes longer to issue their kernels than the GPU takes to run them. They only call
+// other operators, so they work on any device.
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -40,7 +41,7 @@ void refuse_second_derivative() {
 }
 
 struct Conv2d : Function<Conv2d> {
-  // In a struct, where autograd does not look for inputs.
+  // These arguments are wrapped in a struct so that autograd does not treat the tensors as inputs.
   struct Settings {
     const MaybeTensor &q, &scale;
     IntArrayRef stride, padding, dilation;
@@ -105,7 +106,7 @@ struct BatchNorm : Function<BatchNorm> {
     const MaybeTensor &running_mean, &running_var;
     double momentum, eps;
     bool relu, quantize;
-    Tensor &q, &scale;  // results, which have no gradient
+    Tensor &q, &scale;  // output parameters, which have no gradient
   };
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const MaybeTensor& weight,
@@ -139,7 +140,7 @@ struct BatchNorm : Function<BatchNorm> {
   }
 };
 
-// Of a tensor that is contiguous or channels-last.
+// In-place ReLU that saves a bit mask. The tensor must be contiguous or channels-last.
 struct ReluInPlace : Function<ReluInPlace> {
   static Tensor forward(AutogradContext* context, const Tensor& x) {
     static const auto rectify = find_operator<Tensor(const Tensor&)>("archfit_ops::relu_in_place");
@@ -169,7 +170,7 @@ Tensor conv2d_layer(const Tensor& x, const MaybeTensor& q, const MaybeTensor& sc
       (x.requires_grad() || weight.requires_grad() || (bias && bias->requires_grad()));
   const Tensor y = needs_gradient ? Conv2d::apply(x, weight, bias, settings)
                                   : std::get<0>(Conv2d::convolve(x, weight, bias, settings));
-  // The layout that torch would give, which a later `.view` relies on.
+  // Return the layout that torch's convolution would, since a later `.view` may rely on it.
   return is_channels_last(x) || is_channels_last(weight) ? y : y.contiguous();
 }
 
@@ -183,7 +184,8 @@ Three batch_norm_layer(const Tensor& x, const MaybeTensor& weight, const MaybeTe
   return {y, q, scale};
 }
 
-// As mark_dirty would, which compiled autograd does not support in C++. `x` is no leaf or view.
+// Applies ReLU in place, and rebases x's history as mark_dirty would; compiled autograd does not
+// support mark_dirty in C++. `x` must be neither a leaf nor a view.
 void relu_layer(const Tensor& x) {
   namespace impl = torch::autograd::impl;
   const Tensor y = ReluInPlace::apply(x);

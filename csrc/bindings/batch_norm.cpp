@@ -1,4 +1,4 @@
-// BatchNorm in training, forward and backward.
+// The operators of BatchNorm in training, forward and backward.
 #include <torch/library.h>
 
 #include "bindings/images.h"

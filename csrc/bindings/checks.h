@@ -1,5 +1,5 @@
-// Argument checks for CUDA tensors. archfit_ops/operators/fakes.py makes the same checks for the
-// others.
+// Argument checks for CUDA tensors. archfit_ops/operators/fakes.py makes the same checks for
+// tensors on other devices.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,7 +8,7 @@
 
 namespace archfit_ops {
 
-// Leaves the kernels' 32-bit coordinates room to round up to a tile.
+// The kernels' coordinates are 32-bit. This limit leaves them room to round up to a whole tile.
 constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
 inline Dtype float_dtype(at::ScalarType dtype, const char* name) {

@@ -32,7 +32,8 @@ Tensor static_conv2d(const Tensor& q, const Tensor& scale, const Tensor& w_q, co
                          finish.get());
 }
 
-// All that a layer does, in one call. An operand is int8 already if it comes with its scale.
+// Quantizes the input and the weight, and convolves them, in one call. An operand that comes with
+// its scale is int8 already.
 std::tuple<Tensor, Tensor, Tensor> quantize_conv2d(const Tensor& x, const MaybeTensor& scale,
                                                    const Tensor& weight, const MaybeTensor& w_scale,
                                                    const MaybeTensor& bias, IntArrayRef stride,

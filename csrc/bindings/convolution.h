@@ -25,13 +25,13 @@ class Convolution {
     return {q_.size(0), w_q_.size(0), height_.output, width_.output};
   }
 
-  // Only an int8 output has a finish.
+  // Runs the convolution. `finish` is used only if the output is int8.
   at::Tensor run(const Scaling& scaling, at::ScalarType out_dtype, const Finish& finish) const {
     const Gpu gpu(q_.device());
     at::Tensor y = gpu.empty(shape(), out_dtype, kChannelsLast);
     if (y.numel() == 0) return y;
 
-    // The older families' ordinary kernels write int8 too.
+    // Only Hopper has separate kernels for int8 outputs. Elsewhere the usual kernels write them.
     const bool is_int8 = out_dtype == at::kChar;
     const bool has_own = is_int8 && static_conv_kernels().serves(gpu.capability());
     const ConvDispatch& implicit = has_own ? static_conv_kernels() : conv_kernels();
@@ -47,7 +47,7 @@ class Convolution {
     const at::Tensor x = with_rows_of(q_, channels, unfolds(route) ? channels : pitch);
     const at::Tensor w = with_rows_of(w_q_, depth, pitch);
 
-    // Offsets inside one launch are 32-bit, so a large batch goes in parts.
+    // Offsets inside one launch are 32-bit, so a large batch is split over several launches.
     const int64_t rows = int64_t{down.output} * across.output, x_pitch = x.numel() / batch;
     const int64_t per_sample = std::max({x_pitch, rows * pitch, pixels});
     TORCH_CHECK_VALUE(std::max(per_sample, w.numel()) <= 2 * kMaxExtent - 1 && pixels <= kMaxExtent,
@@ -85,7 +85,8 @@ class Convolution {
   }
 
  private:
-  // kUnfoldWidth gathers each row of a window, and leaves its height to an implicit GEMM.
+  // kUnfold runs im2col and then a matmul. kUnfoldWidth runs im2col along the width only, and
+  // leaves the height to an implicit GEMM.
   enum class Route { kMatmul, kImplicit, kUnfoldWidth, kUnfold };
 
   static bool unfolds(Route route) {
@@ -96,14 +97,14 @@ class Convolution {
     return w.filter == 1 && w.stride == 1 && w.padding == 0;
   }
 
-  // The ranges of TMA's im2col descriptors and of CUTLASS's filter masks.
+  // These are the limits of TMA's im2col descriptors and of CUTLASS's filter masks.
   static bool suits_implicit_gemm(const Window& w) {
     return w.filter <= 32 && w.stride <= 8 && w.padding <= 127 &&
            w.dilation * (w.filter - 1) <= 127;
   }
 
   Route choose_route(bool has_implicit_gemm) const {
-    // Below this, most of each step of an implicit GEMM would multiply padding.
+    // With fewer channels, most of each step of an implicit GEMM would multiply padding.
     constexpr int64_t kLeastChannels = 32;
     const int64_t channels = q_.size(1);
     if (is_pointwise(height_) && is_pointwise(width_)) return Route::kMatmul;
@@ -111,13 +112,14 @@ class Convolution {
     if (channels >= kLeastChannels) {
       return suits_implicit_gemm(width_) ? Route::kImplicit : Route::kUnfold;
     }
-    // Windows that do not overlap are no larger unfolded whole.
+    // If windows do not overlap vertically, unfolding the height too takes no more memory.
     const bool overlaps = height_.filter > height_.stride;
     const bool fills_a_step = aligned_length(channels * width_.filter) >= kLeastChannels;
     return overlaps && fills_a_step ? Route::kUnfoldWidth : Route::kUnfold;
   }
 
-  // Channels-last and aligned, with zeros that fill each run of `length` values up to `pitch`.
+  // Returns the tensor channels-last and aligned, with each run of `length` values zero-padded to
+  // `pitch`.
   static at::Tensor with_rows_of(const at::Tensor& tensor, int64_t length, int64_t pitch) {
     if (length == pitch) return as_image(tensor);
     return as_operand(tensor.permute({0, 2, 3, 1}).reshape({-1, length}));

@@ -1,4 +1,4 @@
-// Launching on a tensor's GPU and its current stream.
+// Allocates and launches on a tensor's GPU and its current stream.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,10 +11,11 @@
 
 namespace archfit_ops {
 
+// A device guard that also checks that this build has kernels for the GPU.
 class Gpu {
  public:
   explicit Gpu(at::Device device) : device_(device), guard_(device) {
-    // An operator may make several of these, so the last answer is kept.
+    // An operator may construct several of these, so the last device's capability is cached.
     thread_local int last_index = -1, last_capability = 0;
     const int index = device.index();
     capability_ = last_capability;
@@ -41,13 +42,13 @@ class Gpu {
 
   int capability() const { return capability_; }
 
-  // Skips the dispatcher, to keep a call's host time down.
+  // Allocates without going through the dispatcher, to save host time.
   at::Tensor empty(at::IntArrayRef shape, at::ScalarType dtype,
                    at::MemoryFormat format = at::MemoryFormat::Contiguous) const {
     return at::detail::empty_cuda(shape, dtype, device_, format);
   }
 
-  // A result that is not wanted is empty.
+  // Allocates a channels-last image if it is wanted, and otherwise an empty tensor.
   at::Tensor image_if(bool wanted, at::IntArrayRef shape, at::ScalarType dtype) const {
     return wanted ? empty(shape, dtype, at::MemoryFormat::ChannelsLast) : empty({0}, dtype);
   }

@@ -1,4 +1,4 @@
-// The kernels of this build. Defined by templates/dispatch.cpp.j2.
+// Declares the tables that pick a kernel for a shape. templates/dispatch.cpp.j2 defines them.
 #pragma once
 
 #include <archfit/dispatch.h>

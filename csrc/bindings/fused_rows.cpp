@@ -1,4 +1,4 @@
-// Norms and activations that quantize their result.
+// The operators that fuse a norm or an activation with quantization.
 #include <ATen/ExpandUtils.h>
 #include <c10/util/accumulate.h>
 #include <torch/library.h>
@@ -22,8 +22,8 @@ Norm norm_named(c10::string_view name) {
   return Norm::kLayerOffset;
 }
 
-// An operand as the kernel reads it, for each of x's rows. Slices of wider rows, as `chunk` makes
-// them, are not copied, and nor are rows that repeat.
+// Presents a tensor to the kernel as one row for each row of x. It copies the tensor only if two
+// pitches cannot describe it, so broadcast rows and the slices that `chunk` makes are not copied.
 class Rows {
  public:
   Rows(const MaybeTensor& given, const Tensor& x) {
@@ -39,7 +39,7 @@ class Rows {
   operator RowOperand() const { return operand_; }
 
  private:
-  // Returns whether two pitches can describe the tensor.
+  // Sets `operand_`, and returns whether the kernel can read the tensor through it as it is.
   bool describe(const Tensor& x) {
     const auto stride = [&](int64_t dimension) -> int64_t {
       const int64_t own = dimension - x.dim() + tensor_.dim();
@@ -92,7 +92,7 @@ struct Results {
   Tensor sum, y, q, scale;
 };
 
-// `problem` says what to compute, and this adds the sizes and the results, which have this shape.
+// Allocates the wanted results with this shape, completes `problem` with them, and launches it.
 Results run(const Gpu& gpu, FusedRowsProblem problem, at::IntArrayRef shape, at::ScalarType dtype,
             Wanted wanted) {
   const auto make = [&](bool is_wanted, at::IntArrayRef sizes, at::ScalarType type) {

@@ -1,4 +1,4 @@
-// What the operators on channels-last images share.
+// Helpers shared by the operators on channels-last images.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@ namespace archfit_ops {
 
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
-// Dense, channels-last and aligned. Copies only where it must.
+// Returns the tensor dense, channels-last and aligned. It copies only if it must.
 inline at::Tensor as_image(const at::Tensor& tensor) {
   return is_aligned(tensor) ? tensor.contiguous(kChannelsLast) : tensor.clone(kChannelsLast);
 }
@@ -28,7 +28,8 @@ inline void check_pairs(std::initializer_list<at::IntArrayRef> pairs) {
   }
 }
 
-// With `rounds_up` a last window may overhang the end, provided that it starts before it.
+// Checks one spatial dimension, and computes its output size. `rounds_up` is torch's ceil_mode: the
+// last window may overhang the input's end, provided that it starts before that end.
 inline Window window_of(int64_t input, int64_t filter, int64_t stride, int64_t padding,
                         int64_t dilation, bool rounds_up = false) {
   TORCH_CHECK_VALUE(stride > 0 && dilation > 0 && padding >= 0,
@@ -45,7 +46,8 @@ inline Window window_of(int64_t input, int64_t filter, int64_t stride, int64_t p
           int32_t(padding), int32_t(dilation)};
 }
 
-// The checked arguments that say what follows a convolution whose output has this shape.
+// Checks the arguments of a convolution's fused norm, residual and activation, and keeps their
+// tensors alive for the launch. `shape` is the shape of the convolution's output.
 class ImageFinish {
  public:
   ImageFinish(const at::Tensor& first, at::IntArrayRef shape, at::TensorList norm, double eps,

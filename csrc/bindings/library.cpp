@@ -1,4 +1,4 @@
-// The operators' schemas. CUDA kernels register beside their bindings, the CPU's in Python.
+// The operators' schemas. Each binding file registers its CUDA kernels; Python registers the CPU's.
 #include <torch/library.h>
 
 TORCH_LIBRARY(archfit_ops, m) {

@@ -21,8 +21,7 @@ void check_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q) {
   check_scale(scale, "scale", row_shape(q), q);
 }
 
-// One matmul with its result allocated and its copies made, so that launching it is all that is
-// left.
+// A matmul whose output is allocated and whose operands are copied, so only the launch remains.
 struct Product {
   Scaling scaling;
   Tensor w, y;
@@ -53,7 +52,7 @@ Tensor quantize_linear(const Tensor& x, const Tensor& w_q, const Tensor& w_scale
   return linear(q, scale, w_q, w_scale, bias, x.scalar_type());
 }
 
-// The matmuls are launched back to back, so that they can share the GPU.
+// Runs several matmuls on one input. They are launched back to back, so that they can overlap.
 std::vector<Tensor> sibling_linears(const Tensor& q, const Tensor& scale, at::TensorList w_qs,
                                     at::TensorList w_scales, const c10::List<MaybeTensor>& biases,
                                     at::ScalarType out_dtype) {
@@ -108,7 +107,7 @@ Tensor finished_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q,
   return product.y;
 }
 
-// The operands of the backward products.
+// Quantizes x's columns into rows, as the operands of the backward matmuls.
 std::tuple<Tensor, Tensor> quantize_columns(const Tensor& x, const MaybeTensor& row_scale) {
   TORCH_CHECK_VALUE(x.dim() == 2, "x must be a matrix, not ", x.sizes());
   const int64_t rows = x.size(0), columns = x.size(1), even = columns + columns % 2;

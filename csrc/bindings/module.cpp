@@ -1,4 +1,5 @@
-// The tensor-free part: which kernels were built, and which one a shape gets.
+// The Python module _C, which reports the kernels that were built and the one that a shape gets. It
+// uses no tensors, so it compiles without torch.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -1,7 +1,7 @@
-// Convolutions that read the same activation keep one int8 copy of it between them.
+// Lets convolutions that read the same activation share one saved int8 copy of it.
 //
-// Each still quantizes it for its own product: a version misses writes through `.data`, so it is
-// trusted only with what the backward pass keeps, as autograd itself trusts it.
+// Each still quantizes the activation for its own forward pass. A tensor's version counter misses
+// writes through `.data`, so it is trusted only for saved tensors, as autograd itself trusts it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,7 +10,7 @@
 
 namespace archfit_ops {
 
-// `q` and `scale`, or equal ones that another layer keeps already.
+// Returns the int8 copy of `x` and its scale that another layer has saved, or else `q` and `scale`.
 inline std::tuple<at::Tensor, at::Tensor> one_copy(const at::Tensor& x, const at::Tensor& q,
                                                    const at::Tensor& scale) {
   using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
@@ -18,10 +18,10 @@ inline std::tuple<at::Tensor, at::Tensor> one_copy(const at::Tensor& x, const at
     Weak source, q, scale;
     int64_t version;
   };
-  constexpr size_t kRemembered = 16;  // a block's branches are rarely further apart
+  constexpr size_t kRemembered = 16;  // layers that share an input are rarely further apart
   thread_local std::deque<Copy> recent;
 
-  // A leaf may be refilled from outside torch, and outlive a step.
+  // A leaf may be overwritten from outside torch, and may outlive a training step.
   if (x.is_leaf()) return {q, scale};
   for (const Copy& copy : recent) {
     if (copy.source._unsafe_get_target() != x.unsafeGetTensorImpl()) continue;

@@ -1,4 +1,4 @@
-// What the matmul's and the convolution's bindings share.
+// Helpers shared by the bindings of the matmul and the convolution.
 #pragma once
 
 #include <ATen/ops/constant_pad_nd.h>
@@ -10,7 +10,7 @@
 
 namespace archfit_ops {
 
-// Beyond this many products of -128 and -128, the sum leaves int32.
+// A sum of more than this many products of -128 and -128 overflows int32.
 constexpr int64_t kMaxDepth = INT32_MAX / (128 * 128);
 
 inline void check_operands(const at::Tensor& q, const at::Tensor& w_q) {
@@ -29,7 +29,7 @@ inline int64_t aligned_length(int64_t length) {
          kOperandAlignment;
 }
 
-// Dense, with rows that are aligned and padded with zeros. Copies only where it must.
+// Returns the tensor dense, with its rows aligned and zero-padded. It copies only if it must.
 inline at::Tensor as_operand(const at::Tensor& tensor) {
   if (const int64_t padding = aligned_length(tensor.size(-1)) - tensor.size(-1)) {
     return at::constant_pad_nd(tensor, {0, padding}).contiguous();
@@ -37,13 +37,13 @@ inline at::Tensor as_operand(const at::Tensor& tensor) {
   return is_aligned(tensor) ? tensor.contiguous() : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
-// The checked scales and bias of a product with `columns` outputs a row.
+// Checks and holds the scales and bias of a GEMM whose output has `columns` columns.
 class Scaling {
  public:
   Scaling(const at::Tensor& scale, const at::Tensor& w_scale, const std::optional<at::Tensor>& bias,
           at::ScalarType out_dtype, int64_t columns)
       : dtype_(float_dtype(out_dtype, "out_dtype")) {
-    const int64_t as_stored[] = {columns, 1};  // by a frozen layer
+    const int64_t as_stored[] = {columns, 1};  // a frozen layer stores its scales in this shape
     check_scale(w_scale, "w_scale", {as_stored, w_scale.dim() == 2 ? 2u : 1u}, scale);
     if (bias) {
       check_device(*bias, "bias", scale);
@@ -84,7 +84,7 @@ inline void multiply(const Gpu& gpu, const int8_t* a, const int8_t* w,
              {a, w, output, int32_t(m), int32_t(n), int32_t(k), follows_sibling});
 }
 
-// Both operands come from as_operand. `w` has one row for each output column.
+// Launches a matmul. Both operands come from as_operand, and `w` has a row for each output column.
 inline void multiply(const Gpu& gpu, const at::Tensor& a, const at::Tensor& w, const Output& output,
                      const LinearDispatch& kernels = linear_kernels(),
                      bool follows_sibling = false) {

@@ -1,3 +1,4 @@
+// The operators that quantize and dequantize.
 #include "bindings/quantize.h"
 
 #include <torch/library.h>
@@ -16,7 +17,7 @@ void check_rotatable(const Tensor& tensor, const char* name) {
                     "; split them into parts of at most 2^30");
 }
 
-// In memory, `format` must make one run of the values that share a scale.
+// `format` must be a layout in which the values that share a scale are contiguous.
 std::tuple<Tensor, Tensor> run_quantize(const Tensor& x, at::IntArrayRef scale_shape, bool rotate,
                                         at::MemoryFormat format = at::MemoryFormat::Contiguous) {
   const Dtype dtype = float_dtype(x.scalar_type(), "x");

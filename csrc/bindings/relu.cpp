@@ -1,3 +1,4 @@
+// The operators of a ReLU that saves a bit mask for its backward pass.
 #include <torch/library.h>
 
 #include "bindings/checks.h"

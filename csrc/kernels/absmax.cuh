@@ -1,11 +1,11 @@
-// What the quantizers share: finding a row's largest magnitude, and rounding by it.
+// Helpers shared by the quantizers: finding a row's largest magnitude, and scaling by it to int8.
 #pragma once
 
 #include "kernels/numerics.cuh"
 
 namespace archfit_ops::quantize {
 
-// Magnitudes are compared as bit patterns, where NaN is the largest and so cannot get lost.
+// Magnitudes are compared as bit patterns. NaN is then the largest, so it always propagates.
 constexpr uint32_t kInfinityBits = 0x7f800000;
 constexpr uint32_t kSmallestAbsmaxBits = (127 - 120) << 23;
 
@@ -18,7 +18,7 @@ __device__ uint32_t absmax_bits(uint32_t largest, const Packed<T, kWidth>& vecto
   return largest;
 }
 
-// Keeps NaN, as absmax_bits does, in half the instructions where the GPU can.
+// Does what absmax_bits does for floats, NaN included, in half the instructions on sm_80 and later.
 template <int kItems>
 __device__ uint32_t float_absmax_bits(uint32_t largest, const Packed<float, kItems>& chunk) {
 #if __CUDA_ARCH__ >= 800
@@ -42,8 +42,8 @@ __device__ inline uint32_t warp_max(uint32_t value) {
 #endif
 }
 
-// The maximum over threadIdx.x. Call it once in a kernel: nothing guards the reuse of its shared
-// memory.
+// Returns the maximum over threadIdx.x. Call it only once in a kernel, because no barrier guards
+// the reuse of its shared memory.
 __device__ inline uint32_t row_max(uint32_t value) {
   __shared__ uint32_t of_warp[32];
   value = warp_max(value);
@@ -54,6 +54,8 @@ __device__ inline uint32_t row_max(uint32_t value) {
   return warp_max(lane < blockDim.x / 32 ? of_warp[lane] : 0);
 }
 
+// Maps [-absmax, absmax] to [-127, 127]. If absmax is tiny or not finite, every value becomes 0,
+// and the scale is 0 or NaN respectively.
 class Quantizer {
  public:
   __device__ explicit Quantizer(uint32_t absmax) : absmax_(absmax) {
@@ -77,7 +79,7 @@ class Quantizer {
     return result;
   }
 
-  // The same bytes, four to a word, which takes fewer instructions.
+  // Returns the same bytes as operator(), packed four to a word, which takes fewer instructions.
   template <int kWidth>
   __device__ Packed<uint32_t, kWidth / 4> as_words(const Packed<float, kWidth>& vector) const {
     const auto rounded = [&](int i) { return round_to_low_byte(vector.items[i]); };

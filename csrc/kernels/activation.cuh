@@ -1,5 +1,5 @@
-// Activations for results that are then rounded to 16 bits. They are within one such rounding step
-// of torch's, in half the instructions.
+// Fast activation functions, for results that are then rounded to 16 bits. They differ from torch's
+// by at most one 16-bit rounding step, and take half the instructions.
 #pragma once
 
 #include "kernels/numerics.cuh"
@@ -12,8 +12,8 @@ class ActivationFunction {
   ActivationFunction() = default;
 
   explicit ActivationFunction(Activation kind) : kind_(kind) {
-    // GELU's is a minimax fit over |x| <= 6, where the result is off by 1.2e-6 at most. Beyond
-    // that it keeps rising, so the sigmoid stays at 0 or 1.
+    // GELU's polynomial is a minimax fit over |x| <= 6, where the result is off by 1.2e-6 at most.
+    // Beyond that range it keeps growing, so the sigmoid stays at 0 or 1.
     constexpr double kGelu[kTerms] = {1.595737473,     7.272434078e-2, -9.615995631e-5,
                                       -1.036595568e-4, 7.200929889e-6, -2.299364431e-7,
                                       2.926269574e-9};
@@ -22,7 +22,7 @@ class ActivationFunction {
 
   __device__ bool is_identity() const { return kind_ == Activation::kIdentity; }
 
-  // Calls `use` with the function of one value, unless that is the identity.
+  // Calls `use` with the activation as a scalar function. It does nothing for the identity.
   template <class Use>
   __device__ __forceinline__ void with_function(Use use) const {
     if (kind_ == Activation::kRelu) {

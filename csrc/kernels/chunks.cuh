@@ -1,4 +1,4 @@
-// Loading and storing the chunks of a row that the rotating kernels work on.
+// Loads and stores the chunks of a row that the Hadamard rotation kernels work on.
 #pragma once
 
 #include <type_traits>
@@ -7,7 +7,8 @@
 
 namespace archfit_ops::hadamard {
 
-// The items from `column` on, and zeros beyond `end`. Chunks of two may be misaligned or cut short.
+// Loads kItems values from `column` on, with zeros past `end`. A chunk of two is loaded one value
+// at a time, so it may be misaligned or cross `end`.
 template <int kItems, class T>
 __device__ Packed<T, kItems> load(const T* row, int column, int end) {
   Packed<T, kItems> loaded{};
@@ -34,12 +35,12 @@ __device__ void store(T* row, int column, int end, const Packed<T, kItems>& chun
   }
 }
 
-// A chunk of the input as it was loaded. It is kept as 32-bit words, or the compiler would give
-// each 16-bit item a register of its own.
+// A chunk of the input before its conversion to float. It is kept as 32-bit words, or the compiler
+// would give each 16-bit value a register of its own.
 template <class T, int kItems>
 class RawChunk {
  public:
-  // Beyond `end` it keeps what it held, which at first is zeros.
+  // Loads the chunk. Past `end`, a vectorised load leaves the previous contents, initially zeros.
   __device__ void read(const T* row, int column, int end) {
     if constexpr (kItems > 2) {
       if (column < end) words_ = *reinterpret_cast<const Words*>(row + column);

@@ -1,3 +1,4 @@
+// Multiplies int8 rows by their scales, to give floats.
 #include "kernels/launch.cuh"
 #include "kernels/numerics.cuh"
 

@@ -1,4 +1,4 @@
-// Scales int8 rows and undoes their rotation.
+// Dequantizes int8 rows and undoes their Hadamard rotation.
 #include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 
 using namespace hadamard;
 
-// A warp stays in the loop as a whole, for the sake of its shuffles.
+// The loop's condition is the same for a whole warp, because the shuffles need every lane.
 template <class T, int kItems>
 __global__ void dequantize_rows(const DequantizeProblem problem, int chunks_per_row) {
   const int columns = problem.columns, lane = threadIdx.x % 32;

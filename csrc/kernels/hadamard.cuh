@@ -1,5 +1,5 @@
-// The block Hadamard rotation of a row, spread over the lanes of a warp. docs/int8/ops.md defines it,
-// and archfit_ops/_reference.py does the same float operations in the same order.
+// The block Hadamard rotation of a row, spread over the lanes of a warp. docs/int8/ops.md defines
+// it, and archfit_ops/_reference.py does the same float operations in the same order.
 #pragma once
 
 #include "kernels/numerics.cuh"
@@ -8,14 +8,15 @@ namespace archfit_ops::hadamard {
 
 constexpr int kBlock = 64;
 
-// Bits 0 and 1, 2 and 3, and 4 and 5 of a column flip its sign when both are set.
+// Returns whether the rotation negates this column. Each of the bit pairs (0, 1), (2, 3) and (4, 5)
+// of the column's index flips the sign if both of its bits are set.
 __device__ constexpr bool flips_sign(int column) {
   const int pairs = column & (column >> 1);
   return (pairs ^ (pairs >> 2) ^ (pairs >> 4)) & 1;
 }
 
-// kItems neighbouring values of a row. Consecutive lanes hold the chunks of one 64-column block.
-// With kItems over 2, the row's length must be a multiple of it.
+// A thread's kItems adjacent values of a row. Consecutive lanes hold the chunks of one 64-column
+// block. If kItems is over 2, the row's length must be a multiple of kItems.
 template <int kItems>
 class Chunk {
  public:
@@ -23,7 +24,7 @@ class Chunk {
 
   Packed<float, kItems> values;
 
-  // Every thread of the warp must call these two together.
+  // Every thread of the warp must call `rotate` and `unrotate` together.
   __device__ void rotate(int column, int columns) {
     const int size = block_size(column, columns);
     normalize(column, size);
@@ -36,7 +37,7 @@ class Chunk {
     normalize(column, size);
   }
 
-  // Multiplies by the column's sign over the square root of the block's size.
+  // Multiplies each value by its column's sign, divided by the square root of the block's size.
   __device__ void normalize(int column, int size) {
     const int levels = 31 - __clz(size);
     const float root = levels % 2 ? 0.70710678f : 1.0f;
@@ -52,7 +53,7 @@ class Chunk {
     }
   }
 
-  // For each stride from 1 up, (a, b) becomes (a + b, a - b).
+  // The fast Walsh-Hadamard transform: for each stride from 1 up, (a, b) becomes (a + b, a - b).
   template <int kLargest = kBlock>
   __device__ void butterflies(int column, int size) {
     if (kItems > 2 || size > 1) {
@@ -80,8 +81,9 @@ class Chunk {
   }
 
  private:
-  // The columns after the last whole block form blocks of 32, 16, ... 1, as far as they fit.
-  // Lanes beyond the row get 1, so that they take no value from a neighbour and stay zero.
+  // Returns the size of the Hadamard block that holds this column. The columns after the last whole
+  // block form blocks of 32, 16, ... 1, as far as they fit. Lanes past the row's end get 1, so that
+  // they take no value from a neighbour and stay zero.
   __device__ static int block_size(int column, int columns) {
     return column < columns ? min(1 << (31 - __clz(column ^ columns)), kBlock) : 1;
   }

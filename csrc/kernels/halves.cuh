@@ -1,4 +1,4 @@
-// Eight float16 or bfloat16 values, as one 16-byte access moves them.
+// Vectors of eight float16 or bfloat16 values, which is what one 16-byte access moves.
 #pragma once
 
 #include <type_traits>
@@ -7,7 +7,7 @@
 
 namespace archfit_ops {
 
-// Words, or the compiler would give each 16-bit value a register of its own.
+// The values are held as 32-bit words, or the compiler would give each a register of its own.
 using Halves = Packed<uint32_t, 4>;
 using Floats = Packed<float, 8>;
 constexpr int kHalves = 8;
@@ -53,7 +53,7 @@ __device__ __forceinline__ Halves narrow(const Floats& floats) {
   return halves;
 }
 
-// a * b or a + b, rounded to T as torch's operators round it.
+// Returns a * b or a + b elementwise, rounded to T as torch's operators round it.
 template <class T, bool kMultiplies>
 __device__ __forceinline__ Halves combine(Halves a, const Halves b) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Launch helpers that keep driver queries off the path of every call.
+// Helpers for launching kernels. They avoid repeating slow driver calls on every launch.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -28,7 +28,7 @@ inline cudaError_t count_multiprocessors(int* count) {
   return cudaDeviceGetAttribute(count, cudaDevAttrMultiProcessorCount, device);
 }
 
-// Opts in to more than 48 KB, once for each device.
+// Lets a kernel use more than 48 KB of dynamic shared memory. It does so once for each device.
 template <auto kKernel>
 cudaError_t allow_shared_memory(int bytes) {
   static std::atomic<uint64_t> done{0};
@@ -42,7 +42,7 @@ cudaError_t allow_shared_memory(int bytes) {
   return cudaSuccess;
 }
 
-// Enough blocks for a grid-stride loop over `items`.
+// Returns the number of blocks for a grid-stride loop over `items`.
 inline unsigned grid_for(int64_t items, int threads) {
   const int64_t blocks = divide_up<int64_t>(items, threads);
   return blocks < (1 << 20) ? blocks : (1 << 20);
@@ -51,8 +51,8 @@ inline unsigned grid_for(int64_t items, int threads) {
 __device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
-// Before CUDA 12.3 a graph cannot capture an overlapping launch. The driver does the capturing,
-// and may be older than the toolkit.
+// Returns whether programmatic dependent launch can be used. Before CUDA 12.3, a graph cannot
+// capture it. The driver does the capturing, and may be older than the toolkit.
 inline bool launches_may_overlap() {
   static const bool may = [] {
     int driver = 0;
@@ -62,7 +62,8 @@ inline bool launches_may_overlap() {
   return may;
 }
 
-// Lets a following Hopper matmul set itself up early. It still waits for this kernel's results.
+// Lets the next kernel start early, if it was launched with `early_start`. That kernel still waits
+// for this one's results.
 __device__ inline void release_dependent_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -76,7 +77,8 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// Lets a kernel start before the previous one has ended.
+// Returns the attribute for programmatic dependent launch, which lets a kernel start before the
+// previous one has ended.
 inline cudaLaunchAttribute early_start() {
   cudaLaunchAttribute attribute;
   attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -84,7 +86,8 @@ inline cudaLaunchAttribute early_start() {
   return attribute;
 }
 
-// Walks the tiles in bands of `band` rows, so that blocks running together share operands in L2.
+// The rasterization order. Tiles are visited column by column within bands of `band` tile rows, so
+// that blocks that run at the same time share operands in L2.
 struct TileOrder {
   int rows, columns, band;
 

@@ -32,7 +32,8 @@ __host__ __device__ __forceinline__ auto with_dtype(Dtype dtype, Visitor visit) 
   return visit(float{});
 }
 
-// A value of any float type, in two steps: converting it right away would stall on the load.
+// load_bits and from_bits read a value of any float type in two steps, because converting it right
+// away would stall on the load.
 __device__ inline uint32_t load_bits(const void* values, Dtype dtype, int index) {
   return dtype == Dtype::kFloat32 ? static_cast<const uint32_t*>(values)[index]
                                   : static_cast<const uint16_t*>(values)[index];
@@ -56,7 +57,7 @@ struct alignas(8) ColumnTerms {
   float scale, bias;
 };
 
-// A column's scale and bias as loaded.
+// A column's scale and bias, with the bias not yet converted to float.
 struct RawTerms {
   float scale = 0.0f;
   uint32_t bias = 0;
@@ -79,7 +80,8 @@ __device__ inline float load_row_scale(const Output& output, int row, int rows) 
   return row < rows ? output.row_scale[row / output.rows_per_scale] : 0.0f;
 }
 
-// The _rn intrinsics are never contracted into a fused multiply-add.
+// The _rn intrinsics are never contracted into a fused multiply-add, so each step rounds as it does
+// in the plain-torch reference.
 __device__ inline float rescale(int32_t accumulator, float row_scale, ColumnTerms column) {
   const float scaled = __fmul_rn(__fmul_rn(__int2float_rn(accumulator), row_scale), column.scale);
   return __fadd_rn(scaled, column.bias);

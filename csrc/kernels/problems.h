@@ -1,5 +1,5 @@
-// The boundary between kernels and their callers: plain C types only, so kernel objects outlive a
-// torch upgrade. tuning/problems.py mirrors these structs.
+// The interface between the kernels and their callers. It has plain C types only, so a torch
+// upgrade does not recompile the kernels. tuning/problems.py mirrors these structs in ctypes.
 #pragma once
 
 #include <stdint.h>
@@ -8,21 +8,22 @@ namespace archfit_ops {
 
 enum class Dtype : int32_t { kFloat32, kFloat16, kBfloat16, kInt8 };
 
-// Images take kIdentity, kRelu and kRelu6; rows take all but kRelu6.
+// The image kernels support kIdentity, kRelu and kRelu6. The row kernels support all but kRelu6.
 enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kRelu6 };
-// kRmsRounded rounds before it multiplies by the weight, and an offset one multiplies by 1 +
-// weight.
+// kRmsRounded rounds to 16 bits before it multiplies by the weight. kRmsOffset and kLayerOffset
+// multiply by (1 + weight).
 enum class Norm : int32_t { kNone, kLayer, kRms, kRmsRounded, kRmsOffset, kLayerOffset };
 
-// Operand rows start at multiples of this many bytes.
+// Each row of a matmul operand starts at a multiple of this many bytes.
 constexpr int kOperandAlignment = 16;
 
 // Rows up to this length are quantized by one block each and need no workspace.
 constexpr int64_t kMaxShortRow = 32768;
-// Longer rows need `rows + kQuantizeWorkspace` words.
+// Longer rows need a workspace of `rows + kQuantizeWorkspace` 32-bit words.
 constexpr int64_t kQuantizeWorkspace = 4096;
 
-// Leaves the rotating kernels' 32-bit columns room to round up to a block of threads.
+// The rotating kernels index columns in 32 bits. This limit leaves them room to round the length up
+// to a whole thread block.
 constexpr int64_t kMaxRotatedRow = int64_t{1} << 30;
 
 // Per-tensor quantization is the case of one row.
@@ -35,23 +36,24 @@ struct QuantizeProblem {
   Dtype dtype;
 };
 
-// Fused rows are 16-bit, start at multiples of 16 bytes, and have such lengths.
+// The fused row kernel takes rows of 16-bit values that are 16-byte aligned. Their length is a
+// multiple of kFusedRowMultiple, up to kMaxFusedRow.
 constexpr int kFusedRowMultiple = 32, kMaxFusedRow = 32768;
 
-// Pitches count 16 bytes. One of 0 repeats the same values, as for a weight or a sample's
-// modulation.
+// Pitches are in units of 16 bytes. A pitch of 0 broadcasts, as a weight does over all rows, or a
+// modulation vector over the rows of its sample.
 struct RowOperand {
   const void* data;  // null if there is none
   uint32_t sample_pitch, row_pitch;
 };
 
-// Each row is norm(x + other * gate) * weight + bias. With no norm, it is `leading` and then
-// activation(x) * other. Only x is required.
+// Each result row is norm(x + other * gate) * weight + bias. With Norm::kNone, it is `leading`
+// concatenated with activation(x) * other. Only x is required.
 struct FusedRowsProblem {
   RowOperand x, other, gate, weight, bias, leading;
-  void* sum;  // a norm's input; may be null
-  void* y;    // a norm's rows as they are; may be null
-  int8_t* q;  // the rows quantized; may be null
+  void* sum;  // receives the norm's input; may be null
+  void* y;    // receives the norm's 16-bit result; may be null
+  int8_t* q;  // receives the quantized result; may be null
   float* scale;
   int32_t rows, rows_per_sample, columns, leading_columns, rotate;
   float eps;
@@ -60,7 +62,8 @@ struct FusedRowsProblem {
   Dtype dtype;
 };
 
-// q is [columns, rows rounded up to 64]. `columns` is even, and the workspace has a word for each.
+// Rotates and quantizes each column of x, and writes it as a row of q, which is [columns, rows
+// rounded up to 64]. `columns` must be even, and the workspace has one word for each column.
 struct ColumnsProblem {
   const void* x;
   const float* row_scale;  // if not null, x is int8
@@ -79,23 +82,25 @@ struct DequantizeProblem {
   Dtype dtype;
 };
 
-// A BatchNorm in evaluation. There is none if `mean` is null.
+// The parameters of a BatchNorm in evaluation mode. A null `mean` means that there is no norm.
 struct ChannelNorm {
   const void* mean;
   const void* variance;
-  const void* weight;  // may be null, with the bias
+  const void* weight;  // weight and bias are both null, or neither is
   const void* bias;
   float eps;
   Dtype dtype;
 };
 
-// What follows a product. The kernels of finished_linear apply the activation and then add the
-// residual. Their output is 16-bit, and its rows and the residual's start at multiples of 16 bytes.
+// The operations that an epilogue fuses after scaling, which the kernels call its "finish".
 //
-// An int8 output is activation(norm(y) + residual * residual_scale) / out_scale, rounded. It has
-// one row scale, and its residual is int8 and starts at a multiple of 16 bytes.
+// finished_linear applies the activation and then adds the residual. Its output is 16-bit, and the
+// rows of both output and residual are 16-byte aligned.
+//
+// An int8 output is activation(norm(y) + residual * residual_scale) / out_scale, rounded. All its
+// rows share one row scale, and its residual is int8 and 16-byte aligned.
 struct Finish {
-  const void* residual;  // like the output; may be null
+  const void* residual;  // has the output's shape; may be null
   const float* residual_scale;
   const float* out_scale;
   ChannelNorm norm;
@@ -120,32 +125,32 @@ struct LinearProblem {
   const int8_t* w;
   Output output;
   int32_t m, n, k;
-  // The stream's previous kernel is a matmul that shares only inputs with this one, which may
-  // therefore run beside it.
+  // Nonzero if the stream's previous kernel is a "sibling": a matmul that shares only inputs with
+  // this one, as the q, k and v projections do. The two may then run at the same time.
   int32_t follows_sibling;
 };
 
-// The rows of a are in `groups` runs, each with its own weights: w is [groups, n, k], and the
-// column scales and biases are [groups, n]. `boundaries` has the first row of each run but the
-// first.
+// A grouped GEMM. The rows of `a` form `groups` consecutive groups, each with its own weights: w is
+// [groups, n, k], and the column scales and biases are [groups, n]. `boundaries` holds the first
+// row of every group except group 0.
 struct GroupedProblem {
   LinearProblem product;
   const int32_t* boundaries;
   int32_t groups;
 };
 
-// Sorts the choices, which are [tokens, choices_per_token], by expert and then by token.
-// A choice of no valid expert is sorted with the last one's, and its position is -1.
+// Sorts the router's choices, which are [tokens, choices_per_token], by expert and then by token.
+// An out-of-range choice is sorted with the last expert's choices, and its position is -1.
 struct SortChoicesProblem {
   const int64_t* choices;
-  int32_t* tokens;      // of each sorted row
-  int32_t* positions;   // of each choice among the sorted rows
+  int32_t* tokens;      // the token of each sorted row
+  int32_t* positions;   // the sorted row of each choice
   int32_t* boundaries;  // as in GroupedProblem
   int32_t count, choices_per_token, experts;
 };
 
-// y[t] is the sum over j of weights[t][j] * rows[positions[t][j]], less the positions beyond
-// `rows`.
+// y[t] is the sum over j of weights[t][j] * rows[positions[t][j]]. Positions that lie outside
+// `rows` are skipped.
 struct MixRowsProblem {
   const void* rows;
   const int32_t* positions;
@@ -177,8 +182,9 @@ struct UnfoldProblem {
   Window height, width;
 };
 
-// activation(norm(x + bias) + residual) of a channels-last image, as float, as int8 or as both.
-// The residual is int8 if it has a scale. Images start at multiples of 16 bytes, here and below.
+// Computes activation(norm(x + bias) + residual) on a channels-last image, and writes it as float,
+// as int8 or as both. The residual is int8 if it has a scale. Every image in this and the following
+// problems is 16-byte aligned.
 struct FinishImageProblem {
   const void* x;
   const void* bias;  // may be null
@@ -199,23 +205,23 @@ struct MaxPoolProblem {
   Dtype dtype;
 };
 
-// BatchNorm in training takes channels in multiples of this.
+// BatchNorm in training needs the channel count to be a multiple of this.
 constexpr int kBatchNormChannels = 8;
-// Its workspace has 4 * channels * (samples + 1) + samples + kBatchNormWorkspace words.
+// The workspace has 4 * channels * (samples + 1) + samples + kBatchNormWorkspace words.
 constexpr int64_t kBatchNormWorkspace = 1 << 20;
 
 // `saved` is [2, channels]: the scale of `normalized`, and the weight over the standard deviation.
 struct BatchNormProblem {
   const void* x;
-  const void* weight;  // may be null, with the bias
+  const void* weight;  // weight and bias are both null, or neither is
   const void* bias;
-  void* running_mean;  // may be null, with the variance
+  void* running_mean;  // both running statistics are null, or neither is
   void* running_variance;
   void* y;
   int8_t* normalized;
   float* saved;
-  uint8_t* mask;  // if not null, y goes through ReLU, and this gets its bits
-  int8_t* q;      // if not null, gets y with a scale for each sample
+  uint8_t* mask;  // if not null, y goes through ReLU, and this receives ReLU's bit mask
+  int8_t* q;      // if not null, receives y quantized with a scale for each sample
   float* scale;
   float* workspace;
   int64_t pixels;  // of one sample
@@ -224,7 +230,7 @@ struct BatchNormProblem {
   Dtype dtype, parameter_dtype;
 };
 
-// The workspace is that of one sample.
+// The workspace has the size of the forward pass's with samples = 1.
 struct BatchNormBackwardProblem {
   const void* grad;
   const int8_t* normalized;
@@ -239,9 +245,9 @@ struct BatchNormBackwardProblem {
   Dtype dtype, parameter_dtype;
 };
 
-// activation(group_norm(x + shift)) of a 16-bit channels-last image, as int8 with a scale for each
-// sample. Its channels are a multiple of kBatchNormChannels. For each sample, the workspace has
-// 4 * channels * (kGroupNormParts + 1) + 1 words.
+// Computes activation(group_norm(x + shift)) on a 16-bit channels-last image, and writes it as int8
+// with a scale for each sample. The channel count is a multiple of kBatchNormChannels. For each
+// sample, the workspace has 4 * channels * (kGroupNormParts + 1) + 1 words.
 constexpr int kGroupNormParts = 128;
 struct GroupNormProblem {
   const void* x;
@@ -258,7 +264,7 @@ struct GroupNormProblem {
   Dtype dtype;
 };
 
-// Bit i % 8 of mask[i / 8] says whether element i passed.
+// Bit i % 8 of mask[i / 8] is set if ReLU let element i through.
 struct ReluProblem {
   const void* in;
   void* out;
@@ -281,7 +287,7 @@ using BatchNormBackwardKernel = int(const BatchNormBackwardProblem*, void* strea
 
 extern "C" {
 int archfit_ops_dequantize(const DequantizeProblem*, void* stream);
-// These two take a scale for each row, no workspace, and at most kMaxRotatedRow columns.
+// The two rotated kernels use a scale for each row, no workspace, and up to kMaxRotatedRow columns.
 int archfit_ops_quantize_rotated(const QuantizeProblem*, void* stream);
 int archfit_ops_dequantize_rotated(const DequantizeProblem*, void* stream);
 int archfit_ops_sort_choices(const SortChoicesProblem*, void* stream);

@@ -8,7 +8,7 @@
 
 namespace archfit_ops::quantize {
 
-// One row as vectors, of which a thread handles kLoads at a time.
+// A view of one row as vectors. A batch is kLoads vectors for each thread of the block.
 template <class T, int kWidth, int kLoads>
 struct Row {
   using Vector = Packed<T, kWidth>;
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   if (threadIdx.x == 0) problem.workspace[blockIdx.x] = largest;
 }
 
-// Reading backwards starts with what the first pass left in L2.
+// The second pass. With kBackwards it starts at the row's end, which the first pass left in L2.
 template <class Config, class Row>
 __global__ void __launch_bounds__(Config::kThreads)
     long_rows_round(const QuantizeProblem problem, int blocks_per_row) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   }
 }
 
-// Target keeps the kernels of different targets apart at link time.
+// The Target parameter gives each target's kernels their own symbols, so they link side by side.
 template <class Target, int kThreads_, int kLoads, int kBlocksPerMultiprocessor, bool kBackwards_>
 struct Config {
   static constexpr int kThreads = kThreads_;

@@ -1,5 +1,5 @@
-// Rotates and quantizes a matrix's columns, and writes them as rows: the operands of the backward
-// products. One pass finds each column's largest magnitude, and a second rounds.
+// Rotates and quantizes a matrix's columns, and writes them as rows, to make the operands of the
+// backward matmuls. One pass finds each column's largest magnitude, and a second quantizes.
 #pragma once
 
 #include "kernels/absmax.cuh"
@@ -39,7 +39,8 @@ __device__ __forceinline__ void load(const ColumnsProblem& problem, int row, int
     const float scales[] = {scale_of(row + threadIdx.x), scale_of(row + 32 + threadIdx.x)};
     load<uint16_t>(problem, row, column, pair, [&](uint16_t two, int i) {
       const float scale = __shfl_sync(~0u, scales[i / 32], i % 32);
-      // 2^23 + 128 + q has q + 128 as its low byte, which is faster to build than a conversion.
+      // The float 2^23 + 128 + q has q + 128 as its low byte. Building that by hand is faster than
+      // an int-to-float conversion.
       const auto value = [&](int selector) {
         const uint32_t bits = __byte_perm(two ^ 0x8080, 0x4b000000, selector);
         return __fmul_rn(__uint_as_float(bits) - 8388736.0f, scale);
@@ -56,14 +57,14 @@ __device__ __forceinline__ void load(const ColumnsProblem& problem, int row, int
   }
 }
 
-// A block's warps take consecutive Hadamard blocks of the same columns. The second pass goes
-// backwards, so that it starts with what the first left in L2.
+// Runs either pass; `rounds` selects the second. A block's warps take consecutive Hadamard blocks
+// of the same columns. The second pass goes backwards, to start with what the first left in L2.
 template <class Target, int kWarps>
 __global__ void __launch_bounds__(32 * kWarps, 12 / kWarps)
     kernel(const ColumnsProblem problem, const bool rounds) {
   constexpr int kVectors = kBlock / 16, kTileVectors = kWarps * kVectors;
   using Vector = Packed<uint32_t, 4>;
-  __shared__ Vector tile[2][32][kTileVectors + 1];  // the extra one avoids bank conflicts
+  __shared__ Vector tile[2][32][kTileVectors + 1];  // the padding avoids bank conflicts
 
   release_dependent_launch();
   const int across = divide_up(problem.columns, kTileColumns);

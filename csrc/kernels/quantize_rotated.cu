@@ -1,4 +1,4 @@
-// Rotates rows and quantizes them, with no pass over memory beyond the quantizer's own.
+// Rotates rows and quantizes them in one kernel, so the rotation costs no extra pass over memory.
 #include <algorithm>
 
 #include "kernels/absmax.cuh"
@@ -31,8 +31,8 @@ struct Layout {
   int threads_per_row, rows_per_block;
 };
 
-// The maximum over the threads of each of a block's rows, with one barrier a call. Three sets of
-// slots take turns, so one can be cleared while a slow warp still reads the previous one.
+// Reduces to the maximum within each of a block's rows, with one barrier for each call. It cycles
+// through three sets of slots, so one can be cleared while a slow warp still reads another.
 class RowMaximum {
  public:
   __device__ explicit RowMaximum(int row_in_block)
@@ -69,8 +69,8 @@ class RowMaximum {
   uint32_t lanes_;
 };
 
-// For rows that fit in a block's registers, kChunks chunks to a thread. A block loads its next rows
-// while it computes. Threads without a row still take part, as shuffles need the whole warp.
+// The kernel for rows that fit in a block's registers, at kChunks chunks for each thread. A block
+// loads its next rows while it computes. Threads with no row still run: shuffles need whole warps.
 template <class T, int kItems, int kChunks, int kMostThreads>
 __global__ void __launch_bounds__(kMostThreads, 1)
     quantize_short_rows(const QuantizeProblem problem, const Layout layout) {
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
 }
 
-// For longer rows: a block reads its row twice.
+// The kernel for rows that do not fit in registers. Each block reads its row twice.
 template <class T, int kItems>
 __global__ void __launch_bounds__(1024) quantize_long_rows(const QuantizeProblem problem) {
   release_dependent_launch();
@@ -167,7 +167,8 @@ cudaError_t launch_quantize(const QuantizeProblem& problem, cudaStream_t stream)
 int archfit_ops_quantize_rotated(const QuantizeProblem* problem, void* stream) {
   return with_dtype(problem->dtype, [&](auto tag) {
     using T = decltype(tag);
-    // For each chunk size, the most threads that do not spill registers, which costs about a fifth.
+    // These are the largest blocks that do not spill registers, for chunks of 16 and of 32.
+    // Spilling would cost about a fifth of the speed.
     constexpr int kThreadsFor16 = sizeof(T) == 2 ? 768 : 512;
     constexpr int kThreadsFor32 = sizeof(T) == 2 ? 896 : 512;
     const auto fits = [&](int items) {

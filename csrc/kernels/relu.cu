@@ -1,4 +1,4 @@
-// ReLU that remembers one bit an element for its backward pass.
+// ReLU that saves only one bit for each element for its backward pass.
 #include "kernels/launch.cuh"
 #include "kernels/numerics.cuh"
 

@@ -1,4 +1,5 @@
-// Around a mixture's grouped matmuls: sorts the tokens by expert, and mixes the experts' results.
+// The kernels around a mixture of experts' grouped matmuls: one sorts the tokens by expert, and one
+// sums the experts' results for each token.
 #include "kernels/images/pixels.cuh"
 
 namespace archfit_ops {
@@ -6,8 +7,8 @@ namespace {
 
 constexpr int kSortingWarps = 32, kMixingThreads = 128;
 
-// Each block places one expert's choices, and each warp reads one stretch of them all. Nothing is
-// atomic, so the order never varies.
+// A stable counting sort. Each block places one expert's choices, and each of its warps scans one
+// slice of all the choices. It uses no atomics, so the order is deterministic.
 __global__ void __launch_bounds__(32 * kSortingWarps)
     sort_choices(const SortChoicesProblem problem) {
   __shared__ int earlier_of_warp[kSortingWarps], own_of_warp[kSortingWarps];

@@ -1,4 +1,4 @@
-// Cuts a matmul's rows into tiles: as one matrix, or as groups that each have their own weights.
+// Divides a matmul's rows into tiles, for one matrix or for groups with their own weights.
 #pragma once
 
 #include <algorithm>
@@ -7,12 +7,13 @@
 
 namespace archfit_ops {
 
-// A tile may reach beyond `end`, but stores nothing there.
+// A tile's rows. It may extend past `end`, but stores nothing there.
 struct RowTile {
   int first, end, group;
 };
 
-// In shared memory: how many tiles come before each of 32 equal runs of groups, and in all.
+// Prefix sums of tile counts, kept in shared memory. The groups are divided into 32 equal runs;
+// entry i counts the tiles before run i, and the last entry is the total.
 struct GroupIndex {
   int tiles_before[33];
 };
@@ -40,7 +41,8 @@ struct GroupedRows {
 
   int most_tiles(int rows, int height) const { return rows / height + std::min(groups, rows); }
 
-  // The whole block calls this. It returns `order` with the true number of tiles down.
+  // Fills `index`, and returns `order` with the true number of tile rows. Every thread of the block
+  // must call it.
   __device__ TileOrder prepare(TileOrder order, int rows, int height, GroupIndex& index) const {
     if (const int run = threadIdx.x; run < 32) {
       int tiles = 0;
@@ -74,7 +76,7 @@ struct GroupedRows {
  private:
   __device__ int run_length() const { return divide_up(groups, 32); }
 
-  // No boundary, however wrong, leads outside the matrix.
+  // Returns a group's first row. It is clamped, so invalid boundaries cannot lead out of bounds.
   __device__ int start(int group, int rows) const {
     if (group == 0) return 0;
     return group < groups ? min(max(boundaries[group - 1], 0), rows) : rows;

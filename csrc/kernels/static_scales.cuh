@@ -1,12 +1,12 @@
-// Folding a BatchNorm into a channel's terms, and rounding by a scale that is known beforehand.
-// Every step rounds as the same step does in torch, so the CPU gets the same integers.
+// Helpers for calibrated (static) scales: they fold a BatchNorm into a channel's scale and bias,
+// and round to int8. Every step rounds as it does in torch, so the CPU gets the same integers.
 #pragma once
 
 #include "kernels/numerics.cuh"
 
 namespace archfit_ops {
 
-// A channel's BatchNorm as loaded.
+// One channel's BatchNorm parameters, not yet converted to float.
 struct RawNorm {
   uint32_t mean = 0, variance = 0, weight = 0, bias = 0;
 
@@ -20,7 +20,7 @@ struct RawNorm {
     bias = load_bits(norm.bias, norm.dtype, channel);
   }
 
-  // The terms that give norm(x * terms.scale + terms.bias).
+  // Returns the scale and bias that compute norm(x * terms.scale + terms.bias) in one step.
   __device__ ColumnTerms after(ColumnTerms terms, const ChannelNorm& norm) const {
     if (norm.mean == nullptr) return terms;
     const float deviation = __fsqrt_rn(__fadd_rn(from_bits(variance, norm.dtype), norm.eps));
@@ -40,7 +40,7 @@ class Saturator {
     highest_ = activation == Activation::kRelu6 ? fminf(6.0f * inverse_scale, 127.0f) : 127.0f;
   }
 
-  // The result is the low byte. Adding 1.5 * 2^23 rounds faster than a conversion.
+  // Returns the int8 value in the low byte. Adding 1.5 * 2^23 rounds faster than a conversion.
   __device__ uint32_t operator()(float value) const {
     return __float_as_uint(__fadd_rn(fminf(fmaxf(value, lowest_), highest_), 12582912.0f));
   }
@@ -49,7 +49,7 @@ class Saturator {
   float lowest_, highest_;
 };
 
-// Turns a product's sums into an int8 output.
+// Turns a GEMM's int32 accumulators into an int8 output.
 class Requantizer {
  public:
   Requantizer() = default;
@@ -60,6 +60,7 @@ class Requantizer {
     saturate_ = Saturator(finish.activation, inverse_);
   }
 
+  // Folds the input's scale, the BatchNorm and the output's scale into a column's scale and bias.
   __device__ ColumnTerms fold(ColumnTerms terms, const RawNorm& raw,
                               const ChannelNorm& norm) const {
     terms = raw.after({__fmul_rn(scale_, terms.scale), terms.bias}, norm);
@@ -83,7 +84,8 @@ class Requantizer {
   Saturator saturate_;
 };
 
-// One of a word's four int8 values. Placing it in a float's mantissa is faster than a conversion.
+// Returns one of a word's four int8 values as a float. Placing it in the mantissa is faster than an
+// int-to-float conversion.
 __device__ inline float byte_to_float(uint32_t word, int index) {
   return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - 8388736.0f;
 }

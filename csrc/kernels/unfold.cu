@@ -7,7 +7,7 @@ namespace {
 
 using Piece = Packed<int8_t, kOperandAlignment>;
 
-// A thread writes one piece of a patch, gathered kRun channels at a time.
+// Each thread writes 16 bytes of a patch, which it gathers kRun channels at a time.
 template <int kRun>
 __global__ void unfold(const UnfoldProblem problem, int pieces) {
   const Window height = problem.height, width = problem.width;

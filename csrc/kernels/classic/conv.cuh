@@ -1,4 +1,4 @@
-// The implicit GEMM's operands for the Sm75 and Sm80 families.
+// Operand iterators and the launcher for implicit-GEMM convolution on the Sm75 and Sm80 families.
 #pragma once
 
 #include "kernels/classic/families.cuh"

@@ -1,4 +1,4 @@
-// Scales and stores the accumulators that CUTLASS's epilogue hands over row by row.
+// The epilogue visitor, which scales and stores the accumulators that CUTLASS passes it row by row.
 #pragma once
 
 #include <cutlass/array.h>
@@ -57,7 +57,7 @@ class OutputVisitor {
 
   __device__ void end_step(int) { ++position_; }
 
-  // The rest of CUTLASS's visitor concept.
+  // CUTLASS's visitor concept requires these hooks too.
   __device__ void begin_step(int) {}
   __device__ void begin_row(int) {}
   __device__ void end_row(int) {}

@@ -1,4 +1,4 @@
-// The kernel families of CUTLASS's 2.x interface, and the shape of a kernel.
+// The kernel families that use CUTLASS's 2.x API, and a kernel's tile configuration.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -33,7 +33,7 @@ struct Sm80 : Sm75 {
 
 template <class Target_, class Family, int kM, int kN, int kK, int kWarpM, int kWarpN, int kStages_>
 struct Tiling : Family {
-  // CUTLASS would compile it without a word, and it would return garbage.
+  // Without this check, CUTLASS would silently compile a kernel that returns garbage.
   static_assert(Target_::compute_capability >= Family::Arch::kMinComputeCapability,
                 "this kernel family needs a newer GPU than the target");
 
@@ -41,7 +41,7 @@ struct Tiling : Family {
   using Block = cutlass::gemm::GemmShape<kM, kN, kK>;
   using Warp = cutlass::gemm::GemmShape<kWarpM, kWarpN, kK>;
   static constexpr int kStages = kStages_;
-  // Only picks the layout of CUTLASS's epilogue; OutputVisitor does the arithmetic.
+  // This only selects the layout of CUTLASS's epilogue; OutputVisitor does the arithmetic.
   using OutputLayout =
       cutlass::epilogue::thread::LinearCombination<cutlass::half_t, Family::kStoreWidth, int32_t,
                                                    float>;

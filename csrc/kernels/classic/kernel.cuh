@@ -1,4 +1,4 @@
-// Runs a CUTLASS 2.x main loop, of a matmul or an implicit GEMM, into the scaling epilogue.
+// The kernel that runs a CUTLASS 2.x main loop (GEMM or implicit GEMM), then the scaling epilogue.
 #pragma once
 
 #include "kernels/classic/families.cuh"
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(Parts<Operands>::kThreads)
   const int2 tile = order[blockIdx.x];
   const RowTile own = rows.tile(tile.x, m, Mma::Shape::kM, shared.groups);
   const int2 corner{own.first, tile.y * Mma::Shape::kN};
-  if (Rows::kIsGrouped) __syncthreads();  // the main loop overwrites the index
+  if (Rows::kIsGrouped) __syncthreads();  // the main loop overwrites shared.groups
 
   typename Mma::FragmentC sums;
   sums.clear();

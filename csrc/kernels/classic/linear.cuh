@@ -1,4 +1,4 @@
-// The matmul's operands for the 2.x families.
+// Operand iterators and launchers for plain and grouped matmuls on the CUTLASS 2.x families.
 #pragma once
 
 #include "kernels/classic/families.cuh"

@@ -1,11 +1,11 @@
-// Cuts the output's columns into tiles, of one width or of two.
+// Divides the output's columns into tiles, of one width or of two.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"
 
 namespace archfit_ops::hopper {
 
-// How many tiles there are across, and how many of those have the full width.
+// `all` is the number of tiles along N, and `wide` is how many of them have the full width.
 template <class Tiling>
 struct TileColumns {
   static constexpr int kNarrow = Tiling::kNarrowN, kExtra = Tiling::kN - kNarrow;
@@ -14,17 +14,19 @@ struct TileColumns {
 
   int64_t width() const { return int64_t{all} * kNarrow + int64_t{wide} * kExtra; }
 
-  // The widths of the busiest block's tiles, added up. Blocks take tiles in turn, wide ones first.
+  // Returns the total width of the tiles that the busiest block computes. Tiles are dealt to blocks
+  // round-robin, wide ones first.
   int64_t most_work(int64_t tiles_down, int64_t blocks) const {
     return divide_up(tiles_down * all, blocks) * kNarrow +
            divide_up(tiles_down * wide, blocks) * kExtra;
   }
 
-  // With two widths, it tries more and more tiles, until even narrow ones would be too many.
+  // Divides n columns into tiles. With two widths, it picks the mix that gives the busiest block
+  // the least work, raising the tile count until even narrow tiles alone would overshoot n.
   static TileColumns cut(int n, int tiles_down, int blocks) {
     const int fewest = divide_up(n, Tiling::kN * Tiling::kClusterN);
     if constexpr (Tiling::kTwoWidths) {
-      constexpr int kMostTries = 16;  // since this runs on every call
+      constexpr int kMostTries = 16;  // the search runs on every launch, so it is bounded
       const auto with = [&](int all) {
         return TileColumns{all, divide_up(std::max(n - all * kNarrow, 0), kExtra)};
       };

@@ -1,4 +1,5 @@
-// The output matrix, to which each warp sends pieces of 16 rows that it has staged.
+// Stores to the output matrix. Each warp stages a subtile of 16 rows in shared memory, and then
+// writes it out with TMA, or with ordinary stores where TMA cannot be used.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -8,12 +9,13 @@
 
 namespace archfit_ops::hopper {
 
-// The width of the pieces in which a tile is stored.
+// Returns the width in bytes of the subtiles in which a tile is stored.
 template <class Tiling>
 __host__ __device__ constexpr int piece_bytes(int element_bytes) {
   return Tiling::kN * element_bytes % 128 == 0 ? Tiling::kMostPieceBytes : 64;
 }
 
+// Returns a byte's offset in a staging buffer, under TMA's 64- or 128-byte swizzle.
 template <int kRowBytes>
 __device__ int swizzled(int row, int byte) {
   const int offset = row * kRowBytes + byte;
@@ -24,7 +26,7 @@ struct Destination {
   CUtensorMap map;
   Output output;
   int rows, columns;
-  bool mapped;              // TMA needs rows that start at multiples of 16 bytes
+  bool mapped;              // whether `map` is valid: TMA needs 16-byte aligned rows
   int first_narrow_column;  // where the narrow tiles start, if tiles have two widths
 
   template <class Tiling>
@@ -37,7 +39,8 @@ struct Destination {
                       piece_bytes<Tiling>(element_bytes));
   }
 
-  // Stores nothing from `end_row` on. TMA can stop only at the end of the whole matrix.
+  // Writes a staged subtile, except for rows from `end_row` on. TMA clips only at the end of the
+  // whole matrix, so a subtile that crosses the end of its group is copied by the warp instead.
   template <class T, int kBytes>
   __device__ __forceinline__ void send(const uint8_t* buffer, int row, int column,
                                        int end_row) const {
@@ -48,8 +51,8 @@ struct Destination {
     if (is_cut) copy<T, uint4, kBytes>(buffer, row, column, end_row);
     if (lane() == 0) {
       if (!is_cut) cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
-      cute::tma_store_arrive();  // even with no store, since the epilogue counts its pieces by
-                                 // these
+      // Commit even with no store, because the epilogue counts subtiles by their commit groups.
+      cute::tma_store_arrive();
     }
   }
 

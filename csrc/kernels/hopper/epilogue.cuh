@@ -1,5 +1,5 @@
-// Scales the accumulators and stores them. The output type is a run-time choice, so one kernel
-// serves all three.
+// The epilogue for float outputs, which scales the accumulators and stores them. The output type is
+// chosen at run time, so one kernel serves float32, float16 and bfloat16.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -23,7 +23,7 @@ class Epilogue : public StagedEpilogue<Tiling> {
                       typename Tiling::Shared& shared, int group, int warp, int barrier)
       : Base(destination, shared, group, warp, barrier), finisher_(finisher) {}
 
-  // Called ahead of the tile, which hides the latency of these loads.
+  // Loads a tile's scales and biases. It is called before the tile's main loop, to hide latency.
   __device__ Tile fetch(const Corner& corner) const {
     Tile tile{Base::fetch_terms(corner)};
 #pragma unroll
@@ -34,7 +34,7 @@ class Epilogue : public StagedEpilogue<Tiling> {
     return tile;
   }
 
-  // Called before the tile's products, so that what the finisher reads is in L2 after them.
+  // Prefetches the tile's residual into L2, so that it is there when the main loop ends.
   __device__ void prefetch(const Tile& tile) const {
     if constexpr (Finisher::kExists) {
       if (!finisher_.has_residual()) return;
@@ -91,7 +91,8 @@ class Epilogue : public StagedEpilogue<Tiling> {
     }
   }
 
-  // 16 x 16 outputs, which start at `column` of the buffer and at `tile_column` of the tile.
+  // Scales 16 x 16 accumulators into the staging buffer. They start at `column` of the buffer and
+  // at `tile_column` of the tile.
   template <class T, int kBytes>
   __device__ __forceinline__ void stage(uint8_t* buffer, int column, const uint32_t* sums,
                                         const float (&row_scales)[2], int tile_column) const {
@@ -117,7 +118,8 @@ class Epilogue : public StagedEpilogue<Tiling> {
     }
   }
 
-  // Lanes take the piece's 16-byte vectors in order, so that their global loads are coalesced.
+  // Applies the finisher to a staged subtile. Lanes take its 16-byte vectors in order, so that
+  // their global loads of the residual are coalesced.
   template <class T, int kBytes>
   __device__ __forceinline__ void finish(uint8_t* buffer, int row, int column) const {
     constexpr int kLanesPerRow = kBytes / 16, kRowsAtOnce = 32 / kLanesPerRow;

@@ -1,5 +1,5 @@
-// The epilogue's policies for what follows scaling. They work on rounded values, as the separate
-// operators would.
+// Epilogue policies ("finishers") for the operations that follow scaling. They work on values
+// already rounded to the output type, as the unfused operators would.
 #pragma once
 
 #include <cmath>
@@ -20,7 +20,7 @@ struct NoFinish {
   }
 };
 
-// activation(y), then plus a residual.
+// Applies an activation, and then adds a residual.
 class ActivateAndAdd {
  public:
   static constexpr bool kExists = true;
@@ -32,7 +32,8 @@ class ActivateAndAdd {
     residual_ = static_cast<const uint16_t*>(finish.residual);
   }
 
-  // ReLU is one instruction for two values, so it needs no pass over the staged piece.
+  // Rounds two values and applies ReLU, if that is the activation. ReLU costs one instruction for
+  // the pair, so it needs no separate pass over the staged subtile.
   template <class T>
   __device__ __forceinline__ uint32_t round_pair(float2 values) const {
     const uint32_t pair = pack(T{}, values.x, values.y), floor = pack(T{}, floor_, floor_);
@@ -43,13 +44,14 @@ class ActivateAndAdd {
 
   __device__ bool has_residual() const { return residual_ != nullptr; }
 
-  // Brings the line of the residual that holds this element into L2.
+  // Prefetches into L2 the residual's cache line that holds this element.
   __device__ void prefetch(int64_t offset) const {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(residual_ + offset));
   }
 
-  // A warp's staged piece. `place(i)` is the thread's i-th vector in shared memory, and `offset(i)`
-  // its position in the output, or negative beyond it.
+  // Applies any other activation and adds the residual, in place on a warp's staged subtile.
+  // `place(i)` points to the thread's i-th vector in shared memory, and `offset(i)` is that
+  // vector's offset in the output, or negative if it is out of bounds.
   template <class T, int kVectors, class Place, class Offset>
   __device__ __forceinline__ void apply_to_staged(Place place, Offset offset) const {
     if (!function_.is_identity()) {

@@ -1,8 +1,10 @@
-// Picks, for each call, the tile that should take least time. Neighbouring shapes can differ by a
-// third in how well a tile fills the last wave, which a table of measured shapes cannot follow.
+// Picks a tile configuration on each call, with a cost model. Wave quantization can change a tile's
+// efficiency by a third between neighbouring shapes, which a table of measured shapes cannot
+// follow. This is what `fit = true` selects in tuning/*.toml.
 #pragma once
 
-// Tiles that are 160 or 224 wide need these, so this header must come before CUTLASS's.
+// Tiles that are 160 or 224 wide need CuTe's extended WGMMA shapes, so this header must be included
+// before CUTLASS's.
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
 #include <cmath>
@@ -19,22 +21,23 @@ template <class Target, int kN>
 using TwoWidths =
     Tiling<Target, 128, kN, 128, 1, 1, true, 1, false, /*kMaxStages=*/16, /*kTwoWidths=*/true>;
 
-// A tiling's microseconds for a launch, for each step along K and for each tile. They were fitted
-// to a few hundred shapes on an H100.
+// The cost model of one tiling: microseconds for each launch, each step along K and each tile. The
+// coefficients were fitted to a few hundred shapes on an H100.
 template <class Tiling>
 struct Cost {
   double launch, step, tile;
 
+  // Returns the estimated time in microseconds, or infinity if this tiling should not be used.
   double estimate(Extents extents, int multiprocessors) const {
-    // Older compilers spill registers beside more sums.
+    // Before CUDA 12.6, nvcc spills registers if a thread has over 128 accumulators.
     if (CUDART_VERSION < 12060 && Tiling::kSums > 128) return INFINITY;
     const int down = divide_up(extents.m, Tiling::kM * Tiling::kClusterM);
     const int clusters = std::max(multiprocessors / Tiling::kClusterSize, 1);
     const auto columns = TileColumns<Tiling>::cut(extents.n, down, clusters);
     const double waves = double(down) * columns.width() / (Tiling::kN * clusters);
-    // The clusters of a split sum are large, and not every multiprocessor can be in one.
+    // Split-K clusters are large, and cannot be placed so that they use every multiprocessor.
     if (Tiling::kSplit && waves > 0.9) return INFINITY;
-    // With two widths, TMA has to zero-fill the rows that overhang, which is slow.
+    // With two widths, TMA has to zero-fill any weight rows past the end, which is slow.
     if (Tiling::kTwoWidths && columns.width() >= extents.n + columns.kExtra) return INFINITY;
     // A last wave that is partly empty is somewhat faster than a full one.
     const double rounds = 0.55 * columns.most_work(down, clusters) / Tiling::kN + 0.45 * waves;
@@ -45,6 +48,7 @@ struct Cost {
     const double m = extents.m, n = extents.n, k = extents.k;
     const int input_reads = (columns.wide > 0) + (columns.wide < columns.all);
     const double memory = (input_reads * m * k + n * k + 2 * m * n) / kBytesInMicrosecond;
+    // The 3-norm is a smooth maximum of the compute time and the memory time.
     return launch + std::cbrt(products * products * products + memory * memory * memory);
   }
 };
@@ -61,7 +65,8 @@ int launch_cheapest(const Problem& problem, Extents extents, int band_rows, cuda
 
 template <class Target, class Finisher = NoFinish>
 int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t stream) {
-  // Each band reads all the weights. If L2 cannot keep those, a band is as high as L2 can keep.
+  // Each band of rows reads all the weights. If they do not fit in L2, make the bands as tall as L2
+  // can hold, so that the weights are read less often.
   constexpr int kKeptBytes = 16 << 20;
   if (int64_t{problem.n} * problem.k > kKeptBytes) {
     band_rows = std::max(band_rows, std::min(kKeptBytes / problem.k, problem.m));
@@ -96,7 +101,7 @@ int launch_fitting(const LinearProblem& problem, int band_rows, cudaStream_t str
   }
 }
 
-// Patches are slow to load, so the wider tiles share their weights.
+// Image patches are slow to load, so the wider tiles multicast their weights within a cluster.
 template <class Target>
 int launch_fitting(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
   return launch_cheapest<NoFinish>(

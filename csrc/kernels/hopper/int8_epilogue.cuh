@@ -1,5 +1,5 @@
-// The epilogue of an int8 output. A warp's whole share of a tile fits in its staging buffers, so
-// the residual arrives there during the products, and each result takes its residual's place.
+// The epilogue for int8 outputs. A warp's whole share of a tile fits in its staging buffers, so the
+// residual is copied there during the main loop, and each result overwrites its residual.
 #pragma once
 
 #include "kernels/hopper/staged_epilogue.cuh"
@@ -7,7 +7,7 @@
 
 namespace archfit_ops::hopper {
 
-// Selects this epilogue, which reads all it needs from the destination.
+// The finisher tag that selects Int8Epilogue. It has no state: the destination holds all of it.
 struct Requantize {
   void describe(const Finish&) {}
 };
@@ -30,7 +30,8 @@ class Int8Epilogue : public StagedEpilogue<Tiling> {
                           typename Tiling::Shared& shared, int group, int warp, int barrier)
       : Base(destination, shared, group, warp, barrier), requantizer_(destination.output) {}
 
-  // Called a whole tile ahead, which hides the latency of these loads.
+  // Loads a tile's per-column parameters, and prefetches its residual into L2. It is called ahead
+  // of the tile, to hide latency.
   __device__ Tile fetch(const Corner& corner) const {
     Tile tile{Base::fetch_terms(corner)};
 #pragma unroll
@@ -46,7 +47,7 @@ class Int8Epilogue : public StagedEpilogue<Tiling> {
     return tile;
   }
 
-  // Called before the tile's products.
+  // Starts copying the residual to shared memory. It is called before the tile's main loop.
   __device__ void prefetch(const Tile& tile) const {
     if (residual() == nullptr) return;
     wait_for_staging();
@@ -90,7 +91,8 @@ class Int8Epilogue : public StagedEpilogue<Tiling> {
     __syncwarp();
   }
 
-  // Shares the warp's part of the residual among its lanes, in runs of kRun bytes.
+  // Calls visit(shared address, global address) for each run of kRun bytes in the warp's part of
+  // the residual. The runs are divided among the lanes.
   template <int kRun, class Visit>
   __device__ __forceinline__ void for_residual(const Tile& tile, Visit visit) const {
 #pragma unroll(kRun == 1 ? 1 : 8)
@@ -123,7 +125,8 @@ class Int8Epilogue : public StagedEpilogue<Tiling> {
     }
   }
 
-  // A thread's loads all come before its stores, since the compiler must assume that they overlap.
+  // `stage` handles this many columns at a time, and does all its loads before any store. The
+  // compiler could not reorder them itself, since it must assume that they alias.
   static constexpr int kGroupColumns = 32, kPairs = kGroupColumns / 4;
 
   template <bool kAdds>

@@ -1,5 +1,6 @@
-// The persistent, warp-specialised kernel behind both the matmul and the convolution. It is put
-// together from CUTLASS's TMA, WGMMA and barrier primitives; docs/int8/kernels.md says why.
+// The persistent, warp-specialised kernel behind both the matmul and the convolution. One producer
+// warpgroup loads operands with TMA, and two consumer warpgroups multiply with WGMMA and run the
+// epilogue. It is built from CUTLASS's primitives; docs/int8/kernels.md says why.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"
@@ -23,7 +24,7 @@ struct Parameters {
   Destination destination;
   Finisher finisher;
   Rows rows;
-  TileOrder order;  // with groups, it has the most tiles that there can be
+  TileOrder order;  // for a grouped GEMM, its row count is an upper bound
   bool follows_sibling;
 };
 
@@ -32,16 +33,18 @@ using EpilogueFor = std::conditional_t<
     std::is_same_v<Finisher, Requantize>, Int8Epilogue<Tiling>,
     std::conditional_t<Tiling::kSwap, SwappedEpilogue<Tiling>, Epilogue<Tiling, Finisher>>>;
 
+// The producer's loop: fills the pipeline's stages with the operands of this block's tiles.
 template <class Tiling, class Operand, class Finisher, class Rows>
 __device__ void produce(const Parameters<Tiling, Operand, Finisher, Rows>& parameters,
                         const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared) {
-  // Each block of a cluster fetches its part of the operand that they share.
+  // Each block of a cluster loads its slice of the shared operand, and multicasts it.
   const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
   const int b_part = schedule.rank_m() * (Tiling::kN / Tiling::kClusterM);
   const auto [skipped, steps] = schedule.share_of(parameters.left.steps);
   const uint64_t a_hint = cache_hint(parameters.order.columns == 1);
   const uint64_t b_hint = cache_hint(parameters.order.rows == 1);
-  // Where a stage would get the same weights on every lap of the ring, it keeps those of the first.
+  // If a stage would receive the same weights on every pass through the pipeline, they are loaded
+  // only on the first pass.
   const bool weights_repeat = !Tiling::kSplit && !Rows::kIsGrouped &&
                               parameters.order.columns == 1 && Tiling::kStages % steps == 0;
   bool has_weights = false;
@@ -68,15 +71,16 @@ __device__ void produce(const Parameters<Tiling, Operand, Finisher, Rows>& param
     }
   }
   if constexpr (Tiling::kSharers > 1) {
-    // The block must stay until its neighbour has stopped signalling its barriers.
+    // The block must not exit while the other block of its cluster can still signal its barriers.
     for (int i = 0; i < Tiling::kStages; ++i, slot.advance()) {
       shared.empty[slot.stage].wait(slot.phase ^ 1);
     }
   }
 }
 
-// Asks L2 for the block's first weights, which it can load only after its set-up and the previous
-// kernel's end. That pays for few rows alone: otherwise many blocks would ask for the same weights.
+// Prefetches the block's first weights into L2, since the real loads must wait for the block's
+// set-up and for the previous kernel. It pays only with a single row of tiles: otherwise many
+// blocks would prefetch the same weights.
 template <class Tiling, class Operand, class Finisher>
 __device__ void prefetch_weights(
     const Parameters<Tiling, Operand, Finisher, UngroupedRows>& parameters) {
@@ -91,6 +95,7 @@ __device__ void prefetch_weights(
   }
 }
 
+// Tells every producer that fills this stage that the calling warp has finished reading it.
 template <class Tiling>
 __device__ void release(typename Tiling::Shared& shared, int stage) {
   if constexpr (Tiling::kSharers == 1) {
@@ -100,7 +105,8 @@ __device__ void release(typename Tiling::Shared& shared, int stage) {
   }
 }
 
-// Returns the last stage, whose products are still running.
+// Issues a tile's WGMMAs, one pipeline stage for each step along K. Returns the last stage, which
+// is not yet released because its WGMMAs are still in flight.
 template <class Tiling, int kN>
 __device__ __forceinline__ int run_steps(typename Tiling::Shared& shared,
                                          typename Tiling::Slot& slot, int steps, int first_row,
@@ -117,6 +123,7 @@ __device__ __forceinline__ int run_steps(typename Tiling::Shared& shared,
   return previous;
 }
 
+// A consumer warpgroup's loop: runs the main loop and the epilogue for each of its tiles.
 template <class Tiling, class Operand, class Finisher, class Rows>
 __device__ __forceinline__ void consume(
     const Parameters<Tiling, Operand, Finisher, Rows>& parameters,
@@ -134,8 +141,8 @@ __device__ __forceinline__ void consume(
   const int first = schedule.first() + turn * schedule.step();
   const int stride = Tiling::kTilesAtOnce * schedule.step();
   if (first >= tiles) return;
-  // The next tile's scales load during this tile's products, unless the sums leave no registers for
-  // them. Groups always look ahead, because finding a tile's group is slow.
+  // The next tile's scales load during this tile's main loop, unless the accumulators leave no
+  // registers for them. A grouped GEMM always loads ahead, because finding a tile's group is slow.
   constexpr bool kFetchesAhead = Tiling::kSums < kMostSums || Rows::kIsGrouped;
   auto upcoming = epilogue.fetch(schedule.corner(first));
   for (int tile = first; tile < tiles; tile += stride) {
@@ -143,11 +150,12 @@ __device__ __forceinline__ void consume(
     if (kFetchesAhead && tile + stride < tiles) {
       upcoming = epilogue.fetch(schedule.corner(tile + stride));
     }
-    // WGMMA could overwrite undefined sums, but CUDA 12 then makes each product wait for the last.
+    // The first WGMMA could overwrite uninitialised accumulators, but CUDA 12 would then serialise
+    // the WGMMAs.
     typename Tiling::Accumulators sums = {};
     pin(sums);
-    // A barrier's phase is one bit, so a warpgroup that waited early could mistake an older
-    // phase for its own.
+    // In ping-pong, wait for this warpgroup's turn. An mbarrier's phase is only one bit, so a
+    // warpgroup that waited on a stage too early could mistake an older phase for its own.
     if (Tiling::kPingPong && tile != schedule.first()) {
       NamedBarrier::sync(kConsumerGroups * kGroupThreads, kTurnBarrier + group);
     }
@@ -202,8 +210,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
-  // Up to here the kernel may overlap the one before it; nothing has been read or written.
-  // A sibling lets this kernel start only after its own wait, when their inputs are complete.
+  // With programmatic dependent launch, the code above may overlap the previous kernel: it reads
+  // and writes no tensor. After a sibling there is no need to wait, because the sibling lets this
+  // kernel start only after its own wait, when their shared inputs are complete.
   if (!parameters.follows_sibling) wait_for_previous_kernel();
   release_dependent_launch();
   using Own = Schedule<Tiling, Rows>;
@@ -216,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 0 && cute::elect_one_sync()) produce(parameters, schedule, shared);
-    // The next kernel waits for this one alone, so one block stays until the sibling has ended.
+    // The next kernel waits only for this one, so one block stays until the sibling has ended too.
     if (warp == 1 && blockIdx.x == 0 && parameters.follows_sibling) wait_for_previous_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();

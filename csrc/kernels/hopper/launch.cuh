@@ -1,4 +1,4 @@
-// Describes a problem to the Hopper kernel, and launches it.
+// Builds the Hopper kernel's parameters for a problem, and launches it.
 #pragma once
 
 #include "kernels/hopper/columns.cuh"
@@ -6,21 +6,23 @@
 
 namespace archfit_ops::hopper {
 
+// Returns how many clusters to launch for this many tiles.
 template <class Tiling>
 int count_clusters(int tiles, int multiprocessors) {
-  // With split-K, shared memory holds one exchange of sums, so each cluster takes one tile.
+  // With split-K, shared memory has room for one reduction, so each cluster takes one tile.
   if (Tiling::kSplit) return tiles;
   const int most = std::min(tiles, multiprocessors / Tiling::kClusterSize);
   if (Tiling::kClusterSize == 1) return most;
-  // The fewest clusters that need no extra wave are a few percent faster. Single blocks, which
-  // mostly serve short sums, are not.
+  // Launching the fewest clusters that need no extra wave is a few percent faster. That does not
+  // hold for single blocks, which mostly serve problems with a small K.
   return divide_up(tiles, divide_up(tiles, most));
 }
 
-// Blocks that start early land wherever the previous kernel leaves room. Neighbours, which load the
-// same tiles, are then far apart, and their loads are no longer served together. That slows a long
-// sum down. Only a large tile, which loads less for each product, is safe: if it shares its loads
-// by multicast, or takes the places of a sibling's blocks.
+// Returns whether to use programmatic dependent launch. Blocks that start early are placed wherever
+// the previous kernel leaves room. Neighbouring blocks, which load the same tiles, then end up far
+// apart, and their loads are not served together, which slows a kernel with a large K. A large tile
+// loads less for each multiply, and is safe if it also multicasts its loads or takes over the
+// multiprocessors of a sibling's blocks.
 template <class Tiling>
 bool gains_from_early_start(const TileOrder& order, int clusters, int steps, bool follows_sibling) {
   constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
@@ -31,7 +33,7 @@ bool gains_from_early_start(const TileOrder& order, int clusters, int steps, boo
          all_steps < kLeastStepsOfLongKernel;
 }
 
-// `band_rows` is the height, in rows of the output, of the bands in which tiles are visited.
+// `band_rows` is the height, in output rows, of the bands in which TileOrder visits the tiles.
 template <class Tiling, class Operand, class Finisher, class Rows = UngroupedRows>
 int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool follows_sibling,
                  cudaStream_t stream, Rows rows = {}) {

@@ -1,4 +1,4 @@
-// One stage's products, on CuTe's WGMMA atoms.
+// Issues the WGMMAs of one pipeline stage, using CuTe's MMA atoms.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
@@ -9,7 +9,8 @@
 
 namespace archfit_ops::hopper {
 
-// A K-major tile whose rows are one swizzle span wide. Addresses count 16-byte units.
+// Returns the WGMMA shared-memory descriptor of a K-major tile whose rows are one swizzle span
+// wide. Its addresses are in units of 16 bytes.
 template <int kRowBytes>
 __device__ uint64_t describe_tile(const void* tile) {
   using cute::SM90::GMMA::LayoutType;
@@ -29,7 +30,7 @@ __device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&sums)[k
   Atom::fma(a, b, sums[kIndex]...);
 }
 
-// Stops the compiler from moving uses of the accumulators across an asynchronous product.
+// Stops the compiler from moving uses of the accumulators across an asynchronous WGMMA.
 template <int kRows, int kColumns>
 __device__ __forceinline__ void pin(uint32_t (&sums)[kRows][kColumns]) {
 #pragma unroll
@@ -38,7 +39,7 @@ __device__ __forceinline__ void pin(uint32_t (&sums)[kRows][kColumns]) {
   }
 }
 
-// Issues the products of the first kN columns, and returns without waiting for them.
+// Issues the WGMMAs for the tile's first kN columns, and returns without waiting for them.
 template <class Tiling, int kN>
 __device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, int first_row,
                                          typename Tiling::Accumulators& sums) {

@@ -1,4 +1,4 @@
-// How the producer fetches the left operand: tiles of a matrix, or patches of an image.
+// The producer's TMA loads: tiles of a matrix, or im2col patches of an image.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -13,22 +13,23 @@ struct Extents {
   int m, n, k;
 };
 
-// What is read only once should not push anything else out of L2.
+// Returns the L2 eviction hint. Data that is read only once should not evict anything else.
 __device__ inline uint64_t cache_hint(bool read_once) {
   using Hint = cute::TMA::CacheHintSm90;
   return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 }
 
-// The boxes that start at `from_row` or later have only so many rows.
+// TMA boxes that start at `from_row` or later have only `rows` rows.
 struct ShorterBoxes {
   int from_row, rows;
 };
 
-// Loads tiles of kRows from a matrix. Each of kSharers blocks fetches one box of a tile, for all.
+// Loads tiles of kRows rows from a matrix. Each of kSharers blocks loads one TMA box of the tile,
+// and multicasts it to all of them.
 //
-// TMA takes several times as long to zero-fill a row as to load one, so the last box ends with the
-// matrix. The tile's remaining rows then hold stale data, but their outputs are never stored.
-// With tiles of two widths, the shorter boxes are those of the narrow tiles instead.
+// TMA takes several times as long to zero-fill a row as to load one, so the last box is shortened
+// to end with the matrix. The tile's remaining rows then hold stale data, but their outputs are
+// never stored. With tiles of two widths, the shorter boxes are those of the narrow tiles instead.
 template <int kRows, int kSharers, int kK>
 struct Boxes {
   static constexpr int kBoxRows = kRows / kSharers;
@@ -42,7 +43,7 @@ struct Boxes {
     return {rows - last_rows, last_rows};
   }
 
-  // `groups` matrices of this size lie one after the other.
+  // Encodes the tensor maps. `data` holds `groups` matrices of this size, one after another.
   cudaError_t describe(const void* data, int rows_, int columns, ShorterBoxes shorter_,
                        int groups = 1) {
     rows = rows_, shorter = shorter_;
@@ -58,12 +59,12 @@ struct Boxes {
     if (shorter.from_row < rows) cute::prefetch_tma_descriptor(&short_map);
   }
 
-  // The map of the box that starts at this row, or null if the matrix has ended.
+  // Returns the tensor map for the box that starts at this row, or null past the matrix's end.
   __device__ const CUtensorMap* map_at(int row) const {
     return row >= rows ? nullptr : row >= shorter.from_row ? &short_map : &whole;
   }
 
-  // What all the sharers together fetch of the tile that starts at this row, in one step.
+  // Returns the bytes that the whole cluster loads in one step, for the tile starting at this row.
   __device__ int bytes_at(int row) const {
     int loaded = 0;
 #pragma unroll
@@ -116,8 +117,8 @@ struct MatrixOperand : Boxes<Tiling::kM, Tiling::kClusterN, Tiling::kK> {
   };
 };
 
-// Implicit GEMM: a step is kK channels of one filter tap. Channels past the last are zero-filled,
-// which cancels the next tap's weights that the same step reads.
+// The left operand of an implicit GEMM. Each step loads kK channels of one filter tap. Channels
+// past the last are zero-filled, which cancels the next tap's weights that the same step reads.
 template <class Tiling>
 struct PatchOperand {
   using Problem = ConvProblem;
@@ -162,7 +163,7 @@ struct PatchOperand {
       if (++s == operand.width.filter) s = 0, ++r;
     }
 
-    // No cache hint: every tap reads the image again.
+    // The cache hint is ignored, because every filter tap reads the image again.
     __device__ void load(uint64_t* barrier, void* to, uint64_t) const {
       const uint16_t right = s * operand.width.dilation, down = r * operand.height.dilation;
       if constexpr (Tiling::kClusterN == 1) {

@@ -1,4 +1,4 @@
-// Which tiles, and which steps of their sums, a block computes.
+// The persistent tile scheduler: which tiles a block computes, and which of their steps along K.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"
@@ -10,7 +10,7 @@ struct Schedule {
   static constexpr int kClusterRows = Tiling::kM * Tiling::kClusterM;
 
   const TileOrder order;   // counts one tile for each cluster
-  const int wide_columns;  // with two widths, all their tiles come first
+  const int wide_columns;  // with two widths, the wide tiles are scheduled first
   const Rows& rows;
   const int row_count;
   const GroupIndex& groups;

@@ -1,11 +1,12 @@
-// Split-K: the other blocks of a cluster send their sums into the first one's shared memory.
+// The split-K reduction: a cluster's other blocks send their accumulators to the first block's
+// shared memory, and the first block adds them to its own.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"
 
 namespace archfit_ops::hopper {
 
-// Each thread exchanges with the thread that has the same index in another block.
+// Each thread sends its accumulators to the thread with the same index in the first block.
 template <class Tiling>
 class PartialSums {
   static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;

@@ -1,5 +1,6 @@
-// The base of the epilogues that send a tile through shared memory. Each warp stages its own 16
-// rows, which needs no barrier between warps. The warps of a tile share its columns' terms.
+// The base of the epilogues that stage a tile in shared memory. Each warp stages its own 16 rows,
+// so that needs no barrier between warps. The warps share the columns' scales and biases, which the
+// code calls their "terms".
 #pragma once
 
 #include "kernels/hopper/destination.cuh"
@@ -18,7 +19,7 @@ class StagedEpilogue {
   static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
   static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
 
-  // The corner of this warp's rows, and the scales and biases that this thread loads for the tile.
+  // The origin of this warp's rows, and the scales and biases that this thread loads for the tile.
   struct WarpTile : Corner {
     RawTerms terms[kColumnsPerThread];
   };
@@ -43,7 +44,7 @@ class StagedEpilogue {
     return tile;
   }
 
-  // Puts `terms_of(i)`, for each of this thread's columns, where all the tile's threads read them.
+  // Writes `terms_of(i)` for each of this thread's columns to shared memory, for the whole tile.
   template <class TermsOf>
   __device__ __forceinline__ void share_terms(TermsOf terms_of) const {
     // Wait until every thread has read the previous tile's terms.
@@ -55,7 +56,8 @@ class StagedEpilogue {
     cutlass::arch::NamedBarrier::sync(kTileThreads, barrier_);
   }
 
-  // Of each 8 x 8 outputs, a thread holds two neighbours in one row. These are their terms.
+  // Returns the terms of this thread's two columns among the eight that start at `column`. In each
+  // 8 x 8 block of WGMMA's accumulators, a thread holds two adjacent columns of one row.
   __device__ Packed<ColumnTerms, 2> terms_from(int column) const {
     return reinterpret_cast<const Packed<ColumnTerms, 2>*>(columns_ + column)[lane() % 4];
   }

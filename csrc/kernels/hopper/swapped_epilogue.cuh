@@ -1,5 +1,5 @@
-// The epilogue of a tile that holds the transposed output. There are few rows to store, so each
-// thread stores its own elements.
+// The epilogue for swapped operands (kSwap), where the tile holds the transposed output. There are
+// few rows to store, so each thread writes its elements straight to global memory.
 #pragma once
 
 #include "kernels/hopper/epilogue.cuh"

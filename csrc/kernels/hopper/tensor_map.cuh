@@ -1,4 +1,5 @@
-// TMA descriptors. The driver's encoders are looked up at run time, so nothing links to libcuda.
+// Encodes TMA descriptors. The driver's encoders are looked up at run time, so that nothing has to
+// link against libcuda.
 #pragma once
 
 #include <cuda.h>
@@ -37,7 +38,8 @@ constexpr CUtensorMapSwizzle swizzle_for(int row_bytes) {
   return row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
 }
 
-// A row-major matrix of 1-, 2- or 4-byte elements, moved in boxes that are 64 or 128 bytes wide.
+// Encodes the tensor map of a row-major matrix of 1-, 2- or 4-byte elements. Its boxes are 64 or
+// 128 bytes wide.
 inline cudaError_t map_matrix(CUtensorMap* map, const void* data, int element_bytes, int rows,
                               int columns, int box_rows, int box_bytes) {
   static void* const encoder = driver_function("cuTensorMapEncodeTiled");
@@ -54,7 +56,8 @@ inline cudaError_t map_matrix(CUtensorMap* map, const void* data, int element_by
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-// A convolution's input in im2col mode: a box holds one filter tap of `box_rows` output pixels.
+// Encodes the im2col tensor map of a convolution's input. A box holds one filter tap for `box_rows`
+// output pixels.
 inline cudaError_t map_patches(CUtensorMap* map, const ConvProblem& problem, int box_rows,
                                int box_bytes) {
   static void* const encoder = driver_function("cuTensorMapEncodeIm2col");

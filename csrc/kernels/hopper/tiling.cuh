@@ -1,4 +1,4 @@
-// The shape of a Hopper kernel and of its shared memory.
+// The Hopper kernel's tile configuration, and the layout of its shared memory.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -15,25 +15,26 @@ constexpr int kGroupThreads = 128;
 constexpr int kConsumerGroups = 2;
 constexpr int kThreads = (1 + kConsumerGroups) * kGroupThreads;
 constexpr int kMmaRows = 64, kMmaDepth = 32, kWarpRows = 16;
-constexpr int kMostSums = 192;  // that a thread's registers hold
+constexpr int kMostSums = 192;  // the accumulators that fit in one thread's registers
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
-// Where a block's tile starts. Its rows belong to `group`, which ends before `end_row`.
+// The first row and column of a block's tile. In a grouped GEMM, its rows belong to `group`, which
+// ends before `end_row`.
 struct Corner {
   int row, column, end_row, group;
 };
 
-// Two warpgroups multiply while a third loads. In ping-pong they take whole tiles in turn, so that
-// one's epilogue hides behind the other's products; otherwise each takes half the rows of a tile.
-// The blocks of a cluster multicast the operand that they share.
+// Two consumer warpgroups multiply while a producer warpgroup loads. With kPingPong they take whole
+// tiles in turn, so that one's epilogue overlaps the other's main loop. Otherwise they cooperate,
+// each taking half the rows of a tile. The blocks of a cluster multicast their shared operand.
 //
-// For problems with few tiles, each of kParts blocks sums a part of K. For few rows, kSwap
-// computes the transpose, since a tile can be 16 wide but no less than 64 high. Where a
-// kernel mostly writes, loading fewer stages ahead is faster.
+// kParts is the split-K factor, for problems with few tiles. kSwap swaps the operands and computes
+// the transpose, for problems with few rows: a tile can be 16 wide but no less than 64 high.
+// kMaxStages limits the pipeline's depth, since a kernel that mostly writes is faster with fewer.
 //
-// With kTwoWidths, the tiles on the right are 32 columns narrower. A mix of two widths can end
-// where the matrix does and give all blocks the same work, which tiles of one width seldom can.
+// With kTwoWidths, the rightmost tiles are 32 columns narrower. A mix of two widths can end exactly
+// where the matrix does and give all blocks the same work, which one width seldom can.
 template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_,
           int kParts_, bool kSwap_, int kMaxStages = 16, bool kTwoWidths_ = false>
 struct Tiling {
@@ -50,7 +51,8 @@ struct Tiling {
   static constexpr int kTilesAtOnce = kConsumerGroups / kGroupsPerTile;
   static constexpr int kGroupRows = kM / kGroupsPerTile;
   static constexpr int kMmasPerGroup = kGroupRows / kMmaRows, kSums = kMmasPerGroup * kN / 2;
-  // A tile is stored in pieces that divide both widths. Small ones leave room for one more stage.
+  // The epilogue's subtiles must divide both tile widths. Small ones also leave shared memory for
+  // one more pipeline stage.
   static constexpr int kMostPieceBytes = kTwoWidths ? 64 : 128;
   static constexpr int kStagingBytes = kWarpRows * kMostPieceBytes;
 
@@ -94,7 +96,7 @@ struct Tiling {
     GroupIndex groups;
   };
 
-  // A position in the ring of stages.
+  // A position in the circular buffer of stages, with the phase of its barriers.
   struct Slot {
     int stage = 0;
     uint32_t phase = 0;

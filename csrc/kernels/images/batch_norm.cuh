@@ -1,5 +1,5 @@
-// BatchNorm in training, in two passes over the image. The second also writes what the backward
-// pass keeps, and can apply ReLU and quantize for the next convolution.
+// BatchNorm in training, in two passes over the image. The second also writes the int8 values that
+// the backward pass needs, and can apply ReLU and quantize for the next convolution.
 #pragma once
 
 #include "kernels/absmax.cuh"
@@ -10,7 +10,7 @@ namespace archfit_ops::images {
 struct alignas(16) Normalizer {
   float mean, gain, bias, to_int8;
 
-  // Monotonic in x, so a channel's extremes give those of its output.
+  // This is monotonic in x, so a channel's minimum and maximum give those of its output.
   template <class T>
   __device__ T output(float x, bool rectifies) const {
     T y;
@@ -23,7 +23,7 @@ struct alignas(16) Normalizer {
 struct BatchNormWorkspace {
   Normalizer* normalizers;
   Statistics* parts;
-  uint32_t* absmax;  // of each sample's output
+  uint32_t* absmax;  // the largest magnitude of each sample's output
 
   BatchNormWorkspace(const BatchNormProblem& problem, const Layout& layout)
       : normalizers(reinterpret_cast<Normalizer*>(problem.workspace)),
@@ -49,6 +49,8 @@ __device__ inline void update_average(void* averages, const BatchNormProblem& pr
               (1.0f - problem.momentum) * old + problem.momentum * value);
 }
 
+// Runs between the passes. It adds up the partial sums, updates the running statistics, and finds
+// each sample's largest output if y is to be quantized.
 template <class Target, class T>
 __global__ void batch_norm_conclude(const BatchNormProblem problem, const Layout layout,
                                     const BatchNormWorkspace workspace) {

@@ -1,4 +1,4 @@
-// BatchNorm's backward pass, and its ReLU's, straight from the int8 values and bits that were kept.
+// The backward pass of BatchNorm and its ReLU, straight from the saved int8 values and bit mask.
 #pragma once
 
 #include "kernels/images/channel_sums.cuh"
@@ -6,7 +6,7 @@
 
 namespace archfit_ops::images {
 
-// Of the gradient, and of its product with the int8 value.
+// A channel's sum of the gradient, and its sum of the gradient times the saved int8 value.
 struct alignas(8) GradientSums {
   float plain, weighted;
 

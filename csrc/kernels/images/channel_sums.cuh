@@ -1,5 +1,5 @@
-// Sums over all of a channel's pixels, in two kernels and a fixed order, so that results repeat.
-// In the first each block writes the totals of its part; the second adds up the parts.
+// A per-channel reduction over pixels, in two kernels and a fixed order, so it is deterministic. In
+// the first, each block writes the partial sums of its part of the pixels. The second adds them.
 #pragma once
 
 #include "kernels/images/pixels.cuh"
@@ -10,7 +10,8 @@ constexpr int kWidth = kBatchNormChannels;
 constexpr int kSummingBlocks = 1024;
 static_assert(kSummingBlocks * 32 * kWidth * 4 <= kBatchNormWorkspace, "four totals a channel");
 
-// `Totals` is a few floats, with `add(other)`. Writes them as [part, channel].
+// Reduces the threads' totals over the block, and writes them to `parts`, which is [part, channel].
+// `Totals` is a struct of a few floats with an `add(other)` method.
 template <class Totals>
 __device__ __forceinline__ void write_part(const Totals (&own)[kWidth], const Layout& layout,
                                            const Walk& walk, Totals* parts) {
@@ -25,12 +26,12 @@ __device__ __forceinline__ void write_part(const Totals (&own)[kWidth], const La
   parts[(int64_t{walk.part} * layout.vectors + walk.vector) * kWidth + threadIdx.y] = totals;
 }
 
-// The second kernel has a block for each kWidth channels, which lie along x.
+// The second kernel has one block for every kWidth channels, with threadIdx.x as the channel.
 constexpr int kAddingRows = 64;
 inline dim3 adding_block() { return dim3(kWidth, kAddingRows); }
 __device__ inline int added_channel() { return blockIdx.x * kWidth + threadIdx.x; }
 
-// Every thread gets its channel's totals. Call it once in a kernel.
+// Adds up all parts, and returns to each thread its channel's totals. Call it once per kernel.
 template <class Totals>
 __device__ Totals add_parts(const Totals* parts, const Layout& layout) {
   __shared__ Totals of_thread[kAddingRows][kWidth];

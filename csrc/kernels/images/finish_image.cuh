@@ -1,4 +1,4 @@
-// What follows a convolution with a float output, in one pass: bias, BatchNorm, residual,
+// Applies what follows a convolution with a float output, in one pass: bias, BatchNorm, residual,
 // activation and quantization.
 #pragma once
 
@@ -89,7 +89,7 @@ int launch(FinishImageProblem problem, cudaStream_t stream) {
   constexpr int kWidth = 8, kBlocks = 4096;
   const int64_t elements = problem.pixels * problem.channels;
   if (!problem.bias && !problem.finish.norm.mean && elements % kWidth == 0) {
-    problem.pixels = elements / kWidth, problem.channels = kWidth;  // all channels are alike
+    problem.pixels = elements / kWidth, problem.channels = kWidth;  // nothing is per-channel
   }
   const int width = problem.channels % kWidth == 0 ? kWidth : 1;
   const Layout layout(1, problem.pixels, problem.channels / width, kBlocks);

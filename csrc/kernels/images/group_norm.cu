@@ -1,5 +1,6 @@
 // GroupNorm, an activation and the next convolution's quantization, in two passes over the image.
-// The first also finds each channel's extremes, which give the scale before the output exists.
+// The first also finds each channel's minimum and maximum, which give the quantization scale before
+// the output exists.
 #include "kernels/absmax.cuh"
 #include "kernels/activation.cuh"
 #include "kernels/images/statistics.cuh"
@@ -19,7 +20,7 @@ struct alignas(16) ChannelMap {
 struct Workspace {
   ChannelMap* maps;  // [samples, channels]
   Statistics* parts;
-  uint32_t* absmax;  // of each sample's output
+  uint32_t* absmax;  // the largest magnitude of each sample's output
 
   Workspace(const GroupNormProblem& problem, const Layout& layout)
       : maps(reinterpret_cast<ChannelMap*>(problem.workspace)),
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads)
   measure_part<T, kLoads>(x, walk.sample * layout.pixels, layout, walk, workspace.parts);
 }
 
-// Every thread gets the sum of one value from each warp. Each kUse is for one call.
+// Adds one value from each warp, and returns the sum to every thread. Each call in a kernel needs
+// its own kUse, which gives it its own shared memory.
 template <int kUse>
 __device__ float add_warps(float value) {
   __shared__ float of_warp[kMostWarps];
@@ -51,7 +53,8 @@ __device__ float add_warps(float value) {
   return sum;
 }
 
-// A block takes one group of one sample, and each of its warps takes whole channels.
+// Runs between the passes, and turns the partial sums into each channel's affine map. A block takes
+// one group of one sample, and each of its warps takes whole channels.
 template <class T>
 __global__ void __launch_bounds__(32 * kMostWarps)
     group_norm_conclude(const GroupNormProblem problem, const Layout layout,
@@ -65,7 +68,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     return values ? to_float(static_cast<const T*>(values)[index]) : absent;
   };
 
-  // A channel's first part is replaced by its mean, its variance and its extremes.
+  // Overwrite each channel's first partial result with its mean, variance, minimum and maximum.
   float means = 0.0f;
   for (int channel = first; channel < end; channel += blockDim.y) {
     Statistics all = Statistics::none();
@@ -98,7 +101,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
                          inverse_deviation * read(problem.weight, channel, 1.0f),
                          read(problem.bias, channel, 0.0f)};
     workspace.maps[own + channel] = map;
-    // Between a channel's extremes, only SiLU's lowest point can be larger in size than both.
+    // The largest output magnitude is at a channel's minimum or maximum, or else at SiLU's trough.
     constexpr float kSiluTrough = -1.2784645f;
     const float a = map(parts[channel].least), b = map(parts[channel].most);
     Packed<float, 4> peaks{a, b, fminf(fmaxf(kSiluTrough, fminf(a, b)), fmaxf(a, b)), 0.0f};
@@ -136,7 +139,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 int launch(const GroupNormProblem& problem, cudaStream_t stream) {
-  // The parts are those of one sample, so the rest of the batch cannot change a result.
+  // The pixels are partitioned as for one sample, so the batch size cannot change a result.
   const int vectors = problem.channels / kWidth;
   Layout layout(1, problem.pixels, vectors, kGroupNormParts * divide_up(vectors, 32));
   layout.samples = problem.samples;

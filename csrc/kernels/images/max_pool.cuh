@@ -40,7 +40,7 @@ __device__ __forceinline__ Vector<T, kWidth> lowest() {
   return Vector<T, kWidth>::of(values);
 }
 
-// A block takes one line of the output. kLoads taps of a window's row are loaded together.
+// A block takes one row of the output image at a time. It loads kLoads taps of a window together.
 template <class Target, class T, int kWidth, int kLoads>
 __global__ void __launch_bounds__(kThreads) max_pool(const MaxPoolProblem problem) {
   using Values = Vector<T, kWidth>;

@@ -1,5 +1,5 @@
-// How the kernels on channels-last images share out the work. A thread keeps the same few channels
-// and walks down the pixels, so what belongs to a channel stays in its registers.
+// How the kernels on channels-last images divide their work. A thread keeps the same few channels
+// and loops over pixels, so the per-channel values stay in its registers.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ struct Layout {
   int64_t pixels;  // of one sample
   int samples, vectors, across, down, tiles, parts;
 
-  // Makes about `blocks` blocks, but none so small that its setup would outweigh its work.
+  // Aims for `blocks` blocks, but makes none so small that its set-up would outweigh its work.
   Layout(int samples, int64_t pixels, int vectors, int blocks)
       : pixels(pixels), samples(samples), vectors(vectors) {
     constexpr int kLeastPixelsOfThread = 8;
@@ -32,7 +32,7 @@ struct Layout {
   dim3 block() const { return dim3(across, down); }
 };
 
-// One thread's share.
+// The vectors that one thread handles: the same channels of a strided range of pixels.
 struct Walk {
   int part, sample, vector;
   bool is_idle;  // the last tile of channels may not be full
@@ -49,7 +49,7 @@ struct Walk {
     step = int64_t{layout.parts} * layout.down * layout.vectors;
   }
 
-  // Calls use(i, load(i)) for the index of each of its vectors, with kLoads loads under way.
+  // Calls use(i, load(i)) for each of the thread's vector indices, with kLoads loads in flight.
   template <int kLoads, class Load, class Use>
   __device__ __forceinline__ void run(Load load, Use use) const {
 #pragma unroll 1
@@ -67,8 +67,8 @@ struct Walk {
   }
 };
 
-// kWidth values, held as words where they fill them: the compiler would give each narrow value a
-// register of its own.
+// A vector of kWidth values. They are held as 32-bit words where possible, or the compiler would
+// give each narrow value a register of its own.
 template <class T, int kWidth>
 struct Vector {
   static constexpr int kSize = sizeof(T) * kWidth;

@@ -1,11 +1,11 @@
-// The first pass of a norm over images: each channel's sums and extremes.
+// The first pass of a norm over images, which finds each channel's sums, minimum and maximum.
 #pragma once
 
 #include "kernels/images/channel_sums.cuh"
 
 namespace archfit_ops::images {
 
-// The sums are of distances from one of the channel's values, so a large mean costs no precision.
+// The sums are of differences from one of the channel's values, so a large mean costs no precision.
 struct alignas(16) Statistics {
   float sum, squares, least, most;
 
@@ -16,7 +16,7 @@ struct alignas(16) Statistics {
   }
 };
 
-// Distances are taken from the values of `origin_pixel`.
+// Writes the statistics of this block's part. Differences are taken from `origin_pixel`'s values.
 template <class T, int kLoads>
 __device__ __forceinline__ void measure_part(const void* x, int64_t origin_pixel,
                                              const Layout& layout, const Walk& walk,

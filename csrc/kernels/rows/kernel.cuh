@@ -1,6 +1,6 @@
-// A norm or an activation, then rotation and quantization, in one pass over rows of 16-bit values.
-// A row's threads hold it in registers. Its sums are taken in an order that depends on its length
-// alone, so neither tuning nor the rest of the batch can change a result.
+// The fused row kernel: a norm or an activation, then rotation and quantization, in one pass over
+// rows of 16-bit values. A row's threads hold it in registers. The order of its sums depends only
+// on its length, so neither tuning nor the rest of the batch can change a result.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +26,8 @@ __device__ __forceinline__ Raw combine_all(Raw a, const Raw b) {
   return a;
 }
 
-// `leading`, and then activation(x) * other. Every activation leaves a zero as it is.
+// Computes `leading` concatenated with activation(x) * other. Every activation maps zero to zero,
+// so padding stays zero.
 template <class T>
 struct Activate {
   ActivationFunction function;
@@ -72,13 +73,13 @@ struct Activate {
   }
 };
 
-// norm(x + other * gate) * weight + bias
+// Computes norm(x + other * gate) * weight + bias.
 template <class T>
 struct Normalize {
   __device__ __forceinline__ Values operator()(const FusedRowsProblem& problem,
                                                const Layout& layout, const Place& place) const {
-    // The weights would not fit in registers until the sums are done. If every row asked L2 for
-    // them early, they would all queue at the same few lines.
+    // The weights are prefetched into L2, since no registers are free for them until the sums are
+    // done. Only one row does it, or all rows would queue for the same few cache lines.
     if (place.row == problem.rows - 1 && problem.weight.data && place.has(0)) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(place.in(problem.weight)));
       if (place.has(2))
@@ -94,7 +95,7 @@ struct Normalize {
     Values values = widen_all<T>(raw);
     if (problem.norm == Norm::kLayer || problem.norm == Norm::kLayerOffset) {
       const float total = sum<0>(layout, values, [](float value) { return value; });
-      // The correction makes this as exact as a division, so that equal values cancel.
+      // One correction step makes the mean as exact as a division, so a constant row gives zeros.
       const float estimate = total * layout.inverse_columns;
       const float mean =
           fmaf(fmaf(-estimate, problem.columns, total), layout.inverse_columns, estimate);
@@ -108,7 +109,7 @@ struct Normalize {
     raw = weigh(problem, place, values, rsqrtf(squares * layout.inverse_columns + problem.eps));
     if (problem.y) place.store(problem.y, problem.columns, raw);
     if (!problem.rotate) return widen_all<T>(raw);
-    // Rows that are kept may also be quantized separately, and both ways must then agree.
+    // A caller that keeps y may quantize it separately, and must then get the same bits.
     return problem.y ? rotate_exactly<T>(raw, place) : rotate_in_any_order<T>(raw, place);
   }
 
@@ -155,7 +156,7 @@ struct Normalize {
   }
 };
 
-// Target keeps the kernels of different targets apart at link time.
+// The Target parameter gives each target's kernels their own symbols, so they link side by side.
 template <class Target, class Function>
 __global__ void __launch_bounds__(kMostThreads)
     kernel(const FusedRowsProblem problem, const Layout layout, const Function function,
@@ -178,7 +179,7 @@ __global__ void __launch_bounds__(kMostThreads)
   if (threadIdx.x == 0 && place.has(0)) problem.scale[place.row] = quantizer.scale();
 }
 
-// Short rows share a block of about `threads`.
+// Launches the kernel. Short rows share a block of about `threads` threads.
 template <class Target>
 int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const Layout layout(problem);
@@ -186,7 +187,8 @@ int launch(const FusedRowsProblem& problem, int threads, cudaStream_t stream) {
   const dim3 block(
       width, divide_up(std::max(threads / width, 1), rows_of_whole_warps) * rows_of_whole_warps);
   const uint32_t blocks = divide_up<uint32_t>(problem.rows, block.y);
-  // Starting early saves a launch's delay, but then every block has to check that it may go on.
+  // Starting early hides the launch latency, but makes every block wait for the previous kernel
+  // explicitly, so it is only used for small grids.
   constexpr uint32_t kMostEarlyBlocks = 256;
   const bool is_early =
       Target::compute_capability >= 90 && blocks <= kMostEarlyBlocks && launches_may_overlap();

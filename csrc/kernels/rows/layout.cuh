@@ -1,8 +1,8 @@
 // How the fused row kernel spreads a row over threads.
 //
-// Four neighbouring threads, a quad, take 128 columns as four pieces of 32. Each thread holds 8
-// columns of every piece. So a quad loads and stores whole sectors, and a piece is one row of a
-// tensor core's operand.
+// Four adjacent threads, a quad, take 128 columns as four pieces of 32. Each thread holds 8 columns
+// of every piece. A quad therefore loads and stores whole memory sectors, and a piece is one row of
+// an MMA operand.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ static_assert(kMostThreads * kPieces * kHalves == kMaxFusedRow);
 using Raw = Packed<Halves, kPieces>;
 using Values = Packed<Floats, kPieces>;
 
-// What the host works out once, since each thread has too few values to spread the cost over.
+// Values that the host computes once, since a thread has too little work to amortise them.
 struct Layout {
   // A row's threads form segments, each of which lies within one warp.
   int threads, segment_length, segment_shift = 0, segments;
@@ -41,13 +41,13 @@ struct Layout {
   }
 };
 
-// This thread's place in its row. threadIdx.x runs along a row, and threadIdx.y over rows.
-// The last rows go first, because L2 still holds what the previous kernel wrote last.
-// Pieces beyond the data read as zeros, because their threads must still take part in shuffles.
+// This thread's position in its row. threadIdx.x runs along a row, and threadIdx.y over rows. The
+// last rows go first, because L2 still holds what the previous kernel wrote last. Pieces past the
+// end read as zeros, because their threads must still take part in shuffles.
 struct Place {
   uint32_t row, sample, row_in_sample;
-  int column;     // of its first value
-  int remaining;  // the row's columns from there on, or none beyond the last row
+  int column;     // the thread's first column
+  int remaining;  // the columns from `column` to the row's end; 0 past the last row
 
   __device__ Place(const FusedRowsProblem& problem, const Layout& layout)
       : row((gridDim.x - 1 - blockIdx.x) * blockDim.y + threadIdx.y),
@@ -64,7 +64,7 @@ struct Place {
             uint32_t(column) / kHalves);
   }
 
-  // An absent operand reads as zeros too.
+  // Loads this thread's pieces of an operand. An absent operand reads as zeros.
   __device__ __forceinline__ Raw load(const RowOperand& operand) const {
     Raw raw{};
     if (operand.data == nullptr) return raw;
@@ -88,7 +88,8 @@ struct Place {
   }
 };
 
-// Combines the values of a row's threads. Each kUse has its own shared memory, for one call.
+// Reduces a value over a row's threads, and returns the result to all of them. Each call in a
+// kernel needs its own kUse, which gives it its own shared memory.
 template <int kUse, class Value, class Combine>
 __device__ __forceinline__ Value across_row(const Layout& layout, Value value, Combine combine) {
   __shared__ Value of_segment[kMostThreads / kQuad];

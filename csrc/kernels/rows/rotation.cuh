@@ -1,5 +1,5 @@
-// The rotation of hadamard.cuh, for rows that are spread over quads. Two pieces make a block, and a
-// row's last piece may be a block by itself.
+// The rotation of hadamard.cuh, for rows that are spread over quads. Two pieces make a Hadamard
+// block, and a row's last piece may be a block by itself.
 #pragma once
 
 #include "kernels/hadamard.cuh"
@@ -7,7 +7,7 @@
 
 namespace archfit_ops::fused_rows {
 
-// The last stage of a block. Where `upper` is beyond the row, it is zero and stays zero.
+// Does a block's last butterfly stage. If `upper` is past the row's end, it is zero and stays zero.
 __device__ __forceinline__ void join_pieces(Floats& lower, Floats& upper, bool has_upper) {
   const float kept = has_upper;
 #pragma unroll
@@ -17,7 +17,7 @@ __device__ __forceinline__ void join_pieces(Floats& lower, Floats& upper, bool h
   }
 }
 
-// Gives the same bits as the rotating quantizer.
+// Rotates with butterflies, which gives the same bits as quantize_rotated.cu.
 template <class T>
 __device__ __forceinline__ Values rotate_exactly(const Raw& raw, const Place& place) {
   Values values;
@@ -35,7 +35,7 @@ __device__ __forceinline__ Values rotate_exactly(const Raw& raw, const Place& pl
 
 #if __CUDA_ARCH__ >= 800
 
-// Adds a 16 x 16 by 16 x 8 product to two neighbouring sums of each piece.
+// Issues one m16n8k16 MMA, which accumulates into two adjacent values of each of two pieces.
 template <class T>
 __device__ __forceinline__ void multiply_add(const uint32_t* lower, const uint32_t* upper,
                                              uint32_t first, uint32_t second, float* lower_sums,
@@ -54,13 +54,13 @@ __device__ __forceinline__ void multiply_add(const uint32_t* lower, const uint32
 #undef ARCHFIT_OPS_MMA
 }
 
-// Multiplies each piece by the 32 x 32 Hadamard matrix on the tensor cores, in a fifth of the
-// instructions. Their sums run in another order, so the last bit of a float32 can differ.
+// Multiplies each piece by the 32 x 32 Hadamard matrix on the tensor cores, in a fifth of
+// rotate_exactly's instructions. The sums run in another order, so a float32's last bit can differ.
 template <class T>
 __device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& place) {
   constexpr uint32_t kFirstSign = 0x8000, kSecondSign = kFirstSign << 16;
   constexpr uint32_t kSigns = kFirstSign | kSecondSign;
-  // Two entries of 1 / sqrt(64), in one word.
+  // This is 1 / sqrt(64) in T, twice in one word.
   constexpr uint32_t kEighths = std::is_same_v<T, __half> ? 0x30003000 : 0x3e003e00;
   // An entry is negative if its row and column have an odd number of bits in common. This lane
   // supplies the rows 8 * in_quad + 2 * word + (0, 1), of the columns 8 * (quad / 2) + 2 * tile +
@@ -70,7 +70,7 @@ __device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& plac
   const uint32_t of_lane =
       kEighths ^ (__popc(in_quad & quad / 2) & 1) * kSigns ^ quad % 2 * kSecondSign;
   const auto entries = [&](int word, int tile) {
-    // The matrix also holds what `flips_sign` gives for a column's bits 0 to 3.
+    // The matrix also includes the sign flips that `flips_sign` gives for a column's bits 0 to 3.
     const uint32_t flips = word % 2 * kSecondSign ^ (word / 2 & in_quad) * kSigns;
     return of_lane ^ flips ^ ((word & tile) == 1 || (word & tile) == 2 ? kSigns : 0);
   };
@@ -80,7 +80,7 @@ __device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& plac
     Halves &lower = raw.items[i], &upper = raw.items[i + 1];
     Floats &lower_sums = values.items[i], &upper_sums = values.items[i + 1];
 #pragma unroll
-    for (uint32_t& word : upper.items) word ^= in_quad / 2 * kSigns;  // and these for bits 4 and 5
+    for (uint32_t& word : upper.items) word ^= in_quad / 2 * kSigns;  // the flips of bits 4 and 5
 #pragma unroll
     for (int word = 0; word < kHalves / 2; word += 2) {
 #pragma unroll
