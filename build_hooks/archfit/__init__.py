@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from archfit.support.release import VERSION
+
 if TYPE_CHECKING:
     from archfit.config.declarations import Extension, Flags, Source
     from archfit.packaging_.distribution import setup
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     from archfit.support.errors import ArchfitError
     from archfit.tuner.api import tune
 
+__version__ = VERSION
 __all__ = ["ArchfitError", "Extension", "Flags", "Source", "facts", "setup", "tune"]
 
 # Loaded on demand: tuning workers import this package where its dependencies may be absent.

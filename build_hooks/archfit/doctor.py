@@ -29,6 +29,7 @@ from archfit.planning.planner import make_plan
 from archfit.planning.requirements import unowned_requirement
 from archfit.support.console import show_table
 from archfit.support.errors import ArchfitError
+from archfit.support.release import VERSION
 from archfit.support.versions import major_minor
 from archfit.tuner.lock_review import review_without_building
 
@@ -170,6 +171,9 @@ def _without_settings() -> dict[str, str]:
 
 def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
     machine, facts, rows = inputs.machine, diagnosis.facts, diagnosis.rows
+
+    facts["archfit"] = VERSION
+    rows.append(("archfit", VERSION))
 
     driver = diagnosis.attempt(lambda: machine.driver)
     gpus = driver.gpus if driver else ()

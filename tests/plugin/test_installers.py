@@ -40,7 +40,12 @@ def test_the_plugin_alone_needs_no_torch_and_no_compiler(tmp_path, offline):
     environment = Environment(tmp_path / "env", borrow=False)
     environment.pip("install", "archfit", env=offline)
     command = environment.path / "bin" / "archfit"
-    assert "no C++ compiler" in run(command, "doctor", cwd=tmp_path, env={"PATH": ""})
+    version = environment.evaluate("import importlib.metadata as m; print(m.version('archfit'))")
+    assert run(command, "--version") == f"archfit {version}\n"
+    printed = run(command, "doctor", cwd=tmp_path, env={"PATH": ""})
+    assert "no C++ compiler" in printed and ["archfit", version] in map(
+        str.split, printed.split("\n")
+    )
     settings = ("--project", REPOSITORY, "--torch-version", "2.4.1", "--archs", "9.0")
     run(command, "render", "--out", tmp_path / "out", *settings, env={"PATH": ""})
     assert "sm90" in (tmp_path / "out" / "device_config.h").read_text()

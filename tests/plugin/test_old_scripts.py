@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import archfit
 from archfit.check.binaries import device_targets
 from archfit.gpu.targets import join, tidy
 from support.builds import binary_of, build, compiled, evaluate
@@ -85,6 +86,7 @@ def test_the_repairs_of_a_script_and_its_sources_go_through_the_store(tmp_path, 
         assert "from the store" in printed and "repaired with standard-header:cfloat" in printed
         record = json.loads(next(other.site.glob("old-*/archfit.json")).read_text())
         assert record["repairs"] == ["build-tool:py-cpuinfo", "standard-header:cfloat"]
+        assert record["archfit"] == archfit.__version__
         assert other.installed() == ["old"]
 
 

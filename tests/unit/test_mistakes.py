@@ -12,6 +12,7 @@ import sys
 
 import pytest
 
+import archfit
 from archfit.cli import main
 from archfit.compiling.commands import compile_step
 from archfit.planning.candidates import on_each_target
@@ -140,6 +141,11 @@ def test_in_setup_py_with_the_switch_for_the_traceback(refused, tmp_path, monkey
     assert "Traceback" not in printed and "ARCHFIT_TRACEBACK=1" in printed
     monkeypatch.setenv("ARCHFIT_TRACEBACK", "1")
     assert "Traceback" in refused("plan")
+
+
+def test_the_record_names_the_release_that_wrote_it(tmp_path):
+    exec(record_text(fakes.plan(write_project(tmp_path, TABLE, FILES))), names := {})
+    assert names["ARCHFIT_VERSION"] == archfit.__version__
 
 
 @pytest.mark.parametrize("expression", ["targets", "archs | map('upper')", "[absent]", "1e999"])

@@ -9,6 +9,7 @@ from archfit.cli.packages import check, install, store, wheel
 from archfit.cli.projects import cache, doctor, init, plan, render, requirements, schema
 from archfit.config.lock_writing import LOCK_FILE
 from archfit.config.settings import FIELDS, Given
+from archfit.support.release import VERSION
 
 Command = Callable[[argparse.Namespace, Given], int | None]
 
@@ -17,6 +18,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="archfit", description="Fits a CUDA extension to a machine."
     )
+    parser.add_argument("--version", action="version", version=f"archfit {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Command, has_project: bool = True) -> argparse.ArgumentParser:

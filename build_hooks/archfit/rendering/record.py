@@ -17,6 +17,7 @@ from archfit.probes.torch import RELEASE_LABEL
 from archfit.rendering.renderer import Renderer
 from archfit.rendering.stable_rule import unmet_need
 from archfit.support.errors import ArchfitError
+from archfit.support.release import VERSION
 from archfit.support.versions import major_minor
 
 RECORD_FILE = "_archfit.py"
@@ -118,6 +119,7 @@ def record_text(plan: Plan, needs: CudaNeeds | None = None, repairs: Sequence[st
         build.setdefault("repairs", list(repairs))
     reaches = [reach_of(target, plan.toolkit_version) for target in compiled_for]
     values = {
+        "version": VERSION,
         "build": pprint.pformat(build, width=100),
         "runs_on": [(reach.first, reach.last, reach.skipped) for reach in reaches],
         "is_stable": bool(oldest),

@@ -38,6 +38,7 @@ from archfit.install.builders.whole_toolkit import whole_toolkit
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
 from archfit.rendering.record import facts_of
+from archfit.support.release import VERSION
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
@@ -205,6 +206,7 @@ class PlannedBuilder(_WithPlan):
         if not (targets := tidy([*ours.targets, *own.targets])):
             self.warn_of_no_kernels()
         record = {
+            "archfit": VERSION,
             **facts_of(self.plan, targets),
             **({} if ours.use_torch or own.use_torch else {"torch": None}),
             "lacks_kernels": self.original.has_cuda_sources and not self.plan.cuda,
