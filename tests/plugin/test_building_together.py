@@ -1,4 +1,4 @@
-"""Nodes that build one project at the same time, each with its own checkout and cache."""
+"""Tests nodes that build one project at the same time, each with its own checkout and cache."""
 
 import os
 import signal
@@ -25,7 +25,7 @@ def settings_of(project):
 
 @pytest.fixture
 def started():
-    """Starts a build whose launcher runs some shell code before each compile."""
+    """Yields a function that starts a build whose launcher runs shell code before each compile."""
     processes = []
 
     def start_one(project, before):
@@ -42,7 +42,7 @@ def started():
 
 @pytest.fixture
 def stalled(tmp_path, started):
-    """A node that has finished two sources, and will never finish the third."""
+    """Returns a node that has compiled two sources, and hangs on the third."""
     hang = f'case "$*" in *ones.cpp*) touch {tmp_path}/hangs; sleep 600 ;; esac'
     process = started(answer_project(tmp_path / "stalled", files=WARNS), hang)
     wait_until((tmp_path / "hangs").exists)
@@ -91,7 +91,7 @@ def test_neither_a_silent_node_nor_damage_nor_another_compiler_holds_a_node_up(
     printed = build(project, wrapper, **settings_of(project))
     assert compiled(printed) == SOURCES and "other nodes" not in printed
 
-    os.kill(stalled.pid, signal.SIGSTOP)  # its claim stands still, as a lost machine's does
+    os.kill(stalled.pid, signal.SIGSTOP)  # its heartbeat stops, as a lost machine's would
     monkeypatch.setattr(team, "_ABANDONED_AFTER", 0.1)
     for path in tmp_path.glob("store/v2/demo/*.objects"):
         write_files(path.parent, {path.name: "damaged"})

@@ -1,4 +1,4 @@
-"""Tuning on a local Ray cluster of three nodes."""
+"""Tests tuning on a local Ray cluster of three nodes."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from archfit.tuner.ray_slots import WorkerActor
 from support.shell import REPOSITORY, archfit, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
 
-# Keeps Ray to the loopback address.
+# These variables keep Ray on the loopback address.
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -26,7 +26,7 @@ LOCAL_ONLY = {
 
 @pytest.fixture(scope="module")
 def cluster(fake_driver):
-    """Its address, and the directory that holds each node's files."""
+    """Yields the cluster's address, and the directory that holds each node's files."""
     script, nodes = REPOSITORY / "tests/fixtures/ray_cluster.py", ["1=H100:9.0", "1=A10:8.6", "0"]
     environ = {**os.environ, **LOCAL_ONLY, **{k: str(v) for k, v in fake_driver.items()}}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -77,7 +77,8 @@ def test_one_lock_covers_each_gpu_model(tmp_path, cluster):
         "8.6": "A10",
         "9.0": "H100",
     }
-    # Nothing waits for the node without a GPU, so it must not unpack over a neighbour's copy.
+    # The tuner does not wait for the node without a GPU, so that node must not unpack the project
+    # over a neighbour's copy.
     assert [any((nodes / n).rglob("double.cu.j2")) for n in ("node-1", "node-2")] == [True, False]
 
 

@@ -1,4 +1,4 @@
-"""A verdict holds only for what was measured, in the cache and in a lock."""
+"""Tests that a cached or locked tuning result is used only for the code that was measured."""
 
 import json
 import shutil

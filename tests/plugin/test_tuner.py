@@ -1,4 +1,4 @@
-"""The tuner on host C++, with candidates that really misbehave."""
+"""Tests the tuner on host C++, with candidates that crash, hang or give wrong results."""
 
 import json
 import signal

@@ -1,4 +1,4 @@
-"""The benchmark runner, on a clock that reads each function's return value."""
+"""Tests the benchmark runner, with a clock that takes a function's return value as its time."""
 
 import csv
 import re

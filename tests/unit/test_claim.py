@@ -1,4 +1,4 @@
-"""Who builds what the store lacks."""
+"""Tests the claims that decide which node builds what the store lacks."""
 
 import errno
 import sys

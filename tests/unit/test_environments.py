@@ -1,4 +1,4 @@
-"""Which environment a build is for, given what its installer shows."""
+"""Tests how the user's environment is found from the installer's process."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""What a node with no preprocessor can tell of `__has_include`."""
+"""Tests the scan for `__has_include` that serves a node with no preprocessor."""
 
 import pytest
 

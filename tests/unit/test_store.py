@@ -1,3 +1,5 @@
+"""Tests trimming the local cache, and the `archfit cache` command."""
+
 import os
 
 from archfit.compiling.cache.entries import Cache

@@ -1,3 +1,5 @@
+"""Tests how GPU targets are parsed and chosen."""
+
 import pytest
 
 from archfit.gpu.targets import gencode_flags, join, parse_targets

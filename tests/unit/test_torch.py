@@ -1,4 +1,4 @@
-"""Finding, reading and choosing torch."""
+"""Tests finding, reading and choosing torch."""
 
 import pytest
 

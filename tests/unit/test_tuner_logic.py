@@ -1,4 +1,4 @@
-"""Search, decisions and scheduling, on made-up timings."""
+"""Tests the tuner's search, choice of winners and scheduling, on made-up timings."""
 
 import math
 import random

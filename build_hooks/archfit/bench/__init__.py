@@ -1,4 +1,4 @@
-"""A benchmark runner for any project. It times as the tuner does."""
+"""A benchmark runner for any project. It uses the same timing method as the tuner."""
 
 from archfit.bench.cli import main
 from archfit.bench.suite import Suite, UnsupportedError, product

@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _functions(suite: Suite, args: argparse.Namespace) -> dict[str, Setup]:
+    """Returns the suite's functions and baselines that the options select."""
     everything = {**suite.functions, **suite.baselines}
     chosen = [name for name in everything if name in (args.fn or suite.functions)]
     if chosen and not args.omit_baselines and set(args.fn).isdisjoint(suite.baselines):
@@ -64,7 +65,10 @@ def _check(kind: str, names: Iterable[str], valid: Sequence[str]) -> None:
 
 
 def main(suites: Sequence[Suite], argv: Sequence[str] | None = None) -> None:
-    """Exits with status 1 on a regression, and 2 on a mistake or with nothing to compare."""
+    """Runs the suites as the command line asks.
+
+    Exits with status 1 on a regression, and 2 on a usage error or with nothing to compare.
+    """
     with reported():
         _run(suites, _parser().parse_args(argv))
 
@@ -90,7 +94,8 @@ def _run(suites: Sequence[Suite], args: argparse.Namespace) -> None:
     }
     path = saved_runs.path_of(args.results_dir, here, args.label) if args.label else None
     if args.plot:
-        from archfit.bench.plots import plot  # now, so that a missing matplotlib wastes no run
+        # This is imported before the run, so that a missing matplotlib wastes no time.
+        from archfit.bench.plots import plot
 
     if not args.quiet:
         print(", ".join(here) + "\n")

@@ -1,4 +1,4 @@
-"""One suite's results side by side, and regressions against saved runs."""
+"""Tabulates a suite's results, and finds regressions against saved runs."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -84,7 +84,7 @@ def compare(suite: Suite, results: Sequence[Result], saved: SavedRuns) -> Compar
 def regressions(
     results: Sequence[Result], saved: SavedRuns, absolute: float, relative: float
 ) -> tuple[int, list[str]]:
-    """How many results had a saved counterpart, and those that are worse than it."""
+    """Returns how many results have a saved counterpart, and a message for each regression."""
     current = {result.key: result for result in results}
     compared, worse = 0, []
     for label, run in saved.items():
@@ -102,7 +102,10 @@ def regressions(
 
 
 def vanished(suites: Sequence[Suite], saved: SavedRuns) -> list[str]:
-    """Saved results that these suites can no longer produce, and so would pass unchecked."""
+    """Returns a message for each saved result whose case or function has left its suite.
+
+    Such a result would otherwise pass the regression check unmeasured.
+    """
     known = {
         (tidy(suite.name), tidy(describe(case)), tidy(function))
         for suite in suites

@@ -1,4 +1,4 @@
-"""Runs one case of a suite: all its functions, interleaved."""
+"""Times all of a suite's functions on one case, interleaving their runs."""
 
 import contextlib
 import functools
@@ -28,13 +28,13 @@ class Mode:
 
 
 def _cuda() -> Any:
-    """torch.cuda, if the benchmark uses torch and there is a GPU."""
+    """Returns torch.cuda if the benchmark has imported torch and there is a GPU, or else None."""
     torch = sys.modules.get("torch")
     return torch.cuda if torch and torch.cuda.is_available() else None
 
 
 def machine() -> tuple[str, str]:
-    """The device, and the software around it."""
+    """Returns the device's name, and the version of torch, or of Python if torch is not in use."""
     cuda, torch = _cuda(), sys.modules.get("torch")
     software = f"torch {torch.__version__}" if torch else f"python {platform.python_version()}"
     return cuda.get_device_name() if cuda else probe_limits().cpu_model, software
@@ -62,7 +62,8 @@ def _with_backward(forward: Callable[[], Any]) -> Callable[[], Any]:
 
 def _as_graph(cuda: Any, prepare: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
     stream, graph = cuda.Stream(), cuda.CUDAGraph()
-    with cuda.stream(stream):  # autograd remembers the stream, and the default one cannot capture
+    # Autograd remembers the stream, and the default stream cannot be captured.
+    with cuda.stream(stream):
         call = prepare()
         call()
     with cuda.graph(graph, stream=stream):
@@ -71,7 +72,7 @@ def _as_graph(cuda: Any, prepare: Callable[[], Callable[[], Any]]) -> Callable[[
 
 
 def _ready(setup: Setup, case: Case, mode: Mode) -> tuple[Callable[[], Any], float | None]:
-    """The call to time, and the MB that it allocates at its peak."""
+    """Warms up a function, and returns the call to time and its peak GPU allocation in MB."""
     cuda, peak_mb = _cuda(), None
 
     def prepare() -> Callable[[], Any]:
@@ -100,7 +101,7 @@ def _reason_to_skip(error: Exception) -> str | None:
 
 
 def gradients_for(mode: Mode) -> contextlib.AbstractContextManager[Any]:
-    """A forward pass alone is timed as inference."""
+    """Returns a context that turns autograd off unless the backward pass is timed."""
     torch = sys.modules.get("torch")
     return torch.set_grad_enabled(mode.backward) if torch else contextlib.nullcontext()
 
@@ -120,7 +121,7 @@ def measure_case(
             results[name] = replace(results[name], skipped=reason)
     try:
         timings = interleave(clock, list(calls.values()), repeats)
-    except Exception as error:  # each fitted alone, but not beside the others' inputs
+    except Exception as error:  # each function fitted in memory alone, but not all together
         if (reason := _reason_to_skip(error)) is None:
             raise
         return [replace(result, skipped=result.skipped or reason) for result in results.values()]

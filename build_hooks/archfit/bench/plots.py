@@ -14,7 +14,7 @@ except ImportError as error:
 
 
 def plot(comparisons: Sequence[Comparison], path: Path, caption: str) -> None:
-    """A row for each suite: its speed-ups, and beside them its memory."""
+    """Saves a figure with a row for each suite: speed-ups on the left, and memory on the right."""
     heights = [1 + 0.16 * len(c.cases) * (len(c.columns) + 1) for c in comparisons]
     figure = Figure(figsize=(12, sum(heights)), layout="constrained")
     figure.suptitle(caption)
@@ -41,7 +41,7 @@ def plot(comparisons: Sequence[Comparison], path: Path, caption: str) -> None:
             title=comparison.title.partition(":")[0], xlabel=f"speed-up over {comparison.reference}"
         )
         memory.set_xlabel("peak MB")
-        # Explicit labels, or a name that starts with an underscore is left out.
+        # The labels are passed in, or matplotlib would omit names that start with an underscore.
         memory.legend(
             memory.containers,
             list(comparison.columns),

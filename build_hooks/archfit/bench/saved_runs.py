@@ -1,4 +1,4 @@
-"""Runs saved as CSV, and read back even after a trip through a spreadsheet."""
+"""Saves runs as CSV, and reads them back even after a spreadsheet has rewritten the file."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ FORMAT = 1
 _KEY = ("suite", "mode", "case", "function")
 _NUMBERS = ("microseconds", "throughput", "peak_mb")
 _COLUMNS = ("format", "label", "device", "environment", *_KEY, *_NUMBERS, "skipped")
-_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # a thousand and more, or one and a bit?
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # the separator in 1,234 may be either kind
 
 
 def _slug(text: str) -> str:
@@ -35,17 +35,20 @@ def _plain_path(directory: Path, machine: Sequence[str], label: str) -> Path:
 
 
 def path_of(directory: Path, machine: Sequence[str], label: str) -> Path:
-    """Labels such as `tile<64` and `tile>64` make one file name; the later one gets a suffix."""
+    """Returns the file for a label.
+
+    Labels such as `tile<64` and `tile>64` give the same file name, so the later one gets a suffix.
+    """
     plain = _plain_path(directory, machine, label)
     suffixed = plain.with_stem(f"{plain.stem}-{digest_of(label)[:8]}")
     saved = {tidy(row.get("label", "")) for _, row in _rows(plain)} if plain.exists() else set()
-    # A file that was copied or renamed holds a label that makes another name.
+    # A copied or renamed file holds a label that gives another name, which is no collision.
     is_taken = any(_slug(other) == plain.stem and other != tidy(label) for other in saved)
     return suffixed if is_taken or suffixed.exists() else plain
 
 
 def find(directory: Path, machine: Sequence[str], name: str) -> Path:
-    """A label saved for this device and environment, or the path of any saved run."""
+    """Returns a saved run's file, given its path or a label of this device and environment."""
     if name.lower().endswith(".csv") and Path(name).is_file():
         return Path(name)
     if (path := path_of(directory, machine, name)).is_file():
@@ -56,12 +59,12 @@ def find(directory: Path, machine: Sequence[str], name: str) -> Path:
 
 
 def _as_text(value: str) -> str:
-    """An apostrophe keeps a spreadsheet from taking it for a formula, a number or a date."""
+    """Adds an apostrophe where a spreadsheet could read the text as a formula, number or date."""
     return value if value[:1].isalpha() or not value else "'" + value
 
 
 def save(path: Path, label: str, machine: Sequence[str], results: Iterable[Result]) -> None:
-    """Rows that this run did not measure again stay in the file."""
+    """Writes the results to the CSV, and keeps the rows that this run did not measure again."""
     rows = {result.key: result for result in (*(load(path) if path.exists() else ()), *results)}
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
@@ -77,7 +80,7 @@ def save(path: Path, label: str, machine: Sequence[str], results: Iterable[Resul
 
 
 def _column(heading: str) -> str:
-    """`Peak MB` and `peak-mb` are still peak_mb."""
+    """Returns the column that a heading means: `Peak MB` and `peak-mb` both give peak_mb."""
     letters = re.sub(r"[\W_]", "", heading).lower()
     return next((name for name in _COLUMNS if name.replace("_", "") == letters), heading.strip())
 
@@ -95,6 +98,7 @@ def _check_header(path: Path, header: Sequence[str]) -> None:
 
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+    """Returns each data row with its line number, after finding the header and the delimiter."""
     lines = io.StringIO(read_text(path, "cp1252", MAX_STORED_BYTES), newline="").readlines()
     try:
         for start, line in enumerate(lines):  # a title or a "sep=" line may come first
@@ -119,7 +123,7 @@ def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
 
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
-    """The one that the file's unambiguous numbers use."""
+    """Returns the decimal mark of the unambiguous numbers, or None if they show none or both."""
     marks = set()
     for cell in cells:
         separators = re.findall(r"[.,]", cell)

@@ -1,4 +1,4 @@
-"""What a benchmark declares, and what comes of running it."""
+"""The types that describe a benchmark and its results."""
 
 import itertools
 import unicodedata
@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Case = Mapping[str, Any]
-# Takes a case's parameters, makes the inputs, and returns the call to time.
+# A setup function takes a case's parameters, makes the inputs, and returns the call to time.
 Setup = Callable[..., Callable[[], Any]]
 
 
 class UnsupportedError(Exception):
-    """Raise it for a case that a function cannot do. The case is skipped and listed."""
+    """A setup function raises this for a case that it cannot run, which is skipped and listed."""
 
 
 def product(**values: Iterable[Any]) -> list[dict[str, Any]]:
-    """Every combination of the parameters' values."""
+    """Returns a case for every combination of the parameters' values."""
     return [
         dict(zip(values, combination, strict=True))
         for combination in itertools.product(*values.values())
@@ -25,12 +25,14 @@ def product(**values: Iterable[Any]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Suite:
+    """Functions and their baselines, each to be timed on every case."""
+
     name: str
     cases: Sequence[Case]
     functions: Mapping[str, Setup]
     baselines: Mapping[str, Setup] = field(default_factory=dict)  # speed-ups refer to the first
-    work: Callable[..., float] | None = None  # a case's operations or bytes
-    unit: str = "TOPS"  # of `work`, in 10^12 a second
+    work: Callable[..., float] | None = None  # returns a case's count of operations or bytes
+    unit: str = "TOPS"  # the label of the throughput, which is `work` / 10^12 per second
     clock: str = "gpu"  # or "host": the time until the call returns
     graph: bool = False  # always replay from a CUDA graph
 
@@ -42,7 +44,7 @@ class Suite:
 
 
 def tidy(name: str) -> str:
-    """With plain single spaces, whatever a spreadsheet or a web page has made of them."""
+    """Normalizes white space and drops invisible characters, as a spreadsheet or a browser adds."""
     visible = "".join(c for c in name if unicodedata.category(c) != "Cf")
     return " ".join(visible.split())
 

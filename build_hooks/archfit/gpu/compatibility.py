@@ -1,4 +1,4 @@
-"""Which code runs on which GPU.
+"""Decides which GPUs can run the code compiled for a target.
 
 This is the only copy of the rule. `archfit/dispatch.h` and `_archfit.py` are given its results.
 """
@@ -11,7 +11,7 @@ from archfit.gpu.targets import Target
 from archfit.support.versions import major_minor
 
 _ANY_LATER_GPU = 999
-# Machine code does not pass between these and other GPUs, whatever their numbers say.
+# Tegra GPUs share no machine code with other GPUs, even within one major version.
 TEGRA = frozenset({32, 53, 62, 72, 87, 101, 110})
 _THOR = frozenset({101, 110})  # one chip, which CUDA 13 renamed
 _ORIN, _FIRST_CUDA_THAT_UNIFIES_ORIN = 87, (13, 2)
@@ -19,7 +19,7 @@ _ORIN, _FIRST_CUDA_THAT_UNIFIES_ORIN = 87, (13, 2)
 
 @dataclass(frozen=True)
 class Reach:
-    """A set of compute capabilities, written as 90 for 9.0."""
+    """The compute capabilities that some code runs on, written as 90 for 9.0."""
 
     gpus: frozenset[int]
 
@@ -36,7 +36,7 @@ class Reach:
 
     @property
     def skipped(self) -> list[int]:
-        """Those between the first and the last that it lacks."""
+        """The capabilities between the first and the last that are not in the set."""
         return sorted(set(range(self.first, self.last)) - self.gpus)
 
     @property
@@ -50,7 +50,10 @@ def _from(first: int, last: int = _ANY_LATER_GPU) -> frozenset[int]:
 
 @functools.cache
 def reach_of(target: Target, cuda: str | None = None) -> Reach:
-    """The GPUs that can run what this toolkit compiled for the target; without one, any toolkit."""
+    """Returns the GPUs that can run a target's code, as CUDA release `cuda` compiles it.
+
+    Without `cuda`, it returns only the GPUs that can run it whichever release compiled it.
+    """
     number = target.number
     same_chip = _THOR if number in _THOR else frozenset({number})
     if target.ptx and not target.suffix:  # the driver compiles plain PTX for any later GPU
@@ -63,6 +66,6 @@ def reach_of(target: Target, cuda: str | None = None) -> Reach:
 
 
 def reach_of_any(targets: Iterable[Target], cuda: str | None = None) -> Reach:
-    """Of a binary that holds code for each of these. Host code, with none, runs beside any GPU."""
+    """Returns the GPUs that can run a binary with these targets: all GPUs, if it has none."""
     reaches = [reach_of(target, cuda).gpus for target in targets]
     return Reach(frozenset().union(*reaches) if reaches else _from(0))

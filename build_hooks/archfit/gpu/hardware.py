@@ -1,11 +1,11 @@
-"""What each compute capability offers."""
+"""The shared memory and the instructions that each compute capability offers."""
 
 from dataclasses import dataclass
 
 from archfit.gpu.compatibility import Reach
 from archfit.gpu.targets import Target
 
-# Bytes that one block may opt in to.
+# The most shared memory that one block can opt in to, in bytes.
 _SHARED_MEMORY = {
     70: 98_304,
     72: 98_304,
@@ -29,7 +29,7 @@ _LEAST_SHARED_MEMORY_SINCE_AMPERE = 101_376
 
 @dataclass(frozen=True)
 class Hardware:
-    known: bool  # false: the limits are cautious guesses
+    known: bool  # if false, the limits are cautious guesses
     max_shared_memory: int
     has_mma: bool
     has_async_copy: bool
@@ -53,6 +53,6 @@ def hardware_of(target: Target) -> Hardware:
 
 
 def least_shared_memory(reach: Reach) -> int:
-    """What a block can count on, on every known GPU of these."""
+    """Returns the bytes of shared memory that a block can use on all of these known GPUs."""
     numbers = {reach.first, *(number for number in _SHARED_MEMORY if number in reach)}
     return min(hardware_of(Target(*divmod(number, 10))).max_shared_memory for number in numbers)

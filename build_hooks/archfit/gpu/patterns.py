@@ -1,4 +1,4 @@
-"""The `archs` patterns with which a project says what a source is compiled for."""
+"""Matches targets against the `archs` patterns that say which GPUs a source is compiled for."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -17,18 +17,19 @@ _COMPARISONS = {
 
 
 def select(patterns: Sequence[str], targets: Iterable[Target]) -> tuple[Target, ...]:
-    """What a source marked `patterns` is compiled as. No patterns select everything."""
+    """Returns the targets to compile a source for, given its patterns: all, if it has none."""
     if not patterns:
         return tuple(targets)
     found = []
     for target in targets:
         matches = list(filter(None, (_match(pattern, target) for pattern in patterns)))
-        # Later GPUs cannot run an `a` or `f` form, so their PTX stays if a pattern allows it.
+        # Later GPUs cannot run an `a` or `f` target, so PTX is kept too if a pattern allows it.
         found += [*matches[:1], *(match for match in matches if match.ptx)]
     return tidy(found)
 
 
 def _match(pattern: str, target: Target) -> Target | None:
+    """Returns the target as the pattern would compile it, such as 9.0a for 9.0, or else None."""
     where = f"the archs pattern {pattern!r}"
     if not pattern.lstrip().startswith(tuple(_COMPARISONS)):
         named = replace(parse_target(pattern, where), ptx=False)

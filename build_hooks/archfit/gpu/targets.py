@@ -1,4 +1,4 @@
-"""GPU targets, and lists of them as people write them."""
+"""Parses and formats GPU targets, such as those in TORCH_CUDA_ARCH_LIST."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ MAX_LIST_LENGTH = 4096
 
 Capability = tuple[int, int]
 
-# What torch means by each name.
+# The targets that torch gives each architecture's name.
 _NAMED = {
     "kepler": "3.5+PTX",
     "kepler+tesla": "3.7",
@@ -49,6 +49,7 @@ class Target:
 
     @property
     def plain(self) -> "Target":
+        """The same capability with no suffix and no PTX."""
         return Target(self.major, self.minor)
 
     def __str__(self) -> str:
@@ -96,7 +97,7 @@ def parse_targets(text: str, where: str) -> tuple[Target, ...]:
 
 
 def tidy(targets: Iterable[Target]) -> tuple[Target, ...]:
-    """Sorts and drops repeats, covering the same GPUs as before."""
+    """Sorts targets and drops repeats, including a target that is also listed with +PTX."""
     distinct = set(targets)
     return tuple(sorted(t for t in distinct if t.ptx or replace(t, ptx=True) not in distinct))
 

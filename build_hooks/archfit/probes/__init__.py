@@ -1,1 +1,1 @@
-"""Probes only look. None imports torch or loads the driver into this process."""
+"""Probes inspect the machine. None imports torch or loads the CUDA driver into this process."""

@@ -1,4 +1,4 @@
-"""The host compilers, and the variables that change what compilers make."""
+"""Finds the host compilers, and reads the environment variables that change their output."""
 
 import os
 import re
@@ -30,7 +30,7 @@ class Compiler:
 
     @property
     def executable(self) -> str:
-        """Without a launcher before it or flags after it, as nvcc wants it."""
+        """The compiler's program without a launcher before it or flags after it, for -ccbin."""
         return self.command[_first_flag(self.command) - 1]
 
     @property
@@ -56,6 +56,8 @@ def _first_flag(words: Sequence[str]) -> int:
 
 @dataclass(frozen=True)
 class AmbientFlags:
+    """The flags from environment variables such as CXXFLAGS and NVCC_APPEND_FLAGS."""
+
     c: tuple[str, ...] = ()
     cxx: tuple[str, ...] = ()
     nvcc_first: tuple[str, ...] = ()
@@ -75,7 +77,7 @@ def _words_of(environ: Mapping[str, str], *variables: str) -> tuple[str, ...]:
 
 
 def probe_flags(environ: Mapping[str, str]) -> AmbientFlags:
-    """Less nvcc's -ccbin, which `named_for_nvcc` weighs against the other ways to name one."""
+    """Returns the environment's flags, without nvcc's -ccbin, which `named_for_nvcc` reads."""
     return AmbientFlags(
         _words_of(environ, "CPPFLAGS", "CFLAGS"),
         _words_of(environ, "CPPFLAGS", "CXXFLAGS"),
@@ -86,11 +88,13 @@ def probe_flags(environ: Mapping[str, str]) -> AmbientFlags:
 
 
 def _names_for_nvcc(environ: Mapping[str, str], project: Project) -> Iterator[tuple[str, str]]:
+    """Yields each place that can name nvcc's host compiler and its value, by precedence."""
+
     def in_flags(variable: str) -> tuple[str, str]:
         return variable, split_host_compiler(_words_of(environ, variable))[0]
 
     yield in_flags(LAST_NVCC_FLAGS)
-    # Where extensions differ, each one's own flag holds for it alone.
+    # If the extensions name different compilers, each -ccbin applies only to its own extension.
     with_cuda = filter(uses_cuda, project.config.extensions)
     if len(named := {split_host_compiler(e.nvcc_flags)[0] for e in with_cuda}) == 1:
         name = named.pop()
@@ -102,14 +106,14 @@ def _names_for_nvcc(environ: Mapping[str, str], project: Project) -> Iterator[tu
 
 
 def named_for_nvcc(environ: Mapping[str, str], project: Project) -> tuple[str, str] | None:
-    """What names nvcc's host compiler, and the name."""
+    """Returns the variable or key that names nvcc's host compiler, and its value."""
     return next(((k, v) for k, v in _names_for_nvcc(environ, project) if v.strip()), None)
 
 
 def probe_compiler(
     environ: Mapping[str, str], origin: str = "CXX", named: str | None = None
 ) -> Compiler:
-    """The one that `named` names, else the variable `origin`, else the first on PATH."""
+    """Returns the compiler given by `named`, else by the variable `origin`, else by PATH."""
 
     def which(name: str) -> str | None:
         return shutil.which(name, path=environ.get("PATH"))
@@ -141,7 +145,7 @@ def probe_compiler(
 
 
 def probe_glibc(compiler: Compiler, environ: Mapping[str, str]) -> tuple[int, int] | None:
-    """The release whose headers this compiler reads. With conda's, that is not the system's."""
+    """Returns the version of the glibc headers that a compiler reads. conda's has its own."""
     macros = run([*compiler.command, *GLIBC_QUESTION], environ).stdout
     found = dict(re.findall(r"^#define __GLIBC(|_MINOR)__ (\d+)$", macros, re.M))
     return (int(found[""]), int(found["_MINOR"])) if len(found) == 2 else None

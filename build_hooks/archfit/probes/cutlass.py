@@ -1,4 +1,4 @@
-"""CUTLASS's headers, in a checkout or in NVIDIA's wheel."""
+"""Finds CUTLASS's headers, in a checkout or in NVIDIA's wheel."""
 
 import re
 from collections.abc import Iterable

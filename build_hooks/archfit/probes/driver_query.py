@@ -1,4 +1,4 @@
-"""Run as a script, in a child: prints what the CUDA driver sees, as JSON."""
+"""A script that prints the CUDA driver's version and GPUs as JSON. It runs in a child process."""
 
 import ctypes
 import json

@@ -1,4 +1,4 @@
-"""The Python environment that will import the extension, and its torch."""
+"""Finds the Python environment that will import the extension, and its torch."""
 
 import importlib.util
 import json
@@ -29,7 +29,7 @@ print(json.dumps([
 @dataclass(frozen=True)
 class Environment:
     python: str
-    variables: Mapping[str, str]  # with which that interpreter sees its packages
+    variables: Mapping[str, str]  # the environment variables to run that interpreter with
     origin: str
     torch: Path | None = None
     abi: str = ""  # empty if the interpreter does not work
@@ -38,8 +38,8 @@ class Environment:
     include: Path = Path()  # Python's headers
     path: tuple[str, ...] = ()  # its sys.path
     version: tuple[int, ...] = ()
-    guessed: bool = False  # for a wheel that is not being installed
-    is_unknown: bool = False  # something installs, and does not show where
+    guessed: bool = False  # found from hints, since the wheel is not being installed
+    is_unknown: bool = False  # an installer is running, but its target cannot be found
 
 
 def python_abi() -> str:
@@ -52,6 +52,7 @@ def package_directory(name: str) -> Path | None:
 
 
 def _ask(python: str, variables: Mapping[str, str], origin: str) -> Environment:
+    """Runs an interpreter to describe its environment. If that fails, `abi` is empty."""
     finished = run([python, "-c", _ASK], variables)
     if finished.failure or not finished.stdout.strip().endswith("]"):
         return Environment(python, variables, origin)
@@ -79,18 +80,22 @@ def _own(environ: Mapping[str, str]) -> Environment:
 def find_environment(
     python: str | None, environ: Mapping[str, str], project: Project, installer: Installer | None
 ) -> Environment:
-    """The user's, if it has a torch. Else the build's own, where one can be fetched."""
+    """Returns the user's environment if it has torch, or else the build environment.
+
+    torch can be installed into the build environment as a build requirement.
+    """
     if python:
         return named_environment(python, installer.variables if installer else environ)
     own = _own(environ)
     if installer is None or not installer.is_isolated:
         return own
-    # A torch that the project itself asks to be built with says nothing about the user's.
+    # A torch that the project's own build requirements fetched says nothing about the user's.
     is_users_choice = own.torch and (
         not project.builds_with("torch") or installer.adds_torch_to_build_of(project.name or "")
     )
     if is_users_choice and installer.name in ("uv", ""):
-        return own  # from extra-build-dependencies: the one that is about to be installed
+        # uv's extra-build-dependencies supplied the torch that it is about to install.
+        return own
     interpreter = installer.python()
     origin = "the environment being installed into" if installer.installs else str(interpreter)
     target = _ask(interpreter, installer.variables, origin) if interpreter else None
@@ -98,12 +103,13 @@ def find_environment(
         return target
     if installer.installs:
         return own if target and target.abi else replace(own, is_unknown=True)
-    if own.torch or installer.option("--python", "-p"):  # a named interpreter leaves no guessing
+    if own.torch or installer.option("--python", "-p"):  # never guess past a named interpreter
         return own
     return _guess(installer, project.root) or own
 
 
 def _hints(installer: Installer, project_root: Path) -> Iterator[tuple[Path, str]]:
+    """Yields the interpreters that the user may have meant, each with where it was found."""
     variables = installer.variables
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if variables.get(name):
@@ -127,7 +133,7 @@ def _guess(installer: Installer, project_root: Path) -> Environment | None:
 
 
 def named_environment(python: str, variables: Mapping[str, str]) -> Environment:
-    """`python` is a command, a path or a virtual environment."""
+    """Returns the environment of `python`: a command, a path or a virtual environment's folder."""
     path = os.path.expanduser(python)
     path = os.path.join(path, "bin", "python") if os.path.isdir(path) else path
     path = shutil.which(path, path=variables.get("PATH")) or path
@@ -138,7 +144,7 @@ def named_environment(python: str, variables: Mapping[str, str]) -> Environment:
 
 
 def would_install_another_torch(installer: Installer | None, environment: Environment) -> bool:
-    """Whether the installer cannot see this torch, and would meet a requirement with a second."""
+    """Returns whether the installer cannot see this torch, so a pin would install a second one."""
     torch = environment.torch
     if not (installer and installer.installs and torch):
         return False

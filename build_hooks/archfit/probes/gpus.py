@@ -1,4 +1,4 @@
-"""The visible GPUs, from the CUDA driver in a child process."""
+"""Lists the visible GPUs by asking the CUDA driver in a child process."""
 
 import json
 import sys

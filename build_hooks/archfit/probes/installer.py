@@ -1,7 +1,7 @@
-"""The installer that called the backend, read from its process.
+"""Identifies the installer that called the build backend, and its target environment.
 
-An installer tells a backend nothing about the environment that it installs into, and most hide
-it. Linux still shows the parent's command, directory, open files and first variables.
+An installer tells a backend nothing about the environment that it installs into, and most hide it.
+But /proc shows the parent process's command line, directory, open files and initial variables.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from archfit.support.processes import run
 
 # Installers change these to isolate a build. No other variable is taken from their process.
 _CHANGED_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONNOUSERSITE", "VIRTUAL_ENV")
-_ISOLATING_FOLDER = "-build-env-"  # pip's and PDM's
+_ISOLATING_FOLDER = "-build-env-"  # in the path of pip's and PDM's build environments
 _UV_BUILDS = "/builds-v"
 _COMMANDS = {
     "pip": {"install", "wheel", "download", "lock"},
@@ -37,7 +37,7 @@ _TORCH_PIN = re.compile(r"\s*torch\s*\(?\s*==\s*([\d.]+\d)\s*\)?\s*")
 
 @dataclass(frozen=True)
 class Installer:
-    name: str  # pip, uv, poetry or build; empty for any other, and where it cannot be read
+    name: str  # pip, uv, poetry or build; empty for any other, or if /proc cannot be read
     is_isolated: bool = True
     words: tuple[str, ...] = ()
     directory: Path = Path("/")
@@ -46,11 +46,12 @@ class Installer:
 
     @property
     def command(self) -> str:
+        """The installer's subcommand, such as `install`, or "" if it is not a known one."""
         return next((word for word in self.words[1:] if word in _COMMANDS.get(self.name, ())), "")
 
     @property
     def installs(self) -> bool:
-        """False if it only makes a wheel or a list, which changes no environment."""
+        """Whether the command changes an environment, unlike one that only makes a wheel."""
         if self.name == "uv":
             return any(self._locked_by_uv()) or bool({"install", "sync"} & set(self.words))
         return self.name != "build" and self.command not in ("wheel", "download", "build")
@@ -63,13 +64,13 @@ class Installer:
         return None
 
     def python(self) -> str | None:
-        """The interpreter that it works for."""
+        """Returns the interpreter that the installer works on, or None if that cannot be told."""
         if self.name == "uv":
             return self._python_of_uv()
         if self.name == "poetry":
             return self._python_of_poetry()
         if self.name == "pip" and _ISOLATING_FOLDER not in sys.prefix:
-            return sys.executable  # it only hides that interpreter's packages
+            return sys.executable  # pip builds with that interpreter, and only hides its packages
         return self._program() if self.name else None
 
     def _program(self) -> str | None:
@@ -79,17 +80,22 @@ class Installer:
         return found and str(self.directory / found)
 
     def _ask(self, *arguments: str) -> str | None:
+        """Runs the installer's program with these arguments, and returns the path it prints."""
         done = run([self._program() or "", *arguments], self.variables, cwd=self.directory)
         lines = done.stdout.splitlines()
         return str(self.directory / lines[-1]) if lines and not done.failure else None
 
     def _locked_by_uv(self) -> Iterator[str]:
-        """uv locks the environment that it changes, however that was chosen."""
+        """Yields the interpreter of each environment whose lock file uv holds open.
+
+        uv locks the environment that it changes, however the user chose that environment.
+        """
         for file in (file for file in self.open_files if _UV_BUILDS not in str(file)):
             if file.name == ".lock" and file.with_name("pyvenv.cfg").is_file():
                 yield str(file.parent / "bin" / "python")
             elif self.command == "pip" and re.fullmatch(r"uv-[0-9a-f]+\.lock", file.name):
-                yield os.path.realpath(sys.executable)  # no venv, so the build's was made from it
+                # The target is no venv, so it is the base of the build environment.
+                yield os.path.realpath(sys.executable)
 
     def _python_of_uv(self) -> str | None:
         if locked := next(self._locked_by_uv(), None):
@@ -97,25 +103,26 @@ class Installer:
         if self.command == "tool":
             return sys.executable  # a tool gets a new environment, as empty as the build's
         if self.installs and not self.option("--target", "-t", "--prefix"):
-            return None  # this uv, or this file system, shows no lock
+            return None  # this uv release, or this file system, leaves no lock file open
         request = filter(None, [self.option("--python", "-p")])
         return self._ask("python", "find", "--offline", *request)
 
     def _python_of_poetry(self) -> str | None:
         start = _program_index(self.words)
-        # --directory needs no passing on: Poetry has gone there.
+        # --directory is not passed on, since Poetry has already changed to that directory.
         project = [f"--project={path}"] if (path := self.option("--project", "-P")) else []
         return self._ask(*self.words[1 : start + 1], *project, "env", "info", "--executable")
 
     def _read_from_users_project(self, name: str) -> dict[str, Any]:
         start = self.directory / (self.option("--project", "-P") or "")
         files = (folder / name for folder in (start, *start.parents))
-        with contextlib.suppress(ArchfitError, StopIteration):  # the installer reports a bad one
+        # The installer itself reports a malformed file.
+        with contextlib.suppress(ArchfitError, StopIteration):
             return read_toml(next(filter(Path.is_file, files)))
         return {}
 
     def locked_torch(self) -> str | None:
-        """The one release that the user's project locks, or else pins."""
+        """Returns the torch version that the user's project locks or pins, if there is just one."""
         if self.name not in _LOCK_FILES or self.command in ("pip", "tool", "build"):
             return None
         packages = self._read_from_users_project(_LOCK_FILES[self.name]).get("package", ())
@@ -127,7 +134,7 @@ class Installer:
         return versions.pop() if len(versions) == 1 else None
 
     def adds_torch_to_build_of(self, package: str) -> bool:
-        """By uv's extra-build-dependencies, in the user's project."""
+        """Returns whether uv's extra-build-dependencies add torch to this package's build."""
         tools = self._read_from_users_project("pyproject.toml").get("tool", {})
         extras = tools.get("uv", {}).get("extra-build-dependencies", {})
         texts = (
@@ -140,10 +147,10 @@ class Installer:
 
 
 def _program_index(words: tuple[str, ...]) -> int:
-    """Where the script or module is, in an interpreter's command line."""
+    """Returns the index of the script or module in a Python command line."""
     for index, (before, word) in enumerate(itertools.pairwise(words), 1):
         is_option = word.startswith("-") and not re.match(r"-m\w", word)
-        if not is_option and before not in ("-X", "-W"):  # which take a value
+        if not is_option and before not in ("-X", "-W"):  # these two options take a value
             return index
     return 0
 
@@ -152,18 +159,21 @@ def _name_of(words: tuple[str, ...], environ: Mapping[str, str]) -> str:
     if Path(words[0]).name in ("uv", "uvx") or words[0] == environ.get("UV"):
         return "uv"
     program = Path(words[_program_index(words)].removeprefix("-m")).name
-    if Path(sys.prefix).name.startswith("build-env-"):  # also where build is used as a library
+    # The `build` package may be called as a library, so the command line need not name it.
+    if Path(sys.prefix).name.startswith("build-env-"):
         return "build"
-    # pip runs under many names, but always sets this.
+    # pip runs under many names, but always sets PIP_BUILD_TRACKER.
     return _PROGRAMS.get(program) or ("pip" if "PIP_BUILD_TRACKER" in environ else "")
 
 
 def _users_variables(process: Path, directory: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns `environ` with the installer's changes for build isolation undone."""
     entries = os.fsdecode((process / "environ").read_bytes()).split("\0")
     pairs = (entry.partition("=") for entry in entries)
     first = {name: value for name, _, value in pairs if name in _CHANGED_VARIABLES}
     folders = first.pop("PYTHONPATH", "").split(os.pathsep)
-    if any(_ISOLATING_FOLDER in folder for folder in folders):  # it serves another build itself
+    # The installer may itself be running inside another isolated build.
+    if any(_ISOLATING_FOLDER in folder for folder in folders):
         first.pop("PYTHONNOUSERSITE", None)
     elif any(folders):
         first["PYTHONPATH"] = os.pathsep.join(str(directory / folder) for folder in folders)
@@ -177,7 +187,7 @@ def _open_files(process: Path) -> Iterator[Path]:
 
 
 def _with_target_on_path(installer: Installer) -> Installer:
-    """What goes into a --target folder is imported with that on the path, and any torch in it."""
+    """Adds a --target folder to PYTHONPATH, as the user will, so that a torch in it is found."""
     if not (target := installer.option("--target", "-t")):
         return installer
     folders = filter(None, (installer.variables.get("PYTHONPATH"), installer.directory / target))
@@ -186,10 +196,10 @@ def _with_target_on_path(installer: Installer) -> Installer:
 
 
 def find_installer(environ: Mapping[str, str]) -> Installer | None:
-    """None unless this process is an installer's call of a backend."""
+    """Returns the installer that runs this process as a build backend, or None if none does."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     by_uv = script is None and ("UV_INTERNAL__BUILD_DIR" in environ or _UV_BUILDS in sys.prefix)
-    if not (by_uv or Path(script or "").name == "_in_process.py"):  # pyproject-hooks runs that
+    if not (by_uv or Path(script or "").name == "_in_process.py"):  # pyproject-hooks' script
         return None
     is_hidden = any(
         _ISOLATING_FOLDER in text for text in (sys.prefix, environ.get("PYTHONPATH", ""))

@@ -1,4 +1,4 @@
-"""Where CUDA's libraries lie. They are outside the linker's own search path."""
+"""Finds CUDA's libraries, which are outside the linker's default search path."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Library:
 
 
 def _find(name: str, directories: Iterable[Path]) -> Library | None:
-    """NVIDIA's wheels have libcublas.so.13 but no libcublas.so."""
+    """Returns the first copy of a library. NVIDIA's wheels have only names like libcublas.so.13."""
     for directory in directories:
         if (directory / f"lib{name}.so").exists() or (directory / f"lib{name}.a").exists():
             return Library(directory, f"-l{name}")
@@ -44,7 +44,10 @@ def find_cuda_libraries(
     link_flags: Iterable[str],
     environ: Mapping[str, str],
 ) -> dict[str, Library]:
-    """The runtime, and those that the project or `link_flags` name. Missing ones are left out."""
+    """Finds the CUDA runtime, and the CUDA libraries that the project or `link_flags` name.
+
+    Libraries that are not found are left out of the result.
+    """
     named = [word for e in project.config.extensions for word in (*e.libraries, *e.link_flags)]
     names = {word.removeprefix("-l") for word in (*_RUNTIMES, *named, *link_flags)}
     usual = [*toolkit.library_dirs, *(torch.nvidia_library_dirs if torch else ())]

@@ -1,4 +1,4 @@
-"""The CPU and memory that this process may use, container limits included."""
+"""Finds how many CPUs and how much memory this process may use, within any container's limits."""
 
 import math
 import os
@@ -24,7 +24,7 @@ def _read(path: Path) -> str:
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """This process's cgroups, v1 or v2, and their ancestors: any of them may hold the limit."""
+    """Yields this process's cgroups, v1 or v2, and their ancestors: any may set the limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         own = Path(path.lstrip("/"))

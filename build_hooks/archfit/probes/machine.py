@@ -1,4 +1,4 @@
-"""All probes behind one object. Each runs when first asked, so unused ones cost nothing."""
+"""`Machine` offers every probe as a property that runs on first use."""
 
 import os
 import sys
@@ -72,7 +72,7 @@ class Machine:
 
     @cached_property
     def toolkits(self) -> tuple[Toolkit, ...]:
-        # conda's toolkit lies beside its Python, also where that is not activated.
+        # conda's toolkit is in its Python's prefix, even if that environment is not activated.
         prefixes = [Path(self.environment.prefix)] if self.environment.prefix else []
         return find_toolkits(self.environ, self._site_dirs, prefixes)
 
@@ -101,7 +101,10 @@ class Machine:
 
     @cached_property
     def glibc(self) -> tuple[int, int] | None:
-        """As nvcc's host compiler sees it. Asking for requirements must work without one."""
+        """The glibc version of nvcc's host compiler, or None if there is no such compiler.
+
+        That is not an error, since listing the build requirements must work without a compiler.
+        """
         try:
             return probe_glibc(self.cuda_host_compiler, self.environ)
         except ArchfitError:
@@ -135,10 +138,10 @@ class Machine:
 
 
 def _cache_without_home() -> Path:
-    """For a user id that has no name and no HOME, as under `docker run -u`."""
+    """Returns a cache folder for a user with no name and no HOME, as under `docker run -u`."""
     folder = Path(tempfile.gettempdir(), f"archfit-cache-{os.getuid()}")
     folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():  # its owner would decide what this build links
+    if folder.lstat().st_uid != os.getuid():  # its owner could plant objects for this build
         raise ArchfitError(
             f"there is no home directory for the cache, and {folder} is another user's",
             "set HOME or ARCHFIT_CACHE_DIR",

@@ -1,4 +1,4 @@
-"""Whether this is a platform that archfit builds on, and if not, where its torch is."""
+"""Identifies the platform, and finds the user's torch on those that archfit does not build on."""
 
 import sys
 import sysconfig
@@ -13,7 +13,7 @@ _SYSTEMS = {"win32": "windows", "darwin": "macos"}
 
 
 def platform_of(project: Project, machine: Machine) -> str:
-    """linux, rocm, windows or macos; or Python's name for any other system."""
+    """Returns linux, rocm, windows or macos, or `sys.platform` for any other system."""
     system = _SYSTEMS.get(sys.platform, sys.platform)
     if system == LINUX and project.config.torch is not None and machine.torch and machine.torch.hip:
         return "rocm"
@@ -21,7 +21,10 @@ def platform_of(project: Project, machine: Machine) -> str:
 
 
 def users_torch(platform: str, machine: Machine) -> Path | None:
-    """Outside Linux no installer can be asked, but pip builds with the user's own interpreter."""
+    """Returns the folder of the user's torch.
+
+    Outside Linux the installer cannot be inspected, but pip builds with the user's own interpreter.
+    """
     if platform in (LINUX, "rocm"):
         return machine.environment.torch
     if visible := package_directory("torch"):

@@ -1,4 +1,4 @@
-"""CUDA toolkits in their three layouts: NVIDIA's installer, conda and pip."""
+"""Finds CUDA toolkits in their three layouts: NVIDIA's installer, conda and pip."""
 
 import os
 import platform
@@ -12,7 +12,8 @@ from archfit.support.processes import run
 from archfit.support.versions import cuda_release
 
 SYSTEM_TOOLKITS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda")
-# glibc declares these as noexcept, which clashes with a toolkit that declares them without.
+# From these releases on, glibc declares these functions as noexcept. That clashes with a toolkit
+# that declares them without it.
 NEW_IN_GLIBC = {"cospi": (2, 41), "rsqrt": (2, 42)}
 
 
@@ -38,11 +39,12 @@ class Toolkit:
 
     @property
     def is_consistent(self) -> bool:
+        """Whether nvcc and the headers are from the same CUDA release."""
         return self.version.startswith(f"{self.headers_version}.")
 
 
 def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
-    """The toolkit behind an nvcc, which may be a link or a wrapper script."""
+    """Returns the toolkit of an nvcc, which may be a link or a wrapper script."""
     if not nvcc.is_file():
         return None
     steps = run([nvcc.resolve(), "--dryrun", "-E", "-x", "cu", os.devnull], environ)
@@ -60,7 +62,7 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
         includes.append(Path("/usr/include"))
         libraries.append(Path(f"/usr/lib/{machine}-linux-gnu"))
     include = next((d.resolve() for d in includes if (d / "cuda_runtime_api.h").is_file()), None)
-    # A mistake in NVCC_APPEND_FLAGS or its kin would look like a toolkit that knows no GPU.
+    # A bad flag in one of these variables would make nvcc seem to support no GPU.
     without_flags = {k: v for k, v in environ.items() if k not in NVCC_VARIABLES}
     listed = run([real, "--list-gpu-code"], without_flags).stdout
     return Toolkit(
@@ -77,7 +79,10 @@ def read_toolkit(nvcc: Path, environ: Mapping[str, str]) -> Toolkit | None:
 
 
 def _first_unusable_glibc(header: Path) -> tuple[int, int] | None:
-    """From the header and not the version, since people and distributions patch it."""
+    """Returns the first glibc release whose declarations clash with this header's, if any.
+
+    The toolkit's version would not tell, since users and distributions patch the header.
+    """
     text = header.read_text(errors="replace") if header.is_file() else ""
     return next((v for name, v in NEW_IN_GLIBC.items() if f" {name}(double x);" in text), None)
 
@@ -101,7 +106,7 @@ def _headers_version(include: Path) -> str | None:
 def find_toolkits(
     environ: Mapping[str, str], site_dirs: Iterable[Path], prefixes: Iterable[Path] = ()
 ) -> tuple[Toolkit, ...]:
-    """Every toolkit that can be found, those on PATH first."""
+    """Returns every toolkit that can be found, those on PATH first."""
     candidates = [Path(d, "nvcc") for d in environ.get("PATH", "").split(os.pathsep) if d]
     roots = [Path(environ["CONDA_PREFIX"])] if environ.get("CONDA_PREFIX") else []
     roots += [prefix for prefix in prefixes if (prefix / "conda-meta").is_dir()]

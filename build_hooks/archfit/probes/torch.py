@@ -1,4 +1,4 @@
-"""What an installed torch is, read from its files."""
+"""Describes an installed torch by reading its files, without importing it."""
 
 import ast
 import mmap
@@ -14,7 +14,7 @@ from archfit.support.versions import expected_cuda, parse_version, satisfies
 
 # The mangled name of a function that takes a std::string shows the C++ ABI.
 _STRING_ARGUMENT = rb"_ZN3c106detail14torchCheckFailEPKcS2_jRK(NSt7__cxx11|Ss)"
-# PyTorch's own labels, which say no more than the CUDA version and the ABI do.
+# The +local labels of PyTorch's official builds, which only repeat the CUDA version and the ABI.
 RELEASE_LABEL = r"(cpu|cu\d+)([._-]cxx11[._-]abi|[._-]with[._-]pypi[._-]cudnn)?"
 _PYBIND11_TAG = rb"__pybind11_internals_v\d+(_[a-z]+)(_lib[a-z]+)(_cxxabi\d+)__"
 
@@ -28,18 +28,18 @@ class Torch:
     hip: str | None = None
     toolkit_pin: str | None = None  # the release of NVIDIA's cuda-toolkit wheels that it requires
     pybind11_macros: tuple[str, ...] = ()
-    # Of NVIDIA's wheels or conda packages that are installed beside it.
+    # The folders of NVIDIA's wheels or conda packages that are installed beside torch.
     nvidia_include_dirs: tuple[Path, ...] = ()
     nvidia_library_dirs: tuple[Path, ...] = ()
-    # conda and Debian keep the headers with the system's, and may do so with the libraries.
+    # conda and Debian put torch's headers, and sometimes its libraries, in the prefix's folders.
     shared_include: Path | None = None
     shared_lib: Path | None = None
     runtime: Path | None = None  # the libcudart that it loads, where it brings one
-    listed_version: str | None = None  # what installers know it as
+    listed_version: str | None = None  # the version in its package metadata, which installers go by
 
     @property
     def include_dirs(self) -> list[Path]:
-        """In the order of torch's own builder."""
+        """torch's include folders, in the order that torch.utils.cpp_extension uses."""
         folders = filter(None, (self.shared_include, self.root and self.root / "include"))
         found = [d for folder in folders for d in (folder, folder / "torch/csrc/api/include")]
         return [folder for folder in found if folder != Path("/usr/include")]
@@ -58,7 +58,7 @@ class Torch:
 
     @property
     def as_recorded(self) -> dict[str, Any]:
-        """All that must match for a binary to load."""
+        """The facts that a build records, all of which must match for its binary to load."""
         return {**asdict(self.identity), **({"build": self.build} if self.build else {})}
 
     def __str__(self) -> str:
@@ -71,12 +71,13 @@ def describe_recorded(torch: Mapping[str, Any]) -> str:
 
 
 def build_label(version: str) -> str | None:
-    """What sets a vendor's or a source build apart from others of its version, as NGC's are."""
+    """Returns the +local label of a vendor's or a source build, such as NGC's, or else None."""
     label = version.partition("+")[2]
     return label if label and not re.fullmatch(RELEASE_LABEL, label) else None
 
 
 def expected_torch(version: str) -> Torch:
+    """Returns what a torch release is expected to be like, before it is installed."""
     return Torch(version, expected_cuda(version), satisfies(version, ">=2.7"))
 
 
@@ -118,7 +119,7 @@ def read_torch(root: Path) -> Torch:
 
 
 def _shared_folder(root: Path, name: str, member: str) -> Path | None:
-    """The prefix's `include` or `lib`, if that holds what torch's own lacks."""
+    """Returns the prefix's `include` or `lib` if `member` is there and not in torch's own."""
     folders = (folder / name for folder in (root, *root.parents))
     found = next((folder for folder in folders if (folder / member).exists()), None)
     return None if found == root / name else found
@@ -130,7 +131,7 @@ def _nvidia_folders(root: Path, shared_include: Path | None, name: str) -> tuple
 
 
 def _runtime(root: Path, libraries: Path, cuda: str | None) -> Path | None:
-    """Inside its wheel, in NVIDIA's wheels beside it, or beside its libraries as with conda."""
+    """Finds torch's libcudart: in its wheel, in NVIDIA's wheels, or beside its libraries."""
     pattern = f"libcudart*.so.{(cuda or '').partition('.')[0]}"
     beside = (libraries / "libc10.so").resolve().parent
     folders = (root / "lib", *sorted(root.parent.glob("nvidia/*/lib")), beside)
@@ -143,6 +144,7 @@ def _listed_version(root: Path) -> str | None:
 
 
 def _assignments(path: Path) -> dict[str, str | None]:
+    """Returns the constants that a Python file assigns; None for those that are no strings."""
     values: dict[str, str | None] = {}
     for node in ast.parse(path.read_bytes()).body:
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
@@ -153,6 +155,7 @@ def _assignments(path: Path) -> dict[str, str | None]:
 
 
 def _search(path: Path, pattern: bytes) -> tuple[str, ...]:
+    """Returns the groups of the pattern's first match in a binary file."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         match = re.search(pattern, data)
         return tuple(group.decode() for group in match.groups()) if match else ()

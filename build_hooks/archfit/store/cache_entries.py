@@ -1,4 +1,7 @@
-"""Carries objects from one node's cache to another's, whose own keys decide what is used."""
+"""Copies object-cache entries from one node to another, in zip files.
+
+The receiving cache still computes its own keys, so an entry that does not fit is never used.
+"""
 
 import json
 import re
@@ -12,11 +15,15 @@ _NAME = re.compile(r"objects-v1/(\w+)/(\w+)/([\w-]+)", re.ASCII)
 
 
 def names_of(cache: Cache, paths: Iterable[Path]) -> set[str]:
+    """Returns the cache-relative names of those paths that are object entries."""
     return set(filter(_NAME.fullmatch, (str(path.relative_to(cache.directory)) for path in paths)))
 
 
 def packed(cache: Cache, names: Iterable[str]) -> dict[str, bytes]:
-    """Leaves out what the compiler printed, since a warning may quote a secret macro."""
+    """Returns the named cache entries as zip members.
+
+    The compiler's output is left out, since a warning may quote a secret macro.
+    """
     members = {}
     for name in filter(None, map(_NAME.fullmatch, sorted(names))):
         if entry := cache.get("objects", name[1] + name[2], name[3]):
@@ -26,7 +33,10 @@ def packed(cache: Cache, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def unpack(path: Path, cache: Cache) -> set[str]:
-    """Returns the names in that zip file. It raises one of `DAMAGE` if it cannot be read."""
+    """Adds the zip file's entries to the cache, and returns their names.
+
+    Raises one of `DAMAGE` if the file cannot be read.
+    """
     with zipfile.ZipFile(path) as archive:
         names = list(filter(None, map(_NAME.fullmatch, archive.namelist())))
         for name in names:

@@ -1,8 +1,8 @@
-"""Lets one node do a piece of work while the others leave it alone.
+"""A lease on a piece of work, so that only one node does it.
 
 Cluster file systems often have no locks, and their nodes' clocks differ. So a claim is a file that
-its owner keeps rewriting, and it is abandoned once another node has watched it stand still.
-Two builds at once would only waste time: the store stays right without this.
+its owner rewrites as a heartbeat, and it counts as abandoned once another node has seen no change
+in it for a while. Claims only save time: the store stays correct if two nodes do the same work.
 """
 
 import contextlib
@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import IO
 
 _BEAT_SECONDS = 2.0
-_ABANDONED_AFTER = 90.0  # longer than NFS caches a file's attributes
+_ABANDONED_AFTER = 90.0  # seconds; longer than NFS caches a file's attributes
 
 
 def _machine() -> str:
-    """Where a process number means the same process. Containers may share a host's name."""
+    """Identifies this boot and PID namespace. A host name would not: containers may share one."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
 
@@ -30,7 +30,10 @@ class Claim:
     def __init__(
         self, path: Path, create: Callable[[Path], IO[bytes]], patience: float | None = None
     ) -> None:
-        """`create` opens a new file, and fails if it exists. `patience` is in seconds."""
+        """`create` opens a new file, and fails if the file exists.
+
+        `patience` is how many seconds without a heartbeat make another node's claim abandoned.
+        """
         self._path, self._create, self._patience = path, create, patience
         self._owner = f"{socket.gethostname()} {_machine()} {os.getpid()} {uuid.uuid4().hex}"
         self._released = threading.Event()
@@ -39,11 +42,14 @@ class Claim:
 
     @property
     def holder(self) -> str:
-        """The host that had it at the last try."""
+        """The name of the host that held the claim when it was last read."""
         return self._seen.partition(" ")[0] or "another node"
 
     def try_to_take(self) -> bool:
-        """Raises OSError if the store cannot be written."""
+        """Takes the claim if it is free or abandoned, and returns whether that worked.
+
+        Raises OSError if the store cannot be written.
+        """
         try:
             if self._path.exists() and not self.is_alive():
                 self._path.unlink(missing_ok=True)
@@ -52,7 +58,8 @@ class Claim:
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ESTALE):
                 return False
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # an empty claim would hold up others
+            # An empty claim file would hold up the other nodes.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self._path.unlink(missing_ok=True)
             raise
         self._released.clear()
@@ -61,11 +68,12 @@ class Claim:
         return True
 
     def is_alive(self) -> bool:
+        """Returns whether the claim exists, and its owner has neither died nor timed out."""
         try:
             text = self._path.read_text(errors="replace")
         except FileNotFoundError:
             return False
-        except OSError:  # as NFS answers while another node replaces the file
+        except OSError:  # NFS fails the read while another node replaces the file
             text = self._seen
         if text != self._seen:
             self._seen, self._seen_at = text, time.monotonic()

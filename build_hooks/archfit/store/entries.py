@@ -1,6 +1,6 @@
-"""The store's directory: a folder for each package, and in it a zip file for each build.
+"""Reads, writes and prunes the store: a folder for each package, with a zip file for each build.
 
-An entry appears whole or not at all, so readers and writers need no lock.
+Entries are published by an atomic rename, so readers and writers need no lock.
 """
 
 import contextlib
@@ -38,13 +38,15 @@ DAMAGE = (
 
 @dataclass(frozen=True)
 class Entry:
+    """One stored build: its zip file, and the fields of that file's header."""
+
     path: Path
     recipe: dict[str, str]
     extensions: list[str]
-    toolchain: dict[str, Any]  # see stand_ins.py
+    toolchain: dict[str, Any]  # from `describe_toolchain`
 
     def read(self, member: str) -> bytes:
-        """Raises one of `DAMAGE` if its checksum is wrong, or if it has been pruned."""
+        """Returns a member's bytes. Raises one of `DAMAGE` if the file is corrupt or pruned."""
         with zipfile.ZipFile(self.path) as archive:
             return archive.read(member)
 
@@ -66,7 +68,10 @@ def _listed(folder: Path, pattern: str) -> list[Path]:
 
 
 class PackageFolder:
-    """What it creates gets the permissions and the group of the store, whatever the umask."""
+    """One package's folder in the store.
+
+    New files and folders get the permissions and group of the store's root, whatever the umask.
+    """
 
     def __init__(self, store: Path, package: str) -> None:
         self._store = store
@@ -102,7 +107,10 @@ class PackageFolder:
         return file
 
     def publish(self, key: str, header: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
-        """The caller holds the claim on `key`, so a partial file under it is a dead node's."""
+        """Adds a build under `key`, and deletes the files that dead nodes have left behind.
+
+        The caller holds the claim on `key`, so any partial file with that key is a dead node's.
+        """
         for path in _listed(self.path, "*"):
             with contextlib.suppress(OSError):
                 is_ours = path.name.startswith(key) and path.suffix == PARTIAL_SUFFIX
@@ -113,7 +121,7 @@ class PackageFolder:
         self.write(f"{key}-{variant}.zip", members)
 
     def write(self, name: str, members: Mapping[str, bytes]) -> None:
-        """Writes a zip file, which appears whole or not at all."""
+        """Writes a zip file atomically."""
         partial = self.path / f"{name}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
         try:
             with self._create(partial) as file, zipfile.ZipFile(file, "w") as archive:
@@ -130,17 +138,17 @@ def _age(path: Path) -> float:
 
 
 def all_entries(store: Path) -> Iterator[tuple[Path, Entry | None]]:
-    """A damaged one is None."""
+    """Yields each zip file in the store with its entry, or with None if it is damaged."""
     return ((path, _read_entry(path)) for path in _listed(store, f"{_LAYOUT}/*/*.zip"))
 
 
 def prune(store: Path, seconds: float) -> tuple[int, list[OSError]]:
-    """Removes what no node has used for that long. Returns the bytes freed, and the failures."""
+    """Removes the entries unused for `seconds`. Returns the bytes freed, and the errors met."""
     freed, failures = 0, []
-    # The other pattern is the layout of earlier releases, whose wheels no node can use now.
+    # v1 is the layout of earlier releases, whose wheels this one cannot use.
     for path in (*_listed(store, f"{_LAYOUT}/*/*"), *_listed(store, f"v1/{'[0-9a-f]' * 24}")):
         try:
-            is_finished = path.suffix in (".zip", "")  # else a running build may own it
+            is_finished = path.suffix in (".zip", "")  # a running build may own any other file
             if _age(path) > (seconds if is_finished else _ABANDONED_AFTER):
                 size = sum(file.lstat().st_size for file in (*path.rglob("*.*"), path))
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

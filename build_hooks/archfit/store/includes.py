@@ -1,6 +1,7 @@
-"""Which files a source could ask for, as far as a node with no preprocessor can tell.
+"""Finds the header names that a source could include or test for, without a preprocessor.
 
-It errs on one side: a name too many only costs a look, and a doubt keeps the stored build unused.
+The scan is conservative: an extra name only costs a file lookup, and when it cannot tell, the
+stored build is not used.
 """
 
 import codecs
@@ -20,28 +21,30 @@ _ASKER = r"\w*has_include\w*"
 
 
 def directives_in(path: Path) -> str:
-    """One on each line."""
+    """Returns the file's #if, #elif, #define and #include directives, one on each line."""
     source = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     text = os.fsdecode(b"\n".join(_DIRECTIVE.findall(source)))
     return re.sub(r"\\\r?\n", " ", text)
 
 
 def header_names_in(text: str) -> list[str]:
+    """Returns the words that end in a header's suffix."""
     return _WITH_SUFFIX.findall(text)
 
 
 def possible_names_in(directives: str) -> list[str]:
+    """Returns all that could be a header's name: text in "" or <>, or with a header's suffix."""
     return [*_QUOTED.findall(directives), *header_names_in(directives)]
 
 
 def _passes_on(parameter: str, body: str) -> bool:
-    """As `#define HAS(x) __has_include(x)` does, so that its callers decide what is asked for."""
+    """Returns whether a macro only wraps `__has_include`: `#define HAS(x) __has_include(x)`."""
     call = rf"[\s(]*{_ASKER}\s*\(\s*{re.escape(parameter.strip())}\s*\)[\s)]*"
     return bool(parameter and re.fullmatch(call, body, re.I))
 
 
 def askers_in(texts: Iterable[str]) -> str:
-    """Returns a pattern for `__has_include` and the macros that stand for it."""
+    """Returns a regular expression for `__has_include` and the macros that wrap it."""
     asking = (text for text in texts if "has_include" in text.lower())
     definitions = (found for text in asking for found in _DEFINITION.findall(text))
     wrappers = {name for name, parameter, body in definitions if _passes_on(parameter, body)}
@@ -49,7 +52,7 @@ def askers_in(texts: Iterable[str]) -> str:
 
 
 def computes_a_name(directives: str, askers: str) -> bool:
-    """Whether it asks for anything but a name that is written out."""
+    """Returns whether the directives call `__has_include` on anything but a literal name."""
     if not re.search(askers, directives):
         return False
     for line in _IS_DEFINED.sub("", re.sub(r"/\*.*?\*/| //.*", " ", directives)).splitlines():

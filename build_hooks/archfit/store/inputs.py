@@ -1,8 +1,9 @@
-"""The files that a stored build was made from, and whether this node has the same.
+"""Records the files that a stored build was made from, and checks that this node has the same.
 
-The compilers and the linker report what they read, but only the linker reports where it looked in
-vain. So a node that has the compilers preprocesses each source again. For one that has none, this
-lists every file that could answer an include, and a new one counts.
+The compilers and the linker report what they read, but only the linker reports where it found
+nothing, so a new header that shadows an old one would go unnoticed. A node that has the compilers
+therefore preprocesses each source again. For a node without them, the record lists every file that
+an include could resolve to, and any change in that list rejects the build.
 """
 
 import contextlib
@@ -37,12 +38,17 @@ def _hash_of(name: str) -> str:
 
 
 def _hashes_of(names: Iterable[str]) -> list[str]:
-    """Of each name and each folder on its way. Any string may have been a name, or a secret."""
+    """Returns the hashes of the names and of their parent folders.
+
+    Only hashes are stored, because any string in a directive counts as a name and may be a secret.
+    """
     paths = set(map(PurePath, names))
     return sorted({_hash_of(str(way)) for path in paths for way in (path, *path.parents)})
 
 
 class Inputs:
+    """Describes the inputs of this node's build, or compares this node with a stored build's."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner, self._plan = runner, runner.plan
         self._has_compiler = not is_stand_in(self._plan, self._plan.compiler.executable)
@@ -61,7 +67,10 @@ class Inputs:
 
     @functools.cached_property
     def compilers(self) -> list[str]:
-        """What the drivers would run now, since PATH or a wrapper can change that."""
+        """Hashes of the programs that the host compilers and the linker would run.
+
+        The compiler drivers are asked, since PATH or a wrapper can change those programs.
+        """
         plan, keys = self._plan, []
         with self._runner.context() as context:
             try:
@@ -76,10 +85,12 @@ class Inputs:
         return keys
 
     def _header_names(self, headers: list[str], searched: list[str]) -> tuple[list[str], str]:
-        """Returns all that were included or could have been asked for, and a file that asks for
-        a name which only a preprocessor can tell.
+        """Returns every header name that was included or could have been.
+
+        The second value is the first file that gives `__has_include` a computed name, or "". The
+        files of the system, the toolkit and torch are not checked for that.
         """
-        # gcc leaves the "./" of a folder out of its headers' names.
+        # gcc drops a search folder's leading "./" from the paths that it reports.
         starts = {re.sub(r"^(\./+)+", "", os.path.join(folder, "")) for folder in searched}
         names = {h.removeprefix(start) for start in starts for h in headers if h.startswith(start)}
         names = {name for name in names if not name.startswith(("/", OUTSIDE))}
@@ -97,7 +108,7 @@ class Inputs:
         return sorted(names), next(computing, "")
 
     def _candidates(self, folders: Iterable[str], hashes: Iterable[str]) -> set[str]:
-        """The files that the names with those hashes reach from those folders."""
+        """Returns the files that the hashed header names resolve to from any of these folders."""
         wanted, found = set(hashes), set()
         pending = [("/", "/"), *((folder, "") for folder in folders)]
         for folder, way in pending:
@@ -110,20 +121,25 @@ class Inputs:
         return {name for name in found if os.path.isfile(self._path(name))}
 
     def _copies(self, candidates: list[str], headers: list[str]) -> dict[str, str | None]:
-        """Of two equal headers with `#pragma once`, gcc reads one and does not report the other."""
+        """Returns the hash of each non-empty header, and of each candidate with the same content.
+
+        Of two equal headers with `#pragma once`, gcc reads one and does not report the other.
+        """
         sizes = {name: os.path.getsize(self._path(name)) for name in {*candidates, *headers}}
-        of_headers = {sizes[name] for name in headers} - {0}  # so that no data set is read
+        # Only files of a header's size are hashed, so that no large data file is read.
+        of_headers = {sizes[name] for name in headers} - {0}
         alike = (name for name in sorted(sizes) if sizes[name] in of_headers)
         digests = {name: self._runner.digests.of(self._path(name)) for name in alike}
         contents = {digests.get(name) for name in headers}
         return {name: digest for name, digest in digests.items() if digest in contents}
 
     def describe(self) -> dict[str, Any]:
-        """For the build that has just run."""
+        """Returns the inputs of the build that has just run, to be stored with it."""
         observed, plan = self._runner.observed, self._plan
         compilers = self.compilers
         headers, searched = self._names(observed.headers), self._names(observed.search_folders)
-        here = ["."] if _FORCES_A_HEADER.search(self._flags) else []  # which is tried there first
+        # gcc looks for the file of -include or -imacros in the working directory first.
+        here = ["."] if _FORCES_A_HEADER.search(self._flags) else []
         folders = sorted({*here, *searched, *map(os.path.dirname, headers)})
         names, computing = self._header_names(headers, searched)
         hashes = _hashes_of(names)
@@ -144,7 +160,7 @@ class Inputs:
         }
 
     def _changes(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, bool, bool]]:
-        """Each file that differs, whether it was there for the build, and whether it is here."""
+        """Yields each file that differs, whether the build had it, and whether this node has it."""
         for name, there in stored["files"].items():
             if (here := self._runner.digests.of(self._path(name))) != there:
                 yield name, bool(there), bool(here)
@@ -153,8 +169,10 @@ class Inputs:
             yield name, name in before, name not in before
 
     def _is_excused(self, name: str, is_here: bool, stored: Mapping[str, Any]) -> bool:
-        """A node that does not compile has no use for the system's headers and programs, and the
-        load check judges its shared libraries.
+        """Returns whether a difference in this file does not matter on this node.
+
+        A node that does not compile needs neither the system's headers nor its programs, and the
+        load check tests its shared libraries.
         """
         if name.startswith(_TOOLKIT):
             return not self._has_toolkit
@@ -163,7 +181,7 @@ class Inputs:
         return not self._has_compiler and (is_needless or name in stored["programs"])
 
     def _sources(self, repairs: Mapping[str, list[str]]) -> list[tuple[Step, str | None]]:
-        """Each with the hash of what the preprocessor makes of it on this node."""
+        """Returns each compile step with the hash of its preprocessed source on this node."""
         runner, units = self._runner, units_of(self._plan)
         if (key := repr(repairs)) not in self._preprocessed:
             runner.render(self._plan, units)
@@ -174,7 +192,7 @@ class Inputs:
         return self._preprocessed[key]
 
     def difference(self, stored: Mapping[str, Any]) -> str | None:
-        """The first one found. It completes "a stored build ..."."""
+        """Returns the first difference from a stored build, worded to follow "a stored build"."""
         if self._has_compiler and stored["compilers"] != self.compilers:
             return "was built with another compiler or linker"
         for name, was_there, is_here in self._changes(stored):
@@ -183,7 +201,7 @@ class Inputs:
                 if not is_here:
                     return f"was built with {shown}, which is absent here"
                 return f"was built {'from another' if was_there else 'without'} {shown}"
-        # A tuned build has other sources than this plan, which does not know the winners yet.
+        # A tuned build's sources cannot be compared: this plan does not know the winners yet.
         if self._has_compiler and self._has_toolkit and self._plan.settings.tune == "off":
             sources = self._sources(stored["repairs"])
             changed = (s for s, text in sources if text != stored["texts"].get(s.output))

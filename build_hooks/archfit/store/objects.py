@@ -1,7 +1,7 @@
 """Shares the objects of a package that runs its own build system, such as CMake.
 
-Only that system knows how to link and pack them, so every node runs it. The store supplies entries
-for each node's cache, whose keys then decide, object by object, what is taken.
+Only that system knows how to link and pack them, so every node runs it. The store fills each node's
+object cache, and the cache's keys decide which objects are reused.
 """
 
 import contextlib
@@ -31,9 +31,13 @@ class SharedObjects:
         return [entry for entry in self._folder.entries() if entry.recipe == self._recipe]
 
     def take(self, cache: Cache) -> None:
-        """If there are none yet, it waits for the node that is making them, or becomes that."""
+        """Copies the stored objects into the cache.
+
+        If there are none yet, this node claims the build, or waits for the node that has claimed
+        it.
+        """
         has_waited = False
-        # If the store cannot be written, adding them will fail too, and say why.
+        # If the store cannot be written, `add` fails too, and reports why.
         with contextlib.suppress(OSError), phase(WAITING):
             while not self._entries() and not self._is_claimed:
                 self._is_claimed = self._claim.try_to_take()
@@ -49,6 +53,7 @@ class SharedObjects:
             say(f"{self._name}: took objects from the store")
 
     def add(self, cache: Cache) -> None:
+        """Stores the objects that the build used, unless all of them came from the store."""
         used = names_of(cache, cache.used)
         try:
             if used - self._taken and (self._is_claimed or self._claim.try_to_take()):

@@ -1,4 +1,7 @@
-"""What a build was asked to make. It holds no path of this machine, and flags only as hashes."""
+"""Computes a build's recipe: the sources, flags and targets by which the store looks it up.
+
+A recipe holds no path of this machine, and holds flags only as hashes.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -20,11 +23,14 @@ from archfit.support.files import digest_bytes, digest_of
 Part = TypeVar("Part", Extension, Source)
 
 SITE = f"{OUTSIDE}/site"
-_SHOWN = ("Python", "torch", "targets", "toolkit", "processor")  # the others are hashed
+_SHOWN = ("Python", "torch", "targets", "toolkit", "processor")  # other fields are hashed
 
 
 def portable_name(plan: Plan, path: str) -> str:
-    """The name in the view, extended to the user's other packages."""
+    """Returns a name for the path that is the same on every node.
+
+    That is its name in the compilers' view, or one under `SITE` for a file in site-packages.
+    """
     name = in_view(plan, Path(path)) if path.startswith("/") else path
     for site in plan.environment.sites[:1]:
         if name.startswith("/") and Path(name).is_relative_to(site):
@@ -33,7 +39,10 @@ def portable_name(plan: Plan, path: str) -> str:
 
 
 def _portable(plan: Plan, extension: Extension) -> Extension:
-    """Paths that end up in the binary, as a macro's or an rpath's do, stay as they are."""
+    """Returns the extension with portable names for its sources and search folders.
+
+    Paths that end up in the binary, such as those in a macro or an rpath, are left as they are.
+    """
     name = functools.partial(portable_name, plan)
 
     def with_portable_flags(part: Part) -> Part:
@@ -64,7 +73,7 @@ def _archfit_digest() -> str:
 
 
 def _tuning_request(plan: Plan) -> list[object]:
-    """Winners are not known yet, so all that could decide them counts."""
+    """Returns all that could decide a tuning run's winners, since they are not known yet."""
     settings, root = plan.settings, plan.project.root
     files = [*map(root.joinpath, source_files(plan.project)), *filter(None, [settings.tune_cases])]
     return [
@@ -75,6 +84,7 @@ def _tuning_request(plan: Plan) -> list[object]:
 
 
 def machine_of(plan: Plan) -> dict[str, str]:
+    """Returns the part of a recipe that depends on the node and not on the package."""
     return {
         "Python": plan.tools.python_abi,
         "torch": str(plan.torch or ""),
@@ -103,7 +113,7 @@ def recipe_of(plan: Plan) -> dict[str, str]:
 
 
 def differences(stored: Mapping[str, str], here: Mapping[str, str]) -> Iterator[str]:
-    """Each completes "a stored build ..."."""
+    """Yields each difference between two recipes, worded to follow "a stored build"."""
     for label, ours in here.items():
         if (theirs := stored.get(label, "")) != ours and label in _SHOWN:
             yield f"is for {label} {theirs or 'none'}, and this node has {ours or 'none'}"

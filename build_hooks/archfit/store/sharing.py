@@ -27,15 +27,17 @@ POLL_SECONDS = 0.5
 WAITING = "waiting for another node"
 _MOST_REASONS = 3
 _DAMAGED = "is damaged"
-_UNRELATED = ""  # a script may build its extensions one by one, and each is stored apart
+# This is a reason that is not shown. A setup script may build its extensions one by one, and each
+# then has its own entry.
+_UNRELATED = ""
 _INPUTS, _RECORD = "inputs.json", "record.py"
 
 
 @dataclass(frozen=True)
 class Built:
-    binaries: dict[str, bytes]  # by extension name; those left out are absent
+    binaries: dict[str, bytes]  # by extension name; only those that were built
     record: str
-    repairs: dict[str, list[str]]  # of each step that has any, by its output
+    repairs: dict[str, list[str]]  # the repairs applied, by the step's output
 
 
 Build = Callable[[Runner, Team], Built]
@@ -50,7 +52,7 @@ class SharedBuild:
         self._refusals: dict[Path, str] = {}
 
     def _load(self, entry: Entry, repairs: dict[str, list[str]]) -> Built:
-        """Raises unless the binaries load on this node."""
+        """Returns an entry's build. Raises ArchfitError unless its binaries load on this node."""
         binaries = {name: entry.read(f"{name}.so") for name in entry.extensions}
         on_disk = []
         for index, extension in enumerate(self._plan.project.config.extensions):
@@ -63,7 +65,7 @@ class SharedBuild:
         return Built(binaries, entry.read(_RECORD).decode(), repairs)
 
     def _try(self, entry: Entry) -> Built | str:
-        """Returns the build, or why it will not do."""
+        """Returns an entry's build, or the reason why this node cannot use it."""
         names = {extension.name for extension in self._plan.project.config.extensions}
         if names and entry.extensions and names.isdisjoint(entry.extensions):
             return _UNRELATED
@@ -79,6 +81,7 @@ class SharedBuild:
 
     @phase("looking in the store")
     def _find(self) -> Built | None:
+        """Returns the first usable stored build, and notes why each one before it is rejected."""
         files = self._folder.files()
         for entry in self._folder.entries():
             if entry.path not in self._refusals and not self._plan.settings.retune:
@@ -94,7 +97,7 @@ class SharedBuild:
         return None
 
     def _reasons(self) -> list[str]:
-        """Those of the builds with the same recipe come first, as they came closest."""
+        """Returns why stored builds were rejected, those with this node's recipe first."""
         paths = sorted(self._refusals, key=lambda path: not path.name.startswith(self._key))
         reasons = dict.fromkeys(self._refusals[path] for path in paths)
         return [f"a stored build {r}" for r in reasons if r != _UNRELATED][:_MOST_REASONS]
@@ -120,10 +123,10 @@ class SharedBuild:
 
     @contextlib.contextmanager
     def _alone(self, doing: str, is_needless: Callable[[], bool]) -> Iterator[None]:
-        """Waits for the claim on the whole build, or until there is no need for it."""
+        """Holds the claim on the whole build. It stops waiting for the claim if `is_needless()`."""
         claim, has_waited = self._folder.claim(f"{self._key}.claim"), False
         try:
-            # If the store cannot be written, publishing will fail too, and say why.
+            # If the store cannot be written, publishing fails too, and reports why.
             with contextlib.suppress(OSError), phase(WAITING):
                 while not (is_needless() or claim.try_to_take()):
                     if not has_waited:
@@ -135,7 +138,7 @@ class SharedBuild:
             claim.release()
 
     def _team(self) -> StoreTeam:
-        """A node with other compilers could use none of these objects, so it has its own team."""
+        """Returns the team of nodes with this recipe and these compilers, whose objects match."""
         toolkit = self._plan.toolkit
         nvcc = toolkit and self._runner.digests.of(str(toolkit.nvcc))
         key = digest_of(self._key, self._inputs.compilers, nvcc)[:16]
@@ -145,6 +148,7 @@ class SharedBuild:
         return not self._refusals.keys() >= set(self._folder.files())
 
     def _was_just_added(self, built: Built) -> bool:
+        """Returns whether another node has stored the same binaries since this one looked."""
         for entry in self._folder.entries():
             if entry.path not in self._refusals and entry.recipe == self._recipe:
                 with contextlib.suppress(*DAMAGE):
@@ -153,7 +157,7 @@ class SharedBuild:
         return False
 
     def _build(self, build: Build, team: Team) -> Built | None:
-        """Returns None if another node has added a build since this one looked."""
+        """Runs the build, or returns None if another node has added one since this one looked."""
         if self._has_new_entries():
             return None
         for reason in self._reasons():
@@ -161,7 +165,7 @@ class SharedBuild:
         return build(self._runner, team)
 
     def _build_together(self, build: Build) -> Built | None:
-        """The first node to finish adds the build for all of them."""
+        """Divides the sources with other nodes. The first node to finish stores the build."""
         with self._team() as team:
             if built := self._build(build, team):
                 is_there = functools.partial(self._was_just_added, built)
@@ -171,7 +175,7 @@ class SharedBuild:
         return built
 
     def _build_or_wait(self, build: Build) -> Built | None:
-        """Two nodes that tuned could pick different winners, so only one does."""
+        """Builds on one node while the others wait: two that tuned could pick other winners."""
         with self._alone("building it", self._has_new_entries):
             if built := self._build(build, Team()):
                 self._publish(built)

@@ -1,7 +1,7 @@
-"""A stored build's compiler and toolkit, for a node that lacks them.
+"""Writes stubs of a stored build's compiler and toolkit, for a node that lacks them.
 
-Scripts and probes ask these tools for their versions. A stand-in gives the answers that the real
-tool gave, and can do nothing else.
+Setup scripts and probes ask these tools for their versions. A stand-in prints what the real tool
+printed, and fails on any other command.
 """
 
 import os
@@ -16,7 +16,7 @@ from archfit.support.files import write_atomically
 from archfit.support.processes import run
 from archfit.support.versions import major_minor
 
-# Names the stand-ins' folder. Where it is set, a build must come from the store.
+# This variable names the stand-ins' folder. If it is set, the build must come from the store.
 STAND_INS = "_ARCHFIT_STAND_INS"
 _FOR_THE_COMPILER = ("--version", "-v", "-dumpfullversion -dumpversion", "-dumpversion")
 _FOR_NVCC = ("--version", "-V", "--list-gpu-code", "--list-gpu-arch", "-code-ls", "-arch-ls")
@@ -28,6 +28,8 @@ def is_stand_in(plan: Plan, path: str | Path) -> bool:
 
 
 def describe_toolchain(plan: Plan) -> dict[str, Any]:
+    """Records what the compiler and nvcc print about themselves, and the toolkit's layout."""
+
     def answers(tool: str | Path, questions: Iterable[str]) -> dict[str, list[str]]:
         done = {q: run([tool, *q.split()], {**plan.environ, "LC_ALL": "C"}) for q in questions}
         return {q: [d.stdout, d.stderr] for q, d in done.items() if not d.failure}
@@ -50,7 +52,7 @@ def _write_tool(path: Path, answers: Mapping[str, list[str]], folder: Path) -> N
         f"printf %s {shlex.quote(errors)} >&2 ;;\n"
         for question, (out, errors) in answers.items()
     )
-    # The flags of CXX="g++ -m64" come before the question.
+    # Each case matches only the last arguments, since the flags of CXX="g++ -m64" come first.
     script = (
         f'#!/bin/sh\ncase " $*" in\n{"".join(f"*{case}" for case in cases)}'
         f"*) echo {path.name} > {shlex.quote(str(folder / _ASKED_FOR_MORE))}; exit 1 ;;\nesac\n"
@@ -61,7 +63,7 @@ def _write_tool(path: Path, answers: Mapping[str, list[str]], folder: Path) -> N
 def place_compiler(
     toolchain: Mapping[str, Any], folder: Path, environ: Mapping[str, str]
 ) -> dict[str, str]:
-    """Returns the variables that lead to it."""
+    """Writes the stand-in compilers, and returns the environment variables that select them."""
     answers = {**toolchain["compiler"], " ".join(GLIBC_QUESTION): ["", ""]}
     for name in ("g++", "c++", "gcc", "cc"):
         _write_tool(folder / "bin" / name, answers, folder)
@@ -73,7 +75,7 @@ def place_compiler(
 
 
 def place_toolkit(toolchain: Mapping[str, Any], version: str, folder: Path) -> Path:
-    """Returns its root, whose folders are laid out as the real ones were."""
+    """Writes a stand-in toolkit with the real one's folder layout, and returns its root."""
     root, (major, minor) = folder / "toolkit", major_minor(version)
     answers = {**toolchain["nvcc"], f"--dryrun -E -x cu {os.devnull}": ["", ""]}
     _write_tool(root / "bin" / "nvcc", answers, folder)
@@ -89,6 +91,9 @@ def place_toolkit(toolchain: Mapping[str, Any], version: str, folder: Path) -> P
 
 
 def asked_for_more(environ: Mapping[str, str]) -> str | None:
-    """The stand-in that something tried to compile with. Whatever came of that is not right."""
+    """Returns the name of a stand-in that got a command which it cannot answer, if any did.
+
+    The build then needs the real tool, so its result must be discarded even if it succeeded.
+    """
     note = Path(environ.get(STAND_INS, os.devnull), _ASKED_FOR_MORE)
     return note.read_text().strip() if note.is_file() else None

@@ -1,9 +1,9 @@
-"""Divides a build's sources among the nodes that are making it at the same time.
+"""Divides a build's sources among the nodes that are running it at the same time.
 
 There is no leader. Every node goes through the whole build, but claims each source before it
-compiles it, and then leaves the object in the store for the others. They put it into their caches,
-whose keys decide whether it is used. So nothing that another node does, or fails to do, can change
-this one's binaries: at worst it compiles the source itself.
+compiles it, and then leaves the object in the store. The other nodes copy the object into their
+caches, whose keys decide whether it is used. So nothing that another node does, or fails to do, can
+change this node's binaries: at worst this node compiles the source itself.
 """
 
 import contextlib
@@ -24,31 +24,31 @@ from archfit.support.console import say
 from archfit.support.files import digest_of
 
 _MEMBER, _CLAIMED, _MADE = ".member", ".compiling", ".objects"
-# Taking over from a node that only seems dead costs no more than one needless compile.
+# The timeout is short, since taking over from a node that only seems dead costs one extra compile.
 _ABANDONED_AFTER = 20.0
 _ASK_AGAIN_AFTER = 1.0
 
 
 class StoreTeam(Team):
     def __init__(self, runner: Runner, folder: PackageFolder, key: str) -> None:
-        """The nodes with the same `key` belong to it."""
+        """Nodes with the same `key` form one team."""
         super().__init__()
         self._runner, self._folder, self._key = runner, folder, key
         self._member = folder.claim(f"{key}-{uuid.uuid4().hex}{_MEMBER}")
-        self._stems: dict[str, str] = {}  # what the files of a step are called, by its output
+        self._stems: dict[str, str] = {}  # each step's file stem in the store, by its output
         self._listed: set[str] = set()
-        self._claims: dict[str, Claim] = {}  # these three are by stem
+        self._claims: dict[str, Claim] = {}  # this and the next two are keyed by stem
         self._asked_at: dict[str, float] = {}
         self._made: set[str] = set()
         self._has_company = False
 
     def __enter__(self) -> "StoreTeam":
-        with contextlib.suppress(OSError):  # adding the build will fail too, and say why
+        with contextlib.suppress(OSError):  # publishing the build fails too, and reports why
             self._member.try_to_take()
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The last node to leave removes the team's files."""
+        """Releases this node's claims. The last node to leave removes the team's files."""
         for claim in (*self._claims.values(), self._member):
             claim.release()
         names = [name for name in self._folder.names("") if name.startswith(self._key)]
@@ -106,18 +106,21 @@ class StoreTeam(Team):
             if not claim.try_to_take():
                 self._meet()
                 return False
-        except OSError:  # a node that cannot write to the store compiles what it finds undone
+        except OSError:  # a node that cannot write to the store compiles without a claim
             return True
-        if f"{stem}{_MADE}" in self._folder.names(_MADE):  # it was finished since the last look
+        if f"{stem}{_MADE}" in self._folder.names(_MADE):  # another node has just finished it
             claim.release()
             self._fetch(stem)
         return True
 
     def perform(self, work: Work, context: Context, step: Step) -> Outcome:
-        """A failure is not passed on, so each node meets it and reports it itself."""
-        # If the step comes again, it has other repairs, and so another stem.
+        """Runs a step, and shares its object if this node compiled it.
+
+        A failure is not shared, so each node runs into it and reports it itself.
+        """
+        # The stem is forgotten: a step is only retried with other repairs, which change its stem.
         stem, cache = self._stems.pop(step.output), copy.copy(context.cache)
-        cache.used = set()  # by this step alone
+        cache.used = set()  # to collect only this step's entries
         try:
             outcome = work(replace(context, cache=cache), step)
             if stem in self._made:

@@ -1,1 +1,1 @@
-"""The tuner: compile, verify, then time. A candidate that fails is a result."""
+"""The tuner compiles, checks and times candidates. It records each failure and goes on."""

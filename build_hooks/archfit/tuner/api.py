@@ -1,4 +1,4 @@
-"""Tuning outside a build: `archfit.tune()` and `archfit tune`."""
+"""Runs the tuner outside a build, for `archfit.tune()` and `archfit tune`."""
 
 import contextlib
 import os
@@ -29,10 +29,10 @@ def tune(
     ray: str | None = None,
     **settings: Any,
 ) -> Report:
-    """Measures a project's tunables. Nothing is written until `Report.write_lock`.
+    """Measures a project's tunables. No lock is written until `Report.write_lock` is called.
 
-    `cases` adds shapes, by tunable. `ray` is a cluster's address. The other keywords are settings
-    and options, with `_` for `-`.
+    `cases` maps a tunable's name to extra cases to time. `ray` is the address of a Ray cluster to
+    tune on. The other keywords are archfit's settings and the project's options, with `_` for `-`.
     """
     loaded = load_project(Path(project))
     options = loaded.config.options

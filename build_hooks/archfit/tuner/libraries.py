@@ -18,23 +18,26 @@ from archfit.planning.units import Unit, candidate_unit, rendered_headers
 from archfit.support.files import digest_of
 from archfit.tuner.results import COMPILE_FAILED, Trial, Trials
 
-Group = tuple[TunableOnTarget, Sequence[Candidate]]  # candidates that share a file
+Group = tuple[TunableOnTarget, Sequence[Candidate]]  # candidates that share a source file
 
 
 @dataclass(frozen=True)
 class Library:
     path: Path
-    digest: str  # of the binary, and of the libraries that it loads
+    digest: str  # a hash of the binary and of the libraries that it loads
     candidates: Sequence[Candidate]
 
 
-Libraries = Mapping[str, Library]  # by each of its candidates' symbols
+Libraries = Mapping[str, Library]  # by candidate symbol
 
 
 def _link_step(runner: Runner, unit: Unit, objects: Sequence[Step]) -> Step:
-    """Exports the candidates alone: libraries in one process would share a template's statics."""
+    """Returns the step that links a unit's candidates, and exports only their symbols.
+
+    Otherwise the libraries in one worker would share a template's static variables.
+    """
     step = link_step(runner.plan, unit.extension, objects, f"{objects[0].output}.so", False)
-    if any("-version-script" in flag for flag in step.flags):  # ld takes only one
+    if any("-version-script" in flag for flag in step.flags):  # ld takes only one version script
         return step
     script = f"{step.output}.map"
     symbols = "".join(f"{candidate.symbol}; " for candidate in unit.context["candidates"])
@@ -54,14 +57,14 @@ def _library_or_error(runner: Runner, unit: Unit, last: Outcome) -> Library | st
     with runner.context() as context:
         loaded = shared_libraries(context, str(built))
         digest = digest_of(*map(context.digest, (str(built), *loaded)))
-    # Named by content, since a worker that has loaded a path never reads it again.
+    # The file is named by its content, since a worker that has loaded a path never rereads it.
     path = runner.real_path(f"{OBJECTS}/{digest[:32]}.so")
     os.replace(built, path)
     return Library(path, digest, unit.context["candidates"])
 
 
 def link_libraries(runner: Runner, pairs: Sequence[tuple[Unit, Outcome]]) -> list[Library | str]:
-    """For each compiled unit of candidates, its library or else the error."""
+    """Links each compiled unit of candidates, and returns its library or its error message."""
     on_device = [
         [] if done.status else device_links(runner.plan, unit.extension, [done.step])
         for unit, done in pairs
@@ -92,7 +95,7 @@ def compile_groups(runner: Runner, groups: Sequence[Group]) -> list[Library | st
 
 
 def compile_candidates(runner: Runner, wanted: Sequence[Group]) -> tuple[Libraries, Trials]:
-    """Each candidate's library, and those that have none."""
+    """Returns the candidates' libraries, and a failed trial for each that did not compile."""
     libraries: dict[str, Library] = {}
     failures: Trials = {}
     groups: list[Group] = [
@@ -105,7 +108,7 @@ def compile_candidates(runner: Runner, wanted: Sequence[Group]) -> tuple[Librari
         for (on_target, group), result in zip(groups, compile_groups(runner, groups), strict=True):
             if isinstance(result, Library):
                 libraries |= {candidate.symbol: result for candidate in group}
-            elif len(group) > 1:  # each gets a file of its own, so that only the culprit fails
+            elif len(group) > 1:  # retry each in its own file, so that only the faulty one fails
                 retries += [(on_target, [candidate]) for candidate in group]
             else:
                 failures[group[0].symbol] = Trial(COMPILE_FAILED, result)
@@ -116,6 +119,6 @@ def compile_candidates(runner: Runner, wanted: Sequence[Group]) -> tuple[Librari
 def come_out_the_same(
     runner: Runner, on_target: TunableOnTarget, digests: Mapping[str, Sequence[Candidate]]
 ) -> bool:
-    """Whether these groups of candidates, compiled now, give libraries with these digests."""
+    """Compiles each group again, and returns whether every library has the given digest."""
     results = compile_groups(runner, [(on_target, group) for group in digests.values()])
     return [isinstance(result, Library) and result.digest for result in results] == list(digests)

@@ -1,4 +1,7 @@
-"""Holds a lock's choices to today's sources and checks. The planner has seen to the constraints."""
+"""Tests whether a lock's tuning choices still hold for the current sources and checks.
+
+The planner has already tested them against the constraints.
+"""
 
 import tempfile
 from collections.abc import Sequence
@@ -21,10 +24,11 @@ from archfit.tuner.verification import CannotCheckError, first_failure
 
 
 class _StaleError(Exception):
-    pass
+    """The lock's table is out of date. The message says why."""
 
 
 def _doubt(verified: Verified | None, wanted: Verified) -> str | None:
+    """Returns why the lock's record of passed checks does not cover the current ones, or None."""
     if verified is None:
         return "a format-1 lock does not say which checks its choices passed"
     if verified.reference != wanted.reference:
@@ -34,10 +38,12 @@ def _doubt(verified: Verified | None, wanted: Verified) -> str | None:
 
 
 def _as_it_is_now(runner: Runner, on_target: TunableOnTarget, table: Measured) -> Measured:
+    """Returns a table with the same choices and the hashes of the current sources."""
     try:
         return table_for(runner, on_target, table.device, table.choices)
     except ArchfitError as error:
-        cause = " ".join(error.problem.splitlines()[:2])  # not the log, which may be temporary
+        # The rest names the log, which may be temporary.
+        cause = " ".join(error.problem.splitlines()[:2])
         raise _StaleError(f"its winners no longer compile: {cause}") from error
 
 
@@ -56,13 +62,17 @@ def _run_checks(
 def _review(
     runner: Runner, on_target: TunableOnTarget, table: Measured, slots: Sequence[Slot]
 ) -> tuple[Measured, str | None]:
-    """The table as it now stands, and a notice about it."""
+    """Returns the table, updated if it was checked again, and any notice for the user.
+
+    Raises `_StaleError` if the table is out of date.
+    """
     now = None if table.files is None else _as_it_is_now(runner, on_target, table)
     if now and (change := what_changed(table, now)):
         raise _StaleError(change)
     settings, wanted = runner.plan.settings, rules_of(on_target.tunable)
     doubt = _doubt(table.verified, wanted)
-    # A lock cannot see a changed library or reference, so tuning checks its choices regardless.
+    # A lock does not record linked libraries or the reference's code, so a tuning run always checks
+    # its choices again.
     is_tuning = bool(slots) and settings.tune in ("full", on_target.tunable.level)
     if (is_tuning and settings.retune) or not (doubt or is_tuning):
         return table, None
@@ -74,14 +84,14 @@ def _review(
         problem = f"the choices cannot be checked here ({obstacle})" + (
             f", and {doubt}" if doubt else ""
         )
-        if doubt and table.verified:  # format 1 has always been replayed as it is
+        if doubt and table.verified:  # a format-1 lock is replayed even unchecked
             raise _StaleError(problem) from obstacle
         return table, problem
     return replace(now or _as_it_is_now(runner, on_target, table), verified=wanted), None
 
 
 def _reviewed(runner: Runner, slots: Sequence[Slot]) -> Plan:
-    """The runner's plan, with the tables that no longer hold moved from `tuning` to `stale`."""
+    """Returns the runner's plan, with out-of-date tables moved from `tuning` to `stale`."""
     plan = runner.plan
     tuning = {name: dict(tables) for name, tables in plan.tuning.items()}
     stale, notices = list(plan.stale), list(plan.notices)
@@ -100,7 +110,10 @@ def _reviewed(runner: Runner, slots: Sequence[Slot]) -> Plan:
 
 
 def apply_review(runner: Runner, slots: Sequence[Slot]) -> None:
-    """Gives the runner the reviewed plan. Without tuning to replace them, stale tables stop it."""
+    """Replaces the runner's plan with the reviewed one.
+
+    Raises if a table is stale and tuning is off, since nothing would replace that table.
+    """
     said = len(runner.plan.notices)
     runner.plan = _reviewed(runner, slots)
     for notice in runner.plan.notices[said:]:
@@ -110,7 +123,11 @@ def apply_review(runner: Runner, slots: Sequence[Slot]) -> None:
 
 
 def review_without_building(plan: Plan, enforce: bool = True) -> Plan:
-    """For commands that compile nothing. It only preprocesses, and leaves no file behind."""
+    """Returns the reviewed plan for a command that compiles nothing.
+
+    It only runs the preprocessor, in a temporary folder. With `enforce`, a stale table is an error
+    unless tuning is on.
+    """
     if plan.tuning and not plan.missing and not plan.tools.missing_headers():
         with (
             tempfile.TemporaryDirectory(prefix="archfit-") as folder,

@@ -1,6 +1,7 @@
-"""Measurements in the cache, case by case, so that an interrupted run resumes.
+"""Caches measurements case by case, so that an interrupted run resumes.
 
-Each is stored under the hash of the binary that ran, with the project's files that its worker read.
+Each is stored under the hash of the binary that ran, with the hashes of the project's files that
+its worker read.
 """
 
 import functools
@@ -21,7 +22,7 @@ from archfit.tuner.strategy import CaseRun
 
 
 class MeasurementCache:
-    """What is known about one tunable on one target, with today's reference."""
+    """The cached measurements of one tunable on one target, for its current reference."""
 
     def __init__(self, runner: Runner, on_target: TunableOnTarget) -> None:
         self._runner, self._cache, self._on_target = runner, runner.cache, on_target
@@ -30,7 +31,8 @@ class MeasurementCache:
         self._key = digest_of(
             on_target.name, on_target.key, rules_of(tunable).reference, tunable.timeout, modules
         )
-        self._files_read: dict[str, str] = {}  # by the workers, for all that passed through here
+        # The hashes of the files that workers read, over all measurements stored or recalled here.
+        self._files_read: dict[str, str] = {}
         self._digest = functools.cache(self._digest_now)
 
     def _digest_now(self, name: str) -> str | None:
@@ -38,17 +40,18 @@ class MeasurementCache:
         return digest_bytes(path.read_bytes()) if path.is_file() else None
 
     def _entries(self, key: str) -> Iterator[Entry]:
-        """Those whose workers read no project file that has changed since."""
+        """Yields the entries under `key` whose workers read no file that has changed since."""
         for entry in self._cache.entries("tuning", key):
             if all(self._digest(name) == digest for name, digest in entry.header["read"].items()):
                 yield entry
 
     def _case_key(self, device: str, case: Case, timed: bool) -> str:
-        # The default is part of it: only the default is sure to meet the winner in the final.
+        # The key holds the default, since a run only keeps its own default until the last round.
         default = timed and self._on_target.default_for(case).symbol
         return digest_of(self._key, device, case, default)
 
     def _what_runs(self, candidate: Candidate, libraries: Libraries) -> str:
+        """Identifies a candidate's code: its library's hash, or its Python function and torch."""
         if not candidate.python:
             return f"{candidate.symbol} {libraries[candidate.symbol].digest}"
         torch = self._runner.plan.torch
@@ -62,7 +65,10 @@ class MeasurementCache:
         candidates: Sequence[Candidate],
         libraries: Libraries,
     ) -> Trials | None:
-        """Only a run that covered all these candidates: times from two runs do not compare."""
+        """Returns the trials of a cached run that covered all these candidates, or None.
+
+        Runs are never combined, since times from two runs are not comparable.
+        """
         names = {c.symbol: self._what_runs(c, libraries) for c in candidates}
         for entry in self._entries(self._case_key(device, case, timed)):
             stored = entry.header["trials"]
@@ -88,7 +94,10 @@ class MeasurementCache:
         return digest_of(self._key, "winners", self._on_target.tunable.checks)
 
     def last_winners(self) -> tuple[str, tuple[Choice, ...]] | None:
-        """A device and its choices, for a machine that has no such GPU to ask for its model."""
+        """Returns a cached device model and its choices, if they compile to the same binaries.
+
+        This serves a machine without the GPU, which cannot look up measurements by model.
+        """
         on_target = self._on_target
         for entry in self._entries(self._winners_key()):
             choices = tuple(Choice(**choice) for choice in entry.header["choices"])

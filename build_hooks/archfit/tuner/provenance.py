@@ -1,7 +1,8 @@
-"""What a lock records about its winners' sources, to tell later whether they are still the same.
+"""Hashes the winners' sources for a lock, to tell later whether they have changed.
 
-A lock outlives its toolkit and host compiler, so it cannot hold the hash of a binary. It holds
-what the real preprocessor read for those winners on that target, less the toolchain's own headers.
+A lock outlives its toolkit and host compiler, so it cannot hold the hash of a binary. It holds the
+hashes of what the preprocessor read for the winners on their target, except the toolchain's
+headers.
 """
 
 import os
@@ -23,13 +24,13 @@ from archfit.rendering.renderer import DEVICE_CONFIG, Renderer
 from archfit.support.files import digest_of, digest_source
 
 _HASH_LENGTH = 32
-# Each may be part of a conda environment, with anyone's headers in it.
+# These folders may belong to a conda environment, and then hold other packages' headers too.
 _SHARED_FOLDERS = (f"{OUTSIDE}/toolkit/", f"{OUTSIDE}/{SHARED_TORCH_HEADERS}/")
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 
 
 def rules_of(tunable: Tunable) -> Verified:
-    """What the project asks of a winner today."""
+    """Returns what a winner must pass: the checks, and a hash of the functions and tolerances."""
     judge = (tunable.inputs, tunable.reference, tunable.bind, tunable.rtol, tunable.atol)
     return Verified(digest_of(*judge)[:_HASH_LENGTH], tunable.checks)
 
@@ -41,7 +42,7 @@ def _toolchain_folders(runner: Runner) -> list[Path]:
         folders += [shared / name for name in ("ATen", "c10", "torch", "pybind11")]
     with runner.context() as context:
         for compiler in {plan.compiler, plan.cuda_host_compiler}:
-            # With flags such as --sysroot, but with no folder that the user has added.
+            # Flags such as --sysroot are kept, but the user's own include folders are not.
             command = with_header_paths([*compiler.command, *plan.flags.cxx], lambda _: os.devnull)
             command += ["-x", "c++", "-E", "-v", os.devnull]
             printed = context.run(command, dict.fromkeys(_SEARCH_VARIABLES, "")).stderr
@@ -50,7 +51,10 @@ def _toolchain_folders(runner: Runner) -> list[Path]:
 
 
 def _file_hashes(runner: Runner, names: Iterable[str]) -> dict[str, str]:
-    """A file outside the project goes by its last name: a lock holds no path of a machine."""
+    """Returns the hashes of those files that are not the toolchain's, by name.
+
+    A file outside the project is listed by its base name, since a lock holds no machine's paths.
+    """
     toolchain = _toolchain_folders(runner)
     digests: dict[str, set[str]] = {}
     for name in names:
@@ -70,9 +74,10 @@ def _file_hashes(runner: Runner, names: Iterable[str]) -> dict[str, str]:
 def table_for(
     runner: Runner, on_target: TunableOnTarget, device: str, choices: Sequence[Choice]
 ) -> Measured:
-    """A lock's table for these choices, with the sources as they are now."""
+    """Returns a lock's table for these choices, with the hashes of the current sources."""
     table, tunable = Measured(device, "", tuple(choices)), on_target.tunable
-    # As if built alone, so that merging locks or picking some of their targets changes nothing.
+    # The target is hashed as if it were built alone, so that merging locks or picking some of their
+    # targets changes nothing.
     alone = replace(on_target, targets=tidy(replace(t, ptx=False) for t in on_target.targets))
     plan = replace(
         runner.plan,
@@ -91,7 +96,7 @@ def table_for(
 
     rendered = {PurePath(name).name for name in read if name.startswith(RENDERED)}
     texts = Renderer(plan).texts([*(h for h in headers if h.name in rendered), *units(1)])
-    # archfit's own part of that header changes between releases, and must not age a lock.
+    # archfit's part of the header changes between releases, which must not make a lock stale.
     added = Renderer(replace(plan, targets=alone.targets)).added_to_device_config()
     texts[DEVICE_CONFIG] = "\n".join(added) if DEVICE_CONFIG in rendered else ""
     flags = extension.nvcc_flags if tunable.on_gpu else extension.cxx_flags
@@ -104,8 +109,10 @@ def table_for(
 
 
 def what_changed(locked: Measured, now: Measured) -> str | None:
+    """Returns a phrase that says which sources differ between two tables, or None."""
     before, after = locked.files or {}, now.files or {}
-    # By last name and content: a library's headers may lie in the project on one machine only.
+    # Files are compared by base name and content, since a library's headers may be inside the
+    # project on one machine and outside it on another.
     old, new = ({(PurePath(n).name, d): n for n, d in files.items()} for files in (before, after))
     changed = sorted({(old | new)[file] for file in old.keys() ^ new.keys()})
     if not changed and locked.source == now.source:

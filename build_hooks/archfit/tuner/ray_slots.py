@@ -1,4 +1,4 @@
-"""Slots on a Ray cluster: an actor for each GPU, or each node, that runs one worker process."""
+"""Provides slots on a Ray cluster: an actor for each GPU or node, with one worker process each."""
 
 import contextlib
 import logging
@@ -24,13 +24,14 @@ except ImportError as error:
     raise ArchfitError("--ray needs Ray", "pip install './build_hooks[ray]'") from error
 
 _START_TIMEOUT = 120
-_TRANSPORT_TIME = 60  # on top of a request's own limit
+_TRANSPORT_TIME = 60  # seconds, added to a request's own timeout
 
 
 def _project_copy() -> Path:
-    """The working directory, even if it was replaced, which makes `Path.cwd` fail.
+    """Returns the working directory, which is Ray's copy of the project.
 
-    Nodes on one machine share the copy, and each deletes it and unpacks it again as it starts.
+    Nodes on one machine share the copy, and each deletes and unpacks it again as it starts.
+    `Path.cwd` fails after that.
     """
     return Path(os.readlink("/proc/self/cwd").removesuffix(" (deleted)"))
 
@@ -45,6 +46,7 @@ class WorkerActor:
         self._paths: dict[str, str] = {}
 
     def describe(self, with_gpu: bool) -> tuple[str, Gpu | None]:
+        """Returns the name of this actor's GPU or CPU model, and the GPU if it has one."""
         if not with_gpu:
             return probe_limits().cpu_model, None
         gpu = probe_driver(os.environ, _START_TIMEOUT).gpus[0]
@@ -124,7 +126,8 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
         "working_dir": str(project.root),
         "excludes": ["/build", ".git", ".venv", "*.so", "*.whl"],
         "py_modules": [str(Path(__file__).parents[1])],
-        # Only nodes with slots unpack it, so none replaces it once all have answered.
+        # Only nodes with slots then unpack the project, so no node replaces the shared copy after
+        # all slots have answered.
         "config": {"eager_install": False},
     }
     try:
@@ -162,6 +165,7 @@ def _start_slots(project: Project) -> list[RaySlot]:
 
 
 def _answering(slots: list[RaySlot]) -> list[Slot]:
+    """Returns the slots that answer in time. Raises if a node has slots and none of them does."""
     if slots:
         ray.wait(
             [slot.description for slot in slots], num_returns=len(slots), timeout=_START_TIMEOUT

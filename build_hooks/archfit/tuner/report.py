@@ -1,4 +1,4 @@
-"""A tuning run's results: a table in a terminal or a notebook, and a lock."""
+"""Shows a tuning run's results in a terminal or a notebook, and writes them to a lock."""
 
 import html
 from collections import Counter
@@ -19,16 +19,17 @@ from archfit.tuner.results import OK, TargetResult, Trial
 class Report:
     plan: Plan
     results: Sequence[TargetResult]
-    tuning: Tuning  # these results' winners, beside what was locked or cached
+    tuning: Tuning  # this run's winners, and those taken from the lock or the cache
     seconds: float
 
     @property
     def still_stale(self) -> list[Stale]:
+        """The lock's stale tables that this run neither replaced nor dropped."""
         stale = (old for old in self.plan.stale if not old.is_gone)
         return [old for old in stale if old.key not in self.tuning.get(old.name, {})]
 
     def records(self) -> list[dict[str, Any]]:
-        """One for each candidate on each case, as `pandas.DataFrame` takes them."""
+        """Returns a dict for each candidate on each case, ready for `pandas.DataFrame`."""
         return [
             {
                 "tunable": result.on_target.name,
@@ -50,7 +51,7 @@ class Report:
         ]
 
     def table(self, everything: bool = False) -> tuple[Sequence[str], Rows]:
-        """The header and rows: each case's winner, or every candidate."""
+        """Returns a header and a row for each winner, or with `everything` for each candidate."""
         rows = []
         for result in self.results:
             for found in result.cases:

@@ -1,4 +1,4 @@
-"""What was measured, and which candidate that makes the winner."""
+"""Holds the measurements, and picks the winners from them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,16 +21,17 @@ _LEAST_GAIN = 0.01
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate on one case. A case that is only checked leaves it untimed."""
+    """The result of one candidate on one case. It has no time if the case was only checked."""
 
     outcome: str = OK
     detail: str = ""
     microseconds: float | None = None
-    error: float = 0.0  # the standard error of that median
+    error: float = 0.0  # the standard error of `microseconds`, which is a median
     rounds: int = 0  # how many rounds of timing it reached
 
     @property
     def rank(self) -> tuple[int, float]:
+        """A sort key that puts the best first: more rounds reached, then less time."""
         return -self.rounds, self.microseconds or math.inf
 
 
@@ -56,7 +57,7 @@ class TargetResult:
 
 
 def failures_in(all_trials: Iterable[Trials]) -> Trials:
-    """A candidate that fails on any case is out for all of them."""
+    """Returns the failed trials of all cases. A candidate that fails one case can win none."""
     return {
         s: trial
         for trials in all_trials
@@ -66,7 +67,7 @@ def failures_in(all_trials: Iterable[Trials]) -> Trials:
 
 
 def beats(challenger: Trial, holder: Trial) -> bool:
-    """By more than the noise of both measurements."""
+    """Returns whether the challenger is faster by more than the noise of both measurements."""
     if challenger.microseconds is None or holder.microseconds is None:
         return False
     noise = max(2 * math.hypot(challenger.error, holder.error), _LEAST_GAIN * holder.microseconds)
@@ -74,7 +75,7 @@ def beats(challenger: Trial, holder: Trial) -> bool:
 
 
 def pick(trials: Trials, passing: Sequence[Candidate], default: Candidate) -> Candidate:
-    """The fastest, unless its gain over the default is noise."""
+    """Returns the fastest candidate, or the default if the gain over it is within the noise."""
     best = min(passing, key=lambda candidate: trials.get(candidate.symbol, Trial()).rank)
     if default not in passing:
         return best
@@ -84,7 +85,10 @@ def pick(trials: Trials, passing: Sequence[Candidate], default: Candidate) -> Ca
 def vote(
     on_target: TunableOnTarget, timed: Sequence[Trials], passing: Sequence[Candidate]
 ) -> Candidate:
-    """The one that is faster than the baseline most often, if that is often enough."""
+    """Returns one winner for all cases: the candidate that beats the baseline most often.
+
+    The baseline wins if that candidate's share of the cases is below the vote's threshold.
+    """
     rule = on_target.tunable.vote
     assert rule
     baseline = on_target.candidate(rule.baseline)
@@ -102,7 +106,7 @@ def conclude(
     failures: Trials,
     measured: Sequence[tuple[Case, Trials]],
 ) -> TargetResult:
-    """A case with no trials was not reached in time, and keeps its default."""
+    """Picks each case's winner. A case that the budget left unmeasured keeps its default."""
     passing = [candidate for candidate in candidates if candidate.symbol not in failures]
     if not passing:
         raise ArchfitError(
@@ -119,7 +123,8 @@ def conclude(
     cases = []
     for case, trials in measured:
         default = on_target.default_for(case)
-        if trials or winner or default in passing:  # else the nearest timed case serves it
+        # An unmeasured case whose default failed is left to the nearest timed case.
+        if trials or winner or default in passing:
             cases.append(
                 CaseResult(case, trials, default, winner or pick(trials, passing, default))
             )

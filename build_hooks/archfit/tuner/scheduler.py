@@ -1,4 +1,4 @@
-"""Spreads jobs over slots. A lost slot's job goes back in the queue."""
+"""Runs jobs on slots, with a thread for each slot. A lost slot's job goes back in the queue."""
 
 import threading
 from collections import deque

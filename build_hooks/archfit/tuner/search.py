@@ -1,4 +1,4 @@
-"""Measures one tunable on one model of device, taking from the cache what it holds."""
+"""Measures one tunable on one device model, reusing cached measurements."""
 
 import threading
 import time
@@ -67,7 +67,7 @@ class Search:
                 return
 
     def run(self, libraries: Libraries, uncompiled: Trials, deadline: float) -> TargetResult | None:
-        """None if the deadline passed before any case was timed."""
+        """Checks and times the cases. Returns None if the deadline passed before any was timed."""
         name, reporting = self.on_target.name, threading.Lock()
         compiled = [c for c in self.candidates if c.symbol not in uncompiled]
         if not self._settings.retune:

@@ -1,4 +1,4 @@
-"""One tuning run: which tunables, on which devices, and from there to their winners."""
+"""Runs the tuner: decides what to measure on which devices, and collects the winners."""
 
 import time
 from collections import defaultdict
@@ -31,7 +31,7 @@ ExtraCases = Mapping[str, Sequence[Case]]
 def tune_plan(
     runner: Runner, slots: Sequence[Slot], extra_cases: ExtraCases | None = None
 ) -> Report:
-    """Measures what the plan's `tune` level asks for, and its lock lacks or holds stale."""
+    """Measures the tunables of the plan's `tune` level that its lock lacks or has stale."""
     plan, started = runner.plan, time.monotonic()
     cases = _all_cases(plan, extra_cases or {})
     tuning = defaultdict(dict, {name: dict(tables) for name, tables in plan.tuning.items()})
@@ -94,7 +94,10 @@ def _cached_table(runner: Runner, on_target: TunableOnTarget) -> Measured | None
 def _keep(
     runner: Runner, cache: MeasurementCache, result: TargetResult, libraries: Libraries
 ) -> tuple[TargetResult, Measured]:
-    """Makes the lock's table of a result, once its sources are known to be the measured ones."""
+    """Caches a result's winners, and returns the result and its table for the lock.
+
+    Raises unless the current sources compile to the binaries that were measured.
+    """
     on_target = result.on_target
     choices = [
         Choice(found.case, found.chosen.params, bool(found.trials)) for found in result.cases
@@ -113,6 +116,7 @@ def _keep(
 
 
 def _all_cases(plan: Plan, extra: ExtraCases) -> dict[str, list[Case]]:
+    """Returns each tunable's own cases, followed by those of `tune-cases` and of `extra`."""
     tunables, path = plan.project.config.tunables, plan.settings.tune_cases
     cases = {name: list(tunable.cases) for name, tunable in tunables.items()}
     for where, table in ((str(path), read_toml(path) if path else {}), ("cases", extra)):

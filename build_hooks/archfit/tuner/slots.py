@@ -1,4 +1,4 @@
-"""A slot is a place where one candidate runs at a time: a GPU, or a machine's CPU."""
+"""Runs candidates in worker processes. A slot is a GPU or CPU that runs one at a time."""
 
 import contextlib
 import json
@@ -27,13 +27,16 @@ class Slot(Protocol):
     gpu: Gpu | None
 
     def call(self, request: Message, timeout: float) -> Message:
-        """A reply with "error" or "timeout" means that the next call meets a new worker."""
+        """Sends a request to the slot's worker, and returns its reply.
+
+        After a reply with "error", "timeout" or a wrong result, the next call starts a new worker.
+        """
 
     def close(self) -> None: ...
 
 
 class WorkerProcess:
-    """Starts a worker when it is needed, and ends it when it has failed."""
+    """Starts a worker on demand, and kills it after a failure."""
 
     def __init__(self, python: str, environ: Mapping[str, str], directory: Path) -> None:
         self._command = [python, str(Path(__file__).with_name("worker.py"))]
@@ -64,7 +67,7 @@ class WorkerProcess:
 
     def call(self, request: Message, timeout: float) -> Message:
         child = self._child = self._child or self._start()
-        with contextlib.suppress(BrokenPipeError):  # it has died; the missing reply says how
+        with contextlib.suppress(BrokenPipeError):  # the worker has died, which is reported below
             self._requests.write(json.dumps(request).encode() + b"\n")
         answer = select.poll()
         answer.register(self._replies)
@@ -80,13 +83,14 @@ class WorkerProcess:
                 "error": ending,
                 "trace": self._printed.read()[-2000:].decode(errors="replace"),
             }
-        # An error spoils a CUDA context, and a wrong candidate may have written anywhere.
+        # An error leaves the CUDA context unusable, and a wrong candidate may have corrupted
+        # memory.
         if "error" in reply or "timeout" in reply or reply.get("wrong"):
             self.close()
         return reply
 
     def interrupt(self) -> None:
-        """Safe from another thread: a waiting `call` sees the worker die."""
+        """Kills the worker. Another thread may call this, and a waiting `call` then returns."""
         if child := self._child:
             kill_group(child)
 
@@ -110,7 +114,7 @@ class LocalSlot:
 
     def call(self, request: Message, timeout: float) -> Message:
         reply = {} if self._closed else self._worker.call(request, timeout)
-        if self._closed:  # by an interruption, which is not the candidate's crash
+        if self._closed:  # an interruption killed the worker, so the candidate is not at fault
             self._worker.close()
             raise SlotLostError
         return reply
@@ -126,7 +130,7 @@ def slots_for(on_target: TunableOnTarget, slots: Sequence[Slot]) -> list[Slot]:
 
 @contextlib.contextmanager
 def local_slots(plan: Plan) -> Iterator[list[Slot]]:
-    """This machine's CPU, and the GPUs that the plan knows. No worker starts until it is needed."""
+    """Yields a slot for each of the plan's GPUs and one for the CPU. Workers start on demand."""
     where = plan.environment.python, plan.environment.variables, plan.project.root
     slots: list[Slot] = [LocalSlot(*where, gpu.name, gpu) for gpu in plan.gpus]
     slots.append(LocalSlot(*where, plan.limits.cpu_model, None))

@@ -1,4 +1,4 @@
-"""Which candidates are tried, and how one case is measured: check each, then halve and time."""
+"""Selects the candidates to try, and measures them on one case by successive halving."""
 
 import math
 import random
@@ -21,7 +21,7 @@ _PREPARE_TIMEOUT = 600
 
 
 def search_set(on_target: TunableOnTarget, samples: int | None, seed: int) -> list[Candidate]:
-    """Every candidate or a seeded sample, plus the defaults and the vote's baseline."""
+    """Returns the defaults and the vote's baseline, then all other candidates or a sample."""
     fixed = list(map(on_target.candidate, on_target.always_tried()))
     others = sorted(
         set(on_target.candidates()) - set(fixed), key=lambda candidate: candidate.symbol
@@ -37,13 +37,13 @@ def search_set(on_target: TunableOnTarget, samples: int | None, seed: int) -> li
 
 
 class CaseRun:
-    """One case on one slot."""
+    """Checks and times candidates for one case on one slot."""
 
     def __init__(
         self, slot: Slot, on_target: TunableOnTarget, case: Case, libraries: Libraries
     ) -> None:
         self.slot, self._on_target, self.case, self.libraries = slot, on_target, case, libraries
-        self.files_read: dict[str, str] = {}  # the project's, with their hashes
+        self.files_read: dict[str, str] = {}  # the hashes of project files that the worker read
         self._prepared = False
         self._seconds: dict[str, float] = {}  # how long each candidate took when it was checked
 
@@ -62,6 +62,7 @@ class CaseRun:
             )
 
     def _call(self, request: Message, timeout: float) -> Message | Trial:
+        """Returns the worker's reply, or a failed trial. A new worker is given the case first."""
         if not self._prepared:
             self._prepare()
         reply = self.slot.call(request, timeout)
@@ -87,7 +88,7 @@ class CaseRun:
             request = {"do": "check", "candidate": self._describe(candidate)}
             reply = self._call(request, self._on_target.tunable.timeout)
             if isinstance(reply, Trial) and reply.outcome == RUN_FAILED:
-                # Once more: another program may have filled the GPU's memory.
+                # Retry once, since another program may have filled the GPU's memory.
                 reply = self._call(request, self._on_target.tunable.timeout)
             trials[candidate.symbol] = reply if isinstance(reply, Trial) else Trial()
             self._seconds[candidate.symbol] = 0 if isinstance(reply, Trial) else reply["seconds"]
@@ -106,12 +107,17 @@ class CaseRun:
             return {c.symbol: Trial(OK, "", *m) for c, m in zip(candidates, medians, strict=True)}
         if len(candidates) == 1:
             return {candidates[0].symbol: reply}
-        # One of them fails only when it is repeated. Find it, then interleave the rest again.
+        # Some candidate fails only when repeated. Time each alone, then interleave the rest again.
         alone = {c.symbol: self._time([c], repeats)[c.symbol] for c in candidates}
         rest = [candidate for candidate in candidates if alone[candidate.symbol].outcome == OK]
         return alone | (self._time(rest, repeats) if 0 < len(rest) < len(candidates) else {})
 
     def measure(self, candidates: Sequence[Candidate]) -> Trials:
+        """Checks the candidates, then times the correct ones in rounds.
+
+        Each round drops the slower half, but never the default. A vote needs every candidate's
+        time, so it has a single round.
+        """
         trials, default = self.check(candidates), self._on_target.default_for(self.case)
         remaining, rounds = [c for c in candidates if trials[c.symbol].outcome == OK], 0
         while remaining:

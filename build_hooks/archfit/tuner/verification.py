@@ -1,4 +1,4 @@
-"""Checks winners without timing them: a lock's, or those that are about to ship."""
+"""Checks winners for correctness without timing them: a lock's, or those about to go in a wheel."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ from archfit.tuner.results import OK, TIMED_OUT, failures_in, list_failures
 from archfit.tuner.slots import Slot, slots_for
 from archfit.tuner.strategy import CaseRun
 
-# These say more about this machine than about the choice: a build host may be slow, or older.
+# These failures do not show that a choice is wrong: the build host may be slow, or have an old CPU.
 _INCONCLUSIVE = ("Illegal instruction", TIMED_OUT)
 
 
@@ -28,7 +28,10 @@ class CannotCheckError(Exception):
 def first_failure(
     runner: Runner, on_target: TunableOnTarget, table: Measured, libraries: Libraries, slot: Slot
 ) -> str | None:
-    """Runs the winners that have a library here: on every check, and on the cases they won."""
+    """Runs the winners on every check and on the cases they won, and returns the first failure.
+
+    A compiled winner that is not in `libraries` is skipped.
+    """
     cache = MeasurementCache(runner, on_target)
     winners = [
         c for c in map(on_target.candidate, table.winners) if c.python or c.symbol in libraries
@@ -37,7 +40,7 @@ def first_failure(
     runs += [(c.case, [w for w in winners if w.params == c.params]) for c in table.choices]
     for case, candidates in runs:
         known = cache.recall(slot.model, case, False, candidates, libraries)
-        # A failure is never taken from the cache: its cause may have passed.
+        # A failure is never taken from the cache, since its cause may have been temporary.
         if not candidates or (known and all(trial.outcome == OK for trial in known.values())):
             continue
         run = CaseRun(slot, on_target, case, libraries)
@@ -56,7 +59,7 @@ def first_failure(
 def _shipped_libraries(
     runner: Runner, on_target: TunableOnTarget, compiled: Sequence[tuple[Unit, Outcome]]
 ) -> dict[str, dict[str, Library]]:
-    """By extension, then by symbol."""
+    """Links the wheel's own objects of a tunable into libraries, by extension and then symbol."""
     wanted = (on_target.name, on_target.target, on_target.tunable.template)
     own = [
         (unit, outcome)
@@ -77,7 +80,11 @@ def verify_as_shipped(
     slots: Sequence[Slot],
     just_measured: Collection[str],
 ) -> None:
-    """The wheel's objects are not the measured ones: they hold only winners, maybe with torch."""
+    """Checks the winners as they are compiled for the wheel.
+
+    The wheel's objects can differ from the measured ones: they hold only the winners, and may
+    include torch. Libraries whose digests are in `just_measured` are skipped.
+    """
     for on_target, table in tuned_tables(runner.plan):
         if not (own := slots_for(on_target, slots)):
             continue

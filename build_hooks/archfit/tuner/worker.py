@@ -1,4 +1,4 @@
-"""The process that runs candidates, so that a crash or a hang costs only itself.
+"""The child process that runs candidates, so that a crash or a hang does not stop the tuner.
 
 It is started as a script in the environment that has torch, and needs only the standard library.
 Requests and replies are lines of JSON.
@@ -25,7 +25,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# By path: putting archfit's directory on sys.path could shadow this environment's packages.
+# The module is loaded by path, since archfit's folder on sys.path could shadow the user's packages.
 timing = runpy.run_path(str(Path(__file__).parents[1] / "support" / "timing.py"))
 
 Message = dict[str, Any]
@@ -50,6 +50,8 @@ def as_c_argument(value: Any) -> Any:
 
 
 def agrees(actual: Any, expected: Any, rtol: float, atol: float) -> bool:
+    """Returns whether two arrays or sequences are equal within the tolerances. NaN equals NaN."""
+
     def close(a: Any, b: Any) -> Any:
         same = (a == b) | ((a != a) & (b != b))
         if not (rtol or atol):
@@ -63,7 +65,7 @@ def agrees(actual: Any, expected: Any, rtol: float, atol: float) -> bool:
 
 
 def snapshot(values: Message) -> Message:
-    """Copies of the buffers among them."""
+    """Returns copies of those values that are mutable buffers, such as tensors and arrays."""
     return {
         name: value.clone() if hasattr(value, "clone") else copy.copy(value)
         for name, value in values.items()
@@ -72,7 +74,7 @@ def snapshot(values: Message) -> Message:
 
 
 class Bench:
-    """One case's inputs and expected outputs."""
+    """Holds one case's inputs and expected outputs, and checks and times candidates on them."""
 
     def __init__(self, tunable: Message, case: Message, clock: Any) -> None:
         self.tunable, self.clock = tunable, clock
@@ -85,12 +87,14 @@ class Bench:
             raise TypeError(
                 f"reference must return a dict of outputs, among {list(self.untouched)}"
             )
-        self.expected = {**expected, **snapshot(expected)}  # it may have written into the inputs
+        # The reference may return the input buffers themselves, so its outputs are copied.
+        self.expected = {**expected, **snapshot(expected)}
         if not self._wrong(self.untouched):
             raise ValueError("the outputs are right before anything ran; fill them differently")
         self.bind = load(tunable["bind"]) if tunable["bind"] else self._bind_in_order
 
     def _wrong(self, outputs: Message) -> list[str]:
+        """Returns the names of the outputs that differ from the reference's."""
         rtol, atol = self.tunable["rtol"], self.tunable["atol"]
         return [
             n for n, value in self.expected.items() if not agrees(outputs[n], value, rtol, atol)
@@ -101,6 +105,7 @@ class Bench:
         return functools.partial(function, *map(as_c_argument, inputs.values()), *stream)
 
     def work(self, candidate: Message) -> Callable[[], object]:
+        """Returns a function that runs the candidate once on this case's inputs."""
         if candidate["python"]:
             return functools.partial(load(candidate["python"]), **self.inputs)
         function = getattr(ctypes.CDLL(candidate["library"]), candidate["symbol"])
@@ -113,7 +118,7 @@ class Bench:
         return checked
 
     def check(self, candidate: Message) -> Message:
-        for name, value in self.untouched.items():  # whatever ran last may have written anywhere
+        for name, value in self.untouched.items():  # the last run may have overwritten any input
             self.inputs[name][... if hasattr(value, "shape") else slice(None)] = value
         work = self.work(candidate)
         started = time.monotonic()
@@ -138,11 +143,12 @@ def listen(descriptor: int, requests: "queue.Queue[Message]") -> None:
     with open(descriptor) as lines:
         for line in lines:
             requests.put(json.loads(line))
-    os.killpg(0, signal.SIGKILL)  # the tuner is gone; do not outlive it, even in a hung candidate
+    # The tuner has exited. A signal ends this process even while a candidate hangs.
+    os.killpg(0, signal.SIGKILL)
 
 
 class FilesRead:
-    """The project's files that this process has read, which a verdict may depend on."""
+    """Tracks the project's files that this process reads, since a result may depend on them."""
 
     def __init__(self) -> None:
         self._root = os.getcwd()
@@ -160,7 +166,8 @@ class FilesRead:
         for name in self._opened.copy() - self._seen:
             self._seen.add(name)
             path = Path(os.path.abspath(name))
-            if path.parent.name == "__pycache__":  # Python then never opens the source
+            # Python does not open a source that has cached bytecode.
+            if path.parent.name == "__pycache__":
                 path = path.parent.with_name(path.name.partition(".")[0] + ".py")
             is_own = path.is_relative_to(self._root) and "site-packages" not in path.parts
             if is_own and path.is_file():
