@@ -1,9 +1,10 @@
-"""Each entry of the catalogue has an example of the same name in tests/fixtures/repairs.
+"""Tests each known repair on its example of the same name in tests/fixtures/repairs.
 
-A source must fail in the real compiler, call for its entry, and build with it. One that has a
-`main` is run too, and comments may give `Flags:` and `Link flags:`.
-NAME.txt holds what a tool printed, for scripts and for releases that are newer than CI's.
-NAME.slow.cpp and NAME.slow.cu are for examples with heavy headers.
+An example source must fail in the real compiler, match its repair, and build with it. If it has a
+`main`, it is also run. Its comments may give `Flags:` and `Link flags:`.
+
+NAME.txt holds a tool's output, for errors in build scripts and in releases newer than CI's.
+NAME.slow.cpp and NAME.slow.cu are examples with heavy headers.
 """
 
 import os
@@ -68,14 +69,14 @@ def step_for(source):
 
 
 def check_syntax(step):
-    """nvcc stops before its host compiler, unless the source is a whole program."""
+    """Compiles a step and discards the output. nvcc stops at PTX unless the source has a `main`."""
     phase = "-c" if "int main(" in Path(step.inputs[0]).read_text() else "-ptx"
     mode = (phase, "-o", os.devnull) if step.kind == "cuda" else ("-fsyntax-only",)
     return attempt(*step.tool, *step.flags, *step.inputs, *mode)
 
 
 def repaired(step):
-    """Adds what each failure calls for, as a build does, until the step compiles."""
+    """Returns the step with the repairs that it needs to compile, found as a build finds them."""
     tried = step
     while (result := check_syntax(tried))[0]:
         new = {cure.name for cure in cures_for(step.kind, result[1])} - set(tried.repairs)

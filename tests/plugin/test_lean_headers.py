@@ -1,4 +1,4 @@
-"""Lean headers give the same program. Most of these use a small torch of their own, to be quick."""
+"""Tests that lean headers give the same program. For speed, most tests use a tiny fake torch."""
 
 import os
 import random
@@ -28,7 +28,7 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 LEAN, FULL = "# with lean headers", "# with the full headers"
 UNUSED = "\ninline int never_named() { return 0; }\n"
-# In `take({n, 0, 0})`, no word names the class that the braces make.
+# The call `take({n, 0, 0})` constructs a Hidden without naming the class.
 HIDDEN_CONSTRUCTOR = """
     struct Hidden { Hidden(int n, int, int) : n(n) { this->n *= 2; } int n; };
     inline int take(const Hidden &hidden) { return hidden.n; }
@@ -38,7 +38,7 @@ HIDDEN_CONSTRUCTOR = """
 def assembly_of(text, folder):
     (folder / "text.ii").write_text(text)
     listing = run("g++", "-std=c++20", "-fopenmp", "-O1", "-w", "-S", folder / "text.ii", "-o", "-")
-    return re.sub(r"\.L(FB|FE|LSDA\w*?)\d+", "", listing)  # these count unused functions too
+    return re.sub(r"\.L(FB|FE|LSDA\w*?)\d+", "", listing)  # unused functions shift these labels
 
 
 def assert_same_when_pruned(folder, declared, used):
@@ -52,7 +52,7 @@ def assert_same_when_pruned(folder, declared, used):
     (stubbed,), (lean,) = prune([text]), prune([text], "--no-stubs")
     assert "never_named" not in lean
     assert assembly_of(lean, folder) == full
-    if {"pragmas", "friend that takes no own type"} & set(used):  # the guess misses these
+    if {"pragmas", "friend that takes no own type"} & set(used):  # stubbed, though they run
         assert STUB_MARK in assembly_of(stubbed, folder)
     else:
         assert assembly_of(stubbed, folder) == full
@@ -128,7 +128,7 @@ def test_a_table_of_virtual_functions_is_emitted_only_where_it_is_used(tmp_path,
 
 @pytest.fixture
 def compile_with(tmp_path, monkeypatch):
-    """Compiles a project whose torch has one header. Returns each object with what was printed."""
+    """Returns a function that compiles with a one-header torch, giving (object, outcome) pairs."""
     monkeypatch.setattr(lean_compile, "FEWEST_HEADERS", 1)
     torch = replace(fakes.torch(), root=fakes.install_torch(tmp_path / "site"))
 
@@ -202,7 +202,7 @@ def test_stubs_bring_no_warning(compile_with):
 @pytest.mark.parametrize("place", ["flags", "response file", "wrapper"])
 @pytest.mark.parametrize("flag", ["-Werror", "-fkeep-inline-functions", "-flto"])
 def test_a_flag_counts_wherever_it_is_given(compile_with, tmp_path, monkeypatch, flag, place):
-    """The guess misses the constructor, and with -flto only the link would meet its stub."""
+    """The pruner wrongly stubs the constructor, which with -flto only the link would detect."""
     wrapper, file = tmp_path / "g++", tmp_path / "flags.txt"
     wrapper.write_text(f'#!/bin/sh\nexec g++ {flag} "$@"\n')
     wrapper.chmod(0o755)
@@ -267,7 +267,7 @@ def test_extensions_with_the_same_text_share_a_compile(compile_with, tmp_path, m
 @pytest.mark.parametrize("first", ["", "#ifndef __CUDA_ARCH__\nint only_on_the_host;\n#endif\n"])
 @pytest.mark.parametrize("jobs", [2, 8])
 def test_nvccs_stages_make_what_nvcc_makes(compile_with, jobs, first):
-    """With jobs to spare both front ends name the module, which they do after its first symbol."""
+    """With spare jobs, each front end derives the module id from the first symbol that it sees."""
     header = """
         template <class T> static __global__ void fill(T *p) { *p = 3; }
         inline void launch(int *p) { fill<<<1, 1>>>(p); }

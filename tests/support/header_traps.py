@@ -1,7 +1,7 @@
-"""Ways in which a declaration that a source never spells out, or spells oddly, changes its meaning.
+"""Cases where a program's meaning depends on a declaration that its source does not plainly name.
 
-Each has a piece of a header, and the body of a function that returns an int. Were the piece pruned
-carelessly, most bodies would still compile, and mean something else.
+Each case is a piece of a header, and the body of a function that returns an int. If the header were
+pruned carelessly, most bodies would still compile but mean something else.
 """
 
 TRAPS = {

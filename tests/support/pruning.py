@@ -1,4 +1,4 @@
-"""Runs the pruner on texts."""
+"""Builds the pruner with run-time checks, and runs it on preprocessed texts."""
 
 import functools
 import subprocess
@@ -17,14 +17,14 @@ class RefusedError(Exception):
 
 @functools.cache
 def _program():
-    folder = tempfile.TemporaryDirectory()  # the cache keeps it until the process ends
+    folder = tempfile.TemporaryDirectory()  # functools.cache keeps it alive until the process ends
     checks = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error", "-D_GLIBCXX_ASSERTIONS"]
     run("g++", "-std=c++17", "-Wall", "-Werror", *checks, SOURCE, "-o", f"{folder.name}/pruner")
     return f"{folder.name}/pruner", folder
 
 
 def prune(texts, *options):
-    """Headers in `torch/` are torch's, and those in `std/` a library's."""
+    """Returns the pruned texts. Headers in `torch/` count as torch's, and `std/` as a library."""
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{n}.ii") for n in range(len(texts))]
         for file, text in zip(files, texts, strict=True):

@@ -1,4 +1,4 @@
-"""A large file's hash is kept between processes, but never past a write."""
+"""Tests that a large file's hash is reused between processes, but not after a write."""
 
 import os
 

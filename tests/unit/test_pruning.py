@@ -1,4 +1,4 @@
-"""What goes from preprocessed text, and what the rest looks like. test_lean_headers.py compiles."""
+"""Tests what the pruner removes from a text. test_lean_headers.py compiles the results."""
 
 import contextlib
 import re
@@ -34,7 +34,7 @@ def pruned(header, source="", *options):
 
 
 def places_of_words(text):
-    """Each word, with its line and the files that lead to it, as a compiler reads the markers."""
+    """Returns each word with its include stack and line number, according to the line markers."""
     places, stack, number = [], [""], 0
     for line in text.splitlines():
         if marker := re.fullmatch(r'# (\d+) "(.*)"( [12])?( 3)?', line):

@@ -1,4 +1,4 @@
-"""Which steps start, and when."""
+"""Tests the order in which steps start, and the limits on cores and memory."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -29,7 +29,7 @@ def step(name, memory=1.0, threads=1):
 
 
 def starts(plan, steps, cpus, gigabytes):
-    """Returns what was running just after each start. Earlier steps weigh more."""
+    """Returns the running steps just after each start. Earlier steps get larger weights."""
     running, seen = [], []
 
     class Watching(Team):

@@ -1,4 +1,4 @@
-"""The names that compilers know files by, and the folder that a build gets."""
+"""Tests the paths that compilers see in the view, and the choice of a build folder."""
 
 import errno
 import os

@@ -1,1 +1,1 @@
-"""From a plan to binaries: the commands, where they run, and the cache of their results."""
+"""Compiles and links a plan's extensions, caches the results and checks the binaries."""

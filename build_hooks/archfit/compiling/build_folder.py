@@ -1,4 +1,7 @@
-"""Gives each running build a folder of its own. A build that runs alone always gets the same."""
+"""Gives each running build its own build folder.
+
+A build that runs alone always gets the same folder.
+"""
 
 import contextlib
 import errno
@@ -18,9 +21,10 @@ _LONGEST_BUILD = 86_400  # seconds
 
 
 def _take(lock: IO[str], owner: Path) -> bool:
-    """The lock shows whether a build on this host is alive; `owner` speaks for other hosts.
+    """Tries to claim a build folder, and returns whether it succeeded.
 
-    Cluster file systems often have no locks, or locks that hold on one node only.
+    `lock` shows whether a build on this host holds the folder. Cluster file systems often have no
+    locks, or locks that apply on one node only, so the file `owner` also names the holder's host.
     """
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -36,7 +40,7 @@ def _take(lock: IO[str], owner: Path) -> bool:
         with contextlib.suppress(FileNotFoundError):
             is_old = time.time() - owner.stat().st_mtime > _LONGEST_BUILD
             if is_locked and (is_old or owner.read_text() == socket.gethostname()):
-                owner.write_text(socket.gethostname())  # its build was killed
+                owner.write_text(socket.gethostname())  # the previous owner was killed
                 return True
         return False
     return True
@@ -57,14 +61,14 @@ def _open_lock(folder: Path) -> IO[str]:
 
 @contextlib.contextmanager
 def claim_folder(usual: Path) -> Iterator[Path]:
-    """`usual`, or while other builds hold that, the first free one of `usual-2`, `usual-3`..."""
+    """Claims and yields `usual`, or if it is in use, the first free `usual-2`, `usual-3`, etc."""
     for number in itertools.count(1):
         folder = usual if number == 1 else usual.with_name(f"{usual.name}-{number}")
         with _open_lock(folder) as lock:
             if not _take(lock, folder / ".owner"):
                 continue
             try:
-                # Nothing here is trusted: what is still good comes back from the cache.
+                # An earlier build's files may be stale. The cache restores the valid ones.
                 for part in map(folder.joinpath, ("rendered", "objects")):
                     if os.path.lexists(part):
                         shutil.rmtree(part)

@@ -1,4 +1,4 @@
-"""The compiler's command line for each unit."""
+"""Builds the compiler's command line for each translation unit."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ Kind = Literal["c", "c++", "cuda"]
 
 _READ_BY_A_SHELL = '$`"\\\n'
 _PLAIN_MACRO = re.compile(r"[\w=.+-]+", re.ASCII)
-# As torch's own builder defines them: its half types clash with CUDA's conversions.
+# torch.utils.cpp_extension defines these too: torch's half types clash with CUDA's conversions.
 _TORCH_NVCC_MACROS = (
     "__CUDA_NO_HALF_OPERATORS__",
     "__CUDA_NO_HALF_CONVERSIONS__",
@@ -43,7 +43,11 @@ _TORCH_NVCC_MACROS = (
 
 
 def _sees_cuda(plan: Plan, unit: Unit) -> bool:
-    """Another project's script expects a whole toolkit, even for an extension with no kernel."""
+    """Returns whether the unit gets CUDA's headers.
+
+    An extension from another project's setup.py (`has_complete_flags`) gets them even if it has no
+    kernel, because such scripts expect a whole toolkit.
+    """
     extension = unit.extension
     return bool(plan.toolkit) and (
         uses_cuda(extension) or extension.has_complete_flags or unit.suffix == ".cu"
@@ -51,19 +55,21 @@ def _sees_cuda(plan: Plan, unit: Unit) -> bool:
 
 
 def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
-    """The folders of other people's headers that the unit sees."""
+    """Returns the unit's third-party include folders, such as torch's, CUDA's and Python's."""
     folders = []
     with_cuda = _sees_cuda(plan, unit)
     if torch and torch.root:
         folders += torch.include_dirs
-    elif plan.tools.pybind11_include:  # a source that sees torch must use torch's own copy
+    elif plan.tools.pybind11_include:  # a source with torch must use torch's own pybind11
         folders.append(plan.tools.pybind11_include)
     if with_cuda and plan.cutlass:
         folders += plan.cutlass.include_dirs
     if with_cuda and plan.toolkit and plan.toolkit.include:
-        # nvcc is given the first of them with -I, as it would give it itself.
+        # For a .cu file, `compile_step` passes the first folder with -I, as nvcc itself does.
         folders += plan.toolkit.include_dirs[1 if unit.suffix == ".cu" else 0 :]
-        if torch:  # last, so that they supply cuBLAS and its kin but never the runtime's headers
+        # These follow the toolkit, so they supply library headers such as cuBLAS's but never the
+        # CUDA runtime's.
+        if torch:
             folders += torch.nvidia_include_dirs
         folders.append(SPARE_CUDA_HEADERS)
     return [*folders, plan.tools.python_include]
@@ -74,7 +80,7 @@ def _declared_macros(plan: Plan, extension: Extension) -> list[str]:
 
 
 def _interface_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
-    """With these, Python's and torch's headers offer only what the promised releases have."""
+    """Returns the macros that restrict Python's and torch's headers to their stable ABIs."""
     macros = []
     if oldest := unit.extension.py_limited_api:
         macros.append("Py_LIMITED_API=0x{:02x}{:02x}0000".format(*major_minor(oldest)))
@@ -87,7 +93,7 @@ def _interface_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
 
 
 def _module_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
-    """As under torch's builder, these alone come after the project's flags."""
+    """Returns the macros that go after the project's flags, as in torch.utils.cpp_extension."""
     macros = _interface_macros(plan, unit, torch)
     if torch is None:
         return macros
@@ -105,7 +111,10 @@ def _defining(macros: Iterable[str]) -> list[str]:
 
 
 def _for_stable_paths(compiler: Compiler) -> list[str]:
-    """gcc would swap a system header's path in the view for its real one, where that is shorter."""
+    """Returns the flag that keeps system headers' paths in the view.
+
+    Without it, gcc replaces such a path with the real one whenever that is shorter.
+    """
     return ["-fno-canonical-system-headers"] if compiler.kind == "gcc" else []
 
 
@@ -116,7 +125,7 @@ def _is_c(unit: Unit) -> bool:
 def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     extension = unit.extension
     ambient = split_standard(plan.flags.c if _is_c(unit) else plan.flags.cxx)[2]
-    # clang warns of -I and -D when it is given preprocessed text.
+    # -Qunused-arguments stops clang from warning about -I and -D when it gets preprocessed text.
     first = [*(_for_stable_paths(plan.compiler) or ["-Qunused-arguments"]), *ambient]
     if extension.has_complete_flags:
         flags = [*first, *extension.cxx_flags]
@@ -130,14 +139,15 @@ def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
 
 
 def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[list[str], str]:
-    """The flags, and the text of a header for the macros that cannot be flags.
+    """Returns nvcc's flags for an extension that an archfit project declares, and a header's text.
 
-    nvcc hands -D to a shell and splits it at commas; a header keeps any value as it is.
+    The header defines the macros whose values -D would mangle, because nvcc splits -D at commas and
+    passes it to a shell.
     """
     extension = unit.extension
     changed = macros_named_in([*extension.nvcc_flags, *plan.flags.nvcc_last])
     early = [*_declared_macros(plan, extension), *(_TORCH_NVCC_MACROS if torch else ())]
-    # The header is read after all flags, so what a later macro or flag changes is left out.
+    # The header is read after all flags, so leave out macros that are redefined or undefined later.
     latest = {macro.partition("=")[0]: macro for macro in early}
     early = [macro for name, macro in latest.items() if name not in changed]
     late = _module_macros(plan, unit, torch)
@@ -154,7 +164,7 @@ def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[l
 def _nvcc_flags(
     plan: Plan, unit: Unit, torch: Torch | None, output: str
 ) -> tuple[list[str], dict[str, str]]:
-    """The flags, and the files that they need written."""
+    """Returns nvcc's flags, and the text of each file that must be written for them, by path."""
     if unit.extension.has_complete_flags:
         flags, header = [*plan.flags.nvcc_first, *unit.extension.nvcc_flags], ""
     else:
@@ -182,19 +192,22 @@ def _names_host_compiler(nvcc_flags: Sequence[str]) -> bool:
 
 
 def _passed_to_host(compiler: Compiler) -> list[str]:
-    """The flags in `CXX="g++ -B dir"`. nvcc splits them at commas and hands them to a shell."""
+    """Turns the flags in `CXX="g++ -B dir"` into -Xcompiler options.
+
+    They are escaped, because nvcc splits them at commas and passes them to a shell.
+    """
     flags = (flag for flag in split_standard(compiler.flags)[2] if not flag.startswith("-Wl,"))
     return ["-Xcompiler=" + re.sub(r"[^\w/.=+@:-]", _escaped_for_nvcc, flag) for flag in flags]
 
 
 def _escaped_for_nvcc(character: re.Match[str]) -> str:
-    """Once for nvcc, and once for its shell."""
+    """Escapes a character twice: once for nvcc, and once for the shell that nvcc runs."""
     return "\\\\" + ("\\" if character[0] in ',"\\' else "") + character[0]
 
 
 def _reproducible_flags(toolkit: Toolkit, output: str, hide_source_path: bool) -> list[str]:
-    """Without these, the process id and the source's directory end up in symbol names."""
-    flags = ["--keep"]  # the cache reads the preprocessed files too
+    """Returns the flags that keep nvcc's process id and the source's folder out of symbol names."""
+    flags = ["--keep"]  # the cache also needs the preprocessed files that this keeps
     if major_minor(toolkit.version) >= (13, 0):
         flags.append(f"--frandom-seed={int(digest_of(output)[:7], 16)}")
     if hide_source_path:
@@ -207,6 +220,7 @@ def _safe(name: str) -> str:
 
 
 def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
+    """Returns the step that compiles one unit to an object file."""
     root, extension = plan.project.root, unit.extension
     torch = plan.torch if unit.source.torch else None
     source = (
@@ -215,16 +229,17 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     tag = digest_of(extension.name, source)[:8]
     output = f"{OBJECTS}/{_safe(extension.name)}/{_safe(PurePath(source).name)}.{tag}.o"
     own = [root / folder for folder in extension.include_dirs]
-    if unit.source.is_template:  # it may include what lies beside it, as any source may
+    # A rendered source may include headers that lie beside its template.
+    if unit.source.is_template:
         own.append((root / unit.source.path).parent)
     own_folders = [RENDERED, *(in_view(plan, folder) for folder in (*own, OWN_HEADERS))]
-    if extension.has_complete_flags:  # they name its folders
+    if extension.has_complete_flags:  # its flags already name its include folders
         own_folders = []
     system_folders = [in_view(plan, folder) for folder in _system_headers(plan, unit, torch)]
     kind: Kind
     if unit.suffix == ".cu":
         assert plan.toolkit, "a plan with targets and nothing missing has a toolkit"
-        # nvcc adds this too, but under its real name if a launcher has run it by that.
+        # nvcc adds this folder itself, but by its real path if a launcher runs nvcc by that path.
         own_folders += [in_view(plan, folder) for folder in plan.toolkit.include_dirs[:1]]
         kind, tool = "cuda", [in_view(plan, plan.toolkit.nvcc)]
         flags, side_files = _nvcc_flags(plan, unit, torch, output)
@@ -238,7 +253,8 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
         kind, tool = "c" if _is_c(unit) else "c++", list(plan.compiler.command)
         flags, side_files = _host_flags(plan, unit, torch), {}
     flags = with_header_paths(flags, lambda p: in_view(plan, Path(p)) if p.startswith("/") else p)
-    if extension.has_complete_flags:  # -isystem would change their place in the search
+    # Repeating a folder from the flags with -isystem would change its place in the search order.
+    if extension.has_complete_flags:
         system_folders = [f for f in system_folders if f not in header_folders(flags)]
     flags += [f"-I{folder}" for folder in own_folders]
     flags += [word for folder in system_folders for word in ("-isystem", folder)]
@@ -259,7 +275,10 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
 def given_step(
     plan: Plan, kind: Kind, command: Sequence[str], source: str, name: str, hide_source_path: bool
 ) -> Step:
-    """For a command that CMake has written. `name` tells it from others for the same source."""
+    """Returns the step for a compile command that CMake wrote.
+
+    `name` distinguishes it from other commands for the same source.
+    """
     (tool, *flags), file = command, _safe(PurePath(source).name)
     output = f"{OBJECTS}/{file}.{digest_of(source, name)[:12]}.o"
     if kind == "cuda":
@@ -280,7 +299,7 @@ def given_step(
 
 
 def device_links(plan: Plan, extension: Extension, objects: Sequence[Step]) -> list[Step]:
-    """The step that must run between these objects and their link, if they need one."""
+    """Returns a list with the device link that these objects need, or an empty list."""
     output = f"{objects[0].output}.device-link.o"
     host = _passed_to_host(plan.cuda_host_compiler)
     return list(filter(None, [device_link_step(plan, extension, objects, output, host)]))

@@ -1,4 +1,4 @@
-"""Relocatable device code: the flags that ask for it, and the link that makes it loadable."""
+"""Normalizes the flags for relocatable device code, and builds and runs the device link."""
 
 import os
 import re
@@ -18,8 +18,8 @@ from archfit.planning.plan import Plan
 _RELOCATABLE, _OPTIMIZE = "-rdc=true", "-dlto"
 _ASKS_TO_OPTIMIZE = {_OPTIMIZE, "--dlink-time-opt", "-lto", "--lto"}
 _ASKS_TO_RELOCATE = {"-dc", "--device-c"}  # each is -rdc=true with -c
-_CODE = re.compile(r"-gencode=arch=compute_(\w+),code=(\w+?)_\w+")  # as archfit spells it
-# Of a source's flags, these matter to the link too.
+_CODE = re.compile(r"-gencode=arch=compute_(\w+),code=(\w+?)_\w+")  # the form that archfit writes
+# These compile flags are also passed to the device link.
 _LINK_SWITCH = re.compile(r"-G|--device-debug|--?allow-unsupported-compiler")
 _LINK_OPTIONS = (
     "-Xnvlink|--nvlink-options|-Xfatbin|--?compress-mode|--?maxrregcount|-Xptxas|--ptxas-options"
@@ -28,19 +28,23 @@ _NO_DEVICE_CODE = ("-lcuda", "-lcudart", "-lcudart_static")
 
 
 def with_relocation(nvcc_flags: Sequence[str], dlink: bool) -> list[str]:
-    """Spells each way to ask for relocatable or link-time optimized code in one way."""
+    """Normalizes the flags that request relocatable device code or link-time optimization.
+
+    Each becomes -rdc=true. Link-time optimization also turns `code=sm_` into `code=lto_`.
+    """
     kept, relocates, optimizes = [], dlink, False
     for name, value, (word, *_) in parse(nvcc_flags, "-rdc|--relocatable-device-code"):
         if name:
             relocates = value == "true"
-            kept += [] if value in ("true", "false") else [f"-rdc={value}"]  # for nvcc to refuse
+            # An invalid value is passed on, so that nvcc reports it.
+            kept += [] if value in ("true", "false") else [f"-rdc={value}"]
         elif word in _ASKS_TO_RELOCATE:
             relocates = True
         elif word in _ASKS_TO_OPTIMIZE:
             optimizes = True
         else:
             kept.append(word)
-    if optimizes:  # beside -gencode, nvcc wants it said there
+    if optimizes:  # with -gencode, nvcc wants code=lto_XX in place of -dlto
         kept = [w.replace("code=sm_", "code=lto_") if _CODE.fullmatch(w) else w for w in kept]
     return [*kept, _RELOCATABLE] if relocates or optimizes else kept
 
@@ -54,7 +58,10 @@ def _link_options(nvcc_flags: Sequence[str]) -> Iterator[str]:
 
 
 def _library_flags(plan: Plan, extension: Extension) -> list[str]:
-    """nvlink takes device code from the static libraries among these, and passes over the rest."""
+    """Returns the extension's library flags for nvlink.
+
+    nvlink takes device code from the static libraries among them, and ignores the others.
+    """
     assert plan.toolkit, "only a plan with a toolkit links device code"
     root = plan.project.root
     words = [*extension.link_flags, *(f"-l{n}" for n in extension.libraries), *plan.flags.link]
@@ -71,7 +78,11 @@ def _library_flags(plan: Plan, extension: Extension) -> list[str]:
 
 
 def _declared_flags(plan: Plan, extension: Extension, relocatable: Sequence[Step]) -> list[str]:
-    """One image for each target of any source. nvlink fills it from the sources that fit."""
+    """Returns the device link's flags for an extension that an archfit project declares.
+
+    They request one image for each target of any source. nvlink builds each image from the objects
+    that are compatible with its target.
+    """
     codes = [m for step in relocatable for m in map(_CODE.fullmatch, step.flags) if m]
     targets = tidy(parse_target(code[1], "a device link") for code in codes)
     targets = targets or plan.project.config.select(extension.archs, plan.targets)
@@ -85,7 +96,10 @@ def _declared_flags(plan: Plan, extension: Extension, relocatable: Sequence[Step
 def device_link_step(
     plan: Plan, extension: Extension, objects: Sequence[Step], output: str, host: Sequence[str]
 ) -> Step | None:
-    """None if these objects need none. `host` is the flags for nvcc's host compiler."""
+    """Returns the device link for these objects, or None if they need none.
+
+    `host` holds the flags for nvcc's host compiler.
+    """
     inputs = [step for step in objects if step.kind == "cuda"]
     if plan.toolkit is None:
         return None
@@ -102,7 +116,8 @@ def device_link_step(
         label=f"the device code of {extension.name}",
         kind="device link",
         tool=(in_view(plan, plan.toolkit.nvcc),),
-        flags=(*flags, "--keep", f"--keep-dir={scratch_of(output)}"),  # for names without a pid
+        # --keep keeps nvcc's process id out of the generated names.
+        flags=(*flags, "--keep", f"--keep-dir={scratch_of(output)}"),
         # nvcc wants an input, even where all device code is in libraries.
         inputs=tuple(step.output for step in inputs or objects),
         output=output,
@@ -110,9 +125,10 @@ def device_link_step(
 
 
 def _lend_optimizer(context: Context, step: Step) -> tuple[list[str], dict[str, str]]:
-    """The flags and variables with which nvlink finds libnvvm in NVIDIA's wheels.
+    """Returns the flags and variables that let nvlink find libnvvm in NVIDIA's wheels, for -dlto.
 
-    It looks only in nvvm/lib64, beside the libdevice that nvcc's profile names.
+    nvlink looks only in nvvm/lib64, beside the libdevice that nvcc's profile names. The wheels keep
+    libnvvm in lib/, so this builds the expected layout from symbolic links.
     """
     root = os.path.dirname(os.path.dirname(step.tool[0]))
     toolkit = Path(context.view.path(root))
@@ -128,7 +144,10 @@ def _lend_optimizer(context: Context, step: Step) -> tuple[list[str], dict[str, 
 
 
 def link_device_code(context: Context, step: Step) -> Outcome:
-    """Never cached: nvlink does not say which libraries it read, and it takes a second."""
+    """Runs a device link.
+
+    It is never cached: nvlink does not report which libraries it read, and it takes only a second.
+    """
     flags, variables = _lend_optimizer(context, step)
     done = context.run([*step.command, *flags], variables)
     return Outcome(step, done.status, done.stdout + done.stderr)

@@ -1,11 +1,11 @@
-"""Finds the cause in what a compiler or linker printed."""
+"""Finds the cause of a failure in a compiler's or linker's output, and suggests a fix."""
 
 import re
 
 from archfit.compiling.step import Outcome
 from archfit.support.processes import KILLED
 
-# Each tool's own words, at the start of a line: a quoted source line may say "out of memory" too.
+# The messages must start a line, because a quoted source line may also say "out of memory".
 _OUT_OF_MEMORY = re.compile(
     r"^(\S+: fatal error: Killed signal|nvcc error .* died due to signal 9|Killed$"
     r"|\S+: out of memory|(Catastrophic error|LLVM ERROR): out of memory|virtual memory exhausted)",
@@ -17,16 +17,20 @@ _LINKER_ASIDE = re.compile(r"warning: |: in function |more undefined references"
 
 
 def first_error(printed: str) -> str:
+    """Returns up to four lines of the output, starting at its first error."""
     lines = printed.strip().splitlines()
     start = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
-    if lines and _LINK_FAILED.search(lines[start]):  # the linker gave the cause before that
+    if lines and _LINK_FAILED.search(lines[start]):  # the cause precedes this summary line
         causes = [line for line in lines[:start] if not _LINKER_ASIDE.search(line)]
         lines, start = causes or lines, 0
     return "\n".join(line[:400] for line in lines[start : start + 4])
 
 
 def fix_for_missing_header(printed: str) -> str:
-    """torch's CUDAContext.h includes those of cuBLAS and its kin, which a compiler alone lacks."""
+    """Returns the fix if a header of cuBLAS, cuSPARSE or cuSOLVER is missing, or else "".
+
+    torch's CUDAContext.h includes these headers, and a compiler-only toolkit lacks them.
+    """
     if not re.search(
         r"\b(cublas\w*|cusparse|cusolver\w*)\.h'?(: No such file| file not found)", printed
     ):
@@ -38,7 +42,7 @@ def fix_for_missing_header(printed: str) -> str:
 
 
 def fix_for(outcome: Outcome) -> str:
-    """Empty where the tool's own words say it all."""
+    """Returns a fix for a failed step, or "" if there is nothing to add to the tool's message."""
     step, printed = outcome.step, outcome.printed
     if step.kind == "device link" and "Undefined reference" in printed:
         return (
@@ -62,12 +66,15 @@ def fix_for(outcome: Outcome) -> str:
 
 
 def is_in_own_code(outcome: Outcome) -> bool:
-    """Only the project's own files have relative paths."""
+    """Returns whether the first error is in the project's own files.
+
+    Only their paths start with a word character: the others start with `/` or `.archfit/`.
+    """
     return bool(re.match(r"\w[^:(]*(:\d+:\d+|\(\d+\)): ", first_error(outcome.printed)))
 
 
 def lacked_room(outcome: Outcome) -> bool:
-    """Then neither the source nor the toolchain is at fault."""
+    """Returns whether a step ran out of disk or memory, which is no fault of source or compiler."""
     is_full = re.search("No space left|Disk quota exceeded", outcome.printed)
     return bool(is_full) or ran_out_of_memory(outcome)
 

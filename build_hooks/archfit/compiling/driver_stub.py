@@ -1,4 +1,4 @@
-"""A stand-in for the driver's library to link with, where there is no driver and no stub."""
+"""Builds a stub libcuda.so to link against, for machines with no driver and no stub of it."""
 
 import re
 from pathlib import Path
@@ -8,12 +8,15 @@ from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
 _DECLARED = re.compile(r"(?:\bCUDAAPI\s+|^\s*#\s*define\s+cu\w+\s+(?:\w+\()?)(cu[A-Z]\w*)", re.M)
-_SUFFIXES = ("", "_ptds", "_ptsz")  # which cuda.h adds for per-thread default streams
+_SUFFIXES = ("", "_ptds", "_ptsz")  # cuda.h adds these for per-thread default streams
 _STUB_WAS_CALLED = 34  # CUDA_ERROR_STUB_LIBRARY
 
 
 def make_driver_stub(plan: Plan, folder: Path) -> None:
-    """Writes `libcuda.so` there. A binary keeps only its name, and so loads the real driver."""
+    """Writes a stub `libcuda.so` into `folder`.
+
+    A binary records only the stub's soname, so at run time it loads the real driver.
+    """
     assert plan.toolkit and plan.toolkit.include, "only a build with CUDA links the driver"
     texts = (header.read_text("latin-1") for header in plan.toolkit.include.glob("cuda*.h"))
     names = {name + end for text in texts for name in _DECLARED.findall(text) for end in _SUFFIXES}

@@ -1,8 +1,8 @@
 """Keeps file times out of kernels that are compiled with `-lineinfo` or `-G`.
 
-ptxas records the time and size of each source file that it can find. A stand-in for the host
-compiler puts a root that does not exist before every path in the preprocessed text, so ptxas
-finds none.
+ptxas records the modification time and size of each source file that it can find. A wrapper around
+the host compiler prefixes every path in the preprocessed text with a folder that does not exist, so
+ptxas finds none of them.
 """
 
 import shlex
@@ -22,11 +22,15 @@ case $output in *.ii) sed -i 's|^\\(# [0-9]* "\\)\\([^<]\\)|\\1{root}\\2|' "$out
 
 
 def records_file_times(nvcc_flags: Iterable[str]) -> bool:
+    """Returns whether these flags request line information but do not need to read the sources."""
     flags = set(nvcc_flags)
     return bool(flags & _ASKING) and not flags & _NEEDING_THE_FILES
 
 
 def stand_in_for(compiler: str, output: str) -> tuple[str, str]:
-    """The script's path and text. nvcc goes by the compiler's name, so the script has it too."""
+    """Returns the path and text of the host compiler's wrapper script.
+
+    nvcc identifies a compiler by its file name, so the script has the same name.
+    """
     text = _SCRIPT.format(compiler=shlex.quote(compiler), root=LINE_INFO_ROOT)
     return f"{output}.host/{PurePath(compiler).name}", text

@@ -1,4 +1,4 @@
-"""Sorts compiled units into the links of their extensions."""
+"""Groups compiled units by extension, for linking."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from archfit.planning.units import Unit
 def link_jobs(
     plan: Plan, units: Sequence[Unit], steps: Sequence[Step]
 ) -> tuple[list[Step], list[LinkJob]]:
-    """The device links, which must run first, and one job for each extension."""
+    """Returns the device links, which must run first, and one link job for each extension."""
     parts: dict[str, list[tuple[Unit, Step]]] = defaultdict(list)
     for unit, step in zip(units, steps, strict=True):
         parts[unit.extension.name].append((unit, step))

@@ -1,4 +1,4 @@
-"""The linker's command line, and what it says about symbols that nothing defines."""
+"""Builds the linker's command line, and checks its output for undefined symbols."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from archfit.probes.libraries import DRIVER
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
-DRIVER_STUB = f"{OBJECTS}/driver"  # the folder of the one that driver_stub.py makes
+DRIVER_STUB = f"{OBJECTS}/driver"  # the folder where driver_stub.py puts libcuda.so
 _TORCH_LIBRARIES = ("c10", "torch", "torch_cpu")
 _TORCH_BINDINGS = "torch_python"
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
@@ -42,14 +42,17 @@ def _torch_library_names(with_bindings: bool, with_cuda: bool) -> list[str]:
 
 
 def torch_libraries(plan: Plan) -> list[Path]:
-    """The files that a link with torch reads."""
+    """Returns the paths of torch's libraries that a link reads."""
     names = _torch_library_names(not plan.project.config.torch_stable_abi, bool(plan.toolkit))
     folders = plan.torch.library_dirs if plan.torch else []
     return [folder / f"lib{name}.so" for folder in folders for name in names]
 
 
 def _runtime(plan: Plan, is_static: bool) -> list[str]:
-    """A shared one is the file that torch will have loaded, which may be older than nvcc's."""
+    """Returns the flags that link the CUDA runtime.
+
+    For a shared runtime they name the file that torch loads, which may be older than the toolkit's.
+    """
     flags = _cuda_library(plan, _STATIC_RUNTIME if is_static else _RUNTIME)
     if not is_static and plan.torch and plan.torch.runtime:
         flags[-1] = in_view(plan, plan.torch.runtime)
@@ -59,13 +62,17 @@ def _runtime(plan: Plan, is_static: bool) -> list[str]:
 def library_flags(
     plan: Plan, extension: Extension, with_torch: bool, with_cuda: bool, own_runtime: bool = False
 ) -> list[str]:
-    """With torch, it shares the CUDA runtime that torch has loaded, unless it needs its own."""
+    """Returns the linker's flags for all libraries of an extension.
+
+    An extension with torch shares torch's CUDA runtime, unless `own_runtime` or the stable ABI
+    calls for a static copy.
+    """
     torch = plan.torch if with_torch else None
     toolkit = plan.toolkit if with_cuda else None
     is_stable = bool(plan.project.config.torch_stable_abi)
-    own_runtime = own_runtime or is_stable  # a later torch may bring another major version
+    own_runtime = own_runtime or is_stable  # a later torch may use another major CUDA version
     flags = [f"-L{in_view(plan, plan.project.root / d)}" for d in extension.library_dirs]
-    # In their own order: --whole-archive and its kin apply to what follows them.
+    # Keep the given order: flags such as --whole-archive apply to the libraries after them.
     for flag in (
         *extension.link_flags,
         *(f"-l{name}" for name in extension.libraries),
@@ -81,7 +88,8 @@ def library_flags(
     flags.append("-Wl,--as-needed")
     if torch and torch.root:
         libraries = _torch_library_names(not (is_stable or extension.py_limited_api), bool(toolkit))
-        if is_stable:  # first, since torch exports parts of it that another release may not
+        # libstdc++ goes first: torch exports parts of it that another release may lack.
+        if is_stable:
             flags.append("-lstdc++")
         flags += [f"-L{in_view(plan, folder)}" for folder in torch.library_dirs]
         flags += [f"-l{name}" for name in libraries]
@@ -99,10 +107,10 @@ def link_step(
     own_runtime: bool = False,
 ) -> Step:
     with_cuda = any(step.kind == "cuda" for step in objects) or uses_cuda(extension)
-    with_cuda |= extension.has_complete_flags and with_torch  # it has seen CUDA's headers
+    with_cuda |= extension.has_complete_flags and with_torch  # it was given CUDA's headers
     flags = ["-shared", "-Wl,-z,defs", "-Wl,--warn-unresolved-symbols"]
     if plan.toolkit and any(step.kind == "device link" for step in objects):
-        # For kernels that launch kernels. It calls the runtime, so it comes before that.
+        # Dynamic parallelism needs libcudadevrt, which calls the runtime and so must precede it.
         archives = (folder / "libcudadevrt.a" for folder in plan.toolkit.library_dirs)
         flags += [in_view(plan, file) for file in archives if file.is_file()][:1]
     flags += library_flags(plan, extension, with_torch, with_cuda, own_runtime)
@@ -113,7 +121,11 @@ def link_step(
 def link_with_runtime(
     plan: Plan, jobs: Sequence[LinkJob], run: Callable[[Sequence[Step]], list[Outcome]]
 ) -> list[Outcome]:
-    """What calls functions that torch's CUDA runtime lacks is linked again, with the toolkit's."""
+    """Links each job, and returns the outcomes.
+
+    An extension that calls functions missing from torch's CUDA runtime is linked again with the
+    toolkit's static runtime.
+    """
     outcomes = run([link_step(plan, *job) for job in jobs])
     for index, job in enumerate(jobs):
         lacking = list(filter(_OF_THE_RUNTIME.match, undefined_symbols(outcomes[index].printed)))
@@ -129,16 +141,16 @@ def link_with_runtime(
 
 
 def undefined_symbols(printed: str) -> list[str]:
-    """From the linker's warnings, less those that the interpreter supplies."""
+    """Returns the symbols that the linker reported as undefined, except Python's own."""
     names = dict.fromkeys(first or second for first, second in _UNDEFINED.findall(printed))
     return [name for name in names if not name.startswith(("Py", "_Py"))]
 
 
 def check_symbols(plan: Plan, extension: Extension, binary: bytes, printed: str) -> None:
-    """Stops now what would otherwise fail at import."""
-    # With no entry point at all, it is a library for torch.ops.load_library or ctypes.
+    """Raises if a binary's module name or undefined symbols would make its import fail."""
+    # A binary with no PyInit function is a library for torch.ops.load_library or ctypes.
     modules = {name.decode() for name in re.findall(rb"\0PyInit_(\w+)\0", binary)}
-    # Another project may load a module in those ways too, under any name.
+    # Another project's package may load even a module that way, so its name is not checked.
     is_declared, wanted = not extension.has_complete_flags, extension.name.rpartition(".")[2]
     if modules and wanted not in modules and is_declared:
         raise ArchfitError(
@@ -150,8 +162,8 @@ def check_symbols(plan: Plan, extension: Extension, binary: bytes, printed: str)
             f"{extension.name} links relocatable device code that no device link has seen",
             "set dlink = true, and name each static library that holds such code in libraries",
         )
-    # C symbols are left to the load check: torch loads OpenMP and cuBLAS for everyone.
-    # So are all but torch's, if a dependency's library may define them.
+    # Undefined C symbols are left to the load check, since torch loads OpenMP and cuBLAS globally.
+    # If a dependency has libraries, so are all C++ symbols outside torch's namespaces.
     is_fatal = re.compile(r"^(c10|at|torch)::" if plan.dependency_files else r"::|\(| ").search
     if cpp := list(filter(is_fatal, undefined_symbols(printed))):
         raise ArchfitError(

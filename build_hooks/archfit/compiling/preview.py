@@ -1,4 +1,4 @@
-"""The commands that a build would run, for `archfit plan --commands`."""
+"""Lists the commands that a build would run, for `archfit plan`."""
 
 from archfit.compiling.commands import compile_step
 from archfit.compiling.link_jobs import link_jobs
@@ -9,7 +9,7 @@ from archfit.planning.units import units_of
 
 
 def commands_of(plan: Plan) -> list[tuple[str, list[str]]]:
-    """Each with its label, and with real paths, as the build's log has them."""
+    """Returns each command with its label. Paths are the real ones, as in the build's log."""
     plan.require_installed()
     units = [unit for unit in units_of(plan) if unit.is_compiled]
     compiles = [compile_step(plan, unit) for unit in units]

@@ -1,4 +1,4 @@
-"""Hashes the large files that a build's keys will need, on cores that would be idle."""
+"""Hashes the large files that cache keys will need, in the background on otherwise idle cores."""
 
 import threading
 
@@ -11,7 +11,7 @@ _NVCCS_PROGRAMS = ("bin/nvcc", "bin/cudafe++", "bin/ptxas", "nvvm/bin/cicc")
 
 
 def read_ahead(plan: Plan) -> None:
-    """Returns at once. The hashes serve every later build of this process."""
+    """Starts hashing and returns at once. Later builds in this process reuse the hashes."""
     cache = Cache(plan.cache_dir)
     cache.make_directory()
     programs = [plan.toolkit.root / name for name in _NVCCS_PROGRAMS] if plan.toolkit else []

@@ -1,4 +1,4 @@
-"""Brings steps' outputs into the build folder, side by side: from the cache, or by running them."""
+"""Runs compile and link steps in parallel, or restores their outputs from the cache."""
 
 import contextlib
 import os
@@ -48,7 +48,7 @@ from archfit.support.secrets import masked
 T = TypeVar("T")
 
 _OWN_VARIABLES = {
-    "PWD": "/proc/self/cwd",  # compilers record this name for their directory, not the real one
+    "PWD": "/proc/self/cwd",  # compilers record this in place of the view's real path
     "LC_ALL": "C",
     "MAKEFLAGS": "",
 }
@@ -62,6 +62,8 @@ _PERFORM = {
 
 
 class Runner:
+    """Runs the steps of one build in its build folder, and writes its log."""
+
     def __init__(self, plan: Plan, folder: Path, view: View) -> None:
         self.plan, self.folder, self.view = plan, folder, view
         self.cache = Cache(plan.cache_dir)
@@ -70,24 +72,25 @@ class Runner:
         self.log = folder / "build.log"
         self.rendered = self.real_path(RENDERED)
         self.ran = self.reused = 0
-        self.seconds: dict[str, float] = {}  # of each step that has run, by its output
-        self.hides_source_path = True  # until the toolchain check finds that nvcc cannot
-        self.failed: Outcome | None = None  # what `run` stopped at
+        self.seconds: dict[str, float] = {}  # how long each step ran, by its output
+        self.hides_source_path = True  # the toolchain check clears this if nvcc cannot do it
+        self.failed: Outcome | None = None  # the failure that made `run` raise
         self.observed = Observed()
         self.lessons = Lessons(view, plan.settings.repairs)
         self._answers: dict[object, Finished] = {}
 
     def real_path(self, name: str) -> Path:
+        """Returns the real path of a name in the view."""
         return self.plan.project.root / self.view.reveal(name)
 
     def render(self, blueprint: Blueprint, units: Iterable[Unit]) -> None:
-        """Leaves nothing else in the rendered folder, where it could hide a project's header."""
+        """Renders the templates, and deletes other rendered files, which could hide a header."""
         written = Renderer(blueprint).render(units, self.rendered)
         for other in set(self.rendered.iterdir()) - set(written):
             other.unlink()
 
     def stub_driver(self) -> dict[str, Library]:
-        """Makes a stub of the driver if a link needs one, and returns what it has made."""
+        """Builds a stub of the driver if a link needs one, and returns it by library name."""
         plan, extensions = self.plan, self.plan.project.config.extensions
         flags = (f for e in extensions for f in library_flags(plan, e, False, uses_cuda(e)))
         if f"-L{DRIVER_STUB}" not in flags:
@@ -99,10 +102,12 @@ class Runner:
         return compile_step(self.plan, unit, self.hides_source_path)
 
     def note(self, text: str) -> None:
+        """Appends a line to the build's log, with secrets masked."""
         with self.log.open("a", errors="replace") as log:
             log.write(masked(text) + "\n")
 
     def failure(self, outcome: Outcome, fix: str = "") -> ArchfitError:
+        """Returns the error to show for a failed step."""
         error = first_error(outcome.printed) or f"exit status {outcome.status}"
         advice = advice_for(outcome.step.kind, outcome.printed, self.plan.settings.repairs)
         fix = fix or fix_for(outcome) or advice
@@ -114,12 +119,13 @@ class Runner:
 
     @contextlib.contextmanager
     def context(self, given: Mapping[str, str] | None = None) -> Iterator[Context]:
-        """`given` are variables to use in place of the plan's."""
-        # The flags in nvcc's own variables are already on the command lines.
+        """Yields the context for a batch of steps. `given` replaces the plan's environment."""
+        # The flags from nvcc's environment variables are already on the command lines.
         environ = {k: v for k, v in (given or self.plan.environ).items() if k not in NVCC_VARIABLES}
         # With huge pages for their heaps, nvcc's front ends take up to a fifth less time.
         environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
-        # nvcc cannot cope with a space in it. A launcher's server, such as sccache's, keeps it.
+        # nvcc fails if TMPDIR has a space. The system's folder is preferred, because a launcher's
+        # server, such as sccache's, keeps using TMPDIR after the build.
         temporary = tempfile.gettempdir()
         environ["TMPDIR"] = temporary if re.fullmatch(r"[\w/.-]+", temporary) else OBJECTS
         with Lifeline() as lifeline:
@@ -139,7 +145,10 @@ class Runner:
     def _side_by_side(
         self, work: Callable[[Context, Step], T], steps: Sequence[Step], jobs: int
     ) -> Iterator[Iterator[T]]:
-        """Yields the results as they come. Leaving early ends the compilers that still run."""
+        """Runs `work` on the steps in parallel, and yields an iterator over the results.
+
+        Results come in order of completion. Leaving early kills the compilers that still run.
+        """
         with self.context() as context, ThreadPoolExecutor(jobs) as pool:
             try:
                 futures = [pool.submit(work, context, step) for step in steps]
@@ -149,7 +158,7 @@ class Runner:
                 context.lifeline.cut()
 
     def perform_repairing(self, context: Context, step: Step) -> Outcome:
-        """Tries again for as long as a failure, its own or another step's, changes its repairs."""
+        """Runs a step, and retries while its own or another step's failure changes its repairs."""
         failures: dict[tuple[str, ...], Outcome] = {}
         while (repaired := self.lessons.applied_to(step)).repairs not in failures:
             if not (outcome := _perform(context, repaired)).status or lacked_room(outcome):
@@ -165,7 +174,7 @@ class Runner:
     def run(
         self, steps: Sequence[Step], verb: str | None, team: Team | None = None
     ) -> list[Outcome]:
-        """Repairs what it can, and raises at the first failure that is left."""
+        """Runs the steps with repairs, and raises at the first failure that no repair fixes."""
         outcomes = self.attempt(steps, verb, is_final=True, team=team)
         for outcome in outcomes:
             if outcome.status:
@@ -180,9 +189,10 @@ class Runner:
         is_final: bool = False,
         team: Team | None = None,
     ) -> list[Outcome]:
-        """Returns each failure as a value. Without a verb, it shows no progress.
+        """Runs the steps and returns their outcomes, failures included.
 
-        Final steps are repaired, and the first that fails all the same ends the others.
+        `verb` labels the progress display; None shows no progress. With `is_final`, steps are
+        repaired, and the first that still fails stops the others and is the only outcome returned.
         """
         work = self.perform_repairing if is_final else _perform
         done: dict[str, Outcome] = {}
@@ -218,6 +228,7 @@ class Runner:
         return [done[step.output] for step in steps]
 
     def record(self, outcome: Outcome) -> Outcome:
+        """Logs and counts an outcome, and returns it with real paths in its output."""
         outcome = replace(outcome, printed=self.view.reveal(outcome.printed))
         step = outcome.step
         if outcome.reused:
@@ -239,7 +250,7 @@ class Runner:
             return list(results)
 
     def headers_read(self, steps: Sequence[Step]) -> set[str]:
-        """What these sources include now, by their names in the view. It compiles nothing."""
+        """Preprocesses the sources, and returns the headers they include, as paths in the view."""
         headers: set[str] = set()
         for found in self._read_headers(steps):
             if isinstance(found, Outcome):
@@ -248,12 +259,12 @@ class Runner:
         return headers - {source for step in steps for source in step.inputs}
 
     def preprocess(self, steps: Sequence[Step]) -> list[Outcome]:
-        """Returns the failures."""
+        """Preprocesses the sources, and returns the outcomes of those that failed."""
         failures = (found for found in self._read_headers(steps) if isinstance(found, Outcome))
         return sorted(failures, key=lambda failure: failure.step.label)
 
     def observe(self, steps: Sequence[Step]) -> None:
-        """Only preprocesses these sources, which fills `observed` as compiling them would."""
+        """Preprocesses the sources, which fills `observed` as compiling them would."""
         jobs = self.plan.jobs_for((0.3, 1) for _ in steps)
         with self._side_by_side(_observe, steps, jobs) as results:
             list(results)
@@ -270,6 +281,7 @@ def _observe(context: Context, step: Step) -> None:
 
 
 def _prepare(context: Context, step: Step) -> None:
+    """Removes a step's old output, and writes its scratch folder, side files and start mark."""
     output, scratch = (Path(context.view.path(name)) for name in (step.output, step.scratch))
     output.unlink(missing_ok=True)
     shutil.rmtree(scratch, ignore_errors=True)
@@ -284,7 +296,8 @@ def _perform(context: Context, step: Step) -> Outcome:
     _prepare(context, step)
     with building_pruner_for(context, step):
         outcome = _PERFORM[step.kind](context, step)
-    if not outcome.not_cached:  # else it may hold files that the project's flags asked for
+    # An uncached step's scratch folder may hold files that the project's flags asked for.
+    if not outcome.not_cached:
         shutil.rmtree(context.view.path(step.scratch), ignore_errors=True)
     return outcome
 
@@ -299,7 +312,7 @@ def _headers(context: Context, step: Step) -> set[str] | Outcome:
 
 @contextlib.contextmanager
 def open_runner(plan: Plan, needs_headers: bool = True) -> Iterator[Runner]:
-    """Takes a build folder for one build, and tidies up after it."""
+    """Claims a build folder and yields a runner for one build. Afterwards it trims the cache."""
     plan.require_installed()
     if needs_headers and (error := plan.tools.missing_headers()):
         raise error

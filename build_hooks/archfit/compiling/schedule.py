@@ -1,4 +1,4 @@
-"""Starts steps, the longest first, as cores and memory come free."""
+"""Schedules steps, the longest first, as cores and memory become free."""
 
 import os
 import queue
@@ -22,24 +22,27 @@ _BYTES_THAT_DOUBLE_IT = 50_000
 
 
 class Team:
-    """The nodes that divide some steps among them. This one has no other; the store has more."""
+    """The nodes that divide a build's steps among them.
+
+    This base class is a team of one node. `StoreTeam` coordinates several through the wheel store.
+    """
 
     def __init__(self) -> None:
         self.taken: list[str] = []  # the outputs that came from other nodes
 
     def look(self, waiting: Sequence[Step]) -> None:
-        """Finds out what the others have done with these."""
+        """Refreshes what is known about other nodes' work on the waiting steps."""
 
     def is_made(self, step: Step) -> bool:
-        """Whether another node has finished it, so that this node's cache should have it."""
+        """Returns whether another node has finished the step, so that the cache should have it."""
         return False
 
     def is_elsewhere(self, step: Step) -> bool:
-        """Whether another node is working on it."""
+        """Returns whether another node is working on the step."""
         return False
 
     def take(self, step: Step) -> bool:
-        """Returns whether this node may start it now."""
+        """Tries to claim the step, and returns whether this node may start it."""
         return True
 
     def perform(self, work: Work, context: Context, step: Step) -> Outcome:
@@ -47,45 +50,50 @@ class Team:
 
 
 def weight_of(step: Step, lessons: Lessons, view: View) -> float:
-    """A guess at its time, in no unit. What takes more memory to compile takes longer too.
+    """Estimates a step's relative duration from its memory use and the size of its sources.
 
-    The package's headers count, since its longest files are often a line that instantiates one.
+    The package's own headers count too, since its slowest sources are often a single line that
+    instantiates a template from a header.
     """
     size = 0
     if not step.kind.endswith("link"):
-        with suppress(OSError):  # the compiler will say what is wrong
+        with suppress(OSError):  # the compiler will report the unreadable file
             size = sum(os.path.getsize(view.path(name)) for name in lessons.own_files(step))
     return step.memory * (1 + size / _BYTES_THAT_DOUBLE_IT)
 
 
 def seconds_left(running: Sequence[float], waiting: Sequence[float], lanes: int) -> float:
-    """Each is the time that a step still needs."""
+    """Estimates the time until all steps end, if `lanes` of them run at once.
+
+    `running` and `waiting` hold the seconds that each step still needs.
+    """
     return max(*running, *waiting, sum((*running, *waiting)) / max(lanes, 1), 0)
 
 
 class Schedule:
     def __init__(self, plan: Plan, weights: dict[str, float], team: Team, shown: Batch) -> None:
-        """`weights` are by each step's output."""
+        """`weights` maps each step's output to its estimate from `weight_of`."""
         self._plan, self._weights, self._team, self._shown = plan, weights, team, shown
-        self._running: dict[Future[Outcome], tuple[Step, float]] = {}  # and when each began
-        self.seconds: dict[str, float] = {}  # of those that ran here, by their outputs
-        self.most_at_once = 0  # in the latest call of `outcomes`
+        self._running: dict[Future[Outcome], tuple[Step, float]] = {}  # with each start time
+        self.seconds: dict[str, float] = {}  # how long each step ran on this node, by its output
+        self.most_at_once = 0  # the peak number of running steps in the latest `outcomes` call
 
     def _has_room_for(self, step: Step) -> bool:
         steps = [step, *(other for other, _ in self._running.values())]
         return self._plan.jobs_for((s.memory, s.threads) for s in steps) >= len(steps)
 
     def with_spare_cores(self, steps: Sequence[Step]) -> list[Step]:
-        """If all run at once with cores to spare, a CUDA source's host half gets one of its own."""
+        """Gives each CUDA step a thread for its host front end, if all steps still fit at once."""
         wider = [replace(s, threads=s.threads + (s.kind == "cuda")) for s in steps]
-        # One step always counts as fitting, so the question is whether another would.
+        # `jobs_for` always allows one step, so ask whether an extra, empty step would fit too.
         demands = [*((s.memory, s.threads) for s in wider), (0, 0)]
         return wider if self._plan.jobs_for(demands) >= len(demands) else list(steps)
 
     def _in_order(self, waiting: list[Step]) -> list[Step]:
-        """What another node has made comes after new work, since no one is waiting for it.
+        """Orders the waiting steps: new work, steps that other nodes finished, then duplicates.
 
-        Last is a host source that is being compiled for another extension, whose object may do.
+        No node is waiting for a finished step. A duplicate is a host source that is also being
+        compiled for another extension, whose object may be reusable.
         """
         team, new, made, twins = self._team, list[Step](), list[Step](), list[Step]()
         begun = {step.inputs for step, _ in self._running.values()}
@@ -99,6 +107,7 @@ class Schedule:
         return [*new, *made, *twins]
 
     def _to_start(self, waiting: list[Step], most: int) -> Iterator[Step]:
+        """Yields the waiting steps that fit the limits and that this node has claimed."""
         too_large = set()
         for step in self._in_order(waiting):
             if len(self._running) >= most or (step.memory, step.threads) in too_large:
@@ -109,6 +118,7 @@ class Schedule:
                 yield step
 
     def _show(self, waiting: list[Step]) -> None:
+        """Updates the progress display with the running steps and the estimated end."""
         shown, weights, now = self._shown, self._weights, time.monotonic()
         shown.running = tuple((step.label, began) for step, began in self._running.values())
         shown.elsewhere = sum(map(self._team.is_elsewhere, waiting))
@@ -122,7 +132,10 @@ class Schedule:
     def outcomes(
         self, work: Work, context: Context, steps: Sequence[Step], most: int
     ) -> Generator[Outcome, None, None]:
-        """Yields them as they come. Closing it early ends the compilers that still run."""
+        """Runs up to `most` steps at once, and yields each outcome as it arrives.
+
+        Closing the generator early kills the compilers that still run.
+        """
         waiting = sorted(steps, key=lambda step: -self._weights[step.output])
         finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
         self.most_at_once = 0

@@ -1,4 +1,4 @@
-"""One run of a compiler or linker, and what came of it."""
+"""Describes one run of a compiler or linker, and its outcome."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,19 +7,23 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Pruning:
-    """What a step's headers may lose."""
+    """Says which of a step's headers the pruner may shorten."""
 
-    compiler: tuple[str, ...]  # which builds the pruner
-    # The headers' names start with these. lean/pruner/text.h says what each kind may lose.
+    compiler: tuple[str, ...]  # the command that compiles the pruner
+    # These are path prefixes. `Origin` in lean/pruner/text.h says what is pruned from each group.
     of_torch: tuple[str, ...]
     of_libraries: tuple[str, ...]
     of_runtime: tuple[str, ...]
+    # Whether the bodies of functions that seem unused may be replaced with stubs.
     may_stub: bool = True
 
 
 @dataclass(frozen=True)
 class Step:
-    """Its paths are those of the view (see view.py), so they are the same in every checkout."""
+    """One compiler or linker command.
+
+    Its paths are those of the view (see view.py), so they are the same in every checkout.
+    """
 
     label: str
     kind: Literal["c", "c++", "cuda", "device link", "link"]
@@ -27,11 +31,12 @@ class Step:
     flags: tuple[str, ...]
     inputs: tuple[str, ...]
     output: str
-    side_files: Mapping[str, str] = field(default_factory=dict)  # to write before it runs
+    side_files: Mapping[str, str] = field(default_factory=dict)  # path to text, written first
     memory: float = 0.5  # GB, for each of its compilers
-    threads: int = field(default=1, compare=False)  # compilers at once, which change no output
+    # How many compilers it runs at once. This does not affect the output.
+    threads: int = field(default=1, compare=False)
     pruning: Pruning | None = None
-    repairs: tuple[str, ...] = ()  # those that its flags hold
+    repairs: tuple[str, ...] = ()  # the names of the repairs that `flags` includes
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -41,12 +46,12 @@ class Step:
 
     @property
     def scratch(self) -> str:
-        """The folder for its preprocessed input and other files along the way."""
+        """The folder for the step's preprocessed input and other intermediate files."""
         return scratch_of(self.output)
 
     @property
     def start_mark(self) -> str:
-        """An empty file that is made as the step begins."""
+        """An empty file whose timestamp records when the step began."""
         return f"{self.scratch}/started"
 
 
@@ -59,5 +64,5 @@ class Outcome:
     step: Step
     status: int
     printed: str
-    reused: bool = False  # it came from the cache
-    not_cached: str = ""  # why it could not be stored
+    reused: bool = False  # whether it came from the cache
+    not_cached: str = ""  # why the cache could not store it

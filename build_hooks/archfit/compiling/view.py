@@ -1,8 +1,8 @@
-"""The directory that compilers run in: the project's root, rebuilt from symbolic links.
+"""Builds the view: a copy of the project's root, made of symbolic links, in which compilers run.
 
-A relative path means there what it means in the project. Whatever else differs between checkouts
-and environments, such as torch or the build folder, has a fixed name under `.archfit/`. So
-commands, preprocessed text and binaries hold no path of this machine, and need no rewriting.
+A relative path means the same in the view as in the project. Everything else that differs between
+checkouts and environments, such as torch or the build folder, has a fixed name under `.archfit/`.
+So commands, preprocessed text and binaries contain no machine-specific path, and need no rewriting.
 """
 
 import contextlib
@@ -21,11 +21,11 @@ BUILD = f"{OUTSIDE}/build"
 RENDERED = f"{BUILD}/rendered"
 OBJECTS = f"{BUILD}/objects"
 OWN_HEADERS = Path(__file__).resolve().parents[1] / "include"
-SPARE_CUDA_HEADERS = OWN_HEADERS / "spare"  # for a toolkit that lacks them, as NVIDIA's wheels do
+SPARE_CUDA_HEADERS = OWN_HEADERS / "spare"  # headers that NVIDIA's wheels lack
 REPAIRS = Path(__file__).resolve().parent / "repairs" / "known"
 REPAIRS_IN_VIEW = f"{OUTSIDE}/repairs"
 SHARED_TORCH_HEADERS = "torch-prefix"
-# Starts each path in line information: see line_info.py.
+# This prefix starts each path in a kernel's line information: see line_info.py.
 LINE_INFO_ROOT = "/archfit-sources/"
 
 
@@ -47,11 +47,12 @@ def _roots(plan: Plan) -> dict[str, Path]:
 
 
 def links_of(plan: Plan, build_folder: Path) -> dict[str, Path]:
+    """Returns the target of each link under `.archfit/`, by its name in the view."""
     return {**_roots(plan), BUILD: build_folder}
 
 
 def in_view(plan: Plan, path: Path) -> str:
-    """The name of a path in the view. One that lies under no known root stays as it is."""
+    """Returns a path's name in the view. A path under no known root is returned unchanged."""
     roots = {**_roots(plan), ".": plan.project.root}
     holders = [name for name, root in roots.items() if path.is_relative_to(root)]
     if not holders:
@@ -71,11 +72,11 @@ class View:
         self._links = {**self._links, name: target}
 
     def path(self, name: str) -> str:
-        """For this process to open what a compiler calls `name`."""
+        """Returns the path by which this process can open the file that a compiler calls `name`."""
         return os.path.join(self.directory, name)
 
     def reveal(self, text: str) -> str:
-        """With real paths in place of the fixed names, for people and their editors."""
+        """Replaces the view's fixed names in `text` with real paths, for messages and editors."""
         text = re.sub(rf"(?<![\w/.]){LINE_INFO_ROOT}", "", text)
         links = self._links
         names = "|".join(map(re.escape, links))
@@ -83,9 +84,9 @@ class View:
 
 
 def mirror_around(path: Path, top: Path) -> Path:
-    """An empty folder under `top` from which `../` leads where it does from `path`."""
+    """Makes and returns an empty folder under `top` where `../` shows what it does from `path`."""
     for folder, inner in zip(reversed(path.parents), path.parts[1:], strict=True):
-        with contextlib.suppress(PermissionError):  # others' home directories may not be listed
+        with contextlib.suppress(PermissionError):  # another user's home may not be listable
             for name in set(os.listdir(folder)) - {inner}:
                 os.symlink(os.path.join(folder, name), os.path.join(top, name))
         top /= inner
@@ -95,7 +96,7 @@ def mirror_around(path: Path, top: Path) -> Path:
 
 @contextlib.contextmanager
 def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
-    # Not in the build folder: tools that follow links would walk the project for ever.
+    # The view lies outside the build folder, or tools that follow links would loop forever.
     top = Path(tempfile.mkdtemp(prefix="archfit-view-"))
     with Lifeline() as lifeline, remove_when_cut(top, lifeline):
         try:
@@ -104,7 +105,8 @@ def open_view(plan: Plan, build_folder: Path) -> Iterator[View]:
             for name, target in links_of(plan, build_folder).items():
                 view.add(name, target)
             yield view
-            for file in directory.iterdir():  # that a flag asked for, such as a linker's map
+            # Keep the files that a flag asked for, such as a linker's map.
+            for file in directory.iterdir():
                 if file.is_file() and not file.is_symlink():
                     shutil.move(file, build_folder / file.name)
         finally:

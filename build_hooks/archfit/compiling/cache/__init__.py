@@ -1,1 +1,1 @@
-"""Reuses objects and links, keyed by what the compiler and the linker say that they read."""
+"""Caches objects and links, keyed by the files that the compiler and the linker report reading."""

@@ -1,7 +1,7 @@
 """Links through the cache.
 
-GNU ld's `--verbose` names every file that it tried to open. A link is reused while those that it
-found have the same content, and those that it did not find are still absent.
+GNU ld's `--verbose` names every file that it tried to open. A cached link is reused while the files
+that ld found have the same content, and those that it did not find are still absent.
 """
 
 import os
@@ -24,6 +24,7 @@ _THIN_ARCHIVE = b"!<thin>\n"
 
 
 def identify_link(context: Context, step: Step) -> Identity:
+    """Returns the identity of a link's command and programs. It supports only GNU ld."""
     identity = Identity(context)
     arguments = [*step.flags, "-o", os.devnull, os.devnull]
     identity.add_driver(step.tool, arguments)
@@ -32,13 +33,17 @@ def identify_link(context: Context, step: Step) -> Identity:
     answer = context.run([*step.tool, *arguments, "-Wl,--version"])
     if not answer.stdout.startswith("GNU ld "):
         raise CannotKeyError("only GNU ld says which files it looked for")
-    # gcc's driver names only collect2, which names the linker here.
+    # `gcc -###` names only collect2, but collect2 prints the real linker for --version.
     for linker in re.findall(r"^collect2 version .*\n(.+?) -", answer.stderr, re.M):
         identity.add_program(linker)
     return identity
 
 
 def _files_tried(context: Context, trace: str, started: int) -> dict[str, str | None]:
+    """Returns the digest of each file that ld's trace names, or None for one that is absent.
+
+    Raises CannotKeyError if these digests may not describe what ld read.
+    """
     names = sorted({first or second for first, second in _TRIED.findall(trace)})
     tried = {name: context.digest(name) for name in names}
     for name in _FOUND.findall(trace):

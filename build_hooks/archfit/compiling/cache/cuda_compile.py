@@ -1,10 +1,10 @@
 """Compiles CUDA sources through the cache.
 
-nvcc preprocesses by itself, so it is told to keep those files, and the object is stored under
-their hash: the key is what it really compiled.
+nvcc runs the preprocessor itself. It is told to keep the preprocessed files, and the object is
+stored under their hash, so the key covers exactly what was compiled.
 
-Making the same files for a lookup costs a tenth of a compile, mostly to expand macros. So a
-shortcut comes first: a snapshot of the input leads to the object that the same input gave before.
+Producing those files for a lookup costs a tenth of a compile, mostly to expand macros. So the
+lookup first tries a shortcut: an entry that maps a cheaper `Snapshot` of the input to that hash.
 """
 
 import os
@@ -18,7 +18,10 @@ from archfit.compiling.step import Outcome, Step
 
 
 def cuda_snapshot(context: Context, step: Step, stages: Stages) -> tuple[Snapshot | None, bool]:
-    """Returns one if the source can be preprocessed, and whether it will do as a shortcut."""
+    """Returns a snapshot of the source's input, and whether it can serve as the shortcut's key.
+
+    The snapshot is None if the source cannot be preprocessed.
+    """
     for quick in ((DIRECTIVES_ONLY,), ()):
         if not (done := stages.preprocess(context, "-v", *quick)).status:
             text = stages.take_preprocessed(context)
@@ -28,7 +31,7 @@ def cuda_snapshot(context: Context, step: Step, stages: Stages) -> tuple[Snapsho
 
 
 def cuda_headers(context: Context, step: Step) -> set[str] | Outcome:
-    """The files that the source reads now, or else the preprocessor's failure."""
+    """Returns the files that the source reads, or the preprocessor's failure."""
     stages = stages_of(context, step)
     for flags in ((DIRECTIVES_ONLY,), ()):
         if not (done := stages.preprocess(context, *flags)).status:

@@ -1,6 +1,6 @@
-"""The cache directory: checksummed entries, published atomically and bounded in size.
+"""Stores checksummed entries in the cache directory, and limits its size.
 
-It takes no locks. An entry is one file that is whole or absent, so builds can share it anywhere.
+Each entry is one file that is written atomically, so builds can share the cache without locks.
 """
 
 import contextlib
@@ -32,8 +32,11 @@ class Cache:
         self._said: set[str] = set()
 
     def make_directory(self) -> None:
-        """Made during a compile, it would look like a new header in the folder that holds it."""
-        with contextlib.suppress(OSError):  # the first entry says what is wrong
+        """Creates the cache directory before any compile starts.
+
+        Creating it during a compile would look like a new header in its parent folder.
+        """
+        with contextlib.suppress(OSError):  # writing the first entry reports the problem
             self.directory.mkdir(parents=True, exist_ok=True)
 
     def _complain(self, problem: str) -> None:
@@ -67,7 +70,7 @@ class Cache:
         return bool(self._variants(kind, key))
 
     def entries(self, kind: str, key: str) -> Iterator[Entry]:
-        """Each variant under this key, newest first."""
+        """Returns the entry of each variant under this key, the most recently used first."""
         return filter(None, map(self._read, self._variants(kind, key)))
 
     def get(self, kind: str, key: str, variant: str) -> Entry | None:
@@ -90,11 +93,12 @@ class Cache:
             self._complain(f"cannot be written ({error.strerror}); building without it")
 
     def files(self, kind: str) -> list[tuple[float, int, Path]]:
+        """Returns the time of last use, the size and the path of each file of this kind."""
         return _files(self.directory, f"{kind}-v1/*/*/*")
 
     def trim(self, max_bytes: float) -> int:
         """Removes the least recently used entries, and returns the bytes that this freed."""
-        # Measurements take a GPU to make again, so objects go first.
+        # Objects are evicted first, because tuning measurements need a GPU to be repeated.
         files = [file for kind in KINDS for file in sorted(self.files(kind))]
         excess, freed = sum(size for _, size, _ in files) - max_bytes, 0
         for used, size, path in files:

@@ -1,4 +1,4 @@
-"""Hashes of files' contents, and evidence that files stayed as they were."""
+"""Hashes files, and detects whether files have changed."""
 
 import hashlib
 import os
@@ -14,11 +14,13 @@ from archfit.support.files import digest_bytes, digest_of
 
 _PIECE = 8 << 20
 _START = 1 << 20
-_SETTLED = 60 * 10**9  # a coarse clock could give a younger file's next write the same ctime
+# A file's digest is cached on disk only if the file is this many nanoseconds old. With a coarse
+# clock, the next write to a newer file could leave its ctime unchanged.
+_SETTLED = 60 * 10**9
 
 
 class Stamp(NamedTuple):
-    """Any write changes it: a program can restore a file's mtime, but not its ctime."""
+    """A file's metadata. Any write changes it, since a program can restore mtime but not ctime."""
 
     mode: int
     device: int
@@ -39,13 +41,13 @@ def stamp_of(path: str, follow_links: bool = True) -> Stamp | None:
 
 def _is_same(before: Stamp | None, now: Stamp | None) -> bool:
     if before and now and now.links != before.links and not stat.S_ISDIR(now.mode):
-        # uv and conda make hard links to the files of other environments, which changes ctime.
+        # uv and conda hard-link files between environments, which changes ctime but not content.
         now = now._replace(links=before.links, ctime=before.ctime)
     return now == before
 
 
 class Watch:
-    """Notices when one of some paths is written, replaced, or led elsewhere by a link."""
+    """Detects whether any of some paths is written, replaced, or redirected by a symbolic link."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.stamps = {path: stamp_of(path, follow_links=False) for path in paths}
@@ -63,7 +65,7 @@ class Watch:
         )
 
     def last_change(self) -> int:
-        """The latest ctime among them, in nanoseconds."""
+        """Returns the latest ctime of the paths and the links that lead to them, in nanoseconds."""
         stamps = (*self.stamps.values(), *self._links.values())
         return max((stamp.ctime for stamp in stamps if stamp), default=0)
 
@@ -77,18 +79,22 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return found
 
 
-_known: dict[Stamp, str] = {}  # for all builds of this process, since each reads torch's libraries
+# All builds in this process share these digests, since each reads torch's libraries.
+_known: dict[Stamp, str] = {}
 _reading: dict[Stamp, threading.Lock] = {}
 
 
 class FileDigests:
-    """Reads each file once, and again only if it has changed."""
+    """Hashes each file once, and again only if it has changed."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
     def of(self, path: str, stamp: Stamp | None = None) -> str | None:
-        """None for anything but a regular file that can be read. A `stamp` must be a fresh one."""
+        """Returns a file's digest, or None unless it is a readable regular file.
+
+        `stamp` saves a call to stat, and must be up to date.
+        """
         stamp = stamp or stamp_of(path)
         if stamp is None or not stat.S_ISREG(stamp.mode):
             return None
@@ -101,14 +107,15 @@ class FileDigests:
                     digest = digest_bytes(file.read()) if is_small else self._of_large(file, stamp)
             except OSError:
                 return None
-            if stamp_of(path) == stamp:  # else it changed under the reading
+            if stamp_of(path) == stamp:  # otherwise it changed while it was read
                 _known[stamp] = digest
             return digest
 
     def _of_large(self, file: BinaryIO, stamp: Stamp) -> str:
-        """A link reads a gigabyte of torch's libraries, so the cache keeps these digests.
+        """Hashes a large file in parallel pieces, and keeps the digest in the cache.
 
-        Two read-only images can give two files one stamp, so the file's start is in the key too.
+        That saves hashing a gigabyte of torch's libraries for each link. Files in two read-only
+        images can have the same stamp, so the key includes the file's first bytes too.
         """
         key = digest_of([stamp, digest_bytes(file.read(_START))])
         if entry := self._cache.get("digests", key, "file"):

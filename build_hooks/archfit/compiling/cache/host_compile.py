@@ -1,7 +1,7 @@
 """Compiles C and C++ through the cache.
 
-The key's text is not what the compiler is given, since its macros are not expanded. So the object
-is stored only if its input stayed as the key's preprocessor saw it.
+The key comes from a separate preprocessor run that usually leaves macros unexpanded, and the
+compiler then reads the source again. So the object is stored only if no input changed in between.
 """
 
 import os
@@ -17,6 +17,7 @@ from archfit.support.processes import Finished
 
 
 def _list_of(step: Step) -> str:
+    """Returns the path of the step's dependency file."""
     return f"{step.scratch}/input.d"
 
 
@@ -26,13 +27,14 @@ def _preprocess(context: Context, step: Step, *flags: str) -> Finished:
 
 
 def host_headers(context: Context, step: Step) -> set[str] | Outcome:
-    """The files that the source reads now, or else the preprocessor's failure."""
+    """Returns the files that the source reads, or the preprocessor's failure."""
     if (done := _preprocess(context, step, "-E")).status:
         return Outcome(step, done.status, done.stderr)
     return take_listing(context, _list_of(step))
 
 
 def host_snapshot(context: Context, step: Step) -> Snapshot:
+    """Returns a snapshot of the source's input, expanding macros only if the key needs that."""
     for quick in ((DIRECTIVES_ONLY,), ()):
         if (done := _preprocess(context, step, "-E", "-v", *quick)).status:
             continue
@@ -42,7 +44,7 @@ def host_snapshot(context: Context, step: Step) -> Snapshot:
             text.require_self_contained()
         if not (quick and snapshot.needs_expanding()):
             return snapshot
-    raise CannotKeyError("it cannot be preprocessed")  # the compiler will say why
+    raise CannotKeyError("it cannot be preprocessed")  # the compiler will report why
 
 
 def compile_host(context: Context, step: Step) -> Outcome:
@@ -53,7 +55,8 @@ def compile_host(context: Context, step: Step) -> Outcome:
         snapshot = host_snapshot(context, step)
         pruning = settle_pruning(identity, step, snapshot.files)
     except CannotKeyError as reason:
-        # By its real name: coverage data is written beside the object, long after the build.
+        # Use the output's real path: coverage data is written beside the object, after the view has
+        # been deleted.
         outcome = context.compile(replace(step, output=context.view.reveal(step.output)))
         return replace(outcome, step=step, not_cached=str(reason))
     if restored := context.restore(step, identity.key, snapshot.digest):

@@ -1,7 +1,8 @@
-"""What a command really runs: every program with its arguments, as its own driver reports them.
+"""Builds the part of a cache key that identifies a command's programs and arguments.
 
-Versions and file names prove nothing, since a wrapper, a variable or a response file can change
-the rest. So programs, their shared libraries and the files named in arguments count by content.
+The compiler's driver reports each program that it would run, with its arguments. Versions and file
+names are not enough, since a wrapper, a variable or a response file can change what runs. So the
+key hashes the content of the programs, their shared libraries and the files that arguments name.
 """
 
 import os
@@ -16,10 +17,10 @@ from archfit.config.flags import possible_files
 from archfit.support.files import digest_of
 from archfit.support.processes import Finished
 
-# Raise it when keys or entries change their meaning: other releases of archfit share the cache.
+# Increase this when keys or entries change their meaning: other releases share the cache.
 _KEY_LAYOUT = 2
 _TEMPORARY_NAME = r"/(cc\w{6}|\w+-[0-9a-f]{6})(\.\w+)?$"  # gcc's, clang's
-# With these a compiler reads files that nothing lists, or writes more than its output.
+# With these flags a compiler reads files that it does not report, or writes extra outputs.
 _UNKEYABLE = re.compile(
     r"-f(profile-(\w+-)?(use|generate|arcs)|auto-profile|branch-probabilities|modules)"
     r"|-f(test-coverage|dump-|opt-info.*=|stack-usage|time-trace)"
@@ -28,23 +29,25 @@ _UNKEYABLE = re.compile(
 
 
 class Identity:
-    """Collects everything but the preprocessed input that decides a step's output."""
+    """Collects everything that determines a step's output, except its preprocessed input."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.words: list[str] = []  # of every program, also from wrappers and response files
+        # The arguments of every program, including those from wrappers and response files.
+        self.words: list[str] = []
         self._files: dict[str, str | None] = {}
         self._programs: dict[str, str | None] = {}
         self._watches: list[Watch] = []
 
     @property
     def key(self) -> str:
-        # Where a program lies does not matter, as pip fetches nvcc to a new place each time.
+        # Programs' paths are left out of the key, because pip installs nvcc in a new place each
+        # time.
         programs = sorted(map(str, self._programs.values()))
         return digest_of(_KEY_LAYOUT, self.words, self._files, programs)
 
     def require_unchanged(self) -> None:
-        """For after the step has run."""
+        """Raises if a hashed file has changed since. Call it after the step has run."""
         if any(watch.was_written() for watch in self._watches):
             raise CannotKeyError("a tool, or a file named in its flags, changed while it ran")
 
@@ -56,7 +59,7 @@ class Identity:
         self._context.observed.add(digests)
 
     def add_words(self, words: Sequence[str], ignoring: Iterable[str] = ()) -> None:
-        """Arguments, and the content of each file that they name, except those to ignore."""
+        """Adds arguments, and the content of the files that they name, except for `ignoring`."""
         if flag := next(filter(_UNKEYABLE.match, words), None):
             raise CannotKeyError(f"{flag} makes it read or write files that the cache cannot see")
         self.words += words
@@ -65,11 +68,12 @@ class Identity:
         files = sorted(name for name in names if os.path.isfile(path(name)))
         self._hash(files, self._files)
         for name in files:
-            if any(f"@{name}" in word for word in words):  # a response file may name more
+            if any(f"@{name}" in word for word in words):  # a response file holds more arguments
                 with open(path(name), errors="surrogateescape") as file:
                     self.add_words(file.read().split(), ignoring)
 
     def add_program(self, name: str, variables: Mapping[str, str] | None = None) -> None:
+        """Adds the content of a program and of its shared libraries."""
         context = self._context
         search = {**context.environ, **(variables or {})}.get("PATH", os.defpath)
         folders = os.pathsep.join(map(context.view.path, search.split(os.pathsep)))
@@ -84,7 +88,7 @@ class Identity:
         context.observed.programs.update(names)
 
     def add_driver(self, tool: Sequence[str], arguments: Sequence[str]) -> None:
-        """Asks gcc or clang what it would run for these arguments."""
+        """Adds the programs and arguments that gcc or clang would run for these arguments."""
         self.add_program(tool[0])
         self.add_words(tool[1:])
         command = (*tool, *arguments, "-###")
@@ -111,6 +115,7 @@ def _ask(
     command: Sequence[str],
     variables: Mapping[str, str] | None = None,
 ) -> Finished:
+    """Runs a command, or returns the result memoized under the key `question`."""
     if question not in context.answers:
         context.answers[question] = context.run(command, variables)
     return context.answers[question]
@@ -119,7 +124,7 @@ def _ask(
 def shared_libraries(
     context: Context, path: str, variables: Mapping[str, str] | None = None
 ) -> list[str]:
-    """What the loader would load with this program or library; nothing for a script."""
+    """Returns the shared libraries that ldd lists for a program or library; a script has none."""
     question = stamp_of(path), (variables or {}).get("LD_LIBRARY_PATH")
     answer = _ask(context, question, ["ldd", path], variables)
     return re.findall(r" => (.+) \(0x", answer.stdout)

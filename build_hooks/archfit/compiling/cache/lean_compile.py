@@ -1,7 +1,7 @@
-"""Compiles a source from pruned text, and as usual if anything goes wrong with that.
+"""Compiles a source from pruned text, and falls back to the usual command if that fails.
 
-The preprocessor reads the full headers. So macros mean what they always do, a key covers the
-same input, and every error that the user sees comes from the usual command.
+The preprocessor still reads the full headers, so macros keep their meaning and the cache key covers
+the same input. Every error that the user sees comes from the usual command.
 """
 
 import os
@@ -20,29 +20,34 @@ from archfit.compiling.step import Outcome, Pruning, Step
 from archfit.config.flags import without_preprocessor_flags
 from archfit.support.processes import Finished
 
-# With fewer of torch's headers, there is little to prune. ATen/ATen.h brings over 5,000.
+# A source with fewer of torch's headers is not worth pruning. ATen/ATen.h includes over 5,000.
 FEWEST_HEADERS = 100
-# With these, unused code is emitted, or the preprocessor leaves macros unexpanded.
+# These flags rule out pruning: they emit unused code, or leave macros unexpanded.
 _UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
 _CHANGES_CODE = re.compile(r"-([fmOg]|std=)")
-_AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")  # or gcc would convert twice
-# gcc first collects garbage at twice this size, which is about what a lean source is allotted.
+# The preprocessor has converted the text to UTF-8, and gcc must not convert it again.
+_AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")
+# gcc first collects garbage at twice this size (in KiB), which is about the memory that the plan
+# allows for a pruned source.
 _ROOMY_HEAP = "--param=ggc-min-heapsize=524288"
 
-_compiling: dict[str, threading.Lock] = {}  # by the key of a pruned text
+_compiling: dict[str, threading.Lock] = {}  # one lock for each pruned text's key
 
 
 def settle_pruning(identity: Identity, step: Step, headers: Collection[str]) -> Pruning | None:
-    """Decides by the real arguments and the headers read, and adds the decision to the key."""
+    """Returns how to prune the step, or None, and adds that decision to `identity`.
+
+    It decides from the arguments that the compiler really gets and the headers that it reads.
+    """
     pruning, arguments = step.pruning, " ".join(identity.words)
     if not pruning or sum(name.startswith(pruning.of_torch) for name in headers) < FEWEST_HEADERS:
         return None
-    # gcc warns of other things in preprocessed text, so `-Werror` would give another verdict.
+    # gcc's warnings differ for preprocessed text, so `-Werror` could pass or fail differently.
     if _UNSUITED.search(arguments) or (step.kind != "cuda" and "-Werror" in identity.words):
         return None
-    # The program is the same either way, but not its bytes.
+    # Pruning keeps the program's behaviour, but can change the object's bytes.
     identity.add_words([pruner_digest(), *pruning.of_torch, *pruning.of_libraries])
-    # With link-time optimization, no assembler sees a stub before the link.
+    # With link-time optimization the assembler runs only at the link, too late to catch a stub.
     return replace(pruning, may_stub="-flto" not in arguments)
 
 
@@ -53,6 +58,7 @@ def _outcome(step: Step, *stages: Finished) -> Outcome:
 def _or_else_in_full(
     context: Context, step: Step, attempt: Callable[[Pruning], Outcome]
 ) -> Outcome:
+    """Tries a pruned compile, again without stubs if one is reached, then with the full headers."""
     if not (pruning := step.pruning):
         return context.compile(step)
     how = "with lean headers"
@@ -66,7 +72,8 @@ def _or_else_in_full(
         pruned = Outcome(step, 1, str(reason))
     if not pruned.status:
         return replace(pruned, printed=f"# {how}\n{pruned.printed}")
-    if lacked_room(pruned):  # a wheel's bytes must not depend on how much room there was
+    # Do not fall back: a wheel's bytes must not depend on the free memory or disk space.
+    if lacked_room(pruned):
         return pruned
     if (outcome := context.compile(step)).status:
         return outcome
@@ -75,13 +82,17 @@ def _or_else_in_full(
 
 
 def _code_options(context: Context, step: Step, language: str) -> set[str]:
+    """Returns the code generation options that the compiler proper gets for this input language."""
     identity, flags = Identity(context), without_preprocessor_flags(step.flags)
     identity.add_driver(step.tool, [*flags, "-x", language, "-c", os.devnull])
     return set(filter(_CHANGES_CODE.match, identity.words))
 
 
 def _require_same_options(context: Context, step: Step) -> None:
-    """With `-Xpreprocessor -fopenmp`, gcc compiles a source with OpenMP, but not its text."""
+    """Raises if an option would apply to the source but not to its preprocessed text.
+
+    `-Xpreprocessor -fopenmp` is one such option.
+    """
     of_source, of_text = (_code_options(context, step, x) for x in ("c++", "c++-cpp-output"))
     if lost := of_source - of_text:
         raise CannotKeyError(f"{min(lost)} would not apply to preprocessed text")
@@ -102,7 +113,10 @@ def compile_lean_host(context: Context, step: Step, headers: Collection[str]) ->
 
 
 def _compile_once(context: Context, step: Step) -> Outcome:
-    """Two extensions often compile one source with macros that make no difference to its text."""
+    """Compiles pruned text, or reuses the object of an identical text.
+
+    Two extensions often compile the same source with macros that do not affect its text.
+    """
     identity, text = Identity(context), Preprocessed(context, step.inputs).digest
     identity.add_driver(step.tool, [*step.flags, "-c", os.devnull])
     identity.add_words(step.flags)
@@ -118,7 +132,10 @@ def _compile_once(context: Context, step: Step) -> Outcome:
 def compile_lean_cuda(
     context: Context, step: Step, stages: Stages, headers: Collection[str]
 ) -> Outcome:
-    """Like nvcc, it leaves the full preprocessed texts behind."""
+    """Runs nvcc's stages with pruning after the preprocessor.
+
+    Like `nvcc --keep`, it leaves the full preprocessed files behind, for the cache key.
+    """
 
     def attempt(pruning: Pruning) -> Outcome:
         if (first := stages.run(context, stages.preprocessing)).status:

@@ -1,4 +1,4 @@
-"""The commands that nvcc runs for one source, as `--dryrun` lists them."""
+"""Lists, runs and identifies the commands that `nvcc --dryrun` prints for one source."""
 
 import os
 import re
@@ -18,8 +18,9 @@ from archfit.support.processes import Finished
 
 Command = tuple[str, list[str]]  # as a shell line, and as words
 
-_REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # which --threads adds
-# A module's name keeps its private symbols apart from other modules'. One command writes it.
+_REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # --threads adds this
+# The module id keeps a source's private symbols apart from those of other sources. The command with
+# this option writes it to a file, which other commands read.
 _NAMES_THE_MODULE = "--gen_module_id_file"
 _MODULE_FILE = "--module_id_file_name"
 _SOURCE_PATH = "--orig_src_path_name"
@@ -36,6 +37,7 @@ def _module_file(words: list[str]) -> str:
 
 
 def _with_own_name(command: Command, suffix: str) -> Command:
+    """Returns the command changed to generate the module id itself, in a file with `suffix`."""
     line, words = command
     name = _module_file(words)
     own = f'{_NAMES_THE_MODULE} {_MODULE_FILE} "{name}{suffix}"'
@@ -44,7 +46,7 @@ def _with_own_name(command: Command, suffix: str) -> Command:
 
 
 def _rounds_of(commands: list[Command]) -> Iterable[list[Command]]:
-    """Those of each program, in the order of the programs' last commands."""
+    """Groups the commands by program, and orders the groups by each one's last command."""
     by_program: dict[object, list[Command]] = {}
     for line, words in commands:
         program = words[0], _NAMES_THE_MODULE in words
@@ -54,13 +56,15 @@ def _rounds_of(commands: list[Command]) -> Iterable[list[Command]]:
 
 @dataclass(frozen=True)
 class Stages:
+    """The commands that nvcc runs for one source, and their environment variables."""
+
     variables: dict[str, str]
     commands: list[Command]
-    threads: int  # how many may run at once
+    threads: int  # how many commands may run at once
 
     @property
     def preprocessing(self) -> list[Command]:
-        """Once for the host, and once for each target. Each ends with its output's name."""
+        """The preprocessor commands, for the host and each target. Each ends with its output."""
         return [(line, words) for line, words in self.commands if "-E" in words]
 
     @property
@@ -72,7 +76,7 @@ class Stages:
         return [words[-1] for _, words in self.preprocessing]
 
     def preprocess(self, context: Context, *flags: str) -> Finished:
-        """Writes what nvcc would, to where it would, and lists the files that each pass read."""
+        """Runs the preprocessor commands with extra flags, and has each write a dependency file."""
         commands = []
         for line, words in self.preprocessing:
             more = shlex.join([*flags, *listing_flags(f"{words[-1]}.d")])
@@ -80,14 +84,14 @@ class Stages:
         return self.run(context, commands)
 
     def run(self, context: Context, commands: list[Command]) -> Finished:
-        """Runs some of them up to the first failure, each program for all targets together."""
+        """Runs the commands up to the first failure, each program in parallel for all targets."""
         return self._run_rounds(context, _rounds_of(commands))
 
     def compile(self, context: Context, commands: list[Command]) -> Finished:
-        """The front ends for the host and for the targets share only the module's name.
+        """Runs the commands, with the host's and the targets' front ends in parallel if possible.
 
-        One of them writes it, and the others wait for it. With a thread for each, they all work it
-        out, and only those that came to another name are run again.
+        The front ends share only the module id, which normally one writes while the others wait.
+        Given a thread each, they all generate it, and only those that got a different id run again.
         """
         readers = [command for command in commands if _waits_for_the_name(command[1])]
         writers = [command for command in commands if _NAMES_THE_MODULE in command[1]]
@@ -115,12 +119,13 @@ class Stages:
         return Finished(stderr=printed, status=status)
 
     def take_listings(self, context: Context) -> set[str]:
+        """Reads and deletes the dependency files, and returns the files that they list."""
         return {
             file for name in self.preprocessed_files for file in take_listing(context, f"{name}.d")
         }
 
     def take_preprocessed(self, context: Context) -> Preprocessed:
-        """Removes the files, so that a later reading can only find newer ones."""
+        """Reads and deletes the preprocessed files, so that a later call cannot read stale ones."""
         names = self.preprocessed_files
         text = Preprocessed(context, names)
         for name in names:
@@ -145,6 +150,7 @@ def stages_of(context: Context, step: Step) -> Stages:
 
 
 def identify(context: Context, step: Step, stages: Stages) -> Identity:
+    """Returns the identity of nvcc and of every command that it runs for the step."""
     if sum(flag in ("-keep", "--keep") for flag in step.flags) > 1:  # one is archfit's own
         raise CannotKeyError("--keep asks for more files than the object")
     identity, variables = Identity(context), stages.variables
@@ -153,9 +159,11 @@ def identify(context: Context, step: Step, stages: Stages) -> Identity:
     for _, (program, *words) in stages.commands:
         identity.add_program(Template(program).safe_substitute(variables), variables)
         if _SOURCE_PATH in words and any(word.startswith(f"{_SOURCE_PATH}=") for word in words):
-            del words[words.index(_SOURCE_PATH) + 1]  # the real path, which the later one replaces
+            # Drop the source's real path, which the later option overrides.
+            del words[words.index(_SOURCE_PATH) + 1]
         identity.add_words(words, ignoring=[step.output])
-        if "-c" in words:  # the host compiler, on a generated file that does not exist yet
+        # This is the host compiler. Its input is generated later, so /dev/null replaces it.
+        if "-c" in words:
             identity.add_driver([program], [*words[:-3], os.devnull])
     folders = [word[2:] for word in split_command(variables.get("INCLUDES", ""))]
     identity.add_words([f"{folder}/{name}" for folder in folders for name in _LATE_HEADERS])

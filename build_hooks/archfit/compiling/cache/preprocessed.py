@@ -1,4 +1,4 @@
-"""Reads what a preprocessor wrote."""
+"""Reads a preprocessor's output and dependency files."""
 
 import codecs
 import os
@@ -11,13 +11,13 @@ from archfit.compiling.view import LINE_INFO_ROOT
 from archfit.support.files import digest_bytes, digest_of
 
 _ENTERS_A_FILE = re.compile(rb'# 1 "([^<"].*)" 1')
-_LISTED_FILE = re.compile(r"(?:[^\s\\]+|\\.)+")  # as a Makefile spells it
+_LISTED_FILE = re.compile(r"(?:[^\s\\]+|\\.)+")  # a path with Makefile escapes
 _ASSEMBLER_READS = re.compile(rb'\.inc(?:bin\b|lude(?:\s|\\t)*\\?")')
 _CLOCK_MACRO = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__")
 
 
 class Preprocessed:
-    """One source as the compiler sees it. nvcc has a text for the host, and one for each target."""
+    """One source's preprocessed text. nvcc has one text for the host and one for each target."""
 
     def __init__(self, context: Context, names: Iterable[str]) -> None:
         self._texts = []
@@ -30,6 +30,7 @@ class Preprocessed:
         self.digest = digest_of(*map(digest_bytes, self._texts))
 
     def headers(self) -> set[str]:
+        """Returns the headers that the texts' line markers enter."""
         names = {name for text in self._texts for name in _ENTERS_A_FILE.findall(text)}
         unescaped = (os.fsdecode(codecs.escape_decode(name)[0]) for name in names)
         return {os.path.normpath(name.removeprefix(LINE_INFO_ROOT)) for name in unescaped}
@@ -40,17 +41,20 @@ class Preprocessed:
 
 
 def needs_expanding(source: bytes) -> bool:
-    """Whether, once its macros are expanded, it may use the clock or make the assembler read."""
+    """Returns whether the text mentions `__DATE__`, `__TIME__`, `.incbin` or the like.
+
+    Only expanding its macros shows whether the object then depends on the clock or on another file.
+    """
     return bool(_CLOCK_MACRO.search(source) or _ASSEMBLER_READS.search(source))
 
 
 def listing_flags(name: str) -> tuple[str, ...]:
-    """With these, a preprocessor lists the files that it reads under this name."""
+    """Returns the flags that make a preprocessor write the dependency file `name`."""
     return "-MD", "-MF", name, "-MT", "object"
 
 
 def take_listing(context: Context, name: str) -> set[str]:
-    """Removes the list, so that a later reading can only find a newer one."""
+    """Returns the paths in a dependency file, and deletes it so that no stale copy is read."""
     path = Path(context.view.path(name))
     if not path.exists():
         raise CannotKeyError("the compiler did not list what it read")

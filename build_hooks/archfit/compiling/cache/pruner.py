@@ -1,4 +1,4 @@
-"""Builds and runs lean/pruner, which is C++ because it reads 15 MB for each source."""
+"""Builds and runs the program in lean/pruner, which is in C++ since it reads 15 MB per source."""
 
 import contextlib
 import functools
@@ -17,11 +17,12 @@ from archfit.compiling.view import LINE_INFO_ROOT, OBJECTS
 from archfit.support.files import digest_bytes, digest_of
 from archfit.support.processes import Finished
 
-STUB_MARK = ".archfit_stub"  # an assembler names it if the object needs a stubbed function
+STUB_MARK = ".archfit_stub"  # the assembler rejects this if the object needs a stubbed body
 
 _SOURCES = Path(lean.__file__).with_name("pruner")
-_FLAGS = ("-std=c++17", "-O1", "-w", "-lstdc++")  # nvcc's compiler may be `gcc`, which links no C++
-# The folders of the C++ library and of gcc's intrinsics are known by a header in each.
+# -lstdc++ is needed because nvcc's host compiler may be `gcc`, which does not link it.
+_FLAGS = ("-std=c++17", "-O1", "-w", "-lstdc++")
+# The folders of the C++ library and of gcc's intrinsics are recognized by a header in each.
 _COMPILERS_FOLDER = re.compile(
     r"(.*/(?:c\+\+|gcc)/(?:.*/)?)(?:initializer_list|bits/c\+\+config\.h|immintrin\.h|arm_neon\.h)"
 )
@@ -38,7 +39,7 @@ def pruner_digest() -> str:
 
 
 def _build_pruner(context: Context, pruning: Pruning) -> str:
-    """Returns the program's name in the view."""
+    """Compiles the pruner or restores it from the cache, and returns its path in the view."""
     identity = Identity(context)
     identity.add_driver(pruning.compiler, [*_FLAGS, "-x", "c++", "-c", os.devnull])
     output = f"{OBJECTS}/pruner-{digest_of(identity.key, pruner_digest())[:12]}"
@@ -54,9 +55,9 @@ def _build_pruner(context: Context, pruning: Pruning) -> str:
 
 @contextlib.contextmanager
 def building_pruner_for(context: Context, step: Step) -> Iterator[None]:
-    """Builds it in the meantime, if the source plainly has much to prune."""
+    """Builds the pruner in the background, if the source includes a large header of torch's."""
     with ThreadPoolExecutor(1) as pool:
-        with contextlib.suppress(OSError):  # the compiler will say what is wrong
+        with contextlib.suppress(OSError):  # the compiler will report the unreadable source
             path = context.view.path
             if step.pruning and _MOST_OF_TORCH.search(Path(path(step.inputs[0])).read_bytes()):
                 pool.submit(_build_pruner, context, step.pruning)
@@ -66,7 +67,10 @@ def building_pruner_for(context: Context, step: Step) -> Iterator[None]:
 def prune(
     context: Context, pruning: Pruning, headers: Collection[str], files: Sequence[str]
 ) -> Finished:
-    """`headers` are those that the source reads. Each file's text is kept as FILE.full."""
+    """Prunes the preprocessed `files` in place, and keeps each original as FILE.full.
+
+    `headers` are the files that the source includes.
+    """
     of_compiler = {found[1] for found in map(_COMPILERS_FOLDER.fullmatch, headers) if found}
     command = [_build_pruner(context, pruning), *([] if pruning.may_stub else ["--no-stubs"])]
     for option, prefixes in [

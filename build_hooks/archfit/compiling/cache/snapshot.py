@@ -1,4 +1,4 @@
-"""A source's input just before it is compiled, and whether it stayed so."""
+"""Records a source's input just before it is compiled, and checks later that it is unchanged."""
 
 import os
 import re
@@ -9,14 +9,14 @@ from archfit.compiling.cache.preprocessed import Preprocessed, needs_expanding
 from archfit.compiling.step import Step
 from archfit.support.files import digest_of
 
-# Follows every #include and #if but expands no other macro, in a third of the time.
+# This flag follows every #include and #if but expands no other macro, in a third of the time.
 DIRECTIVES_ONLY = "-fdirectives-only"
 _SEARCH_LIST = re.compile(r'^#include "\.\.\." search.*?^End of search list', re.M | re.S)
 _IGNORED_FOLDER = re.compile(r'^ignoring (?:nonexistent|duplicate) directory "(.*)"$', re.M)
 
 
 def search_folders(printed: str) -> set[str]:
-    """Where a preprocessor that ran with -v looks for headers."""
+    """Returns the include folders, ignored ones too, that a preprocessor printed with -v."""
     lists = "\n".join(_SEARCH_LIST.findall(printed))
     return {*re.findall(r"^ (.+)", lists, re.M), *_IGNORED_FOLDER.findall(printed)}
 
@@ -25,11 +25,11 @@ class Snapshot:
     def __init__(
         self, context: Context, step: Step, text: Preprocessed, files: set[str], printed: str
     ) -> None:
-        """From a preprocessor that has just run with -v: its text, its list and its messages."""
+        """Takes the text, listed files and messages of a preprocessor that has just run with -v."""
         self.files = files
         self._context, self._step, self._started = context, step, context.start_of(step)
         searched = search_folders(printed)
-        # A header of macros lies among the objects, whose folder changes with every step.
+        # Skip the folder of the generated macro header: it holds objects, so every step changes it.
         folders = {*(os.path.dirname(f) for f in files if f not in step.side_files), *searched}
         self._folders = Watch(map(context.view.path, folders))
         self._watch = Watch(map(context.view.path, sorted(files)))
@@ -39,12 +39,12 @@ class Snapshot:
         context.observed.add({name: self._contents[context.view.path(name)] for name in files})
         context.observed.headers.update(files)
         context.observed.search_folders.update(searched)
-        # The text lacks some things that count, such as columns and macros in pragmas.
+        # The files count too, because the text omits details such as columns and macros in pragmas.
         self.digest = digest_of(text.digest, *self._contents.values())
         context.observed.texts[step.output] = text.digest
 
     def needs_expanding(self) -> bool:
-        """Whether a text made with DIRECTIVES_ONLY is too little to key this input by."""
+        """Returns whether the key needs fully preprocessed text, not that of DIRECTIVES_ONLY."""
         known = self._context.needs_expanding
         for path, digest in self._contents.items():
             if digest and digest not in known:
@@ -54,6 +54,6 @@ class Snapshot:
         return in_flags or any(known.get(digest or "", True) for digest in self._contents.values())
 
     def still_holds(self) -> bool:
-        """Whether no file has changed, and none has come or gone where headers are looked for."""
+        """Returns whether no file has changed, and no include folder has gained or lost a file."""
         changed_early = self._folders.last_change() > self._started
         return not (changed_early or self._folders.was_written() or self._watch.was_written())

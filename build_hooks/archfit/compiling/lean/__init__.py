@@ -1,1 +1,1 @@
-"""Spares the compilers the declarations in torch's headers that a source cannot reach."""
+"""Speeds up compiles by pruning the declarations in torch's headers that a source cannot use."""

@@ -1,10 +1,10 @@
-"""Says which headers may be pruned, by their folders."""
+"""Selects, by path prefix, the headers that may be pruned."""
 
 from archfit.compiling.step import Pruning
 from archfit.compiling.view import in_view
 from archfit.planning.plan import Plan
 
-# conda and Debian keep other libraries beside these.
+# Subfolders are listed because conda and Debian put other libraries in torch's include folder.
 _OF_TORCH = ("ATen", "c10", "caffe2", "torch", "pybind11")
 # nvcc relies on the toolkit's other headers, so they stay whole.
 _OF_CUDA = ("cccl/", "cub/", "cuda/", "thrust/", "cuda.h", "cuda_bf", "cuda_fp")
@@ -12,6 +12,7 @@ _OF_CUDA_LIBRARIES = ("cublas", "cudnn", "cusolver", "cusparse")
 
 
 def pruning_for(plan: Plan, kind: str) -> Pruning | None:
+    """Returns what may be pruned from a source of this kind, or None if nothing may."""
     torch, host = plan.torch, plan.cuda_host_compiler if kind == "cuda" else plan.compiler
     if kind == "c" or not (torch and torch.root and plan.has_lean_headers(kind == "cuda")):
         return None

@@ -1,1 +1,1 @@
-"""Compiles old sources against a newer torch, CUDA or C++ library, and edits none of them."""
+"""Makes old sources compile against a newer torch, CUDA or C++ library, without editing them."""

@@ -1,4 +1,7 @@
-"""The known repairs. Each is a TOML file in `known/`, as docs/packages/repairs.md describes."""
+"""Reads the known repairs, and matches them to errors.
+
+Each repair is a TOML file in `known/`, as docs/packages/repairs.md describes.
+"""
 
 import functools
 import re
@@ -17,24 +20,28 @@ SCRIPT = "script"  # the kind of a failure in a package's own build code
 @dataclass(frozen=True)
 class Repair:
     cause: str  # what changed, and in which release
-    kinds: tuple[str, ...] = ("c++", "cuda")  # of the steps that it is for
-    names: tuple[str, ...] = ()  # it is called for when an error says that one is missing
-    errors: tuple[str, ...] = ()  # or when an error matches one of these patterns
-    fails_at_link: bool = False  # the error shows only there, though the cure is for the sources
-    signs: tuple[str, ...] = ()  # patterns that show the need in a source, besides the names
+    kinds: tuple[str, ...] = ("c++", "cuda")  # the kinds of step that it applies to
+    names: tuple[str, ...] = ()  # it applies when an error says that one of these is missing
+    errors: tuple[str, ...] = ()  # it also applies when an error matches one of these patterns
+    fails_at_link: bool = False  # the linker reports the error, but the sources get the repair
+    signs: tuple[str, ...] = ()  # patterns that, like `names`, show that a source needs it
     flags: tuple[str, ...] = ()
     dropped_flags: tuple[str, ...] = ()
-    requires: tuple[str, ...] = ()  # packages for the script's temporary environment
-    variables: dict[str, str] = field(default_factory=dict, hash=False)  # for the script
-    fix: str = ""  # for the user, where there is no sure cure
-    # One file may stand for many alike: each key fills `{each}`, and its value gives the names.
+    requires: tuple[str, ...] = ()  # packages for the build script's temporary environment
+    # These environment variables are set for the build script.
+    variables: dict[str, str] = field(default_factory=dict, hash=False)
+    fix: str = ""  # advice for the user, if no automatic repair is safe
+    # One file can define many similar repairs. Each key fills `{each}`, and its value is `names`.
     each: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     name: str = field(default="", metadata={"is_key": False})
     has_headers: bool = field(default=False, metadata={"is_key": False})
 
     @functools.cached_property
     def sign(self) -> re.Pattern[str]:
-        """With neither names nor signs, it matches every source."""
+        """The pattern that finds, in a source's text, signs that the source needs this repair.
+
+        If the repair has neither `names` nor `signs`, it matches every source.
+        """
         spelled = (re.escape(short_name(name)).replace("::", r"\s*::\s*") for name in self.names)
         return re.compile("|".join([*(rf"\b{name}\b" for name in spelled), *self.signs]))
 
@@ -63,7 +70,7 @@ def catalogue() -> dict[str, Repair]:
 
 
 def called_for(kind: str, printed: str) -> list[Repair]:
-    """Returns the entries that explain what a failed step of this kind printed."""
+    """Returns the entries that match the output of a failed step of this kind."""
     missing, is_link = missing_names(printed), kind.endswith("link")
     return [
         repair
@@ -77,11 +84,12 @@ def called_for(kind: str, printed: str) -> list[Repair]:
 
 
 def cures_for(kind: str, printed: str) -> list[Repair]:
+    """Returns the matching entries that repair the failure, not those that only give advice."""
     return [repair for repair in called_for(kind, printed) if not repair.fix]
 
 
 def advice_for(kind: str, printed: str, repairs_are_on: bool) -> str:
-    """Says what was removed and what to do, for a failure that no repair has cured."""
+    """Returns the cause and the fix to show for a failure that was not repaired."""
     advice = (
         f"{repair.cause}; {repair.fix or 'repairs=on makes up for that'}"
         for repair in called_for(kind, printed)

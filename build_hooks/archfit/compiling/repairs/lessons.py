@@ -1,9 +1,11 @@
-"""What the failures of one build have taught, and which steps each lesson applies to.
+"""Tracks the repairs that a build's failures have called for, and decides which steps get each.
 
-A step gets a repair if it failed for want of it, or if any step did and its own text shows the
-repair's sign. So one failure spares the other sources theirs, and the result does not depend on
-which step ran first. A sign is only a guess: it does not count in a source that sees to those names
-itself, nor once the source has failed with it for a reason that no repair explains.
+A step gets a repair if it failed without it, or if any step did and this step's sources match the
+repair's `sign` pattern. So one failure saves the other sources from failing too, and the result
+does not depend on which step ran first.
+
+A match is only a guess. It is ignored if the source defines or tests the repair's names itself, or
+once the source has failed for a reason that no further repair explains.
 """
 
 import os
@@ -25,7 +27,10 @@ _DEFINED_OR_TESTED = re.compile(r"(?:#\s*(?:define|undef|ifn?def)|\bdefined)[\s(
 
 
 def with_repairs(step: Step, names: Iterable[str]) -> Step:
-    """A repair's headers come first, so that they can add to the real ones with #include_next."""
+    """Returns the step with the named repairs' flags and include folders.
+
+    The folders come first, so that a repair's headers can extend the real ones with #include_next.
+    """
     repairs = [catalogue()[name] for name in sorted(names)]
     folders = (f"-I{REPAIRS_IN_VIEW}/{repair.name}" for repair in repairs if repair.has_headers)
     kept = (f for f in step.flags if not any(f in repair.dropped_flags for repair in repairs))
@@ -35,26 +40,26 @@ def with_repairs(step: Step, names: Iterable[str]) -> Step:
 
 
 def names_of(repairs: Mapping[str, Iterable[str]]) -> list[str]:
-    """`repairs` are those of each step, by its output."""
+    """Returns the sorted names of all repairs, given those of each step by its output."""
     return sorted({name for names in repairs.values() for name in names})
 
 
 class Lessons:
     def __init__(self, view: View, is_on: bool) -> None:
         self._view, self._is_on = view, is_on
-        self._failed_for: dict[Repair, set[str]] = defaultdict(set)  # the outputs of those steps
-        self._guessed_wrong: set[str] = set()  # likewise
+        self._failed_for: dict[Repair, set[str]] = defaultdict(set)  # the failed steps' outputs
+        self._guessed_wrong: set[str] = set()  # the outputs of steps that get no repair by guess
         self._files: dict[str, tuple[str, list[str]]] = {}
         self._signs: dict[tuple[str, str], tuple[bool, bool]] = {}
         self._lock = threading.Lock()
 
     def can_cure(self, outcome: Outcome) -> bool:
-        """Whether the failure calls for a repair that its step does not have yet."""
+        """Returns whether the failure calls for a repair that its step does not have yet."""
         cures = cures_for(outcome.step.kind, outcome.printed) if self._is_on else []
         return any(cure.name not in outcome.step.repairs for cure in cures)
 
     def learn(self, failure: Outcome) -> bool:
-        """Returns whether the build has learned of a new repair."""
+        """Records the repairs that a failure calls for. Returns whether any is new to the build."""
         step, known = failure.step, len(self._failed_for)
         with self._lock:
             if not self.can_cure(failure):
@@ -66,7 +71,7 @@ class Lessons:
             return len(self._failed_for) > known
 
     def applied_to(self, step: Step) -> Step:
-        """`step` has no repair yet."""
+        """Returns the step with all repairs that apply to it so far. `step` must have none yet."""
         with self._lock:
             lessons = [(r, step.output in outputs) for r, outputs in self._failed_for.items()]
         return with_repairs(
@@ -79,6 +84,7 @@ class Lessons:
         )
 
     def _read(self, name: str) -> tuple[str, list[str]]:
+        """Returns a file's text and the names that it includes."""
         if name not in self._files:
             text = Path(self._view.path(name)).read_text("latin-1")
             self._files[name] = text, _INCLUDE.findall(text)
@@ -98,7 +104,10 @@ class Lessons:
         return files
 
     def _shows_sign(self, step: Step, repair: Repair) -> bool:
-        """A miss costs one failed compile."""
+        """Guesses from a step's own files whether it needs the repair.
+
+        Missing a need is harmless: it costs one failed compile.
+        """
         if step.kind.endswith("link") or step.output in self._guessed_wrong:
             return False
         files = self.own_files(step)

@@ -1,4 +1,4 @@
-"""Reads from a tool's errors which names, headers, libraries and modules it did not find."""
+"""Parses a tool's errors for the names, headers, libraries and modules that it did not find."""
 
 import re
 
@@ -32,12 +32,15 @@ def missing_headers(printed: str) -> list[str]:
 
 
 def short_name(name: str) -> str:
-    """Keeps the innermost namespace or class only, since tools spell the outer ones variously."""
+    """Drops all but a name's innermost namespace or class, since tools differ on the outer ones."""
     return "::".join(name.split("::")[-2:])
 
 
 def missing_names(printed: str) -> set[str]:
-    """Libraries put versioned namespaces inside their own, so each part of an owner counts."""
+    """Returns all that the output reports as missing, with qualified names as `scope::name`.
+
+    Each enclosing scope gives one name, because libraries nest versioned namespaces in their own.
+    """
     names = set(missing_headers(printed))
     lines = (line for line in printed.splitlines() if not _REMARK.search(line))
     for found in filter(None, (re.search(w, line) for line in lines for w in _WORDINGS)):

@@ -1,1 +1,1 @@
-"""Proves that a toolchain works, and that a binary loads and keeps its promises."""
+"""Checks that the toolchain works, that binaries load, and that they use only the declared ABIs."""

@@ -1,4 +1,7 @@
-"""Looks for a symbol in the libraries of a package's dependencies, which it may load first."""
+"""Looks for a symbol in the shared libraries of a package's dependencies.
+
+A package may load such a library before its own extension, which then resolves the symbol.
+"""
 
 import contextlib
 import re
@@ -23,10 +26,10 @@ def _libraries_in(file: Path, scratch: str) -> Iterator[Path]:
 
 
 def supplier_of(symbol: str, files: Iterable[Path]) -> str | None:
-    """Returns the name of the library that defines it. `files` are libraries, or wheels of them."""
+    """Returns the name of the library that defines `symbol`. `files` are libraries or wheels."""
     with tempfile.TemporaryDirectory() as scratch:
         for library in (each for file in files for each in _libraries_in(file, scratch)):
-            with contextlib.suppress(ArchfitError):  # it may be a linker's script
+            with contextlib.suppress(ArchfitError):  # it may be a linker script, not ELF
                 if symbol in read_linkage(library).exports:
                     return library.name
     return None

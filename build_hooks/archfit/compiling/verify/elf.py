@@ -1,4 +1,4 @@
-"""What a shared library asks of the loader and offers to it, read from its bytes."""
+"""Reads the needed libraries and the imported and exported symbols of an ELF shared library."""
 
 import mmap
 import struct
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from archfit.support.errors import ArchfitError
 
-_START = b"\x7fELF\x02\x01"  # 64 bits and little-endian, as on every machine that CUDA serves
-_HEADER = struct.Struct("<40xQ10xHH")  # where the sections are listed, each entry's size, how many
-_SECTION = struct.Struct("<4xI16xQQI")  # kind, offset, size, the section that holds its names
+_START = b"\x7fELF\x02\x01"  # 64-bit little-endian, like every platform that CUDA supports
+_HEADER = struct.Struct("<40xQ10xHH")  # the section table's offset, entry size and count
+_SECTION = struct.Struct("<4xI16xQQI")  # type, offset, size, index of its string table
 _SYMBOL = struct.Struct("<IBxH16x")  # name, binding and type, section
 _DYNAMIC_ENTRY = struct.Struct("<qQ")
 _DYNAMIC, _DYNAMIC_SYMBOLS = 6, 11
@@ -20,14 +20,14 @@ _NEEDED, _WEAK = 1, 2
 @dataclass(frozen=True)
 class Linkage:
     libraries: frozenset[str]
-    imports: frozenset[str]  # less the weak ones, without which it loads too
+    imports: frozenset[str]  # without weak symbols, which need no definition
     exports: frozenset[str]
 
 
 def _entries(
     data: mmap.mmap, kind: int, layout: struct.Struct
 ) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Each entry in the sections of that kind, after the offset of the names that it refers to."""
+    """Yields each entry in the sections of type `kind`, as (string table's offset, fields)."""
     start, size, count = _HEADER.unpack_from(data)
     sections = [_SECTION.unpack_from(data, start + index * size) for index in range(count)]
     for found, offset, length, names in sections:

@@ -1,4 +1,4 @@
-"""Holds a module to Python's stable ABI, as its `py-limited-api` promises."""
+"""Checks that a module with `py-limited-api` uses only Python's stable ABI."""
 
 import importlib
 import re
@@ -19,7 +19,10 @@ _FIRST_WITH_IMMORTALS = (3, 12)
 
 
 def stable_symbols() -> dict[str, tuple[int, int]]:
-    """The release that added each. Python's headers cannot say: they leave some unguarded."""
+    """Returns each symbol of the stable ABI, with the Python release that added it.
+
+    Python's headers cannot supply this, because some declarations have no version guard.
+    """
     try:
         listed = importlib.import_module(STABLE_ABI_LIST)
     except ImportError as error:
@@ -33,7 +36,11 @@ def stable_symbols() -> dict[str, tuple[int, int]]:
 
 
 def _warn_of_lost_references(plan: Plan, extension: Extension, oldest: str) -> None:
-    """Some releases' headers take None and its kin for immortal, whatever Python they target."""
+    """Warns if this Python's Py_RETURN_NONE takes no reference.
+
+    Some releases' headers treat None, True and False as immortal even when targeting an older
+    Python.
+    """
     header = read_text(plan.tools.python_include / "object.h")
     if not re.search(r"define\s+Py_RETURN_NONE\b.*(NewRef|INCREF)", header):
         say(

@@ -1,6 +1,6 @@
-"""Proves that new binaries load, in the interpreter and beside the torch that will import them.
+"""Checks that new binaries load in the user's interpreter, with the user's torch.
 
-It needs no GPU: loading runs no kernel and does not start the driver.
+The check needs no GPU: loading runs no kernel and does not start the driver.
 """
 
 import json
@@ -33,7 +33,7 @@ class Binary:
 
     @property
     def looks_beside_itself(self) -> bool:
-        """Then it finds some libraries only once it is installed."""
+        """Whether it mentions $ORIGIN, and so may find some libraries only once it is installed."""
         return b"$ORIGIN" in (data := self.path.read_bytes()) or b"${ORIGIN}" in data
 
 
@@ -42,7 +42,10 @@ def _link_flags(plan: Plan, extension: Extension) -> list[str]:
 
 
 def _stand_ins(plan: Plan, binary: Binary) -> dict[str, str]:
-    """Libraries that the loader cannot find now, although the installed package may have them."""
+    """Returns the libraries that the check may preload if the loader cannot find them.
+
+    They are the driver's stub and libraries that the installed package may have, by file name.
+    """
     extension, root = binary.extension, plan.project.root
     flags = _link_flags(plan, extension)
     folders = [*extension.library_dirs, *(flag[2:] for flag in flags if flag.startswith("-L"))]
@@ -50,8 +53,8 @@ def _stand_ins(plan: Plan, binary: Binary) -> dict[str, str]:
     found: dict[str, str] = {}
     for folder in (root / name for name in reversed(folders)):
         if plan.toolkit and folder.resolve() in plan.toolkit.library_dirs:
-            continue  # no package loads these, and a fetched toolkit is gone after the build
-        # A package may load these itself before its extension, as torch does.
+            continue  # no package loads these, and a downloaded toolkit is temporary
+        # A package may load such libraries itself before its extension, as torch does.
         is_a_packages = {"site-packages", "dist-packages"} & set(folder.resolve().parts)
         is_its_own = extension.has_complete_flags and folder.is_relative_to(root)
         if is_a_packages or is_its_own or binary.looks_beside_itself:
@@ -66,6 +69,7 @@ def _unproven(name: str, reason: str) -> str:
 
 
 def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) -> list[str]:
+    """Returns the notices for one binary's load report, or raises if the binary is faulty."""
     name = binary.extension.name
     if "error" not in report:
         ending = describe_exit(report.get("status", 0))
@@ -100,10 +104,10 @@ def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) 
 
 
 class Loader:
-    """The process that loads the binaries. It can import torch before they exist."""
+    """Runs load_child.py, which can be started early to import torch while the compilers run."""
 
     def __init__(self, plan: Plan, scratch: Path) -> None:
-        self._listing = scratch / "load-check.json"  # too long for a command line
+        self._listing = scratch / "load-check.json"  # the list is too long for a command line
         self._plan, self._lifeline, self._pool = plan, Lifeline(), ThreadPoolExecutor(1)
         self._child: Future[Finished] | None = None
 
@@ -121,13 +125,13 @@ class Loader:
             return
         self._listing.unlink(missing_ok=True)
         script = [load_child.__file__, str(self._listing), *(["torch"] if plan.torch else [])]
-        # torch could import an installed copy of this package, whose operators have the same names.
+        # torch could autoload an installed copy of this package, whose operators would clash.
         variables = {**plan.environment.variables, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         command = [str(plan.environment.python), "-W", "ignore", *script]
         self._child = self._pool.submit(run, command, variables, None, lifeline=self._lifeline)
 
     def _load(self, plan: Plan, binaries: Sequence[Binary]) -> Finished:
-        if self._child and self._child.done():  # it was killed as it waited, for its memory say
+        if self._child and self._child.done():  # it died while waiting, perhaps out of memory
             self._child = None
         self.start()
         assert self._child
@@ -141,7 +145,7 @@ class Loader:
         return self._child.result()
 
     def check(self, plan: Plan, binaries: Sequence[Binary]) -> list[str]:
-        """Raises if one cannot be loaded. Returns a notice for all that could not be proven."""
+        """Loads the binaries, raises if one fails, and returns notices of what went unchecked."""
         names = ", ".join(binary.extension.name for binary in binaries)
         if not binaries:
             return []

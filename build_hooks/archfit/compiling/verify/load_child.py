@@ -1,4 +1,4 @@
-"""Run as a script, by the interpreter that will import the binaries: loads each, as an import does.
+"""Loads each binary as an import would. The user's interpreter runs this file as a script.
 
 Its arguments are a JSON file and the modules to import first. It waits for that file, which lists
 the binaries, and prints a line of JSON for each.
@@ -21,7 +21,7 @@ def _report(**values: Any) -> None:
 
 
 def _load(path: str, mode: int, stand_ins: dict[str, str], used: list[str]) -> None:
-    """A library that the loader cannot find is taken from `stand_ins`, and added to `used`."""
+    """Loads a binary. Libraries that the loader misses come from `stand_ins` and go in `used`."""
     while True:
         try:
             ctypes.CDLL(path, mode)
@@ -47,9 +47,9 @@ def _try(name: str, path: str, stand_ins: dict[str, str]) -> None:
 
 
 def main() -> None:
-    del sys.path[0]  # archfit's own folder
+    del sys.path[0]  # this script's folder, whose modules could hide others
     listing, *modules = sys.argv[1:]
-    gc.disable()  # it only slows torch's import
+    gc.disable()  # garbage collection only slows torch's import
     for module in modules:
         __import__(module)
     _report(name="")
@@ -58,13 +58,13 @@ def main() -> None:
     with open(listing) as file:
         binaries = json.load(file)
     for binary in binaries:
-        # Each in a process of its own: two variants of one extension may register the same names.
+        # Fork for each binary, since two variants of one extension may register the same names.
         if (child := os.fork()) == 0:
             _try(**binary)
             os._exit(0)
         if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
             _report(name=binary["name"], status=status)
-    os._exit(0)  # torch takes long to unload
+    os._exit(0)  # skip torch's slow shutdown
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Turns the dynamic loader's complaint into the library at fault, both versions and the fix."""
+"""Turns a dynamic loader's error into a message that names the library at fault and the fix."""
 
 import re
 from collections.abc import Sequence
@@ -22,11 +22,13 @@ def missing_library(error: str) -> str | None:
 
 
 def _newest_version(library: Path, family: str) -> str:
+    """Returns the newest symbol version of a family, such as GLIBCXX, that a file mentions."""
     numbers = re.findall(rf"\0{family}_(\d+(?:\.\d+)+)(?=\0)".encode(), library.read_bytes())
     return max((n.decode() for n in numbers), key=parse_version, default="none")
 
 
 def _too_old(plan: Plan, library: Path, family: str, needed: str) -> tuple[str, str]:
+    """Returns the problem and the fix for a library that lacks a needed symbol version."""
     name, compiler = library.name.partition(".so")[0], plan.compiler
     real = library.resolve()
     problem = (
@@ -47,6 +49,7 @@ def _too_old(plan: Plan, library: Path, family: str, needed: str) -> tuple[str, 
 
 
 def _undefined(plan: Plan, symbol: str, loaded: Sequence[Path]) -> tuple[str, str]:
+    """Returns the problem and the fix for an undefined symbol."""
     runtime = next((path for path in loaded if path.name.startswith("libcudart")), None)
     if re.match(r"_*cuda[A-Z]", symbol) and runtime and plan.toolkit and plan.torch:
         return (
@@ -64,7 +67,7 @@ def _undefined(plan: Plan, symbol: str, loaded: Sequence[Path]) -> tuple[str, st
 
 def explain(plan: Plan, extension: Extension, error: str, loaded: Sequence[Path]) -> ArchfitError:
     if old := _OLD_LIBRARY.match(error):
-        # The loader names the first version that it misses, and the user needs the newest.
+        # The loader names the first missing version, but the user needs to know the newest.
         library, family, needer = old.groups()
         problem, fix = _too_old(plan, Path(library), family, _newest_version(Path(needer), family))
     elif undefined := _UNDEFINED.search(error):

@@ -1,4 +1,4 @@
-"""Finds every source, header and library that a build would miss, and compiles nothing."""
+"""Finds every source, header and library that a build is missing, without compiling."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +17,11 @@ _STAND_INS = f"{OBJECTS}/absent"
 
 
 def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str, Outcome]]:
-    """A preprocessor stops at the first, so each gets an empty stand-in, and it runs again."""
+    """Yields each missing header with its failure, or "" with a failure of another kind.
+
+    A preprocessor stops at the first missing header. So each gets an empty placeholder, and the
+    preprocessor runs again.
+    """
     steps = [replace(step, flags=(*step.flags, "-isystem", _STAND_INS)) for step in steps]
     absent: set[str] = set()
     while steps:
@@ -28,7 +32,7 @@ def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str
             if runner.lessons.can_cure(failure):
                 runner.lessons.learn(failure)
             elif not headers or headers[0] in known:
-                if not known:  # else a stand-in may be the cause
+                if not known:  # otherwise a placeholder may have caused the error
                     yield "", failure
                 continue
             elif headers[0] not in absent:
@@ -40,11 +44,12 @@ def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str
 
 
 def missing_needs(runner: Runner) -> Iterator[ArchfitError]:
+    """Yields an error for each missing source, header and library."""
     plan = runner.plan
     units = units_of(plan)
     runner.render(plan, units)
     runner.stub_driver()
-    # One file of each template, for one target, includes what the others do.
+    # A template's files include the same headers, so check only one of each, for one target.
     samples = {(u.extension.name, u.source.path): u for u in units if u.is_compiled}.values()
     steps = [runner.step_for(replace(unit, targets=unit.targets[:1])) for unit in samples]
     present = [step for step in steps if runner.real_path(step.inputs[0]).is_file()]

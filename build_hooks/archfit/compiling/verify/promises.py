@@ -1,4 +1,4 @@
-"""Checks a binary's symbols against what its wheel's tag and requirements promise."""
+"""Checks that a binary's symbols keep to the stable ABIs that its wheel declares."""
 
 import re
 from collections.abc import Sequence
@@ -10,12 +10,13 @@ from archfit.compiling.verify.stable_torch import check_stable_abi, check_withou
 from archfit.planning.plan import Plan
 from archfit.rendering.record import CudaNeeds
 
-# Each comes with a CUDA build of torch, in a release that follows torch's CUDA.
+# These libraries come with a CUDA build of torch, and their versions follow torch's CUDA.
 _CUDA_LIBRARY = re.compile(r"lib(cu(dart|blas|dnn|fft|rand|solver|sparse)|nvrtc|nvJitLink|nccl)")
 _CUDA_FUNCTION = re.compile(r"(cu(da|blas|dnn|fft|rand|solver|sparse)|nvrtc|nccl)[A-Z]")
 
 
 def check_promises(plan: Plan, binary: Binary) -> None:
+    """Raises if the binary uses more than `torch-stable-abi` or `py-limited-api` allows."""
     extension, oldest_torch = binary.extension, plan.project.config.torch_stable_abi
     if not (oldest_torch or extension.py_limited_api):
         return
@@ -28,7 +29,7 @@ def check_promises(plan: Plan, binary: Binary) -> None:
 
 
 def cuda_needs(binaries: Sequence[Binary]) -> CudaNeeds:
-    """What binaries for the stable ABI still ask of the CUDA in the torch that loads them."""
+    """Returns what stable-ABI binaries require of the CUDA build of the torch that loads them."""
     linkages = [read_linkage(binary.path) for binary in binaries]
     shares_libraries = [
         any(map(_CUDA_LIBRARY.match, linkage.libraries))

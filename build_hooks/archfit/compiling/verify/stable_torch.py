@@ -1,4 +1,4 @@
-"""Holds a binary to torch's stable ABI, as `torch-stable-abi` promises."""
+"""Checks that a binary built with `torch-stable-abi` uses only torch's stable ABI."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -23,16 +23,17 @@ _SHIM_HEADERS = (
 _SHIM = re.compile(r"\b(?:aoti_)?torch_\w+")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _GUARD = re.compile(r"TORCH_FEATURE_VERSION\s*>=\s*TORCH_VERSION_(\d+)_(\d+)_")
-# A mangled name that mentions one of torch's namespaces, or a part of its Python bindings.
+# This matches mangled names that mention a torch namespace, and torch's THP Python bindings.
 _INTERNAL = re.compile(r"_Z\w*?(?<!\d)(2at|3c10|5torch|6caffe2)|THP")
 _ALWAYS: Release = (0, 0)
-# The headers offer these to every release, but the libraries of torch 2.9 lack them.
+# The headers declare these with no version guard, but the libraries of torch 2.9 lack them.
 _UNGUARDED_SINCE_2_10 = re.compile(
     r"aoti_torch_(\w+_to_ivalue|delete_c10_value_object|cuda_caching_allocator_raw_\w+)"
 )
 
 
 def _declared_shims(header: str) -> Iterator[tuple[str, Release]]:
+    """Yields each C function in a header, with the release that its version guards require."""
     guards = [_ALWAYS]
     for line in _COMMENT.sub("", header).replace("\\\n", " ").splitlines():
         directive = re.match(r"\s*#\s*(if|el|endif)?", line)
@@ -47,10 +48,10 @@ def _declared_shims(header: str) -> Iterator[tuple[str, Release]]:
 
 
 def shim_releases(torch: Torch) -> dict[str, Release]:
-    """Each C function of the stable ABI, with the first release that torch's headers give it to."""
+    """Returns each C function of the stable ABI, with the first torch release that has it."""
     headers = (h for d in torch.include_dirs for pattern in _SHIM_HEADERS for h in d.glob(pattern))
     found = [pair for header in headers for pair in _declared_shims(read_text(header))]
-    releases = dict(sorted(found, reverse=True))  # the earliest comes last, and stays
+    releases = dict(sorted(found, reverse=True))  # the earliest release comes last and wins
     for name in filter(_UNGUARDED_SINCE_2_10.fullmatch, releases):
         releases[name] = max(releases[name], (2, 10))
     return releases
@@ -62,6 +63,7 @@ def _exported(torch: Torch, patterns: Iterable[str]) -> set[str]:
 
 
 def _readable(plan: Plan, symbols: list[str]) -> list[str]:
+    """Returns the first five symbols, demangled if c++filt works."""
     done = run(["c++filt", *symbols[:5]], plan.environ)
     return [f"{name:.200}" for name in (symbols[:5] if done.status else done.stdout.splitlines())]
 
@@ -71,7 +73,7 @@ def check_stable_abi(plan: Plan, extension: Extension, oldest: str, linkage: Lin
     promise = f"{extension.name} is built for the stable ABI of torch {oldest}, but uses"
     releases = shim_releases(plan.torch)
     unknown = {n for n in linkage.imports - set(releases) if _INTERNAL.match(n) or _SHIM.match(n)}
-    # The project's own libraries may have such names too.
+    # The project's own libraries may use such names too, so only those that torch exports count.
     if unknown and (unstable := unknown & _exported(plan.torch, ("libc10*.so", "libtorch*.so"))):
         raise ArchfitError(
             "\n  ".join([f"{promise} symbols outside it:", *_readable(plan, sorted(unstable))]),
@@ -89,7 +91,7 @@ def check_stable_abi(plan: Plan, extension: Extension, oldest: str, linkage: Lin
 
 
 def check_without_bindings(plan: Plan, extension: Extension, linkage: Linkage) -> None:
-    """An abi3 module cannot use libtorch_python, which is made for one Python."""
+    """Raises if an abi3 module uses libtorch_python, which is built for one Python version."""
     used = set(filter(_INTERNAL.match, linkage.imports))
     if plan.torch and used and (used := used & _exported(plan.torch, ["libtorch_python.so"])):
         used -= _exported(plan.torch, ("libc10*.so", "libtorch_cpu.so", "libtorch_cuda.so"))

@@ -1,6 +1,6 @@
-"""Small trial builds, which tell a toolchain that cannot work from a mistake in a source.
+"""Runs small trial builds, to distinguish a broken toolchain from an error in a source.
 
-The build and `archfit doctor` both use them, so they name the same cause.
+The build and `archfit doctor` both use them, so both report the same cause.
 """
 
 import re
@@ -36,6 +36,7 @@ _FLAG_VARIABLES = {
 
 
 def _cause(plan: Plan, outcome: Outcome) -> ArchfitError:
+    """Returns the likely cause of a failed trial, with its fix."""
     kind, toolkit, printed = outcome.step.kind, plan.toolkit, outcome.printed
     compiler = plan.cuda_host_compiler if kind == "cuda" else plan.compiler
     tools = f"nvcc {toolkit.version} with {compiler}" if toolkit and kind == "cuda" else compiler
@@ -66,7 +67,11 @@ def _failure(runner: Runner, outcome: Outcome) -> ArchfitError:
 
 
 def _extension(plan: Plan) -> Extension:
-    """It takes the one flag with which a project overrides nvcc's judgement of the compiler."""
+    """Returns the extension that the trials build.
+
+    Of the project's flags it takes only -allow-unsupported-compiler, which changes what nvcc
+    accepts.
+    """
     flags = (flag for e in plan.project.config.extensions for flag in e.nvcc_flags)
     kept = {flag for flag in flags if flag.endswith("-allow-unsupported-compiler")}
     macros = ("TRIAL_WITH_CUDA",) if plan.toolkit else ()
@@ -86,11 +91,11 @@ def _compile(runner: Runner, names: Sequence[str], with_torch: bool) -> list[Out
 
 
 def _link(runner: Runner, compiled: Sequence[Outcome], with_torch: bool) -> Outcome:
-    """Raises the cause of the first failure."""
+    """Links the compiled trials. Raises the cause if a compile or a link has failed."""
     if failed := next((outcome for outcome in compiled if outcome.status), None):
         raise _failure(runner, failed)
     objects = [outcome.step for outcome in compiled]
-    # NVCC_APPEND_FLAGS and its kin can ask for one.
+    # NVCC_APPEND_FLAGS or NVCC_PREPEND_FLAGS can make a device link necessary.
     for outcome in runner.attempt(
         device_links(runner.plan, _extension(runner.plan), objects), None
     ):
@@ -109,11 +114,16 @@ def _link_objects(runner: Runner, objects: Sequence[Step], with_torch: bool) -> 
 
 
 def check_what_cannot_wait(runner: Runner) -> None:
-    """A broken compiler soon shows itself, but a broken linker only after the last compile."""
+    """Runs the trials that a CUDA build needs before it starts compiling.
+
+    That is usually only the linker's: a broken compiler fails at once, but a broken linker only
+    after the last compile.
+    """
     plan = runner.plan
     if plan.toolkit is None:
         return
-    # The tuner drops a candidate that fails to compile, and a bad flag can look like a bad source.
+    # Try nvcc too if its failure would mislead: the tuner drops a candidate that fails to compile,
+    # and a bad flag in nvcc's variables can look like an error in a source.
     would_mislead = plan.project.config.tunables or any(map(plan.environ.get, NVCC_VARIABLES))
     if would_mislead or too_new(plan.cuda_host_compiler, plan.toolkit):
         check_toolchain(runner)
@@ -122,10 +132,10 @@ def check_what_cannot_wait(runner: Runner) -> None:
 
 
 def check_toolchain(runner: Runner) -> None:
-    """Tries nvcc and the linker. Also finds whether nvcc can keep source paths out of symbols."""
+    """Tries nvcc and the linker, and finds whether nvcc can keep source paths out of symbols."""
     if runner.plan.toolkit is None:
         return
-    for hides in (True, False):  # the option for that is an internal one
+    for hides in (True, False):  # the option is internal to nvcc, which may reject it
         runner.hides_source_path = hides
         compiled = _compile(runner, ["toolchain_trial.cu"], with_torch=False)
         if not compiled[0].status:
@@ -136,7 +146,10 @@ def check_toolchain(runner: Runner) -> None:
 
 
 def build_whole_trial(runner: Runner, with_torch: bool, with_cuda: bool) -> Binary:
-    """With torch's headers it takes many seconds, so a build runs it only after a failure."""
+    """Compiles and links the C++ trial, with the CUDA one if asked, and returns the binary.
+
+    With torch's headers this takes many seconds, so a build runs it only after a failure.
+    """
     names = ["toolchain_trial.cpp", *(["toolchain_trial.cu"] if with_cuda else [])]
     linked = _link(runner, _compile(runner, names, with_torch), with_torch)
     return Binary(_extension(runner.plan), runner.real_path(linked.step.output))

@@ -1,4 +1,4 @@
-// Picks a tunable's kernel at run time: the table by GPU, then the row nearest to the shape.
+// Picks a tuned kernel at run time: first the GPU's table, then the row nearest to the shape.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,7 @@ class Dispatch {
     int capability;       // 90 for 9.0; 0 on the host
     int last_capability;  // the newest GPU that can run its kernels
     std::vector<Row> rows;
-    std::vector<int> skipped = {};  // GPUs in that range that cannot, such as Tegra's
+    std::vector<int> skipped = {};  // GPUs in its range that cannot run them, such as Tegra
     int first_capability = capability;
 
     bool serves(int gpu) const {
@@ -36,7 +36,7 @@ class Dispatch {
              std::find(skipped.begin(), skipped.end(), gpu) == skipped.end();
     }
 
-    // Nearest by ratios, so that 32 is as far from 64 as 4096 from 8192.
+    // Returns the nearest row on a log scale, where 32 is as far from 64 as 4096 is from 8192.
     const Row& nearest(const Shape& shape) const {
       const auto wanted = logarithms(shape);
       const Row* best = nullptr;
@@ -59,7 +59,7 @@ class Dispatch {
                        [&](const Table& table) { return table.serves(capability); });
   }
 
-  // Null if nothing was built that this GPU can run.
+  // Returns the row for this shape and GPU, or null if the GPU can run none of the kernels.
   const Row* find(const Shape& shape, int capability = 0) const {
     const Table* best = nullptr;
     for (const Table& table : tables_) {

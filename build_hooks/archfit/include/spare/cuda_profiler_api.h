@@ -1,4 +1,4 @@
-// NVIDIA's wheels for the compiler lack this header. The runtime library has both functions.
+// NVIDIA's compiler wheels lack this header, though the runtime library exports both functions.
 #pragma once
 #include <driver_types.h>
 

@@ -1,4 +1,4 @@
-// Marks the tokens that go, and what comes in their place.
+// Applies the decisions to the tokens: marks those to drop, and what to insert in their place.
 #pragma once
 
 #include "signatures.h"
@@ -11,13 +11,14 @@ inline void stub(const Entry& entry) {
   Text& text = *entry.text;
   drop(text, entry.body);
   text.tokens[entry.body.begin].insertion = Insertion::kStub;
-  // A compiler would warn that these are unused.
+  // Drop the parameters' names too, or the compiler would warn that they are unused.
   for (Span parameter : text.split(entry.parameters))
     if (Index name = name_of_parameter(text, parameter))
       text.tokens[name].is_dropped = !text.mentions({name + 1, entry.body.begin}, text.word(name));
 }
 
-// An overload that cannot be called still hides its namesakes in the namespaces around it.
+// Replaces a dropped overload with an uncallable declaration of the same name, which still hides
+// functions of that name in enclosing namespaces.
 inline void leave_stand_in(const Entry& entry) {
   Text& text = *entry.text;
   Index bracket = entry.parameters.begin - 1;

@@ -1,12 +1,15 @@
-// Keeps each declaration for which the kept text has all the words that a lookup would need.
+// Decides which declarations to keep.
 //
-// Whatever is not kept cannot be found, so every name in the rest means what it did.
+// A declaration is kept once the kept text contains every word that a lookup of it would need, such
+// as its name and its namespaces' names. No lookup can reach the others, so dropping them changes
+// the meaning of no name.
 #pragma once
 
 #include "rules.h"
 #include "signatures.h"
 
-// A compiler looks these up unasked: for loops, bindings, `new`, `typeid` and `<=>`.
+// A compiler looks these names up implicitly: for range-based loops, structured bindings, `new`,
+// `typeid` and `<=>`.
 constexpr std::string_view kUnspelled =
     "std begin end get tuple_size tuple_element initializer_list type_info align_val_t nothrow_t "
     "destroying_delete_t strong_ordering weak_ordering partial_ordering less equal equivalent "
@@ -16,6 +19,7 @@ class Kept {
  public:
   explicit Kept(Outline& outline) : outline_(outline), rules_(outline.words.size() * kUses) {}
 
+  // Sets `is_kept` and `hides` on every entry. The given words count as used everywhere.
   void mark(const std::vector<Word>& unspelled) {
     for (Word word : unspelled)
       for (Use how : {kAnywhere, kAsAScope, kInANamespace}) use(word, how);
@@ -26,13 +30,13 @@ class Kept {
   }
 
  private:
-  // How a word occurs. After `.`, for example, it cannot mean something in a namespace.
+  // Says how a word is used. After `.`, for example, it cannot name something in a namespace.
   enum Use { kAnywhere, kAsAScope, kInANamespace, kWithTemplateArguments, kUses };
 
   void use(Word word, Use how) { rules_.establish(word * kUses + how); }
   void need(Word word, Use how = kAnywhere) { rules_.need(word * kUses + how); }
 
-  // Ends a rule with the needs that every lookup of the entry has, and with the classes named here.
+  // Finishes a rule for an entry, adding the words that any lookup of it needs, and `classes`.
   void conclude(int index, const std::vector<Index>& classes = {}) {
     const Entry& entry = outline_.entries[index];
     for (Index at : classes) need(entry.text->word(at));
@@ -44,7 +48,8 @@ class Kept {
     rules_.conclude(index);
   }
 
-  // Only an overload that no arguments fit is dropped all the same.
+  // Returns whether a lookup may find a dropped entry. That happens only to an overload that was
+  // dropped because no arguments can match it.
   bool may_be_found(const Entry& entry) const {
     bool is_specialization = !entry.is_template && entry.text->is(entry.tokens.begin, "template");
     if (!entry.is_free_function() || is_specialization) return false;
@@ -53,13 +58,14 @@ class Kept {
     return entry.is_operator || rules_.holds(entry.word() * kUses + kInANamespace);
   }
 
-  // A class may define a friend that is called with none of the class's own types.
+  // Keeps a class if a friend that it defines can be called without any of the class's own types.
   void add_rules_for_friends(int index) {
     const Entry& type = outline_.entries[index];
     for (int i = index + 1; i < type.members_end && !type.is_template; ++i) {
       const Entry& member = outline_.entries[i];
       if (!member.is_friend || !member.body || member.form != Entry::kFunction) continue;
-      // An alias proves nothing, and a qualified name may be another class's.
+      // Only unqualified names of the class and its nested classes count: an alias may stand for
+      // any type, and a qualified name may be another class's.
       bool takes_own_type = false;
       for (Index at = member.parameters.begin; at < member.parameters.end; ++at)
         for (int j = index; j < type.members_end && type.text->kind(at - 1) != kScope; ++j)
@@ -75,7 +81,7 @@ class Kept {
   void add_rules(int index) {
     const Entry& entry = outline_.entries[index];
     if (entry.must_stay()) return rules_.conclude(index);
-    if (entry.form == Entry::kEnum) {  // any of its names finds it
+    if (entry.form == Entry::kEnum) {  // its own name or any enumerator keeps it
       for (Index i = entry.tokens.begin; i < entry.tokens.end; ++i) {
         if (!entry.text->is_name(i) || entry.text->kind(i - 1) == ':') continue;
         need(entry.text->word(i));
@@ -94,11 +100,12 @@ class Kept {
       if (classes.empty()) return conclude(index);
       for (Index at : classes) conclude(index, {at});
     }
-    need(entry.word(), kWithTemplateArguments);  // with which nothing need be deduced
+    need(entry.word(), kWithTemplateArguments);  // explicit arguments need no deduction
     conclude(index);
   }
 
-  // A class keeps all that makes its layout and its traits.
+  // Adds the rule for a member of a kept class. Only plain functions and aliases can be dropped,
+  // since the other members may affect the class's layout and traits.
   void add_member_rule(int index) {
     const Entry& member = outline_.entries[index];
     bool is_plain_function = member.form == Entry::kFunction && !member.is_special &&
@@ -109,10 +116,11 @@ class Kept {
     rules_.conclude(index);
   }
 
+  // Keeps an entry, and records the words that it uses.
   void keep(int index) {
     Entry& entry = outline_.entries[index];
     entry.is_kept = true;
-    // A namespace is reached by its name, or from inside, which therefore counts as its name.
+    // Code inside a namespace can use its contents without naming it, so that counts as naming it.
     for (Word name : outline_.namespaces_of(entry)) use(name, kAsAScope);
     std::vector<int> members = outline_.members_of(index);
     Span skipped = entry.is_stubbed || !members.empty() ? entry.body : Span();
@@ -136,8 +144,8 @@ class Kept {
     Word word = text.word(at);
     char next = text.kind(at + 1);
     if (text.has(at, kCoroutine) && !text.is(at - 1, "operator"))
-      throw CannotPrune{"it has a coroutine"};  // for which a compiler looks up many more names
-    // gcc prints a type's default arguments or not, depending on the declarations it has seen.
+      throw CannotPrune{"it has a coroutine"};  // a compiler looks up many names for one
+    // Whether gcc prints a type's default arguments depends on the declarations that it has seen.
     if (text.has(at, kIdentifiesTypes) && text.tokens[at].origin == Origin::kOwn)
       throw CannotPrune{"it may identify types by their printed names: ", text.spelling(at)};
     use(word, kAnywhere);
@@ -145,7 +153,7 @@ class Kept {
       rules_.establish(anything_converts_);
     if (at == entry.name && entry.is_member_function() && !entry.is_friend) return;
     if (next == kScope || text.ends_a_directive(at)) use(word, kAsAScope);
-    // A type may stand there too, as in `-> Type` and `a.Base::name`.
+    // A type can also follow `.` or `->`, as in `a.Base::name` and the return type `-> Type`.
     bool is_member = text.follows_a_dot(at) && (next == '(' || text.kind(at - 1) == '.') &&
                      next != kScope && next != '<';
     if (!is_member) use(word, kInANamespace);
@@ -155,7 +163,7 @@ class Kept {
       use(word, kWithTemplateArguments);
   }
 
-  // The places, in order, of words that the entry introduces, and that so look nothing up.
+  // Returns, in order, the tokens whose names the entry declares. They cause no lookup.
   std::vector<Index> introduced_by(const Entry& entry) const {
     const Text& text = *entry.text;
     std::vector<Index> places;
@@ -173,7 +181,8 @@ class Kept {
     return places;
   }
 
-  // As in `operator+<int>(a, b)`. A friend's `<>` gives none, and `operator=` is always a member.
+  // Returns whether an operator has template arguments, as in `operator+<int>(a, b)`. A friend's
+  // empty `<>` does not count, nor does `operator=`, which is always a member.
   static bool is_operator_with_arguments(const Text& text, Index keyword) {
     if (text.kind(keyword + 1) == '=') return false;
     for (Index i = keyword + 2; i < keyword + 5 && !text.word(i - 1) && text.kind(i) != '('; ++i)

@@ -1,9 +1,9 @@
-// Cuts a preprocessor's output into lines and tokens.
+// Splits a preprocessor's output into lines and tokens.
 #pragma once
 
 #include "text.h"
 
-// Files whose names start like this have this origin. The first match counts.
+// Gives an origin to the files whose paths start with `text`. The first matching prefix wins.
 struct Prefix {
   std::string_view text;
   Origin origin;
@@ -140,7 +140,7 @@ class Lexer {
     push(kLiteral, begin);
   }
 
-  // `>>` is two tokens, since it usually closes two templates.
+  // Reads a punctuator. `>>` is two tokens, since it usually closes two template argument lists.
   void read_sign() {
     uint32_t begin = at_++;
     char c = text_.characters[begin], next = peek(), kind = c;
@@ -175,5 +175,5 @@ class Lexer {
   uint32_t at_ = 0;
   Origin origin_ = Origin::kOwn;
   bool is_system_ = false;
-  std::vector<Index> open_;  // brackets
+  std::vector<Index> open_;  // the brackets that are not closed yet
 };

@@ -1,11 +1,12 @@
-// Guesses which of torch's functions a source may run, and marks the others for a stub.
+// Guesses which of torch's functions are live (may run), and marks the others' bodies for
+// replacement with a stub.
 //
 // A wrong guess cannot change the program: a stub that reaches the object fails to assemble.
 #pragma once
 
 #include "uses.h"
 
-// The libraries' code is not followed. It calls torch's by these names.
+// Library code is not scanned for calls, so assume that it calls torch's functions of these names.
 constexpr std::string_view kCalledByLibraries =
     "operator begin end rbegin rend size data get swap what abs";
 
@@ -24,7 +25,8 @@ class Live {
   void mark_stubs(const std::vector<Word>& called_by_libraries) {
     for (const Entry& entry : entries_)
       if (entry.form == Entry::kFunction && entry.origin == Origin::kTorch) note_overload(entry);
-    // Most of torch's functions are never mentioned, and their rules take long to work out.
+    // Rules are slow to build and most of torch's functions are never mentioned, so a free function
+    // gets its rules only at its first mention.
     std::vector<char> lacks_rules(entries_.size());
     for (int index : outline_.members_of(kNone)) {
       const Entry& entry = entries_[index];
@@ -48,15 +50,15 @@ class Live {
  private:
   using Facts = std::vector<Fact>;
 
-  // All of torch's functions of one name.
+  // Describes all of torch's functions that share a name.
   struct Functions {
-    int length = kNone;  // of the parameters, in tokens
+    int length = kNone;  // the parameter list's length in tokens
     bool is_overloaded = false;
     Facts live_in_a_class;  // by the number of parameters
   };
 
-  // A stub must show in the object wherever it counts. So no constant, type or library's copy may
-  // depend on the body, and no assembler but the host's may be the one to see it.
+  // A wrong stub must cause an assembler error. So no constant, type or library's copy may depend
+  // on the body, and the body must not be device code, which the host's assembler never sees.
   bool may_be_stubbed(const Entry& entry) const {
     return entry.form == Entry::kFunction && entry.body && entry.origin == Origin::kTorch &&
            !(entry.is_constexpr || entry.deduces_type || entry.is_on_device || entry.has_effect ||
@@ -70,7 +72,8 @@ class Live {
     functions.length = length;
   }
 
-  // It links a member's declaration to its definition outside the class.
+  // Returns the fact that a member function with this name and parameter count is live. It connects
+  // a declaration in a class to its definition outside.
   Fact live_in_a_class(const Entry& entry) {
     Facts& facts = functions_[entry.word()].live_in_a_class;
     size_t count = entry.text->split(entry.parameters).size();
@@ -78,8 +81,8 @@ class Live {
     return facts[count];
   }
 
-  // A caller must have an object for each parameter that nothing else can be turned into, and
-  // the classes that a specialization is for.
+  // Adds conditions to the current rule: live code must name the class of each parameter that
+  // allows no implicit conversion, and the classes that a specialization is for.
   void need_arguments(const Entry& entry) {
     const Text& text = *entry.text;
     std::vector<Word> around = sight_.around(entry);
@@ -107,12 +110,13 @@ class Live {
     rules_.conclude(index);
   }
 
+  // Works like `live_if`, but a function also needs the classes of its parameters.
   void callable_if(int index, const Facts& needs) {
     if (entries_[index].form == Entry::kFunction) need_arguments(entries_[index]);
     live_if(index, needs);
   }
 
-  // It also needs one of torch's classes among these types, if there is any.
+  // Works like `callable_if`, but also needs one of torch's classes in `types`, if there are any.
   void callable_with_any(int index, Span types, const Facts& needs) {
     Facts classes = symbols_.classes_in(entries_[index], types);
     if (classes.empty()) callable_if(index, needs);
@@ -127,7 +131,8 @@ class Live {
     return required.empty() ? Span() : Span{required[0].begin, required.back().end};
   }
 
-  // Of a name's overloads, torch itself is taken to call only those whose classes it has.
+  // Works like `callable_if`, but an overload also needs one of its parameters' classes to be
+  // named, unless the package's own code mentions the function.
   void callable_by_name(int index, const Facts& needs) {
     const Entry& entry = entries_[index];
     if (entry.form == Entry::kFunction && !entry.is_special &&
@@ -151,8 +156,8 @@ class Live {
     if (entry.form == Entry::kFunction) return add_function_rules(index);
     Symbol symbol = symbols_.of(entry);
     if (entry.form != Entry::kClass || !entry.arguments) return live_if(index, {symbol.named});
-    // It may specialize a library's template, whose uses are not followed.
-    Span first = entry.text->split(entry.arguments)[0];  // later ones are often conditions
+    // This specialization may be of a library's template, whose uses are not scanned.
+    Span first = entry.text->split(entry.arguments)[0];  // later ones are often SFINAE conditions
     callable_with_any(index, first, symbol.is_class ? Facts{symbol.named} : Facts());
   }
 
@@ -162,7 +167,7 @@ class Live {
     if (std::vector<Index> owners = entry.owners(); !owners.empty())
       if (text.has(owners.back(), kNamesAClass) || !text.has(owners.back(), kNamesANamespace))
         return add_outside_member_rules(index, owners.back());
-    if (entry.is_operator && text.kind(entry.name + 1) == kLiteral)  // it goes by its suffix
+    if (entry.is_operator && text.kind(entry.name + 1) == kLiteral)  // a user-defined literal
       return live_if(index, {fact_that(text.word(entry.name + 2), kCalled)});
     if (!entry.is_special) callable_by_name(index, {symbols_.of(entry).named});
     if (entry.is_operator || !symbols_.classes_in(entry, entry.parameters).empty())
@@ -191,7 +196,7 @@ class Live {
     callable_with_any(index, required_types(entry), {may_copy(entry) ? type.named : type.made});
   }
 
-  // The member's class is live.
+  // Adds the rules for a member of a class that has become live.
   void add_member_rules(int index) {
     const Entry &member = entries_[index], &owner = entries_[member.parent];
     if (member.form == Entry::kAlias || member.form == Entry::kClass)
@@ -206,12 +211,13 @@ class Live {
     bool is_call_operator = member.is_operator && member.text->kind(member.name + 1) == '(';
     if (member.is_special) return callable_if(index, is_call_operator ? made : Facts());
     callable_by_name(index, {fact_that(member.word(), call_of(member))});
-    // A class's vtable holds all its virtual functions. Unless a library has that vtable, even a
-    // call of the destructor may emit it.
+    // A vtable refers to all of a class's virtual functions. Unless a library defines the vtable,
+    // even a call of the destructor may emit it.
     if (member.may_be_virtual() && (member.body || member.becomes_inline))
       live_if(index, has_vtable_elsewhere(member.parent) ? made : Facts());
   }
 
+  // Returns the kind of use that may call this member function.
   static WordUse call_of(const Entry& member) {
     if (member.is_friend) return kCalled;
     if (member.is_static) return kMentionedAsAMember;  // it may be passed as a pointer
@@ -236,7 +242,8 @@ class Live {
     if (entry.is_member_function()) rules_.establish(live_in_a_class(entry));
     std::vector<int> members = outline_.members_of(index);
     Span rest{entry.tokens.begin, members.empty() ? entry.tokens.end : entry.body.begin};
-    // Many a virtual function is live only for its vtable, and ignores what it is given.
+    // Many virtual functions are live only for the vtable, so skip their unused reference
+    // parameters.
     if (entry.is_virtual && entry.body)
       for (Span parameter : entry.text->split(entry.parameters)) {
         if (!is_ignored_reference(entry, parameter)) continue;

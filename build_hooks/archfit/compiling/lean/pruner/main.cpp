@@ -1,7 +1,12 @@
-// pruner [--no-stubs] [--torch=PREFIX | --library=PREFIX | --runtime=PREFIX]... FILE...
+// Usage: pruner [--no-stubs] [--torch=PREFIX | --library=PREFIX | --runtime=PREFIX]... FILE...
 //
-// Prunes each preprocessed file, and keeps what it held as FILE.full. The files lose the same
-// declarations, so that the host launches only kernels that exist.
+// Removes the declarations that a source cannot use from each preprocessed FILE, and keeps the
+// original as FILE.full. The files are one source's texts for the host and for each GPU target. All
+// lose the same declarations, so that the host launches only kernels that exist.
+//
+// The passes are: split the text into tokens (lexer.h), parse its declarations (outline.h), choose
+// function bodies to replace with stubs (live.h), choose declarations to keep (kept.h), and write
+// the result (edits.h, writer.h).
 #include <cstdio>
 
 #include "edits.h"
@@ -31,7 +36,7 @@ void replace(const char* name, const Text& text) {
   FILE* file = rename(name, full) ? nullptr : fopen(name, "wb");
   if (file) Writer(text, file).write();
   if (!file || ferror(file) || fclose(file)) {
-    perror(name);  // a full disk is told from other failures by this message
+    perror(name);  // archfit recognizes a full disk by this message
     exit(1);
   }
 }

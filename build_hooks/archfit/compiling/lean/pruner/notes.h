@@ -1,13 +1,14 @@
-// Notes what a declaration says about its name, and what it does even if nothing uses it.
+// Annotates each declaration as it is parsed: records its name's traits, and any effect that it has
+// even if nothing uses it.
 #pragma once
 
 #include "outline.h"
 
-// Whether a class may have a constructor that turns one value of another type into it.
+// Returns whether a class may have an implicit converting constructor.
 inline bool may_convert(const Outline& outline, int index) {
   const Entry& type = outline.entries[index];
   const Text& text = *type.text;
-  if (type.origin < Origin::kLibrary) return true;  // its members are not read
+  if (type.origin < Origin::kLibrary) return true;  // its members are not parsed
   for (int i : outline.members_of(index)) {
     const Entry& member = outline.entries[i];
     if (member.form == Entry::kUnparsed && !member.is_friend) {
@@ -22,6 +23,7 @@ inline bool may_convert(const Outline& outline, int index) {
   return false;
 }
 
+// Records what kind of thing the entry's name stands for.
 inline void note_name(Outline& outline, int index) {
   const Entry& entry = outline.entries[index];
   const Text& text = *entry.text;
@@ -38,7 +40,7 @@ inline void note_name(Outline& outline, int index) {
   } else if (entry.form == Entry::kVariable && !is_member) {
     traits = kNamesAValue;
   } else if (entry.form == Entry::kEnum || (entry.is_new_name && !is_member)) {
-    traits = kNamesAnAlias;  // as with an alias, an enum's values can be had without its name
+    traits = kNamesAnAlias;  // like an alias's type, an enum can be used without its name
   }
   if (entry.form == Entry::kEnum)
     for (Index i = entry.enumerators.begin; i < entry.enumerators.end; ++i)
@@ -51,8 +53,9 @@ inline bool starts_an_instantiation(const Text& text, Index at) {
          !text.follows_a_dot(at);
 }
 
-// All names count but those in brackets, so the template's is among them however it is written.
-// It need not come first, since an unparsed entry may hold a pragma or several declarations.
+// Marks the names in an explicit instantiation as kInstantiated. It marks all that are outside
+// brackets, so the template's name is among them however it is written. The instantiation need not
+// start the entry, since an unparsed entry may hold a pragma or several declarations.
 inline void note_instantiation(const Entry& entry) {
   const Text& text = *entry.text;
   Index at = entry.tokens.begin;
@@ -62,15 +65,17 @@ inline void note_instantiation(const Entry& entry) {
       text.words.add(text.word(at), kInstantiated);
 }
 
-// A function that names a kernel template puts it into the binary, even if it is never called.
+// Keeps a function that names a kernel. Naming a kernel template instantiates it in the binary,
+// even if the function is never called.
 inline void note_launch(Entry& entry) {
   if (!entry.is_free_function() || entry.is_template) return;
   for (Index i = entry.body.begin; i < entry.body.end; ++i)
     entry.has_effect |= entry.text->has(i, kNamesAKernel);
 }
 
-// A static variable's initializer runs even if nothing names its class. A template's runs if any
-// code instantiates it, so for one of torch's even code that never runs matters.
+// Keeps a class whose static member has an initializer, which runs even if nothing names the class.
+// In a template it runs if any code instantiates the template, even code that never runs. A stub
+// could remove that instantiation, so such a template in torch rules out pruning.
 inline void note_initializer(Outline& outline, int index) {
   const Entry& entry = outline.entries[index];
   bool is_variable = entry.form == Entry::kVariable;
@@ -88,9 +93,10 @@ inline void note_initializer(Outline& outline, int index) {
   }
 }
 
-// A compiler emits a class's vtable, with all its virtual functions, beside the definition of the
-// first that the class does not declare inline. If that is the only one, and is inline after all,
-// declaring it so lets the vtable wait until something needs it.
+// Avoids emitting an unused vtable. A compiler emits the vtable, and so all virtual functions,
+// where the key function is defined: the first virtual function that the class does not declare
+// inline. If there is only one candidate and its definition is inline, declaring it inline in the
+// class too defers the vtable until something needs it.
 inline void postpone_vtable(Outline& outline, int index) {
   const Entry& definition = outline.entries[index];
   std::vector<Index> owners = definition.owners();

@@ -1,23 +1,25 @@
-// Lists the texts' declarations, and the members of their classes.
+// Builds the outline: a flat list of the texts' declarations, with each class followed by its
+// members.
 #pragma once
 
 #include "reader.h"
 
 struct Namespace {
-  std::string_view spelling;  // its name, or its linkage
+  std::string_view spelling;  // its name, or the linkage of an `extern "C"` block
   Word name;                  // kNoWord if its contents can be found without naming it
   int parent;
   bool is_local, has_c_linkage;
 };
 
+// A declaration in the outline, with its place and what the later passes decide about it.
 struct Entry : Declaration {
   Text* text;
   Origin origin;
-  int space;            // its namespace
-  int parent;           // its class, or kNone
-  int members_end = 0;  // its members, and theirs, are the entries after it up to this one
+  int space;            // the index of its namespace
+  int parent;           // the index of its class, or kNone
+  int members_end = 0;  // the entries between this one and that index are nested in it
   bool is_kept = false, is_stubbed = false, becomes_inline = false;
-  bool hides = false;  // a lookup may find it, though it is not kept
+  bool hides = false;  // it is not kept, but a lookup may find it, so it leaves a placeholder
 
   Word word() const { return text->word(name); }
   bool must_stay() const { return form == kUnparsed || origin < Origin::kLibrary || has_effect; }
@@ -26,13 +28,13 @@ struct Entry : Declaration {
   bool is_constructor() const {
     return form == kFunction && is_special && !is_operator && text->kind(name - 1) != '~';
   }
-  // An override need not say that it is one.
+  // This goes by the name, because an override need not be marked `virtual` or `override`.
   bool may_be_virtual() const {
     return form == kFunction && !is_constructor() && text->has(name, kNamesAVirtual);
   }
   std::vector<Index> owners() const { return owners_of(*text, *this); }
 
-  // Those that a call must give.
+  // Returns the parameters before the first default argument or `...`.
   std::vector<Span> required_parameters() const {
     std::vector<Span> required;
     for (Span one : text->split(parameters)) {
@@ -43,7 +45,8 @@ struct Entry : Declaration {
   }
 };
 
-// A namespace that was opened before, with the entries that it holds this time.
+// A block that reopens a namespace and holds the entries from `first` to `end`. It is dropped if
+// they all are.
 struct Reopening {
   Text* text;
   Span tokens;
@@ -54,7 +57,8 @@ class Outline {
  public:
   explicit Outline(Words& words) : words(words) {}
 
-  // `note` is called with each entry's index once it is read, since later readings depend on it.
+  // Parses a text. `note` gets each entry's index as soon as it is parsed, because parsing later
+  // entries depends on what it records.
   void add(Text& text, void note(Outline&, int)) {
     text_ = &text;
     note_ = note;
@@ -62,7 +66,7 @@ class Outline {
     read_namespace(text.all(), 0);
   }
 
-  // The entries in a class, or with kNone those in no class.
+  // Returns a class's direct members, or for kNone the entries that are in no class.
   std::vector<int> members_of(int index) const {
     std::vector<int> members;
     int end = index == kNone ? entries.size() : entries[index].members_end;
@@ -70,7 +74,7 @@ class Outline {
     return members;
   }
 
-  // From the innermost outwards.
+  // Returns the names of the entry's enclosing namespaces, the innermost first.
   std::vector<Word> namespaces_of(const Entry& entry) const {
     std::vector<Word> names;
     for (int space = entry.space; space != kNone; space = namespaces[space].parent)
@@ -78,14 +82,16 @@ class Outline {
     return names;
   }
 
-  // These stay whole, but know nothing of C++ libraries.
+  // Returns whether an entry is from a C system header or CUDA's runtime. Those are kept whole, but
+  // never refer to C++ libraries.
   bool is_of_c_or_the_runtime(const Entry& entry) const {
     bool is_of_c = entry.origin == Origin::kOwn && namespaces[entry.space].has_c_linkage &&
                    entry.text->tokens[entry.tokens.begin].is_system;
     return is_of_c || entry.origin == Origin::kRuntime;
   }
 
-  // An explicit instantiation makes all members of a class, here or in a library.
+  // Returns whether an explicit instantiation may cover the entry. One of a class instantiates all
+  // its members, in this object or in a library.
   bool is_instantiated(const Entry& entry) const {
     for (Index at : entry.owners())
       if (entry.text->has(at, kInstantiated) && entry.text->has(at, kNamesAClass)) return true;
@@ -99,7 +105,7 @@ class Outline {
   std::vector<Reopening> reopenings;
 
  private:
-  // The next namespace is found first, so that no entry before it can take it in by mistake.
+  // Finds the next nested namespace first, so that a misparsed entry before it cannot swallow it.
   void read_namespace(Span inside, int space) {
     for (Index at = inside.begin; at < inside.end;) {
       Index next = at, brace = 0;
@@ -110,14 +116,16 @@ class Outline {
       size_t first = entries.size(), known = namespaces.size();
       Span whole{at, text_->after(brace)};
       read_namespace({brace + 1, whole.end - 1}, open({at, brace}, space));
-      bool follows_a_linkage = text_->kind(at - 1) == kLiteral;  // which would pass to what is next
+      // Dropping the namespace in `extern "C" namespace a {}` would pass its linkage to the next
+      // declaration.
+      bool follows_a_linkage = text_->kind(at - 1) == kLiteral;
       if (namespaces.size() == known && !follows_a_linkage)
         reopenings.push_back({text_, whole, int(first), int(entries.size())});
       at = whole.end;
     }
   }
 
-  // Returns 0 unless a namespace or an `extern "C"` block opens here.
+  // Returns the `{` of a namespace or `extern "C"` block that starts at `at`, or else 0.
   Index brace_of_namespace(Index at, Index limit) const {
     const Text& text = *text_;
     if (text.is(at, "extern") && text.kind(at + 1) == kLiteral)
@@ -129,7 +137,7 @@ class Outline {
     return text.kind(at) == '{' ? at : 0;
   }
 
-  // `heading` is what stands before the brace.
+  // Returns the namespace that `heading`, the tokens before a `{`, opens inside `space`.
   int open(Span heading, int space) {
     const Text& text = *text_;
     if (text.is(heading.begin, "extern")) return enter(space, text.spelling(heading.begin + 1));
@@ -154,7 +162,7 @@ class Outline {
     return namespaces.size() - 1;
   }
 
-  // Returns where it ends.
+  // Adds the declaration at the start of `rest`, and its members. Returns the token after it.
   Index read_entry(Span rest, int space, int parent) {
     Text& text = *text_;
     Word owner = parent == kNone ? kNoWord : entries[parent].word();
@@ -182,6 +190,6 @@ class Outline {
 
   Text* text_ = nullptr;
   void (*note_)(Outline&, int) = nullptr;
-  size_t first_namespace_ = 0;  // of this text
+  size_t first_namespace_ = 0;  // the current text's first index in `namespaces`
   std::vector<Word> inline_names_;
 };

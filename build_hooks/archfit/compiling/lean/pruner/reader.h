@@ -1,11 +1,12 @@
-// Reads one declaration, if it has one of a few plain forms. Any other is unparsed, and so stays.
+// Parses one declaration, if it has one of a few common forms. Any other is marked kUnparsed, and
+// is always kept.
 #pragma once
 
 #include "declaration.h"
 
 class DeclarationReader {
  public:
-  // `owner` is the class whose member this is, if any. `is_local` is true in an unnamed namespace.
+  // `owner` is the enclosing class, or kNoWord. `is_local` is true in an unnamed namespace.
   DeclarationReader(const Text& text, Index begin, Index limit, Word owner, bool is_local)
       : text_(text), at_(begin), limit_(limit), class_(owner), is_local_(is_local) {
     found_.tokens.begin = begin;
@@ -35,7 +36,8 @@ class DeclarationReader {
     return finish(form);
   }
 
-  // Two declarations that are taken for one both stay, so a doubt is settled by going on.
+  // Returns where an unparsed declaration ends. In doubt it reads on, which is safe: two
+  // declarations that are mistaken for one are both kept.
   Index end_of_unparsed(Index at) const {
     bool is_function = false, has_requirement = false;
     for (; at < limit_ && text_.kind(at) != ';'; at = text_.after(at)) {
@@ -50,7 +52,7 @@ class DeclarationReader {
     return at < limit_ ? at + 1 : limit_;
   }
 
-  // Skips `<...>`, and gives its inside.
+  // Skips `<...>`, and stores the span between the brackets in `inside`.
   bool skip_angles(Span* inside = nullptr) {
     Index begin = at_;
     for (int depth = 0; at_ < limit_ && kind() != ';';) {
@@ -82,7 +84,7 @@ class DeclarationReader {
     return true;
   }
 
-  // Skips `A<T>::B::name<U>`, and takes it for the declared name until another follows.
+  // Reads `A<T>::B::name<U>`, and records it as the declared name. A later name replaces it.
   bool read_name() {
     Index begin = at_;
     for (accept(kScope);; accept("template")) {
@@ -145,7 +147,8 @@ class DeclarationReader {
     ++at_;
     if (accept("namespace")) return skip_rest_of(Declaration::kDirective);
     accept("typename");
-    // `using Base::Base` inherits constructors, which no name stands for.
+    // `using Base::Base` inherits constructors, which are used without a name, so it stays
+    // unparsed.
     if (!read_name() || found_.is_special || (class_ && found_.owner)) return false;
     while (skip_attribute()) continue;
     found_.is_new_name = kind() == '=';
@@ -303,17 +306,17 @@ class DeclarationReader {
     return text_.has(at, kNamesAClass | kNamesAnAlias) && !text_.has(at, kNamesAValue);
   }
 
-  // Tells `Type name(parameters);` from `Type name(values);`.
+  // Returns true for `Type name(parameters);`, and false if it may be `Type name(values);`.
   bool are_parameters(Span inside) const {
     if (!inside || text_.is(found_.owner.begin - 1, "void")) return true;
-    // A header can define only a variable that each file has for itself, or that they all share.
+    // A variable that a header defines must have internal linkage, or be inline or a template.
     bool may_be_variable = found_.is_static || found_.is_inline || found_.is_const || is_local_ ||
                            found_.is_constexpr || (found_.is_template && found_.owner);
     if (!may_be_variable) return text_.kind(inside.begin) != kLiteral;
     // No expression starts with `const`, or ends with a type, `*`, `&` or two names.
     int depth = 0;
-    bool is_of_a_template =
-        false;  // the latest outermost `<` follows a type, and so is no comparison
+    // This is true if the latest outermost `<` follows a type, and so is not a comparison.
+    bool is_of_a_template = false;
     for (Index i = inside.begin; i < inside.end; i = text_.after(i)) {
       if (depth == 0 && text_.kind(i) == '<') is_of_a_template = names_a_type(i - 1);
       depth += text_.angle(i);
@@ -338,7 +341,8 @@ class DeclarationReader {
       // After a comma outside of templates, another variable may follow.
       if (kind() == ',' && (depth <= 0 || kind(2) == '=')) return false;
     }
-    // Each file has such a table for itself, and filling it runs no code.
+    // A static C struct or array with a call-free initializer is private to its file and runs no
+    // code, so it can be dropped.
     bool is_c_table = found_.is_static && types_ == 2 &&
                       text_.has(found_.name - 1, kNamesATypeOfC) && text_.kind(value + 1) == '{' &&
                       calls_nothing({value, at_});
@@ -365,7 +369,7 @@ class DeclarationReader {
   Word class_;
   bool is_local_;
   Declaration found_;
-  int types_ = 0;  // how many names, types, `*` and `&` its head has
+  int types_ = 0;  // the number of names, types, `*` and `&` that `read_head` has read
   Index class_key_ = 0;
   bool ends_with_name_ = false, is_scoped_enum_ = false, is_typedef_ = false;
 };

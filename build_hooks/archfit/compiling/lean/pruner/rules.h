@@ -1,4 +1,4 @@
-// Rules of the form "this entry follows once all these facts hold", and the facts so far.
+// Solves rules of the form "select this entry once all these facts hold" by forward chaining.
 #pragma once
 
 #include "words.h"
@@ -15,7 +15,7 @@ class Rules {
     return holds_.size() - 1;
   }
 
-  // A rule is written as its needs, and then what it concludes.
+  // To add a rule, call `need` for each of its conditions, and then `conclude` with its entry.
   void need(Fact fact) { needs_.push_back(fact); }
   void conclude(int entry) {
     ready_.push_back(rules_.size());
@@ -30,7 +30,8 @@ class Rules {
     for (int i = first_waiting_[fact]; i != kNone; i = rules_[i].next_waiting) ready_.push_back(i);
   }
 
-  // Returns an entry that follows from the facts, or kNone once all have been returned.
+  // Returns the entry of the next rule whose conditions all hold, or kNone if there is no such rule
+  // left.
   int next() {
     while (looked_at_ < ready_.size()) {
       int index = ready_[looked_at_++];
@@ -47,14 +48,14 @@ class Rules {
   struct Rule {
     int entry;
     uint32_t next_need, needs_end;
-    int next_waiting;  // another rule that waits for the same fact
+    int next_waiting;  // the next rule that waits for the same fact
   };
 
   std::vector<char> holds_;
   std::vector<int> first_waiting_;
   std::vector<Fact> needs_;
-  uint32_t first_need_ = 0;  // of the rule being written
+  uint32_t first_need_ = 0;  // where the unfinished rule's conditions start in needs_
   std::vector<Rule> rules_;
-  std::vector<int> ready_;  // rules to look at
+  std::vector<int> ready_;  // the queue of rules to check
   size_t looked_at_ = 0;
 };

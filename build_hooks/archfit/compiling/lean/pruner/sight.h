@@ -1,6 +1,6 @@
-// Says in which namespaces a word is looked up.
+// Works out which namespaces a name lookup searches.
 //
-// A namespace is known by its last name alone, and kNoWord is the global one.
+// A namespace is identified by its innermost name alone, and kNoWord is the global namespace.
 #pragma once
 
 #include "outline.h"
@@ -17,7 +17,7 @@ class Sight {
     }
   }
 
-  // The namespace that it belongs to, which may be named before its own name.
+  // Returns the namespace that an entry belongs to, which a qualifier on its name may give.
   Word home_of(const Entry& entry) const {
     Word home = home_of(entry.space);
     for (Index at : entry.owners())
@@ -25,7 +25,7 @@ class Sight {
     return home;
   }
 
-  // For words without a qualifier, in this part of an entry.
+  // Returns the namespaces that unqualified names in `part` of an entry are looked up in.
   std::vector<Word> around(const Entry& entry, Span part = {}) const {
     const Text& text = *entry.text;
     std::vector<Word> spaces = around_[entry.space];
@@ -40,7 +40,7 @@ class Sight {
     return spaces.size() == known ? spaces : with_directives(spaces);
   }
 
-  // For the word at this place, which may have a qualifier.
+  // Returns the namespaces that token `at` is looked up in: `around`, unless it is qualified.
   std::vector<Word> of_word(const Text& text, Index at, const std::vector<Word>& around) const {
     Index sign = text.before_name(at);
     if (text.kind(sign) != kScope) return around;
@@ -49,7 +49,7 @@ class Sight {
   }
 
  private:
-  // Looking into one namespace also looks into another.
+  // A using-directive or a namespace alias: a lookup in `from` also searches `to`.
   struct Directive {
     Word from, to;
   };
@@ -68,7 +68,7 @@ class Sight {
     return spaces;
   }
 
-  // A `using namespace` inside a function is left to `around`.
+  // Records an entry's directives. `around` handles a `using namespace` inside a function.
   void add_directives(const Entry& entry) {
     const Text& text = *entry.text;
     for (Index last = entry.tokens.begin; last < entry.tokens.end; ++last) {
@@ -86,5 +86,5 @@ class Sight {
 
   const Outline& outline_;
   std::vector<Directive> directives_;
-  std::vector<std::vector<Word>> around_;  // by namespace
+  std::vector<std::vector<Word>> around_;  // by namespace: the namespaces visible from it
 };

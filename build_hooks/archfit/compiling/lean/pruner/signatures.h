@@ -1,9 +1,11 @@
-// Finds the classes without which a specialization or an overload can match nothing.
+// Finds the classes that a specialization or an overload needs in order to match. If the kept text
+// never names such a class, the declaration can be dropped.
 #pragma once
 
 #include "outline.h"
 
-// An alias may go while its type stays, so only the name of a class proves that a type is absent.
+// Returns whether a word names a class and no alias. Only then does the word's absence prove that
+// the type is unused, since an alias's type can be reached by another name.
 inline bool names_only_classes(const Text& text, Index at) {
   return text.has(at, kNamesAClass) && !text.has(at, kNamesAnAlias);
 }
@@ -16,7 +18,7 @@ inline Index end_before_default(const Text& text, Span parameter) {
   return end;
 }
 
-// Returns 0 unless it surely has one.
+// Returns the token that names a parameter, or 0 if it may have no name.
 inline Index name_of_parameter(const Text& text, Span parameter) {
   Index end = end_before_default(text, parameter);
   if (end < parameter.begin + 2 || !text.is_name(end - 1)) return 0;
@@ -33,7 +35,7 @@ inline bool is_template_parameter(const Entry& entry, Word word) {
   return false;
 }
 
-// Where `Class` stands, if the type is no more than `ns::Class` or `ns::Class<...>`. Else 0.
+// Returns the token `Class` if the type is exactly `ns::Class` or `ns::Class<...>`, or else 0.
 inline Index plain_class(const Entry& entry, Span type) {
   const Text& text = *entry.text;
   Index at = type.begin + (text.kind(type.begin) == kScope);
@@ -48,7 +50,7 @@ inline Index plain_class(const Entry& entry, Span type) {
   return at + 1 == type.end || text.kind(at + 1) == '<' ? at : 0;
 }
 
-// The classes that a specialization is for.
+// Returns the classes among the template arguments of a class's specialization.
 inline std::vector<Index> specialized_for(const Entry& entry) {
   std::vector<Index> classes;
   if (entry.form == Entry::kClass && entry.parent == kNone)
@@ -59,7 +61,7 @@ inline std::vector<Index> specialized_for(const Entry& entry) {
   return classes;
 }
 
-// A parameter's type, without `const`, `&` and its name.
+// Returns a parameter's type, without `const`, `&` and the parameter's name.
 inline Span bare_type(const Text& text, Span parameter) {
   parameter.begin += text.is(parameter.begin, "const");
   parameter.end -= parameter.end > parameter.begin + 1 && text.is_name(parameter.end - 1) &&
@@ -68,9 +70,9 @@ inline Span bare_type(const Text& text, Span parameter) {
   return parameter;
 }
 
-// The classes of an operator's operands that nothing is converted to, so that a caller has them
-// all. That holds for a `Class<T>` whose T is deduced. It holds for one with no converting
-// constructor too, unless some class converts to any type.
+// Returns the classes of an operator's parameters that allow no implicit conversion, so that a
+// caller must have an object of each. That is true of a `Class<T>` whose T is deduced. It is also
+// true of a class with no converting constructor, unless some class converts to any type.
 inline std::vector<Index> exact_operands(const Entry& entry, bool anything_converts) {
   const Text& text = *entry.text;
   std::vector<Index> classes;
@@ -86,7 +88,8 @@ inline std::vector<Index> exact_operands(const Entry& entry, bool anything_conve
   return classes;
 }
 
-// As in `template <class T> operator T()`. It reads tokens, since not every class is parsed.
+// Returns whether `keyword` is the `operator` of `template <class T> operator T()`. It reads the
+// tokens directly, since not every class is parsed.
 inline bool converts_to_any_type(const Text& text, Index keyword) {
   Index type = keyword + 1;
   while (text.has(type, kSpecifier)) ++type;
@@ -102,8 +105,8 @@ inline bool converts_to_any_type(const Text& text, Index keyword) {
   return false;
 }
 
-// If all parameters of a function template are `Class<...>`, its arguments can only be deduced from
-// one of those classes.
+// Returns the classes of a function template's parameters if all are `Class<...>`, or else nothing.
+// Its template arguments can then only be deduced from an object of one of those classes.
 inline std::vector<Index> deduced_from(const Entry& entry) {
   const Text& text = *entry.text;
   std::vector<Index> classes;

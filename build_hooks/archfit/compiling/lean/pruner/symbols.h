@@ -1,22 +1,24 @@
-// Guesses which of torch's declarations a word means, from the namespaces in sight.
+// Guesses which of torch's declarations a name refers to, from the namespaces visible at its use.
 #pragma once
 
 #include "rules.h"
 #include "sight.h"
 #include "signatures.h"
 
-// All that torch declares by one name in namespaces of one name, or in any class.
+// Stands for all of torch's declarations of one name in the namespaces called `home`, or with
+// `is_member`, in any class.
 struct Symbol {
   Word home;
   bool is_member;
-  Fact named;  // live code names it
-  Fact made;   // and not only for a pointer or a reference
+  Fact named;  // live code mentions it
+  Fact made;   // live code mentions it other than for a pointer or a reference
   bool is_class = false;
-  bool is_convertible = false;  // other values, or braces, may turn into one
-  bool needs_arguments = true;  // it is only functions, none of which can be called without
-  int alias = kNone;            // its entry, if it is one
+  bool is_convertible = false;  // other types, or a braced list, may convert to it
+  bool needs_arguments = true;  // it names only functions that require arguments
+  int alias = kNone;            // the index of its entry, if it is an alias
 };
 
+// Returns whether a constructor may be a copy or move constructor.
 inline bool may_copy(const Entry& constructor) {
   return constructor.text->mentions(constructor.parameters, constructor.word());
 }
@@ -28,6 +30,7 @@ class Symbols {
     for (int index = 0; index < int(outline.entries.size()); ++index) add(index);
   }
 
+  // Returns the symbol that an entry declares, and creates it if it is new.
   Symbol& of(const Entry& entry) {
     Word home = sight_.home_of(entry);
     bool is_member = entry.parent != kNone;
@@ -39,7 +42,7 @@ class Symbols {
     return symbols.back();
   }
 
-  // What the word at this place in the entry may mean.
+  // Returns the symbols that token `at` may refer to. `around` lists the visible namespaces.
   std::vector<Symbol> look_up(const Entry& entry, Index at, const std::vector<Word>& around) const {
     const Text& text = *entry.text;
     std::vector<Symbol> found;
@@ -58,7 +61,7 @@ class Symbols {
     return entry.parent != kNone || entry.owner || entry.must_stay();
   }
 
-  // The facts that torch's classes among some types are named.
+  // Returns the `named` fact of each of torch's classes in `types`, following aliases.
   std::vector<Fact> classes_in(const Entry& entry, Span types, int aliases_left = 3) const {
     std::vector<Fact> facts;
     std::vector<Word> around = sight_.around(entry);

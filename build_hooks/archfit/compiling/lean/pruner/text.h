@@ -1,37 +1,38 @@
-// A preprocessor's output, as lines and tokens.
+// Represents a preprocessor's output as lines and tokens.
 #pragma once
 
 #include <cstdlib>
 
 #include "words.h"
 
-using Index = uint32_t;  // of a token
+using Index = uint32_t;  // a position in Text::tokens
 
 struct Span {
   Index begin = 0, end = 0;
   explicit operator bool() const { return begin < end; }
 };
 
-// Where a token comes from. Later ones may lose more.
+// Says which kind of file a token comes from. Each value allows more pruning than the one before.
 enum class Origin : uint8_t {
-  kOwn,      // the package, or a library that nothing is known of: all of it stays, and may run
-  kRuntime,  // CUDA's runtime, which stays since nvcc relies on it, but calls nothing of torch's
-  kLibrary,  // it may lose declarations
-  kTorch,    // it may also lose the bodies of functions
+  kOwn,      // the package or an unknown library: all of its code is kept, and may run
+  kRuntime,  // CUDA's runtime: kept because nvcc relies on it, but it never calls torch
+  kLibrary,  // a known library: unused declarations are dropped
+  kTorch,    // torch or pybind11: unused function bodies are also stubbed
 };
 
-// A token's kind is its character if it has only one, or else one of these.
+// A one-character punctuator's kind is that character. Other tokens have one of these kinds.
 enum Kind : char {
   kWord = 1,
   kLiteral,
   kScope,  // ::
   kArrow,
   kOtherSign,
-  kPragmaOfCode,  // it is about the code after it, and goes with that
+  kPragmaOfCode,  // a pragma that is kept or dropped with the code after it
   kUnknownPragma,
   kPadding,
 };
 
+// Says what the writer inserts before a token. `text_of` in writer.h has the texts.
 enum class Insertion : uint8_t {
   kNothing,
   kStub,
@@ -42,25 +43,27 @@ enum class Insertion : uint8_t {
 };
 
 struct Token {
-  uint32_t begin, end;  // in the text
-  uint32_t value;       // its word, or the index of the bracket that closes it
+  uint32_t begin, end;  // offsets in Text::characters
+  uint32_t value;       // a word's number, or an opening bracket's closing token
   char kind;
   Origin origin;
-  bool is_system : 1;  // it is from a system header, or from a macro of one
+  bool is_system : 1;  // from a system header, or from a macro defined in one
   bool is_dropped : 1;
-  Insertion insertion;  // it goes before the token
+  Insertion insertion;
 };
 
 struct Line {
-  enum : uint8_t { kCode, kMarker, kSetting } kind;  // a setting, as `#pragma pack`, always stays
+  // A setting, such as `#pragma pack`, is always kept.
+  enum : uint8_t { kCode, kMarker, kSetting } kind;
   uint32_t begin, end;
   Span tokens;
 };
 
-// `# 12 "name" 1 3`: the next line is the 12th of that file, which is entered and a system header.
+// A line marker. `# 12 "name" 1 3` says that the next line is line 12 of that file, which is being
+// entered (1) and is a system header (3).
 struct Marker {
   long number = 0;
-  std::string_view name, flags;  // the flags are those after 1 or 2
+  std::string_view name, flags;  // `flags` omits the leading 1 or 2
   bool enters = false, leaves = false;
 
   static Marker in(std::string_view line) {
@@ -77,10 +80,10 @@ inline bool starts_with(std::string_view text, std::string_view start) {
 }
 
 struct Text {
-  // With so many tokens at either end, a look ahead or behind needs no check.
+  // This many padding tokens at each end let lookahead and lookbehind skip bounds checks.
   static constexpr Index kPaddingTokens = 8;
 
-  std::string_view characters;  // a null follows them
+  std::string_view characters;  // followed by a null character
   Words& words;
   std::vector<Token> tokens;
   std::vector<Line> lines;
@@ -97,9 +100,9 @@ struct Text {
   bool has(Index i, uint32_t any_trait) const { return words.has(word(i), any_trait); }
   bool is_name(Index i) const { return kind(i) == kWord && !has(i, kKeyword); }
   bool opens(Index i) const { return kind(i) == '(' || kind(i) == '[' || kind(i) == '{'; }
-  // The token after this one, or after the brackets that it opens.
+  // Returns the next token, or if token `i` opens a bracket, the one after its closing bracket.
   Index after(Index i) const { return (opens(i) ? tokens[i].value : i) + 1; }
-  // What it adds to the depth of angle brackets.
+  // Returns how token `i` changes the depth of angle brackets.
   int angle(Index i) const { return (kind(i) == '<') - (kind(i) == '>'); }
 
   bool contains(Span span, char sign) const {
@@ -113,21 +116,21 @@ struct Text {
     return false;
   }
 
-  // The token before a name, but for the keyword in `a.template name<T>`.
+  // Returns the token before a name, skipping the keyword in `a.template name<T>`.
   Index before_name(Index i) const { return i - 1 - is(i - 1, "template"); }
-  // As in `a.name` and `a->name`. An arrow may also lead to a function's type.
+  // Returns whether token `i` follows `.` or `->`. Such an arrow may also start a return type.
   bool follows_a_dot(Index i) const {
     Index sign = before_name(i);
     return kind(sign) == kArrow || (kind(sign) == '.' && kind(sign - 1) != '.');
   }
-  // As `b` does in `using namespace a::b;` and in `namespace c = a::b;`.
+  // Returns whether token `i` is the `b` in `using namespace a::b;` or `namespace c = a::b;`.
   bool ends_a_directive(Index i) const {
     if (kind(i + 1) != ';' || !is_name(i)) return false;
     while (is_name(i) || kind(i) == kScope || kind(i) == '=') --i;
     return is(i, "namespace");
   }
 
-  // Splits at the commas that no brackets enclose.
+  // Splits a list at its top-level commas.
   std::vector<Span> split(Span list) const {
     std::vector<Span> parts;
     int depth = 0;

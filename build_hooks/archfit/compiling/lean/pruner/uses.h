@@ -1,14 +1,14 @@
-// Turns the words of live code into facts about what it may call.
+// Scans live code (code that may run), and records facts about which functions it may call.
 #pragma once
 
 #include "symbols.h"
 
 enum WordUse {
   kMentioned,
-  kCalled,          // without a qualifier, so that its arguments may lead to any namespace
-  kAskedForByName,  // by the package itself
+  kCalled,          // unqualified, so argument-dependent lookup may reach any namespace
+  kAskedForByName,  // mentioned in the package's own code
   kMentionedAsAMember,
-  // It is called as a member, with so many arguments.
+  // These say that the word is called as a member function, and with how many arguments.
   kGivenAny,
   kGivenNone,
   kGivenOneOrMore,
@@ -90,7 +90,7 @@ class Uses {
     if (is_unknown || count > 1) note(word, kGivenTwoOrMore);
   }
 
-  // As in `Type name;`, after which that word is a variable's, or a template parameter's.
+  // Returns whether token `at` declares a variable or a template parameter, as in `Type name;`.
   static bool is_being_declared(const Entry& entry, Index at) {
     const Text& text = *entry.text;
     char next = text.kind(at + 1);
@@ -103,7 +103,8 @@ class Uses {
            (text.kind(type) == '>' && type + 1 == at);
   }
 
-  // As in `Type*`, `Type&`, `shared_ptr<Type>` and `is_same<Type, T>`.
+  // Returns whether a type is named without making an object, as in `Type*`, `Type&`,
+  // `shared_ptr<Type>` and `is_same<Type, T>`.
   static bool is_only_referred_to(const Text& text, Index at) {
     if (text.kind(at + 1) == '*' || text.kind(at + 1) == '&') return true;
     while (text.kind(at - 1) == kScope) at -= 1 + text.is_name(at - 2);
@@ -116,5 +117,5 @@ class Uses {
   const Sight& sight_;
   const Symbols& symbols_;
   Rules& rules_;
-  std::vector<const Entry*> variable_of_;  // by word: the latest entry with such a variable
+  std::vector<const Entry*> variable_of_;  // by word: the latest entry that declares that variable
 };

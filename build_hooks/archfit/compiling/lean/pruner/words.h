@@ -1,4 +1,4 @@
-// Numbers the words of the texts, and says what the keywords among them mean.
+// Interns words (identifiers and keywords) as numbers, and records each word's traits.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 using Word = uint32_t;
 constexpr Word kNoWord = 0;
-constexpr int kNone = -1;  // as an index
+constexpr int kNone = -1;  // an absent index
 
 inline bool is_among(const std::vector<Word>& words, Word word) {
   for (Word other : words)
@@ -15,24 +15,24 @@ inline bool is_among(const std::vector<Word>& words, Word word) {
   return false;
 }
 
-// Thrown with the reason why a text must be compiled as it is.
+// Thrown when a text cannot be pruned safely, so that archfit compiles with the full headers.
 struct CannotPrune {
   const char* reason;
   std::string_view name = "";
 };
 
 enum Trait : uint32_t {
-  kSpecifier = 1 << 0,  // it may stand before a name, and is no type
+  kSpecifier = 1 << 0,  // may precede a declared name, but is not a type
   kBuiltinType = 1 << 1,
   kClassKey = 1 << 2,
-  kTypeOf = 1 << 3,  // it makes a type of the brackets after it
+  kTypeOf = 1 << 3,  // decltype and the like
   kAttribute = 1 << 4,
   kOtherKeyword = 1 << 5,
   kKeyword = kSpecifier | kBuiltinType | kClassKey | kTypeOf | kAttribute | kOtherKeyword,
   kCast = 1 << 6,
-  kPassiveAttribute = 1 << 7,  // it does not make a compiler emit what nothing uses
+  kPassiveAttribute = 1 << 7,  // an attribute that never forces unused code to be emitted
   kCoroutine = 1 << 8,
-  // The texts declare something of each of these kinds by this name.
+  // Each kNames trait says that the texts declare something of that kind with this name.
   kNamesAClass = 1 << 9,
   kNamesANamespace = 1 << 10,
   kNamesAnAlias = 1 << 11,
@@ -40,9 +40,9 @@ enum Trait : uint32_t {
   kNamesAKernel = 1 << 13,
   kNamesAVirtual = 1 << 14,
   kNamesATypeOfC = 1 << 15,
-  kConverts = 1 << 16,         // a class that other types may turn into, unasked
-  kInstantiated = 1 << 17,     // an explicit instantiation mentions it
-  kIdentifiesTypes = 1 << 18,  // torch's ways to tell types apart by how gcc prints them
+  kConverts = 1 << 16,         // a class that other types may convert to implicitly
+  kInstantiated = 1 << 17,     // mentioned in an explicit instantiation
+  kIdentifiesTypes = 1 << 18,  // torch's type IDs, which depend on how gcc prints a type
 };
 
 class Words {
@@ -78,6 +78,7 @@ class Words {
          "__returns_nonnull__");
   }
 
+  // Returns a word's number, and assigns one if the word is new.
   Word number(std::string_view spelling) {
     if (2 * spellings_.size() >= table_.size()) grow();
     Word& slot = slot_of(spelling);
@@ -94,7 +95,7 @@ class Words {
   bool has(Word word, uint32_t any_of) const { return traits_[word] & any_of; }
   void add(Word word, uint32_t traits) { traits_[word] |= word == kNoWord ? 0 : traits; }
 
-  // `list` has spaces between its words.
+  // Returns the numbers of the words in a space-separated list.
   std::vector<Word> numbers(std::string_view list) {
     std::vector<Word> words;
     for (size_t at = 0, end; at < list.size(); at = end + 1) {
@@ -111,7 +112,8 @@ class Words {
     for (Word word : numbers(list)) add(word, trait);
   }
 
-  // std::unordered_map would double both the time to compile this program and the time to run it.
+  // This is a custom hash table, because std::unordered_map would double both the compile time and
+  // the run time of this program.
   Word& slot_of(std::string_view spelling) {
     size_t at = std::hash<std::string_view>()(spelling);
     for (;; ++at) {

@@ -40,7 +40,7 @@ class Writer {
   }
 
  private:
-  // The preprocessor went from one place into a header, or back.
+  // Records that the preprocessor entered or left a header.
   struct Move {
     Marker from, to;
   };
@@ -65,13 +65,14 @@ class Writer {
     return false;
   }
 
+  // Handles a line marker. Moves into and out of headers are written only when a line needs them.
   void follow(const Marker& marker, std::string_view characters) {
     is_past_the_opening_ |= marker.enters;
-    if (!is_past_the_opening_) {  // these name the source and the working directory
+    if (!is_past_the_opening_) {  // the first markers name the source and the working directory
       put_line(characters);
       written_ = marker;
     } else if (marker.leaves && !moves_.empty() && moves_.back().to.enters) {
-      moves_.pop_back();  // nothing is left of that header
+      moves_.pop_back();  // all of that header was dropped
     } else if (marker.enters || marker.leaves) {
       moves_.push_back({place_, marker});
     }
@@ -92,6 +93,7 @@ class Writer {
     for (; written_.number < place.number; ++written_.number) put("\n");
   }
 
+  // Writes the pending moves.
   void catch_up() {
     for (const Move& move : moves_) {
       if (move.to.enters) go_to(move.from);
@@ -118,7 +120,8 @@ class Writer {
 
   const Text& text_;
   FILE* file_;
-  Marker place_, written_;   // the next line's, in the text and as a reader of the output sees it
+  // The next line's position in the input, and its position according to the output so far.
+  Marker place_, written_;
   std::vector<Move> moves_;  // not written yet
   bool is_past_the_opening_ = false;
 };

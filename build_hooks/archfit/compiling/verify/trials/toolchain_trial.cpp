@@ -1,4 +1,4 @@
-// What ordinary extensions need of the compiler, Python and torch, and of libstdc++ as they load.
+// Uses what ordinary extensions need from the compiler, Python, torch and, on loading, libstdc++.
 #include <Python.h>
 
 #include <condition_variable>
@@ -20,7 +20,7 @@ bool archfit_trial_stream() { return c10::cuda::getCurrentCUDAStream().query(); 
 at::Tensor archfit_trial_tensor(const at::Tensor& x) { return x.add(x); }
 #endif
 
-// Each of these has raised the version of libstdc++ that a binary needs, in some release of gcc.
+// In some gcc release, each of these calls raised the libstdc++ version that a binary needs.
 std::exception_ptr archfit_trial_library(std::condition_variable& ready,
                                          std::unique_lock<std::mutex>& lock,
                                          std::string& text) noexcept {

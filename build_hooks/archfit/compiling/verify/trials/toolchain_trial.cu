@@ -1,4 +1,4 @@
-// What any CUDA source needs of nvcc, its host compiler and the C library.
+// Uses what any CUDA source needs from nvcc, its host compiler and the C library.
 #include <cuda_fp16.h>
 
 #include <type_traits>

@@ -1,7 +1,7 @@
 #pragma once
 #include_next <cuda.h>
 
-// Without parameters, the new function makes an ordinary context.
+// With null creation parameters, CUDA 13's cuCtxCreate makes an ordinary context.
 extern "C++" inline CUresult cuCtxCreate(CUcontext* context, unsigned flags, CUdevice device) {
   return cuCtxCreate(context, nullptr, flags, device);
 }

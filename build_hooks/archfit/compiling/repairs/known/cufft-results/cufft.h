@@ -1,4 +1,4 @@
-// No newer code has taken these values.
+// Restores the removed error codes. No newer code reuses their values.
 #pragma once
 #include_next <cufft.h>
 

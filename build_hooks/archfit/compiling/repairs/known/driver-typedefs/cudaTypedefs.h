@@ -1,4 +1,4 @@
-// These are the versions that CUDA 12 meant.
+// Maps each unversioned name to the version that it stood for in CUDA 12.
 #pragma once
 #include_next <cudaTypedefs.h>
 

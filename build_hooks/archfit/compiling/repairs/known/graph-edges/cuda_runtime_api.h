@@ -1,4 +1,4 @@
-// Without edge data, the new functions do what the old ones did.
+// Restores the old signatures. With null edge data, CUDA 13's functions behave like the old ones.
 #pragma once
 #include_next <cuda_runtime_api.h>
 
@@ -33,7 +33,7 @@ inline cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream, cuda
   return cudaStreamUpdateCaptureDependencies(stream, nodes, nullptr, count, flags);
 }
 
-// As a template it leaves a null sixth argument to the new function.
+// This is a template so that a call with a null sixth argument resolves to CUDA 13's function.
 template <typename Size>
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t* graph,

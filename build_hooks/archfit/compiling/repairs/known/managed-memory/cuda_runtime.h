@@ -1,3 +1,3 @@
-// The real one finds its neighbour without the include path.
+// The real cuda_runtime.h includes cuda_runtime_api.h from its own folder, bypassing this repair's.
 #include_next <cuda_runtime.h>
 #include <cuda_runtime_api.h>

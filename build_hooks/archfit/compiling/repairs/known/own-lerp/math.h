@@ -1,4 +1,5 @@
-// The C++ library's <math.h> says `using std::lerp`. Here that line names fabs once more instead.
+// The C++ library's <math.h> has `using std::lerp`, which clashes with a package's own lerp. The
+// macro turns that line into a harmless second `using std::fabs`.
 #pragma once
 extern "C++" {
 #include <cmath>

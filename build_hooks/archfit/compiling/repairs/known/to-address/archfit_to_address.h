@@ -1,4 +1,5 @@
-// Both candidates return their argument. So do these, and they win because they are more specific.
+// Resolves the ambiguity between std::__to_address and cuda::std::__to_address. Both return their
+// argument. So do these overloads, which win because they are more specific.
 #pragma once
 
 #ifdef __CUDACC__

@@ -1,4 +1,5 @@
-// With no names, each of these did what its overload without that argument does.
+// Restores the factories that took dimension names. With nullopt for the names, each behaved like
+// its overload without that argument.
 #pragma once
 #include_next <ATen/Functions.h>
 

@@ -1,4 +1,4 @@
-// TH's matrix products on the CPU, in column-major order as in BLAS.
+// Restores TH's matrix products on the CPU. Matrices are column-major, as in BLAS.
 #pragma once
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/from_blob.h>

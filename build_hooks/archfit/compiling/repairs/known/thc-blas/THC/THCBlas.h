@@ -1,4 +1,4 @@
-// THC's matrix products. They are cuBLAS's, in column-major order, on the current stream.
+// Restores THC's matrix products, which call cuBLAS (column-major) on the current stream.
 #pragma once
 #include <THC/THCGeneral.h>
 
@@ -46,7 +46,7 @@ void strided_gemm(Routine routine, char ta, char tb, int64_t m, int64_t n, int64
 }
 }  // namespace archfit_thc
 
-// These drop the state unread, as those of THCGeneral.h do.
+// These macros ignore `state`, for the reason given in THCGeneral.h.
 #define THCudaBlas_Sgemv(state, ...) archfit_thc::gemv<float>(cublasSgemv, __VA_ARGS__)
 #define THCudaBlas_Dgemv(state, ...) archfit_thc::gemv<double>(cublasDgemv, __VA_ARGS__)
 #define THCudaBlas_Sgemm(state, ...) archfit_thc::gemm<float>(cublasSgemm, __VA_ARGS__)

@@ -1,4 +1,4 @@
 #include <TH/THGeneral.h>
-#if __has_include(<TH/THBlas.h>)  // The repair thc-blas has it.
+#if __has_include(<TH/THBlas.h>)  // from the thc-blas repair
 #include <TH/THBlas.h>
 #endif

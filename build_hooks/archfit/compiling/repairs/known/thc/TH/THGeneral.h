@@ -1,4 +1,4 @@
-// TH's checks, and the C headers that came with them.
+// Restores TH's error checks, and includes the C headers that the original did.
 #pragma once
 #include <c10/util/Exception.h>
 #include <float.h>

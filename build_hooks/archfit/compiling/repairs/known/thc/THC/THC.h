@@ -1,4 +1,4 @@
 #include <THC/THCGeneral.h>
-#if __has_include(<THC/THCBlas.h>)  // The repair thc-blas has it.
+#if __has_include(<THC/THCBlas.h>)  // from the thc-blas repair
 #include <THC/THCBlas.h>
 #endif

@@ -1,4 +1,4 @@
-// THC's state, streams, memory and checks, on top of ATen.
+// Restores THC's state, streams, allocation and error checks on top of ATen.
 #pragma once
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContext.h>
@@ -9,7 +9,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-// ATen now keeps all that it held.
+// The state is empty, because ATen holds everything that THC kept in it.
 struct THCState {};
 
 namespace archfit_thc {
@@ -25,16 +25,17 @@ inline void* allocate(size_t bytes) {
 }
 }  // namespace archfit_thc
 
-// These two methods of at::Context returned the state. A macro cannot add a method, so it calls a
-// harmless one and swaps the result. CUDA starts at the first allocation, as it does for a tensor.
+// These two removed methods of at::Context returned the state. A macro cannot add a method, so each
+// calls a harmless one and replaces its result through operator->*. CUDA is initialized at the
+// first allocation, as it is for a tensor.
 #define lazyInitCUDA() hasOpenMP()->*archfit_thc::State()
 #define getTHCState() hasOpenMP()->*archfit_thc::State()
 
 #define THCudaCheck(status) C10_CUDA_CHECK(status)
 #define THCublasCheck(status) TORCH_CUDABLAS_CHECK(status)
 
-// These drop the state unread. Old code gets it from `extern THCState* state`, a symbol that torch
-// no longer has.
+// These macros never evaluate `state`. Old code declares it as `extern THCState* state`, a symbol
+// that torch has removed.
 #define THCState_getCurrentStream(state) at::cuda::getCurrentCUDAStream().stream()
 #define THCState_getCurrentStreamOnDevice(state, index) \
   at::cuda::getCurrentCUDAStream(index).stream()

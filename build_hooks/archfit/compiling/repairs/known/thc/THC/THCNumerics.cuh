@@ -1,4 +1,5 @@
-// Many include it and use nothing of it. A use of THCNumerics gets an explanation.
+// Many sources include this header but use nothing from it. For those that use THCNumerics,
+// th-tensors.toml explains the error.
 #include <ATen/ATen.h>
 
 #include <ATen/cuda/NumericLimits.cuh>

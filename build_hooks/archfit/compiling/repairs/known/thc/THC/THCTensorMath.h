@@ -1,2 +1,3 @@
-// Many include it and use nothing of it. A use of THCTensor gets an explanation.
+// Many sources include this header but use nothing from it. For those that use THCTensor,
+// th-tensors.toml explains the error.
 #include <THC/THCGeneral.h>

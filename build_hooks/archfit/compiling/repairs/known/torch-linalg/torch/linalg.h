@@ -1,4 +1,4 @@
-// Each of these only called the operator of the same name.
+// Restores torch::linalg, whose functions only forwarded to the at::linalg_* operators.
 #pragma once
 #include <ATen/ATen.h>
 

@@ -1,1 +1,1 @@
-// It was empty.
+// torch's header of this name was empty.

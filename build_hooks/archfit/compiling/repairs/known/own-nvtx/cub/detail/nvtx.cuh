@@ -1,4 +1,5 @@
-// Before CUDA 12.8 cub had no switch of its own. The package's ranges must stay on.
+// Before CUDA 12.8 cub has no macro that disables only its own NVTX ranges. So NVTX_DISABLE is
+// defined for this header alone, and the package's ranges stay on.
 #pragma once
 #pragma push_macro("NVTX_DISABLE")
 #undef NVTX_DISABLE

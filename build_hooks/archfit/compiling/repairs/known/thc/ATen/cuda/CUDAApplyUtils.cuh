@@ -1,3 +1,3 @@
-// This header is still there, but it used to bring in THC.
+// torch still has this header, but old code relies on it to include THC.
 #include_next <ATen/cuda/CUDAApplyUtils.cuh>
 #include <THC/THCAtomics.cuh>
