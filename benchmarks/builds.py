@@ -1,4 +1,4 @@
-"""What building costs, as ratios within one run. It needs nvcc and no GPU.
+"""Measures build times, as ratios within one run. It needs nvcc and no GPU.
 
     python benchmarks/builds.py [--other-python PYTHON_WITH_ANOTHER_TORCH] [--only NAME ...]
                                 [--against CHECKOUT_OF_ANOTHER_ARCHFIT]
@@ -73,7 +73,7 @@ def build(
 
 
 def build_step(printed: str) -> tuple[float, int]:
-    """Its seconds, and how many compilers and linkers ran."""
+    """Returns the build's seconds and the number of compiler and linker runs, from its output."""
     ((seconds, steps),) = re.findall(r"built .* in ([\d.]+) s: (\d+) steps ran", printed)
     return float(seconds), int(steps)
 
@@ -88,6 +88,7 @@ def ratio(work: str, ours: float, other: float, against: str, unit: str = "s") -
 
 
 def conventional(work: Path, args: argparse.Namespace) -> Iterator[Row]:
+    """Times the conventional example's build against torch's own builder."""
     ours, theirs = (clone(REPOSITORY / "examples/conventional", work / name) for name in "ab")
     (theirs / "pyproject.toml").unlink()
     (theirs / "setup.py").write_text(TORCH_SETUP)
@@ -106,6 +107,7 @@ def conventional(work: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def ops(work: Path, args: argparse.Namespace) -> Iterator[Row]:
+    """Times archfit-ops's build: cold, from a warm cache, and for another torch."""
     (work / "stopwatch.py").write_text(STOPWATCH)
     launcher = shlex.join([sys.executable, "-IS", str(work / "stopwatch.py"), str(work / "times")])
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -139,7 +141,7 @@ def ops(work: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def against(work: Path, args: argparse.Namespace) -> Iterator[Row]:
-    """The same sources with each plugin, in turns, so that a drifting machine slows both alike."""
+    """Times this archfit against another, alternating them so that drift affects both alike."""
     if not args.against:
         return
     seconds: dict[Path, list[float]] = {REPOSITORY: [], args.against: []}
@@ -152,6 +154,7 @@ def against(work: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def plan(work: Path, args: argparse.Namespace) -> Iterator[Row]:
+    """Times `archfit plan` against importing torch."""
     commands = (("-m", "archfit", "plan"), ("-c", "import torch"))
     runs = [[timed(sys.executable, *c, cwd=REPOSITORY)[0] for c in commands] for _ in range(7)]
     ours, importing = map(statistics.median, zip(*runs, strict=True))
@@ -159,6 +162,8 @@ def plan(work: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def scaling(work: Path, args: argparse.Namespace) -> Iterator[Row]:
+    """Compares archfit's own CPU time and memory for 500 sources with those for 50."""
+
     def own_cost(count: int) -> list[float]:
         project = work / str(count) / "project"
         project.mkdir(parents=True)

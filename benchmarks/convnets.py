@@ -1,6 +1,6 @@
-"""torchvision's convolutional networks beside bf16: python benchmarks/convnets.py
+"""Times torchvision's convolutional networks against bf16: python benchmarks/convnets.py
 
-They have random weights and are channels-last.
+The networks have random weights and are channels-last.
 """
 
 import functools
@@ -33,7 +33,7 @@ def inference(name: str, prepare: Prepare, batch: int) -> Callable[[], Any]:
 
 
 def training(name: str, prepare: Prepare, batch: int) -> Callable[[], Any]:
-    """The forward and backward passes. An optimizer would take the same time in every variant."""
+    """Returns a forward and backward pass. An optimizer would add the same time to each variant."""
     model, images = network(name, batch)
     run = prepare(model.train(), images)
 
@@ -50,7 +50,7 @@ def calibrated(model: nn.Module, images: Tensor) -> nn.Module:
 
 
 def with_float_start(model: nn.Module, images: Tensor) -> nn.Module:
-    """Random weights have no fragile layers. Trained ResNets have theirs in the first block."""
+    """Leaves the first layers in float, as a trained ResNet needs, though random weights do not."""
     return freeze(model, skip=["conv1", "layer1.0"], calibration=[images[:32]])
 
 

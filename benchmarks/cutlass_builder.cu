@@ -1,5 +1,5 @@
-// A peer for int8_linear: CUTLASS's collective builder for Hopper, with a row and a column scale
-// and a bf16 result. cutlass_builder.py compiles it once for each tile.
+// A baseline for int8_linear: a GEMM from CUTLASS's collective builder for Hopper, with a row
+// scale, a column scale and a bf16 result. cutlass_builder.py compiles it once for each tile.
 #include <cutlass/cutlass.h>
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 

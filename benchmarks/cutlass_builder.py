@@ -1,4 +1,4 @@
-"""CUTLASS's collective builder as a peer, with the tile that vLLM picks for each shape.
+"""A baseline GEMM from CUTLASS's collective builder, with the tile that vLLM picks for each shape.
 
 It needs Hopper, nvcc and the nvidia-cutlass package. A tile takes about a minute to compile, so
 the libraries are kept in build/benchmarks/. Run this file to compile them all ahead.
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     pingpong: bool
 
 
-# Each with the most rows and columns that it serves. The first match wins.
+# Each tiling maps to the largest M and N that it serves. The first match wins.
 TILINGS = {
     Tiling(64, 64, 256, 1, 8, False): (32, 8191),
     Tiling(64, 128, 256, 1, 4, False): (32, 2**31),
@@ -61,7 +61,7 @@ def library_for(tiling: Tiling) -> Path:
 
 
 class Product:
-    """Multiplies the same operands on every call."""
+    """A callable that multiplies the same operands on every call."""
 
     def __init__(self, q: Tensor, scale: Tensor, w_q: Tensor, w_scale: Tensor) -> None:
         (m, k), n = q.shape, len(w_q)

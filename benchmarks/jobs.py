@@ -1,4 +1,4 @@
-"""Mixtures of experts, diffusion, modern vision and generation: python benchmarks/jobs.py
+"""Times mixtures of experts, diffusion, vision models and generation: python benchmarks/jobs.py
 
 Each model has random weights, and runs eagerly and compiled into a CUDA graph.
 Compiling SDXL takes minutes.
@@ -27,13 +27,13 @@ def normal(*shape: int) -> Tensor:
 
 
 def qwen3_moe(layers: int, tokens: int) -> tuple[nn.Module, dict[str, Any]]:
-    """The blocks of Qwen3-30B-A3B, which has 128 experts and chooses 8."""
+    """Builds some blocks of Qwen3-30B-A3B, which routes each token to 8 of 128 experts."""
     model = from_config("qwen3_moe", num_hidden_layers=layers, head_dim=128, vocab_size=VOCABULARY)
     return model, {"input_ids": torch.randint(VOCABULARY, (1, tokens))}
 
 
 def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
-    """One step for an image of 1,024 x 1,024, with some of the blocks of each kind."""
+    """Builds some FLUX blocks of each kind, with one step's inputs for a 1,024 x 1,024 image."""
     diffusers = importlib.import_module("diffusers")
     return diffusers.FluxTransformer2DModel(num_layers=double, num_single_layers=single), {
         "hidden_states": normal(1, 4096, 64),
@@ -46,7 +46,7 @@ def flux(double: int, single: int) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def sdxl(batch: int) -> tuple[nn.Module, dict[str, Any]]:
-    """One step of the whole UNet, for images of 1,024 x 1,024."""
+    """Builds SDXL's whole UNet, with one step's inputs for 1,024 x 1,024 images."""
     diffusers = importlib.import_module("diffusers")
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(320, 640, 1280),
@@ -81,7 +81,7 @@ def timm_model(name: str) -> Job:
 def forward(job: Job, prepare: Prepare, compiled: bool = False) -> Setup:
     def setup(**case: int) -> Callable[[], Any]:
         torch.manual_seed(0)
-        torch.set_default_dtype(torch.bfloat16)  # or making the model would take thrice the memory
+        torch.set_default_dtype(torch.bfloat16)  # float32 would take thrice the memory
         with torch.device("cuda"):
             model, inputs = job(**case)
         torch.set_default_dtype(torch.float32)
@@ -95,7 +95,7 @@ def forward(job: Job, prepare: Prepare, compiled: bool = False) -> Setup:
 
 
 def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
-    """With a static cache, transformers compiles each token's step into a CUDA graph."""
+    """Times `generate` with a static cache, so that transformers runs each step as a CUDA graph."""
 
     @functools.cache
     def build() -> Any:
@@ -116,7 +116,7 @@ def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
         }
         settings["compile_config"] = None if is_usual else hf.compile_config()
         call = functools.partial(model.generate, ids, cache_implementation="static", **settings)
-        for _ in range(2):  # a graph is recorded again when the cache lands elsewhere
+        for _ in range(2):  # the graph is recorded again if the cache's address changes
             call()
         return call
 

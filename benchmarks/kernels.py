@@ -1,4 +1,4 @@
-"""The operators beside their peers, through the public functions: python benchmarks/kernels.py"""
+"""Times the public operators against their baselines: python benchmarks/kernels.py"""
 
 import math
 import random
@@ -25,7 +25,7 @@ def int8_operands(m: int, n: int, k: int) -> tuple[Tensor, Tensor, Tensor, Tenso
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """For one shape. Its guards stay out of the way of the next."""
+    """Compiles for one shape, after clearing the graphs and guards of earlier shapes."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True, **options)
 
@@ -112,7 +112,7 @@ def on_rows(function: Callable[..., Any], compile: bool = False) -> Callable[...
 
 
 def copy_moving(byte_count: Callable[..., int]) -> Callable[..., Call]:
-    """A device copy that reads and writes this many bytes in all."""
+    """Returns a setup for a device copy that reads and writes this many bytes in all."""
 
     def setup(**case: int) -> Call:
         source = normal(byte_count(**case) // 4).detach()
@@ -158,7 +158,7 @@ def shapes(names: str, *rows: tuple[int, ...]) -> list[dict[str, int]]:
 
 
 def drawn_shapes(seed: int, least_rows: int, least_width: int) -> list[dict[str, int]]:
-    """Twenty, evenly spread over the logarithms of their sizes up to 16,384."""
+    """Returns twenty random matmul shapes, with sizes that are log-uniform up to 16,384."""
     draw = random.Random(seed)
 
     def size(least: int, multiple: int) -> int:
@@ -188,7 +188,7 @@ def row_bytes(rows: int, columns: int) -> int:
 
 SMALL = shapes("m n k", (32, 4096, 4096), (256, 4096, 4096), (4096, 768, 768), (4096, 3072, 768))
 LARGE = shapes("m n k", (4096, 4096, 4096), (4096, 14336, 4096), (8192, 8192, 8192))
-# None of these is a case of the tuner.
+# The tuner's cases include none of these shapes.
 OTHERS = shapes(
     "m n k",
     (16, 11008, 4096),
@@ -201,7 +201,7 @@ OTHERS = shapes(
     (1500, 7168, 2048),
     (6000, 2304, 9216),
 )
-# Widths of real models, then one that is no multiple of 32, and an odd one.
+# These are real models' widths, then one that is not a multiple of 32, and an odd one.
 ROTATED_WIDTHS = (576, 768, 2560, 4096, 8192, 11008, 14336, 18944, 28672, 4304, 4099)
 INT8, BF16 = {"int8": linear_int8}, {"bf16": linear_bf16}
 PEERS = {**BF16, "_int_mm": int_mm, "autotuned": int_mm_autotuned, "fp8": linear_fp8}
@@ -271,7 +271,8 @@ SUITES = [
             "rotated": on_rows(lambda x: quantize_int8(x, "row", rotate=True)),
             "unrotated": on_rows(lambda x: quantize_int8(x, "row")),
         },
-        # One size for all, within 0.1% of each: in a graph, copies of odd sizes are much slower.
+        # One copy size, within 0.1% of each case's, serves all: in a graph, copies of odd sizes are
+        # much slower.
         {"copy": copy_moving(lambda rows, columns: 3 * 2**26)},
         row_bytes,
         "TB/s",

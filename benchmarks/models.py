@@ -1,6 +1,6 @@
-"""Whole models beside bf16 and torchao's row-wise fp8: python benchmarks/models.py
+"""Times whole models against bf16 and torchao's row-wise fp8: python benchmarks/models.py
 
-The transformers package makes them, with its default arguments and random weights.
+The transformers package builds them, with its default arguments and random weights.
 """
 
 import functools
@@ -63,7 +63,7 @@ def torchao_fp8(model: nn.Module) -> nn.Module:
 
 
 def prepared(build: Build, prepare: Prepare, case: dict[str, int]) -> tuple[nn.Module, Tensor]:
-    """The runner reports what a call allocates, and this what the model holds."""
+    """Builds and prepares a model, and prints its memory, which the runner does not report."""
     gc.collect()
     before = torch.cuda.memory_allocated()
     with torch.device("cuda"):
@@ -86,7 +86,7 @@ def inference(build: Build, prepare: Prepare, compiled: bool = False) -> Setup:
 
 
 def training(build: Build, prepare: Prepare) -> Setup:
-    """The forward and backward passes. An optimizer would take the same time in every variant."""
+    """Times a forward and backward pass. An optimizer would add the same time to each variant."""
 
     def setup(**case: int) -> Callable[[], Any]:
         model, x = prepared(build, prepare, case)
@@ -115,7 +115,7 @@ def int8_backward(model: nn.Module) -> nn.Module:
 
 
 def norms_only(model: nn.Module) -> nn.Module:
-    """How much of a converted model's gain is not int8's."""
+    """Converts only the norms, to show how much of a converted model's gain is not from int8."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "only .* parameters are in int8 layers")
         return convert(model, ops=["nn.RMSNorm"])

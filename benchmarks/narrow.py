@@ -1,7 +1,7 @@
-"""Models whose layers are too narrow to gain from int8 alone: python benchmarks/narrow.py
+"""Times models whose layers are too narrow to gain from int8 alone: python benchmarks/narrow.py
 
 They run eagerly. A CUDA graph shows the GPU's time, and the `-host` suites show the host's.
-Use transformers 5.27 or later: while a graph is recorded, older ones give attention a slow mask.
+Use transformers 5.27 or later: older releases give attention a slow mask during graph capture.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""What other people's packages cost to build, beside torch's own builder. It needs no GPU.
+"""Times building third-party packages with archfit and with plain pip. It needs no GPU.
 
     python benchmarks/packages.py [--archs 9.0] [--jobs N] [--store DIR] [REQUIREMENT ...]
 
@@ -36,7 +36,7 @@ FOR_PIP = {
     "MAMBA_FORCE_BUILD": "TRUE",
     "FLASH_ATTENTION_FORCE_BUILD": "TRUE",
 }
-# By nm's letters. Which of these a binary has depends on what the compiler chose to inline.
+# The keys are nm's letters. Which such symbols a binary has depends on what the compiler inlined.
 SYMBOL_KINDS = dict.fromkeys("Uwv", "imports") | dict.fromkeys("WVu", "weak exports")
 
 
@@ -89,7 +89,7 @@ def measure(module: Sequence[object], variables: Mapping[str, str], cpu_limit: f
 
 
 def contents_of(folder: Path) -> set[tuple[str, str, str]]:
-    """Each dynamic symbol and all machine code in the folder's one wheel, by kind and binary."""
+    """Returns (kind, binary, content) for each dynamic symbol and SASS listing in the wheel."""
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
@@ -121,7 +121,7 @@ def archfit_wheel(package: str, archs: str, work: Path) -> list[object]:
 
 
 def variables_for_pip(archs: str) -> dict[str, str]:
-    """The same toolkit as archfit's, and the cuBLAS headers that it takes from torch's wheels."""
+    """Returns variables that give pip the toolkit and cuBLAS headers that archfit uses."""
     with open_node({"archs": archs}) as node:
         plan = node.plan(has_cuda_sources=True)
     assert plan.toolkit and plan.torch

@@ -23,7 +23,7 @@ RUN --mount=type=cache,target=/root/.cache/pip --mount=type=cache,target=/root/.
     -C archs="$ARCHS" -C lock="$LOCK" -C ops="$OPS"
 
 FROM base
-# Copied, not mounted: buildah's layer cache overlooks a changed mount, and would keep the old wheel.
+# A mount would keep the old wheel, because buildah's layer cache misses changes in mounts.
 COPY --from=build /wheels /wheels
 RUN python -m pip install --no-index /wheels/*.whl && python -m archfit_ops
 CMD ["python", "-m", "archfit_ops"]

@@ -1,4 +1,7 @@
-"""For real-packages and real-migrations: loads extensions and, on a GPU, checks their results."""
+"""Loads a package's extensions and, on a GPU, compares their results with plain torch's.
+
+scripts/real-packages, real-migrations and docker-images run it with the package's name.
+"""
 
 import importlib
 import sys
@@ -11,6 +14,7 @@ from torch.testing import assert_close
 
 
 def load_extensions(package: str) -> int:
+    """Loads the package's shared libraries, and returns how many it has."""
     binaries = [file for file in metadata.files(package) or () if file.suffix == ".so"]
     assert binaries, f"{package} has no extension"
     for file in binaries:

@@ -1,4 +1,4 @@
-"""The cases of scripts/real-environments. Each makes the environments that it lacks, in WORK."""
+"""The tests that scripts/real-environments runs. Each creates its environments in WORK."""
 
 import json
 import os
@@ -65,7 +65,7 @@ def axpy(tmp_path, plugin):
 
 @pytest.fixture
 def by_path(plugin):
-    """Makes a test project name archfit by its path, since these builds reach an index."""
+    """Returns a function that makes a project require archfit by path, not from the index."""
 
     def rewrite(project):
         edit_project(project, '["archfit"]', f'["archfit @ {plugin.as_uri()}"]')
@@ -75,7 +75,7 @@ def by_path(plugin):
 
 
 def doctor(python, project, env=None):
-    """With the plugin's dependencies from this environment, behind that interpreter's own."""
+    """Runs `archfit doctor` in `python`, with this environment's packages after its own."""
     code = f"import sys; sys.path += {[str(PLUGIN), *sys.path[1:]]}; import archfit.__main__"
     printed = run(python, "-W", "ignore", "-c", code, "doctor", "--json", cwd=project, env=env)
     return json.loads(printed)
@@ -118,7 +118,7 @@ def test_the_real_torch_on_pythonpath(axpy, tmp_path):
 
 
 def test_poetry(tmp_path, by_path):
-    """With a stand-in torch, of another release than the project would fetch."""
+    """Uses a fake torch, of a different release from the one that the project would fetch."""
     poetry = venv("poetry", "poetry").with_name("poetry")
     project = by_path(stand_in_project(tmp_path / "ext"))
     target, app = Environment(tmp_path / "env", borrow=False), tmp_path / "app"
@@ -135,7 +135,7 @@ def test_poetry(tmp_path, by_path):
     write_files(app, {"pyproject.toml": manifest})
     env = {"VIRTUAL_ENV": target.path, "POETRY_CACHE_DIR": tmp_path / "poetry"}
     run(poetry, "install", cwd=app, env=env)
-    (app / "poetry.lock").unlink()  # so that only the environment tells
+    (app / "poetry.lock").unlink()  # so that only the environment shows which torch is used
     run(poetry, "add", project, cwd=app, env=env)
     check = "import demo, torch; print(demo.ANSWER, torch.__version__)"
     assert target.evaluate(check) == "42 2.10.0"
@@ -144,7 +144,7 @@ def test_poetry(tmp_path, by_path):
     run(*shlex.split(target.evaluate(check, status=1).partition("Build it again:")[2]))
     assert target.evaluate(check) == "42 2.11.0"
 
-    # A new environment, which Poetry makes and fills from its lock.
+    # Here Poetry creates a new environment, and fills it from its lock file.
     env["POETRY_VIRTUALENVS_IN_PROJECT"] = "true"
     del env["VIRTUAL_ENV"]
     run(poetry, "-C", app, "install", env=env)
@@ -227,7 +227,7 @@ def test_a_read_only_tree(tmp_path, by_path):
 
 
 def newest_glibc_headers():
-    """A sysroot of Debian unstable's, from an apt state of its own."""
+    """Returns a sysroot with Debian unstable's glibc headers, fetched with a private apt state."""
     folder = WORK / "glibc"
     if not (folder / "usr/include").is_dir():
         source = "deb [trusted=yes] http://deb.debian.org/debian unstable main"

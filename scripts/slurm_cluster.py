@@ -1,4 +1,7 @@
-"""A real Slurm cluster on this machine, from Debian's slurmctld, slurmd, slurm-client and munge."""
+"""Starts a real Slurm cluster on one machine.
+
+It needs Debian's slurmctld, slurmd, slurm-client and munge.
+"""
 
 import contextlib
 import os
@@ -33,7 +36,7 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 
 
 def isolate() -> None:
-    """Runs this program again where loopback is the only network, and no daemon can outlive it."""
+    """Re-executes this program in namespaces with only a loopback network, which end with it."""
     if _IS_ISOLATED not in os.environ:
         if os.geteuid():
             sys.exit("Slurm's daemons need root")
@@ -50,7 +53,7 @@ def isolate() -> None:
 
 @contextlib.contextmanager
 def slurm_cluster(folder: Path, nodes: int, cores: int) -> Iterator[None]:
-    """While it is open, `srun` reaches it."""
+    """Runs the cluster's daemons. Inside the context, `srun` submits to them."""
     names, key = [f"node{number}" for number in range(nodes)], folder / "munge.key"
     lines = (
         f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs={cores}\n"

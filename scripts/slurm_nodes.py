@@ -1,12 +1,12 @@
-"""Nodes that build together, under a real Slurm on this machine or as plain processes.
+"""Tests and times builds shared between nodes, under a local Slurm or as plain processes.
 
     python scripts/slurm_nodes.py check
     python scripts/slurm_nodes.py measure [--nodes 4] [--cores 4] [PATH] [-- ARCHFIT ARGUMENTS]
 
 `check` builds a small package on one node, on four, and on four of which one dies, one has no
-compiler and one has another. `measure` times one node against several, with empty caches; without
-a PATH, on 64 small files whose compilers sleep. Each node has its own environment and cache, and
-its own cores if the machine has enough.
+compiler and one has a different compiler. `measure` times one node against several, with empty
+caches; without a PATH, it builds 64 small files whose compilers sleep. Each node has its own
+environment and cache, and its own cores if the machine has enough.
 
 The current environment needs torch, archfit's dependencies and what the package's setup.py imports.
 Slurm needs root, and its nodes reach no index. `--without-slurm` starts the same tasks directly.
@@ -40,9 +40,9 @@ setuptools.setup(
     name="parts", version="1", ext_modules=[extension], cmdclass={"build_ext": BuildExtension}
 )
 """
-# What a node does in place of running archfit, which is "$@".
+# These shell snippets are the nodes' behaviours. In each, "$@" is the archfit command.
 AS_USUAL = 'exec "$@"'
-# With process numbers of its own, it looks like another machine, and all that it runs ends with it.
+# In its own PID namespace, the node looks like another machine, and its processes die with it.
 DIES = """exec unshare --pid --fork --mount-proc sh -c \
 '"$@" & until [ -e compiling ] || ! kill -0 $!; do sleep 0.1; done; exit 9' sh "$@" """
 HAS_NO_COMPILER = 'PATH=/nowhere CUDA_HOME=/nowhere exec "$@"'
@@ -54,7 +54,7 @@ CXX=$PWD/g++ exec "$@" """
 class Result:
     status: int
     printed: str
-    files: Mapping[str, str]  # a hash of each that it installed, or of its wheel
+    files: Mapping[str, str]  # the hash of its wheel, or of each binary that it installed
 
     @property
     def compiled(self) -> list[str]:
@@ -83,7 +83,7 @@ class Cluster:
     cores: int  # of each node
     uses_slurm: bool
     arguments: Sequence[str]  # for archfit
-    sleep: float | None  # of each compile of the small package; None for a real one
+    sleep: float | None  # seconds added to each compile of the small package; None if it is real
 
     def _make_node(self, home: Path, number: int, behaviour: str) -> None:
         venv.create(home / "env", symlinks=True)
@@ -112,7 +112,7 @@ class Cluster:
         write_script(home / "task", f"export {exports}\n{pin}\n{command}\n{behaviour}")
 
     def run(self, name: str, behaviours: Sequence[str], *words: str) -> tuple[float, list[Result]]:
-        """Runs `archfit WORDS` on a node for each behaviour, with a new store."""
+        """Runs `archfit WORDS` on one node for each behaviour, with a new wheel store."""
         folder = self.work / name.replace(" ", "-")
         homes = [folder / str(number) for number in range(len(behaviours))]
         for number, behaviour in enumerate(behaviours):
@@ -184,7 +184,7 @@ def measure(cluster: Cluster, path: Path | None, nodes: int) -> None:
     package = str(path.resolve() if path else small_package(cluster.work / "parts", 64))
     if path and nodes * cluster.cores > len(os.sched_getaffinity(0)):
         print("warning: the nodes share cores, so the times mean little")
-    # Several go first, so that reading torch from a cold disk does not flatter them.
+    # The multi-node run goes first, so that only it can be slowed by a cold disk cache.
     together, several = cluster.run(f"{nodes} nodes", [AS_USUAL] * nodes, "install", package)
     alone, one = cluster.run("one node", [AS_USUAL], "install", package)
     print(f"{nodes} nodes of {cluster.cores} cores against one: {alone / together:.2f} times")

@@ -1,1 +1,1 @@
-"""Inputs and references for the tuner. The TOML files beside them hold the search spaces."""
+"""The tuner's inputs and references for each kernel. The TOML files hold the search spaces."""

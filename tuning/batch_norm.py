@@ -1,6 +1,7 @@
-"""BatchNorm in training, with its ReLU and the next convolution's quantization, and its backward.
+"""Tuning functions for BatchNorm in training, forward and backward.
 
-The results are large, so that a tolerance of one integer is a strict one for them too.
+The forward pass includes ReLU and the next convolution's quantization. The inputs make the float
+results large, so that the tolerance of 1, which the int8 results need, is strict for them too.
 """
 
 import ctypes
@@ -24,6 +25,7 @@ _GRADIENTS = ("grad_x", "grad_weight", "grad_bias")
 
 
 def _unwritten(names: tuple[str, ...], results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns zeroed output buffers shaped like the named results."""
     layouts = {1: torch.contiguous_format, 2: torch.contiguous_format, 4: torch.channels_last}
     return {n: torch.zeros_like(results[n], memory_format=layouts[results[n].dim()]) for n in names}
 
@@ -35,7 +37,7 @@ def _workspace(x: Tensor) -> Tensor:
 
 def inputs(pixels: int, channels: int) -> dict[str, Tensor]:
     channels += -channels % CONSTANTS["kBatchNormChannels"]  # other widths are left to torch
-    # Whole numbers, so that hardly any result is close enough to 0 for its bit to be in doubt.
+    # The inputs are whole numbers, so hardly any result is close enough to 0 to flip its ReLU bit.
     x = images.random_image(pixels, channels).bfloat16()
     weight, bias = (torch.randn(channels, device="cuda") * 100 for _ in range(2))
     operands = {"x": x, "weight": weight, "bias": bias, "workspace": _workspace(x)}

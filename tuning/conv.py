@@ -1,3 +1,5 @@
+"""Tuning functions for the int8 convolution."""
+
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,10 +19,10 @@ from tuning.problems import (
 
 
 def inputs(pixels: int, channels: int, filters: int, taps: int) -> dict[str, Tensor]:
-    """A case names only what decides speed; this picks a batch of images that has it."""
-    channels = -(-channels // 16) * 16  # the binding pads them likewise
+    """Makes a batch of images and filters with a case's sizes, the only ones that affect speed."""
+    channels = -(-channels // 16) * 16  # padded as the binding pads them
     (batch, *image), window = batch_of(pixels), squarest(taps)
-    # An even filter's "same" padding gives one pixel more, so its input has one less.
+    # With an even filter, "same" padding adds an output pixel, so the input gets one fewer.
     source = [max(side - (1 - taps % 2), 1) for side, taps in zip(image, window, strict=True)]
     q, w_q = random_int8(batch, *source, channels), random_int8(filters, *window, channels)
     out = [side + 1 - taps % 2 for side, taps in zip(source, window, strict=True)]

@@ -1,3 +1,5 @@
+"""Tuning functions for the kernel that applies BatchNorm, a residual and ReLU, and quantizes."""
+
 import ctypes
 import functools
 from collections.abc import Callable

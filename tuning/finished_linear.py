@@ -1,4 +1,7 @@
-"""A matmul, then ReLU and a residual, which unlike the other activations must give exact bits."""
+"""Tuning functions for the matmul with a fused activation and residual.
+
+The activation is ReLU because, unlike the others, it must match the reference bit for bit.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""A candidate runs both of its kernels: a layer norm, then a gated SiLU."""
+"""Tuning functions for the fused row kernel. Each run does a layer norm, then a gated SiLU."""
 
 import ctypes
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 from tuning.problems import CONSTANTS, DTYPE_CODES, FusedRowsProblem, RowOperand, reference_ops
 
 _EPS = 1e-5
-# Makes the scales large, so that the tolerance that the integers need does not hide their errors.
+# The gain makes the scales large, so that the int8 values' tolerance of 1 hides no error in them.
 _GAIN = 2.0**16
 
 

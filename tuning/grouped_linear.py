@@ -1,3 +1,5 @@
+"""Tuning functions for the grouped matmul of a mixture of experts."""
+
 from collections.abc import Callable
 
 import torch
@@ -15,7 +17,7 @@ from tuning.problems import (
 
 
 def inputs(m: int, groups: int, n: int, k: int) -> dict[str, Tensor]:
-    k = -(-k // 16) * 16  # the binding pads it likewise
+    k = -(-k // 16) * 16  # padded as the binding pads it
     popularity = (torch.randn(groups, device="cuda") / 2).exp()  # routers favour some experts
     sizes = torch.multinomial(popularity, m, replacement=True).bincount(minlength=groups)
     terms = scaling_inputs(m, groups * n)

@@ -1,4 +1,4 @@
-"""What the tunables that work on images share."""
+"""Helpers shared by the tunables that work on images."""
 
 import math
 from collections.abc import Mapping
@@ -13,12 +13,13 @@ EPS = 1e-5
 
 
 def squarest(area: int) -> tuple[int, int]:
+    """Returns the height and width with this area that are closest to a square."""
     height = max(side for side in range(1, math.isqrt(area) + 1) if area % side == 0)
     return height, area // height
 
 
 def batch_of(pixels: int) -> tuple[int, int, int]:
-    """The samples, height and width of a likely batch with this many pixels."""
+    """Returns the samples, height and width of a plausible batch with this many pixels."""
     samples = max(
         size for size in range(1, 129) if pixels % size == 0 and (pixels // size >= 49 or size == 1)
     )
@@ -30,11 +31,11 @@ def random_image(pixels: int, channels: int) -> Tensor:
 
 
 def unwritten_int8(like: Tensor) -> Tensor:
-    return torch.full_like(like, -128, dtype=torch.int8)  # which no quantizer gives
+    return torch.full_like(like, -128, dtype=torch.int8)  # no quantizer writes -128
 
 
 def finish_inputs(y: Tensor, out_scale: float) -> dict[str, Tensor]:
-    """A BatchNorm and an int8 residual, as at the end of a residual block."""
+    """Returns the inputs of a BatchNorm and an int8 residual, as at the end of a ResNet block."""
     channels = y.shape[1]
     return {
         "norm": torch.rand(4, channels, device="cuda", dtype=torch.bfloat16) + 0.5,

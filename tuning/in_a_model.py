@@ -1,8 +1,8 @@
-"""Runs a matmul or a convolution as a model does, so that what wins here also wins there.
+"""Times a matmul or a convolution as it runs in a model, so that the winner also wins there.
 
-A layer reads an input that was just written, and so is in L2, and weights that are not. Between
-layers, a model waits for memory. Products with no such pause would hold the GPU at a far lower
-clock, where other tiles win.
+In a model, a layer's input was just written and is in L2, while its weights are not. Memory-bound
+work also runs between the layers. Back-to-back matmuls would hold the GPU at a far lower clock,
+where other tiles win.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 _MOST_BYTES = 2**30
-# On Hopper, writing one byte for this many products takes twice as long as they do.
+# On Hopper, writing one byte takes twice as long as this many multiply-adds.
 _PRODUCTS_PER_BYTE = 134
 
 
@@ -23,6 +23,7 @@ def _scratch() -> Tensor:
 
 
 def _pause(products: int) -> None:
+    """Does memory-bound work in proportion to this many multiply-adds."""
     length = len(_scratch())
     for remaining in range(products // _PRODUCTS_PER_BYTE, 0, -length):
         _scratch()[: min(remaining, length)].zero_()
@@ -30,7 +31,7 @@ def _pause(products: int) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _room_for_weights(w_q: Tensor, layers: int) -> list[Tensor]:
-    """All candidates share it, since where weights lie changes a time by a few percent."""
+    """Returns buffers that all candidates share: placement changes a time by a few percent."""
     return [torch.empty_like(w_q) for _ in range(max(min(_MOST_BYTES // w_q.nbytes, layers), 1))]
 
 
@@ -42,9 +43,10 @@ def as_layers(
     describe: Callable[[Tensor], ctypes.Structure],
     siblings: int = 0,
 ) -> Callable[[], int]:
-    """`describe` gives the problem for a copy of the weights.
+    """Returns a call that runs the kernel like consecutive layers, each with its own weights.
 
-    That many `siblings` share the first layer's input, and may run beside it.
+    `describe` returns the problem struct for one copy of the weights. The `siblings` layers after
+    the first share its input, and may overlap it.
     """
     source = q.clone()
     weights = [room.copy_(w_q) for room in _room_for_weights(w_q, max(3, siblings + 2))]
@@ -65,7 +67,7 @@ def as_layers(
 
     if status := run():
         return lambda: status
-    # In a graph, the host's time between the kernels is not measured.
+    # A CUDA graph keeps the host's time between the kernels out of the measurement.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()

@@ -1,3 +1,5 @@
+"""Tuning functions for the int8 matmul."""
+
 from collections.abc import Callable
 
 import torch
@@ -16,7 +18,7 @@ _FEW_ROWS = 64
 
 
 def inputs(m: int, n: int, k: int) -> dict[str, Tensor]:
-    k = -(-k // 16) * 16  # the binding pads it likewise
+    k = -(-k // 16) * 16  # padded as the binding pads it
     y = torch.full((m, n), torch.nan, device="cuda", dtype=torch.bfloat16)
     return {"q": random_int8(m, k), "w_q": random_int8(n, k), "y": y, **scaling_inputs(m, n)}
 
@@ -35,6 +37,6 @@ def bind(
         w_q,
         y,
         lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape),
-        # With few rows, q, k and v run all at once, if each leaves the others enough room.
+        # With few rows, the q, k and v projections all overlap, if each leaves enough of the GPU.
         siblings=2 if len(q) <= _FEW_ROWS else 1,
     )

@@ -1,4 +1,4 @@
-"""Max pooling of int8, with a stride of 2. `pixels` counts the outputs."""
+"""Tuning functions for int8 max pooling with a stride of 2. `pixels` counts the outputs."""
 
 import ctypes
 import functools

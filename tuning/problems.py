@@ -1,4 +1,4 @@
-"""ctypes mirrors of csrc/kernels/problems.h, and the package's plain torch operators."""
+"""Mirrors csrc/kernels/problems.h in ctypes, and loads the plain-torch reference operators."""
 
 import ctypes
 import runpy
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-# By path: importing the package would need the build that is being tuned.
+# The file is loaded by path, because importing the package would need the build being tuned.
 reference_ops = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[1] / "src" / "archfit_ops" / "_reference.py"))
 )
@@ -154,7 +154,7 @@ def describe_output(
 
 
 def random_int8(*shape: int) -> Tensor:
-    """Quantized normal data: a GPU's clock depends on the bits that it multiplies."""
+    """Returns quantized normal data, since a GPU's clock depends on the bits it multiplies."""
     return (torch.randn(shape, device="cuda") * 32).round().clamp(-128, 127).to(torch.int8)
 
 

@@ -1,3 +1,5 @@
+"""Tuning functions for the quantizer, and for optimized_int."""
+
 import ctypes
 import functools
 from collections.abc import Callable
@@ -14,7 +16,7 @@ def _inputs(x: Tensor) -> dict[str, Tensor]:
     rows = len(x)
     return {
         "x": x,
-        "q": torch.full_like(x, -128, dtype=torch.int8),  # a value that is never a result
+        "q": torch.full_like(x, -128, dtype=torch.int8),  # no quantizer writes -128
         "scale": torch.full((rows,), torch.nan, device="cuda"),
         "workspace": torch.empty(rows + _WORKSPACE_WORDS, dtype=torch.int32, device="cuda"),
     }
@@ -25,12 +27,12 @@ def inputs(rows: int, columns: int) -> dict[str, Tensor]:
 
 
 def activation_inputs(batch: int) -> dict[str, Tensor]:
-    """float32 [batch, 64, 56, 56], quantized as a whole."""
+    """Returns the inputs for quantizing a float32 [batch, 64, 56, 56] tensor with one scale."""
     return _inputs(torch.randn(batch, 64, 56, 56, device="cuda").view(1, -1))
 
 
 def reference(x: Tensor, **outputs: Tensor) -> dict[str, Tensor]:
-    """Also the plain-torch candidate of optimized_int, which runs this code if it wins."""
+    """Quantizes in plain torch. This is also optimized_int's `optimized = false` candidate."""
     q, scale = reference_ops.quantize(x, per_row=len(x) > 1)
     return {"q": q, "scale": scale.reshape(-1)}
 

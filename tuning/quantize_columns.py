@@ -1,3 +1,5 @@
+"""Tuning functions for the transposing quantizer of the backward pass."""
+
 import ctypes
 import functools
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from tuning.problems import DTYPE_CODES, ColumnsProblem, reference_ops
 
 
 def inputs(rows: int, columns: int) -> dict[str, Tensor]:
-    columns += columns % 2  # the binding pads it likewise
+    columns += columns % 2  # padded as the binding pads it
     length = rows + -rows % reference_ops.ROTATION_BLOCK
     return {
         "x": torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16),

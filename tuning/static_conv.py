@@ -1,4 +1,4 @@
-"""Convolutions that write int8. A pointwise one is a matmul, and is tuned as static_linear."""
+"""Tuning functions for convolutions that write int8. Pointwise ones are static_linear's."""
 
 import math
 from collections.abc import Callable

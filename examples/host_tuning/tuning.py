@@ -1,4 +1,4 @@
-"""Inputs and the reference. Small whole numbers keep every order of summation exact."""
+"""The tuner's inputs and reference. Small whole numbers make any order of summation exact."""
 
 import operator
 import random
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def inputs(size: int) -> dict[str, Any]:
-    """The candidate's arguments, in order: buffers become pointers, and integers int64_t."""
+    """Returns a candidate's arguments, in order. Buffers become pointers, and integers int64_t."""
     a, b = (array("f", random.choices(range(-9, 10), k=size * size)) for _ in range(2))
     return {"a": a, "b": b, "c": array("f", [float("nan")] * size * size), "size": size}
 

@@ -1,4 +1,4 @@
-"""How far a frozen model's logits are from the original's."""
+"""Measures how far a frozen model's logits are from the original's."""
 
 import argparse
 from collections.abc import Callable, Iterable

@@ -48,7 +48,7 @@ def main() -> None:
     rows = token_rows(tokenizer, args.text, args.steps + HELD_OUT, LENGTH).to(args.device)
     training, held_out = rows[: args.steps], rows[args.steps :]
 
-    # Each weight is frozen as it is read, so the float model is never whole in memory.
+    # Each weight is quantized as it is read, so the whole float model is never in memory.
     place = {"device_map": args.device, "dtype": "auto" if rows.is_cuda else torch.float32}
     model = AutoModelForCausalLM.from_pretrained(
         args.model, quantization_config=Int8Config(), **place
@@ -65,7 +65,7 @@ def main() -> None:
     fine_tune(model, training)
     print(f"after {args.steps} steps of LoRA: loss {loss_on(model, held_out):.3f}")
 
-    # The adapter can stay as it is, beside the frozen weights. Merging needs the float ones.
+    # The adapter can be served beside the frozen weights. Merging it needs the float weights.
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder, save_embedding_layers=False)
         in_float = AutoModelForCausalLM.from_pretrained(args.model, **place)

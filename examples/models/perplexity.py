@@ -26,7 +26,7 @@ def compare(name: str, args: argparse.Namespace) -> bool:
     """Prints the figures, and returns whether they meet the goals."""
     original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(args.device)
     frozen = copy.deepcopy(original)
-    if args.int8_head:  # it needs a weight of its own, where it shares the embedding's
+    if args.int8_head:  # untie the head from the embedding, so that it can be frozen
         frozen.lm_head.weight = torch.nn.Parameter(frozen.lm_head.weight.clone())
     freeze(frozen, rotate=args.rotate, include=["lm_head"] * args.int8_head)
     tokenizer = AutoTokenizer.from_pretrained(name)

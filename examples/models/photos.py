@@ -1,4 +1,4 @@
-"""Real photographs for the image examples: those of scikit-image, whose `data` credits them."""
+"""Finds scikit-image's photographs for the image examples. `skimage.data` credits them."""
 
 from pathlib import Path
 

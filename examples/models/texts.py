@@ -18,7 +18,7 @@ def add_text_option(parser: argparse.ArgumentParser) -> None:
 
 
 def token_rows(tokenizer: Any, file: Path | None, rows: int, length: int) -> Tensor:
-    """The start of the text, as `[rows, length]` tokens."""
+    """Returns the start of the text as `[rows, length]` tokens."""
     text = file.read_text(encoding="utf-8-sig") if file else "\n".join(topics.values())
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
     if len(tokens) < rows * length:

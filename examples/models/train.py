@@ -88,7 +88,7 @@ def digit_batches(device: str) -> Batches:
 
 
 def train(model: nn.Module, batches: Batches, steps: int, device: str) -> float:
-    """The mean loss of the last fifth of the steps."""
+    """Trains the model, and returns the mean loss over the last fifth of the steps."""
     generator = torch.Generator(device).manual_seed(0)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
@@ -106,7 +106,7 @@ def train(model: nn.Module, batches: Batches, steps: int, device: str) -> float:
 
 
 def saved_bytes(model: nn.Module, names: list[str], x: Tensor) -> int:
-    """What these layers of a pure bf16 copy keep for the backward pass, parameters aside."""
+    """Returns the bytes of activations that the named layers of a bf16 copy save for backward."""
     model, x = copy.deepcopy(model).bfloat16(), x.bfloat16() if x.is_floating_point() else x
     sizes, inside = {}, []
     for name in names:

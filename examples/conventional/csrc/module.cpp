@@ -1,4 +1,4 @@
-// An extension as torch's tutorial writes them. Nothing here knows about archfit.
+// An extension in the style of torch's tutorial. Nothing here is specific to archfit.
 #include <torch/extension.h>
 
 #ifdef WITH_CUDA

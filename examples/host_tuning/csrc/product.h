@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-// c = a * b for square matrices, kBlock terms of each sum at a time.
+// Computes c = a * b for square matrices, kBlock terms of each sum at a time.
 template <bool kRowsFirst, int kBlock>
 void product(const float* a, const float* b, float* __restrict c, int64_t size) {
   std::fill_n(c, size * size, 0.0f);

@@ -1,4 +1,4 @@
-// What the CPU's and the GPU's modules share.
+// Code shared by the CPU and CUDA modules.
 #pragma once
 
 #include <Python.h>

@@ -1,4 +1,4 @@
-// WGMMA instructions assemble for 9.0a alone, so this file must be compiled for nothing else.
+// WGMMA instructions assemble only for 9.0a, so this file must be compiled for no other target.
 
 __global__ void fence_tensor_cores() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
