@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from archfit.compiling.repairs.catalogue import advice_for, called_for, catalogue, cures_for
+from archfit.compiling.repairs.catalogue import advice_for, catalogue, cures_for, matching_entries
 from archfit.compiling.repairs.lessons import with_repairs
 from archfit.compiling.repairs.missing import missing_names, short_name
 from archfit.compiling.step import Step
@@ -140,7 +140,7 @@ def test_every_entry_has_an_example_and_a_row_in_the_docs():
     assert not [name for name in names if f"`{name}`" not in page]
 
 
-def test_every_entry_can_be_called_for_and_either_cures_or_explains():
+def test_every_entry_matches_some_error_and_either_repairs_or_advises():
     for entry in catalogue().values():
         cures = entry.has_headers or entry.flags or entry.dropped_flags or entry.requires
         assert bool(cures or entry.variables) != bool(entry.fix), entry.name
@@ -171,7 +171,7 @@ def test_source(source, tmp_path):
 @pytest.mark.parametrize("output", examples(".txt"))
 def test_printed_error(output):
     entries = entries_of(name_of(output))
-    called = called_for(entries[0].kinds[0], output.read_text())
+    called = matching_entries(entries[0].kinds[0], output.read_text())
     assert called
     assert set(called) <= set(entries)
 
@@ -181,7 +181,7 @@ def is_identifier(name):
 
 
 @pytest.mark.parametrize("suffix", [".cpp", ".cu"])
-def test_the_compiler_is_understood_for_every_name(suffix, tmp_path):
+def test_the_compilers_error_is_parsed_for_every_name(suffix, tmp_path):
     """The names go into a namespace of their own, so that none of them is declared."""
     kind = KINDS[suffix]
     entries = [entry for entry in catalogue().values() if kind in entry.kinds]
@@ -226,7 +226,7 @@ def test_a_tables_headers_declare_its_names(table, tmp_path):
     names_are_declared(entries_of(name_of(Path(table))), tmp_path / table)
 
 
-def test_the_linker_is_understood(tmp_path):
+def test_the_linkers_error_is_parsed(tmp_path):
     _, printed = attempt(
         "gcc", "-shared", "-Wl,-nostdlib", "-nostdlib", "-lno-such", "-o", tmp_path / "x"
     )

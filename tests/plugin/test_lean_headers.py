@@ -64,7 +64,7 @@ def test_pruning_changes_no_instruction(tmp_path, name):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_nor_with_all_traps_declared_in_any_order_and_some_used(tmp_path, seed):
+def test_pruning_changes_no_instruction_with_all_traps_shuffled_and_some_used(tmp_path, seed):
     shuffled = random.Random(seed).sample(list(TRAPS), len(TRAPS))
     assert_same_when_pruned(tmp_path, shuffled, random.Random(-seed).sample(shuffled, 5))
 
@@ -112,7 +112,7 @@ def test_a_linkage_stays_with_its_empty_namespace(tmp_path):
 @pytest.mark.parametrize(
     "main", ["Fault *volatile f = new Fault; return f->why() - 3;", "return 0;"]
 )
-def test_a_table_of_virtual_functions_is_emitted_only_where_it_is_used(tmp_path, main):
+def test_a_vtable_is_emitted_only_where_it_is_used(tmp_path, main):
     header = """
         struct Fault { Fault(int = 0) {} virtual int why(); };
         inline int Fault::why() { return 3; }
@@ -281,7 +281,7 @@ def test_nvccs_stages_make_what_nvcc_makes(compile_with, jobs, first):
 
 
 @needs_nvcc
-def test_nvccs_compiler_may_be_the_driver_for_c(compile_with, monkeypatch):
+def test_nvccs_host_compiler_may_be_gcc(compile_with, monkeypatch):
     monkeypatch.setenv("NVCC_CCBIN", shutil.which("gcc"))
     ((_, outcome),) = compile_with("", {"a.cu": ""})
     assert shutil.which("gcc") in outcome.step.flags and LEAN in outcome.printed

@@ -21,7 +21,7 @@ TRAPS = {
         "namespace other { using namespace c10::deep; inline int ask() { return rank(0); } }",
         "return other::ask();",
     ),
-    "by arguments": (
+    "argument-dependent lookup": (
         "namespace jit { struct Node {}; inline int visit(Node) { return 1; } }"
         "using Handle = jit::Node; template <class T> int visit(T) { return 2; }",
         "return visit(Handle{});",
@@ -165,7 +165,7 @@ TRAPS = {
         "struct Outer { struct Inner { inline const static decltype(1) eight = enrol(8); }; };",
         "return 0;",
     ),
-    "emitted unasked": (
+    "emitted though unused": (
         "int exported() { return 1; } __attribute__((used)) inline int forced() { return 2; }"
         "[[gnu::constructor]] inline void early() {}"
         "template <class T> int full(); template <> int full<int>() { return 3; }",
@@ -176,7 +176,7 @@ TRAPS = {
         "template <class T> int List<T>::tail() { return 2; } template struct List<int>;",
         "return 0;",
     ),
-    "two in one": (
+    "two declarators": (
         "constexpr int low = 1, high = 2; int near(int), wide(int); enum Plain { kPlain = 7 };"
         "typedef int Small, *Pointer; struct Pair { int a; } pair_of_one;",
         "return high + wide(kPlain) + sizeof(Pointer) + pair_of_one.a;",

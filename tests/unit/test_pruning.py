@@ -17,8 +17,8 @@ from support.pruning import RefusedError, prune
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
 
 STUB = ".archfit_stub"
-EXCURSION = '\n# 1 "torch/c.h" 1 3\ninline void idle() {}\n# 9 "torch/all.h" 2 3\n'
-SOUP = re.findall(
+NESTED_HEADER = '\n# 1 "torch/c.h" 1 3\ninline void idle() {}\n# 9 "torch/all.h" 2 3\n'
+RANDOM_TOKENS = re.findall(
     r"\S+",
     """A b template < > :: ~ operator () (A&) (,) {} {b();} [] [[b]] ; : , = * & -> ... using enum
     namespace struct class typedef friend inline static virtual extern "C" requires decltype""",
@@ -81,7 +81,7 @@ def test_a_source_that_asks_for_torchs_type_ids_is_not_pruned():
         pruned(header, "int mine = get_type_index<V>();")
 
 
-def test_a_library_keeps_a_class_whose_initializer_runs_unasked():
+def test_a_library_keeps_a_class_that_has_a_static_initializer():
     header = """struct Self { static inline int id = enrol(); }; struct Idle {};
         template <class T> struct Each { static inline int id = enrol(); };"""
     (lean,) = prune([text_of(header, name="std/all.h")])
@@ -103,7 +103,7 @@ def test_a_library_keeps_a_class_whose_initializer_runs_unasked():
         ("template <class T> struct A { A(T); }; int operator!(A<int> marker);", True),
     ],
 )
-def test_an_operator_goes_only_if_no_value_can_become_its_operand(declarations, is_kept):
+def test_an_operator_is_dropped_only_if_nothing_converts_to_its_operand(declarations, is_kept):
     assert ("marker" in pruned(declarations)) == is_kept
 
 
@@ -142,7 +142,7 @@ def test_only_known_headers_are_pruned(name, stays):
     assert "own()" in text and ("unused" in text) == stays
 
 
-def test_the_host_and_the_targets_lose_the_same():
+def test_the_host_and_the_targets_lose_the_same_declarations():
     header = "inline void launch() { kernel<int><<<1, 1>>>(); } inline void unused() {}"
     _, device = prune([text_of(header, "void f() { launch(); }"), text_of(header)])
     assert "kernel" in device and "unused" not in device
@@ -160,7 +160,7 @@ def test_the_host_and_the_targets_lose_the_same():
         ("", 'auto text = R"x(no end)";'),
     ],
 )
-def test_what_names_cannot_account_for_is_refused(header, source):
+def test_text_that_cannot_be_pruned_safely_is_refused(header, source):
     with pytest.raises(RefusedError):
         pruned(header, source)
 
@@ -177,7 +177,7 @@ def test_exactly_what_is_reached_stays_and_on_its_own_line(data):
         for word in ("inline", "void", f"f{n}()", "{", *(f"f{c}(in{n});" for c in callees), "}")
     )
     header = "".join(word + data.draw(gaps) for word in words)
-    header = EXCURSION + header + EXCURSION
+    header = NESTED_HEADER + header + NESTED_HEADER
     source = "".join(f"int r{n} = f{n}();" for n in roots)
     reached = list(roots)
     for n in reached:
@@ -189,8 +189,8 @@ def test_exactly_what_is_reached_stays_and_on_its_own_line(data):
 
 
 @settings(max_examples=200, deadline=None)
-@given(st.lists(st.sampled_from(SOUP), max_size=30), st.booleans())
-def test_no_tokens_make_it_crash_or_lose_the_source(tokens, is_in_a_class):
+@given(st.lists(st.sampled_from(RANDOM_TOKENS), max_size=30), st.booleans())
+def test_random_tokens_neither_crash_the_pruner_nor_drop_the_source(tokens, is_in_a_class):
     code = " ".join(tokens)
     header = f"struct A {{ {code} }};" if is_in_a_class else code
     with contextlib.suppress(RefusedError):
@@ -208,7 +208,7 @@ def test_no_tokens_make_it_crash_or_lose_the_source(tokens, is_in_a_class):
     ],
 )
 def test_when_nothing_is_pruned(project, kind, changes):
-    assert ".archfit/torch/include/ATen/" in pruning_for(fakes.plan(project), "c++").of_torch
+    assert ".archfit/torch/include/ATen/" in pruning_for(fakes.plan(project), "c++").torch_prefixes
     assert pruning_for(fakes.plan(project, **changes), kind) is None
 
 

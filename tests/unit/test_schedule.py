@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from archfit.compiling.repairs.lessons import Lessons
+from archfit.compiling.repairs.lessons import RepairTracker
 from archfit.compiling.schedule import Schedule, Team, seconds_left, weight_of
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import View
@@ -68,7 +68,7 @@ def test_the_longest_start_first_and_small_ones_fill_the_memory_that_is_left(pla
 
 
 def test_a_source_of_two_extensions_is_not_compiled_twice_at_once_while_others_wait(plan):
-    steps = [step("a"), replace(step("a"), output="twin"), step("b")]
+    steps = [step("a"), replace(step("a"), output="duplicate"), step("b")]
     assert [each.output for each in starts(plan, steps, 2, 100)[1]] == ["a", "b"]
     assert len(starts(plan, steps, 3, 100)[2]) == 3
 
@@ -77,13 +77,13 @@ def test_a_line_that_includes_a_large_header_outweighs_a_longer_source(tmp_path)
     files = {"thin.cpp": '#include "all.h"', "all.h": ";" * 9000, "plain.cpp": ";" * 3000}
     view = View(write_files(tmp_path, files), {})
     thin, plain, absent, with_torch = (
-        weight_of(each, Lessons(view, True), view)
+        weight_of(each, RepairTracker(view, True), view)
         for each in (step("thin.cpp"), step("plain.cpp"), step("absent.cpp"), step("plain.cpp", 3))
     )
     assert with_torch > thin > plain > absent
 
 
 def test_the_time_left_is_shared_out_but_never_less_than_one_step():
-    assert seconds_left([2, 4], [5, 5], lanes=2) == 8
-    assert seconds_left([1, 30], [2], lanes=2) == 30
-    assert seconds_left([], [], lanes=0) == 0
+    assert seconds_left([2, 4], [5, 5], parallel=2) == 8
+    assert seconds_left([1, 30], [2], parallel=2) == 30
+    assert seconds_left([], [], parallel=0) == 0

@@ -7,7 +7,7 @@ from typing import Literal
 
 from archfit.compiling.device_link import device_link_step, with_relocation
 from archfit.compiling.lean.folders import pruning_for
-from archfit.compiling.line_info import records_file_times, stand_in_for
+from archfit.compiling.line_info import host_wrapper, records_file_times
 from archfit.compiling.step import Step, scratch_of
 from archfit.compiling.view import OBJECTS, OWN_HEADERS, RENDERED, SPARE_CUDA_HEADERS, in_view
 from archfit.config.declarations import Extension
@@ -31,7 +31,7 @@ from archfit.support.versions import major_minor
 
 Kind = Literal["c", "c++", "cuda"]
 
-_READ_BY_A_SHELL = '$`"\\\n'
+_SHELL_CHARACTERS = '$`"\\\n'
 _PLAIN_MACRO = re.compile(r"[\w=.+-]+", re.ASCII)
 # torch.utils.cpp_extension defines these too: torch's half types clash with CUDA's conversions.
 _TORCH_NVCC_MACROS = (
@@ -42,7 +42,7 @@ _TORCH_NVCC_MACROS = (
 )
 
 
-def _sees_cuda(plan: Plan, unit: Unit) -> bool:
+def _gets_cuda_headers(plan: Plan, unit: Unit) -> bool:
     """Returns whether the unit gets CUDA's headers.
 
     An extension from another project's setup.py (`has_complete_flags`) gets them even if it has no
@@ -57,7 +57,7 @@ def _sees_cuda(plan: Plan, unit: Unit) -> bool:
 def _system_headers(plan: Plan, unit: Unit, torch: Torch | None) -> list[Path]:
     """Returns the unit's third-party include folders, such as torch's, CUDA's and Python's."""
     folders = []
-    with_cuda = _sees_cuda(plan, unit)
+    with_cuda = _gets_cuda_headers(plan, unit)
     if torch and torch.root:
         folders += torch.include_dirs
     elif plan.tools.pybind11_include:  # a source with torch must use torch's own pybind11
@@ -79,7 +79,7 @@ def _declared_macros(plan: Plan, extension: Extension) -> list[str]:
     return [*extension.define_macros, *(extension.cuda_macros if plan.cuda else ())]
 
 
-def _interface_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
+def _stable_abi_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     """Returns the macros that restrict Python's and torch's headers to their stable ABIs."""
     macros = []
     if oldest := unit.extension.py_limited_api:
@@ -88,13 +88,13 @@ def _interface_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
         macros.append(
             "TORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*major_minor(oldest))
         )
-        macros += ["USE_CUDA"] if _sees_cuda(plan, unit) else []
+        macros += ["USE_CUDA"] if _gets_cuda_headers(plan, unit) else []
     return macros
 
 
 def _module_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     """Returns the macros that go after the project's flags, as in torch.utils.cpp_extension."""
-    macros = _interface_macros(plan, unit, torch)
+    macros = _stable_abi_macros(plan, unit, torch)
     if torch is None:
         return macros
     return [
@@ -106,11 +106,11 @@ def _module_macros(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     ]
 
 
-def _defining(macros: Iterable[str]) -> list[str]:
+def _define_flags(macros: Iterable[str]) -> list[str]:
     return [f"-D{macro}" for macro in macros]
 
 
-def _for_stable_paths(compiler: Compiler) -> list[str]:
+def _stable_path_flags(compiler: Compiler) -> list[str]:
     """Returns the flag that keeps system headers' paths in the view.
 
     Without it, gcc replaces such a path with the real one whenever that is shorter.
@@ -126,13 +126,13 @@ def _host_flags(plan: Plan, unit: Unit, torch: Torch | None) -> list[str]:
     extension = unit.extension
     ambient = split_standard(plan.flags.c if _is_c(unit) else plan.flags.cxx)[2]
     # -Qunused-arguments stops clang from warning about -I and -D when it gets preprocessed text.
-    first = [*(_for_stable_paths(plan.compiler) or ["-Qunused-arguments"]), *ambient]
+    first = [*(_stable_path_flags(plan.compiler) or ["-Qunused-arguments"]), *ambient]
     if extension.has_complete_flags:
         flags = [*first, *extension.cxx_flags]
     else:
         flags = ["-O3", "-DNDEBUG", "-fPIC", *(["-fopenmp"] if extension.openmp else []), *first]
-        flags += [*_defining(_declared_macros(plan, extension)), *extension.cxx_flags]
-        flags += _defining(_module_macros(plan, unit, torch))
+        flags += [*_define_flags(_declared_macros(plan, extension)), *extension.cxx_flags]
+        flags += _define_flags(_module_macros(plan, unit, torch))
     if _is_c(unit):
         return ["-x", "c", *split_standard(flags)[2]]
     return with_standard(flags, least_standard(torch))
@@ -153,11 +153,11 @@ def _declared_nvcc_flags(plan: Plan, unit: Unit, torch: Torch | None) -> tuple[l
     late = _module_macros(plan, unit, torch)
     flags = ["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *gencode_flags(unit.targets)]
     flags += ["-Xcompiler=-fopenmp"] if extension.openmp else []
-    flags += [*plan.flags.nvcc_first, *_defining(filter(_PLAIN_MACRO.fullmatch, early))]
-    flags += [*extension.nvcc_flags, *_defining(filter(_PLAIN_MACRO.fullmatch, late))]
-    awkward = (m.partition("=") for m in (*early, *late) if not _PLAIN_MACRO.fullmatch(m))
+    flags += [*plan.flags.nvcc_first, *_define_flags(filter(_PLAIN_MACRO.fullmatch, early))]
+    flags += [*extension.nvcc_flags, *_define_flags(filter(_PLAIN_MACRO.fullmatch, late))]
+    complex_macros = (m.partition("=") for m in (*early, *late) if not _PLAIN_MACRO.fullmatch(m))
     return flags, "".join(
-        f"#define {name} {value if sign else 1}\n" for name, sign, value in awkward
+        f"#define {name} {value if sign else 1}\n" for name, sign, value in complex_macros
     )
 
 
@@ -171,7 +171,7 @@ def _nvcc_flags(
         flags, header = _declared_nvcc_flags(plan, unit, torch)
     if plan.cuda_host_compiler.origin in (LAST_NVCC_FLAGS, "nvcc-flags"):
         flags = list(split_host_compiler(flags)[1])
-    flags += _passed_to_host(plan.cuda_host_compiler) if not _names_host_compiler(flags) else []
+    flags += _xcompiler_flags(plan.cuda_host_compiler) if not _names_host_compiler(flags) else []
     flags += plan.flags.nvcc_last
     if not unit.extension.has_complete_flags:
         flags = with_relocation(flags, unit.extension.dlink)
@@ -180,10 +180,10 @@ def _nvcc_flags(
     if not _names_host_compiler(flags):
         host = plan.cuda_host_compiler.executable
         if records_file_times(flags):
-            host, script = stand_in_for(host, output)
+            host, script = host_wrapper(host, output)
             side_files[host] = script
         flags += ["-ccbin", host]
-        flags += [f"-Xcompiler={flag}" for flag in _for_stable_paths(plan.cuda_host_compiler)]
+        flags += [f"-Xcompiler={flag}" for flag in _stable_path_flags(plan.cuda_host_compiler)]
     return with_standard(flags, least_standard(torch)), side_files
 
 
@@ -191,7 +191,7 @@ def _names_host_compiler(nvcc_flags: Sequence[str]) -> bool:
     return bool(split_host_compiler(nvcc_flags)[0])
 
 
-def _passed_to_host(compiler: Compiler) -> list[str]:
+def _xcompiler_flags(compiler: Compiler) -> list[str]:
     """Turns the flags in `CXX="g++ -B dir"` into -Xcompiler options.
 
     They are escaped, because nvcc splits them at commas and passes them to a shell.
@@ -247,8 +247,10 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
             flags.append(f"--keep-dir={scratch_of(output)}")
         flags += _reproducible_flags(plan.toolkit, output, hide_source_path)
         real_source = plan.build_dir / unit.name if unit.source.is_template else root / unit.name
-        _refuse_characters(_READ_BY_A_SHELL, [str(real_source), plan.cuda_host_compiler.executable])
-        _refuse_characters(_READ_BY_A_SHELL + "',", [*own_folders, *system_folders])
+        _refuse_characters(
+            _SHELL_CHARACTERS, [str(real_source), plan.cuda_host_compiler.executable]
+        )
+        _refuse_characters(_SHELL_CHARACTERS + "',", [*own_folders, *system_folders])
     else:
         kind, tool = "c" if _is_c(unit) else "c++", list(plan.compiler.command)
         flags, side_files = _host_flags(plan, unit, torch), {}
@@ -284,15 +286,15 @@ def given_step(
     if kind == "cuda":
         assert plan.toolkit, "the caller has checked that"
         flags = [*plan.flags.nvcc_first, *flags, *plan.flags.nvcc_last]
-        flags += [f"-Xcompiler={flag}" for flag in _for_stable_paths(plan.cuda_host_compiler)]
+        flags += [f"-Xcompiler={flag}" for flag in _stable_path_flags(plan.cuda_host_compiler)]
         flags.append(f"--keep-dir={scratch_of(output)}")
         flags += _reproducible_flags(plan.toolkit, output, hide_source_path)
     else:
-        flags += _for_stable_paths(plan.compiler)
-    of_torch = (
+        flags += _stable_path_flags(plan.compiler)
+    torch_folders = (
         {in_view(plan, folder) for folder in plan.torch.include_dirs} if plan.torch else set()
     )
-    if kind != "c" and of_torch & set(header_folders(flags)):
+    if kind != "c" and torch_folders & set(header_folders(flags)):
         flags = with_standard(flags, least_standard(plan.torch))
     pruning = pruning_for(plan, kind)
     return Step(source, kind, (tool,), tuple(flags), (source,), output, pruning=pruning)
@@ -301,7 +303,7 @@ def given_step(
 def device_links(plan: Plan, extension: Extension, objects: Sequence[Step]) -> list[Step]:
     """Returns a list with the device link that these objects need, or an empty list."""
     output = f"{objects[0].output}.device-link.o"
-    host = _passed_to_host(plan.cuda_host_compiler)
+    host = _xcompiler_flags(plan.cuda_host_compiler)
     return list(filter(None, [device_link_step(plan, extension, objects, output, host)]))
 
 

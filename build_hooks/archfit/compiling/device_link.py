@@ -15,9 +15,9 @@ from archfit.config.project import uses_cuda
 from archfit.gpu.targets import gencode_flags, parse_target, tidy
 from archfit.planning.plan import Plan
 
-_RELOCATABLE, _OPTIMIZE = "-rdc=true", "-dlto"
-_ASKS_TO_OPTIMIZE = {_OPTIMIZE, "--dlink-time-opt", "-lto", "--lto"}
-_ASKS_TO_RELOCATE = {"-dc", "--device-c"}  # each is -rdc=true with -c
+_RELOCATABLE, _LTO = "-rdc=true", "-dlto"
+_LTO_FLAGS = {_LTO, "--dlink-time-opt", "-lto", "--lto"}
+_RDC_FLAGS = {"-dc", "--device-c"}  # each is -rdc=true with -c
 _CODE = re.compile(r"-gencode=arch=compute_(\w+),code=(\w+?)_\w+")  # the form that archfit writes
 # These compile flags are also passed to the device link.
 _LINK_SWITCH = re.compile(r"-G|--device-debug|--?allow-unsupported-compiler")
@@ -38,9 +38,9 @@ def with_relocation(nvcc_flags: Sequence[str], dlink: bool) -> list[str]:
             relocates = value == "true"
             # An invalid value is passed on, so that nvcc reports it.
             kept += [] if value in ("true", "false") else [f"-rdc={value}"]
-        elif word in _ASKS_TO_RELOCATE:
+        elif word in _RDC_FLAGS:
             relocates = True
-        elif word in _ASKS_TO_OPTIMIZE:
+        elif word in _LTO_FLAGS:
             optimizes = True
         else:
             kept.append(word)
@@ -88,7 +88,7 @@ def _declared_flags(plan: Plan, extension: Extension, relocatable: Sequence[Step
     targets = targets or plan.project.config.select(extension.archs, plan.targets)
     # PTX stays in the objects, and the driver links it when it has to.
     flags = gencode_flags(tidy(replace(target, ptx=False) for target in targets))
-    flags += [_OPTIMIZE] if any(code[2] == "lto" for code in codes) else []
+    flags += [_LTO] if any(code[2] == "lto" for code in codes) else []
     flags += dict.fromkeys(flag for step in relocatable for flag in _link_options(step.flags))
     return ["-dlink", "-Xcompiler=-fPIC", *flags, *_library_flags(plan, extension)]
 
@@ -124,7 +124,7 @@ def device_link_step(
     )
 
 
-def _lend_optimizer(context: Context, step: Step) -> tuple[list[str], dict[str, str]]:
+def _libnvvm_options(context: Context, step: Step) -> tuple[list[str], dict[str, str]]:
     """Returns the flags and variables that let nvlink find libnvvm in NVIDIA's wheels, for -dlto.
 
     nvlink looks only in nvvm/lib64, beside the libdevice that nvcc's profile names. The wheels keep
@@ -133,7 +133,7 @@ def _lend_optimizer(context: Context, step: Step) -> tuple[list[str], dict[str, 
     root = os.path.dirname(os.path.dirname(step.tool[0]))
     toolkit = Path(context.view.path(root))
     library = min(toolkit.glob("lib/libnvvm.so*"), default=None)
-    if _OPTIMIZE not in step.flags or library is None or (toolkit / "nvvm/lib64").is_dir():
+    if _LTO not in step.flags or library is None or (toolkit / "nvvm/lib64").is_dir():
         return [], {}
     nvvm = Path(context.view.path(step.scratch), "nvvm")
     (nvvm / "lib64").mkdir(parents=True)
@@ -148,6 +148,6 @@ def link_device_code(context: Context, step: Step) -> Outcome:
 
     It is never cached: nvlink does not report which libraries it read, and it takes only a second.
     """
-    flags, variables = _lend_optimizer(context, step)
+    flags, variables = _libnvvm_options(context, step)
     done = context.run([*step.command, *flags], variables)
     return Outcome(step, done.status, done.stdout + done.stderr)

@@ -13,7 +13,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 _ERROR_LINE = re.compile(r"\b(error|fatal)\b[^:]*:|: cannot find |: not found")
 _LINK_FAILED = re.compile(r"ld returned \d+ exit status|linker command failed")
-_LINKER_ASIDE = re.compile(r"warning: |: in function |more undefined references")
+_LINKER_NOTE = re.compile(r"warning: |: in function |more undefined references")
 
 
 def first_error(printed: str) -> str:
@@ -21,7 +21,7 @@ def first_error(printed: str) -> str:
     lines = printed.strip().splitlines()
     start = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
     if lines and _LINK_FAILED.search(lines[start]):  # the cause precedes this summary line
-        causes = [line for line in lines[:start] if not _LINKER_ASIDE.search(line)]
+        causes = [line for line in lines[:start] if not _LINKER_NOTE.search(line)]
         lines, start = causes or lines, 0
     return "\n".join(line[:400] for line in lines[start : start + 4])
 

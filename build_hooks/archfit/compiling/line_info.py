@@ -11,8 +11,8 @@ from pathlib import PurePath
 
 from archfit.compiling.view import LINE_INFO_ROOT
 
-_ASKING = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
-_NEEDING_THE_FILES = {"-src-in-ptx", "--source-in-ptx"}
+_LINE_INFO_FLAGS = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
+_SOURCE_IN_PTX_FLAGS = {"-src-in-ptx", "--source-in-ptx"}
 _SCRIPT = """\
 #!/bin/sh
 {compiler} "$@" || exit
@@ -24,10 +24,10 @@ case $output in *.ii) sed -i 's|^\\(# [0-9]* "\\)\\([^<]\\)|\\1{root}\\2|' "$out
 def records_file_times(nvcc_flags: Iterable[str]) -> bool:
     """Returns whether these flags request line information but do not need to read the sources."""
     flags = set(nvcc_flags)
-    return bool(flags & _ASKING) and not flags & _NEEDING_THE_FILES
+    return bool(flags & _LINE_INFO_FLAGS) and not flags & _SOURCE_IN_PTX_FLAGS
 
 
-def stand_in_for(compiler: str, output: str) -> tuple[str, str]:
+def host_wrapper(compiler: str, output: str) -> tuple[str, str]:
     """Returns the path and text of the host compiler's wrapper script.
 
     nvcc identifies a compiler by its file name, so the script has the same name.

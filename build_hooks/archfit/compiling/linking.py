@@ -18,7 +18,7 @@ _TORCH_LIBRARIES = ("c10", "torch", "torch_cpu")
 _TORCH_BINDINGS = "torch_python"
 _TORCH_CUDA_LIBRARIES = ("c10_cuda", "torch_cuda")
 _RUNTIME, _STATIC_RUNTIME = "cudart", "cudart_static"
-_OF_THE_RUNTIME = re.compile(r"_*cuda[A-Z]\w+$")
+_RUNTIME_SYMBOL = re.compile(r"_*cuda[A-Z]\w+$")
 _UNDEFINED = re.compile(r"undefined (?:reference to [`'‘](.+)['’]|symbol: (.+))$", re.M)  # noqa: RUF001
 _FIX = (
     "add the source or library that defines them (archs or when may have left it out), or try a "
@@ -128,7 +128,7 @@ def link_with_runtime(
     """
     outcomes = run([link_step(plan, *job) for job in jobs])
     for index, job in enumerate(jobs):
-        lacking = list(filter(_OF_THE_RUNTIME.match, undefined_symbols(outcomes[index].printed)))
+        lacking = list(filter(_RUNTIME_SYMBOL.match, undefined_symbols(outcomes[index].printed)))
         if lacking and plan.torch and plan.toolkit and _STATIC_RUNTIME in plan.cuda_libraries:
             (again,) = run([link_step(plan, *job, own_runtime=True)])
             if lacking[0] not in undefined_symbols(again.printed):

@@ -28,7 +28,7 @@ from archfit.compiling.diagnostics import first_error, fix_for, lacked_room, ran
 from archfit.compiling.driver_stub import make_driver_stub
 from archfit.compiling.linking import DRIVER_STUB, library_flags
 from archfit.compiling.repairs.catalogue import advice_for
-from archfit.compiling.repairs.lessons import Lessons
+from archfit.compiling.repairs.lessons import RepairTracker
 from archfit.compiling.schedule import Schedule, Team, weight_of
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
@@ -76,8 +76,8 @@ class Runner:
         self.hides_source_path = True  # the toolchain check clears this if nvcc cannot do it
         self.failed: Outcome | None = None  # the failure that made `run` raise
         self.observed = Observed()
-        self.lessons = Lessons(view, plan.settings.repairs)
-        self._answers: dict[object, Finished] = {}
+        self.lessons = RepairTracker(view, plan.settings.repairs)
+        self._query_results: dict[object, Finished] = {}
 
     def real_path(self, name: str) -> Path:
         """Returns the real path of a name in the view."""
@@ -135,14 +135,14 @@ class Runner:
                 self.plan.launcher,
                 self.cache,
                 self.digests,
-                self._answers,
+                self._query_results,
                 lifeline,
                 self.observed,
-                self.lessons.can_cure,
+                self.lessons.can_repair,
             )
 
     @contextlib.contextmanager
-    def _side_by_side(
+    def _in_parallel(
         self, work: Callable[[Context, Step], T], steps: Sequence[Step], jobs: int
     ) -> Iterator[Iterator[T]]:
         """Runs `work` on the steps in parallel, and yields an iterator over the results.
@@ -164,7 +164,7 @@ class Runner:
             if not (outcome := _perform(context, repaired)).status or lacked_room(outcome):
                 return outcome
             failures[repaired.repairs] = outcome
-            if self.lessons.can_cure(outcome):
+            if self.lessons.can_repair(outcome):
                 self.note(
                     f"# before its repair, {step.label} gave:\n{first_error(outcome.printed)}"
                 )
@@ -246,7 +246,7 @@ class Runner:
 
     def _read_headers(self, steps: Sequence[Step]) -> list[set[str] | Outcome]:
         jobs = self.plan.jobs_for((0.3, 1) for _ in steps)
-        with self._side_by_side(_headers, steps, jobs) as results:
+        with self._in_parallel(_headers, steps, jobs) as results:
             return list(results)
 
     def headers_read(self, steps: Sequence[Step]) -> set[str]:
@@ -266,7 +266,7 @@ class Runner:
     def observe(self, steps: Sequence[Step]) -> None:
         """Preprocesses the sources, which fills `observed` as compiling them would."""
         jobs = self.plan.jobs_for((0.3, 1) for _ in steps)
-        with self._side_by_side(_observe, steps, jobs) as results:
+        with self._in_parallel(_observe, steps, jobs) as results:
             list(results)
 
 

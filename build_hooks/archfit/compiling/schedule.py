@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from archfit.compiling.cache.context import Context
-from archfit.compiling.repairs.lessons import Lessons
+from archfit.compiling.repairs.lessons import RepairTracker
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import View
 from archfit.planning.plan import Plan
@@ -18,7 +18,7 @@ from archfit.support.activity import Batch
 Work = Callable[[Context, Step], Outcome]
 
 _POLL_SECONDS = 0.2
-_BYTES_THAT_DOUBLE_IT = 50_000
+_BYTES_THAT_DOUBLE_WEIGHT = 50_000
 
 
 class Team:
@@ -49,7 +49,7 @@ class Team:
         return work(context, step)
 
 
-def weight_of(step: Step, lessons: Lessons, view: View) -> float:
+def weight_of(step: Step, tracker: RepairTracker, view: View) -> float:
     """Estimates a step's relative duration from its memory use and the size of its sources.
 
     The package's own headers count too, since its slowest sources are often a single line that
@@ -58,16 +58,16 @@ def weight_of(step: Step, lessons: Lessons, view: View) -> float:
     size = 0
     if not step.kind.endswith("link"):
         with suppress(OSError):  # the compiler will report the unreadable file
-            size = sum(os.path.getsize(view.path(name)) for name in lessons.own_files(step))
-    return step.memory * (1 + size / _BYTES_THAT_DOUBLE_IT)
+            size = sum(os.path.getsize(view.path(name)) for name in tracker.own_files(step))
+    return step.memory * (1 + size / _BYTES_THAT_DOUBLE_WEIGHT)
 
 
-def seconds_left(running: Sequence[float], waiting: Sequence[float], lanes: int) -> float:
-    """Estimates the time until all steps end, if `lanes` of them run at once.
+def seconds_left(running: Sequence[float], waiting: Sequence[float], parallel: int) -> float:
+    """Estimates the time until all steps end, if `parallel` of them run at once.
 
     `running` and `waiting` hold the seconds that each step still needs.
     """
-    return max(*running, *waiting, sum((*running, *waiting)) / max(lanes, 1), 0)
+    return max(*running, *waiting, sum((*running, *waiting)) / max(parallel, 1), 0)
 
 
 class Schedule:
@@ -95,16 +95,16 @@ class Schedule:
         No node is waiting for a finished step. A duplicate is a host source that is also being
         compiled for another extension, whose object may be reusable.
         """
-        team, new, made, twins = self._team, list[Step](), list[Step](), list[Step]()
+        team, new, made, duplicates = self._team, list[Step](), list[Step](), list[Step]()
         begun = {step.inputs for step, _ in self._running.values()}
         begun |= {step.inputs for step in waiting if team.is_elsewhere(step)}
         for step in waiting:
             if team.is_made(step):
                 made.append(step)
             else:
-                (twins if step.inputs in begun and step.kind != "cuda" else new).append(step)
+                (duplicates if step.inputs in begun and step.kind != "cuda" else new).append(step)
                 begun.add(step.inputs)
-        return [*new, *made, *twins]
+        return [*new, *made, *duplicates]
 
     def _to_start(self, waiting: list[Step], most: int) -> Iterator[Step]:
         """Yields the waiting steps that fit the limits and that this node has claimed."""

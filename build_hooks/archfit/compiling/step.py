@@ -11,9 +11,9 @@ class Pruning:
 
     compiler: tuple[str, ...]  # the command that compiles the pruner
     # These are path prefixes. `Origin` in lean/pruner/text.h says what is pruned from each group.
-    of_torch: tuple[str, ...]
-    of_libraries: tuple[str, ...]
-    of_runtime: tuple[str, ...]
+    torch_prefixes: tuple[str, ...]
+    library_prefixes: tuple[str, ...]
+    runtime_prefixes: tuple[str, ...]
     # Whether the bodies of functions that seem unused may be replaced with stubs.
     may_stub: bool = True
 

@@ -45,10 +45,10 @@ class Context:
     launcher: tuple[str, ...]
     cache: Cache
     digests: FileDigests
-    answers: dict[object, Finished]  # memoized queries of tools, such as `gcc -###`
+    query_results: dict[object, Finished]  # memoized queries of tools, such as `gcc -###`
     lifeline: Lifeline
     observed: Observed
-    can_cure: Callable[[Outcome], bool]  # whether a failure is repairable, and so worth caching
+    can_repair: Callable[[Outcome], bool]  # whether a failure is repairable, and so worth caching
     needs_expanding: dict[str, bool] = field(default_factory=dict)  # by a header's digest
 
     def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
@@ -82,11 +82,11 @@ class Context:
         """
         entry = self.cache.get("objects", key, _FAILED + variant)
         failure = entry and Outcome(step, 1, entry.header["printed"], reused=True)
-        return failure if failure and self.can_cure(failure) else None
+        return failure if failure and self.can_repair(failure) else None
 
     def publish_failure(self, outcome: Outcome, key: str, variant: str) -> None:
         """Caches a repairable failure, so that later builds go straight to the repair."""
-        if self.can_cure(outcome):
+        if self.can_repair(outcome):
             self.cache.put("objects", key, _FAILED + variant, {"printed": outcome.printed})
 
     def publish(self, outcome: Outcome, key: str, variant: str, **more: object) -> None:

@@ -11,7 +11,7 @@ import os
 from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
-from archfit.compiling.cache.lean_compile import compile_lean_cuda, settle_pruning
+from archfit.compiling.cache.lean_compile import compile_lean_cuda, decide_pruning
 from archfit.compiling.cache.nvcc_stages import Stages, identify, stages_of
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
@@ -25,7 +25,7 @@ def cuda_snapshot(context: Context, step: Step, stages: Stages) -> tuple[Snapsho
     for quick in ((DIRECTIVES_ONLY,), ()):
         if not (done := stages.preprocess(context, "-v", *quick)).status:
             text = stages.take_preprocessed(context)
-            snapshot = Snapshot(context, step, text, stages.take_listings(context), done.stderr)
+            snapshot = Snapshot(context, step, text, stages.take_depfiles(context), done.stderr)
             return snapshot, bool(quick) and not snapshot.needs_expanding()
     return None, False
 
@@ -35,7 +35,7 @@ def cuda_headers(context: Context, step: Step) -> set[str] | Outcome:
     stages = stages_of(context, step)
     for flags in ((DIRECTIVES_ONLY,), ()):
         if not (done := stages.preprocess(context, *flags)).status:
-            return stages.take_listings(context)
+            return stages.take_depfiles(context)
     return Outcome(step, done.status, done.stderr)
 
 
@@ -46,7 +46,7 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
         identity = identify(context, step, stages)
         snapshot, is_shortcut = cuda_snapshot(context, step, stages)
         headers = snapshot.files if snapshot else set()
-        settled = replace(step, pruning=settle_pruning(identity, step, headers))
+        with_pruning = replace(step, pruning=decide_pruning(identity, step, headers))
         key, cache = identity.key, context.cache
         shortcut = snapshot if is_shortcut else None
         known = shortcut and cache.get("objects", key, shortcut.digest)
@@ -58,9 +58,9 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             text = stages.take_preprocessed(context)
             outcome = context.restore(step, key, text.digest)
         if outcome is None:
-            outcome = replace(compile_lean_cuda(context, settled, stages, headers), step=step)
+            outcome = replace(compile_lean_cuda(context, with_pruning, stages, headers), step=step)
             if outcome.status:
-                if shortcut and shortcut.still_holds():
+                if shortcut and shortcut.is_unchanged():
                     context.publish_failure(outcome, key, shortcut.digest)
                 return outcome
             text = stages.take_preprocessed(context)
@@ -68,7 +68,7 @@ def compile_cuda(context: Context, step: Step) -> Outcome:
             identity.require_unchanged()
             context.publish(outcome, key, text.digest)
         listed = set(map(os.path.normpath, headers))
-        if not (snapshot and text.headers() <= listed and snapshot.still_holds()):
+        if not (snapshot and text.headers() <= listed and snapshot.is_unchanged()):
             context.observed.doubts.append(f"the headers of {step.label} changed as it compiled")
         elif shortcut:
             cache.put("objects", key, shortcut.digest, {"same as": text.digest})

@@ -29,7 +29,7 @@ class Cache:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.used: set[Path] = set()  # the entries that this process has read or written
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def make_directory(self) -> None:
         """Creates the cache directory before any compile starts.
@@ -39,9 +39,9 @@ class Cache:
         with contextlib.suppress(OSError):  # writing the first entry reports the problem
             self.directory.mkdir(parents=True, exist_ok=True)
 
-    def _complain(self, problem: str) -> None:
-        if problem not in self._said:
-            self._said.add(problem)
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
             say(f"the cache in {self.directory} {problem}")
 
     def _folder(self, kind: str, key: str) -> Path:
@@ -53,10 +53,10 @@ class Cache:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            self._complain(f"cannot be read ({error.strerror}); building without it")
+            self._warn_once(f"cannot be read ({error.strerror}); building without it")
             return None
         if digest_bytes(data[_DIGEST_LENGTH:]).encode() != data[:_DIGEST_LENGTH]:
-            self._complain("has damaged entries; building without them")
+            self._warn_once("has damaged entries; building without them")
             with contextlib.suppress(OSError):
                 path.unlink()
             return None
@@ -90,7 +90,7 @@ class Cache:
             write_atomically(path, digest_bytes(body).encode() + body)
             self.used.add(path)
         except OSError as error:
-            self._complain(f"cannot be written ({error.strerror}); building without it")
+            self._warn_once(f"cannot be written ({error.strerror}); building without it")
 
     def files(self, kind: str) -> list[tuple[float, int, Path]]:
         """Returns the time of last use, the size and the path of each file of this kind."""

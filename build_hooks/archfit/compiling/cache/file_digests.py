@@ -12,11 +12,11 @@ from typing import BinaryIO, NamedTuple
 from archfit.compiling.cache.entries import Cache
 from archfit.support.files import digest_bytes, digest_of
 
-_PIECE = 8 << 20
-_START = 1 << 20
+_PIECE_BYTES = 8 << 20
+_HEAD_BYTES = 1 << 20
 # A file's digest is cached on disk only if the file is this many nanoseconds old. With a coarse
 # clock, the next write to a newer file could leave its ctime unchanged.
-_SETTLED = 60 * 10**9
+_MIN_AGE_NS = 60 * 10**9
 
 
 class Stamp(NamedTuple):
@@ -103,7 +103,7 @@ class FileDigests:
                 return _known[stamp]
             try:
                 with open(path, "rb") as file:
-                    is_small = stamp.size <= _PIECE
+                    is_small = stamp.size <= _PIECE_BYTES
                     digest = digest_bytes(file.read()) if is_small else self._of_large(file, stamp)
             except OSError:
                 return None
@@ -117,16 +117,16 @@ class FileDigests:
         That saves hashing a gigabyte of torch's libraries for each link. Files in two read-only
         images can have the same stamp, so the key includes the file's first bytes too.
         """
-        key = digest_of([stamp, digest_bytes(file.read(_START))])
+        key = digest_of([stamp, digest_bytes(file.read(_HEAD_BYTES))])
         if entry := self._cache.get("digests", key, "file"):
             return str(entry.header["digest"])
-        is_settled = time.time_ns() - stamp.ctime > _SETTLED
+        is_old_enough = time.time_ns() - stamp.ctime > _MIN_AGE_NS
 
         def piece(start: int) -> bytes:
-            return hashlib.sha256(os.pread(file.fileno(), _PIECE, start)).digest()
+            return hashlib.sha256(os.pread(file.fileno(), _PIECE_BYTES, start)).digest()
 
         with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-            digest = digest_bytes(b"".join(pool.map(piece, range(0, stamp.size, _PIECE))))
-        if is_settled and stamp_of(file.name) == stamp:
+            digest = digest_bytes(b"".join(pool.map(piece, range(0, stamp.size, _PIECE_BYTES))))
+        if is_old_enough and stamp_of(file.name) == stamp:
             self._cache.put("digests", key, "file", {"digest": digest})
         return digest

@@ -9,20 +9,20 @@ from dataclasses import replace
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
-from archfit.compiling.cache.lean_compile import compile_lean_host, settle_pruning
-from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
+from archfit.compiling.cache.lean_compile import compile_lean_host, decide_pruning
+from archfit.compiling.cache.preprocessed import Preprocessed, depfile_flags, take_listing
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
 from archfit.support.processes import Finished
 
 
-def _list_of(step: Step) -> str:
+def _depfile_of(step: Step) -> str:
     """Returns the path of the step's dependency file."""
     return f"{step.scratch}/input.d"
 
 
 def _preprocess(context: Context, step: Step, *flags: str) -> Finished:
-    flags = (*step.flags, *listing_flags(_list_of(step)), *flags)
+    flags = (*step.flags, *depfile_flags(_depfile_of(step)), *flags)
     return context.run([*step.tool, *flags, *step.inputs, "-o", f"{step.scratch}/input.ii"])
 
 
@@ -30,7 +30,7 @@ def host_headers(context: Context, step: Step) -> set[str] | Outcome:
     """Returns the files that the source reads, or the preprocessor's failure."""
     if (done := _preprocess(context, step, "-E")).status:
         return Outcome(step, done.status, done.stderr)
-    return take_listing(context, _list_of(step))
+    return take_listing(context, _depfile_of(step))
 
 
 def host_snapshot(context: Context, step: Step) -> Snapshot:
@@ -39,7 +39,9 @@ def host_snapshot(context: Context, step: Step) -> Snapshot:
         if (done := _preprocess(context, step, "-E", "-v", *quick)).status:
             continue
         text = Preprocessed(context, [f"{step.scratch}/input.ii"])
-        snapshot = Snapshot(context, step, text, take_listing(context, _list_of(step)), done.stderr)
+        snapshot = Snapshot(
+            context, step, text, take_listing(context, _depfile_of(step)), done.stderr
+        )
         if not quick:
             text.require_self_contained()
         if not (quick and snapshot.needs_expanding()):
@@ -53,7 +55,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
         identity.add_driver(step.tool, [*step.flags, "-x", step.kind, "-c", os.devnull])
         identity.add_words(step.command[1:], ignoring=[step.output])
         snapshot = host_snapshot(context, step)
-        pruning = settle_pruning(identity, step, snapshot.files)
+        pruning = decide_pruning(identity, step, snapshot.files)
     except CannotKeyError as reason:
         # Use the output's real path: coverage data is written beside the object, after the view has
         # been deleted.
@@ -63,17 +65,17 @@ def compile_host(context: Context, step: Step) -> Outcome:
         return restored
     if failure := context.known_failure(step, identity.key, snapshot.digest):
         return failure
-    listing = replace(step, flags=(*step.flags, *listing_flags(_list_of(step))), pruning=pruning)
+    listing = replace(step, flags=(*step.flags, *depfile_flags(_depfile_of(step))), pruning=pruning)
     outcome = replace(compile_lean_host(context, listing, snapshot.files), step=step)
     try:
         if not outcome.status:
             identity.require_unchanged()
-            if not snapshot.still_holds():
+            if not snapshot.is_unchanged():
                 raise CannotKeyError("a header, or a folder of them, changed while it compiled")
-            if take_listing(context, _list_of(step)) != snapshot.files:
+            if take_listing(context, _depfile_of(step)) != snapshot.files:
                 raise CannotKeyError("it read other files than its preprocessor, as with a .gch")
             context.publish(outcome, identity.key, snapshot.digest)
-        elif snapshot.still_holds():
+        elif snapshot.is_unchanged():
             context.publish_failure(outcome, identity.key, snapshot.digest)
     except CannotKeyError as reason:
         return replace(outcome, not_cached=str(reason))

@@ -92,7 +92,7 @@ class Identity:
         self.add_program(tool[0])
         self.add_words(tool[1:])
         command = (*tool, *arguments, "-###")
-        answer = _ask(self._context, (self.key, command), command)
+        answer = _query(self._context, (self.key, command), command)
         lines = [line for line in answer.stderr.splitlines() if re.match(r' [\w"/.]', line)]
         if answer.failure or not lines:
             raise CannotKeyError(f"{tool[0]} -### does not say what it would run")
@@ -109,22 +109,22 @@ def split_command(line: str) -> list[str]:
         raise CannotKeyError(f"cannot read the command {line!r:.80}") from error
 
 
-def _ask(
+def _query(
     context: Context,
-    question: object,
+    query_key: object,
     command: Sequence[str],
     variables: Mapping[str, str] | None = None,
 ) -> Finished:
-    """Runs a command, or returns the result memoized under the key `question`."""
-    if question not in context.answers:
-        context.answers[question] = context.run(command, variables)
-    return context.answers[question]
+    """Runs a command, or returns the result memoized under the key `query_key`."""
+    if query_key not in context.query_results:
+        context.query_results[query_key] = context.run(command, variables)
+    return context.query_results[query_key]
 
 
 def shared_libraries(
     context: Context, path: str, variables: Mapping[str, str] | None = None
 ) -> list[str]:
     """Returns the shared libraries that ldd lists for a program or library; a script has none."""
-    question = stamp_of(path), (variables or {}).get("LD_LIBRARY_PATH")
-    answer = _ask(context, question, ["ldd", path], variables)
+    query_key = stamp_of(path), (variables or {}).get("LD_LIBRARY_PATH")
+    answer = _query(context, query_key, ["ldd", path], variables)
     return re.findall(r" => (.+) \(0x", answer.stdout)

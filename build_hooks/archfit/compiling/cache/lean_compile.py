@@ -23,30 +23,33 @@ from archfit.support.processes import Finished
 # A source with fewer of torch's headers is not worth pruning. ATen/ATen.h includes over 5,000.
 FEWEST_HEADERS = 100
 # These flags rule out pruning: they emit unused code, or leave macros unexpanded.
-_UNSUITED = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
+_PREVENTS_PRUNING = re.compile(r"-f(keep-(inline|static)|directives-only|no-toplevel-reorder)")
 _CHANGES_CODE = re.compile(r"-([fmOg]|std=)")
 # The preprocessor has converted the text to UTF-8, and gcc must not convert it again.
 _AS_PREPROCESSED = ("-x", "c++-cpp-output", "-finput-charset=UTF-8")
 # gcc first collects garbage at twice this size (in KiB), which is about the memory that the plan
 # allows for a pruned source.
-_ROOMY_HEAP = "--param=ggc-min-heapsize=524288"
+_LARGE_HEAP = "--param=ggc-min-heapsize=524288"
 
 _compiling: dict[str, threading.Lock] = {}  # one lock for each pruned text's key
 
 
-def settle_pruning(identity: Identity, step: Step, headers: Collection[str]) -> Pruning | None:
+def decide_pruning(identity: Identity, step: Step, headers: Collection[str]) -> Pruning | None:
     """Returns how to prune the step, or None, and adds that decision to `identity`.
 
     It decides from the arguments that the compiler really gets and the headers that it reads.
     """
     pruning, arguments = step.pruning, " ".join(identity.words)
-    if not pruning or sum(name.startswith(pruning.of_torch) for name in headers) < FEWEST_HEADERS:
+    if (
+        not pruning
+        or sum(name.startswith(pruning.torch_prefixes) for name in headers) < FEWEST_HEADERS
+    ):
         return None
     # gcc's warnings differ for preprocessed text, so `-Werror` could pass or fail differently.
-    if _UNSUITED.search(arguments) or (step.kind != "cuda" and "-Werror" in identity.words):
+    if _PREVENTS_PRUNING.search(arguments) or (step.kind != "cuda" and "-Werror" in identity.words):
         return None
     # Pruning keeps the program's behaviour, but can change the object's bytes.
-    identity.add_words([pruner_digest(), *pruning.of_torch, *pruning.of_libraries])
+    identity.add_words([pruner_digest(), *pruning.torch_prefixes, *pruning.library_prefixes])
     # With link-time optimization the assembler runs only at the link, too late to catch a stub.
     return replace(pruning, may_stub="-flto" not in arguments)
 
@@ -55,9 +58,7 @@ def _outcome(step: Step, *stages: Finished) -> Outcome:
     return Outcome(step, stages[-1].status, "".join(done.stdout + done.stderr for done in stages))
 
 
-def _or_else_in_full(
-    context: Context, step: Step, attempt: Callable[[Pruning], Outcome]
-) -> Outcome:
+def _with_fallback(context: Context, step: Step, attempt: Callable[[Pruning], Outcome]) -> Outcome:
     """Tries a pruned compile, again without stubs if one is reached, then with the full headers."""
     if not (pruning := step.pruning):
         return context.compile(step)
@@ -93,8 +94,10 @@ def _require_same_options(context: Context, step: Step) -> None:
 
     `-Xpreprocessor -fopenmp` is one such option.
     """
-    of_source, of_text = (_code_options(context, step, x) for x in ("c++", "c++-cpp-output"))
-    if lost := of_source - of_text:
+    source_options, text_options = (
+        _code_options(context, step, x) for x in ("c++", "c++-cpp-output")
+    )
+    if lost := source_options - text_options:
         raise CannotKeyError(f"{min(lost)} would not apply to preprocessed text")
 
 
@@ -105,11 +108,11 @@ def compile_lean_host(context: Context, step: Step, headers: Collection[str]) ->
         first = context.run([*step.tool, *step.flags, "-E", *step.inputs, "-o", text])
         if (done := first).status or (done := prune(context, pruning, headers, [text])).status:
             return _outcome(step, done)
-        flags = (_ROOMY_HEAP, *without_preprocessor_flags(step.flags), *_AS_PREPROCESSED)
+        flags = (_LARGE_HEAP, *without_preprocessor_flags(step.flags), *_AS_PREPROCESSED)
         outcome = _compile_once(context, replace(step, flags=flags, inputs=(text,)))
         return Outcome(step, outcome.status, first.stderr + outcome.printed)
 
-    return _or_else_in_full(context, step, attempt)
+    return _with_fallback(context, step, attempt)
 
 
 def _compile_once(context: Context, step: Step) -> Outcome:
@@ -142,13 +145,13 @@ def compile_lean_cuda(
             return _outcome(step, first)
         if (done := prune(context, pruning, headers, stages.preprocessed_files)).status:
             return _outcome(step, done)
-        roomy = [
-            (f"{line} {_ROOMY_HEAP}" if "-c" in words else line, words)
+        commands = [
+            (f"{line} {_LARGE_HEAP}" if "-c" in words else line, words)
             for line, words in stages.compiling
         ]
-        done = stages.compile(context, roomy)
+        done = stages.compile(context, commands)
         for path in map(context.view.path, stages.preprocessed_files):
             os.replace(f"{path}.full", path)
         return _outcome(step, first, done)
 
-    return _or_else_in_full(context, step, attempt)
+    return _with_fallback(context, step, attempt)

@@ -11,7 +11,7 @@ from string import Template
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity, split_command
-from archfit.compiling.cache.preprocessed import Preprocessed, listing_flags, take_listing
+from archfit.compiling.cache.preprocessed import Preprocessed, depfile_flags, take_listing
 from archfit.compiling.step import Step
 from archfit.config.flags import without_threads
 from archfit.support.processes import Finished
@@ -21,27 +21,27 @@ Command = tuple[str, list[str]]  # as a shell line, and as words
 _REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr$")  # --threads adds this
 # The module id keeps a source's private symbols apart from those of other sources. The command with
 # this option writes it to a file, which other commands read.
-_NAMES_THE_MODULE = "--gen_module_id_file"
-_MODULE_FILE = "--module_id_file_name"
+_WRITES_MODULE_ID = "--gen_module_id_file"
+_MODULE_ID_FILE = "--module_id_file_name"
 _SOURCE_PATH = "--orig_src_path_name"
 # nvcc's generated host code includes these after the preprocessing that the key covers.
 _LATE_HEADERS = ("fatbinary_section.h", "crt/host_runtime.h")
 
 
-def _waits_for_the_name(words: list[str]) -> bool:
-    return _MODULE_FILE in words and _NAMES_THE_MODULE not in words
+def _reads_module_id(words: list[str]) -> bool:
+    return _MODULE_ID_FILE in words and _WRITES_MODULE_ID not in words
 
 
-def _module_file(words: list[str]) -> str:
-    return words[words.index(_MODULE_FILE) + 1]
+def _module_id_file(words: list[str]) -> str:
+    return words[words.index(_MODULE_ID_FILE) + 1]
 
 
-def _with_own_name(command: Command, suffix: str) -> Command:
+def _with_own_module_id(command: Command, suffix: str) -> Command:
     """Returns the command changed to generate the module id itself, in a file with `suffix`."""
     line, words = command
-    name = _module_file(words)
-    own = f'{_NAMES_THE_MODULE} {_MODULE_FILE} "{name}{suffix}"'
-    line = line.replace(f'{_MODULE_FILE} "{name}"', own)
+    name = _module_id_file(words)
+    own = f'{_WRITES_MODULE_ID} {_MODULE_ID_FILE} "{name}{suffix}"'
+    line = line.replace(f'{_MODULE_ID_FILE} "{name}"', own)
     return line, split_command(line)
 
 
@@ -49,7 +49,7 @@ def _rounds_of(commands: list[Command]) -> Iterable[list[Command]]:
     """Groups the commands by program, and orders the groups by each one's last command."""
     by_program: dict[object, list[Command]] = {}
     for line, words in commands:
-        program = words[0], _NAMES_THE_MODULE in words
+        program = words[0], _WRITES_MODULE_ID in words
         by_program[program] = [*by_program.pop(program, []), (line, words)]
     return by_program.values()
 
@@ -79,7 +79,7 @@ class Stages:
         """Runs the preprocessor commands with extra flags, and has each write a dependency file."""
         commands = []
         for line, words in self.preprocessing:
-            more = shlex.join([*flags, *listing_flags(f"{words[-1]}.d")])
+            more = shlex.join([*flags, *depfile_flags(f"{words[-1]}.d")])
             commands.append((line.replace(" -E ", f" -E {more} ", 1), words))
         return self.run(context, commands)
 
@@ -93,14 +93,16 @@ class Stages:
         The front ends share only the module id, which normally one writes while the others wait.
         Given a thread each, they all generate it, and only those that got a different id run again.
         """
-        readers = [command for command in commands if _waits_for_the_name(command[1])]
-        writers = [command for command in commands if _NAMES_THE_MODULE in command[1]]
+        readers = [command for command in commands if _reads_module_id(command[1])]
+        writers = [command for command in commands if _WRITES_MODULE_ID in command[1]]
         if self.threads <= len(readers) or len(writers) != 1:
             return self.run(context, commands)
-        own = [_with_own_name(command, f".{n}") for n, command in enumerate(readers)]
+        own = [_with_own_module_id(command, f".{n}") for n, command in enumerate(readers)]
         if (first := self._run_rounds(context, [[*writers, *own]])).status:
             return first
-        names = [Path(context.view.path(_module_file(w))).read_bytes() for _, w in (*writers, *own)]
+        names = [
+            Path(context.view.path(_module_id_file(w))).read_bytes() for _, w in (*writers, *own)
+        ]
         done = [c for c, name in zip((*writers, *readers), names, strict=True) if name == names[0]]
         rest = self.run(context, [command for command in commands if command not in done])
         return replace(rest, stderr=first.stderr + rest.stderr)
@@ -118,7 +120,7 @@ class Stages:
                     break
         return Finished(stderr=printed, status=status)
 
-    def take_listings(self, context: Context) -> set[str]:
+    def take_depfiles(self, context: Context) -> set[str]:
         """Reads and deletes the dependency files, and returns the files that they list."""
         return {
             file for name in self.preprocessed_files for file in take_listing(context, f"{name}.d")

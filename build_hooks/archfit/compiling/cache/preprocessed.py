@@ -48,7 +48,7 @@ def needs_expanding(source: bytes) -> bool:
     return bool(_CLOCK_MACRO.search(source) or _ASSEMBLER_READS.search(source))
 
 
-def listing_flags(name: str) -> tuple[str, ...]:
+def depfile_flags(name: str) -> tuple[str, ...]:
     """Returns the flags that make a preprocessor write the dependency file `name`."""
     return "-MD", "-MF", name, "-MT", "object"
 

@@ -26,7 +26,7 @@ _FLAGS = ("-std=c++17", "-O1", "-w", "-lstdc++")
 _COMPILERS_FOLDER = re.compile(
     r"(.*/(?:c\+\+|gcc)/(?:.*/)?)(?:initializer_list|bits/c\+\+config\.h|immintrin\.h|arm_neon\.h)"
 )
-_MOST_OF_TORCH = re.compile(
+_INCLUDES_LARGE_HEADER = re.compile(
     rb'(?m)^#\s*include\s*[<"](torch/(extension|torch|all|script|types)|ATen/ATen)\.h'
 )
 
@@ -59,7 +59,9 @@ def building_pruner_for(context: Context, step: Step) -> Iterator[None]:
     with ThreadPoolExecutor(1) as pool:
         with contextlib.suppress(OSError):  # the compiler will report the unreadable source
             path = context.view.path
-            if step.pruning and _MOST_OF_TORCH.search(Path(path(step.inputs[0])).read_bytes()):
+            if step.pruning and _INCLUDES_LARGE_HEADER.search(
+                Path(path(step.inputs[0])).read_bytes()
+            ):
                 pool.submit(_build_pruner, context, step.pruning)
         yield
 
@@ -71,12 +73,12 @@ def prune(
 
     `headers` are the files that the source includes.
     """
-    of_compiler = {found[1] for found in map(_COMPILERS_FOLDER.fullmatch, headers) if found}
+    compiler_folders = {found[1] for found in map(_COMPILERS_FOLDER.fullmatch, headers) if found}
     command = [_build_pruner(context, pruning), *([] if pruning.may_stub else ["--no-stubs"])]
     for option, prefixes in [
-        ("--torch", pruning.of_torch),
-        ("--library", (*pruning.of_libraries, *sorted(of_compiler))),
-        ("--runtime", pruning.of_runtime),
+        ("--torch", pruning.torch_prefixes),
+        ("--library", (*pruning.library_prefixes, *sorted(compiler_folders))),
+        ("--runtime", pruning.runtime_prefixes),
     ]:
         command += [f"{option}={root}{name}" for name in prefixes for root in ("", LINE_INFO_ROOT)]
     return context.run([*command, *files])

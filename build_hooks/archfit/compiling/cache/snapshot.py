@@ -53,7 +53,7 @@ class Snapshot:
         in_flags = needs_expanding(os.fsencode(" ".join(self._step.command)))
         return in_flags or any(known.get(digest or "", True) for digest in self._contents.values())
 
-    def still_holds(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Returns whether no file has changed, and no include folder has gained or lost a file."""
         changed_early = self._folders.last_change() > self._started
         return not (changed_early or self._folders.was_written() or self._watch.was_written())

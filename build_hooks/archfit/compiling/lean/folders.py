@@ -5,10 +5,10 @@ from archfit.compiling.view import in_view
 from archfit.planning.plan import Plan
 
 # Subfolders are listed because conda and Debian put other libraries in torch's include folder.
-_OF_TORCH = ("ATen", "c10", "caffe2", "torch", "pybind11")
+_TORCH_FOLDERS = ("ATen", "c10", "caffe2", "torch", "pybind11")
 # nvcc relies on the toolkit's other headers, so they stay whole.
-_OF_CUDA = ("cccl/", "cub/", "cuda/", "thrust/", "cuda.h", "cuda_bf", "cuda_fp")
-_OF_CUDA_LIBRARIES = ("cublas", "cudnn", "cusolver", "cusparse")
+_CUDA_PREFIXES = ("cccl/", "cub/", "cuda/", "thrust/", "cuda.h", "cuda_bf", "cuda_fp")
+_CUDA_LIBRARY_PREFIXES = ("cublas", "cudnn", "cusolver", "cusparse")
 
 
 def pruning_for(plan: Plan, kind: str) -> Pruning | None:
@@ -18,13 +18,17 @@ def pruning_for(plan: Plan, kind: str) -> Pruning | None:
         return None
     includes = filter(None, (torch.shared_include, torch.root / "include"))
     toolkit = plan.toolkit.include_dirs[:1] if plan.toolkit else ()
-    of_cuda = [in_view(plan, folder) for folder in (*toolkit, *torch.nvidia_include_dirs)]
+    cuda_folders = [in_view(plan, folder) for folder in (*toolkit, *torch.nvidia_include_dirs)]
     return Pruning(
         host.command,
-        tuple(f"{in_view(plan, folder / name)}/" for folder in includes for name in _OF_TORCH),
+        tuple(f"{in_view(plan, folder / name)}/" for folder in includes for name in _TORCH_FOLDERS),
         (
             f"{in_view(plan, plan.tools.python_include)}/",
-            *(f"{folder}/{name}" for folder in of_cuda for name in _OF_CUDA + _OF_CUDA_LIBRARIES),
+            *(
+                f"{folder}/{name}"
+                for folder in cuda_folders
+                for name in _CUDA_PREFIXES + _CUDA_LIBRARY_PREFIXES
+            ),
         ),
         tuple(f"{in_view(plan, folder)}/" for folder in toolkit),
     )

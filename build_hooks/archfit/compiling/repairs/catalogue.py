@@ -69,7 +69,7 @@ def catalogue() -> dict[str, Repair]:
     return {each.name: each for path in sorted(REPAIRS.glob("*.toml")) for each in _read(path)}
 
 
-def called_for(kind: str, printed: str) -> list[Repair]:
+def matching_entries(kind: str, printed: str) -> list[Repair]:
     """Returns the entries that match the output of a failed step of this kind."""
     missing, is_link = missing_names(printed), kind.endswith("link")
     return [
@@ -85,14 +85,14 @@ def called_for(kind: str, printed: str) -> list[Repair]:
 
 def cures_for(kind: str, printed: str) -> list[Repair]:
     """Returns the matching entries that repair the failure, not those that only give advice."""
-    return [repair for repair in called_for(kind, printed) if not repair.fix]
+    return [repair for repair in matching_entries(kind, printed) if not repair.fix]
 
 
 def advice_for(kind: str, printed: str, repairs_are_on: bool) -> str:
     """Returns the cause and the fix to show for a failure that was not repaired."""
     advice = (
         f"{repair.cause}; {repair.fix or 'repairs=on makes up for that'}"
-        for repair in called_for(kind, printed)
+        for repair in matching_entries(kind, printed)
         if repair.fix or not repairs_are_on
     )
     return "\n  and: ".join(advice)

@@ -44,42 +44,42 @@ def names_of(repairs: Mapping[str, Iterable[str]]) -> list[str]:
     return sorted({name for names in repairs.values() for name in names})
 
 
-class Lessons:
+class RepairTracker:
     def __init__(self, view: View, is_on: bool) -> None:
         self._view, self._is_on = view, is_on
-        self._failed_for: dict[Repair, set[str]] = defaultdict(set)  # the failed steps' outputs
+        self._failed_without: dict[Repair, set[str]] = defaultdict(set)  # the failed steps' outputs
         self._guessed_wrong: set[str] = set()  # the outputs of steps that get no repair by guess
         self._files: dict[str, tuple[str, list[str]]] = {}
         self._signs: dict[tuple[str, str], tuple[bool, bool]] = {}
         self._lock = threading.Lock()
 
-    def can_cure(self, outcome: Outcome) -> bool:
+    def can_repair(self, outcome: Outcome) -> bool:
         """Returns whether the failure calls for a repair that its step does not have yet."""
         cures = cures_for(outcome.step.kind, outcome.printed) if self._is_on else []
         return any(cure.name not in outcome.step.repairs for cure in cures)
 
     def learn(self, failure: Outcome) -> bool:
         """Records the repairs that a failure calls for. Returns whether any is new to the build."""
-        step, known = failure.step, len(self._failed_for)
+        step, known = failure.step, len(self._failed_without)
         with self._lock:
-            if not self.can_cure(failure):
+            if not self.can_repair(failure):
                 self._guessed_wrong.add(step.output)
             for repair in cures_for(step.kind, failure.printed) if self._is_on else ():
-                if repair not in self._failed_for:
+                if repair not in self._failed_without:
                     say(f"repairing {step.label} with {repair.name}: {repair.cause}")
-                self._failed_for[repair].add(step.output)
-            return len(self._failed_for) > known
+                self._failed_without[repair].add(step.output)
+            return len(self._failed_without) > known
 
     def applied_to(self, step: Step) -> Step:
         """Returns the step with all repairs that apply to it so far. `step` must have none yet."""
         with self._lock:
-            lessons = [(r, step.output in outputs) for r, outputs in self._failed_for.items()]
+            known = [(r, step.output in outputs) for r, outputs in self._failed_without.items()]
         return with_repairs(
             step,
             (
                 repair.name
-                for repair, has_failed in lessons
-                if step.kind in repair.kinds and (has_failed or self._shows_sign(step, repair))
+                for repair, has_failed in known
+                if step.kind in repair.kinds and (has_failed or self._seems_to_need(step, repair))
             ),
         )
 
@@ -103,7 +103,7 @@ class Lessons:
                 files += [path] if (path := next(found, name)) not in files else []
         return files
 
-    def _shows_sign(self, step: Step, repair: Repair) -> bool:
+    def _seems_to_need(self, step: Step, repair: Repair) -> bool:
         """Guesses from a step's own files whether it needs the repair.
 
         Missing a need is harmless: it costs one failed compile.

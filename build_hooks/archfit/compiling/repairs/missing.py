@@ -4,7 +4,7 @@ import re
 
 _NAME, _OWNER = r"(?P<name>[\w:]+)", r"(?P<owner>[\w:]+)"
 _HEADER = r"fatal error: '?(?P<name>[^\s:']+)(?:: No such file|' file not found)"
-_WORDINGS = (
+_ERROR_PATTERNS = (
     # gcc's
     rf"'{_NAME}' (?:was not declared|has not been declared|does not name a|undeclared)",
     rf"there are no arguments to '{_NAME}' that depend",
@@ -24,7 +24,7 @@ _WORDINGS = (
     r"(?:cannot find|unable to find library) (?P<name>-l[^\s:]+)",
     r"ModuleNotFoundError: No module named '(?P<name>[\w.]+)'",
 )
-_REMARK = re.compile(r"\b(note|warning( #\S+)?):")
+_NOTE_OR_WARNING = re.compile(r"\b(note|warning( #\S+)?):")
 
 
 def missing_headers(printed: str) -> list[str]:
@@ -42,8 +42,8 @@ def missing_names(printed: str) -> set[str]:
     Each enclosing scope gives one name, because libraries nest versioned namespaces in their own.
     """
     names = set(missing_headers(printed))
-    lines = (line for line in printed.splitlines() if not _REMARK.search(line))
-    for found in filter(None, (re.search(w, line) for line in lines for w in _WORDINGS)):
+    lines = (line for line in printed.splitlines() if not _NOTE_OR_WARNING.search(line))
+    for found in filter(None, (re.search(w, line) for line in lines for w in _ERROR_PATTERNS)):
         *owners, name = f"{found.groupdict().get('owner', '')}::{found['name']}".split("::")
         name = name.removeprefix("basic_")  # clang names the template behind std::ostringstream
         names |= {f"{owner}::{name}" for owner in owners if owner} or {name}

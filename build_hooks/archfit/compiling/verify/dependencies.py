@@ -25,7 +25,7 @@ def _libraries_in(file: Path, scratch: str) -> Iterator[Path]:
         yield from (Path(wheel.extract(name, scratch)) for name in names)
 
 
-def supplier_of(symbol: str, files: Iterable[Path]) -> str | None:
+def library_defining(symbol: str, files: Iterable[Path]) -> str | None:
     """Returns the name of the library that defines `symbol`. `files` are libraries or wheels."""
     with tempfile.TemporaryDirectory() as scratch:
         for library in (each for file in files for each in _libraries_in(file, scratch)):

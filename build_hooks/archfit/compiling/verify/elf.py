@@ -8,7 +8,7 @@ from pathlib import Path
 
 from archfit.support.errors import ArchfitError
 
-_START = b"\x7fELF\x02\x01"  # 64-bit little-endian, like every platform that CUDA supports
+_MAGIC = b"\x7fELF\x02\x01"  # 64-bit little-endian, like every platform that CUDA supports
 _HEADER = struct.Struct("<40xQ10xHH")  # the section table's offset, entry size and count
 _SECTION = struct.Struct("<4xI16xQQI")  # type, offset, size, index of its string table
 _SYMBOL = struct.Struct("<IBxH16x")  # name, binding and type, section
@@ -38,7 +38,7 @@ def _entries(
 
 def read_linkage(path: Path) -> Linkage:
     with path.open("rb") as file:
-        if file.read(len(_START)) != _START:
+        if file.read(len(_MAGIC)) != _MAGIC:
             raise ArchfitError(
                 f"cannot read the symbols of {path}: it is not a 64-bit little-endian ELF file",
                 "build on x86-64 or arm64, without flags that change the format",

@@ -12,8 +12,8 @@ from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text
 from archfit.support.versions import major_minor
 
-_OF_PYTHON = re.compile(r"_?(Py[A-Z_]|PY_)")
-_FOR_ONE_PYTHON = re.compile(r"libpython3\.\d|libtorch_python\.")
+_PYTHON_SYMBOL = re.compile(r"_?(Py[A-Z_]|PY_)")
+_VERSION_SPECIFIC_LIBRARY = re.compile(r"libpython3\.\d|libtorch_python\.")
 _SINGLETONS = {"_Py_NoneStruct", "_Py_TrueStruct", "_Py_FalseStruct", "_Py_NotImplementedStruct"}
 _FIRST_WITH_IMMORTALS = (3, 12)
 
@@ -51,12 +51,12 @@ def _warn_of_lost_references(plan: Plan, extension: Extension, oldest: str) -> N
 
 def check_limited_api(plan: Plan, extension: Extension, oldest: str, linkage: Linkage) -> None:
     promise = f"{extension.name} is an abi3 module for Python {oldest} and later, but"
-    if library := min(filter(_FOR_ONE_PYTHON.match, linkage.libraries), default=None):
+    if library := min(filter(_VERSION_SPECIFIC_LIBRARY.match, linkage.libraries), default=None):
         raise ArchfitError(
             f"{promise} links {library}, which is made for one Python",
             "take that out of libraries and link-flags, or drop py-limited-api",
         )
-    added, used = stable_symbols(), sorted(filter(_OF_PYTHON.match, linkage.imports))
+    added, used = stable_symbols(), sorted(filter(_PYTHON_SYMBOL.match, linkage.imports))
     if outside := [name for name in used if name not in added]:
         raise ArchfitError(
             f"{promise} uses symbols outside Python's stable ABI: {', '.join(outside[:5])}",

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from archfit.compiling.verify import load_child
-from archfit.compiling.verify.dependencies import supplier_of
-from archfit.compiling.verify.load_errors import SKIP_IT, explain, missing_library
+from archfit.compiling.verify.dependencies import library_defining
+from archfit.compiling.verify.load_errors import SKIP_HINT, explain, missing_library
 from archfit.config.declarations import Extension
 from archfit.planning.plan import Plan
 from archfit.probes.libraries import DRIVER
@@ -32,7 +32,7 @@ class Binary:
     path: Path
 
     @property
-    def looks_beside_itself(self) -> bool:
+    def uses_origin(self) -> bool:
         """Whether it mentions $ORIGIN, and so may find some libraries only once it is installed."""
         return b"$ORIGIN" in (data := self.path.read_bytes()) or b"${ORIGIN}" in data
 
@@ -55,9 +55,9 @@ def _stand_ins(plan: Plan, binary: Binary) -> dict[str, str]:
         if plan.toolkit and folder.resolve() in plan.toolkit.library_dirs:
             continue  # no package loads these, and a downloaded toolkit is temporary
         # A package may load such libraries itself before its extension, as torch does.
-        is_a_packages = {"site-packages", "dist-packages"} & set(folder.resolve().parts)
-        is_its_own = extension.has_complete_flags and folder.is_relative_to(root)
-        if is_a_packages or is_its_own or binary.looks_beside_itself:
+        is_in_site_packages = {"site-packages", "dist-packages"} & set(folder.resolve().parts)
+        is_in_project = extension.has_complete_flags and folder.is_relative_to(root)
+        if is_in_site_packages or is_in_project or binary.uses_origin:
             found |= {file.name: str(file) for file in folder.glob("*.so*")}
     if driver := plan.cuda_libraries.get(DRIVER):
         found[_DRIVER_FILE] = str(min(driver.directory.glob("libcuda.so*"), default=_DRIVER_FILE))
@@ -68,7 +68,9 @@ def _unproven(name: str, reason: str) -> str:
     return f"warning: cannot prove here that {name} loads: {reason}"
 
 
-def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) -> list[str]:
+def _review_report(
+    plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str
+) -> list[str]:
     """Returns the notices for one binary's load report, or raises if the binary is faulty."""
     name = binary.extension.name
     if "error" not in report:
@@ -81,7 +83,7 @@ def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) 
             return [_unproven(name, f"it seems to need a GPU as it loads; {cause}")]
         raise ArchfitError(
             f"{name} was built, but {cause}",
-            f"correct the code that runs as it loads, such as a global's constructor; {SKIP_IT}",
+            f"correct the code that runs as it loads, such as a global's constructor; {SKIP_HINT}",
         )
     if error := report["error"]:
         if "undefined symbol" in error and any(
@@ -89,10 +91,10 @@ def _judge(plan: Plan, binary: Binary, report: Mapping[str, Any], printed: str) 
         ):
             return [_unproven(name, f"another module must supply {error.rpartition(' ')[2]}")]
         symbol = re.search(r"undefined symbol: ([^\s,]+)", error)
-        if symbol and (supplier := supplier_of(symbol[1], plan.dependency_files)):
+        if symbol and (supplier := library_defining(symbol[1], plan.dependency_files)):
             return [_unproven(name, f"its package must first load {supplier}, from a dependency")]
         library = missing_library(error)
-        if library == _DRIVER_FILE or (library and binary.looks_beside_itself):
+        if library == _DRIVER_FILE or (library and binary.uses_origin):
             return [_unproven(name, f"it needs {library}, which must be there when it runs")]
         raise explain(plan, binary.extension, error, list(map(Path, report["loaded"])))
     return [
@@ -155,13 +157,15 @@ class Loader:
         lines = (line.partition(load_child.MARK) for line in done.stdout.splitlines())
         reports = {r["name"]: r for r in (json.loads(text) for _, mark, text in lines if mark)}
         if not reports:
-            last_words = done.stderr.strip().rpartition("\n")[2] or done.failure
+            last_line = done.stderr.strip().rpartition("\n")[2] or done.failure
             what = "import torch" if plan.torch else "load a library"
-            return [_unproven(names, f"{plan.environment.python} cannot {what}: {last_words}")]
+            return [_unproven(names, f"{plan.environment.python} cannot {what}: {last_line}")]
         return [
             notice
             for binary in binaries
-            for notice in _judge(plan, binary, reports.get(binary.extension.name, {}), done.stderr)
+            for notice in _review_report(
+                plan, binary, reports.get(binary.extension.name, {}), done.stderr
+            )
         ]
 
 

@@ -10,7 +10,7 @@ from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 from archfit.support.versions import parse_version
 
-SKIP_IT = "if the wheel is for another machine, load-check=off skips this check"
+SKIP_HINT = "if the wheel is for another machine, load-check=off skips this check"
 _OLD_LIBRARY = re.compile(r"(.+?): version `(\w+?)_[\d.]+' not found \(required by (.+)\)")
 _UNDEFINED = re.compile(r"undefined symbol: ([^\s,]+)")
 _CONDA_PACKAGES = {"libstdc++": "libstdcxx-ng", "libgcc_s": "libgcc-ng", "libgomp": "libgomp"}
@@ -68,8 +68,10 @@ def _undefined(plan: Plan, symbol: str, loaded: Sequence[Path]) -> tuple[str, st
 def explain(plan: Plan, extension: Extension, error: str, loaded: Sequence[Path]) -> ArchfitError:
     if old := _OLD_LIBRARY.match(error):
         # The loader names the first missing version, but the user needs to know the newest.
-        library, family, needer = old.groups()
-        problem, fix = _too_old(plan, Path(library), family, _newest_version(Path(needer), family))
+        library, family, requirer = old.groups()
+        problem, fix = _too_old(
+            plan, Path(library), family, _newest_version(Path(requirer), family)
+        )
     elif undefined := _UNDEFINED.search(error):
         problem, fix = _undefined(plan, undefined[1], loaded)
     elif library := missing_library(error):
@@ -81,5 +83,5 @@ def explain(plan: Plan, extension: Extension, error: str, loaded: Sequence[Path]
     else:
         problem, fix = error, "see `archfit doctor`"
     return ArchfitError(
-        f"{extension.name} was built, but cannot be loaded: {problem}", f"{fix}; {SKIP_IT}"
+        f"{extension.name} was built, but cannot be loaded: {problem}", f"{fix}; {SKIP_HINT}"
     )

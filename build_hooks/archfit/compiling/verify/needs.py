@@ -13,7 +13,7 @@ from archfit.planning.units import units_of
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
 
-_STAND_INS = f"{OBJECTS}/absent"
+_PLACEHOLDERS = f"{OBJECTS}/absent"
 
 
 def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str, Outcome]]:
@@ -22,14 +22,14 @@ def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str
     A preprocessor stops at the first missing header. So each gets an empty placeholder, and the
     preprocessor runs again.
     """
-    steps = [replace(step, flags=(*step.flags, "-isystem", _STAND_INS)) for step in steps]
+    steps = [replace(step, flags=(*step.flags, "-isystem", _PLACEHOLDERS)) for step in steps]
     absent: set[str] = set()
     while steps:
         by_output = {step.output: step for step in steps}
         known, steps = set(absent), []
         for failure in runner.preprocess(list(map(runner.lessons.applied_to, by_output.values()))):
             headers = missing_headers(failure.printed)
-            if runner.lessons.can_cure(failure):
+            if runner.lessons.can_repair(failure):
                 runner.lessons.learn(failure)
             elif not headers or headers[0] in known:
                 if not known:  # otherwise a placeholder may have caused the error
@@ -39,7 +39,7 @@ def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str
                 absent.add(headers[0])
                 yield headers[0], failure
                 if not {"/", ".."} & set(PurePath(headers[0]).parts):
-                    write_atomically(runner.real_path(_STAND_INS) / headers[0], b"")
+                    write_atomically(runner.real_path(_PLACEHOLDERS) / headers[0], b"")
             steps.append(by_output[failure.step.output])
 
 

@@ -62,7 +62,7 @@ def _exported(torch: Torch, patterns: Iterable[str]) -> set[str]:
     return {name for file in files for name in read_linkage(file).exports}
 
 
-def _readable(plan: Plan, symbols: list[str]) -> list[str]:
+def _demangled(plan: Plan, symbols: list[str]) -> list[str]:
     """Returns the first five symbols, demangled if c++filt works."""
     done = run(["c++filt", *symbols[:5]], plan.environ)
     return [f"{name:.200}" for name in (symbols[:5] if done.status else done.stdout.splitlines())]
@@ -76,7 +76,7 @@ def check_stable_abi(plan: Plan, extension: Extension, oldest: str, linkage: Lin
     # The project's own libraries may use such names too, so only those that torch exports count.
     if unknown and (unstable := unknown & _exported(plan.torch, ("libc10*.so", "libtorch*.so"))):
         raise ArchfitError(
-            "\n  ".join([f"{promise} symbols outside it:", *_readable(plan, sorted(unstable))]),
+            "\n  ".join([f"{promise} symbols outside it:", *_demangled(plan, sorted(unstable))]),
             "use only torch/csrc/stable and torch/headeronly, in static libraries too, "
             "or drop torch-stable-abi",
         )
@@ -98,6 +98,6 @@ def check_without_bindings(plan: Plan, extension: Extension, linkage: Linkage) -
         if used:
             problem = f"{extension.name} is an abi3 module, but uses torch's Python bindings:"
             raise ArchfitError(
-                "\n  ".join([problem, *_readable(plan, sorted(used))]),
+                "\n  ".join([problem, *_demangled(plan, sorted(used))]),
                 "register its functions as operators with TORCH_LIBRARY, or drop py-limited-api",
             )

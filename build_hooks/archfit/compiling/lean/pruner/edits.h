@@ -19,12 +19,12 @@ inline void stub(const Entry& entry) {
 
 // Replaces a dropped overload with an uncallable declaration of the same name, which still hides
 // functions of that name in enclosing namespaces.
-inline void leave_stand_in(const Entry& entry) {
+inline void leave_placeholder(const Entry& entry) {
   Text& text = *entry.text;
   Index bracket = entry.parameters.begin - 1;
   drop(text, {entry.tokens.begin, entry.name});
   drop(text, {bracket, entry.tokens.end});
-  text.tokens[entry.name].insertion = Insertion::kStandIn;
+  text.tokens[entry.name].insertion = Insertion::kPlaceholder;
   bool is_unary = text.split(entry.parameters).size() == 1;
   text.tokens[bracket].insertion = is_unary ? Insertion::kOneParameter : Insertion::kTwoParameters;
 }
@@ -34,7 +34,7 @@ inline void edit_texts(const Outline& outline) {
   for (size_t i = 0; i < entries.size(); i = entries[i].is_kept ? i + 1 : entries[i].members_end) {
     const Entry& entry = entries[i];
     if (!entry.is_kept)
-      entry.hides ? leave_stand_in(entry) : drop(*entry.text, entry.tokens);
+      entry.needs_placeholder ? leave_placeholder(entry) : drop(*entry.text, entry.tokens);
     else if (entry.is_stubbed)
       stub(entry);
     else if (entry.becomes_inline)
@@ -42,7 +42,8 @@ inline void edit_texts(const Outline& outline) {
   }
   for (const Reopening& space : outline.reopenings) {
     int i = space.first;
-    while (i < space.end && !entries[i].is_kept && !entries[i].hides) i = entries[i].members_end;
+    while (i < space.end && !entries[i].is_kept && !entries[i].needs_placeholder)
+      i = entries[i].members_end;
     if (i == space.end) drop(*space.text, space.tokens);
   }
 }

@@ -10,23 +10,26 @@
 
 // A compiler looks these names up implicitly: for range-based loops, structured bindings, `new`,
 // `typeid` and `<=>`.
-constexpr std::string_view kUnspelled =
+constexpr std::string_view kImplicitlyUsed =
     "std begin end get tuple_size tuple_element initializer_list type_info align_val_t nothrow_t "
     "destroying_delete_t strong_ordering weak_ordering partial_ordering less equal equivalent "
     "greater unordered";
 
-class Kept {
+class KeepAnalysis {
  public:
-  explicit Kept(Outline& outline) : outline_(outline), rules_(outline.words.size() * kUses) {}
+  explicit KeepAnalysis(Outline& outline)
+      : outline_(outline), rules_(outline.words.size() * kUses) {}
 
-  // Sets `is_kept` and `hides` on every entry. The given words count as used everywhere.
-  void mark(const std::vector<Word>& unspelled) {
-    for (Word word : unspelled)
+  // Sets `is_kept` and `needs_placeholder` on every entry. The given words count as used
+  // everywhere.
+  void mark(const std::vector<Word>& implicitly_used) {
+    for (Word word : implicitly_used)
       for (Use how : {kAnywhere, kAsAScope, kInANamespace}) use(word, how);
     for (int index : outline_.members_of(kNone)) add_rules(index);
     for (int index; (index = rules_.next()) != kNone;)
       if (!outline_.entries[index].is_kept) keep(index);
-    for (Entry& entry : outline_.entries) entry.hides = !entry.is_kept && may_be_found(entry);
+    for (Entry& entry : outline_.entries)
+      entry.needs_placeholder = !entry.is_kept && may_be_found(entry);
   }
 
  private:
@@ -168,7 +171,7 @@ class Kept {
     const Text& text = *entry.text;
     std::vector<Index> places;
     bool is_function = entry.form == Entry::kFunction;
-    if (is_function ? outline_.is_of_c_or_the_runtime(entry)
+    if (is_function ? outline_.is_from_c_or_runtime(entry)
                     : entry.form == Entry::kVariable && entry.parent != kNone)
       places.push_back(entry.name);
     if (is_function)

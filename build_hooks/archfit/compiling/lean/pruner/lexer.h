@@ -64,7 +64,7 @@ class Lexer {
     if (is_setting(directive))
       line.kind = Line::kSetting;
     else
-      push(is_about_code(directive) ? kPragmaOfCode : kUnknownPragma, begin);
+      push(is_about_code(directive) ? kCodePragma : kUnknownPragma, begin);
     for (size_t at = 0, end = 0; at < directive.size(); at = ++end) {
       while (end < directive.size() && is_in_word(directive[end])) ++end;
       if (end > at) text_.words_of_pragmas.push_back(number(directive.substr(at, end - at)));
@@ -119,7 +119,7 @@ class Lexer {
     } else if (c == '/' && (peek(1) == '/' || peek(1) == '*')) {
       throw CannotPrune{"its preprocessor kept the comments"};
     } else {
-      read_sign();
+      read_punctuator();
     }
   }
 
@@ -141,7 +141,7 @@ class Lexer {
   }
 
   // Reads a punctuator. `>>` is two tokens, since it usually closes two template argument lists.
-  void read_sign() {
+  void read_punctuator() {
     uint32_t begin = at_++;
     char c = text_.characters[begin], next = peek(), kind = c;
     bool follows_angle = begin && text_.characters[begin - 1] == '>';
@@ -152,7 +152,7 @@ class Lexer {
     } else if (c == '-' && next == '>') {
       kind = kArrow;
     } else if (compares || (c == next && (c == '<' || c == '-'))) {
-      kind = kOtherSign;
+      kind = kOtherPunctuator;
     } else if ((c == '<' && (next == '%' || (next == ':' && peek(1) != ':'))) ||
                (c == '%' && next == ':')) {
       throw CannotPrune{"it has a digraph"};

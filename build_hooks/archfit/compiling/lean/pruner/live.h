@@ -10,15 +10,15 @@
 constexpr std::string_view kCalledByLibraries =
     "operator begin end rbegin rend size data get swap what abs";
 
-class Live {
+class LivenessAnalysis {
  public:
-  explicit Live(Outline& outline)
+  explicit LivenessAnalysis(Outline& outline)
       : outline_(outline),
-        sight_(outline),
+        scopes_(outline),
         entries_(outline.entries),
         rules_(outline.words.size() * kWordUses),
-        symbols_(outline, sight_, rules_),
-        uses_(outline, sight_, symbols_, rules_),
+        symbols_(outline, scopes_, rules_),
+        uses_(outline, scopes_, symbols_, rules_),
         is_live_(entries_.size()),
         functions_(outline.words.size()) {}
 
@@ -34,7 +34,8 @@ class Live {
       lacks_rules[index] ? live_if(index, {fact_that(entry.word(), kMentioned)}) : add_rules(index);
     }
     for (Word word : called_by_libraries)
-      for (WordUse use : {kMentioned, kCalled, kGivenAny, kGivenNone, kGivenOneOrMore})
+      for (WordUse use :
+           {kMentioned, kCalled, kWithAnyArguments, kWithNoArguments, kWithOneOrMoreArguments})
         rules_.establish(fact_that(word, use));
     for (int index; (index = rules_.next()) != kNone;) {
       if (lacks_rules[index])
@@ -85,7 +86,7 @@ class Live {
   // allows no implicit conversion, and the classes that a specialization is for.
   void need_arguments(const Entry& entry) {
     const Text& text = *entry.text;
-    std::vector<Word> around = sight_.around(entry);
+    std::vector<Word> around = scopes_.around(entry);
     for (Index i = entry.arguments.begin; i < entry.arguments.end; ++i) {
       std::vector<Symbol> found = symbols_.look_up(entry, i, around);
       if (found.size() == 1 && found[0].is_class) rules_.need(found[0].named);
@@ -138,7 +139,7 @@ class Live {
     if (entry.form == Entry::kFunction && !entry.is_special &&
         functions_[entry.word()].is_overloaded) {
       callable_with_any(index, required_types(entry), needs);
-      rules_.need(fact_that(entry.word(), kAskedForByName));
+      rules_.need(fact_that(entry.word(), kMentionedByPackage));
     }
     callable_if(index, needs);
   }
@@ -146,7 +147,7 @@ class Live {
   void add_rules(int index) {
     const Entry& entry = entries_[index];
     const Text& text = *entry.text;
-    if (entry.origin == Origin::kLibrary || outline_.is_of_c_or_the_runtime(entry)) return;
+    if (entry.origin == Origin::kLibrary || outline_.is_from_c_or_runtime(entry)) return;
     if (entry.form == Entry::kUnparsed && entry.origin == Origin::kTorch) {
       if (text.is(entry.tokens.begin, "using") || text.is(entry.tokens.begin, "extern")) return;
       if (entry.is_template) return live_if(index, {fact_that(entry.word(), kMentioned)});
@@ -177,7 +178,7 @@ class Live {
   void add_outside_member_rules(int index, Index owner) {
     const Entry& entry = entries_[index];
     bool is_known = false, is_nested = entry.text->kind(owner - 1) == kScope;
-    for (const Symbol& type : symbols_.look_up(entry, owner, sight_.around(entry))) {
+    for (const Symbol& type : symbols_.look_up(entry, owner, scopes_.around(entry))) {
       if (!type.is_class || (type.is_member && !is_nested)) continue;
       is_known = true;
       if (entry.is_constructor())
@@ -186,14 +187,15 @@ class Live {
         callable_if(index, {type.named});
       else
         callable_by_name(index, {type.named, live_in_a_class(entry)});
-      if (entry.may_be_virtual()) live_if(index, {type.made});
+      if (entry.may_be_virtual()) live_if(index, {type.constructed});
     }
     if (!is_known) live_if(index, {});
   }
 
   void add_constructor_rules(int index, const Symbol& type) {
     const Entry& entry = entries_[index];
-    callable_with_any(index, required_types(entry), {may_copy(entry) ? type.named : type.made});
+    callable_with_any(index, required_types(entry),
+                      {may_copy(entry) ? type.named : type.constructed});
   }
 
   // Adds the rules for a member of a class that has become live.
@@ -206,15 +208,15 @@ class Live {
       return is_data && !member.is_friend ? live_if(index, {}) : void();
     }
     Symbol type = symbols_.of(owner);
-    Facts made = owner.arguments ? Facts() : Facts{type.made};
+    Facts constructed = owner.arguments ? Facts() : Facts{type.constructed};
     if (member.is_constructor() && !owner.arguments) return add_constructor_rules(index, type);
     bool is_call_operator = member.is_operator && member.text->kind(member.name + 1) == '(';
-    if (member.is_special) return callable_if(index, is_call_operator ? made : Facts());
+    if (member.is_special) return callable_if(index, is_call_operator ? constructed : Facts());
     callable_by_name(index, {fact_that(member.word(), call_of(member))});
     // A vtable refers to all of a class's virtual functions. Unless a library defines the vtable,
     // even a call of the destructor may emit it.
     if (member.may_be_virtual() && (member.body || member.becomes_inline))
-      live_if(index, has_vtable_elsewhere(member.parent) ? made : Facts());
+      live_if(index, has_vtable_elsewhere(member.parent) ? constructed : Facts());
   }
 
   // Returns the kind of use that may call this member function.
@@ -222,8 +224,8 @@ class Live {
     if (member.is_friend) return kCalled;
     if (member.is_static) return kMentionedAsAMember;  // it may be passed as a pointer
     size_t least = member.required_parameters().size();
-    if (least > 0) return least > 1 ? kGivenTwoOrMore : kGivenOneOrMore;
-    return member.parameters ? kGivenAny : kGivenNone;
+    if (least > 0) return least > 1 ? kWithTwoOrMoreArguments : kWithOneOrMoreArguments;
+    return member.parameters ? kWithAnyArguments : kWithNoArguments;
   }
 
   bool has_vtable_elsewhere(int index) const {
@@ -262,7 +264,7 @@ class Live {
   }
 
   const Outline& outline_;
-  Sight sight_;
+  Scopes scopes_;
   std::vector<Entry>& entries_;
   Rules rules_;
   Symbols symbols_;

@@ -9,11 +9,11 @@
 // the result (edits.h, writer.h).
 #include <cstdio>
 
+#include "annotate.h"
 #include "edits.h"
 #include "kept.h"
 #include "lexer.h"
 #include "live.h"
-#include "notes.h"
 #include "writer.h"
 
 namespace {
@@ -55,18 +55,18 @@ int main(int count, char** arguments) try {
     may_stub &= option != "--no-stubs";
   }
   Words words;
-  std::vector<Word> unspelled = words.numbers(kUnspelled);
+  std::vector<Word> implicitly_used = words.numbers(kImplicitlyUsed);
   std::vector<Word> called_by_libraries = words.numbers(kCalledByLibraries);
   Outline outline(words);
   std::vector<Text> texts;
   for (int i = first; i < count; ++i) texts.push_back({contents_of(arguments[i]), words});
   for (Text& text : texts) {
     Lexer(text, prefixes).read();
-    outline.add(text, note_entry);
-    for (Word word : text.words_of_pragmas) unspelled.push_back(word);
+    outline.add(text, annotate_entry);
+    for (Word word : text.words_of_pragmas) implicitly_used.push_back(word);
   }
-  if (may_stub) Live(outline).mark_stubs(called_by_libraries);
-  Kept(outline).mark(unspelled);
+  if (may_stub) LivenessAnalysis(outline).mark_stubs(called_by_libraries);
+  KeepAnalysis(outline).mark(implicitly_used);
   edit_texts(outline);
   for (int i = first; i < count; ++i) replace(arguments[i], texts[i - first]);
   return 0;

@@ -19,7 +19,7 @@ struct Entry : Declaration {
   int parent;           // the index of its class, or kNone
   int members_end = 0;  // the entries between this one and that index are nested in it
   bool is_kept = false, is_stubbed = false, becomes_inline = false;
-  bool hides = false;  // it is not kept, but a lookup may find it, so it leaves a placeholder
+  bool needs_placeholder = false;  // it is not kept, but a lookup may find it
 
   Word word() const { return text->word(name); }
   bool must_stay() const { return form == kUnparsed || origin < Origin::kLibrary || has_effect; }
@@ -84,10 +84,10 @@ class Outline {
 
   // Returns whether an entry is from a C system header or CUDA's runtime. Those are kept whole, but
   // never refer to C++ libraries.
-  bool is_of_c_or_the_runtime(const Entry& entry) const {
-    bool is_of_c = entry.origin == Origin::kOwn && namespaces[entry.space].has_c_linkage &&
-                   entry.text->tokens[entry.tokens.begin].is_system;
-    return is_of_c || entry.origin == Origin::kRuntime;
+  bool is_from_c_or_runtime(const Entry& entry) const {
+    bool is_from_c = entry.origin == Origin::kOwn && namespaces[entry.space].has_c_linkage &&
+                     entry.text->tokens[entry.tokens.begin].is_system;
+    return is_from_c || entry.origin == Origin::kRuntime;
   }
 
   // Returns whether an explicit instantiation may cover the entry. One of a class instantiates all

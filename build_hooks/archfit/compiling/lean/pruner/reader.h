@@ -44,7 +44,7 @@ class DeclarationReader {
       has_requirement |= text_.is(at, "requires");
       is_function |= text_.kind(at) == '(' && !text_.has(at - 1, kAttribute | kTypeOf);
       Index next = text_.after(at);
-      bool starts_another = text_.kind(next) == kWord || text_.kind(next) == kPragmaOfCode;
+      bool starts_another = text_.kind(next) == kWord || text_.kind(next) == kCodePragma;
       if (text_.kind(at) == '{' && is_function && !has_requirement && starts_another &&
           !text_.is(next, "catch"))
         return next;
@@ -124,7 +124,7 @@ class DeclarationReader {
   }
 
   bool read_plain_form() {
-    while (accept(kPragmaOfCode) || accept("__extension__")) continue;
+    while (accept(kCodePragma) || accept("__extension__")) continue;
     if (is("extern") && text_.is(at_ + 1, "template")) return read_extern_template();
     while (accept("template")) {
       if (kind() != '<' || !skip_angles(&found_.template_parameters)) return false;
@@ -160,7 +160,7 @@ class DeclarationReader {
   // Reads specifiers, types and names. The last name is the declared one.
   bool read_head() {
     while (at_ < limit_) {
-      if (skip_attribute() || accept(kPragmaOfCode)) continue;
+      if (skip_attribute() || accept(kCodePragma)) continue;
       if (text_.has(at_, kSpecifier)) {
         read_specifier();
       } else if (text_.has(at_, kClassKey)) {
@@ -316,9 +316,9 @@ class DeclarationReader {
     // No expression starts with `const`, or ends with a type, `*`, `&` or two names.
     int depth = 0;
     // This is true if the latest outermost `<` follows a type, and so is not a comparison.
-    bool is_of_a_template = false;
+    bool opens_template = false;
     for (Index i = inside.begin; i < inside.end; i = text_.after(i)) {
-      if (depth == 0 && text_.kind(i) == '<') is_of_a_template = names_a_type(i - 1);
+      if (depth == 0 && text_.kind(i) == '<') opens_template = names_a_type(i - 1);
       depth += text_.angle(i);
       if (text_.has(i, kOtherKeyword) || text_.kind(i) == kLiteral) return false;
       if (depth != 0) continue;
@@ -326,8 +326,8 @@ class DeclarationReader {
       if (names_a_type(i) && (text_.kind(i + 1) == '*' || text_.kind(i + 1) == '&')) return true;
       if (i + 1 < inside.end && text_.kind(i + 1) != ',' && text_.kind(i + 1) != '=') continue;
       if (text_.kind(i) == '*' || text_.kind(i) == '&' || text_.has(i, kBuiltinType)) return true;
-      bool follows_a_type = text_.word(i - 1) || (text_.kind(i - 1) == '>' && is_of_a_template);
-      if (text_.is_name(i) ? follows_a_type : text_.kind(i) == '>' && is_of_a_template) return true;
+      bool follows_a_type = text_.word(i - 1) || (text_.kind(i - 1) == '>' && opens_template);
+      if (text_.is_name(i) ? follows_a_type : text_.kind(i) == '>' && opens_template) return true;
     }
     return false;
   }
@@ -343,9 +343,8 @@ class DeclarationReader {
     }
     // A static C struct or array with a call-free initializer is private to its file and runs no
     // code, so it can be dropped.
-    bool is_c_table = found_.is_static && types_ == 2 &&
-                      text_.has(found_.name - 1, kNamesATypeOfC) && text_.kind(value + 1) == '{' &&
-                      calls_nothing({value, at_});
+    bool is_c_table = found_.is_static && types_ == 2 && text_.has(found_.name - 1, kNamesACType) &&
+                      text_.kind(value + 1) == '{' && calls_nothing({value, at_});
     bool is_passive = found_.is_constexpr || is_c_table || (found_.is_extern && !found_.has_value);
     found_.has_effect |= !is_passive || found_.is_on_device;
     return finish(Declaration::kVariable);

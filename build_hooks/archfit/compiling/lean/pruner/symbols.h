@@ -2,16 +2,16 @@
 #pragma once
 
 #include "rules.h"
-#include "sight.h"
+#include "scopes.h"
 #include "signatures.h"
 
-// Stands for all of torch's declarations of one name in the namespaces called `home`, or with
-// `is_member`, in any class.
+// Stands for all of torch's declarations of one name in the namespaces called `namespace_name`, or
+// with `is_member`, in any class.
 struct Symbol {
-  Word home;
+  Word namespace_name;
   bool is_member;
-  Fact named;  // live code mentions it
-  Fact made;   // live code mentions it other than for a pointer or a reference
+  Fact named;        // live code mentions it
+  Fact constructed;  // live code mentions it other than for a pointer or a reference
   bool is_class = false;
   bool is_convertible = false;  // other types, or a braced list, may convert to it
   bool needs_arguments = true;  // it names only functions that require arguments
@@ -25,20 +25,21 @@ inline bool may_copy(const Entry& constructor) {
 
 class Symbols {
  public:
-  Symbols(const Outline& outline, const Sight& sight, Rules& rules)
-      : outline_(outline), sight_(sight), rules_(rules), by_word_(outline.words.size()) {
+  Symbols(const Outline& outline, const Scopes& scopes, Rules& rules)
+      : outline_(outline), scopes_(scopes), rules_(rules), by_word_(outline.words.size()) {
     for (int index = 0; index < int(outline.entries.size()); ++index) add(index);
   }
 
   // Returns the symbol that an entry declares, and creates it if it is new.
   Symbol& of(const Entry& entry) {
-    Word home = sight_.home_of(entry);
+    Word namespace_name = scopes_.namespace_of(entry);
     bool is_member = entry.parent != kNone;
     for (Index at : entry.owners()) is_member |= !entry.text->has(at, kNamesANamespace);
     std::vector<Symbol>& symbols = by_word_[entry.word()];
     for (Symbol& symbol : symbols)
-      if (symbol.is_member == is_member && (is_member || symbol.home == home)) return symbol;
-    symbols.push_back({home, is_member, rules_.add_fact(), rules_.add_fact()});
+      if (symbol.is_member == is_member && (is_member || symbol.namespace_name == namespace_name))
+        return symbol;
+    symbols.push_back({namespace_name, is_member, rules_.add_fact(), rules_.add_fact()});
     return symbols.back();
   }
 
@@ -47,9 +48,9 @@ class Symbols {
     const Text& text = *entry.text;
     std::vector<Symbol> found;
     if (by_word_[text.word(at)].empty()) return found;
-    std::vector<Word> spaces = sight_.of_word(text, at, around);
+    std::vector<Word> spaces = scopes_.of_word(text, at, around);
     for (const Symbol& symbol : by_word_[text.word(at)])
-      if (symbol.is_member ? may_be_a_member(entry, at) : is_among(spaces, symbol.home))
+      if (symbol.is_member ? may_be_a_member(entry, at) : is_among(spaces, symbol.namespace_name))
         found.push_back(symbol);
     return found;
   }
@@ -64,7 +65,7 @@ class Symbols {
   // Returns the `named` fact of each of torch's classes in `types`, following aliases.
   std::vector<Fact> classes_in(const Entry& entry, Span types, int aliases_left = 3) const {
     std::vector<Fact> facts;
-    std::vector<Word> around = sight_.around(entry);
+    std::vector<Word> around = scopes_.around(entry);
     for (Index i = types.begin; i < types.end; ++i) {
       for (const Symbol& symbol : look_up(entry, i, around)) {
         if (symbol.is_class) facts.push_back(symbol.named);
@@ -104,7 +105,7 @@ class Symbols {
   }
 
   const Outline& outline_;
-  const Sight& sight_;
+  const Scopes& scopes_;
   Rules& rules_;
   std::vector<std::vector<Symbol>> by_word_;
 };

@@ -26,8 +26,8 @@ enum Kind : char {
   kLiteral,
   kScope,  // ::
   kArrow,
-  kOtherSign,
-  kPragmaOfCode,  // a pragma that is kept or dropped with the code after it
+  kOtherPunctuator,
+  kCodePragma,  // a pragma that is kept or dropped with the code after it
   kUnknownPragma,
   kPadding,
 };
@@ -37,7 +37,7 @@ enum class Insertion : uint8_t {
   kNothing,
   kStub,
   kInline,
-  kStandIn,
+  kPlaceholder,
   kOneParameter,
   kTwoParameters
 };

@@ -5,14 +5,14 @@
 
 enum WordUse {
   kMentioned,
-  kCalled,          // unqualified, so argument-dependent lookup may reach any namespace
-  kAskedForByName,  // mentioned in the package's own code
+  kCalled,              // unqualified, so argument-dependent lookup may reach any namespace
+  kMentionedByPackage,  // mentioned in the package's own code
   kMentionedAsAMember,
   // These say that the word is called as a member function, and with how many arguments.
-  kGivenAny,
-  kGivenNone,
-  kGivenOneOrMore,
-  kGivenTwoOrMore,
+  kWithAnyArguments,
+  kWithNoArguments,
+  kWithOneOrMoreArguments,
+  kWithTwoOrMoreArguments,
   kWordUses,
 };
 
@@ -20,11 +20,11 @@ constexpr Fact fact_that(Word word, WordUse use) { return word * kWordUses + use
 
 class Uses {
  public:
-  Uses(const Outline& outline, const Sight& sight, const Symbols& symbols, Rules& rules)
-      : sight_(sight), symbols_(symbols), rules_(rules), variable_of_(outline.words.size()) {}
+  Uses(const Outline& outline, const Scopes& scopes, const Symbols& symbols, Rules& rules)
+      : scopes_(scopes), symbols_(symbols), rules_(rules), variable_of_(outline.words.size()) {}
 
   void read(const Entry& entry, Span span) {
-    std::vector<Word> around = sight_.around(entry, span);
+    std::vector<Word> around = scopes_.around(entry, span);
     for (Index i = span.begin; i < span.end; ++i)
       if (entry.text->is_name(i) && !is_own_name(entry, i)) read_word(entry, i, around);
   }
@@ -44,9 +44,9 @@ class Uses {
     Word word = text.word(at);
     char sign = text.kind(text.before_name(at)), next = text.kind(at + 1);
     bool is_own = entry.origin == Origin::kOwn;
-    bool is_given_none = next == '(' && text.kind(at + 2) == ')';
+    bool has_no_arguments = next == '(' && text.kind(at + 2) == ')';
     note(word, kMentioned);
-    if (is_own) note(word, kAskedForByName);
+    if (is_own) note(word, kMentionedByPackage);
     if (text.follows_a_dot(at)) {
       read_member(text, at);
       bool may_be_a_result_type = sign == kArrow && next != '(';
@@ -56,14 +56,15 @@ class Uses {
       if (!is_own && is_being_declared(entry, at)) variable_of_[word] = &entry;
       if (variable_of_[word] == &entry && next != '(') return;
       bool is_suffix = sign == kLiteral;
-      if (is_suffix || next == '<' || (next == '(' && !is_given_none)) note(word, kCalled);
+      if (is_suffix || next == '<' || (next == '(' && !has_no_arguments)) note(word, kCalled);
     }
     if (Symbols::may_be_a_member(entry, at)) read_member(text, at);
     for (const Symbol& symbol : symbols_.look_up(entry, at, around)) {
       bool may_be_a_type = symbol.is_class || symbol.is_member || symbol.alias != kNone;
-      if ((next == kScope && !may_be_a_type) || (is_given_none && symbol.needs_arguments)) continue;
+      if ((next == kScope && !may_be_a_type) || (has_no_arguments && symbol.needs_arguments))
+        continue;
       rules_.establish(symbol.named);
-      if (!is_only_referred_to(text, at)) rules_.establish(symbol.made);
+      if (!is_only_referred_to(text, at)) rules_.establish(symbol.constructed);
     }
   }
 
@@ -84,10 +85,10 @@ class Uses {
       count += count == 0 || text.kind(i) == ',';
       is_unknown |= text.kind(i) == '.' && text.kind(i + 1) == '.';
     }
-    note(word, kGivenAny);
-    if (is_unknown || count == 0) note(word, kGivenNone);
-    if (is_unknown || count > 0) note(word, kGivenOneOrMore);
-    if (is_unknown || count > 1) note(word, kGivenTwoOrMore);
+    note(word, kWithAnyArguments);
+    if (is_unknown || count == 0) note(word, kWithNoArguments);
+    if (is_unknown || count > 0) note(word, kWithOneOrMoreArguments);
+    if (is_unknown || count > 1) note(word, kWithTwoOrMoreArguments);
   }
 
   // Returns whether token `at` declares a variable or a template parameter, as in `Type name;`.
@@ -114,7 +115,7 @@ class Uses {
            (holder.substr(holder.size() - 4) == "_ptr" || starts_with(holder, "is_"));
   }
 
-  const Sight& sight_;
+  const Scopes& scopes_;
   const Symbols& symbols_;
   Rules& rules_;
   std::vector<const Entry*> variable_of_;  // by word: the latest entry that declares that variable

@@ -39,7 +39,7 @@ enum Trait : uint32_t {
   kNamesAValue = 1 << 12,
   kNamesAKernel = 1 << 13,
   kNamesAVirtual = 1 << 14,
-  kNamesATypeOfC = 1 << 15,
+  kNamesACType = 1 << 15,
   kConverts = 1 << 16,         // a class that other types may convert to implicitly
   kInstantiated = 1 << 17,     // mentioned in an explicit instantiation
   kIdentifiesTypes = 1 << 18,  // torch's type IDs, which depend on how gcc prints a type

@@ -11,7 +11,7 @@ inline std::string_view text_of(Insertion insertion) {
       return "{ asm volatile(\".archfit_stub\"); __builtin_unreachable(); }";
     case Insertion::kInline:
       return "inline ";
-    case Insertion::kStandIn:  // nothing can call it, since its T cannot be deduced
+    case Insertion::kPlaceholder:  // nothing can call it, since its T cannot be deduced
       return "template <class T> void ";
     case Insertion::kOneParameter:
       return "(typename T::archfit_none&);";
@@ -36,7 +36,7 @@ class Writer {
       if (line.kind == Line::kSetting || has_tokens_left(line)) write_line(line);
       place_.number += newlines_in(characters) + 1;
     }
-    catch_up();
+    write_pending_moves();
   }
 
  private:
@@ -67,8 +67,8 @@ class Writer {
 
   // Handles a line marker. Moves into and out of headers are written only when a line needs them.
   void follow(const Marker& marker, std::string_view characters) {
-    is_past_the_opening_ |= marker.enters;
-    if (!is_past_the_opening_) {  // the first markers name the source and the working directory
+    has_entered_a_header_ |= marker.enters;
+    if (!has_entered_a_header_) {  // the first markers name the source and the working directory
       put_line(characters);
       written_ = marker;
     } else if (marker.leaves && !moves_.empty() && moves_.back().to.enters) {
@@ -94,7 +94,7 @@ class Writer {
   }
 
   // Writes the pending moves.
-  void catch_up() {
+  void write_pending_moves() {
     for (const Move& move : moves_) {
       if (move.to.enters) go_to(move.from);
       put_marker(move.to, move.to.enters ? " 1" : " 2");
@@ -103,7 +103,7 @@ class Writer {
   }
 
   void write_line(const Line& line) {
-    catch_up();
+    write_pending_moves();
     go_to(place_);
     uint32_t at = line.begin;
     for (Index i = line.tokens.begin; i < line.tokens.end; ++i) {
@@ -123,5 +123,5 @@ class Writer {
   // The next line's position in the input, and its position according to the output so far.
   Marker place_, written_;
   std::vector<Move> moves_;  // not written yet
-  bool is_past_the_opening_ = false;
+  bool has_entered_a_header_ = false;
 };

@@ -5,9 +5,9 @@
 
 #include "outline.h"
 
-class Sight {
+class Scopes {
  public:
-  explicit Sight(const Outline& outline) : outline_(outline) {
+  explicit Scopes(const Outline& outline) : outline_(outline) {
     for (int index : outline.members_of(kNone)) add_directives(outline.entries[index]);
     for (const Namespace& space : outline.namespaces) {
       std::vector<Word> around;
@@ -18,11 +18,11 @@ class Sight {
   }
 
   // Returns the namespace that an entry belongs to, which a qualifier on its name may give.
-  Word home_of(const Entry& entry) const {
-    Word home = home_of(entry.space);
+  Word namespace_of(const Entry& entry) const {
+    Word namespace_name = namespace_of(entry.space);
     for (Index at : entry.owners())
-      if (entry.text->has(at, kNamesANamespace)) home = entry.text->word(at);
-    return home;
+      if (entry.text->has(at, kNamesANamespace)) namespace_name = entry.text->word(at);
+    return namespace_name;
   }
 
   // Returns the namespaces that unqualified names in `part` of an entry are looked up in.
@@ -54,7 +54,7 @@ class Sight {
     Word from, to;
   };
 
-  Word home_of(int space) const {
+  Word namespace_of(int space) const {
     while (space != kNone && !outline_.namespaces[space].name)
       space = outline_.namespaces[space].parent;
     return space == kNone ? kNoWord : outline_.namespaces[space].name;
@@ -79,7 +79,7 @@ class Sight {
         outline_.words.add(text.word(first), kNamesANamespace);
         directives_.push_back({text.word(first), text.word(last)});
       } else if (entry.form == Entry::kDirective || entry.form == Entry::kUnparsed) {
-        directives_.push_back({home_of(entry.space), text.word(last)});
+        directives_.push_back({namespace_of(entry.space), text.word(last)});
       }
     }
   }

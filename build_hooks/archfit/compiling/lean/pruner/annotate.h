@@ -28,12 +28,12 @@ inline void note_name(Outline& outline, int index) {
   const Entry& entry = outline.entries[index];
   const Text& text = *entry.text;
   bool is_member = entry.parent != kNone;
-  bool is_of_c = !is_member && outline.namespaces[entry.space].has_c_linkage;
-  if (is_of_c && text.is(entry.tokens.begin, "typedef"))
-    outline.words.add(text.word(entry.tokens.end - 2), kNamesATypeOfC | kNamesAnAlias);
+  bool is_from_c = !is_member && outline.namespaces[entry.space].has_c_linkage;
+  if (is_from_c && text.is(entry.tokens.begin, "typedef"))
+    outline.words.add(text.word(entry.tokens.end - 2), kNamesACType | kNamesAnAlias);
   uint32_t traits = 0;
   if (entry.form == Entry::kClass) {
-    traits = kNamesAClass | (is_of_c ? kNamesATypeOfC : 0);
+    traits = kNamesAClass | (is_from_c ? kNamesACType : 0);
     traits |= may_convert(outline, index) ? kConverts : 0;
   } else if (entry.form == Entry::kFunction) {
     traits = (entry.is_kernel ? kNamesAKernel : 0) | (entry.is_virtual ? kNamesAVirtual : 0);
@@ -97,7 +97,7 @@ inline void note_initializer(Outline& outline, int index) {
 // where the key function is defined: the first virtual function that the class does not declare
 // inline. If there is only one candidate and its definition is inline, declaring it inline in the
 // class too defers the vtable until something needs it.
-inline void postpone_vtable(Outline& outline, int index) {
+inline void defer_vtable(Outline& outline, int index) {
   const Entry& definition = outline.entries[index];
   std::vector<Index> owners = definition.owners();
   if (!definition.is_inline || owners.size() != 1 || !definition.may_be_virtual()) return;
@@ -122,11 +122,11 @@ inline void postpone_vtable(Outline& outline, int index) {
     candidates[0]->becomes_inline = true;
 }
 
-inline void note_entry(Outline& outline, int index) {
+inline void annotate_entry(Outline& outline, int index) {
   Entry& entry = outline.entries[index];
   note_launch(entry);
   note_name(outline, index);
   note_instantiation(entry);
   if (entry.origin >= Origin::kLibrary) note_initializer(outline, index);
-  if (entry.origin == Origin::kTorch) postpone_vtable(outline, index);
+  if (entry.origin == Origin::kTorch) defer_vtable(outline, index);
 }
