@@ -30,7 +30,7 @@ def directives(tmp_path, code):
 )
 def test_only_a_name_that_is_written_out_is_known(tmp_path, code, is_computed):
     text = directives(tmp_path, code)
-    assert includes.computes_a_name(text, includes.askers_in([text])) == is_computed
+    assert includes.computes_a_name(text, includes.has_include_pattern([text])) == is_computed
 
 
 def test_a_name_of_any_suffix_counts(tmp_path):

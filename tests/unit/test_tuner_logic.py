@@ -14,7 +14,7 @@ from archfit.support.errors import ArchfitError
 from archfit.support.timing import interleave
 from archfit.tuner.libraries import Library
 from archfit.tuner.results import WRONG_RESULT, Trial, conclude
-from archfit.tuner.scheduler import spread
+from archfit.tuner.scheduler import run_on_slots
 from archfit.tuner.slots import SlotLostError
 from archfit.tuner.strategy import FINAL_REPEATS, CaseRun, search_set
 from archfit.tuner.worker import agrees
@@ -134,10 +134,10 @@ def test_a_lost_slots_jobs_run_elsewhere():
             raise SlotLostError
         done.append(job)
 
-    spread([lost, good], range(20), do)
+    run_on_slots([lost, good], range(20), do)
     assert sorted(done) == list(range(20))
     with pytest.raises(ArchfitError, match="every worker on fake is lost"):
-        spread([lost], range(2), do)
+        run_on_slots([lost], range(2), do)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from archfit.bench import saved_runs
-from archfit.bench.comparison import SavedRuns, compare, regressions, vanished
+from archfit.bench.comparison import SavedRuns, compare, regressions, removed_results
 from archfit.bench.measure import Mode, gradients_for, machine, measure_case
 from archfit.bench.suite import Result, Setup, Suite
 from archfit.support.console import progress, say, show_table
@@ -143,7 +143,7 @@ def _fail_on_regression(
             f"nothing to compare with: no result of this run is in {', '.join(saved)}",
             "save the same suites, functions and mode with --label first",
         )
-    worse += vanished(suites, saved)
+    worse += removed_results(suites, saved)
     for line in worse:
         say(f"regression: {line}")
     if worse:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from archfit.bench.suite import Result, Suite, tidy
+from archfit.bench.suite import Result, Suite, normalize_name
 from archfit.support.console import Rows, describe
 
 SavedRuns = Mapping[str, Sequence[Result]]
@@ -101,18 +101,18 @@ def regressions(
     return compared, worse
 
 
-def vanished(suites: Sequence[Suite], saved: SavedRuns) -> list[str]:
+def removed_results(suites: Sequence[Suite], saved: SavedRuns) -> list[str]:
     """Returns a message for each saved result whose case or function has left its suite.
 
     Such a result would otherwise pass the regression check unmeasured.
     """
     known = {
-        (tidy(suite.name), tidy(describe(case)), tidy(function))
+        (normalize_name(suite.name), normalize_name(describe(case)), normalize_name(function))
         for suite in suites
         for case in suite.cases
         for function in (*suite.functions, *suite.baselines)
     }
-    names = {tidy(suite.name) for suite in suites}
+    names = {normalize_name(suite.name) for suite in suites}
     return [
         f"{suite} {mode} {case} {function} is in {label}, but no longer in the suite"
         for label, run in saved.items()

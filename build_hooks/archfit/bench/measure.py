@@ -71,7 +71,7 @@ def _as_graph(cuda: Any, prepare: Callable[[], Callable[[], Any]]) -> Callable[[
     return functools.partial(lambda keep_inputs_alive: graph.replay(), call)
 
 
-def _ready(setup: Setup, case: Case, mode: Mode) -> tuple[Callable[[], Any], float | None]:
+def _warm_up(setup: Setup, case: Case, mode: Mode) -> tuple[Callable[[], Any], float | None]:
     """Warms up a function, and returns the call to time and its peak GPU allocation in MB."""
     cuda, peak_mb = _cuda(), None
 
@@ -113,7 +113,7 @@ def measure_case(
     for name, setup in functions.items():
         results[name] = Result(suite.name, str(mode), describe(dict(case)), name)
         try:
-            calls[name], peak_mb = _ready(setup, case, mode)
+            calls[name], peak_mb = _warm_up(setup, case, mode)
             results[name] = replace(results[name], peak_mb=peak_mb)
         except Exception as error:
             if (reason := _reason_to_skip(error)) is None:

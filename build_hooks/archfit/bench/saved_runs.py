@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from archfit.bench.suite import Result, tidy
+from archfit.bench.suite import Result, normalize_name
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.files import MAX_STORED_BYTES, digest_of, read_text, replace_stored_file
 
@@ -41,9 +41,13 @@ def path_of(directory: Path, machine: Sequence[str], label: str) -> Path:
     """
     plain = _plain_path(directory, machine, label)
     suffixed = plain.with_stem(f"{plain.stem}-{digest_of(label)[:8]}")
-    saved = {tidy(row.get("label", "")) for _, row in _rows(plain)} if plain.exists() else set()
+    saved = (
+        {normalize_name(row.get("label", "")) for _, row in _rows(plain)}
+        if plain.exists()
+        else set()
+    )
     # A copied or renamed file holds a label that gives another name, which is no collision.
-    is_taken = any(_slug(other) == plain.stem and other != tidy(label) for other in saved)
+    is_taken = any(_slug(other) == plain.stem and other != normalize_name(label) for other in saved)
     return suffixed if is_taken or suffixed.exists() else plain
 
 

@@ -43,7 +43,7 @@ class Suite:
             raise ValueError(f"{min(shared)!r} is both a function and a baseline; rename one")
 
 
-def tidy(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalizes white space and drops invisible characters, as a spreadsheet or a browser adds."""
     visible = "".join(c for c in name if unicodedata.category(c) != "Cf")
     return " ".join(visible.split())
@@ -62,4 +62,9 @@ class Result:
 
     @property
     def key(self) -> tuple[str, str, str, str]:
-        return tidy(self.suite), tidy(self.mode), tidy(self.case), tidy(self.function)
+        return (
+            normalize_name(self.suite),
+            normalize_name(self.mode),
+            normalize_name(self.case),
+            normalize_name(self.function),
+        )

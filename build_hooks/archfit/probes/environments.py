@@ -15,7 +15,7 @@ from archfit.probes.installer import Installer
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
-_ASK = """
+_INSPECT_SCRIPT = """
 import importlib.util, json, sys, sysconfig
 sys.path[:] = filter(None, sys.path)
 spec = importlib.util.find_spec("torch")
@@ -51,9 +51,9 @@ def package_directory(name: str) -> Path | None:
     return Path(spec.origin).parent.resolve() if spec and spec.origin else None
 
 
-def _ask(python: str, variables: Mapping[str, str], origin: str) -> Environment:
+def _inspect(python: str, variables: Mapping[str, str], origin: str) -> Environment:
     """Runs an interpreter to describe its environment. If that fails, `abi` is empty."""
-    finished = run([python, "-c", _ASK], variables)
+    finished = run([python, "-c", _INSPECT_SCRIPT], variables)
     if finished.failure or not finished.stdout.strip().endswith("]"):
         return Environment(python, variables, origin)
     abi, prefix, paths, init, path, version = json.loads(finished.stdout.splitlines()[-1])
@@ -71,7 +71,7 @@ def _ask(python: str, variables: Mapping[str, str], origin: str) -> Environment:
     )
 
 
-def _own(environ: Mapping[str, str]) -> Environment:
+def _build_environment(environ: Mapping[str, str]) -> Environment:
     sites = tuple(Path(sysconfig.get_path(name)) for name in ("purelib", "platlib"))
     torch, origin = package_directory("torch"), "the build environment"
     return Environment(sys.executable, environ, origin, torch, python_abi(), sys.prefix, sites)
@@ -86,7 +86,7 @@ def find_environment(
     """
     if python:
         return named_environment(python, installer.variables if installer else environ)
-    own = _own(environ)
+    own = _build_environment(environ)
     if installer is None or not installer.is_isolated:
         return own
     # A torch that the project's own build requirements fetched says nothing about the user's.
@@ -98,7 +98,7 @@ def find_environment(
         return own
     interpreter = installer.python()
     origin = "the environment being installed into" if installer.installs else str(interpreter)
-    target = _ask(interpreter, installer.variables, origin) if interpreter else None
+    target = _inspect(interpreter, installer.variables, origin) if interpreter else None
     if target and target.torch and (installer.installs or target.abi == python_abi()):
         return target
     if installer.installs:
@@ -122,7 +122,9 @@ def _hints(installer: Installer, project_root: Path) -> Iterator[tuple[Path, str
 
 def _guess(installer: Installer, project_root: Path) -> Environment | None:
     for interpreter, hint in _hints(installer, project_root):
-        found = _ask(str(interpreter), installer.variables, f"{interpreter}, found through {hint}")
+        found = _inspect(
+            str(interpreter), installer.variables, f"{interpreter}, found through {hint}"
+        )
         if found.abi != python_abi():
             continue
         if found.torch:
@@ -137,7 +139,7 @@ def named_environment(python: str, variables: Mapping[str, str]) -> Environment:
     path = os.path.expanduser(python)
     path = os.path.join(path, "bin", "python") if os.path.isdir(path) else path
     path = shutil.which(path, path=variables.get("PATH")) or path
-    named = _ask(os.path.abspath(path), variables, "the python setting")
+    named = _inspect(os.path.abspath(path), variables, "the python setting")
     if not named.abi:
         raise ArchfitError(f"python={python} is not a working interpreter", "give its full path")
     return named

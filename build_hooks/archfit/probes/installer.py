@@ -23,7 +23,7 @@ from archfit.support.processes import run
 
 # Installers change these to isolate a build. No other variable is taken from their process.
 _CHANGED_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONNOUSERSITE", "VIRTUAL_ENV")
-_ISOLATING_FOLDER = "-build-env-"  # in the path of pip's and PDM's build environments
+_BUILD_ENV_MARKER = "-build-env-"  # in the path of pip's and PDM's build environments
 _UV_BUILDS = "/builds-v"
 _COMMANDS = {
     "pip": {"install", "wheel", "download", "lock"},
@@ -69,7 +69,7 @@ class Installer:
             return self._python_of_uv()
         if self.name == "poetry":
             return self._python_of_poetry()
-        if self.name == "pip" and _ISOLATING_FOLDER not in sys.prefix:
+        if self.name == "pip" and _BUILD_ENV_MARKER not in sys.prefix:
             return sys.executable  # pip builds with that interpreter, and only hides its packages
         return self._program() if self.name else None
 
@@ -79,7 +79,7 @@ class Installer:
         found = shutil.which(path, path=self.variables.get("PATH"))
         return found and str(self.directory / found)
 
-    def _ask(self, *arguments: str) -> str | None:
+    def _ask_for_path(self, *arguments: str) -> str | None:
         """Runs the installer's program with these arguments, and returns the path it prints."""
         done = run([self._program() or "", *arguments], self.variables, cwd=self.directory)
         lines = done.stdout.splitlines()
@@ -105,13 +105,15 @@ class Installer:
         if self.installs and not self.option("--target", "-t", "--prefix"):
             return None  # this uv release, or this file system, leaves no lock file open
         request = filter(None, [self.option("--python", "-p")])
-        return self._ask("python", "find", "--offline", *request)
+        return self._ask_for_path("python", "find", "--offline", *request)
 
     def _python_of_poetry(self) -> str | None:
         start = _program_index(self.words)
         # --directory is not passed on, since Poetry has already changed to that directory.
         project = [f"--project={path}"] if (path := self.option("--project", "-P")) else []
-        return self._ask(*self.words[1 : start + 1], *project, "env", "info", "--executable")
+        return self._ask_for_path(
+            *self.words[1 : start + 1], *project, "env", "info", "--executable"
+        )
 
     def _read_from_users_project(self, name: str) -> dict[str, Any]:
         start = self.directory / (self.option("--project", "-P") or "")
@@ -173,7 +175,7 @@ def _users_variables(process: Path, directory: Path, environ: Mapping[str, str])
     first = {name: value for name, _, value in pairs if name in _CHANGED_VARIABLES}
     folders = first.pop("PYTHONPATH", "").split(os.pathsep)
     # The installer may itself be running inside another isolated build.
-    if any(_ISOLATING_FOLDER in folder for folder in folders):
+    if any(_BUILD_ENV_MARKER in folder for folder in folders):
         first.pop("PYTHONNOUSERSITE", None)
     elif any(folders):
         first["PYTHONPATH"] = os.pathsep.join(str(directory / folder) for folder in folders)
@@ -202,7 +204,7 @@ def find_installer(environ: Mapping[str, str]) -> Installer | None:
     if not (by_uv or Path(script or "").name == "_in_process.py"):  # pyproject-hooks' script
         return None
     is_hidden = any(
-        _ISOLATING_FOLDER in text for text in (sys.prefix, environ.get("PYTHONPATH", ""))
+        _BUILD_ENV_MARKER in text for text in (sys.prefix, environ.get("PYTHONPATH", ""))
     )
     is_hidden |= bool(re.search(r"/(build-env-|builds-v\d+/)", sys.prefix))
     process = Path("/proc", str(os.getppid()))

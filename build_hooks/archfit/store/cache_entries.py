@@ -35,7 +35,7 @@ def packed(cache: Cache, names: Iterable[str]) -> dict[str, bytes]:
 def unpack(path: Path, cache: Cache) -> set[str]:
     """Adds the zip file's entries to the cache, and returns their names.
 
-    Raises one of `DAMAGE` if the file cannot be read.
+    Raises one of `READ_ERRORS` if the file cannot be read.
     """
     with zipfile.ZipFile(path) as archive:
         names = list(filter(None, map(_NAME.fullmatch, archive.namelist())))

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-_BEAT_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 2.0
 _ABANDONED_AFTER = 90.0  # seconds; longer than NFS caches a file's attributes
 
 
-def _machine() -> str:
+def _pid_namespace() -> str:
     """Identifies this boot and PID namespace. A host name would not: containers may share one."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
@@ -28,16 +28,16 @@ def _machine() -> str:
 
 class Claim:
     def __init__(
-        self, path: Path, create: Callable[[Path], IO[bytes]], patience: float | None = None
+        self, path: Path, create: Callable[[Path], IO[bytes]], timeout: float | None = None
     ) -> None:
         """`create` opens a new file, and fails if the file exists.
 
-        `patience` is how many seconds without a heartbeat make another node's claim abandoned.
+        `timeout` is how many seconds without a heartbeat make another node's claim abandoned.
         """
-        self._path, self._create, self._patience = path, create, patience
-        self._owner = f"{socket.gethostname()} {_machine()} {os.getpid()} {uuid.uuid4().hex}"
+        self._path, self._create, self._timeout = path, create, timeout
+        self._owner = f"{socket.gethostname()} {_pid_namespace()} {os.getpid()} {uuid.uuid4().hex}"
         self._released = threading.Event()
-        self._beating: threading.Thread | None = None
+        self._heartbeat_thread: threading.Thread | None = None
         self._seen, self._seen_at = "", time.monotonic()
 
     @property
@@ -63,8 +63,8 @@ class Claim:
                 self._path.unlink(missing_ok=True)
             raise
         self._released.clear()
-        self._beating = threading.Thread(target=self._beat, daemon=True)
-        self._beating.start()
+        self._heartbeat_thread = threading.Thread(target=self._heartbeat, daemon=True)
+        self._heartbeat_thread.start()
         return True
 
     def is_alive(self) -> bool:
@@ -78,25 +78,25 @@ class Claim:
         if text != self._seen:
             self._seen, self._seen_at = text, time.monotonic()
         words = text.split()
-        has_died = words[1:2] == [_machine()] and not Path("/proc", *words[2:3]).exists()
-        still_for = time.monotonic() - self._seen_at
-        return not has_died and still_for <= (self._patience or _ABANDONED_AFTER)
+        has_died = words[1:2] == [_pid_namespace()] and not Path("/proc", *words[2:3]).exists()
+        unchanged_for = time.monotonic() - self._seen_at
+        return not has_died and unchanged_for <= (self._timeout or _ABANDONED_AFTER)
 
     def _is_ours(self) -> bool:
         return self._path.read_text(errors="replace").startswith(self._owner)
 
-    def _beat(self) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
+    def _heartbeat(self) -> None:
+        while not self._released.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
                 if self._is_ours():
                     with self._path.open("r+") as file:
                         file.write(f"{self._owner} {time.time():.0f}")
 
     def release(self) -> None:
-        if self._beating:
+        if self._heartbeat_thread:
             self._released.set()
-            self._beating.join()
-            self._beating = None
+            self._heartbeat_thread.join()
+            self._heartbeat_thread = None
             with contextlib.suppress(OSError):
                 if self._is_ours():
                     self._path.unlink()

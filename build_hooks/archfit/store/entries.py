@@ -24,7 +24,7 @@ from archfit.support.files import PARTIAL_SUFFIX, digest_bytes
 _LAYOUT = "v2"
 _HEADER = "entry.json"
 _ABANDONED_AFTER = 3600  # seconds
-DAMAGE = (
+READ_ERRORS = (
     OSError,
     EOFError,
     KeyError,
@@ -46,7 +46,7 @@ class Entry:
     toolchain: dict[str, Any]  # from `describe_toolchain`
 
     def read(self, member: str) -> bytes:
-        """Returns a member's bytes. Raises one of `DAMAGE` if the file is corrupt or pruned."""
+        """Returns a member's bytes. Raises one of `READ_ERRORS` if the file is corrupt or gone."""
         with zipfile.ZipFile(self.path) as archive:
             return archive.read(member)
 
@@ -56,12 +56,12 @@ class Entry:
 
 
 def _read_entry(path: Path) -> Entry | None:
-    with contextlib.suppress(*DAMAGE), zipfile.ZipFile(path) as archive:
+    with contextlib.suppress(*READ_ERRORS), zipfile.ZipFile(path) as archive:
         return Entry(path, **json.loads(archive.read(_HEADER)))
     return None
 
 
-def _listed(folder: Path, pattern: str) -> list[Path]:
+def _glob(folder: Path, pattern: str) -> list[Path]:
     with contextlib.suppress(OSError):
         return sorted(folder.glob(pattern))
     return []
@@ -78,32 +78,32 @@ class PackageFolder:
         self.path = store / _LAYOUT / (re.sub(r"[\W_]+", "-", package.lower())[:100] or "-")
 
     def files(self) -> list[Path]:
-        return _listed(self.path, "*.zip")
+        return _glob(self.path, "*.zip")
 
     def entries(self) -> list[Entry]:
         return list(filter(None, map(_read_entry, self.files())))
 
-    def claim(self, name: str, patience: float | None = None) -> Claim:
-        return Claim(self.path / name, self._create, patience)
+    def claim(self, name: str, timeout: float | None = None) -> Claim:
+        return Claim(self.path / name, self._create, timeout)
 
     def names(self, suffix: str) -> list[str]:
-        return [path.name for path in _listed(self.path, f"*{suffix}")]
+        return [path.name for path in _glob(self.path, f"*{suffix}")]
 
-    def _share(self, path: Path, mask: int) -> None:
-        like = self._store.stat()
+    def _copy_permissions(self, path: Path, mask: int) -> None:
+        root = self._store.stat()
         with contextlib.suppress(OSError):  # some file systems have no owners or modes
-            os.chown(path, -1, like.st_gid)
+            os.chown(path, -1, root.st_gid)
         with contextlib.suppress(OSError):
-            path.chmod(stat.S_IMODE(like.st_mode) & mask)
+            path.chmod(stat.S_IMODE(root.st_mode) & mask)
 
     def _create(self, path: Path) -> IO[bytes]:
         self._store.mkdir(parents=True, exist_ok=True)
         for folder in (self.path.parent, self.path):
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
-                self._share(folder, 0o7777)
+                self._copy_permissions(folder, 0o7777)
         file = path.open("xb")
-        self._share(path, 0o666)
+        self._copy_permissions(path, 0o666)
         return file
 
     def publish(self, key: str, header: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
@@ -111,7 +111,7 @@ class PackageFolder:
 
         The caller holds the claim on `key`, so any partial file with that key is a dead node's.
         """
-        for path in _listed(self.path, "*"):
+        for path in _glob(self.path, "*"):
             with contextlib.suppress(OSError):
                 is_ours = path.name.startswith(key) and path.suffix == PARTIAL_SUFFIX
                 if is_ours or (path.suffix != ".zip" and _age(path) > _ABANDONED_AFTER):
@@ -139,14 +139,14 @@ def _age(path: Path) -> float:
 
 def all_entries(store: Path) -> Iterator[tuple[Path, Entry | None]]:
     """Yields each zip file in the store with its entry, or with None if it is damaged."""
-    return ((path, _read_entry(path)) for path in _listed(store, f"{_LAYOUT}/*/*.zip"))
+    return ((path, _read_entry(path)) for path in _glob(store, f"{_LAYOUT}/*/*.zip"))
 
 
 def prune(store: Path, seconds: float) -> tuple[int, list[OSError]]:
     """Removes the entries unused for `seconds`. Returns the bytes freed, and the errors met."""
     freed, failures = 0, []
     # v1 is the layout of earlier releases, whose wheels this one cannot use.
-    for path in (*_listed(store, f"{_LAYOUT}/*/*"), *_listed(store, f"v1/{'[0-9a-f]' * 24}")):
+    for path in (*_glob(store, f"{_LAYOUT}/*/*"), *_glob(store, f"v1/{'[0-9a-f]' * 24}")):
         try:
             is_finished = path.suffix in (".zip", "")  # a running build may own any other file
             if _age(path) > (seconds if is_finished else _ABANDONED_AFTER):

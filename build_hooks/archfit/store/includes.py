@@ -17,7 +17,7 @@ _WITH_SUFFIX = re.compile(r"[\w./+-]+\.(?:hh?|h[px]{2}|cuh|in[cl]|def|[it]pp)\b"
 _QUOTED = re.compile(r'(?=[<"]([^\n<>"]+)[>"])')
 _DEFINITION = re.compile(r"^\s*#\s*define\s+(\w+)(?:\(([^)]*)\))?(.*)", re.M)
 _IS_DEFINED = re.compile(r"^\s*#\s*(?:el)?ifn?def.*|\bdefined\b[\s(]*\w+", re.M)
-_ASKER = r"\w*has_include\w*"
+_HAS_INCLUDE = r"\w*has_include\w*"
 
 
 def directives_in(path: Path) -> str:
@@ -37,30 +37,32 @@ def possible_names_in(directives: str) -> list[str]:
     return [*_QUOTED.findall(directives), *header_names_in(directives)]
 
 
-def _passes_on(parameter: str, body: str) -> bool:
+def _wraps_has_include(parameter: str, body: str) -> bool:
     """Returns whether a macro only wraps `__has_include`: `#define HAS(x) __has_include(x)`."""
-    call = rf"[\s(]*{_ASKER}\s*\(\s*{re.escape(parameter.strip())}\s*\)[\s)]*"
+    call = rf"[\s(]*{_HAS_INCLUDE}\s*\(\s*{re.escape(parameter.strip())}\s*\)[\s)]*"
     return bool(parameter and re.fullmatch(call, body, re.I))
 
 
-def askers_in(texts: Iterable[str]) -> str:
+def has_include_pattern(texts: Iterable[str]) -> str:
     """Returns a regular expression for `__has_include` and the macros that wrap it."""
-    asking = (text for text in texts if "has_include" in text.lower())
-    definitions = (found for text in asking for found in _DEFINITION.findall(text))
-    wrappers = {name for name, parameter, body in definitions if _passes_on(parameter, body)}
-    return rf"\b(?:(?i:{_ASKER})|{'|'.join(sorted({*wrappers, '__has_include'}))})\b"
+    relevant = (text for text in texts if "has_include" in text.lower())
+    definitions = (found for text in relevant for found in _DEFINITION.findall(text))
+    wrappers = {
+        name for name, parameter, body in definitions if _wraps_has_include(parameter, body)
+    }
+    return rf"\b(?:(?i:{_HAS_INCLUDE})|{'|'.join(sorted({*wrappers, '__has_include'}))})\b"
 
 
-def computes_a_name(directives: str, askers: str) -> bool:
+def computes_a_name(directives: str, has_include: str) -> bool:
     """Returns whether the directives call `__has_include` on anything but a literal name."""
-    if not re.search(askers, directives):
+    if not re.search(has_include, directives):
         return False
     for line in _IS_DEFINED.sub("", re.sub(r"/\*.*?\*/| //.*", " ", directives)).splitlines():
         definition = _DEFINITION.match(line)
         parameters, body = (definition[2] or "", definition[3]) if definition else ("", line)
-        if _passes_on(parameters, body):
+        if _wraps_has_include(parameters, body):
             continue
-        for name in re.findall(rf'{askers}(?:\s*\(\s*([<"][^<>"]+[>"])\s*\))?', body):
+        for name in re.findall(rf'{has_include}(?:\s*\(\s*([<"][^<>"]+[>"])\s*\))?', body):
             if not name or set(re.findall(r"\w+", name)) & set(re.findall(r"\w+", parameters)):
                 return True
     return False

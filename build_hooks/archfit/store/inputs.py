@@ -43,7 +43,7 @@ def _hashes_of(names: Iterable[str]) -> list[str]:
     Only hashes are stored, because any string in a directive counts as a name and may be a secret.
     """
     paths = set(map(PurePath, names))
-    return sorted({_hash_of(str(way)) for path in paths for way in (path, *path.parents)})
+    return sorted({_hash_of(str(prefix)) for path in paths for prefix in (path, *path.parents)})
 
 
 class Inputs:
@@ -98,38 +98,42 @@ class Inputs:
         rendered = (f"{RENDERED}/{file.name}" for file in self._runner.rendered.iterdir())
         texts = {n: includes.directives_in(Path(self._path(n))) for n in (*headers, *rendered)}
         names.update(*map(includes.possible_names_in, texts.values()))
-        askers = includes.askers_in(texts.values())
-        users = (
+        has_include = includes.has_include_pattern(texts.values())
+        own_files = (
             name
             for name in texts
             if name.startswith((SITE, RENDERED)) or not name.startswith((OUTSIDE, *_SYSTEM))
         )
-        computing = (name for name in users if includes.computes_a_name(texts[name], askers))
+        computing = (
+            name for name in own_files if includes.computes_a_name(texts[name], has_include)
+        )
         return sorted(names), next(computing, "")
 
     def _candidates(self, folders: Iterable[str], hashes: Iterable[str]) -> set[str]:
         """Returns the files that the hashed header names resolve to from any of these folders."""
         wanted, found = set(hashes), set()
         pending = [("/", "/"), *((folder, "") for folder in folders)]
-        for folder, way in pending:
+        for folder, prefix in pending:
             with contextlib.suppress(OSError):
                 for part in ("..", *os.listdir(self._path(folder))):
-                    if _hash_of(way + part) in wanted:
+                    if _hash_of(prefix + part) in wanted:
                         name = os.path.join(folder, part)
-                        pending.append((name, f"{way}{part}/"))
+                        pending.append((name, f"{prefix}{part}/"))
                         found.add(name)
         return {name for name in found if os.path.isfile(self._path(name))}
 
-    def _copies(self, candidates: list[str], headers: list[str]) -> dict[str, str | None]:
+    def _duplicate_headers(
+        self, candidates: list[str], headers: list[str]
+    ) -> dict[str, str | None]:
         """Returns the hash of each non-empty header, and of each candidate with the same content.
 
         Of two equal headers with `#pragma once`, gcc reads one and does not report the other.
         """
         sizes = {name: os.path.getsize(self._path(name)) for name in {*candidates, *headers}}
         # Only files of a header's size are hashed, so that no large data file is read.
-        of_headers = {sizes[name] for name in headers} - {0}
-        alike = (name for name in sorted(sizes) if sizes[name] in of_headers)
-        digests = {name: self._runner.digests.of(self._path(name)) for name in alike}
+        header_sizes = {sizes[name] for name in headers} - {0}
+        same_size = (name for name in sorted(sizes) if sizes[name] in header_sizes)
+        digests = {name: self._runner.digests.of(self._path(name)) for name in same_size}
         contents = {digests.get(name) for name in headers}
         return {name: digest for name, digest in digests.items() if digest in contents}
 
@@ -151,7 +155,7 @@ class Inputs:
             "compilers": compilers,
             "system": [*_SYSTEM, *([f"{prefix}/"] if is_installation else [])],
             "programs": self._names(observed.programs),
-            "files": self._copies(candidates, headers) | files,
+            "files": self._duplicate_headers(candidates, headers) | files,
             "folders": folders,
             "names": hashes,
             "computing": computing,
@@ -168,7 +172,7 @@ class Inputs:
         for name in sorted(before ^ self._candidates(stored["folders"], stored["names"])):
             yield name, name in before, name not in before
 
-    def _is_excused(self, name: str, is_here: bool, stored: Mapping[str, Any]) -> bool:
+    def _is_irrelevant(self, name: str, is_here: bool, stored: Mapping[str, Any]) -> bool:
         """Returns whether a difference in this file does not matter on this node.
 
         A node that does not compile needs neither the system's headers nor its programs, and the
@@ -176,11 +180,13 @@ class Inputs:
         """
         if name.startswith(_TOOLKIT):
             return not self._has_toolkit
-        is_of_system = name.startswith(tuple(stored["system"]))
-        is_needless = is_of_system and (not is_here or ".so" in os.path.basename(name))
+        is_system_file = name.startswith(tuple(stored["system"]))
+        is_needless = is_system_file and (not is_here or ".so" in os.path.basename(name))
         return not self._has_compiler and (is_needless or name in stored["programs"])
 
-    def _sources(self, repairs: Mapping[str, list[str]]) -> list[tuple[Step, str | None]]:
+    def _preprocessed_sources(
+        self, repairs: Mapping[str, list[str]]
+    ) -> list[tuple[Step, str | None]]:
         """Returns each compile step with the hash of its preprocessed source on this node."""
         runner, units = self._runner, units_of(self._plan)
         if (key := repr(repairs)) not in self._preprocessed:
@@ -196,14 +202,14 @@ class Inputs:
         if self._has_compiler and stored["compilers"] != self.compilers:
             return "was built with another compiler or linker"
         for name, was_there, is_here in self._changes(stored):
-            if not self._is_excused(name, is_here, stored):
+            if not self._is_irrelevant(name, is_here, stored):
                 shown = self._runner.view.reveal(self._path(name) if SITE in name else name)
                 if not is_here:
                     return f"was built with {shown}, which is absent here"
                 return f"was built {'from another' if was_there else 'without'} {shown}"
         # A tuned build's sources cannot be compared: this plan does not know the winners yet.
         if self._has_compiler and self._has_toolkit and self._plan.settings.tune == "off":
-            sources = self._sources(stored["repairs"])
+            sources = self._preprocessed_sources(stored["repairs"])
             changed = (s for s, text in sources if text != stored["texts"].get(s.output))
             return next((f"had another preprocessed text of {s.label}" for s in changed), None)
         if computing := stored["computing"]:

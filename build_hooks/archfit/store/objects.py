@@ -10,8 +10,8 @@ import time
 from archfit.compiling.cache.entries import Cache
 from archfit.planning.plan import Plan
 from archfit.store.cache_entries import names_of, packed, unpack
-from archfit.store.entries import DAMAGE, Entry, PackageFolder
-from archfit.store.recipe import machine_of
+from archfit.store.entries import READ_ERRORS, Entry, PackageFolder
+from archfit.store.recipe import node_recipe_of
 from archfit.store.sharing import POLL_SECONDS, WAITING
 from archfit.store.stand_ins import describe_toolchain
 from archfit.support.activity import phase
@@ -22,7 +22,7 @@ from archfit.support.files import digest_of
 class SharedObjects:
     def __init__(self, plan: Plan, folder: PackageFolder, release: str) -> None:
         self._plan, self._folder, self._name = plan, folder, plan.project.name
-        self._recipe = {**machine_of(plan), "build system or release": digest_of(release)[:32]}
+        self._recipe = {**node_recipe_of(plan), "build system or release": digest_of(release)[:32]}
         self._key = digest_of(self._recipe)[:16]
         self._claim, self._is_claimed = folder.claim(f"{self._key}.claim"), False
         self._taken: set[str] = set()
@@ -46,7 +46,7 @@ class SharedObjects:
                     has_waited = True
                 time.sleep(0 if self._is_claimed else POLL_SECONDS)
         for entry in self._entries():
-            with contextlib.suppress(*DAMAGE):
+            with contextlib.suppress(*READ_ERRORS):
                 self._taken |= unpack(entry.path, cache)
                 entry.mark_used()
         if self._taken:

@@ -83,7 +83,7 @@ def _tuning_request(plan: Plan) -> list[object]:
     ]
 
 
-def machine_of(plan: Plan) -> dict[str, str]:
+def node_recipe_of(plan: Plan) -> dict[str, str]:
     """Returns the part of a recipe that depends on the node and not on the package."""
     return {
         "Python": plan.tools.python_abi,
@@ -96,7 +96,7 @@ def machine_of(plan: Plan) -> dict[str, str]:
 def recipe_of(plan: Plan) -> dict[str, str]:
     config = plan.project.config
     facts: dict[str, object] = {
-        **machine_of(plan),
+        **node_recipe_of(plan),
         "release of archfit": _archfit_digest(),
         **{f"value of {name}": plan.environ.get(name, "").strip() for name in FLAG_VARIABLES},
         "value of repairs": plan.settings.repairs,

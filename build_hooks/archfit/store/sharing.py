@@ -13,7 +13,7 @@ from archfit.compiling.runner import Runner
 from archfit.compiling.schedule import Team
 from archfit.compiling.verify.load_check import Binary, check_loading
 from archfit.compiling.view import OBJECTS
-from archfit.store.entries import DAMAGE, Entry, PackageFolder
+from archfit.store.entries import READ_ERRORS, Entry, PackageFolder
 from archfit.store.inputs import Inputs
 from archfit.store.recipe import differences, recipe_of
 from archfit.store.stand_ins import STAND_INS, describe_toolchain
@@ -25,7 +25,7 @@ from archfit.support.files import digest_of
 
 POLL_SECONDS = 0.5
 WAITING = "waiting for another node"
-_MOST_REASONS = 3
+_MAX_REASONS = 3
 _DAMAGED = "is damaged"
 # This is a reason that is not shown. A setup script may build its extensions one by one, and each
 # then has its own entry.
@@ -49,7 +49,7 @@ class SharedBuild:
         self._folder, self._inputs = PackageFolder(store, self._name), Inputs(runner)
         self._recipe = recipe_of(self._plan)
         self._key = digest_of(self._recipe)[:16]
-        self._refusals: dict[Path, str] = {}
+        self._rejections: dict[Path, str] = {}
 
     def _load(self, entry: Entry, repairs: dict[str, list[str]]) -> Built:
         """Returns an entry's build. Raises ArchfitError unless its binaries load on this node."""
@@ -64,7 +64,7 @@ class SharedBuild:
             say(notice)
         return Built(binaries, entry.read(_RECORD).decode(), repairs)
 
-    def _try(self, entry: Entry) -> Built | str:
+    def _use_or_reject(self, entry: Entry) -> Built | str:
         """Returns an entry's build, or the reason why this node cannot use it."""
         names = {extension.name for extension in self._plan.project.config.extensions}
         if names and entry.extensions and names.isdisjoint(entry.extensions):
@@ -76,7 +76,7 @@ class SharedBuild:
             return self._inputs.difference(stored) or self._load(entry, stored["repairs"])
         except ArchfitError as error:
             return f"does not load here: {error.problem}"
-        except DAMAGE:
+        except READ_ERRORS:
             return _DAMAGED
 
     @phase("looking in the store")
@@ -84,23 +84,23 @@ class SharedBuild:
         """Returns the first usable stored build, and notes why each one before it is rejected."""
         files = self._folder.files()
         for entry in self._folder.entries():
-            if entry.path not in self._refusals and not self._plan.settings.retune:
-                if isinstance(result := self._try(entry), Built):
+            if entry.path not in self._rejections and not self._plan.settings.retune:
+                if isinstance(result := self._use_or_reject(entry), Built):
                     entry.mark_used()
                     say(f"{self._name}: took {', '.join(result.binaries) or 'it'} from the store")
                     if result.repairs:
                         say(f"{self._name}: repaired with {', '.join(names_of(result.repairs))}")
                     return result
-                self._refusals[entry.path] = result
+                self._rejections[entry.path] = result
         unread = "is passed over, as retune asks" if self._plan.settings.retune else _DAMAGED
-        self._refusals = dict.fromkeys(files, unread) | self._refusals
+        self._rejections = dict.fromkeys(files, unread) | self._rejections
         return None
 
     def _reasons(self) -> list[str]:
         """Returns why stored builds were rejected, those with this node's recipe first."""
-        paths = sorted(self._refusals, key=lambda path: not path.name.startswith(self._key))
-        reasons = dict.fromkeys(self._refusals[path] for path in paths)
-        return [f"a stored build {r}" for r in reasons if r != _UNRELATED][:_MOST_REASONS]
+        paths = sorted(self._rejections, key=lambda path: not path.name.startswith(self._key))
+        reasons = dict.fromkeys(self._rejections[path] for path in paths)
+        return [f"a stored build {r}" for r in reasons if r != _UNRELATED][:_MAX_REASONS]
 
     @phase("adding to the store")
     def _publish(self, built: Built) -> None:
@@ -113,7 +113,7 @@ class SharedBuild:
             members = {f"{name}.so": binary for name, binary in built.binaries.items()}
             members |= {_INPUTS: json.dumps(inputs).encode(), _RECORD: built.record.encode()}
             toolchain = describe_toolchain(self._plan)
-            for path, reason in self._refusals.items():
+            for path, reason in self._rejections.items():
                 if reason == _DAMAGED and path.name.startswith(self._key):
                     path.unlink(missing_ok=True)
             self._folder.publish(self._key, {**header, "toolchain": toolchain}, members)
@@ -122,7 +122,7 @@ class SharedBuild:
             say(f"warning: cannot add {self._name} to {self._folder.path}: {error.strerror}")
 
     @contextlib.contextmanager
-    def _alone(self, doing: str, is_needless: Callable[[], bool]) -> Iterator[None]:
+    def _holding_claim(self, doing: str, is_needless: Callable[[], bool]) -> Iterator[None]:
         """Holds the claim on the whole build. It stops waiting for the claim if `is_needless()`."""
         claim, has_waited = self._folder.claim(f"{self._key}.claim"), False
         try:
@@ -145,13 +145,13 @@ class SharedBuild:
         return StoreTeam(self._runner, self._folder, key)
 
     def _has_new_entries(self) -> bool:
-        return not self._refusals.keys() >= set(self._folder.files())
+        return not self._rejections.keys() >= set(self._folder.files())
 
     def _was_just_added(self, built: Built) -> bool:
         """Returns whether another node has stored the same binaries since this one looked."""
         for entry in self._folder.entries():
-            if entry.path not in self._refusals and entry.recipe == self._recipe:
-                with contextlib.suppress(*DAMAGE):
+            if entry.path not in self._rejections and entry.recipe == self._recipe:
+                with contextlib.suppress(*READ_ERRORS):
                     if built.binaries == {n: entry.read(f"{n}.so") for n in entry.extensions}:
                         return True
         return False
@@ -169,14 +169,14 @@ class SharedBuild:
         with self._team() as team:
             if built := self._build(build, team):
                 is_there = functools.partial(self._was_just_added, built)
-                with self._alone("adding it", is_there):
+                with self._holding_claim("adding it", is_there):
                     if not is_there():
                         self._publish(built)
         return built
 
     def _build_or_wait(self, build: Build) -> Built | None:
         """Builds on one node while the others wait: two that tuned could pick other winners."""
-        with self._alone("building it", self._has_new_entries):
+        with self._holding_claim("building it", self._has_new_entries):
             if built := self._build(build, Team()):
                 self._publish(built)
         return built

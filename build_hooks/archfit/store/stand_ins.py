@@ -18,8 +18,8 @@ from archfit.support.versions import major_minor
 
 # This variable names the stand-ins' folder. If it is set, the build must come from the store.
 STAND_INS = "_ARCHFIT_STAND_INS"
-_FOR_THE_COMPILER = ("--version", "-v", "-dumpfullversion -dumpversion", "-dumpversion")
-_FOR_NVCC = ("--version", "-V", "--list-gpu-code", "--list-gpu-arch", "-code-ls", "-arch-ls")
+_COMPILER_QUERIES = ("--version", "-v", "-dumpfullversion -dumpversion", "-dumpversion")
+_NVCC_QUERIES = ("--version", "-V", "--list-gpu-code", "--list-gpu-arch", "-code-ls", "-arch-ls")
 _ASKED_FOR_MORE = "asked-for-more"
 
 
@@ -34,10 +34,10 @@ def describe_toolchain(plan: Plan) -> dict[str, Any]:
         done = {q: run([tool, *q.split()], {**plan.environ, "LC_ALL": "C"}) for q in questions}
         return {q: [d.stdout, d.stderr] for q, d in done.items() if not d.failure}
 
-    toolchain: dict[str, Any] = {"compiler": answers(plan.compiler.executable, _FOR_THE_COMPILER)}
+    toolchain: dict[str, Any] = {"compiler": answers(plan.compiler.executable, _COMPILER_QUERIES)}
     if toolkit := plan.toolkit:
         folders = {name: (toolkit.root / name).resolve() for name in ("include", "lib", "lib64")}
-        toolchain["nvcc"] = answers(toolkit.nvcc, _FOR_NVCC)
+        toolchain["nvcc"] = answers(toolkit.nvcc, _NVCC_QUERIES)
         toolchain["folders"] = {
             name: str(real.relative_to(toolkit.root)) if real.is_relative_to(toolkit.root) else name
             for name, real in folders.items()

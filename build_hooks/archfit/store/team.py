@@ -19,11 +19,11 @@ from archfit.compiling.schedule import Team, Work
 from archfit.compiling.step import Outcome, Step
 from archfit.store.cache_entries import names_of, packed, unpack
 from archfit.store.claim import Claim
-from archfit.store.entries import DAMAGE, PackageFolder
+from archfit.store.entries import READ_ERRORS, PackageFolder
 from archfit.support.console import say
 from archfit.support.files import digest_of
 
-_MEMBER, _CLAIMED, _MADE = ".member", ".compiling", ".objects"
+_MEMBER, _CLAIMED, _FINISHED = ".member", ".compiling", ".objects"
 # The timeout is short, since taking over from a node that only seems dead costs one extra compile.
 _ABANDONED_AFTER = 20.0
 _ASK_AGAIN_AFTER = 1.0
@@ -39,8 +39,8 @@ class StoreTeam(Team):
         self._listed: set[str] = set()
         self._claims: dict[str, Claim] = {}  # this and the next two are keyed by stem
         self._asked_at: dict[str, float] = {}
-        self._made: set[str] = set()
-        self._has_company = False
+        self._finished: set[str] = set()
+        self._has_announced = False
 
     def __enter__(self) -> "StoreTeam":
         with contextlib.suppress(OSError):  # publishing the build fails too, and reports why
@@ -65,33 +65,33 @@ class StoreTeam(Team):
             self._stems[step.output] = f"{self._key}-{digest_of(command, sources)[:24]}"
         return self._stems[step.output]
 
-    def _meet(self) -> None:
-        if not self._has_company:
-            self._has_company = True
+    def _announce(self) -> None:
+        if not self._has_announced:
+            self._has_announced = True
             say(f"{self._runner.plan.project.name}: dividing its sources with other nodes")
 
     def _fetch(self, stem: str) -> None:
-        self._made.add(stem)
-        with contextlib.suppress(*DAMAGE):
-            unpack(self._folder.path / f"{stem}{_MADE}", self._runner.cache)
-        self._meet()
+        self._finished.add(stem)
+        with contextlib.suppress(*READ_ERRORS):
+            unpack(self._folder.path / f"{stem}{_FINISHED}", self._runner.cache)
+        self._announce()
 
     def look(self, waiting: Sequence[Step]) -> None:
-        stems = set(map(self._stem_of, waiting)) - self._made
+        stems = set(map(self._stem_of, waiting)) - self._finished
         self._listed = set(self._folder.names("")) if stems else set()
         for stem in stems:
-            if f"{stem}{_MADE}" in self._listed:
+            if f"{stem}{_FINISHED}" in self._listed:
                 self._fetch(stem)
 
     def is_made(self, step: Step) -> bool:
-        return self._stem_of(step) in self._made
+        return self._stem_of(step) in self._finished
 
     def is_elsewhere(self, step: Step) -> bool:
         return not self.is_made(step) and f"{self._stem_of(step)}{_CLAIMED}" in self._listed
 
     def take(self, step: Step) -> bool:
         stem, now = self._stem_of(step), time.monotonic()
-        if stem in self._made:
+        if stem in self._finished:
             return True
         if (
             self.is_elsewhere(step)
@@ -104,11 +104,13 @@ class StoreTeam(Team):
         )
         try:
             if not claim.try_to_take():
-                self._meet()
+                self._announce()
                 return False
         except OSError:  # a node that cannot write to the store compiles without a claim
             return True
-        if f"{stem}{_MADE}" in self._folder.names(_MADE):  # another node has just finished it
+        if f"{stem}{_FINISHED}" in self._folder.names(
+            _FINISHED
+        ):  # another node has just finished it
             claim.release()
             self._fetch(stem)
         return True
@@ -123,11 +125,13 @@ class StoreTeam(Team):
         cache.used = set()  # to collect only this step's entries
         try:
             outcome = work(replace(context, cache=cache), step)
-            if stem in self._made:
+            if stem in self._finished:
                 self.taken.extend([step.output] if outcome.reused else [])
             elif not outcome.status:
                 with contextlib.suppress(OSError):  # the others then compile it themselves
-                    self._folder.write(f"{stem}{_MADE}", packed(cache, names_of(cache, cache.used)))
+                    self._folder.write(
+                        f"{stem}{_FINISHED}", packed(cache, names_of(cache, cache.used))
+                    )
             return outcome
         finally:
             if claim := self._claims.pop(stem, None):

@@ -116,7 +116,7 @@ def compile_candidates(runner: Runner, wanted: Sequence[Group]) -> tuple[Librari
     return libraries, failures
 
 
-def come_out_the_same(
+def compile_to_same_digests(
     runner: Runner, on_target: TunableOnTarget, digests: Mapping[str, Sequence[Candidate]]
 ) -> bool:
     """Compiles each group again, and returns whether every library has the given digest."""

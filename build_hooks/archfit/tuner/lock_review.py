@@ -17,7 +17,7 @@ from archfit.planning.replay import refuse_stale
 from archfit.support.console import describe, say
 from archfit.support.errors import ArchfitError
 from archfit.tuner.libraries import compile_candidates
-from archfit.tuner.provenance import rules_of, table_for, what_changed
+from archfit.tuner.provenance import required_checks, table_for, what_changed
 from archfit.tuner.results import list_failures
 from archfit.tuner.slots import Slot, slots_for
 from archfit.tuner.verification import CannotCheckError, first_failure
@@ -27,7 +27,7 @@ class _StaleError(Exception):
     """The lock's table is out of date. The message says why."""
 
 
-def _doubt(verified: Verified | None, wanted: Verified) -> str | None:
+def _why_unverified(verified: Verified | None, wanted: Verified) -> str | None:
     """Returns why the lock's record of passed checks does not cover the current ones, or None."""
     if verified is None:
         return "a format-1 lock does not say which checks its choices passed"
@@ -37,7 +37,7 @@ def _doubt(verified: Verified | None, wanted: Verified) -> str | None:
     return f"the check {describe(new[0])} is new" if new else None
 
 
-def _as_it_is_now(runner: Runner, on_target: TunableOnTarget, table: Measured) -> Measured:
+def _current_table(runner: Runner, on_target: TunableOnTarget, table: Measured) -> Measured:
     """Returns a table with the same choices and the hashes of the current sources."""
     try:
         return table_for(runner, on_target, table.device, table.choices)
@@ -66,28 +66,28 @@ def _review(
 
     Raises `_StaleError` if the table is out of date.
     """
-    now = None if table.files is None else _as_it_is_now(runner, on_target, table)
+    now = None if table.files is None else _current_table(runner, on_target, table)
     if now and (change := what_changed(table, now)):
         raise _StaleError(change)
-    settings, wanted = runner.plan.settings, rules_of(on_target.tunable)
-    doubt = _doubt(table.verified, wanted)
+    settings, wanted = runner.plan.settings, required_checks(on_target.tunable)
+    unverified = _why_unverified(table.verified, wanted)
     # A lock does not record linked libraries or the reference's code, so a tuning run always checks
     # its choices again.
     is_tuning = bool(slots) and settings.tune in ("full", on_target.tunable.level)
-    if (is_tuning and settings.retune) or not (doubt or is_tuning):
+    if (is_tuning and settings.retune) or not (unverified or is_tuning):
         return table, None
     if not slots and on_target.target is None:
-        return table, f"{doubt}; a build will check the choices"
+        return table, f"{unverified}; a build will check the choices"
     try:
         _run_checks(runner, on_target, table, slots)
-    except CannotCheckError as obstacle:
-        problem = f"the choices cannot be checked here ({obstacle})" + (
-            f", and {doubt}" if doubt else ""
+    except CannotCheckError as error:
+        problem = f"the choices cannot be checked here ({error})" + (
+            f", and {unverified}" if unverified else ""
         )
-        if doubt and table.verified:  # a format-1 lock is replayed even unchecked
-            raise _StaleError(problem) from obstacle
+        if unverified and table.verified:  # a format-1 lock is replayed even unchecked
+            raise _StaleError(problem) from error
         return table, problem
-    return replace(now or _as_it_is_now(runner, on_target, table), verified=wanted), None
+    return replace(now or _current_table(runner, on_target, table), verified=wanted), None
 
 
 def _reviewed(runner: Runner, slots: Sequence[Slot]) -> Plan:
@@ -114,9 +114,9 @@ def apply_review(runner: Runner, slots: Sequence[Slot]) -> None:
 
     Raises if a table is stale and tuning is off, since nothing would replace that table.
     """
-    said = len(runner.plan.notices)
+    shown = len(runner.plan.notices)
     runner.plan = _reviewed(runner, slots)
-    for notice in runner.plan.notices[said:]:
+    for notice in runner.plan.notices[shown:]:
         say(notice)
     if runner.plan.settings.tune == "off":
         refuse_stale(runner.plan.stale, runner.plan.settings)

@@ -15,8 +15,8 @@ from archfit.config.lock import Choice
 from archfit.planning.candidates import Candidate, TunableOnTarget
 from archfit.planning.source_files import tuning_modules
 from archfit.support.files import digest_bytes, digest_of, digest_source
-from archfit.tuner.libraries import Libraries, come_out_the_same
-from archfit.tuner.provenance import rules_of
+from archfit.tuner.libraries import Libraries, compile_to_same_digests
+from archfit.tuner.provenance import required_checks
 from archfit.tuner.results import Trial, Trials
 from archfit.tuner.strategy import CaseRun
 
@@ -29,7 +29,11 @@ class MeasurementCache:
         project, tunable = runner.plan.project, on_target.tunable
         modules = list(map(digest_source, tuning_modules(project, on_target.name)))
         self._key = digest_of(
-            on_target.name, on_target.key, rules_of(tunable).reference, tunable.timeout, modules
+            on_target.name,
+            on_target.key,
+            required_checks(tunable).reference,
+            tunable.timeout,
+            modules,
         )
         # The hashes of the files that workers read, over all measurements stored or recalled here.
         self._files_read: dict[str, str] = {}
@@ -50,7 +54,7 @@ class MeasurementCache:
         default = timed and self._on_target.default_for(case).symbol
         return digest_of(self._key, device, case, default)
 
-    def _what_runs(self, candidate: Candidate, libraries: Libraries) -> str:
+    def _code_identity(self, candidate: Candidate, libraries: Libraries) -> str:
         """Identifies a candidate's code: its library's hash, or its Python function and torch."""
         if not candidate.python:
             return f"{candidate.symbol} {libraries[candidate.symbol].digest}"
@@ -69,7 +73,7 @@ class MeasurementCache:
 
         Runs are never combined, since times from two runs are not comparable.
         """
-        names = {c.symbol: self._what_runs(c, libraries) for c in candidates}
+        names = {c.symbol: self._code_identity(c, libraries) for c in candidates}
         for entry in self._entries(self._case_key(device, case, timed)):
             stored = entry.header["trials"]
             if all(name in stored for name in names.values()):
@@ -82,7 +86,9 @@ class MeasurementCache:
         self, run: CaseRun, timed: bool, candidates: Sequence[Candidate], trials: Trials
     ) -> None:
         self._files_read |= run.files_read
-        stored = {self._what_runs(c, run.libraries): asdict(trials[c.symbol]) for c in candidates}
+        stored = {
+            self._code_identity(c, run.libraries): asdict(trials[c.symbol]) for c in candidates
+        }
         self._cache.put(
             "tuning",
             self._case_key(run.slot.model, run.case, timed),
@@ -106,7 +112,7 @@ class MeasurementCache:
             if any(map(on_target.why_no_candidate, tried)):
                 continue
             digests = {digest: list(map(on_target.candidate, g)) for digest, g in groups.items()}
-            if come_out_the_same(self._runner, on_target, digests):
+            if compile_to_same_digests(self._runner, on_target, digests):
                 return entry.header["device"], choices
         return None
 

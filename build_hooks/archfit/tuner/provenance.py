@@ -29,10 +29,10 @@ _SHARED_FOLDERS = (f"{OUTSIDE}/toolkit/", f"{OUTSIDE}/{SHARED_TORCH_HEADERS}/")
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 
 
-def rules_of(tunable: Tunable) -> Verified:
+def required_checks(tunable: Tunable) -> Verified:
     """Returns what a winner must pass: the checks, and a hash of the functions and tolerances."""
-    judge = (tunable.inputs, tunable.reference, tunable.bind, tunable.rtol, tunable.atol)
-    return Verified(digest_of(*judge)[:_HASH_LENGTH], tunable.checks)
+    criteria = (tunable.inputs, tunable.reference, tunable.bind, tunable.rtol, tunable.atol)
+    return Verified(digest_of(*criteria)[:_HASH_LENGTH], tunable.checks)
 
 
 def _toolchain_folders(runner: Runner) -> list[Path]:

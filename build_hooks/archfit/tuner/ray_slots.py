@@ -148,7 +148,7 @@ def cluster_slots(address: str, project: Project) -> Iterator[list[Slot]]:
         ) from error
     with contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)
-        slots = _answering(_start_slots(project))
+        slots = _responsive_slots(_start_slots(project))
         yield [stack.enter_context(contextlib.closing(slot)) for slot in slots]
 
 
@@ -164,7 +164,7 @@ def _start_slots(project: Project) -> list[RaySlot]:
     return slots
 
 
-def _answering(slots: list[RaySlot]) -> list[Slot]:
+def _responsive_slots(slots: list[RaySlot]) -> list[Slot]:
     """Returns the slots that answer in time. Raises if a node has slots and none of them does."""
     if slots:
         ray.wait(

@@ -16,7 +16,7 @@ WRONG_RESULT = "wrong result"
 TIMED_OUT = "timed out"
 SKIPPED = "skipped"  # not run on this case, because it had failed on another
 
-_LEAST_GAIN = 0.01
+_MIN_RELATIVE_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ def beats(challenger: Trial, holder: Trial) -> bool:
     """Returns whether the challenger is faster by more than the noise of both measurements."""
     if challenger.microseconds is None or holder.microseconds is None:
         return False
-    noise = max(2 * math.hypot(challenger.error, holder.error), _LEAST_GAIN * holder.microseconds)
+    noise = max(
+        2 * math.hypot(challenger.error, holder.error), _MIN_RELATIVE_GAIN * holder.microseconds
+    )
     return holder.microseconds - challenger.microseconds > noise
 
 

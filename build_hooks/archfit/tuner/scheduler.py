@@ -13,7 +13,9 @@ Job = TypeVar("Job")
 _LOSSES_BEFORE_RETIRING = 3
 
 
-def spread(slots: Sequence[Slot], jobs: Sequence[Job], do: Callable[[Slot, Job], None]) -> None:
+def run_on_slots(
+    slots: Sequence[Slot], jobs: Sequence[Job], do: Callable[[Slot, Job], None]
+) -> None:
     waiting, errors = deque(jobs), []
     losses = dict.fromkeys(slots, 0)
     stopping = threading.Event()

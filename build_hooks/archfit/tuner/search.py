@@ -20,7 +20,7 @@ from archfit.tuner.results import (
     failures_in,
     list_failures,
 )
-from archfit.tuner.scheduler import spread
+from archfit.tuner.scheduler import run_on_slots
 from archfit.tuner.slots import Slot
 from archfit.tuner.strategy import CaseRun, search_set
 
@@ -79,19 +79,21 @@ class Search:
 
         with progress(f"measured {name} on {self.device}:", len(self._pending())) as report:
 
-            def do(slot: Slot, job: _Job) -> None:
+            def run_job(slot: Slot, job: _Job) -> None:
                 if job.timed and time.monotonic() > deadline:
                     return
-                out = dict.fromkeys(self._failures(), Trial(SKIPPED))
-                passing = [candidate for candidate in compiled if candidate.symbol not in out]
+                skipped = dict.fromkeys(self._failures(), Trial(SKIPPED))
+                passing = [candidate for candidate in compiled if candidate.symbol not in skipped]
                 run = CaseRun(slot, self.on_target, job.case, libraries)
-                job.trials = out | (run.measure(passing) if job.timed else run.check(passing))
+                job.trials = skipped | (run.measure(passing) if job.timed else run.check(passing))
                 self.cache.remember(run, job.timed, compiled, job.trials)
                 with reporting:
                     report(describe(job.case))
 
             for timed in (False, True):  # verify before timing
-                spread(self._slots, [job for job in self._pending() if job.timed == timed], do)
+                run_on_slots(
+                    self._slots, [job for job in self._pending() if job.timed == timed], run_job
+                )
         own = {c.symbol: uncompiled[c.symbol] for c in self.candidates if c not in compiled}
         return self._conclude(own | self._failures())
 

@@ -15,9 +15,9 @@ from archfit.planning.plan import Plan
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError, unknown
 from archfit.support.files import digest_of, read_toml
-from archfit.tuner.libraries import Libraries, come_out_the_same, compile_candidates
+from archfit.tuner.libraries import Libraries, compile_candidates, compile_to_same_digests
 from archfit.tuner.measurement_cache import MeasurementCache
-from archfit.tuner.provenance import rules_of, table_for
+from archfit.tuner.provenance import required_checks, table_for
 from archfit.tuner.report import Report
 from archfit.tuner.results import (
     TargetResult,
@@ -73,7 +73,7 @@ def tune_plan(
         )
         spent[search.device] += time.monotonic() - began
         if result:
-            result, table = _keep(runner, search.cache, result, libraries)
+            result, table = _record_winners(runner, search.cache, result, libraries)
             results.append(result)
             tuning[result.on_target.name][result.on_target.key] = table
     return Report(plan, results, dict(tuning), time.monotonic() - started)
@@ -83,7 +83,7 @@ def _verified_table(
     runner: Runner, on_target: TunableOnTarget, device: str, choices: Sequence[Choice]
 ) -> Measured:
     table = table_for(runner, on_target, device, choices)
-    return replace(table, verified=rules_of(on_target.tunable))
+    return replace(table, verified=required_checks(on_target.tunable))
 
 
 def _cached_table(runner: Runner, on_target: TunableOnTarget) -> Measured | None:
@@ -91,7 +91,7 @@ def _cached_table(runner: Runner, on_target: TunableOnTarget) -> Measured | None
     return _verified_table(runner, on_target, *found) if found else None
 
 
-def _keep(
+def _record_winners(
     runner: Runner, cache: MeasurementCache, result: TargetResult, libraries: Libraries
 ) -> tuple[TargetResult, Measured]:
     """Caches a result's winners, and returns the result and its table for the lock.
@@ -105,7 +105,7 @@ def _keep(
     table = _verified_table(runner, on_target, result.device, choices)
     used = (libraries[found.chosen.symbol] for found in result.cases if not found.chosen.python)
     digests = {library.digest: library.candidates for library in used}
-    if not come_out_the_same(runner, on_target, digests):
+    if not compile_to_same_digests(runner, on_target, digests):
         raise ArchfitError(
             f"the winners of {on_target.name} no longer compile to the binaries that were measured",
             "if a source changed meanwhile, tune again; else remove what differs from one "

@@ -73,7 +73,7 @@ def snapshot(values: Message) -> Message:
     }
 
 
-class Bench:
+class PreparedCase:
     """Holds one case's inputs and expected outputs, and checks and times candidates on them."""
 
     def __init__(self, tunable: Message, case: Message, clock: Any) -> None:
@@ -81,19 +81,21 @@ class Bench:
         self.inputs = load(tunable["inputs"])(**case)
         if not isinstance(self.inputs, dict):
             raise TypeError("inputs must return a dict of the arguments")
-        self.untouched = snapshot(self.inputs)
+        self.original_inputs = snapshot(self.inputs)
         expected = load(tunable["reference"])(**self.inputs)
-        if not (isinstance(expected, dict) and expected and set(expected) <= set(self.untouched)):
+        if not (
+            isinstance(expected, dict) and expected and set(expected) <= set(self.original_inputs)
+        ):
             raise TypeError(
-                f"reference must return a dict of outputs, among {list(self.untouched)}"
+                f"reference must return a dict of outputs, among {list(self.original_inputs)}"
             )
         # The reference may return the input buffers themselves, so its outputs are copied.
         self.expected = {**expected, **snapshot(expected)}
-        if not self._wrong(self.untouched):
+        if not self._wrong_outputs(self.original_inputs):
             raise ValueError("the outputs are right before anything ran; fill them differently")
         self.bind = load(tunable["bind"]) if tunable["bind"] else self._bind_in_order
 
-    def _wrong(self, outputs: Message) -> list[str]:
+    def _wrong_outputs(self, outputs: Message) -> list[str]:
         """Returns the names of the outputs that differ from the reference's."""
         rtol, atol = self.tunable["rtol"], self.tunable["atol"]
         return [
@@ -118,7 +120,8 @@ class Bench:
         return checked
 
     def check(self, candidate: Message) -> Message:
-        for name, value in self.untouched.items():  # the last run may have overwritten any input
+        # The last run may have overwritten any input.
+        for name, value in self.original_inputs.items():
             self.inputs[name][... if hasattr(value, "shape") else slice(None)] = value
         work = self.work(candidate)
         started = time.monotonic()
@@ -126,7 +129,7 @@ class Bench:
         self.clock.synchronize()
         seconds = time.monotonic() - started
         outputs = {**self.inputs, **(returned if isinstance(returned, dict) else {})}
-        return {"wrong": self._wrong(outputs), "seconds": seconds}
+        return {"wrong": self._wrong_outputs(outputs), "seconds": seconds}
 
     def time(self, candidates: list[Message], repeats: int) -> Message:
         return {
@@ -155,9 +158,9 @@ class FilesRead:
         self._opened: set[str] = set()
         self._seen: set[str] = set()
         self._digests: dict[str, str] = {}
-        sys.addaudithook(self._notice)
+        sys.addaudithook(self._on_audit_event)
 
-    def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         is_a_path = event == "open" and isinstance(arguments[0], str | os.PathLike)
         if is_a_path and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
             self._opened.add(os.fsdecode(arguments[0]))
@@ -181,16 +184,17 @@ def serve(request_descriptor: int, reply_descriptor: int) -> None:
     sys.path[0] = os.getcwd()  # the project, in place of this script's directory
     requests: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=listen, args=(request_descriptor, requests), daemon=True).start()
-    bench, files_read = None, FilesRead()
+    prepared, files_read = None, FilesRead()
     with open(reply_descriptor, "w") as replies:
         while request := requests.get():
             try:
                 if request["do"] == "prepare":
-                    bench = None  # frees the last case's memory first
+                    prepared = None  # frees the last case's memory first
                     tunable = request["tunable"]
-                    bench, reply = Bench(tunable, request["case"], clock_for(tunable["on_gpu"])), {}
+                    prepared = PreparedCase(tunable, request["case"], clock_for(tunable["on_gpu"]))
+                    reply = {}
                 else:
-                    reply = getattr(bench, request.pop("do"))(**request)
+                    reply = getattr(prepared, request.pop("do"))(**request)
             except Exception as error:
                 reply = {
                     "error": f"{type(error).__name__}: {error}",
