@@ -18,6 +18,7 @@ from archfit.planning.inputs import gather, in_force
 from archfit.planning.requirements import build_requirements, require_label_to_fit_sdist
 from archfit.planning.submodules import require_submodules
 from archfit.support.errors import ArchfitError, reported
+from archfit.support.setuptools_internals import backend_running
 
 ConfigSettings = Mapping[str, Any] | None
 
@@ -36,24 +37,13 @@ def _ours(config_settings: ConfigSettings) -> dict[str, Any]:
     return {k: v for k, v in (config_settings or {}).items() if k not in _SETUPTOOLS_KEYS}
 
 
-def _setuptools_running(script: str) -> Any:
-    """setuptools' backend for old scripts, which may import the modules beside them."""
-    base: Any = type(build_meta.__legacy__)
-
-    class Backend(base):  # type: ignore[misc]
-        def run_setup(self) -> None:
-            super().run_setup(script)
-
-    return Backend()
-
-
 def _own_builder(config_settings: ConfigSettings) -> OwnBuilder | None:
     return own_builder(Path.cwd(), _ours(config_settings))
 
 
 def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) -> str:
     given, skips_script = _ours(config_settings), read_table(Path.cwd()).hands_over_setup_py
-    backend = _setuptools_running(_NO_SCRIPT) if skips_script else build_meta
+    backend = backend_running(_NO_SCRIPT) if skips_script else build_meta
     with in_force(given, os.environ), attached(given, for_wheel=hook != "build_sdist"):
         try:
             return str(getattr(backend, hook)(directory, config_settings))
@@ -68,7 +58,7 @@ def _call(hook: str, directory: str, config_settings: ConfigSettings) -> str:
     with reported():
         if builder := _own_builder(config_settings):
             with in_force(_ours(config_settings), os.environ), builder.in_charge():
-                backend = _setuptools_running(builder.script)
+                backend = backend_running(builder.script)
                 return str(getattr(backend, hook)(directory, config_settings))
         name = _with_archfit(hook, directory, config_settings)
         if hook == "build_wheel":

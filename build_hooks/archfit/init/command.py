@@ -1,12 +1,9 @@
 """What `archfit init` does."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from setuptools.config.pyprojecttoml import read_configuration
 
 from archfit.config.from_table import convert
 from archfit.config.settings import Given
@@ -26,6 +23,7 @@ from archfit.planning.planner import make_plan
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
+from archfit.support.setuptools_internals import validate_pyproject
 
 _PYPROJECT = "pyproject.toml"
 _USUAL_GPU = "9.0"  # fixed, so that every machine writes the same table
@@ -83,9 +81,7 @@ def _rehearse(surveyor: Surveyor, files: Mapping[str, Content], given: Given) ->
     root = surveyor.original.copy_under(surveyor.folder / "rehearsal").root
     _write(root, files)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            read_configuration(root / _PYPROJECT, expand=False)
+        validate_pyproject(root / _PYPROJECT)
         make_plan(gather(root, given))
     except ValueError as error:
         raise ArchfitError(

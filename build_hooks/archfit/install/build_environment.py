@@ -10,6 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import distributions_in, files_of, is_met, needed_by
+from archfit.install.child import pip_driver
 from archfit.install.hook_process import Launch
 from archfit.install.pip_runner import Pip, pip_folder
 from archfit.probes.environments import Environment
@@ -43,7 +44,7 @@ class BuildEnvironment:
         self.site = next(folder.glob("lib/*/site-packages"))
         lines = (f"import site; site.addsitedir({entry!a})\n" for entry in self._borrowed)
         (self.site / "borrowed.pth").write_text("".join(lines))
-        pip_command = shlex.join([str(self.python), str(pip_folder() / "pip/__pip-runner__.py")])
+        pip_command = shlex.join([str(self.python), str(pip_folder() / pip_driver.RUNNER)])
         for name in ("pip", "pip3", "pip{}.{}".format(*user.version)):
             script = f'#!/bin/sh\nexec {pip_command} "$@"\n'
             write_atomically(self.python.with_name(name), os.fsencode(script), 0o755)

@@ -5,9 +5,10 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from archfit.support.setuptools_internals import set_install_requires
+
 
 def add_requirements(distribution: Any, requirements: Iterable[str]) -> None:
     """setup.cfg or a script may name the same ones."""
     both = map(Requirement, (*distribution.install_requires, *requirements))
-    distribution.install_requires = list(map(str, dict.fromkeys(both)))
-    distribution._finalize_requires()
+    set_install_requires(distribution, list(map(str, dict.fromkeys(both))))

@@ -27,6 +27,7 @@ from archfit.rendering.record import RECORD_FILE
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError, reported
 from archfit.support.files import write_atomically
+from archfit.support.versions import parse_version
 
 _MAKING_A_WHEEL = {"bdist_wheel", "editable_wheel"}
 
@@ -120,9 +121,7 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
                 add_requirements(self, runtime_dependencies(project, torch, names_torch))
             if label and (text := local_label(label, torch, project.config.torch_stable_abi)):
                 joint = "." if "+" in self.metadata.version else "+"
-                self.metadata.version = self._normalize_version(
-                    self.metadata.version + joint + text
-                )
+                self.metadata.version = str(parse_version(self.metadata.version + joint + text))
 
     others = [m for m in arguments.get("ext_modules") or () if not isinstance(m, Extension)]
     if twice := {m.name for m in others} & {e.name for e in project.config.extensions}:

@@ -3,11 +3,11 @@
 from typing import Any
 
 import setuptools
-from setuptools.discovery import FlatLayoutPackageFinder
 
 from archfit.config.project import Project
 from archfit.planning.source_files import tuning_modules
 from archfit.support.errors import ArchfitError
+from archfit.support.setuptools_internals import NOT_PACKAGES
 
 NAME_THE_PACKAGES = (
     "say where the Python code is, with packages or package-dir in [tool.setuptools]"
@@ -30,7 +30,7 @@ def discover(project: Project) -> dict[str, Any]:
     tuning = {file for name in config.tunables for file in tuning_modules(project, name)}
     others = [
         name
-        for name in setuptools.find_packages(str(root), FlatLayoutPackageFinder.DEFAULT_EXCLUDE)
+        for name in setuptools.find_packages(str(root), NOT_PACKAGES)
         if "." not in name and name not in folders and root / name / "__init__.py" not in tuning
     ]
     if others:

@@ -38,9 +38,9 @@ from archfit.install.builders.whole_toolkit import whole_toolkit
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
 from archfit.rendering.record import facts_of
-from archfit.support.release import VERSION
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
+from archfit.support.release import VERSION
 
 _SOMETHING_IS_ABSENT = re.compile(
     r"No such file|not (found|exist|contain)|missing|annot find|submodule"

@@ -1,14 +1,14 @@
 """Sends extensions to archfit in batches that are as large as the script allows."""
 
-import importlib
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from setuptools.errors import CompileError
+
 from .channel import ask
 
-CompileError: Any = importlib.import_module("distutils.errors").CompileError
 _LONGEST_WAIT = 10.0  # seconds; a script's own lock may hold the other threads back
 
 

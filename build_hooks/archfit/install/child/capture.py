@@ -9,22 +9,18 @@ import importlib
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import setuptools
-from setuptools import build_meta
 from torch.utils import cpp_extension
 
-from . import own_commands, plugins
+from . import own_commands, plugins, setuptools_internals
 from .batches import Batches
 from .channel import ask
+from .setuptools_internals import base_build_ext, ccompiler
+from .torch_internals import common_nvcc_flags
 
-# Which distutils this is, setuptools decides.
-_ccompiler: Any = importlib.import_module("distutils.ccompiler")
-_sysconfig: Any = importlib.import_module("distutils.sysconfig")
-base_build_ext: Any = importlib.import_module("distutils.command.build_ext").build_ext
 _MAY_CATCH = ("run", "build_extensions", "build_extension")
 _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
@@ -57,8 +53,7 @@ def _outline(command: type, extension: Any) -> dict[str, Any]:
 
 def added_to_command(compiler: Any, tool: str) -> list[str]:
     """What the package put into the command of the `compiler` or the `linker` itself."""
-    usual = _ccompiler.new_compiler()
-    _sysconfig.customize_compiler(usual)
+    usual = setuptools_internals.default_compiler()
     for name in (f"{tool}_so_cxx", f"{tool}_so"):
         words = list(getattr(compiler, name, None) or ())[1:]
         for word in list(getattr(usual, name, None) or ())[1:]:
@@ -74,9 +69,9 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
     compiler, extra = command.compiler, extension.extra_compile_args
     macros = [*extension.define_macros, *((name,) for name in extension.undef_macros)]
     folders = list(map(os.fspath, [*extension.include_dirs, *compiler.include_dirs]))
-    common = _ccompiler.gen_preprocess_options([*map(tuple, macros), *compiler.macros], folders)
-    for_nvcc = [*cpp_extension.COMMON_NVCC_FLAGS, "--compiler-options", "-fPIC"]
-    libraries = _ccompiler.gen_lib_options(
+    common = ccompiler.gen_preprocess_options([*map(tuple, macros), *compiler.macros], folders)
+    for_nvcc = common_nvcc_flags(cpp_extension)
+    libraries = ccompiler.gen_lib_options(
         compiler,
         list(map(os.fspath, [*extension.library_dirs, *compiler.library_dirs])),
         list(map(os.fspath, [*extension.runtime_library_dirs, *compiler.runtime_library_dirs])),
@@ -192,18 +187,13 @@ def _watch_distribution() -> None:
     distribution: Any = setuptools.Distribution
     distribution.run_commands, distribution.fetch_build_eggs = report_and_run, fetch_build_eggs
     # Asking for setup_requires beforehand would cost one more run of the script.
-    vars(build_meta)["no_install_setup_requires"] = contextlib.nullcontext
+    setuptools_internals.let_scripts_fetch_setup_requires()
 
 
 def _show_build_options(options: list[str]) -> None:
     """setuptools puts them on a script's command line only when it builds the wheel."""
-    backend: Any = build_meta._BuildMetaBackend
     distribution: Any = setuptools.Distribution
-    run_setup, parse_command_line = backend.run_setup, distribution.parse_command_line
-
-    def run_with_options(self: Any, *args: Any, **kwargs: Any) -> Any:
-        sys.argv += options
-        return run_setup(self, *args, **kwargs)
+    parse_command_line = distribution.parse_command_line
 
     def parse_without_them(self: Any) -> Any:
         for option in reversed(options):  # those that the script has left are for bdist_wheel
@@ -211,7 +201,8 @@ def _show_build_options(options: list[str]) -> None:
                 self.script_args.pop()
         return parse_command_line(self)
 
-    backend.run_setup, distribution.parse_command_line = run_with_options, parse_without_them
+    setuptools_internals.add_script_arguments(options)
+    distribution.parse_command_line = parse_without_them
 
 
 def _map_folders_of_extensions() -> None:

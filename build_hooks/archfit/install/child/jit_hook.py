@@ -48,27 +48,6 @@ def key_of(asked: "dict[str, Any]", root: str, tops: list[str]) -> str:
     return "k" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def take_calls(builder: "Any", answer: "Any") -> None:
-    """`answer` gets a call's arguments by name, and returns None to let the call go on."""
-    import functools
-    import inspect
-
-    usual = builder._jit_compile
-
-    @functools.wraps(usual)
-    def _jit_compile(*args: "Any", **kwargs: "Any") -> "Any":
-        try:
-            asked = inspect.signature(usual).bind(*args, **kwargs).arguments
-        except TypeError:  # packages read torch's own message to tell its releases apart
-            asked = None
-        folder = answer(asked) if asked and not asked["is_standalone"] else None
-        if not (asked and folder):
-            return usual(*args, **kwargs)
-        return builder._import_module_from_library(asked["name"], folder, asked["is_python_module"])
-
-    builder._jit_compile = _jit_compile
-
-
 def _ready_folder(asked: "dict[str, Any]") -> str | None:
     import json
     import warnings
@@ -95,6 +74,12 @@ def _ready_folder(asked: "dict[str, Any]") -> str | None:
     return None
 
 
+def _offer_binaries(builder: object) -> None:
+    from .torch_internals import intercept_jit
+
+    intercept_jit(builder, _ready_folder)
+
+
 class _Finder:
     """Lets the other finders find torch's builder, and takes its calls once it has loaded."""
 
@@ -115,7 +100,7 @@ class _Finder:
 
             def exec_module(module: "Any") -> None:
                 load(module)
-                take_calls(module, _ready_folder)
+                _offer_binaries(module)
 
             spec.loader.exec_module = exec_module
         return spec
@@ -123,6 +108,6 @@ class _Finder:
 
 def install() -> None:
     if BUILDER in sys.modules:
-        take_calls(sys.modules[BUILDER], _ready_folder)
+        _offer_binaries(sys.modules[BUILDER])
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())

@@ -19,7 +19,7 @@ import setuptools
 import torch
 from torch.utils import cpp_extension
 
-from . import jit_hook
+from . import jit_hook, torch_internals
 
 _HEADER = re.compile(r"\.(hh?|cuh?|cc?|[chit](pp|xx)|tcc|in[cl]|def)")
 
@@ -90,12 +90,9 @@ def import_modules(modules: list[str], hook: str, _config: object) -> dict[str, 
 
     os.environ["TORCH_EXTENSIONS_DIR"] = str(root / ".archfit-jit")
     sys.path.insert(0, str(root))
-    jit_hook.take_calls(cpp_extension, answer)
-    for name in (
-        "_check_and_build_extension_h_precompiler_headers",
-        "remove_extension_h_precompiler_headers",
-    ):
-        setattr(cpp_extension, name, lambda *_, **__: None)  # these write into torch's own folder
+    torch_internals.intercept_jit(cpp_extension, answer)
+    # These steps would write into torch's own folder.
+    torch_internals.disable(cpp_extension, torch_internals.PRECOMPILED_HEADER_STEPS)
     failures: dict[str, BaseException] = {}
     for module in modules:
         try:
@@ -111,4 +108,5 @@ def import_modules(modules: list[str], hook: str, _config: object) -> dict[str, 
         text = json.dumps({**built, "headers": headers}, indent=1, sort_keys=True)
         (root / hook / jit_hook.MANIFEST).write_text(text)
         shutil.copy(jit_hook.__file__, root / hook / "__init__.py")
+        shutil.copy(torch_internals.__file__, root / hook)
     return {name: traceback.format_exception_only(e)[-1].strip() for name, e in failures.items()}

@@ -12,9 +12,10 @@ from typing import Any
 from torch.utils import cpp_extension
 
 from .channel import ask
+from .setuptools_internals import COMPILING_METHODS
+from .torch_internals import NINJA_WRITERS
 
 _LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setuptools_scm")
-_TORCHS_WRITERS = ("_write_ninja_file", "_write_ninja_file_and_compile_objects")
 
 
 def is_the_packages(code: object) -> bool:
@@ -28,13 +29,13 @@ def _leads_to_the_package(method: Any) -> bool:
 
 
 def replaces_torchs_writer() -> bool:
-    return any(is_the_packages(getattr(cpp_extension, name)) for name in _TORCHS_WRITERS)
+    return any(is_the_packages(getattr(cpp_extension, name)) for name in NINJA_WRITERS)
 
 
 def of_sources(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any]:
     """Returns each source's command and its folder, or nothing if torch writes them."""
     compiler = command.compiler
-    methods = (getattr(compiler, name, None) for name in ("compile", "_compile", "spawn"))
+    methods = (getattr(compiler, name, None) for name in COMPILING_METHODS)
     if not (replaces_torchs_writer() or any(map(_leads_to_the_package, filter(None, methods)))):
         return {}
     sources = {os.path.abspath(source): os.fspath(source) for source in extension.sources}

@@ -22,6 +22,7 @@ from typing import Any
 
 from .channel import ask
 
+RUNNER = "pip/__pip-runner__.py"  # This script runs that copy of pip in any interpreter.
 _ELSEWHERE = ("target_dir", "prefix_path", "root_path")
 _REPORTED = (*_ELSEWHERE, "dry_run", "wheel_dir", "trusted_hosts", "build_constraints")
 # They say what the user installs and where, so they must not steer the fetch of a build's tools.

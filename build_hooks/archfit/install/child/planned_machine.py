@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
+from .torch_internals import CUDA_VERSION_CHECKS, disable
+
 
 class _Properties(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
@@ -41,5 +43,5 @@ def show_to_torch(machine: dict[str, Any]) -> None:
     vars(cpp_extension).update(
         CUDA_HOME=machine["cuda_home"],
         is_ninja_available=lambda: True,  # none is needed, and its absence would change the flags
-        _check_cuda_version=lambda *_: None,  # archfit tries the toolchain instead
     )
+    disable(cpp_extension, CUDA_VERSION_CHECKS)  # archfit tries the toolchain instead.

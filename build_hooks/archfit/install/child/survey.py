@@ -17,6 +17,7 @@ import torch
 
 from . import capture, planned_machine
 from .channel import ask
+from .setuptools_internals import base_build_ext
 from .watching import ScriptWatcher
 
 _SCRIPT = "setup.py"
@@ -65,7 +66,7 @@ def _plain(value: Any) -> Any:
 
 def _for_every_extension(compiler: Any) -> dict[str, list[Any]]:
     """What the script or setup.cfg gave to `build_ext` or its compiler, less Python's own."""
-    untouched = capture.base_build_ext(setuptools.Distribution())
+    untouched = base_build_ext(setuptools.Distribution())
     untouched.ensure_finalized()
     pythons = [*untouched.include_dirs, *untouched.library_dirs]
     lists = _values(compiler, _OF_A_COMPILER)
@@ -165,9 +166,9 @@ class _Run:
                 own_steps=[step for pair in commands.items() for step in _own_steps(*pair)],
             )
 
-        capture.base_build_ext.build_extensions = end
+        base_build_ext.build_extensions = end
         if distribution.ext_modules:
-            capture.base_build_ext.run(distribution.get_command_obj("build_ext", create=True))
+            base_build_ext.run(distribution.get_command_obj("build_ext", create=True))
         end()
 
     def start(self) -> NoReturn:
