@@ -51,6 +51,25 @@ def test_the_plugin_alone_needs_no_torch_and_no_compiler(tmp_path, offline):
     assert "sm90" in (tmp_path / "out" / "device_config.h").read_text()
 
 
+def test_without_its_extra_each_command_names_what_it_lacks(tmp_path, offline):
+    environment = Environment(tmp_path / "env", borrow=False)
+    environment.pip("install", "archfit", env=offline)
+    installed = {path.name.partition("-")[0] for path in environment.site.glob("*.dist-info")}
+    needed = {"archfit", "setuptools", "jinja2", "markupsafe", "packaging", "pybind11"}
+    assert set(map(str.lower, installed)) - {"tomli"} == needed
+
+    def refusal(*arguments):
+        return run(environment.path / "bin/archfit", *arguments, cwd=tmp_path, status=2)
+
+    assert "pip install tomlkit" in refusal("init")
+    assert "pip install 'pip>=23'" in refusal("install", "--archs", "9.0", "demo")
+    environment.pip("install", "pip==22.0.2")
+    assert "pip install 'pip>=23'" in refusal("install", "--archs", "9.0", "demo")
+    environment.pip("install", "pip==23.2.1")
+    write_files(tmp_path, {"environment.yml": "dependencies: []"})
+    assert "pip install pyyaml" in refusal("install", "--archs", "9.0", "-r", "environment.yml")
+
+
 def test_old_pip_builds_against_the_installed_torch(project, tmp_path, offline):
     environment = Environment(tmp_path / "env", borrow=False)
     fakes.install_torch(environment.site, "2.10.0+cu130")

@@ -1,6 +1,7 @@
 """The commands that look at a project or at the machine, and build nothing."""
 
 import argparse
+import importlib.util
 import json
 import shlex
 import sys
@@ -20,7 +21,7 @@ from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.rendering.user_folder import write_rendered
 from archfit.support.console import say, show_table
-from archfit.support.errors import ArchfitError, unknown
+from archfit.support.errors import ArchfitError, missing_extra, unknown
 
 
 def inputs_anywhere(args: argparse.Namespace, given: Given) -> Inputs:
@@ -40,6 +41,8 @@ def reviewed_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
 
 def init(args: argparse.Namespace, given: Given) -> None:
     """print, or write, the pyproject.toml that replaces a project's setup.py"""
+    if importlib.util.find_spec("tomlkit") is None:
+        raise missing_extra("archfit init", "tomlkit", "cli")
     from archfit.init import command
 
     for key in given.keys() - FIELDS.keys():

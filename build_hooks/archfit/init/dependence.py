@@ -12,7 +12,7 @@ from archfit.support.errors import ArchfitError
 
 COPY = Path("build_hooks", "archfit")
 _PLUGIN = Path(__file__).resolve().parents[1]
-# What the backend imports. The `archfit` command needs more.
+# archfit's own dependencies, which a project with a copy of it must list itself.
 NEEDS_OF_A_COPY = (
     "setuptools>=70.1",
     "jinja2>=3.1",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from archfit.support.console import say
-from archfit.support.errors import ArchfitError
+from archfit.support.errors import ArchfitError, missing_extra
 
 _FORM = "write it as conda does: a dependencies: list, with a pip: list among its entries"
 
@@ -25,7 +25,7 @@ def _parse(path: str, text: str) -> Any:
     try:
         import yaml
     except ImportError as error:
-        raise ArchfitError(f"reading {path} needs PyYAML", "install it beside archfit") from error
+        raise missing_extra(f"reading {path}", "pyyaml", "cli") from error
     try:
         return yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,9 +23,11 @@ from archfit.install.conda_file import pip_lines_of
 from archfit.probes.environments import Environment
 from archfit.support.activity import phase
 from archfit.support.console import display
-from archfit.support.errors import ArchfitError, unknown
+from archfit.support.errors import ArchfitError, missing_extra, unknown
 from archfit.support.secrets import masked
+from archfit.support.versions import parse_version
 
+_OLDEST_PIP = 23
 _OWN_FLAGS = tuple(
     f"--{key}" for key in ("reinstall", "rebuild", "as-is", "patch", "env", "no-sources", *FIELDS)
 )
@@ -68,9 +69,11 @@ def pip_folder() -> Path:
     """The folder that holds archfit's own pip, which runs in any interpreter."""
     # An ordinary search would make setuptools think that it runs in pip, and drop its distutils.
     spec = PathFinder.find_spec("pip")
-    if not (spec and spec.origin):
-        raise ArchfitError(f"{sys.executable} has no pip", "install pip beside archfit")
-    return Path(spec.origin).parents[1]
+    folder = Path(spec.origin).parents[1] if spec and spec.origin else None
+    pip = distributions_in(str(folder)).get("pip") if folder else None
+    if folder is None or (pip and parse_version(pip.version).major < _OLDEST_PIP):
+        raise missing_extra("this command", f"pip>={_OLDEST_PIP}", "cli")
+    return folder
 
 
 def _inherited_descriptors() -> Iterator[int]:

@@ -68,7 +68,7 @@ def describe(values: Mapping[str, object]) -> str:
 
 def _is_terminal(stream: TextIO) -> bool:
     can_redraw = stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
-    # An in-tree backend runs without rich; it has no terminal either.
+    # rich is optional, and the plain lines say the same.
     return can_redraw and importlib.util.find_spec("rich") is not None
 
 

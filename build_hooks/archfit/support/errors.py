@@ -3,6 +3,7 @@
 import difflib
 import errno
 import os
+import shlex
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,15 @@ def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> A
     return ArchfitError(
         f"unknown {kind} {name!r}" + (f" in {where}" if where else ""),
         f"{guess}Valid: {', '.join(names) or 'none'}",
+    )
+
+
+def missing_extra(feature: str, requirement: str, extra: str) -> ArchfitError:
+    """Returns the error for a feature whose optional dependency is not installed."""
+    command = shlex.join(["pip", "install", requirement])
+    return ArchfitError(
+        f"{feature} needs {requirement}, which {sys.executable} lacks",
+        f"run `{command}` for that Python, or install archfit with its extra [{extra}]",
     )
 
 
