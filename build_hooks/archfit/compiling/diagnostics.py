@@ -47,7 +47,7 @@ def fix_for(outcome: Outcome) -> str:
     if step.kind == "device link" and "Undefined reference" in printed:
         return (
             "compile what defines it for every target of its caller (see the archs of both), "
-            "and with dlink = true or -rdc=true, in a static library too"
+            "and with dlink = true or -rdc=true; this applies to code in a static library too"
         )
     if "Unresolved extern function" in printed:
         return "if another source defines it, set dlink = true on the extension"

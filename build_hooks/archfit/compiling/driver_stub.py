@@ -29,5 +29,5 @@ def make_driver_stub(plan: Plan, folder: Path) -> None:
     if done.failure:
         raise ArchfitError(
             f"cannot make a stub of the driver to link with: {done.stderr.strip():.400}",
-            "install the toolkit's own (cuda-driver-dev, from NVIDIA or conda-forge)",
+            "install the toolkit's stub (cuda-driver-dev, from NVIDIA or conda-forge)",
         )

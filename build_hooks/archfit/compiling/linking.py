@@ -155,11 +155,12 @@ def check_symbols(plan: Plan, extension: Extension, binary: bytes, printed: str)
     if modules and wanted not in modules and is_declared:
         raise ArchfitError(
             f"{extension.name} could not be imported: its sources define the module {min(modules)}",
-            f"call it {wanted} there (with torch: TORCH_EXTENSION_NAME), or rename the extension",
+            f"name the module {wanted} in the sources (with torch: TORCH_EXTENSION_NAME), "
+            "or rename the extension",
         )
     if is_declared and "__cudaRegisterLinkedBinary" in printed:
         raise ArchfitError(
-            f"{extension.name} links relocatable device code that no device link has seen",
+            f"{extension.name} links relocatable device code that has not been device-linked",
             "set dlink = true, and name each static library that holds such code in libraries",
         )
     # Undefined C symbols are left to the load check, since torch loads OpenMP and cuBLAS globally.

@@ -114,7 +114,8 @@ class Runner:
         if "Argument list too long" in outcome.printed:
             fix = "its command line is too long: move flags into a file, and pass it as @FILE"
         if ran_out_of_memory(outcome):
-            error, fix = "it ran out of memory even alone", "give the machine or container more"
+            error = "it ran out of memory even alone"
+            fix = "give the machine or container more memory"
         return ArchfitError(f"{outcome.step.label} failed:\n{error}\n  full log: {self.log}", fix)
 
     @contextlib.contextmanager

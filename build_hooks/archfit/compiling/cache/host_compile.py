@@ -73,7 +73,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
             if not snapshot.is_unchanged():
                 raise CannotKeyError("a header, or a folder of them, changed while it compiled")
             if take_listing(context, _depfile_of(step)) != snapshot.files:
-                raise CannotKeyError("it read other files than its preprocessor, as with a .gch")
+                raise CannotKeyError("the compiler read other files than -E did, such as a .gch")
             context.publish(outcome, identity.key, snapshot.digest)
         elif snapshot.is_unchanged():
             context.publish_failure(outcome, identity.key, snapshot.digest)

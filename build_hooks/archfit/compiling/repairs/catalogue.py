@@ -91,7 +91,7 @@ def cures_for(kind: str, printed: str) -> list[Repair]:
 def advice_for(kind: str, printed: str, repairs_are_on: bool) -> str:
     """Returns the cause and the fix to show for a failure that was not repaired."""
     advice = (
-        f"{repair.cause}; {repair.fix or 'repairs=on makes up for that'}"
+        f"{repair.cause}; {repair.fix or 'repairs=on fixes that'}"
         for repair in matching_entries(kind, printed)
         if repair.fix or not repairs_are_on
     )

@@ -44,8 +44,9 @@ def _warn_of_lost_references(plan: Plan, extension: Extension, oldest: str) -> N
     header = read_text(plan.tools.python_include / "object.h")
     if not re.search(r"define\s+Py_RETURN_NONE\b.*(NewRef|INCREF)", header):
         say(
-            f"warning: this Python's Py_RETURN_NONE and its kin take no reference, which can crash "
-            f"Python before 3.12; if {extension.name} uses them, build it with Python {oldest}"
+            f"warning: this Python's Py_RETURN_NONE and similar macros take no reference, which "
+            f"can crash Python before 3.12; if {extension.name} uses them, build it with "
+            f"Python {oldest}"
         )
 
 

@@ -55,7 +55,8 @@ def _cause(plan: Plan, outcome: Outcome) -> ArchfitError:
         change = f"check {shown}; or {change}"
     if kind != "link" and plan.torch and re.search(r"/(ATen|c10|torch)/\S+\berror\b", printed):
         tools = f"{tools} cannot compile the headers of torch {plan.torch.version}, and so"
-    return ArchfitError(f"{tools} cannot {'link' if kind == 'link' else 'build'} a trial", change)
+    verb = "link" if kind == "link" else "build"
+    return ArchfitError(f"{tools} cannot {verb} a trial extension", change)
 
 
 def _failure(runner: Runner, outcome: Outcome) -> ArchfitError:
