@@ -112,7 +112,7 @@ def test_a_winner_is_verified_with_the_flags_that_it_ships_with(project):
     other = extension(SOURCES, 'include-dirs = ["other"]').replace("demo._C", "demo._D")
     write_files(project, {"other/factor.h": WRONG})
     (project / "pyproject.toml").write_text((project / "pyproject.toml").read_text() + other)
-    assert "fails as demo._D compiles it: kind=fast" in build(project, tune="full", status=2)
+    assert "fails as part of demo._D: kind=fast" in build(project, tune="full", status=2)
 
 
 def test_candidates_share_no_static_variable(project):

@@ -44,8 +44,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--results-dir", type=Path, default=Path("benchmark-results"), metavar="DIR")
     add("--fail-if-regression", action="store_true", help="exit 1 if slower than --compare")
-    add("--atol", type=float, default=1.0, metavar="US", help="microseconds to tolerate (1)")
-    add("--rtol", type=float, default=0.05, metavar="SHARE", help="and this share on top (0.05)")
+    add("--atol", type=float, default=1.0, metavar="US", help="slowdown to tolerate, in us (1)")
+    add(
+        "--rtol",
+        type=float,
+        default=0.05,
+        metavar="SHARE",
+        help="relative slowdown to tolerate on top of --atol (0.05)",
+    )
     return parser
 
 
@@ -80,7 +86,7 @@ def _run(suites: Sequence[Suite], args: argparse.Namespace) -> None:
     if args.repeats < 1:
         raise ArchfitError(f"--repeats is {args.repeats}", "give 1 or more")
     if not (args.atol >= 0 and args.rtol >= 0):
-        raise ArchfitError("--atol or --rtol is not a tolerance", "give 0 or more")
+        raise ArchfitError("--atol or --rtol is negative or not a number", "give 0 or more")
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ArchfitError(f"--plot cannot write {args.plot}", "name a .png, .svg or .pdf file")
     if args.fail_if_regression and not args.compare:

@@ -95,7 +95,7 @@ def _check_header(path: Path, header: Sequence[str]) -> None:
     if lacking and others:
         raise ArchfitError(
             f"{path} has no column {lacking[0]}, and an unknown one, {others[0]!r}",
-            f"head the columns as --label did: {', '.join(_COLUMNS)}",
+            f"use the headings that --label writes: {', '.join(_COLUMNS)}",
         )
     if twice := [name for name in _COLUMNS if header.count(name) > 1]:
         raise ArchfitError(f"{path} has two columns named {twice[0]}", "rename or remove one")
@@ -119,7 +119,9 @@ def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
                     if any(row)
                 ]
     except csv.Error as error:
-        raise ArchfitError(f"{path} is no CSV: {error}", "name one that --label wrote") from error
+        raise ArchfitError(
+            f"{path} is not a CSV file: {error}", "name one that --label wrote"
+        ) from error
     raise ArchfitError(
         f"{path} has no header with the columns {', '.join(_KEY)} and microseconds",
         "name a CSV that --label wrote",

@@ -64,7 +64,7 @@ class Installer:
         return None
 
     def python(self) -> str | None:
-        """Returns the interpreter that the installer works on, or None if that cannot be told."""
+        """Returns the interpreter that the installer works on, or None if that is unknown."""
         if self.name == "uv":
             return self._python_of_uv()
         if self.name == "poetry":

@@ -90,7 +90,7 @@ def read_torch(root: Path) -> Torch:
         version = values["__version__"]
         abi = _search(libraries / "libc10.so", _STRING_ARGUMENT)
         if not version or not abi:
-            raise ValueError("its version or C++ ABI cannot be told")
+            raise ValueError("its version or C++ ABI cannot be determined")
         # Up to 2.8, pybind11 shares types only among modules built with torch's own tags.
         old = satisfies(version, "<2.9")
         bindings = (folder / "libtorch_python.so" for folder in (root / "lib", libraries))

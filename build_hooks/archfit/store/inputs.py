@@ -211,7 +211,7 @@ class Inputs:
         if self._has_compiler and self._has_toolkit and self._plan.settings.tune == "off":
             sources = self._preprocessed_sources(stored["repairs"])
             changed = (s for s, text in sources if text != stored["texts"].get(s.output))
-            return next((f"had another preprocessed text of {s.label}" for s in changed), None)
+            return next((f"preprocessed {s.label} differently" for s in changed), None)
         if computing := stored["computing"]:
             return f"cannot be checked here: {computing} gives __has_include a computed name"
         return None

@@ -92,7 +92,7 @@ class SharedBuild:
                         say(f"{self._name}: repaired with {', '.join(names_of(result.repairs))}")
                     return result
                 self._rejections[entry.path] = result
-        unread = "is passed over, as retune asks" if self._plan.settings.retune else _DAMAGED
+        unread = "is ignored, since retune is on" if self._plan.settings.retune else _DAMAGED
         self._rejections = dict.fromkeys(files, unread) | self._rejections
         return None
 

@@ -51,7 +51,7 @@ def _run_checks(
     runner: Runner, on_target: TunableOnTarget, table: Measured, slots: Sequence[Slot]
 ) -> None:
     if not slots:
-        raise CannotCheckError("there is no such GPU in use")
+        raise CannotCheckError("no GPU of that target is in use")
     winners = list(map(on_target.candidate, table.winners))
     libraries, uncompiled = compile_candidates(runner, [(on_target, winners)])
     failure = next(iter(list_failures(winners, uncompiled)), None)

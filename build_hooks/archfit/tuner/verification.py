@@ -93,9 +93,9 @@ def verify_as_shipped(
                 new = {s: lib for s, lib in libraries.items() if lib.digest not in just_measured}
                 if new and (failure := first_failure(runner, on_target, table, new, own[0])):
                     raise ArchfitError(
-                        f"a choice of {on_target.name} fails as {extension} compiles it: {failure}",
+                        f"a choice of {on_target.name} fails as part of {extension}: {failure}",
                         "tune again (with --lock, if it came from one); if that chooses it again, "
                         "give the source torch = false, and the same flags in each extension",
                     )
         except CannotCheckError as reason:
-            say(f"{on_target.name} on {on_target.key} is not checked as it ships: {reason}")
+            say(f"cannot check the wheel's build of {on_target.name} on {on_target.key}: {reason}")

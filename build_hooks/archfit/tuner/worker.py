@@ -92,7 +92,10 @@ class PreparedCase:
         # The reference may return the input buffers themselves, so its outputs are copied.
         self.expected = {**expected, **snapshot(expected)}
         if not self._wrong_outputs(self.original_inputs):
-            raise ValueError("the outputs are right before anything ran; fill them differently")
+            raise ValueError(
+                "the outputs match the reference before any candidate has run; "
+                "make the inputs function fill them with other values"
+            )
         self.bind = load(tunable["bind"]) if tunable["bind"] else self._bind_in_order
 
     def _wrong_outputs(self, outputs: Message) -> list[str]:
