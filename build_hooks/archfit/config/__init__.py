@@ -1,1 +1,1 @@
-"""What the project and the user say: pyproject.toml, setup.py, settings and the lock."""
+"""Reads a project's configuration: pyproject.toml, setup.py, the settings and the lock."""

@@ -1,4 +1,4 @@
-"""What a project promises of its binaries: `py-limited-api`, `torch-stable-abi` and `dlink`."""
+"""Validates the keys that set a binary's interface: py-limited-api, torch-stable-abi and dlink."""
 
 import re
 import sys
@@ -57,6 +57,7 @@ def check_interfaces(config: Config) -> None:
 
 
 def require_capable_python(oldest: str) -> None:
+    """Raises unless the running Python can build an abi3 module for Python `oldest`."""
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise ArchfitError(
             "py-limited-api is set, but a free-threaded Python cannot load an abi3 module",
@@ -71,6 +72,10 @@ def require_capable_python(oldest: str) -> None:
 
 
 def torch_range(config: Config) -> str:
-    """The releases that can build it: headers cannot target a later release than their own."""
+    """Returns the range of torch releases that can build the project.
+
+    `torch-stable-abi` raises its lower bound, since torch's headers cannot target a later release
+    than their own.
+    """
     declared, oldest = config.torch or "", config.torch_stable_abi
     return str(parse_range(declared) & f">={oldest}") if oldest else declared

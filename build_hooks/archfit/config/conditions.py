@@ -1,4 +1,4 @@
-"""Decides the `when` of a source, an extension, a group of flags or a submodule."""
+"""Evaluates the `when` conditions of a source, an extension, a group of flags or a submodule."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ VERSIONED = ("toolkit", "torch")  # A condition on one of these is a range of ve
 
 @dataclass(frozen=True)
 class Circumstances:
-    """What conditions are about."""
+    """The values that `when` conditions are tested against in one build."""
 
     options: Mapping[str, Any]
     cuda: bool
@@ -20,17 +20,19 @@ class Circumstances:
     torch: str | None
 
     def why_not(self, when: Mapping[str, Any]) -> str | None:
-        """None if every condition holds."""
+        """Returns why the first failing condition fails, or None if they all hold."""
         reasons = (self._why_not(key, wanted) for key, wanted in when.items())
         return next(filter(None, reasons), None)
 
     def options_allow(self, when: Mapping[str, Any]) -> bool:
+        """Returns whether the conditions on options hold, ignoring cuda, toolkit and torch."""
         return not self.why_not({key: when[key] for key in when if key in self.options})
 
     def _why_not(self, key: str, wanted: Any) -> str | None:
         if key in self.options:
             value = self.options[key]
-            if any(item in _listed(value) for item in _listed(wanted)):  # one shared is enough
+            # Either side may be a list. One item in common is enough.
+            if any(item in _listed(value) for item in _listed(wanted)):
                 return None
             return f"it needs {key} = {json.dumps(wanted)}, not {json.dumps(value)}"
         if key == "cuda":

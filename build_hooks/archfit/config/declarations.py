@@ -1,6 +1,7 @@
-"""What a project declares. `[tool.archfit]` and `setup.py` give these same objects.
+"""The dataclasses that a project declares, in `[tool.archfit]` or in `setup.py`.
 
-The text in each `Annotated` is what an editor shows for the key: see json_schema.py.
+json_schema.py turns each class's docstring, and the text in each `Annotated`, into the help that an
+editor shows.
 """
 
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ OTHER_PLATFORMS = ("rocm", "windows", "macos")
 
 
 def _macro(entry: object) -> object:
+    """Turns a (name, value) pair into "NAME" or "NAME=VALUE". Anything else is left as it is."""
     if isinstance(entry, list | tuple) and len(entry) == 2:
         name, value = entry
         if value is None:
@@ -40,7 +42,7 @@ def _macro(entry: object) -> object:
 
 
 def _with_macros_as_text(value: object) -> object:
-    """Macros may be "NAME=VALUE", setuptools' pairs, or a table."""
+    """Rewrites a table's macros, which may be setuptools' pairs or a table, as "NAME=VALUE"."""
     if not isinstance(value, Mapping):
         return value
     table = dict(value)
@@ -75,6 +77,7 @@ class Source:
 
 
 def suffix_of(path: str) -> str:
+    """Returns the path's suffix, ignoring a template's `.j2`."""
     return PurePath(path.removesuffix(".j2")).suffix
 
 
@@ -117,8 +120,8 @@ class Extension:
     py_limited_api: Annotated[str | None, 'an abi3 module for this Python and later: "3.10"'] = None
     abi_suffix: Annotated[bool, "false: the file is NAME.so, with no Python in its name"] = True
 
-    # These are no keys of the table. They hold what torch's builder would do with a setup.py:
-    # its flags are complete, and name the GPUs in `targets`.
+    # Users cannot set these fields. They describe an extension captured from another project's
+    # setup.py, which already has all the flags of torch's builder, and its GPUs in `targets`.
     has_complete_flags: bool = field(default=False, metadata=_NO_KEY)
     targets: tuple[Target, ...] = field(default=(), metadata=_NO_KEY)
     dlink_flags: Words = field(default=(), metadata=_NO_KEY)
@@ -127,7 +130,7 @@ class Extension:
     expand = staticmethod(_with_macros_as_text)
 
 
-# Stands in where a plan is needed before the real extensions are known.
+# A placeholder, for making a CUDA plan before the real extensions are known.
 ANY_CUDA_EXTENSION = Extension("any", (), libraries=("cudart",))
 
 
@@ -214,7 +217,7 @@ class Tunable:
 
     @staticmethod
     def expand(value: object) -> object:
-        """Spells the template as sources are spelled, without a leading `./`."""
+        """Normalizes the template's path as sources' paths are, dropping a leading `./`."""
         if isinstance(value, Mapping) and isinstance(value.get("template"), str):
             return {**value, "template": PurePath(value["template"])}
         return value
@@ -259,7 +262,7 @@ class Config:
     extensions: Annotated[tuple[Extension, ...], "the compiled modules"] = ()
 
     def select(self, archs: Words, targets: tuple[Target, ...]) -> tuple[Target, ...]:
-        """Like `patterns.select`, where a pattern may also be the name of a family."""
+        """Returns the targets that `archs` matches. Each entry is a pattern or a family's name."""
         patterns = [pattern for name in archs for pattern in self.families.get(name, (name,))]
         return select(patterns, targets) if patterns or not archs else ()
 

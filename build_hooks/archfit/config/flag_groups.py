@@ -1,4 +1,4 @@
-"""Merges groups of flags, and a source's own, into an extension. Later flags win."""
+"""Merges groups of flags, and a source's own flags, into an extension. Later flags win."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -9,16 +9,19 @@ LISTS = tuple(field.name for field in fields(Flags) if field.name not in ("when"
 
 
 def is_for_cuda(part: Source | Extension | Flags) -> bool:
-    """Whether its conditions can hold only in a build with CUDA."""
+    """Returns whether the part's conditions can hold only in a build with CUDA."""
     return bool(part.when.get("cuda") or part.when.get("toolkit") or part.archs)
 
 
 def with_groups(config: Config, extension: Extension, holds: Callable[[Flags], bool]) -> Extension:
-    """The project's groups come first, then the extension's own keys, then its groups."""
+    """Returns the extension with the groups of flags for which `holds` is true merged into it.
+
+    The project's groups come first, then the extension's own flags, then the extension's groups.
+    """
     before, after = (list(filter(holds, groups)) for groups in (config.flags, extension.flags))
     parts: list[Flags | Extension] = [*before, extension, *after]
     merged = {name: sum((getattr(part, name) for part in parts), ()) for name in LISTS}
-    # C++ that such a group switches on will want CUDA's headers.
+    # A CUDA-only group's macros or C++ flags may enable C++ code that includes CUDA's headers.
     needs_cuda = any(
         is_for_cuda(group) and (group.define_macros or group.cxx_flags)
         for group in (*before, *after)

@@ -1,10 +1,10 @@
-"""Reads compiler flags. `parse` is the one place that pairs an option with its value."""
+"""Parses compiler flags. `parse` is the only place that pairs an option with its value."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-# gcc's spellings, then nvcc's.
+# Each pattern lists gcc's spellings of an option, then nvcc's.
 _FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--system-include"
 _RESPONSE = "@|-Xcompiler=@|-optf|--options-file"
 _FORCED = "-include|-imacros|--pre-include"
@@ -17,7 +17,7 @@ _THREADS = "--threads|-t(?![a-z])"
 class Flag(NamedTuple):
     name: str  # empty for a word that is none of the wanted options
     value: str
-    words: tuple[str, ...]  # as it was written
+    words: tuple[str, ...]  # the original words on the command line
 
 
 def parse(flags: Iterable[str], names: str, attached: bool = False) -> Iterator[Flag]:
@@ -38,7 +38,7 @@ def parse(flags: Iterable[str], names: str, attached: bool = False) -> Iterator[
 
 
 def split(flags: Iterable[str], names: str, attached: bool = False) -> tuple[list[str], list[str]]:
-    """Returns the values of those options, and the other words."""
+    """Returns the values of the options that `names` matches, and all the other words."""
     found = list(parse(flags, names, attached))
     return [f.value for f in found if f.name and f.value], [f.words[0] for f in found if not f.name]
 
@@ -56,11 +56,12 @@ def response_files(flags: Sequence[str]) -> list[str]:
 
 
 def macros_named_in(flags: Sequence[str]) -> set[str]:
-    """The names that these flags define or undefine."""
+    """Returns the names of the macros that these flags define or undefine."""
     return {macro.partition("=")[0] for macro in split(flags, _MACRO, attached=True)[0]}
 
 
 def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> list[str]:
+    """Returns the flags with `change` applied to each include folder and forced header."""
     changed: list[str] = []
     for _, path, (*first, last) in parse(flags, f"{_FOLDER}|{_FORCED}", attached=True):
         changed += [*first, last.removesuffix(path) + change(path) if path else last]
@@ -68,7 +69,10 @@ def with_header_paths(flags: Sequence[str], change: Callable[[str], str]) -> lis
 
 
 def without_preprocessor_flags(flags: Sequence[str]) -> list[str]:
-    """For gcc. A flag that is passed on to another program stays, with the word before it."""
+    """Removes gcc's flags for includes, macros and dependency files.
+
+    The value of -Xassembler, -Xlinker or -Xpreprocessor stays, even if it looks like such a flag.
+    """
     kept: list[str] = []
     for flag in parse(
         flags, f"{_PASSED_ON}|{_FOLDER}|{_FORCED}|{_MACRO}|{_LISTING}", attached=True
@@ -81,7 +85,7 @@ def without_preprocessor_flags(flags: Sequence[str]) -> list[str]:
 
 
 def split_host_compiler(nvcc_flags: Sequence[str]) -> tuple[str, tuple[str, ...]]:
-    """What the last -ccbin names (empty without one), and the other flags."""
+    """Returns the compiler that the last -ccbin names (or ""), and the other flags."""
     named, others = split(nvcc_flags, "-ccbin|--compiler-bindir")
     return named[-1] if named else "", tuple(others)
 
@@ -91,7 +95,10 @@ def without_threads(nvcc_flags: Sequence[str]) -> list[str]:
 
 
 def compilers_in_one_nvcc(nvcc_flags: Sequence[str], targets: int, cpus: int) -> int:
-    """How many it runs at once. In both flags the last one counts, and 0 means every CPU."""
+    """Returns how many compilers one nvcc runs at once, given --threads and --split-compile.
+
+    For each of the two flags the last value counts, and 0 means every CPU.
+    """
 
     def number(values: list[str]) -> int:
         return int(("1", *filter(str.isdecimal, values))[-1]) or cpus
@@ -102,5 +109,5 @@ def compilers_in_one_nvcc(nvcc_flags: Sequence[str], targets: int, cpus: int) ->
 
 
 def possible_files(words: Iterable[str]) -> set[str]:
-    """Every part of these words that could name a file, as in `@a` or `-Wl,--script=a`."""
+    """Returns every part of these words that could name a file, as in `@a` or `-Wl,--script=a`."""
     return {part.removeprefix("@") for word in words for part in (word, *re.split("[=,]", word))}

@@ -1,4 +1,4 @@
-"""Turns TOML and JSON tables into dataclasses, refusing what does not fit."""
+"""Converts TOML and JSON tables to dataclasses, and reports unknown keys and wrong types."""
 
 import dataclasses
 import functools
@@ -22,12 +22,15 @@ def key_of(field_name: str) -> str:
 
 
 def keys_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
-    """The fields of a dataclass that a table may set."""
+    """Returns the dataclass's fields that a table may set, by their keys."""
     return {key_of(f.name): f for f in dataclasses.fields(kind) if f.metadata.get("is_key", True)}
 
 
 def convert(kind: type[T], value: object, where: str) -> T:
-    """A dataclass may define `expand(value)`, which turns its short forms into a table."""
+    """Converts a value to the type `kind`. `where` names the value in error messages.
+
+    A dataclass may define `expand(value)`, which turns its short forms into a full table.
+    """
     result: T = _convert(kind, value, where)
     return result
 
@@ -54,7 +57,7 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
 
 
 def require_plain(value: object, where: str) -> None:
-    """Allows only what a lock, a C++ literal and `_archfit.py` can all hold."""
+    """Raises unless the value can be written to a lock, a C++ literal and `_archfit.py`."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             require_plain(item, where)

@@ -1,4 +1,4 @@
-"""Turns an extension's paths and globs into one entry for each file."""
+"""Expands an extension's paths and globs into one source for each file."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from archfit.support.errors import ArchfitError
 
 
 def _files_of(root: Path, source: Source) -> list[str]:
-    """Relative to the root, if they lie inside it."""
+    """Returns the files that a source matches, relative to the root if they are inside it."""
     if os.path.isfile(root / source.path):
         found = [root / source.path]
     else:
@@ -29,14 +29,18 @@ def _files_of(root: Path, source: Source) -> list[str]:
 
 
 def _refined(broad: Source, narrow: Source) -> Source:
-    """With the keys that the narrower entry sets, and the conditions of both."""
+    """Returns `broad` with the keys that `narrow` sets, and with the conditions of both."""
     unset = vars(Source(""))
     keys = {key: value for key, value in vars(narrow).items() if value != unset[key]}
     return replace(broad, **{**keys, "when": {**broad.when, **narrow.when}})
 
 
 def with_globs_expanded(root: Path, extension: Extension) -> Extension:
-    """Globs that match one file add up. An entry that names the file replaces them all."""
+    """Returns the extension with one source for each file that its entries match.
+
+    If several globs match a file, their keys are merged, and the glob with the fewest matches wins.
+    An entry that names the file itself replaces all the globs.
+    """
     entries: dict[tuple[str, str | None], list[tuple[int, Source]]] = {}
     for source in extension.sources:
         files = _files_of(root, source)

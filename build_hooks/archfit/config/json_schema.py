@@ -1,4 +1,4 @@
-"""A JSON schema of pyproject.toml's `[tool.archfit]`, made from the declarations, for editors."""
+"""Generates a JSON schema of `[tool.archfit]` from the declarations, for editors."""
 
 import dataclasses
 import inspect
@@ -14,7 +14,7 @@ Schema = dict[str, Any]
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _SCALAR = ["string", "number", "boolean"]
-# What may stand in place of the table.
+# These classes also accept a plain value in place of a table.
 _SHORT_FORMS: dict[type, Schema] = {
     Source: {"type": "string"},
     Submodule: {"type": "string"},

@@ -30,7 +30,7 @@ def _read_pyproject(root: Path) -> dict[str, Any]:
 
 
 def require_installable(root: Path) -> None:
-    """archfit can read a pyproject.toml with a byte-order mark, but no build would get far."""
+    """Raises if pyproject.toml has a byte-order mark, which archfit reads but pip cannot."""
     marks = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     if (root / "pyproject.toml").read_bytes().startswith(marks):
         raise ArchfitError(
@@ -40,13 +40,13 @@ def require_installable(root: Path) -> None:
 
 
 def is_project(root: Path) -> bool:
-    """Whether the folder's pyproject.toml has a [tool.archfit] table."""
+    """Returns whether the folder's pyproject.toml has a [tool.archfit] table."""
     tools = _read_pyproject(root).get("tool")
     return isinstance(tools, dict) and isinstance(tools.get("archfit"), dict)
 
 
 def read_table(root: Path) -> Project:
-    """What pyproject.toml alone says. It runs no script, and looks for no source."""
+    """Loads a project from pyproject.toml alone, without running setup.py or finding sources."""
     root = root.resolve()
     if not is_project(root):
         raise ArchfitError(
@@ -91,6 +91,7 @@ def read_table(root: Path) -> Project:
 
 
 def load_project(root: Path) -> Project:
+    """Loads and validates a project, adding setup.py's extensions and expanding the globs."""
     project = read_table(root)
     root, config = project.root, project.config
     script = "" if project.hands_over_setup_py else _script_text(root)

@@ -1,4 +1,4 @@
-"""The lock file: everything a build must agree on to give the same wheel."""
+"""Defines and parses the lock file, which records what a build needs to give the same wheel."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,8 @@ from archfit.support.files import MAX_STORED_BYTES, digest_of, read_text
 from archfit.support.versions import parse_version
 
 FORMAT = 2
-HOST = "host"  # stands for the target where a tunable runs on the CPU
+HOST = "host"  # the target's name for a tunable that runs on the CPU
+# A field that has one of these values is left out of the file.
 _UNWRITTEN = (("timed", True), ("files", None), ("verified", None))
 
 
@@ -32,28 +33,30 @@ class TorchIdentity:
 
 @dataclass(frozen=True)
 class Choice:
+    """The parameters that were chosen for one case."""
+
     case: Case
     params: Params
-    timed: bool = True  # false if the budget ran out first; only then is the key written
+    timed: bool = True  # false if the tuning budget ran out before this case was timed
 
 
 @dataclass(frozen=True)
 class Verified:
-    """What the winners are known to get right."""
+    """The correctness checks that a tunable's winners have passed."""
 
-    reference: str  # a hash of the functions' names and the tolerances that judged them
+    reference: str  # a hash of the checking functions' names and the tolerances
     checks: tuple[Case, ...]
 
 
 @dataclass(frozen=True)
 class Measured:
-    """One tunable's winners on one target."""
+    """The tuning table of one tunable on one target: the winning parameters for each case."""
 
     device: str  # the GPU or CPU model
     source: str  # a hash of the winners' rendered text and flags; in format 1, of all sources
     choices: tuple[Choice, ...]
-    # Format 1 has neither of these.
-    files: dict[str, str] | None = None  # the hash of each file that the winners read
+    # Locks of format 1 have neither of the next two fields.
+    files: dict[str, str] | None = None  # the hash of each file that the winners depend on
     verified: Verified | None = None
 
     @property
@@ -80,7 +83,7 @@ class Lock:
 
     @property
     def format(self) -> int:
-        """The oldest that can hold it."""
+        """The oldest lock format that can hold this lock's contents."""
         tables = (table for by_target in self.tuning.values() for table in by_target.values())
         return FORMAT if any(table.files is not None for table in tables) else 1
 
@@ -129,7 +132,7 @@ def lock_text(lock: Lock) -> str:
 
 
 def differences(first: Lock, second: Lock, names: tuple[str, str]) -> list[str]:
-    """Where two locks' torch, toolkit and CUTLASS differ, a line each."""
+    """Returns a line for each of torch, the toolkit and CUTLASS on which two locks differ."""
     return [
         f"{key}: {a or 'none'} {names[0]}, {b or 'none'} {names[1]}"
         for key in ("torch", "toolkit", "cutlass")

@@ -1,4 +1,4 @@
-"""Joins the locks of several kinds of GPU."""
+"""Merges locks that were tuned on different kinds of GPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,11 @@ from archfit.support.errors import ArchfitError
 
 
 def _had_other_sources(first: Measured, second: Measured) -> bool:
-    """As far as the two can tell; a build checks each against the project in any case."""
+    """Returns whether two tables show that they were measured on different sources.
+
+    Tables of different formats cannot be compared. That is safe, since a build checks each table
+    against the project.
+    """
     if first.files is None or second.files is None:
         return first.files == second.files and first.source != second.source
     return any(first.files.get(name, digest) != digest for name, digest in second.files.items())

@@ -1,4 +1,4 @@
-"""Writes a lock without losing tuning, or any file that is not a lock."""
+"""Writes a lock, refusing to lose tuning results or to overwrite a file that is not a lock."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from archfit.support.files import (
 )
 
 LOCK_FILE = "archfit.lock"
-# Keys are sorted, so these come first, even in a lock that is cut short or has merge conflicts.
+# A lock's keys are sorted, so these come first even if it is truncated or has merge conflicts.
 _START_OF_A_LOCK = re.compile(r'"compiler":.*"cutlass":.*"format":', re.S)
 
 
@@ -28,7 +28,10 @@ def _is_lock(text: str) -> bool:
 
 
 def require_lock_or_nothing(path: Path, force: bool) -> str:
-    """Returns its text. With `force`, an archfit.lock counts as one however damaged it is."""
+    """Returns the file's text (or ""), and raises if the file holds anything but a lock.
+
+    With `force`, a file named archfit.lock counts as a lock however damaged it is.
+    """
     require_file_or_nothing(path)
     text = read_text(path, "latin-1", MAX_STORED_BYTES) if path.exists() else ""
     if text.strip() and not _is_lock(text) and not (force and path.resolve().name == LOCK_FILE):
@@ -40,7 +43,7 @@ def require_lock_or_nothing(path: Path, force: bool) -> str:
 
 
 def _losses(old: Lock, new: Lock, stale: Collection[Measured]) -> Iterator[tuple[str, str]]:
-    """Yields each loss of tuning, and how to keep it."""
+    """Yields each tuning result that `old` has and `new` lacks, with advice on keeping it."""
     for name, tables in old.tuning.items():
         for key, before in tables.items():
             if before in stale:
@@ -80,11 +83,12 @@ def _refuse_to_lose_tuning(path: Path, text: str, lock: Lock, stale: Collection[
 def write_lock(
     path: Path, lock: Lock, force: bool = False, stale: Collection[Measured] = ()
 ) -> None:
-    """Replacing the `stale` tables is no loss."""
+    """Writes the lock. Without `force`, it raises rather than drop any table but a `stale` one."""
     old_text = require_lock_or_nothing(path, force)
     if not force:
         _refuse_to_lose_tuning(path, old_text, lock, stale)
-    parse_targets(" ".join(lock.targets), "the new lock")  # merging can pass the reader's limit
+    # A merged lock may have more targets than the reader accepts.
+    parse_targets(" ".join(lock.targets), "the new lock")
     try:
         replace_stored_file(path, lock_text(lock))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The values of a project's own options."""
+"""Parses and checks the values of a project's own options."""
 
 from typing import Any
 
@@ -29,6 +29,7 @@ def parse_option(name: str, option: Option, text: str, where: str) -> Any:
 
 
 def _parse_like(example: object, text: str, where: str) -> object:
+    """Parses the text as a value of the same type as `example`."""
     if isinstance(example, bool):
         return parse_bool(text, where)
     if isinstance(example, int | float):

@@ -1,4 +1,4 @@
-"""A loaded project: its root, its declarations and its own values for settings."""
+"""Defines a loaded project: its root, its declarations and the settings in its pyproject.toml."""
 
 import re
 from collections.abc import Callable
@@ -26,21 +26,24 @@ class Project:
     tunable_files: tuple[Path, ...] = ()
     build_requires: tuple[str, ...] = ()  # what [build-system] lists
     backend_path: tuple[str, ...] = ()
-    has_leftover_script: bool = False  # a setup.py for torch's builder, beside the table
+    has_leftover_script: bool = False  # setup.py still declares extensions for torch's builder
 
     def builds_with(self, name: str) -> bool:
-        """Whether [build-system] asks an index for this package."""
+        """Returns whether [build-system] requires this package from an index, not from a URL."""
         asked = (re.match(r"\s*([\w.-]+)[^@]*$", text) for text in self.build_requires)
         return name in (match[1].lower() for match in asked if match)
 
     @property
     def hands_over_setup_py(self) -> bool:
-        """Then that script is for other platforms alone."""
+        """Whether setup.py is the `hand-over` script, which runs only on other platforms."""
         hand_over = self.config.hand_over
         return hand_over is not None and Path(hand_over.script) == Path("setup.py")
 
     def with_flags(self, holds: Callable[[Flags], bool] = lambda _: True) -> "Project":
-        """With the groups of flags that hold merged into its extensions, and no others."""
+        """Returns the project with its groups of flags merged into its extensions.
+
+        Groups for which `holds` is false are dropped.
+        """
         extensions = tuple(with_groups(self.config, e, holds) for e in self.config.extensions)
         return replace(self, config=replace(self.config, flags=(), extensions=extensions))
 

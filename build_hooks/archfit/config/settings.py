@@ -1,4 +1,4 @@
-"""One model behind `-C`, the command line, the environment and pyproject.toml."""
+"""Defines the settings, and reads them from `-C`, flags, the environment and pyproject.toml."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ from archfit.support.versions import parse_version
 Parser = Callable[[str, str], Any]
 Given = Mapping[str, Any]
 PYPROJECT = "pyproject.toml"
-MAX_SECONDS = 86_400  # for any wait
+MAX_SECONDS = 86_400  # the upper limit of every timeout
 
 
 def _text(text: str, where: str) -> str:
@@ -68,7 +68,10 @@ def _cuda(text: str, where: str) -> Any:
 def _setting(
     meaning: str, parse: Parser | None = _text, default: Any = None, also: tuple[str, ...] = ()
 ) -> Any:
-    """`parse=None` marks a path; `also` lists the conventional variables."""
+    """Declares a setting's field.
+
+    `parse=None` marks a path. `also` lists conventional environment variables that set it too.
+    """
     return field(default=default, metadata={"meaning": meaning, "parse": parse, "also": also})
 
 
@@ -120,7 +123,7 @@ class Settings:
     retune: bool = _setting("on: measure again what the cache or the lock holds", parse_bool, False)
 
     options: Mapping[str, Any] = field(default_factory=dict)  # only those that were set
-    origins: Mapping[str, str] = field(default_factory=dict)
+    origins: Mapping[str, str] = field(default_factory=dict)  # where each key was set
 
     def origin(self, key: str) -> str:
         return self.origins.get(key, "default")
@@ -137,7 +140,11 @@ def variable_of(key: str) -> str:
 def resolve_settings(
     project: Project, given: Given, environ: Mapping[str, str], cwd: Path
 ) -> Settings:
-    """`given` holds what `-C` or the command line said. Its relative paths start at `cwd`."""
+    """Takes each setting from `given`, else from the environment, else from pyproject.toml.
+
+    `given` holds the values from `-C` or the command line. A relative path starts at `cwd`, or at
+    the project's root if it comes from pyproject.toml.
+    """
     options = project.config.options
     for key in given:
         if key not in FIELDS and key not in options:
@@ -154,7 +161,7 @@ def resolve_settings(
     for key in (*FIELDS, *options):
         is_list = key == "archs" or (key in options and isinstance(options[key].default, list))
         texts = ((origin, _as_text(value, is_list)) for origin, value in sources(key))
-        # A text option may be a quote or a space. Elsewhere those are what is left of nothing.
+        # A value of only quotes and spaces counts as unset, except for a text option.
         blank = "" if key in options and isinstance(options[key].default, str) else "\"' \t\r\n"
         origin, text = next(((o, t) for o, t in texts if t.strip(blank)), ("", ""))
         if not origin:
@@ -173,7 +180,11 @@ def resolve_settings(
 
 
 def _as_text(value: object, is_list: bool) -> str:
-    """A repeated key arrives as a list: its entries add up, or the last one wins."""
+    """Returns a setting's value as text.
+
+    A repeated key arrives as a list. A list setting joins the entries, and any other takes the
+    last.
+    """
     if isinstance(value, list | tuple):
         return ",".join(map(str, value if is_list else value[-1:]))
     return "" if value is None else str(value)

@@ -1,4 +1,7 @@
-"""Stands between a setup.py and `setuptools.setup`. An in-tree backend has no entry points."""
+"""Intercepts a setup.py's call to `setuptools.setup`.
+
+A setuptools plugin would normally use entry points, but an in-tree backend has none.
+"""
 
 import os
 import traceback
@@ -22,6 +25,7 @@ def is_intercepted() -> bool:
 
 @contextmanager
 def intercepted(stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Replaces `setuptools.setup` with `stand_in` for the duration of the block."""
     previous, setuptools.setup = setuptools.setup, stand_in
     try:
         yield
@@ -40,18 +44,18 @@ def _script_error(script: Path, error: Exception) -> ArchfitError:
 
 
 def arguments_of(script: Path) -> dict[str, Any]:
-    """What the script passes to `setup()`. Nothing is built."""
+    """Runs a setup.py and returns the arguments that it passes to `setup()`. Nothing is built."""
     arguments: dict[str, Any] = {}
     directory = Path.cwd()
     os.chdir(script.parent)
     try:
         with intercepted(arguments.update):
-            # runpy would replace the __main__ module, which shows whether an installer runs us.
+            # runpy would replace the __main__ module, by which archfit recognizes an installer.
             names = {"__name__": "__main__", "__file__": str(script)}
             exec(compile(script.read_bytes(), str(script), "exec"), names)
     except ArchfitError:
         raise
-    except Exception as error:  # a script can do anything
+    except Exception as error:  # a script may raise any exception
         raise _script_error(script, error) from error
     finally:
         os.chdir(directory)

@@ -1,4 +1,4 @@
-"""The git submodules of a checkout, as its files show them."""
+"""Finds a checkout's git submodules from its .gitmodules files, without running git."""
 
 import os
 import re
@@ -16,7 +16,10 @@ def _listed_in(folder: Path) -> list[Path]:
 
 
 def submodules_around(path: Path) -> list[Path]:
-    """Those that hold this path. A project may lie in a subfolder of its repository."""
+    """Returns the submodules that contain this path.
+
+    Every parent folder is searched, since a project may be in a subfolder of its repository.
+    """
     path = Path(os.path.normpath(path))
     listed = (submodule for folder in path.parents for submodule in _listed_in(folder))
     return [folder for folder in listed if path.is_relative_to(folder)]
@@ -31,7 +34,10 @@ def empty_submodule_around(path: Path) -> Path | None:
 
 
 def empty_submodules_for(root: Path) -> list[Path]:
-    """Those of the repository that holds this folder. An sdist has only what its build reads."""
+    """Returns the empty submodules of the repository that contains this folder.
+
+    It returns none for an sdist, which deliberately holds only the files that its build reads.
+    """
     if (root / "PKG-INFO").is_file():
         return []
     marks = (".git", ".gitmodules")

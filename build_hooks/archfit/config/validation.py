@@ -1,4 +1,4 @@
-"""The rules of `[tool.archfit]` that types alone do not express."""
+"""Checks the rules of `[tool.archfit]` that the types alone do not express."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inc", ".inl")
 MAX_CASES = 1000
 _COMMAND_FLAGS = "project out json help all ray merge update force commands"
-# A project's options share their names with settings, conditions and the command line's flags.
+# A project's options share one namespace with settings, conditions and command-line flags.
 RESERVED_NAMES = (*KEYS, *VERSIONED, *_COMMAND_FLAGS.split())
 
 

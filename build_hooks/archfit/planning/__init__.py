@@ -1,1 +1,1 @@
-"""Decisions: pure functions of the project, the settings, the probes and the lock."""
+"""Makes a build's decisions, as pure functions of the project, settings, probes and lock."""

@@ -1,4 +1,4 @@
-"""The part of a plan that rendering needs. It names no compiler, and no path of a toolkit."""
+"""Defines the part of a plan that rendering needs, which has no compiler and no toolkit path."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from archfit.support.errors import ArchfitError
 
 @dataclass(frozen=True)
 class Blueprint:
-    project: Project  # with the groups of flags that hold merged into its extensions
+    project: Project  # its extensions already include the groups of flags that apply
     options: Mapping[str, Any]
     torch: Torch | None
     targets: tuple[Target, ...]  # empty without CUDA
-    tuning: Tuning  # what was measured, now or for the lock; the rest takes its defaults
+    tuning: Tuning  # tables from the tuner or the lock; a tunable without one uses its defaults
     notices: tuple[str, ...]
     expected_toolkit: str | None  # the version that is installed, or else would be fetched
 
@@ -32,7 +32,7 @@ class Blueprint:
 
     @property
     def toolkit_version(self) -> str | None:
-        """None: only what holds for every toolkit may be assumed."""
+        """None, since no toolkit is chosen yet: assume only what holds for every release."""
         return None
 
     def targets_of(self, extension: Extension, source: Source) -> tuple[Target, ...]:
@@ -68,7 +68,10 @@ class Blueprint:
         ]
 
     def active_tunables(self) -> list[str]:
-        """Every tunable, except those whose sources are all left out."""
+        """Returns the tunables that this build uses.
+
+        It omits those whose sources are all left out, and GPU tunables in a build without CUDA.
+        """
         config = self.project.config
         listed = {source.for_each for e in config.extensions for source in e.sources}
         built = {source.for_each for _, source in self.built_sources()}
@@ -80,6 +83,7 @@ class Blueprint:
 
 
 def choose_options(inputs: Inputs) -> Decision[dict[str, Any]]:
+    """Takes each option from the settings, else from the lock, else from its default."""
     declared = inputs.project.config.options
     locked, notices = {}, []
     for name, value in (inputs.lock.options if inputs.lock else {}).items():

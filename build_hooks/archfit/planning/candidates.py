@@ -1,4 +1,4 @@
-"""A tunable's candidates: what its spaces offer a target, and its defaults."""
+"""Lists a tunable's candidates and defaults for each target."""
 
 import functools
 import itertools
@@ -28,12 +28,13 @@ def _compile(expression: str) -> Callable[..., Any]:
 
 
 def evaluate(expression: str, names: Mapping[str, Any]) -> Any:
+    """Evaluates a Jinja expression in which `names` are the variables."""
     try:
         value = _compile(expression)(names)
         bool(value)  # an undefined name raises only when it is used
     except ArchfitError:
         raise
-    except Exception as error:  # an expression can call anything
+    except Exception as error:  # an expression may raise any exception
         raise ArchfitError(
             f"cannot evaluate {expression!r}: {error}",
             f"write a Jinja expression of {', '.join(names)}",
@@ -42,7 +43,7 @@ def evaluate(expression: str, names: Mapping[str, Any]) -> Any:
 
 
 def nearest(case: Case, rows: Iterable[T], case_of: Callable[[T], Case]) -> T:
-    """By ratios, as archfit/dispatch.h does at run time."""
+    """Returns the row whose case is nearest by ratios, as archfit/dispatch.h does at run time."""
     return min(
         rows, key=lambda row: sum(math.log2(case[k] / v) ** 2 for k, v in case_of(row).items())
     )
@@ -52,10 +53,10 @@ def nearest(case: Case, rows: Iterable[T], case_of: Callable[[T], Case]) -> T:
 class Candidate:
     symbol: str  # made from the parameters, so reordering a space does not change it
     params: Params = field(compare=False)
-    archs: tuple[Target, ...] = field(compare=False)  # what it is compiled as
-    space: int = field(compare=False)
+    archs: tuple[Target, ...] = field(compare=False)  # the targets that it is compiled for
+    space: int = field(compare=False)  # an index into the tunable's spaces
     python: str | None = field(compare=False)
-    shared_memory: float = field(default=0, compare=False)  # bytes, where its space says
+    shared_memory: float = field(default=0, compare=False)  # bytes; 0 if its space declares none
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class TunableOnTarget:
 
     config: Config
     name: str
-    targets: tuple[Target, ...]  # the build's spellings of that capability
+    targets: tuple[Target, ...]  # the build's targets with that capability, such as 9.0 and 9.0a
 
     @property
     def tunable(self) -> Tunable:
@@ -106,6 +107,7 @@ class TunableOnTarget:
         return needed
 
     def _excess(self, space: Space, params: Params) -> str | None:
+        """Describes the shared memory that the parameters need, if the target has too little."""
         needed = self._shared_memory(space, params)
         limit = hardware_of(self.target).max_shared_memory if self.target else 0
         return (
@@ -115,6 +117,7 @@ class TunableOnTarget:
         )
 
     def _objection(self, space: Space, params: Params) -> str | None:
+        """Returns the constraint or limit that the parameters break, or None."""
         hardware = hardware_of(self.target) if self.target else None
         for rule in space.constraints:
             if not evaluate(rule, {"target": hardware, **params}):
@@ -123,12 +126,12 @@ class TunableOnTarget:
         return excess and f"needs {excess}"
 
     def always_tried(self) -> list[Params]:
-        """The defaults and the vote's baseline, which need not lie within a space's values."""
+        """Returns the defaults and the vote's baseline, which may lie outside every space."""
         vote = self.tunable.vote
         return [*(choice.params for choice in self.defaults()), *([vote.baseline] if vote else [])]
 
     def why_no_candidate(self, params: Params) -> str | None:
-        """Why the tuner would not try these parameters today."""
+        """Returns why the tuner would not try these parameters, or None if it would."""
         if params in self.always_tried():
             return None
         objections = [
@@ -142,7 +145,7 @@ class TunableOnTarget:
         return f"{describe(params)} {objections[0] if objections else 'is in no space'}"
 
     def candidates(self) -> list[Candidate]:
-        """All that meet their constraints and the target's limits."""
+        """Returns every candidate that meets its space's constraints and the target's limits."""
         found = []
         for space in self._spaces():
             if (count := math.prod(map(len, space.parameters.values()))) > MAX_COMBINATIONS:
@@ -158,7 +161,7 @@ class TunableOnTarget:
         return list(dict.fromkeys(found))
 
     def candidate(self, params: Params) -> Candidate:
-        """The candidate that saved or default parameters stand for."""
+        """Returns the candidate for parameters that come from a lock or a default."""
         spaces = [space for space in self._spaces() if set(space.parameters) == set(params)]
         if not spaces:
             raise ArchfitError(
@@ -174,9 +177,9 @@ class TunableOnTarget:
         return self._make(space, params)
 
     def defaults(self, portable: bool = False) -> list[Choice]:
-        """Defaults from the first `archs` that matches this target.
+        """Returns the defaults whose `archs` is the first to match this target.
 
-        With `portable`, those that need an `a` or `f` target are passed over.
+        With `portable`, defaults that need an `a` or `f` target are skipped.
         """
         matching = [
             default
@@ -198,7 +201,10 @@ class TunableOnTarget:
 
 
 def on_each_target(config: Config, name: str, targets: Sequence[Target]) -> list[TunableOnTarget]:
-    """Skips targets for which the tunable has no default, and so no kernel."""
+    """Returns the tunable on each compute capability of the targets, or on the host.
+
+    A capability for which the tunable has no default gets no kernel, and is skipped.
+    """
     groups = [tuple(g) for _, g in itertools.groupby(sorted(targets), lambda t: t.capability)]
     found = (
         TunableOnTarget(config, name, g) for g in (groups if config.tunables[name].on_gpu else [()])

@@ -1,4 +1,4 @@
-"""Whether the host compilers suit torch and nvcc, as far as their versions tell."""
+"""Checks the host compilers' versions against what torch and nvcc need."""
 
 from archfit.planning.standard import least_standard
 from archfit.probes.compiler import Compiler
@@ -7,12 +7,15 @@ from archfit.probes.torch import Torch
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import satisfies
 
-# The first releases that take each -std flag.
+# The oldest compiler releases that accept each C++ standard's -std flag.
 _OLDEST = {17: {"gcc": 7, "clang": 5}, 20: {"gcc": 10, "clang": 10}}
 
 
 def how_to_replace(compiler: Compiler, for_nvcc: bool) -> str:
-    """Completes "install another compiler and ...", with a name that beats the present one."""
+    """Returns the words that complete "install another compiler and ...".
+
+    They name a variable or flag that takes precedence over the one that chose this compiler.
+    """
     if for_nvcc and compiler.origin in ("NVCC_APPEND_FLAGS", "nvcc-flags"):
         return f"name it in the -ccbin of {compiler.origin}"
     return f"set {'CUDAHOSTCXX' if for_nvcc else 'CXX'} to it"
@@ -22,7 +25,7 @@ def too_old(compiler: Compiler, torch: Torch | None, for_nvcc: bool) -> ArchfitE
     standard = least_standard(torch)
     oldest = _OLDEST[standard][compiler.kind]
     if compiler.kind == "gcc" and torch and satisfies(torch.version, ">=2.14"):
-        oldest = 11  # its headers check __cplusplus, which gcc 10 leaves below C++20's
+        oldest = 11  # torch's headers check __cplusplus, which gcc 10 sets too low for C++20
     if compiler.major is None or compiler.major >= oldest:
         return None
     return ArchfitError(
@@ -34,7 +37,10 @@ def too_old(compiler: Compiler, torch: Torch | None, for_nvcc: bool) -> ArchfitE
 
 
 def too_new(compiler: Compiler, toolkit: Toolkit) -> ArchfitError | None:
-    """Raise it only once a trial has failed: a flag can make nvcc accept it."""
+    """Returns an error if nvcc does not support this gcc, or None.
+
+    Raise it only after a trial compile has failed, since a flag can make nvcc accept the compiler.
+    """
     if compiler.kind != "gcc" or not toolkit.max_gcc or (compiler.major or 0) <= toolkit.max_gcc:
         return None
     return ArchfitError(

@@ -1,4 +1,4 @@
-"""Which GPUs a build is for."""
+"""Chooses the GPU targets of a build."""
 
 from dataclasses import replace
 
@@ -18,7 +18,10 @@ _FIRST_CUDA_WITH_SUFFIX = {"": (0, 0), "a": (12, 0), "f": (12, 9)}
 
 
 def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
-    """Without a toolkit, only the project limits them."""
+    """Returns the requested targets that the project and the toolkit, if any, can build.
+
+    An unbuildable target is an error if `archs` or the lock names it. Any other is left out.
+    """
     wanted = _wanted(inputs, toolkit)
     origin, kept, refusals = wanted.origin, [], []
     for target in wanted.value:
@@ -104,7 +107,7 @@ def _require_subset_of_lock(named: tuple[Target, ...], locked: tuple[Target, ...
 
 
 def _nearest(toolkit: Toolkit, gpu: Target) -> Target:
-    """The newest target that runs on the GPU: as machine code if any does, else as PTX."""
+    """Returns the toolkit's newest target that runs on the GPU, as machine code or else as PTX."""
     if gpu.number in toolkit.capabilities:
         return gpu
     known = [Target(*divmod(number, 10)) for number in toolkit.capabilities]
@@ -125,6 +128,7 @@ def _visible(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
 
 
 def _refusal(inputs: Inputs, toolkit: Toolkit | None, target: Target) -> ArchfitError | None:
+    """Returns why the project or the toolkit cannot build the target, or None."""
     config = inputs.project.config
     if config.min_arch and target.plain < parse_target(config.min_arch, "min-arch").plain:
         return ArchfitError(

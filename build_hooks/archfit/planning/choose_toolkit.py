@@ -1,4 +1,4 @@
-"""Which CUDA toolkit compiles, and which of NVIDIA's wheels stand in where there is none."""
+"""Chooses the CUDA toolkit, or the NVIDIA wheels to fetch when no installed toolkit fits."""
 
 import os
 
@@ -12,7 +12,7 @@ from archfit.support.versions import is_in_range, major_minor
 FIRST_CUDA_WITH_WHEELS = 13
 WHEELS_ONLY = "pip"  # the value of cuda-home that ignores installed toolkits
 _WHEELS = "cuda-toolkit[nvcc,cccl]"
-# In these releases the nvcc extra leaves its other parts unpinned, and the newest do not fit it.
+# In these releases the nvcc extra pins nvcc alone, and pip would pick incompatible newer parts.
 _PINS_OF_NVCC_ALONE = ("13.0.0", "13.0.1", "13.0.2")
 _ALL_PARTS = "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"
 _FIRST_CUDA_FOR_NEW_GLIBC = (13, 2)
@@ -23,7 +23,10 @@ def _is_allowed(inputs: Inputs, version: str) -> bool:
 
 
 def release_to_fetch(inputs: Inputs, torch: Torch | None) -> str:
-    """The lock's; or torch's, raised as far as the C library and the project demand."""
+    """Returns the CUDA release to fetch.
+
+    That is the lock's release, or else torch's, raised as far as glibc and the project require.
+    """
     if inputs.lock and inputs.lock.toolkit:
         return inputs.lock.toolkit
     major, minor = major_minor((torch.cuda if torch else None) or "13.0")
@@ -40,7 +43,7 @@ def expected_toolkit(inputs: Inputs, torch: Torch | None, installed: Toolkit | N
 
 
 def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
-    """Requirements that give a toolkit for this torch. None exist for CUDA 12."""
+    """Returns the requirements that install a toolkit for this torch. CUDA 12 has none."""
     locked = inputs.lock.toolkit if inputs.lock else None
     major, minor = major_minor(locked or (torch.cuda if torch else None) or "13.0")
     if major < FIRST_CUDA_WITH_WHEELS:
@@ -48,7 +51,7 @@ def toolkit_wheels(inputs: Inputs, torch: Torch | None) -> list[str]:
     if locked:
         return [f"{_WHEELS}=={major}.{minor}.*", f"nvidia-cuda-nvcc=={locked}"]
     if torch and torch.root is None:
-        return [_WHEELS]  # resolved together with torch, which pins it
+        return [_WHEELS]  # pip resolves it together with torch, which pins its version
     release = release_to_fetch(inputs, torch)
     if release != f"{major}.{minor}":
         return [f"{_WHEELS}=={release}.*"]
@@ -77,7 +80,7 @@ def is_usable(inputs: Inputs, toolkit: Toolkit) -> bool:
 
 
 def glibc_conflict(toolkit: Toolkit, glibc: tuple[int, int] | None, function: str) -> ArchfitError:
-    """For a trial that has failed on the declaration of this function."""
+    """Returns the error for a trial compile in which glibc and CUDA both declared `function`."""
     first = NEW_IN_GLIBC.get(function.removesuffix("f").replace("sinpi", "cospi"))
     release = " {}.{}".format(*glibc) if glibc and first and glibc >= first else ""
     return ArchfitError(
@@ -92,7 +95,10 @@ def glibc_conflict(toolkit: Toolkit, glibc: tuple[int, int] | None, function: st
 
 
 def best_installed(inputs: Inputs, torch: Torch | None) -> Toolkit | None:
-    """The closest to the lock's and torch's CUDA, of those that torch can use."""
+    """Returns the installed toolkit that best matches the lock and torch, or None.
+
+    Only toolkits with the same major version as torch's CUDA count.
+    """
     locked = inputs.lock.toolkit if inputs.lock else None
     usable = (
         toolkit
@@ -112,7 +118,7 @@ def best_installed(inputs: Inputs, torch: Torch | None) -> Toolkit | None:
 
 
 def choose_toolkit(inputs: Inputs, torch: Torch | None) -> Decision[Toolkit | None]:
-    """None if it is still to be fetched."""
+    """Chooses the toolkit. The value is None if its wheels are still to be fetched."""
     notices: tuple[str, ...] = ()
     found = None if names_a_toolkit(inputs) else best_installed(inputs, torch)
     can_fetch = toolkit_wheels(inputs, torch) and _is_allowed(
@@ -177,7 +183,7 @@ def _named(inputs: Inputs) -> Decision[Toolkit]:
     literal, origin = inputs.settings.cuda_home or "", inputs.settings.origin("cuda-home")
     if toolkit := inputs.machine.toolkit_at(literal):
         return Decision(toolkit, origin)
-    # People append to it as if it were PATH, or name bin or nvcc itself.
+    # People append to CUDA_HOME as if it were PATH, or point it at bin or at nvcc itself.
     parts = (part.strip("\"' ").rstrip("/") for part in literal.split(os.pathsep))
     homes = (part.removesuffix("/nvcc").removesuffix("/bin") for part in parts if part)
     found = {t.root: t for t in map(inputs.machine.toolkit_at, homes) if t}

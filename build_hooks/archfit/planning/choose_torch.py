@@ -1,4 +1,4 @@
-"""Which torch a build is for, and whether it uses CUDA."""
+"""Chooses the torch to build against, and whether the build uses CUDA."""
 
 from dataclasses import replace
 
@@ -22,7 +22,11 @@ def version_to_fetch(inputs: Inputs) -> str | None:
 
 
 def installed_torch(inputs: Inputs) -> Torch | None:
-    """Stops where the wheel's pin of some other torch could replace the user's."""
+    """Returns the torch in the environment being installed into, or None.
+
+    It raises if that environment is unknown, since a wheel that pins a guessed torch could make the
+    installer replace the user's.
+    """
     if inputs.machine.environment.is_unknown and not inputs.settings.torch_version:
         raise ArchfitError(
             "cannot tell which environment is being installed into, and so which torch to build "
@@ -34,7 +38,7 @@ def installed_torch(inputs: Inputs) -> Torch | None:
 
 
 def choose_torch(inputs: Inputs) -> Decision[Torch | None]:
-    """A torch that is still to be fetched has no root."""
+    """Chooses the torch to build against. Its `root` is None if it is still to be fetched."""
     config = inputs.project.config
     if config.torch is None:
         return Decision(None, "the project needs none")
@@ -94,7 +98,7 @@ def _options_turn_cuda_off(inputs: Inputs) -> bool:
 
 
 def choose_cuda(inputs: Inputs, torch: Torch | None) -> Decision[bool]:
-    """Whether CUDA sources are built, and why."""
+    """Decides whether CUDA sources are built."""
     settings, lock = inputs.settings, inputs.lock
     if not inputs.project.uses_cuda:
         return Decision(False, "the project has no CUDA source")

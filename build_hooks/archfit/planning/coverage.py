@@ -1,4 +1,4 @@
-"""Checks that every target gets an extension, and a kernel."""
+"""Checks that at least one extension, and one kernel, is built for every target."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ Pairs = list[tuple[Extension, Source]]
 
 
 def _wanted(plan: Plan, declared: Sequence[Extension]) -> Pairs:
-    """The sources of extensions for GPUs, less those that the user's options turn off."""
+    """Returns the CUDA extensions' sources, except those that the user's options turn off."""
     allows = plan.circumstances.options_allow
     return [
         (extension, source)
@@ -26,6 +26,8 @@ def _wanted(plan: Plan, declared: Sequence[Extension]) -> Pairs:
 
 
 def _unserved(plan: Plan, pairs: Pairs) -> list[Target]:
+    """Returns the targets for which none of these sources is built."""
+
     def is_served(target: Target) -> bool:
         alone = replace(plan, targets=(target,))
         return any(not alone.why_left_out(*pair) for pair in pairs)
@@ -34,7 +36,11 @@ def _unserved(plan: Plan, pairs: Pairs) -> list[Target]:
 
 
 def _must_stop(plan: Plan, unserved: list[Target]) -> bool:
-    """A list that is meant for any project stops the build only if none of it is served."""
+    """Returns whether the unserved targets are an error rather than a warning.
+
+    Any target that `archs` names must be served. A list that is not written for this build (`all`,
+    the lock or TORCH_CUDA_ARCH_LIST) is an error only if none of it is served.
+    """
     origin = plan.origins["targets"]
     if origin == "archs" and "all" not in split_list((plan.settings.archs or "").lower(), origin):
         return True
@@ -45,7 +51,8 @@ def _must_stop(plan: Plan, unserved: list[Target]) -> bool:
 def check_coverage(plan: Plan, declared: Sequence[Extension]) -> list[str]:
     """Raises for a named target that no extension serves. Returns warnings about other gaps.
 
-    `declared` are the extensions without groups of flags: a shared macro makes none serve a GPU.
+    `declared` are the extensions before groups of flags are merged in, so that a shared CUDA macro
+    does not make a C++ extension count as serving a GPU.
     """
     wanted, notices = _wanted(plan, declared), []
     if unserved := _unserved(plan, wanted):

@@ -1,4 +1,4 @@
-"""What each step of planning returns."""
+"""Defines the result of one planning step: a value, its origin and any notices."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar

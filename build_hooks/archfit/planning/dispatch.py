@@ -1,4 +1,4 @@
-"""Dispatch tables: which candidate serves each case, and on which GPUs."""
+"""Builds the dispatch tables, which say which candidate runs for each case and on which GPUs."""
 
 import functools
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ class Table:
 
     @property
     def reach(self) -> Reach:
-        """The GPUs that can run all its kernels, less those older than its own target."""
+        """The GPUs that can run all the table's kernels, except those older than its target."""
         reaches = (reach_of_any(c.archs, self.toolkit_version).gpus for c in self.candidates)
         plain = [replace(self.on_target.target, ptx=True)] if self.on_target.target else []
         needed = max((candidate.shared_memory for candidate in self.candidates), default=0)
@@ -55,7 +55,7 @@ def _table(
     choices: Iterable[Choice],
     measured_on: str | None = None,
 ) -> Table:
-    # Keys and rows in one order, so that a lock renders the same text as the run that wrote it.
+    # A fixed order of keys and rows makes a lock render the same text as the run that wrote it.
     rows = [
         Row(
             {key: choice.case[key] for key in on_target.tunable.dimensions},
@@ -68,7 +68,7 @@ def _table(
 
 
 def _misses_later_gpus(table: Table) -> bool:
-    """Whether the build's target reaches GPUs that the table's kernels do not."""
+    """Returns whether the build's targets run on GPUs that the table's kernels do not."""
     built_for = reach_of_any(table.on_target.targets, table.toolkit_version)
     missed = Reach(built_for.gpus - table.reach.gpus)
     return missed.is_open_ended or any(
@@ -77,7 +77,11 @@ def _misses_later_gpus(table: Table) -> bool:
 
 
 def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
-    """One table for each target, and a second for other GPUs that cannot run its kernels."""
+    """Returns a tunable's dispatch table for each target.
+
+    A target gets a second table, of portable defaults, if it also covers GPUs that cannot run the
+    first table's kernels.
+    """
     if name not in blueprint.active_tunables():
         return []
     tables = []
@@ -96,7 +100,7 @@ def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
 
 
 def tuned_tables(blueprint: Blueprint) -> list[tuple[TunableOnTarget, Measured]]:
-    """What was measured, for the tunables and targets of this build."""
+    """Returns the measured tables of this build's tunables and targets."""
     return [
         (on_target, measured)
         for name in blueprint.active_tunables()

@@ -1,4 +1,4 @@
-"""`archfit.facts()`: what a setup.py may ask about the build, without importing torch."""
+"""Implements `archfit.facts()`, which tells a setup.py about the build without importing torch."""
 
 import os
 from dataclasses import replace
@@ -26,7 +26,10 @@ from archfit.support.errors import ArchfitError
 
 
 class Facts:
-    """Each is decided as the build will decide it, and only when it is asked for."""
+    """The build's platform, options, torch, toolkit and targets.
+
+    Each attribute is decided as the build will decide it, and only when it is first read.
+    """
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
@@ -80,12 +83,12 @@ class Facts:
 
 
 def facts() -> Facts:
-    """For the project in the current directory, which is where a setup.py runs."""
+    """Returns the facts for the project in the current directory, where a setup.py runs."""
     given, environ, directory = IN_FORCE.get(({}, os.environ, Path.cwd()))
     project = read_table(Path.cwd())
     settings = resolve_settings(project, given, environ, directory)
     machine = Machine(settings, environ, project)
-    # The script has not declared its extensions yet; one that asks about CUDA will have some.
+    # The script has not declared its extensions yet, so assume that one of them uses CUDA.
     config = replace(project.config, extensions=(ANY_CUDA_EXTENSION,))
     lock = read_lock(settings.lock) if settings.lock and settings.lock.exists() else None
     return Facts(Inputs(replace(project, config=config), settings, machine, lock))

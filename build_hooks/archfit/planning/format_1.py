@@ -1,4 +1,4 @@
-"""The hash of a tunable's sources that format-1 locks hold. It must never change."""
+"""Computes the hash of a tunable's sources that format-1 locks hold. It must never change."""
 
 from collections.abc import Mapping
 from typing import Any

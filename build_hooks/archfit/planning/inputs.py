@@ -1,4 +1,4 @@
-"""What a plan is made from."""
+"""Gathers the inputs of a plan: the project, the settings, the machine and the lock."""
 
 import contextlib
 import os
@@ -21,15 +21,16 @@ class Inputs:
     settings: Settings
     machine: Machine
     lock: Lock | None
-    rewrites_lock: bool = False  # then the lock is only a starting point
+    rewrites_lock: bool = False  # if true, the lock is only a starting point
 
 
-# What the user has set, and in which directory, while a setup.py runs: for `archfit.facts()`.
+# While a setup.py runs, `archfit.facts()` finds the user's settings, environment and cwd here.
 IN_FORCE: ContextVar[tuple[Given, Mapping[str, str], Path]] = ContextVar("settings in force")
 
 
 @contextlib.contextmanager
 def in_force(given: Given, environ: Mapping[str, str]) -> Iterator[None]:
+    """Makes these settings visible to `archfit.facts()` for the duration of the block."""
     token = IN_FORCE.set((given, environ, Path.cwd()))
     try:
         yield
@@ -53,7 +54,11 @@ def gather(
 
 
 def to_rewrite_lock(inputs: Inputs, out: Path | None = None, force: bool = False) -> Inputs:
-    """Adds the named lock, unless it is the one still to be written, or to be written anew."""
+    """Returns the inputs for a command that writes a lock to `out`, starting from the named lock.
+
+    The named lock may be missing if it is `out` itself, or if pyproject.toml names it. If it is
+    `out`, `force` also lets it be damaged.
+    """
     path, lock = inputs.settings.lock, None
     is_output = path is not None and out is not None and path == out.resolve()
     may_be_absent = is_output or inputs.settings.origin("lock") == PYPROJECT

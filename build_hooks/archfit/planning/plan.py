@@ -21,11 +21,12 @@ from archfit.probes.machine import BuildTools
 from archfit.probes.toolkit import Toolkit
 from archfit.support.errors import ArchfitError
 
-_RESERVED_GB = 0.5  # for the installer and archfit
+_RESERVED_GB = 0.5  # memory left for the installer and archfit itself
 _MOST_JOBS = 4096
 
 
 def _how_many_fit(sizes: Iterable[float], room: float, most: int) -> int:
+    """Returns how many jobs fit in `room`, from 1 to `most`, if the largest run together."""
     largest = sorted(sizes, reverse=True)
     padded = itertools.chain(largest, itertools.repeat(largest[-1]))
     totals = itertools.accumulate(itertools.islice(padded, min(most, _MOST_JOBS)))
@@ -34,13 +35,13 @@ def _how_many_fit(sizes: Iterable[float], room: float, most: int) -> int:
 
 @dataclass(frozen=True)
 class Stale:
-    """One of the lock's tables that must not be built."""
+    """A tuning table in the lock that does not match the project, and so must not be built."""
 
     name: str
     key: str  # the capability, or "host"
     table: Measured
     reason: str
-    is_gone: bool = False  # there is nothing to measure again
+    is_gone: bool = False  # the project does not tune it, so it cannot be measured again
 
     def __str__(self) -> str:
         return f"{self.name} on {self.key}: {self.reason}"
@@ -48,9 +49,9 @@ class Stale:
 
 @dataclass(frozen=True)
 class Plan(Blueprint):
-    stale: tuple[Stale, ...]  # left out of `tuning`
+    stale: tuple[Stale, ...]  # the lock's tables that were left out of `tuning`
     settings: Settings
-    origins: Mapping[str, str]  # of torch, cuda, targets and toolkit
+    origins: Mapping[str, str]  # what decided each of torch, cuda, targets and toolkit
     toolkit: Toolkit | None
     cutlass: Cutlass | None
     cuda_libraries: Mapping[str, Library]  # those that were found, by the name after -l
@@ -63,11 +64,11 @@ class Plan(Blueprint):
     limits: Limits
     gpus: tuple[Gpu, ...]  # empty unless a decision needed the driver
     environment: Environment  # where tuning workers and the load check run
-    environ: Mapping[str, str]  # what compilers run with
+    environ: Mapping[str, str]  # the compilers' environment variables
     build_dir: Path
     cache_dir: Path
     missing: tuple[str, ...]  # requirements that are not installed
-    dependency_files: tuple[Path, ...] = ()  # the libraries of another project's, or their wheels
+    dependency_files: tuple[Path, ...] = ()  # shared libraries or wheels of its dependencies
 
     @property
     def cxx_standard(self) -> int:
@@ -78,18 +79,24 @@ class Plan(Blueprint):
         return self.toolkit.version if self.toolkit else None
 
     def threads_of(self, unit: Unit) -> int:
-        """How many compilers it runs at once."""
+        """Returns how many compilers run at once to compile this unit."""
         if unit.suffix != ".cu":
             return 1
         flags = [*self.flags.nvcc_first, *unit.extension.nvcc_flags, *self.flags.nvcc_last]
         return compilers_in_one_nvcc(flags, len(unit.targets), self.limits.cpus)
 
     def memory_of(self, unit: Unit) -> float:
-        """If one falls back on the full headers and is killed for memory, it is tried again."""
+        """Returns the GB that compiling this unit takes, with lean headers if they apply.
+
+        A compile that falls back on the full headers needs more, and is retried if it runs out.
+        """
         return memory_of(self, unit, self.has_lean_headers(is_cuda=unit.suffix == ".cu"))
 
     def has_lean_headers(self, is_cuda: bool) -> bool:
-        """A launcher has a cache of its own to ask, for which it needs the usual command."""
+        """Returns whether CUDA (or C++) sources may be compiled with lean headers.
+
+        They never are with a launcher such as ccache, whose own cache needs the usual command.
+        """
         host = self.cuda_host_compiler if is_cuda else self.compiler
         # Before gcc 12, preprocessing as a step of its own moves a macro's `_Pragma`, which can
         # change a layout. nvcc always takes that step, so its sources come out the same.
@@ -106,9 +113,9 @@ class Plan(Blueprint):
         return self.jobs_for([(WITH_TORCH_AND_CUDA_GB, 1)])
 
     def jobs_for(self, demands: Iterable[tuple[float, int]]) -> int:
-        """How many steps fit the cores and the memory, even if the largest run together.
+        """Returns how many steps fit the cores and the memory, even if the largest run together.
 
-        Each demand is the GB of one compiler, and how many of them the step runs.
+        Each demand is the GB of one compiler, and how many compilers the step runs.
         """
         demands = list(demands) or [(1.0, 1)]
         most = self.settings.jobs or self.limits.cpus

@@ -63,7 +63,7 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     asks_driver = targets.origin == "gpus" or (cuda.value and settings.tune != "off")
     if asks_driver and (conflict := driver_conflict(machine.driver.version, torch.value)):
         notices += (f"warning: {conflict}",)
-    # Always a folder of its own, since builds empty parts of it.
+    # archfit always works in a subfolder of its own, since a build deletes parts of that folder.
     build_dir = (
         (settings.build_dir or inputs.project.root / "build") / "archfit" / machine.tools.python_abi
     )
@@ -110,9 +110,10 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
 
 
 def with_project(plan: Plan, project: Project, environ: Mapping[str, str]) -> Plan:
-    """For the extensions that a setup.py has just handed over, in the environment that it left.
+    """Returns the plan for the extensions that a setup.py has just declared.
 
-    A script may name another compiler or other flags there. Nothing else is probed again.
+    `environ` is the environment as the script left it, which may name another compiler or other
+    flags. Only those, and the CUDA libraries, are probed again.
     """
 
     def compiler(planned: Compiler, origin: str, named: str | None = None) -> Compiler:
@@ -151,7 +152,10 @@ def _with_flags(
 
 
 def _environment(inputs: Inputs) -> Environment:
-    """Checked only now: an installer may ask for the metadata under another Python."""
+    """Returns the user's environment, and raises if its Python ABI differs from the build's.
+
+    This is not checked earlier, since an installer may ask for the metadata under another Python.
+    """
     environment, abi = inputs.machine.environment, inputs.machine.tools.python_abi
     if environment.abi and environment.abi != abi:
         raise ArchfitError(
@@ -177,7 +181,10 @@ def _require_capable_tools(plan: Plan) -> None:
 
 
 def make_blueprint(inputs: Inputs) -> Blueprint:
-    """For `torch-version` as it is given, installed or not, and the toolkit that fits it."""
+    """Plans only what rendering needs, with no probe of a compiler or a toolkit.
+
+    It assumes the torch that `torch-version` names, installed or not, and the toolkit that fits it.
+    """
     version = inputs.settings.torch_version
     torch = Decision(expected_torch(version)) if version else choose_torch(inputs)
     cuda = choose_cuda(inputs, torch.value)
@@ -213,6 +220,7 @@ def _choose_cutlass(inputs: Inputs) -> Cutlass | None:
 
 
 def raised_standards(plan: Plan) -> list[str]:
+    """Returns a notice for each extension that asks for an older C++ standard than it gets."""
     needs = f"torch {plan.torch.version}" if plan.torch else "archfit"
     notices = (
         f"{extension.name} asks for C++{year:02}; raised to C++{plan.cxx_standard} for {needs}"

@@ -1,4 +1,4 @@
-"""Between plans and locks: writing one, and holding a build to one."""
+"""Makes a lock from a plan, and checks a build against a lock."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,10 @@ from archfit.support.errors import ArchfitError
 
 
 def lock_of(plan: Plan) -> Lock:
-    """A stale table that nothing has replaced stays in it, for a machine that can measure it."""
+    """Returns the lock that records this plan.
+
+    A stale table that nothing has replaced is kept, so that a machine with that GPU can retune it.
+    """
     tuning = {name: dict(tables) for name, tables in plan.tuning.items()}
     for stale in plan.stale:
         if not stale.is_gone:
@@ -35,7 +38,10 @@ def lock_of(plan: Plan) -> Lock:
 def _why_stale(
     project: Project, options: Mapping[str, Any], on_target: TunableOnTarget, table: Measured
 ) -> str | None:
-    """What can be told without a compiler. tuner/lock_review.py does the rest."""
+    """Returns why a table is stale, as far as that shows without a compiler, or None.
+
+    tuner/lock_review.py makes the checks that need a compiler.
+    """
     if table.files is None and table.source != source_hash(project, on_target.name, options):
         return "its sources or flags changed"
     if not table.choices or not all(on_target.tunable.is_case(c.case) for c in table.choices):
@@ -47,7 +53,7 @@ def _why_stale(
 def locked_tuning(
     inputs: Inputs, targets: tuple[Target, ...], options: Mapping[str, Any]
 ) -> tuple[Tuning, tuple[Stale, ...]]:
-    """The lock's tables for these targets: those that the project still allows, and the others."""
+    """Returns the lock's tables for these targets: the valid ones, then the stale ones."""
     config, stale = inputs.project.config, []
     tuning: Tuning = {}
     for name, tables in (inputs.lock.tuning if inputs.lock else {}).items():
@@ -81,7 +87,10 @@ def refuse_stale(stale: Sequence[Stale], settings: Settings) -> None:
 
 
 def check_against_lock(inputs: Inputs, lock: Lock, plan: Plan) -> tuple[str, ...]:
-    """Raises at a difference that matters, and returns notices about the others."""
+    """Raises if torch, the toolkit or CUTLASS differs from the lock's.
+
+    Another host compiler only gives a warning, which is returned.
+    """
     here = lock_of(plan)
     unknowable = () if plan.cuda and not plan.missing else ("toolkit", "cutlass")
     found = [

@@ -1,4 +1,4 @@
-"""What a build asks its installer for, and what the wheel then requires."""
+"""Works out a project's build requirements, and its wheel's dependencies and local version."""
 
 import re
 
@@ -17,11 +17,15 @@ from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text
 from archfit.support.versions import parse_version
 
-STABLE_ABI_LIST = "abi3info"  # CPython's own list of its stable ABI, as a small library
+STABLE_ABI_LIST = "abi3info"  # a small package with CPython's list of its stable ABI
 
 
 def _may_be_limited(project: Project) -> bool:
-    """bdist_wheel's option can stand in any of these files, and only a build evaluates it."""
+    """Returns whether the project may build for Python's limited API.
+
+    This only searches the text of the files that can set bdist_wheel's option, since evaluating
+    them would take a build.
+    """
     own = [extension for extension in project.config.extensions if extension.sources]
     files = (project.root / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
     texts = (read_text(file) for file in files if own and file.is_file())
@@ -31,7 +35,10 @@ def _may_be_limited(project: Project) -> bool:
 
 
 def build_requirements(inputs: Inputs, everything: bool = False) -> list[str]:
-    """Never needs a GPU or nvcc. `everything` also lists what this machine has installed."""
+    """Returns the requirements to install for a build. It needs neither a GPU nor nvcc.
+
+    With `everything`, it also lists the torch and toolkit that are already installed.
+    """
     config, settings, lock = inputs.project.config, inputs.settings, inputs.lock
     needed = [STABLE_ABI_LIST] if _may_be_limited(inputs.project) else []
     torch = installed_torch(inputs) if config.torch is not None else None
@@ -54,6 +61,7 @@ def build_requirements(inputs: Inputs, everything: bool = False) -> list[str]:
 
 
 def unowned_requirement(project: Project) -> str | None:
+    """Returns a warning if the project requires archfit from an index: anyone could supply it."""
     if not project.builds_with("archfit"):
         return None
     return (
@@ -70,7 +78,11 @@ def cutlass_wheel(inputs: Inputs) -> str:
 def runtime_dependencies(
     project: Project, torch: Torch | None, names_torch: bool = True
 ) -> list[str]:
-    """A wheel is tied to its torch; an sdist, for which `torch` is None, keeps the range."""
+    """Returns the dependencies of a wheel or, if `torch` is None, of an sdist.
+
+    A wheel pins its torch, or with the stable ABI sets a minimum. An sdist keeps the project's
+    range. Without `names_torch`, torch is left out.
+    """
     config = project.config
     if config.torch is None or not names_torch:
         return list(config.dependencies)
@@ -78,14 +90,17 @@ def runtime_dependencies(
         return [*config.dependencies, f"torch{torch_range(config)}"]
     listed = parse_version(torch.listed_version or torch.version)
     if oldest := config.torch_stable_abi:
-        # A nightly of that release sorts below it, and the installer would replace it.
+        # A nightly sorts below its release, so the installer would otherwise replace the nightly.
         oldest = min(oldest, listed.public, key=parse_version)
         return [*config.dependencies, f"torch>={oldest}"]
     return [*config.dependencies, f"torch=={listed if torch.build else listed.public}"]
 
 
 def require_label_to_fit_sdist(inputs: Inputs) -> None:
-    """uv holds a wheel to the version of its sdist, as PEP 643 says, and an sdist has no label."""
+    """Raises if `local-version` is set while `uv build` makes a wheel from an sdist.
+
+    uv requires a wheel to have its sdist's version, as PEP 643 says, and an sdist has no label.
+    """
     installer, label = inputs.machine.installer, inputs.settings.local_version
     is_uv_build = installer and (installer.name, installer.command) == ("uv", "build")
     if label and is_uv_build and (inputs.project.root / "PKG-INFO").is_file():
@@ -96,6 +111,7 @@ def require_label_to_fit_sdist(inputs: Inputs) -> None:
 
 
 def local_label(setting: str, torch: Torch | None, stable_abi: str | None = None) -> str:
+    """Returns the wheel's +local label: the setting's text or, for `auto`, one that names torch."""
     if setting != "auto":
         return setting
     if torch is None:

@@ -1,4 +1,4 @@
-"""The project's files that a build may need, as far as that can be told without a compiler."""
+"""Finds the project's files that a build may read, by scanning for includes without a compiler."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _JINJA_INCLUDE = re.compile(r"""\{%-?\s*(?:include|extends|import|from)\s+["']([
 
 
 def home_of(project: Project, name: str) -> tuple[Extension, Source]:
-    """The extension whose flags a tunable's candidates are compiled with."""
+    """Returns the extension and source whose flags compile a tunable's candidates."""
     template = project.config.tunables[name].template
     listed = [
         (extension, source)
@@ -30,14 +30,14 @@ def home_of(project: Project, name: str) -> tuple[Extension, Source]:
 
 
 def included_files(project: Project, extension: Extension, starts: Iterable[str]) -> set[Path]:
-    """The project's files that these reach, under any preprocessor or template condition."""
+    """Returns `starts` and the project's files that they include, ignoring all conditions."""
     root = project.root
     rendered = {
         Path(path).name.removesuffix(".j2"): root / path
         for path in (DEVICE_CONFIG_TEMPLATE, *(s.path for s in extension.sources if s.is_template))
     }
     flags = (*extension.cxx_flags, *extension.nvcc_flags)
-    # Only the project's own: a folder such as /usr/include differs from machine to machine.
+    # Folders outside the project, such as /usr/include, are skipped: they differ between machines.
     in_flags = [root / d for d in header_folders(flags) if (root / d).is_relative_to(root)]
     search = [*(root / d for d in extension.include_dirs), *in_flags]
     seen: set[Path] = set()
@@ -52,13 +52,14 @@ def included_files(project: Project, extension: Extension, starts: Iterable[str]
         text = path.read_text(errors="replace")
         for name in _INCLUDE.findall(text):
             places = (path.parent / name, rendered.get(name), *(d / name for d in search))
-            pending += filter(None, places)  # every namesake: the order depends on the compiler
+            # Follow every file of that name, since the search order depends on the compiler.
+            pending += filter(None, places)
         pending += [root / name for name in _JINJA_INCLUDE.findall(text)]
     return seen
 
 
 def tuning_modules(project: Project, name: str) -> list[Path]:
-    """The Python files of the packages or modules that a tunable's functions lie in."""
+    """Returns the Python files of the packages or modules that hold a tunable's functions."""
     paths = project.config.tunables[name].import_paths
     tops = {path.partition(":")[0].partition(".")[0] for path in paths}
     patterns = (pattern for top in tops for pattern in (f"{top}.py", f"{top}/**/*.py"))
@@ -71,7 +72,7 @@ def _files_under(folder: Path) -> set[Path]:
 
 
 def _builders(project: Project) -> set[Path]:
-    """The project's own copy of archfit, and its script for other platforms."""
+    """Returns the files of the project's own copy of archfit, and its hand-over script."""
     root, hand_over = project.root, project.config.hand_over
     copies = (Path(os.path.normpath(root / folder / "archfit")) for folder in project.backend_path)
     files = {file for copy in copies for file in _files_under(copy)}
@@ -79,7 +80,7 @@ def _builders(project: Project) -> set[Path]:
 
 
 def source_files(project: Project) -> list[str]:
-    """For any machine: every group of flags counts."""
+    """Returns the files that a build may read on any machine, so every group of flags counts."""
     project = project.with_flags()
     files = {*project.tunable_files, *_builders(project)}
     submodules = [project.root / submodule.path for submodule in project.config.submodules]
@@ -90,7 +91,7 @@ def source_files(project: Project) -> list[str]:
             with_all_flags = with_flags_of(source, with_all_flags)
         files |= included_files(project, with_all_flags, starts)
         for folder in (project.root / name for name in extension.include_dirs):
-            if any(map(folder.is_relative_to, submodules)):  # an sdist cannot fetch them later
+            if any(map(folder.is_relative_to, submodules)):  # an sdist cannot fetch submodules
                 files |= _files_under(folder)
     for name in project.config.tunables:
         extension, source = home_of(project, name)

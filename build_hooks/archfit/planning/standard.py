@@ -1,4 +1,4 @@
-"""The C++ standard of each source."""
+"""Chooses the C++ standard of each source."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from archfit.config.flags import parse
 from archfit.probes.torch import Torch
 from archfit.support.versions import cxx_standard_for
 
-# Fixed, so that the objects of torch-free sources outlive a torch upgrade.
+# This does not follow torch, so cached objects of torch-free sources survive a torch upgrade.
 TORCH_FREE_STANDARD = 17
 _OPTION = "(?:-Xcompiler=|--compiler-options=)?--?std"
 _DRAFT_NAMES = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
@@ -18,7 +18,7 @@ def least_standard(torch: Torch | None) -> int:
 
 
 def split_standard(flags: Iterable[str]) -> tuple[str, int, list[str]]:
-    """The dialect and year that the flags ask for (0 if none), and the other flags."""
+    """Returns the dialect and year that the flags ask for (0 if none), and the other flags."""
     dialect, year = "c", 0
     others: list[str] = []
     for flag in parse(flags, _OPTION):

@@ -1,4 +1,4 @@
-"""Finds the submodules that a build would miss, before a compiler misses a header."""
+"""Reports submodules that are not checked out, before a compiler fails on a missing header."""
 
 from archfit.config.flags import header_folders
 from archfit.config.project import Project
@@ -7,7 +7,10 @@ from archfit.planning.blueprint import Blueprint
 
 
 def require_submodules(project: Project, blueprint: Blueprint | None = None) -> None:
-    """Without a blueprint all of them are required, as they are for an sdist."""
+    """Raises if a declared submodule that this build needs is empty.
+
+    Without `blueprint`, as for an sdist, every declared submodule is needed.
+    """
     if (project.root / "PKG-INFO").is_file():  # an sdist has only the parts that builds read
         return
     for submodule in project.config.submodules:
@@ -17,7 +20,10 @@ def require_submodules(project: Project, blueprint: Blueprint | None = None) -> 
 
 
 def check_submodules(blueprint: Blueprint) -> list[str]:
-    """Raises for a declared one. Any other gets a warning, since a build may do without it."""
+    """Raises for an empty declared submodule, and returns warnings about undeclared ones.
+
+    An undeclared submodule only gets a warning, since the build may not need its headers.
+    """
     root = blueprint.project.root
     require_submodules(blueprint.project, blueprint)
     folders = {

@@ -1,4 +1,4 @@
-"""A plan, for people and as JSON."""
+"""Shows a plan as tables for people, or as JSON."""
 
 import sys
 from typing import Any, TextIO

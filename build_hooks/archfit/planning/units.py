@@ -1,4 +1,4 @@
-"""The files to render and compile."""
+"""Lists the files that a build renders and compiles."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,17 +15,19 @@ from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
 from archfit.planning.dispatch import tables_of
 from archfit.support.files import digest_of
 
-CUTLASS_GB = 5.6  # to compile a source with CUTLASS's Hopper kernels
+CUTLASS_GB = 5.6  # the memory to compile a source with CUTLASS's Hopper kernels
 WITH_TORCH_AND_CUDA_GB = 3.3
 
 
 @dataclass(frozen=True)
 class Unit:
+    """One file to compile, or one header to render. A for-each template gives several."""
+
     extension: Extension  # with this source's own flags
     source: Source
     targets: tuple[Target, ...]
     tag: str = ""  # tells apart the files of one for-each template
-    context: Mapping[str, Any] = field(default_factory=dict)  # what only this file's template sees
+    context: Mapping[str, Any] = field(default_factory=dict)  # template variables of this file only
 
     @property
     def suffix(self) -> str:
@@ -37,7 +39,7 @@ class Unit:
 
     @property
     def name(self) -> str:
-        """Its path in the project or, if it is rendered, its name in the rendered directory."""
+        """The unit's path in the project or, for a template, the rendered file's name."""
         if not self.source.is_template:
             return self.source.path
         stem = PurePath(self.source.path.removesuffix(".j2")).stem
@@ -78,7 +80,7 @@ def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Itera
 
 
 def units_of(blueprint: Blueprint) -> list[Unit]:
-    """Two lists may give one template the same entry; it is compiled once."""
+    """Returns the build's units. An entry that two lists give to one template is compiled once."""
     units = {
         (extension.name, source.path, unit.tag): unit
         for extension, source in blueprint.built_sources()
@@ -92,7 +94,7 @@ def rendered_headers(blueprint: Blueprint) -> list[Unit]:
 
 
 def memory_of(blueprint: Blueprint, unit: Unit, is_lean: bool) -> float:
-    """The GB that compiling it takes: as declared, or as measured on sources of its kind."""
+    """Returns the GB that compiling a unit takes: as declared, or else typical of its kind."""
     if unit.source.memory:
         return unit.source.memory
     with_torch = bool(blueprint.torch) and unit.source.torch

@@ -1,4 +1,4 @@
-"""Targets, torch and the toolkit, as templates and `archfit.facts()` show them."""
+"""Builds the objects that templates and `archfit.facts()` get for targets, torch and CUDA."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -25,7 +25,7 @@ def target_view(config: Config, targets: Sequence[Target], target: Target) -> Si
 
 
 def target_views(config: Config, targets: Sequence[Target]) -> list[SimpleNamespace]:
-    """One for each capability."""
+    """Returns one view for each compute capability among the targets."""
     return [target_view(config, targets, plain) for plain in sorted({t.plain for t in targets})]
 
 

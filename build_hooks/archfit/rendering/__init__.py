@@ -1,1 +1,1 @@
-"""From a plan to text: the project's templates, device_config.h and the build record."""
+"""Renders a plan as text: the project's templates, device_config.h and the build record."""

@@ -1,4 +1,7 @@
-"""The build record and import check, `<package>/_archfit.py`. It names no path, host or date."""
+"""Renders `<package>/_archfit.py`, which holds the build record and the import check.
+
+The file names no path, host or date, so that equal builds give equal wheels.
+"""
 
 import ast
 import inspect
@@ -25,10 +28,10 @@ RECORD_FILE = "_archfit.py"
 
 @dataclass(frozen=True)
 class CudaNeeds:
-    """What a build for the stable ABI asks of the running torch."""
+    """The CUDA support that a stable-ABI build needs from the torch that loads it."""
 
-    cuda_torch: bool  # none of its extensions loads beside a CPU-only one
-    same_major: bool  # one of them uses a CUDA library that comes with torch
+    cuda_torch: bool  # none of the extensions loads with a CPU-only torch
+    same_major: bool  # an extension uses a CUDA library from torch, so their majors must match
 
 
 def _choices(tables: Iterable[Table]) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def _choices(tables: Iterable[Table]) -> dict[str, Any]:
 
 
 def _settings_to_repeat(plan: Plan) -> dict[str, str]:
-    """What a rebuild must be told, to make the same thing for another torch."""
+    """Returns the settings that a rebuild for another torch needs in order to match this build."""
     settings = {
         name: ",".join(map(str, value)) if isinstance(value, list) else str(value)
         for name, value in plan.options.items()
@@ -56,7 +59,7 @@ def _settings_to_repeat(plan: Plan) -> dict[str, str]:
 
 
 def _literal(value: object, key: str) -> object:
-    """`_archfit.py` imports nothing that could rebuild any other kind of value."""
+    """Returns the value as a Python literal, the only kind that `_archfit.py` can hold."""
     try:
         return ast.literal_eval(repr(value))
     except (ValueError, SyntaxError) as error:
@@ -76,13 +79,13 @@ def _stable_abi(plan: Plan, oldest: str, needs: CudaNeeds | None) -> dict[str, A
             "needs_cuda_torch": needs.cuda_torch,
             "cuda_major": major_minor(cuda)[0] if cuda and needs.same_major else None,
         },
-        # A CUDA build of torch will load it too, and `archfit check` should speak up then.
+        # A build without its kernels also loads with a CUDA torch, where `archfit check` warns.
         "lacks_kernels": plan.project.uses_cuda and not plan.cuda,
     }
 
 
 def facts_of(plan: Plan, compiled_for: Iterable[Target]) -> dict[str, Any]:
-    """What every record holds, whether it is `_archfit.py` or another package's `archfit.json`."""
+    """Returns the fields that `_archfit.py` and another package's `archfit.json` both have."""
     return {
         "targets": list(map(str, plan.targets)),
         "compiled_for": list(map(str, compiled_for)),
@@ -93,7 +96,10 @@ def facts_of(plan: Plan, compiled_for: Iterable[Target]) -> dict[str, Any]:
 
 
 def record_text(plan: Plan, needs: CudaNeeds | None = None, repairs: Sequence[str] = ()) -> str:
-    """Without `needs`, which only the binaries can show, it assumes the most."""
+    """Returns the text of `_archfit.py`.
+
+    `needs` comes from inspecting the binaries. Without it, a CUDA build gets the strictest needs.
+    """
     renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
     context = renderer.context
     of_kernels = tidy(t for unit in units if unit.suffix == ".cu" for t in unit.targets)

@@ -26,7 +26,7 @@ _OWN_TEMPLATES = Path(__file__).with_name("templates")
 
 
 def cpp_literal(value: object) -> str:
-    """Any text stays text: all but harmless characters become octal escapes."""
+    """Returns a value as a C++ literal. Unsafe characters in a string become octal escapes."""
     if value is None:
         return "nullptr"
     if isinstance(value, bool):
@@ -68,7 +68,10 @@ class Renderer:
 
     @cached_property
     def _device_context(self) -> dict[str, Any]:
-        """All that device_config.h may depend on; the rest would rebuild every kernel."""
+        """The variables that device_config.h may use.
+
+        They are few, since any change in that header recompiles every kernel.
+        """
         toolkit = self._blueprint.expected_toolkit
         return {
             "targets": target_views(self._blueprint.project.config, self._blueprint.targets),
@@ -99,7 +102,7 @@ class Renderer:
             return self._jinja.get_template(template).render(context)
         except ArchfitError:
             raise
-        except Exception as error:  # a template can call anything
+        except Exception as error:  # a template may raise any exception
             frames = traceback.extract_tb(error.__traceback__)
             places = [f"{f.filename}:{f.lineno}" for f in frames if f.filename.endswith(".j2")]
             what = f"no template {error}" if isinstance(error, jinja2.TemplateNotFound) else error
@@ -109,7 +112,7 @@ class Renderer:
             ) from error
 
     def added_to_device_config(self) -> list[str]:
-        """The lines that the project's own template adds to archfit's."""
+        """Returns the lines that the project's device_config.h.j2 adds to archfit's own."""
         own = set(self.text_of(_OWN_DEVICE_CONFIG, self._device_context).splitlines())
         return [line for line in self.texts(())[DEVICE_CONFIG].splitlines() if line not in own]
 
@@ -120,7 +123,7 @@ class Renderer:
         return [directory / name for name in texts]
 
     def texts(self, units: Iterable[Unit]) -> dict[str, str]:
-        """device_config.h and the units that are templates, by file name."""
+        """Returns the text of device_config.h and of each template unit, by file name."""
         is_extended = (self._blueprint.project.root / DEVICE_CONFIG_TEMPLATE).is_file()
         header = DEVICE_CONFIG_TEMPLATE if is_extended else _OWN_DEVICE_CONFIG
         texts = {DEVICE_CONFIG: self.text_of(header, self._device_context)}

@@ -1,4 +1,8 @@
-"""Which torches can load a build for the stable ABI. `_archfit.py` gets a copy of the function."""
+"""Decides whether a torch can load a stable-ABI build.
+
+The function's source is copied into the `_archfit.py` of such a build, so it may use only what that
+file imports.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,7 +12,7 @@ from typing import Any
 def unmet_need(
     build: dict[str, Any], torch: dict[str, Any], cuda_of_driver: Callable[[], int | None]
 ) -> str | None:
-    """Returns what the build needs and does not get beside that torch."""
+    """Returns what the build needs and this torch or the driver lacks, or None."""
 
     def numbers(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)[:2]]

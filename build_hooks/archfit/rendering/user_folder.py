@@ -1,4 +1,4 @@
-"""Writes rendered files into a folder that may hold the user's own."""
+"""Writes rendered files into a folder without overwriting the user's own files there."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""What every other part uses, and nothing about GPUs or projects."""
+"""Utilities for the rest of archfit. They know nothing about its plans or projects."""

@@ -1,4 +1,4 @@
-"""What this process is busy with, and where its time has gone. The live display reads it."""
+"""Tracks what this process is working on and how long each phase takes, for the live display."""
 
 import contextlib
 import time
@@ -12,19 +12,22 @@ _WORTH_NAMING = 0.05  # seconds
 
 @dataclass(eq=False)
 class Batch:
-    """Items that are worked through. The display's thread reads it, so values are replaced."""
+    """The progress of a group of items, such as the sources being compiled.
+
+    The display's thread reads it, so replace a field's value rather than changing it in place.
+    """
 
     verb: str
-    total: int | None  # None: they come as another program hands them over
+    total: int | None  # None if unknown, as when another program sends the items one by one
     done: int = 0
-    running: tuple[tuple[str, float], ...] = ()  # each label, and when it began
+    running: tuple[tuple[str, float], ...] = ()  # each running item's label and start time
     elsewhere: int = 0  # how many are running on other nodes
-    ends_at: float | None = None  # a guess, by time.monotonic
+    ends_at: float | None = None  # the estimated end, on time.monotonic's clock
 
 
 @dataclass
 class Activity:
-    packages: dict[str, str] = field(default_factory=dict)  # each one's state, by its name
+    packages: dict[str, str] = field(default_factory=dict)  # each package's state, by name
     batches: list[Batch] = field(default_factory=list)
     phases: list[str] = field(default_factory=list)  # the innermost last
     began: float = field(default_factory=time.monotonic)
@@ -32,7 +35,7 @@ class Activity:
     _counted_until: float = 0
 
     def seconds(self) -> dict[str, float]:
-        """Returns the time spent in each phase so far, less that of the phases inside it."""
+        """Returns the time spent in each phase so far, not counting phases nested inside it."""
         now = time.monotonic()
         for name in self.phases[-1:]:
             self._seconds[name] += now - self._counted_until
@@ -41,7 +44,10 @@ class Activity:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """`name` completes "it spent 3 s ...". Only the main thread may enter one."""
+        """Counts the block's time as a phase. Only the main thread may enter one.
+
+        `name` completes the sentence "it spent 3 s ...".
+        """
         self.seconds()
         self.phases.append(name)
         try:
@@ -59,7 +65,7 @@ class Activity:
             self.packages[package] = afterwards
 
     def spent_since(self, before: Mapping[str, float]) -> str:
-        """Lists the phases since `seconds` gave that, the longest first."""
+        """Describes each phase's time, longest first, since `seconds()` returned `before`."""
         spent = [(now - before.get(name, 0), name) for name, now in self.seconds().items()]
         first, *others = sorted(spent, reverse=True)
         named = [first, *(each for each in others if each[0] >= _WORTH_NAMING)]

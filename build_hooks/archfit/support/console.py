@@ -1,4 +1,4 @@
-"""What archfit prints: tables and one live display in a terminal, plain lines in a log."""
+"""Prints archfit's output: tables and a live display in a terminal, or plain lines in a log."""
 
 import importlib.util
 import os
@@ -19,11 +19,12 @@ Rows = Sequence[Sequence[str]]
 
 _MOST_NAMED = 3
 _live: "Live | None" = None
-_wishes: dict[object, bool] = {}  # for the display to be shown or not; the latest counts
+_wishes: dict[object, bool] = {}  # each open `display` block's `is_shown`, oldest first
 _terminal = threading.RLock()
 
 
 def _follow_wishes() -> None:
+    """Starts or stops the live display, as the latest open `display` block asks."""
     global _live
     is_wanted = next(reversed(_wishes.values()), False)
     if _live and not is_wanted:
@@ -57,7 +58,7 @@ def say(message: str) -> None:
 
 
 def say_the_longest(seconds: Mapping[str, float]) -> None:
-    """`seconds` are by the label of each source."""
+    """Prints the sources that took longest. `seconds` maps each source's label to its time."""
     if labels := sorted(seconds, key=lambda label: -seconds[label])[:_MOST_NAMED]:
         say("longest: " + "; ".join(f"{seconds[label]:.1f} s {label}" for label in labels))
 
@@ -98,11 +99,11 @@ def show_table(title: str, header: Sequence[str], rows: Rows, stream: TextIO | N
 
 
 class Progress:
-    """Call it with each finished item's name, or with None to count one silently."""
+    """Counts a batch's finished items. Call it with an item's name, or None to print nothing."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self._began = batch, time.monotonic()
-        self.guesses_the_end = True  # from the count, unless the caller knows better
+        self.guesses_the_end = True  # set it to False to supply a better `batch.ends_at`
 
     def __call__(self, item: str | None) -> None:
         batch = self.batch
@@ -117,7 +118,7 @@ class Progress:
 
 @contextmanager
 def progress(verb: str | None, total: int | None) -> Iterator[Progress]:
-    """Without a verb, nothing is shown."""
+    """Shows the progress of `total` items during the block. Without a verb, it shows nothing."""
     report = Progress(Batch(verb or "", total))
     if verb is None:
         yield report

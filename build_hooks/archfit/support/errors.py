@@ -1,4 +1,4 @@
-"""The one exception that users see."""
+"""Defines the exception for errors that a user can fix, and how it is reported."""
 
 import difflib
 import errno
@@ -15,7 +15,7 @@ TRACEBACK_SWITCH = "ARCHFIT_TRACEBACK"
 
 
 class ArchfitError(Exception):
-    """Something the user can fix: what was found and needed, then how to fix it."""
+    """An error that the user can fix. `problem` gives the cause, and `fix` says what to do."""
 
     def __init__(self, problem: str, fix: str = "") -> None:
         super().__init__(problem, fix)
@@ -27,7 +27,7 @@ class ArchfitError(Exception):
 
 
 def unknown(kind: str, name: object, valid: Iterable[str], where: str = "") -> ArchfitError:
-    """The error for a name outside `valid`, offering the nearest one."""
+    """Returns the error for a name that is not in `valid`, suggesting the closest match."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
@@ -48,7 +48,7 @@ def missing_extra(feature: str, requirement: str, extra: str) -> ArchfitError:
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """Ends the program with status 2 and a message, not a traceback, on what a user can fix."""
+    """Turns an ArchfitError or OSError into a message and exit status 2, without a traceback."""
     try:
         yield
     except (ArchfitError, OSError) as error:

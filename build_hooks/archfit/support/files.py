@@ -1,4 +1,4 @@
-"""Reading what people saved, and writing so that no half-written file is ever seen."""
+"""Reads users' text files, writes files atomically, and hashes contents."""
 
 import codecs
 import hashlib
@@ -22,14 +22,20 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def require_file_or_nothing(path: Path) -> None:
-    """Reading a pipe could wait for ever, and replacing a device would break it."""
+    """Raises if the path exists and is not a regular file.
+
+    Reading a pipe could block for ever, and replacing a device would break it.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         kind = "a directory" if os.path.isdir(path) else "a pipe or a device"
         raise ArchfitError(f"{path} is {kind}", "name a regular file")
 
 
 def read_text(path: Path, or_else: str | None = None, limit: int = MAX_TEXT_BYTES) -> str:
-    """A file's text, whatever its byte-order mark and line ends. `or_else` is for non-Unicode."""
+    """Returns a file's text, without a byte-order mark and with CRLF turned into LF.
+
+    `or_else` is the encoding to fall back on for a file that is not UTF-8 or UTF-16.
+    """
     require_file_or_nothing(path)
     try:
         with path.open("rb") as file:
@@ -59,7 +65,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
-    """Needs no file lock: every writer has its own temporary name, and renaming is atomic."""
+    """Writes a file under a unique temporary name and renames it, so it needs no file lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
@@ -72,7 +78,7 @@ def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
 
 
 def replace_stored_file(path: Path, text: str) -> None:
-    """For a file that the user keeps: a link to it and its permissions stay as they are."""
+    """Atomically replaces a file that the user keeps, preserving symlinks and permissions."""
     data, real = text.encode(errors="backslashreplace"), Path(os.path.realpath(path))
     if len(data) > MAX_STORED_BYTES:
         raise ArchfitError(
@@ -102,10 +108,10 @@ def digest_file(path: Path) -> str:
 
 
 def digest_source(path: Path) -> str:
-    """The same whatever line ends and byte-order mark a checkout gave the file."""
+    """Returns a hash of a file that ignores CRLF line ends and a byte-order mark."""
     return digest_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
 
 
 def digest_of(*values: object) -> str:
-    """A hash of JSON-like values that ignores the order of keys."""
+    """Returns a hash of JSON-like values that ignores the order of keys."""
     return digest_bytes(json.dumps(values, sort_keys=True).encode())

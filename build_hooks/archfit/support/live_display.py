@@ -1,4 +1,4 @@
-"""Draws the activity at the bottom of a terminal. Only a process that has one imports this."""
+"""Draws the live display at the bottom of a terminal. It needs rich, so it is imported late."""
 
 import time
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ def picture_of(activity: Activity) -> Group:
 
 
 def live_display(activity: Activity) -> Live:
-    """It leaves nothing behind when it stops."""
+    """Returns a rich display of the activity, which erases itself when it stops."""
     return Live(
         console=Console(stderr=True, markup=False, highlight=False, emoji=False),
         get_renderable=lambda: picture_of(activity),

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# Runs a command in a process group of its own, beside a watcher that reads the lifeline from
-# standard input and kills the group when it closes. What the command leaves running ends too.
+# This script runs a command beside a watcher, which kills their process group when standard input
+# closes. When the command exits, any process that it left in the group is terminated too.
 _WATCHED = """
 exec 3<&0 </dev/null
 { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 &
@@ -19,18 +19,21 @@ trap '' TERM; kill -TERM 0; kill -KILL $! 2>/dev/null; wait $! 2>/dev/null
 exit $status
 """
 _SIGNALLED = 128  # a shell adds this to the number of the signal that ended a command
-KILLED = _SIGNALLED + 9  # SIGKILL, which Windows lacks
+KILLED = _SIGNALLED + 9  # 9 is SIGKILL, which the signal module lacks on Windows
 
 
 class Lifeline:
-    """A pipe that children wait on. The kernel closes it even if this process is killed."""
+    """A pipe whose closing kills the child processes that watch it.
+
+    The kernel closes the pipe even if this process is killed.
+    """
 
     def __init__(self) -> None:
         self.for_children, own = os.pipe()
         self._own_end = open(own, "wb")  # noqa: SIM115
 
     def cut(self) -> None:
-        """Ends the commands that run on it, and any that start later."""
+        """Closes the pipe, which kills the commands that watch it, and any that start later."""
         self._own_end.close()
 
     def __enter__(self) -> "Lifeline":
@@ -57,7 +60,7 @@ def describe_exit(code: int) -> str:
 
 
 def kill_group(child: "subprocess.Popen[str] | subprocess.Popen[bytes]") -> None:
-    """Ends a child that leads its own session, and everything it started."""
+    """Kills a child that leads its own session, and everything that it started."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     # A process stuck inside the driver cannot die; do not hang along with it.
@@ -66,7 +69,10 @@ def kill_group(child: "subprocess.Popen[str] | subprocess.Popen[bytes]") -> None
 
 
 def watched(command: Sequence[str | Path]) -> list[str | Path]:
-    """For a new session whose standard input is a lifeline."""
+    """Wraps a command so that its process group is killed when its standard input closes.
+
+    Start the result in a new session, with a lifeline as its standard input.
+    """
     return ["/bin/sh", "-c", _WATCHED, "sh", *command]
 
 
@@ -77,7 +83,7 @@ def run(
     cwd: str | Path = "/",
     lifeline: Lifeline | None = None,
 ) -> Finished:
-    """Runs a command. A failure of any kind is a value."""
+    """Runs a command and captures its output. A failure or timeout is returned, not raised."""
     with contextlib.nullcontext(lifeline) if lifeline else Lifeline() as line:
         try:
             child = subprocess.Popen(
@@ -106,7 +112,10 @@ def run(
 
 
 def remove_when_cut(directory: Path, lifeline: Lifeline) -> "subprocess.Popen[bytes]":
-    """Starts a process that removes the directory, which a killed archfit could not do itself."""
+    """Starts a process that removes the directory once the lifeline closes.
+
+    That works even if archfit is killed.
+    """
     return subprocess.Popen(
         ["/bin/sh", "-c", 'read -r _; rm -rf -- "$1"', "sh", directory],
         stdin=lifeline.for_children,

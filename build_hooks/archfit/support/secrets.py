@@ -10,13 +10,13 @@ _NAME = (
     r"\w*(?:(?:TOKEN|KEY|PASS|AUTH|_PAT|_PWD?)(?![A-Z])|SECRET|PASS(?:WORD|WD|PHRASE)|CREDENTIAL"
     r"|AUTHORI[SZ]ATION|COOKIE|(?:TOKEN|KEY)S(?!\w*=\d+\b))\w*"  # but MAX_TOKENS=4 is a count
 )
-# A bare `key=` is usually Python's, and `KEY=VALUE` is how messages spell a form.
+# This skips `key=`, usually a Python argument, and `KEY=VALUE`, a placeholder in messages.
 _AFTER_A_NAME = re.compile(
     rf"""(\b(?!(?-i:key)=){_NAME}=)(?!VALUE\b)(\\*"[^"\n]*"|'[^'\n]*'|[^\s'&]+)""", re.I
 )
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?!git@|(\$\{\w+\}:?)+@)[^/\s]+(?=@)")
 _QUERY_IN_URL = re.compile(r"(://[^\s?]+\?)[^\s#'\"]+")
-# Long enough, or mixed enough, to be a token whatever it is called. `float16` is neither.
+# Text this long, or this mixed in letters and digits, may be a token. `float16` does not match.
 _RANDOM = re.compile(r"[^\W_]{20}|(?=[^\W_]{6})([a-z]+\d+[a-z]|\d+[a-z]+\d)", re.I)
 _SHORTEST = 6  # masking every "1" or "true" would garble the text and hide nothing
 _LONG_TOKEN = 16
@@ -24,19 +24,19 @@ _given: dict[str, str] = {}
 
 
 def watch_for(name: str, value: str) -> None:
-    """Treats a value from the command line as a variable of that name would be treated."""
+    """Registers a value from the command line, to be masked like a variable of that name."""
     _given[re.sub(r"\W", "_", name)] = value
 
 
 def _secret_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """The longest first, since one value may hold another."""
+    """Returns the variables that look like secrets, longest first, as one may contain another."""
     named = [pair for pair in environ.items() if re.match(f"{_NAME}=", "=".join(pair), re.I)]
     secret = (pair for pair in named if len(pair[1]) >= _SHORTEST and not os.path.exists(pair[1]))
     return dict(sorted(secret, key=lambda pair: -len(pair[1])))
 
 
 def masked(text: str) -> str:
-    """Hides logins and queries in URLs, and values whose variable or macro is named as a secret."""
+    """Hides logins and queries in URLs, and values of variables or macros with secret names."""
     for value in _secret_variables({**os.environ, **_given}).values():
         text = text.replace(value, MASK)
     text = _QUERY_IN_URL.sub(rf"\1{MASK}", _LOGIN_IN_URL.sub(MASK, text))
@@ -44,8 +44,12 @@ def masked(text: str) -> str:
 
 
 def with_urls_masked(text: str) -> str:
-    """For pip's lines, where `tiktoken==1` is no secret, and a retry names a URL's path alone."""
-    if "Looking in " in text:  # that comes first, so the tokens in its paths are known from then on
+    """Masks only the URLs and paths in a line of pip's output.
+
+    `masked` would take `tiktoken==1` for a secret, and would miss the query in a retry message,
+    which shows a URL's path without its host.
+    """
+    if "Looking in " in text:  # pip lists its indexes first, so note their tokens for later lines
         for url in re.findall(r"https?://[^\s,]+", text):
             for part in urlsplit(url).path.split("/"):
                 if _is_token(part, os.environ):
@@ -55,7 +59,7 @@ def with_urls_masked(text: str) -> str:
 
 
 def _is_token(part: str, environ: Mapping[str, str]) -> bool:
-    """Whether this part of a URL's path may be secret."""
+    """Returns whether this part of a URL's path may be a secret."""
     holders = [name for name, value in environ.items() if value == part and len(part) >= _SHORTEST]
     if len(part) >= _LONG_TOKEN and (holders or _RANDOM.search(part)):
         return True
@@ -63,7 +67,7 @@ def _is_token(part: str, environ: Mapping[str, str]) -> bool:
 
 
 def may_be_secret(name: str, value: str) -> bool:
-    """Whether a variable or a setting must stay out of a record. In doubt, it must."""
+    """Returns whether a variable or setting must stay out of a record. In doubt, it says yes."""
     count = r"-D\w*(?:TOKEN|KEY)S\w*=\d+(?!\S)"
     words = re.split(rf"[\s:,=]|(?<!\S)(?:{count}|-[ILB]|-[mfW][\w=-]+)", value)
     others = [word for word in words if not os.path.exists(word)]
@@ -77,10 +81,11 @@ def without_secrets(
     drops_login: bool = False,
     invented: dict[str, str] | None = None,
 ) -> str:
-    """A part that may be secret becomes `${NAME}`, as pip's files write it.
+    """Returns the URL with each part that may be secret replaced by pip's `${NAME}` syntax.
 
-    The name is that of the variable which holds it, or else is made from the host's. URLs that
-    share an `invented`, which has the made names by their values, get no name for two values.
+    NAME is the environment variable that holds the value, or else is made up from the host's name.
+    `invented` maps values to their made-up names: share it between calls, so that two secrets never
+    get the same name.
     """
     parts = urlsplit(url)
     if not parts.hostname:

@@ -1,4 +1,7 @@
-"""Timing, for the tuner and the benchmark runner. Standard library only: workers import it."""
+"""Times functions on the host or a GPU, for the tuner and the benchmark runner.
+
+Tuning workers import this module, so it may use only the standard library.
+"""
 
 import ctypes
 import math
@@ -17,7 +20,7 @@ _FLUSHES_OF_L2 = 5
 
 class Clock(Protocol):
     def measure(self, works: Sequence[Work]) -> list[float]:
-        """Runs each once, in order, and returns their microseconds."""
+        """Runs each function once, in order, and returns their times in microseconds."""
 
     def synchronize(self) -> None: ...
 
@@ -36,7 +39,7 @@ class HostClock:
 
 
 class GpuClock:
-    """Device events on the default stream of one GPU, with L2 overwritten before each run."""
+    """Times work with CUDA events on one GPU's default stream, flushing L2 before each run."""
 
     def __init__(self, index: int = 0) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
@@ -77,8 +80,12 @@ class GpuClock:
 
 
 def interleave(clock: Clock, works: Sequence[Work], repeats: int) -> list[list[float]]:
-    """Each work's samples. They take turns, so that a drifting machine slows them all alike."""
-    # Shuffled, because a GPU's clock depends on what ran just before. The first round warms up.
+    """Returns `repeats` timings of each function.
+
+    The functions take turns, so that any drift in the machine's speed affects them all alike.
+    """
+    # Each round is shuffled, since a GPU's clock speed depends on what ran just before.
+    # The first round is a warm-up.
     count, shuffler = len(works), random.Random(0)
     order = [index for _ in range(repeats + 1) for index in shuffler.sample(range(count), count)]
     samples: list[list[float]] = [[] for _ in works]
@@ -88,7 +95,7 @@ def interleave(clock: Clock, works: Sequence[Work], repeats: int) -> list[list[f
 
 
 def median_and_error(samples: Sequence[float]) -> tuple[float, float]:
-    """The median, and its standard error as estimated from the median deviation."""
+    """Returns the median, and its standard error estimated from the median absolute deviation."""
     median = statistics.median(samples)
     deviation = statistics.median(abs(sample - median) for sample in samples)
     return median, 1.86 * deviation / math.sqrt(len(samples))

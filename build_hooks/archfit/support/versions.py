@@ -1,11 +1,11 @@
-"""Version comparisons, and what follows from a torch version."""
+"""Compares versions, and maps a torch version to its CUDA release and C++ standard."""
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from archfit.support.errors import ArchfitError
 
-# The CUDA of PyPI's torch wheel, from each release on.
+# The CUDA version of PyPI's torch wheel, by the first torch release that used it.
 _PYPI_CUDA = {
     "1.0": "10.2",
     "1.13": "11.7",
@@ -33,7 +33,10 @@ def parse_range(text: str, where: str = "a version range") -> SpecifierSet:
 
 
 def release_of(version: str) -> Version:
-    """2.9.0.dev20250902+cu128 counts as 2.9.0: a nightly has its release's interface."""
+    """Returns the base release: 2.9.0 for 2.9.0.dev20250902+cu128.
+
+    A nightly counts as its release, since it has that release's interface.
+    """
     return Version(parse_version(version).base_version)
 
 
@@ -42,7 +45,10 @@ def satisfies(version: str, version_range: str) -> bool:
 
 
 def is_in_range(version: str, version_range: str) -> bool:
-    """Compares to as many places as each bound has, so that 12.4.131 is `<=12.4` and `==12.4`."""
+    """Returns whether a version is in a range, comparing only as many places as each bound has.
+
+    At least two places count. So 12.4.131 is both `<=12.4` and `==12.4`.
+    """
     release = (*parse_version(version).release, 0, 0)
     return all(
         clause.contains(".".join(map(str, release[: max(2, clause.version.count(".") + 1)])))
@@ -56,7 +62,7 @@ def major_minor(version: str) -> tuple[int, int]:
 
 
 def cuda_release(number: int | None) -> str | None:
-    """12.4 from 12040, as the driver and the headers write it."""
+    """Turns the number that CUDA's driver and headers use, such as 12040, into "12.4"."""
     return f"{number // 1000}.{number % 1000 // 10}" if number else None
 
 
@@ -65,7 +71,7 @@ def cxx_standard_for(torch_version: str) -> int:
 
 
 def expected_cuda(torch_version: str) -> str | None:
-    """The CUDA of a torch that is not installed yet."""
+    """Returns the CUDA release that a torch version will have once it is installed."""
     local = parse_version(torch_version).local or ""
     if local == "cpu":
         return None
