@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "bindings/one_copy.h"
+#include "bindings/saved_copies.h"
 
 namespace archfit_ops {
 namespace {
@@ -17,7 +17,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::Function;
 using torch::autograd::variable_list;
 using MaybeTensor = std::optional<Tensor>;
-using Three = std::tuple<Tensor, Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
 
 template <class Signature>
 auto find_operator(const char* name) {
@@ -48,30 +48,29 @@ struct Conv2d : Function<Conv2d> {
     ScalarType dtype;
   };
 
-  static Three convolve(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
-                        const Settings& given) {
-    static const auto run =
-        find_operator<Three(const Tensor&, const MaybeTensor&, const Tensor&, const MaybeTensor&,
-                            const MaybeTensor&, IntArrayRef, IntArrayRef, IntArrayRef, ScalarType)>(
-            "archfit_ops::quantize_conv2d");
-    return run.call(given.q ? *given.q : x, given.scale, weight, std::nullopt, bias, given.stride,
-                    given.padding, given.dilation, given.dtype);
+  static TensorTriple convolve(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                               const Settings& settings) {
+    static const auto run = find_operator<TensorTriple(
+        const Tensor&, const MaybeTensor&, const Tensor&, const MaybeTensor&, const MaybeTensor&,
+        IntArrayRef, IntArrayRef, IntArrayRef, ScalarType)>("archfit_ops::quantize_conv2d");
+    return run.call(settings.q ? *settings.q : x, settings.scale, weight, std::nullopt, bias,
+                    settings.stride, settings.padding, settings.dilation, settings.dtype);
   }
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
-                        const MaybeTensor& bias, const Settings& given) {
-    auto [y, q, scale] = convolve(x, weight, bias, given);
-    if (given.q) q = *given.q, scale = *given.scale;
+                        const MaybeTensor& bias, const Settings& settings) {
+    auto [y, q, scale] = convolve(x, weight, bias, settings);
+    if (settings.q) q = *settings.q, scale = *settings.scale;
     if (weight.requires_grad()) {
-      std::tie(q, scale) = one_copy(x, q, scale);
+      std::tie(q, scale) = share_saved_copy(x, q, scale);
       context->save_for_backward({weight, q, scale});
     } else {
       context->save_for_backward({weight});
       context->saved_data["shape"] = x.sizes();
     }
-    context->saved_data["stride"] = given.stride;
-    context->saved_data["padding"] = given.padding;
-    context->saved_data["dilation"] = given.dilation;
+    context->saved_data["stride"] = settings.stride;
+    context->saved_data["padding"] = settings.padding;
+    context->saved_data["dilation"] = settings.dilation;
     context->saved_data["has_bias"] = bias.has_value();
     return y;
   }
@@ -79,9 +78,10 @@ struct Conv2d : Function<Conv2d> {
   static variable_list backward(AutogradContext* context, variable_list grads) {
     static const auto dequantize = find_operator<Tensor(const Tensor&, const Tensor&, ScalarType)>(
         "archfit_ops::dequantize_samples");
-    static const auto differentiate =
-        find_operator<Three(const Tensor&, const Tensor&, const Tensor&, IntArrayRef, IntArrayRef,
-                            IntArrayRef, std::array<bool, 3>)>("archfit_ops::conv2d_backward");
+    static const auto gradients_op =
+        find_operator<TensorTriple(const Tensor&, const Tensor&, const Tensor&, IntArrayRef,
+                                   IntArrayRef, IntArrayRef, std::array<bool, 3>)>(
+            "archfit_ops::conv2d_backward");
     refuse_second_derivative();
     const auto sizes = [&](const char* name) { return context->saved_data[name].toIntVector(); };
     const variable_list saved = context->get_saved_variables();
@@ -94,8 +94,8 @@ struct Conv2d : Function<Conv2d> {
                                       : at::empty(sizes("shape"), grad.options(),
                                                   at::MemoryFormat::ChannelsLast);
     const auto [grad_x, grad_weight, grad_bias] =
-        differentiate.call(grad, x, saved[0].to(grad.scalar_type()), sizes("stride"),
-                           sizes("padding"), sizes("dilation"), wanted);
+        gradients_op.call(grad, x, saved[0].to(grad.scalar_type()), sizes("stride"),
+                          sizes("padding"), sizes("dilation"), wanted);
     return {if_wanted(grad_x, wanted[0]), if_wanted(grad_weight, wanted[1]),
             if_wanted(grad_bias, wanted[2]), Tensor()};
   }
@@ -110,31 +110,31 @@ struct BatchNorm : Function<BatchNorm> {
   };
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const MaybeTensor& weight,
-                        const MaybeTensor& bias, const Settings& given) {
+                        const MaybeTensor& bias, const Settings& settings) {
     static const auto normalize =
         find_operator<std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
             const Tensor&, const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
             const MaybeTensor&, double, double, bool, bool)>("archfit_ops::batch_norm");
     const auto [y, normalized, terms, mask, q, scale] =
-        normalize.call(x, weight, bias, given.running_mean, given.running_var, given.momentum,
-                       given.eps, given.relu, given.quantize);
-    given.q = q, given.scale = scale;
-    context->save_for_backward({normalized, terms, if_wanted(mask, given.relu)});
+        normalize.call(x, weight, bias, settings.running_mean, settings.running_var,
+                       settings.momentum, settings.eps, settings.relu, settings.quantize);
+    settings.q = q, settings.scale = scale;
+    context->save_for_backward({normalized, terms, if_wanted(mask, settings.relu)});
     if (weight) context->saved_data["dtype"] = weight->scalar_type();
     return y;
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    static const auto differentiate =
-        find_operator<Three(const Tensor&, const Tensor&, const Tensor&, const MaybeTensor&,
-                            ScalarType, bool)>("archfit_ops::batch_norm_gradients");
+    static const auto gradients_op =
+        find_operator<TensorTriple(const Tensor&, const Tensor&, const Tensor&, const MaybeTensor&,
+                                   ScalarType, bool)>("archfit_ops::batch_norm_gradients");
     refuse_second_derivative();
     const variable_list saved = context->get_saved_variables();
     const bool is_affine = context->saved_data.count("dtype"),
                wanted = context->needs_input_grad(0);
     const ScalarType dtype = is_affine ? context->saved_data["dtype"].toScalarType() : at::kFloat;
     const auto [grad_x, grad_weight, grad_bias] =
-        differentiate.call(grads[0], saved[0], saved[1], if_defined(saved[2]), dtype, wanted);
+        gradients_op.call(grads[0], saved[0], saved[1], if_defined(saved[2]), dtype, wanted);
     return {if_wanted(grad_x, wanted), if_wanted(grad_weight, is_affine),
             if_wanted(grad_bias, is_affine), Tensor()};
   }
@@ -143,20 +143,21 @@ struct BatchNorm : Function<BatchNorm> {
 // In-place ReLU that saves a bit mask. The tensor must be contiguous or channels-last.
 struct ReluInPlace : Function<ReluInPlace> {
   static Tensor forward(AutogradContext* context, const Tensor& x) {
-    static const auto rectify = find_operator<Tensor(const Tensor&)>("archfit_ops::relu_in_place");
+    static const auto relu_in_place =
+        find_operator<Tensor(const Tensor&)>("archfit_ops::relu_in_place");
     const bool channels_last = is_channels_last(x);
-    context->save_for_backward({rectify.call(channels_last ? x.permute({0, 2, 3, 1}) : x)});
+    context->save_for_backward({relu_in_place.call(channels_last ? x.permute({0, 2, 3, 1}) : x)});
     context->saved_data["channels_last"] = channels_last;
     return x.variable_data();
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    static const auto gate =
+    static const auto relu_backward =
         find_operator<Tensor(const Tensor&, const Tensor&)>("archfit_ops::relu_backward");
     refuse_second_derivative();
     const Tensor mask = context->get_saved_variables()[0];
-    if (!context->saved_data["channels_last"].toBool()) return {gate.call(grads[0], mask)};
-    return {gate.call(grads[0].permute({0, 2, 3, 1}), mask).permute({0, 3, 1, 2})};
+    if (!context->saved_data["channels_last"].toBool()) return {relu_backward.call(grads[0], mask)};
+    return {relu_backward.call(grads[0].permute({0, 2, 3, 1}), mask).permute({0, 3, 1, 2})};
   }
 };
 
@@ -174,9 +175,9 @@ Tensor conv2d_layer(const Tensor& x, const MaybeTensor& q, const MaybeTensor& sc
   return is_channels_last(x) || is_channels_last(weight) ? y : y.contiguous();
 }
 
-Three batch_norm_layer(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
-                       const MaybeTensor& running_mean, const MaybeTensor& running_var,
-                       double momentum, double eps, bool relu, bool quantize) {
+TensorTriple batch_norm_layer(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
+                              const MaybeTensor& running_mean, const MaybeTensor& running_var,
+                              double momentum, double eps, bool relu, bool quantize) {
   Tensor q, scale;
   const Tensor y = BatchNorm::apply(
       x, weight, bias,

@@ -44,7 +44,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> batch_norm(
   const Tensor normalized = gpu.empty(x.sizes(), at::kChar, kChannelsLast);
   const Tensor saved = gpu.empty({2, channels}, at::kFloat);
   const Tensor mask = gpu.empty({relu ? x.numel() / 8 : 0}, at::kByte);
-  const Tensor q = gpu.image_if(quantize, x.sizes(), at::kChar);
+  const Tensor q = gpu.image_if_wanted(quantize, x.sizes(), at::kChar);
   const Tensor scale = gpu.empty({quantize ? samples : 0}, at::kFloat);
   const int64_t pixels = x.numel() / channels;
   gpu.launch(batch_norm_kernels().find({pixels, channels}, gpu.capability())->kernel,
@@ -72,7 +72,7 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_gradients(
   const Tensor dense = as_image(grad), values = as_image(normalized), terms = saved.contiguous();
   const Tensor bits = mask ? mask->contiguous() : Tensor();
   const Tensor workspace = workspace_for(gpu, 1, channels);
-  const Tensor grad_x = gpu.image_if(input_wanted, grad.sizes(), grad.scalar_type());
+  const Tensor grad_x = gpu.image_if_wanted(input_wanted, grad.sizes(), grad.scalar_type());
   const Tensor grad_weight = gpu.empty({channels}, parameter_dtype);
   const Tensor grad_bias = gpu.empty({channels}, parameter_dtype);
   gpu.launch(

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/images.h"
-#include "bindings/product.h"
+#include "bindings/gemm.h"
 
 namespace archfit_ops {
 
@@ -33,9 +33,9 @@ class Convolution {
 
     // Only Hopper has separate kernels for int8 outputs. Elsewhere the usual kernels write them.
     const bool is_int8 = out_dtype == at::kChar;
-    const bool has_own = is_int8 && static_conv_kernels().serves(gpu.capability());
-    const ConvDispatch& implicit = has_own ? static_conv_kernels() : conv_kernels();
-    const LinearDispatch& plain = has_own ? static_linear_kernels() : linear_kernels();
+    const bool has_int8_kernels = is_int8 && static_conv_kernels().serves(gpu.capability());
+    const ConvDispatch& implicit = has_int8_kernels ? static_conv_kernels() : conv_kernels();
+    const LinearDispatch& plain = has_int8_kernels ? static_linear_kernels() : linear_kernels();
     const Route route = choose_route(implicit.serves(gpu.capability()));
 
     const int64_t batch = q_.size(0), channels = q_.size(1), filters = w_q_.size(0);
@@ -44,8 +44,8 @@ class Convolution {
     const Window down = route == Route::kUnfold ? height_ : one_tap(height_.input);
     const Window across = unfolds(route) ? width_ : one_tap(width_.input);
     const int64_t depth = channels * down.filter * across.filter, pitch = aligned_length(depth);
-    const at::Tensor x = with_rows_of(q_, channels, unfolds(route) ? channels : pitch);
-    const at::Tensor w = with_rows_of(w_q_, depth, pitch);
+    const at::Tensor x = with_padded_rows(q_, channels, unfolds(route) ? channels : pitch);
+    const at::Tensor w = with_padded_rows(w_q_, depth, pitch);
 
     // Offsets inside one launch are 32-bit, so a large batch is split over several launches.
     const int64_t rows = int64_t{down.output} * across.output, x_pitch = x.numel() / batch;
@@ -57,8 +57,8 @@ class Convolution {
     for (int64_t first = 0; first < batch; first += samples_at_once) {
       const int32_t count = std::min(samples_at_once, batch - first);
       const int64_t done = first * pixels * filters;
-      Output output =
-          scaling.into(static_cast<char*>(y.data_ptr()) + done * y.element_size(), first, pixels);
+      Output output = scaling.describe_output(
+          static_cast<char*>(y.data_ptr()) + done * y.element_size(), first, pixels);
       if (is_int8) output.dtype = Dtype::kInt8, output.finish = finish;
       if (finish.residual)
         output.finish.residual = static_cast<const int8_t*>(finish.residual) + done;
@@ -105,22 +105,22 @@ class Convolution {
 
   Route choose_route(bool has_implicit_gemm) const {
     // With fewer channels, most of each step of an implicit GEMM would multiply padding.
-    constexpr int64_t kLeastChannels = 32;
+    constexpr int64_t kMinChannels = 32;
     const int64_t channels = q_.size(1);
     if (is_pointwise(height_) && is_pointwise(width_)) return Route::kMatmul;
     if (!has_implicit_gemm || !suits_implicit_gemm(height_)) return Route::kUnfold;
-    if (channels >= kLeastChannels) {
+    if (channels >= kMinChannels) {
       return suits_implicit_gemm(width_) ? Route::kImplicit : Route::kUnfold;
     }
     // If windows do not overlap vertically, unfolding the height too takes no more memory.
     const bool overlaps = height_.filter > height_.stride;
-    const bool fills_a_step = aligned_length(channels * width_.filter) >= kLeastChannels;
+    const bool fills_a_step = aligned_length(channels * width_.filter) >= kMinChannels;
     return overlaps && fills_a_step ? Route::kUnfoldWidth : Route::kUnfold;
   }
 
   // Returns the tensor channels-last and aligned, with each run of `length` values zero-padded to
   // `pitch`.
-  static at::Tensor with_rows_of(const at::Tensor& tensor, int64_t length, int64_t pitch) {
+  static at::Tensor with_padded_rows(const at::Tensor& tensor, int64_t length, int64_t pitch) {
     if (length == pitch) return as_image(tensor);
     return as_operand(tensor.permute({0, 2, 3, 1}).reshape({-1, length}));
   }

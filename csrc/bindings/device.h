@@ -49,7 +49,7 @@ class Gpu {
   }
 
   // Allocates a channels-last image if it is wanted, and otherwise an empty tensor.
-  at::Tensor image_if(bool wanted, at::IntArrayRef shape, at::ScalarType dtype) const {
+  at::Tensor image_if_wanted(bool wanted, at::IntArrayRef shape, at::ScalarType dtype) const {
     return wanted ? empty(shape, dtype, at::MemoryFormat::ChannelsLast) : empty({0}, dtype);
   }
 

@@ -1,7 +1,7 @@
 // The operators of a mixture of experts.
 #include <torch/library.h>
 
-#include "bindings/product.h"
+#include "bindings/gemm.h"
 
 namespace archfit_ops {
 namespace {
@@ -33,7 +33,7 @@ Tensor grouped_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q,
   const int64_t k = a.size(1);
   const LinearProblem product{a.const_data_ptr<int8_t>(),
                               w.const_data_ptr<int8_t>(),
-                              scaling.into(y.data_ptr(), 0, 1),
+                              scaling.describe_output(y.data_ptr(), 0, 1),
                               int32_t(m),
                               int32_t(n),
                               int32_t(k)};

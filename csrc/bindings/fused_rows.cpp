@@ -24,9 +24,9 @@ Norm norm_named(c10::string_view name) {
 
 // Presents a tensor to the kernel as one row for each row of x. It copies the tensor only if two
 // pitches cannot describe it, so broadcast rows and the slices that `chunk` makes are not copied.
-class Rows {
+class RowView {
  public:
-  Rows(const MaybeTensor& given, const Tensor& x) {
+  RowView(const MaybeTensor& given, const Tensor& x) {
     if (!given) return;
     tensor_ = *given;
     if (describe(x)) return;
@@ -122,7 +122,7 @@ Results run_norm(const Tensor& x, const MaybeTensor& other, const MaybeTensor& g
   TORCH_CHECK_VALUE(!bias || norm == Norm::kLayer || norm == Norm::kLayerOffset,
                     "only a layer norm takes a bias");
   const Gpu gpu(x.device());
-  const Rows rows(x, x), others(other, x), gates(gate, x), weights(weight, x), biases(bias, x);
+  const RowView rows(x, x), others(other, x), gates(gate, x), weights(weight, x), biases(bias, x);
   FusedRowsProblem problem{rows, others, gates, weights, biases};
   problem.norm = norm, problem.eps = eps, problem.rotate = rotate;
   return run(gpu, problem, x.sizes(), x.scalar_type(), wanted);
@@ -182,7 +182,7 @@ std::tuple<Tensor, Tensor> activation_quantize(const Tensor& x, const MaybeTenso
     check_width(shape, "the result");
   }
   const Gpu gpu(x.device());
-  const Rows rows(x, x), multipliers(multiplier, x), leading_rows(leading, x);
+  const RowView rows(x, x), multipliers(multiplier, x), leading_rows(leading, x);
   FusedRowsProblem problem{rows, multipliers};
   problem.leading = leading_rows, problem.leading_columns = shape.back() - x.size(-1);
   problem.activation = activation_named(activation), problem.rotate = rotate;

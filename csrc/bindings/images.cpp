@@ -23,8 +23,8 @@ std::tuple<Tensor, Tensor> finish_image(const Tensor& x, const MaybeTensor& bias
   const ImageFinish finish(x, x.sizes(), norm, eps, residual, residual_scale, activation,
                            out_scale);
   const Gpu gpu(x.device());
-  const Tensor y = gpu.image_if(keep, x.sizes(), x.scalar_type());
-  const Tensor q = gpu.image_if(out_scale.has_value(), x.sizes(), at::kChar);
+  const Tensor y = gpu.image_if_wanted(keep, x.sizes(), x.scalar_type());
+  const Tensor q = gpu.image_if_wanted(out_scale.has_value(), x.sizes(), at::kChar);
   if (x.numel() == 0) return {y, q};
 
   const Tensor dense = as_image(x), dense_bias = bias ? bias->contiguous() : Tensor();

@@ -28,19 +28,19 @@ inline void check_pairs(std::initializer_list<at::IntArrayRef> pairs) {
   }
 }
 
-// Checks one spatial dimension, and computes its output size. `rounds_up` is torch's ceil_mode: the
+// Checks one spatial dimension, and computes its output size. `ceil_mode` is torch's ceil_mode: the
 // last window may overhang the input's end, provided that it starts before that end.
 inline Window window_of(int64_t input, int64_t filter, int64_t stride, int64_t padding,
-                        int64_t dilation, bool rounds_up = false) {
+                        int64_t dilation, bool ceil_mode = false) {
   TORCH_CHECK_VALUE(stride > 0 && dilation > 0 && padding >= 0,
                     "stride and dilation must be positive, and padding not negative");
   TORCH_CHECK_VALUE(std::max({input, filter, stride, padding, dilation}) < kMaxExtent / 2,
                     "sizes, stride, padding and dilation must be below 2^29");
   const int64_t span = dilation * (filter - 1) + 1;
-  const int64_t room = input + 2 * padding - span + (rounds_up ? stride - 1 : 0);
+  const int64_t room = input + 2 * padding - span + (ceil_mode ? stride - 1 : 0);
   TORCH_CHECK_VALUE(input > 0 && filter > 0 && room >= 0, "a filter spanning ", span,
                     " does not fit an input of ", input, " with padding ", padding);
-  const bool starts_late = rounds_up && room / stride * stride >= input + padding;
+  const bool starts_late = ceil_mode && room / stride * stride >= input + padding;
   return {int32_t(input),   int32_t(room / stride + 1 - starts_late),
           int32_t(filter),  int32_t(stride),
           int32_t(padding), int32_t(dilation)};
@@ -72,8 +72,8 @@ class ImageFinish {
                  first);
       finish_.residual = (residual_ = as_image(*residual)).const_data_ptr();
     }
-    finish_.residual_scale = single(residual_scale, "residual_scale", first);
-    finish_.out_scale = single(out_scale, "out_scale", first);
+    finish_.residual_scale = scalar_pointer(residual_scale, "residual_scale", first);
+    finish_.out_scale = scalar_pointer(out_scale, "out_scale", first);
 
     TORCH_CHECK_VALUE(activation == "identity" || activation == "relu" || activation == "relu6",
                       "activation must be identity, relu or relu6, not ", activation);
@@ -83,8 +83,8 @@ class ImageFinish {
   const Finish& get() const { return finish_; }
 
  private:
-  static const float* single(const std::optional<at::Tensor>& scale, const char* name,
-                             const at::Tensor& first) {
+  static const float* scalar_pointer(const std::optional<at::Tensor>& scale, const char* name,
+                                     const at::Tensor& first) {
     if (!scale) return nullptr;
     check_like(*scale, name, {}, at::kFloat, first);
     return scale->const_data_ptr<float>();

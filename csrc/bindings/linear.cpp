@@ -4,7 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
-#include "bindings/product.h"
+#include "bindings/gemm.h"
 #include "bindings/quantize.h"
 
 namespace archfit_ops {
@@ -22,28 +22,28 @@ void check_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q) {
 }
 
 // A matmul whose output is allocated and whose operands are copied, so only the launch remains.
-struct Product {
+struct PreparedMatmul {
   Scaling scaling;
   Tensor w, y;
 
-  Product(const Gpu& gpu, const Tensor& q, const Tensor& scale, const Tensor& w_q,
-          const Tensor& w_scale, const MaybeTensor& bias, at::ScalarType out_dtype)
+  PreparedMatmul(const Gpu& gpu, const Tensor& q, const Tensor& scale, const Tensor& w_q,
+                 const Tensor& w_scale, const MaybeTensor& bias, at::ScalarType out_dtype)
       : scaling(scale, w_scale, bias, out_dtype, w_q.size(0)), w(as_operand(w_q)) {
     at::DimVector shape(q.sizes());
     shape.back() = w_q.size(0);
     y = gpu.empty(shape, out_dtype);
   }
 
-  Output output() const { return scaling.into(y.data_ptr(), 0, 1); }
+  Output output() const { return scaling.describe_output(y.data_ptr(), 0, 1); }
 };
 
 Tensor linear(const Tensor& q, const Tensor& scale, const Tensor& w_q, const Tensor& w_scale,
               const MaybeTensor& bias, at::ScalarType out_dtype) {
   check_linear(q, scale, w_q);
   const Gpu gpu(q.device());
-  const Product product(gpu, q, scale, w_q, w_scale, bias, out_dtype);
-  if (product.y.numel() > 0) multiply(gpu, as_operand(q), product.w, product.output());
-  return product.y;
+  const PreparedMatmul matmul(gpu, q, scale, w_q, w_scale, bias, out_dtype);
+  if (matmul.y.numel() > 0) multiply(gpu, as_operand(q), matmul.w, matmul.output());
+  return matmul.y;
 }
 
 Tensor quantize_linear(const Tensor& x, const Tensor& w_q, const Tensor& w_scale,
@@ -60,17 +60,17 @@ std::vector<Tensor> sibling_linears(const Tensor& q, const Tensor& scale, at::Te
                     "w_qs, w_scales and biases must have one entry for each layer");
   for (const Tensor& w_q : w_qs) check_linear(q, scale, w_q);
   const Gpu gpu(q.device());
-  std::vector<Product> products;
+  std::vector<PreparedMatmul> matmuls;
   for (size_t i = 0; i < w_qs.size(); ++i) {
-    products.emplace_back(gpu, q, scale, w_qs[i], w_scales[i], biases.get(i), out_dtype);
+    matmuls.emplace_back(gpu, q, scale, w_qs[i], w_scales[i], biases.get(i), out_dtype);
   }
   const Tensor a = as_operand(q);
   std::vector<Tensor> results;
   bool follows_sibling = false;
-  for (const Product& product : products) {
-    results.push_back(product.y);
-    if (product.y.numel() == 0) continue;
-    multiply(gpu, a, product.w, product.output(), linear_kernels(), follows_sibling);
+  for (const PreparedMatmul& matmul : matmuls) {
+    results.push_back(matmul.y);
+    if (matmul.y.numel() == 0) continue;
+    multiply(gpu, a, matmul.w, matmul.output(), linear_kernels(), follows_sibling);
     follows_sibling = true;
   }
   return results;
@@ -90,21 +90,21 @@ Tensor finished_linear(const Tensor& q, const Tensor& scale, const Tensor& w_q,
                        c10::string_view activation, const MaybeTensor& residual) {
   check_linear(q, scale, w_q);
   const Gpu gpu(q.device());
-  Product product(gpu, q, scale, w_q, w_scale, bias, out_dtype);
-  if (residual) check_like(*residual, "residual", product.y.sizes(), out_dtype, q);
+  PreparedMatmul matmul(gpu, q, scale, w_q, w_scale, bias, out_dtype);
+  if (residual) check_like(*residual, "residual", matmul.y.sizes(), out_dtype, q);
   const Tensor dense = residual ? residual->contiguous() : Tensor();
-  Output output = product.output();
+  Output output = matmul.output();
   output.finish.residual = residual ? dense.const_data_ptr() : nullptr;
   output.finish.activation = activation_named(activation);
-  if (product.y.numel() == 0) return product.y;
+  if (matmul.y.numel() == 0) return matmul.y;
 
   const bool is_fused = finished_linear_kernels().serves(gpu.capability()) &&
                         out_dtype != at::kFloat && w_q.size(0) % 8 == 0 &&
                         (!residual || is_aligned(dense));
-  multiply(gpu, as_operand(q), product.w, output,
+  multiply(gpu, as_operand(q), matmul.w, output,
            is_fused ? finished_linear_kernels() : linear_kernels());
-  if (!is_fused) finish_separately(product.y, output.finish.activation, dense);
-  return product.y;
+  if (!is_fused) finish_separately(matmul.y, output.finish.activation, dense);
+  return matmul.y;
 }
 
 // Quantizes x's columns into rows, as the operands of the backward matmuls.

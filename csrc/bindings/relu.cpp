@@ -11,8 +11,8 @@ using at::Tensor;
 
 int64_t mask_bytes(const Tensor& tensor) { return (tensor.numel() + 7) / 8; }
 
-Tensor gate(const Gpu& gpu, decltype(archfit_ops_relu) kernel, const Tensor& in,
-            const Tensor& mask) {
+Tensor masked_relu(const Gpu& gpu, decltype(archfit_ops_relu) kernel, const Tensor& in,
+                   const Tensor& mask) {
   const Dtype dtype = float_dtype(in.scalar_type(), "the input");
   const Tensor dense = in.contiguous();
   Tensor out = gpu.empty(in.sizes(), in.scalar_type());
@@ -25,7 +25,7 @@ Tensor gate(const Gpu& gpu, decltype(archfit_ops_relu) kernel, const Tensor& in,
 std::tuple<Tensor, Tensor> relu(const Tensor& x) {
   const Gpu gpu(x.device());
   const Tensor mask = gpu.empty({mask_bytes(x)}, at::kByte);
-  return {gate(gpu, archfit_ops_relu, x, mask), mask};
+  return {masked_relu(gpu, archfit_ops_relu, x, mask), mask};
 }
 
 Tensor relu_in_place(const Tensor& x) {
@@ -44,7 +44,7 @@ Tensor relu_backward(const Tensor& grad, const Tensor& mask) {
   TORCH_CHECK_VALUE(
       mask.scalar_type() == at::kByte && mask.dim() == 1 && mask.numel() == mask_bytes(grad),
       "mask must be the one that relu returned for a tensor of grad's size");
-  return gate(Gpu(grad.device()), archfit_ops_relu_backward, grad, mask.contiguous());
+  return masked_relu(Gpu(grad.device()), archfit_ops_relu_backward, grad, mask.contiguous());
 }
 
 }  // namespace

@@ -45,13 +45,13 @@ __device__ inline uint32_t warp_max(uint32_t value) {
 // Returns the maximum over threadIdx.x. Call it only once in a kernel, because no barrier guards
 // the reuse of its shared memory.
 __device__ inline uint32_t row_max(uint32_t value) {
-  __shared__ uint32_t of_warp[32];
+  __shared__ uint32_t per_warp[32];
   value = warp_max(value);
   if (blockDim.x == 32) return value;
   const unsigned lane = threadIdx.x % 32;
-  if (lane == 0) of_warp[threadIdx.x / 32] = value;
+  if (lane == 0) per_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return warp_max(lane < blockDim.x / 32 ? of_warp[lane] : 0);
+  return warp_max(lane < blockDim.x / 32 ? per_warp[lane] : 0);
 }
 
 // Maps [-absmax, absmax] to [-127, 127]. If absmax is tiny or not finite, every value becomes 0,

@@ -1,5 +1,5 @@
 // Dequantizes int8 rows and undoes their Hadamard rotation.
-#include "kernels/chunks.cuh"
+#include "kernels/hadamard_chunks.cuh"
 #include "kernels/launch.cuh"
 
 namespace archfit_ops {

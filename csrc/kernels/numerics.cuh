@@ -53,24 +53,24 @@ __device__ inline void store_float(void* values, Dtype dtype, int index, float v
              [&](auto tag) { round_into(static_cast<decltype(tag)*>(values)[index], value); });
 }
 
-struct alignas(8) ColumnTerms {
+struct alignas(8) ScaleBias {
   float scale, bias;
 };
 
 // A column's scale and bias, with the bias not yet converted to float.
-struct RawTerms {
+struct RawScaleBias {
   float scale = 0.0f;
   uint32_t bias = 0;
 
-  RawTerms() = default;
-  __device__ RawTerms(const Output& output, int column, int columns, int group = 0) {
+  RawScaleBias() = default;
+  __device__ RawScaleBias(const Output& output, int column, int columns, int group = 0) {
     if (column >= columns) return;
     const int index = group * columns + column;
     scale = output.column_scale[index * output.column_scale_step];
     if (output.bias != nullptr) bias = load_bits(output.bias, output.bias_dtype, index);
   }
 
-  __device__ ColumnTerms convert(const Output& output) const {
+  __device__ ScaleBias convert(const Output& output) const {
     if (output.bias == nullptr) return {scale, -0.0f};  // adding -0 changes no value
     return {scale, from_bits(bias, output.bias_dtype)};
   }
@@ -82,7 +82,7 @@ __device__ inline float load_row_scale(const Output& output, int row, int rows) 
 
 // The _rn intrinsics are never contracted into a fused multiply-add, so each step rounds as it does
 // in the plain-torch reference.
-__device__ inline float rescale(int32_t accumulator, float row_scale, ColumnTerms column) {
+__device__ inline float rescale(int32_t accumulator, float row_scale, ScaleBias column) {
   const float scaled = __fmul_rn(__fmul_rn(__int2float_rn(accumulator), row_scale), column.scale);
   return __fadd_rn(scaled, column.bias);
 }

@@ -57,22 +57,22 @@ __device__ __forceinline__ void load(const ColumnsProblem& problem, int row, int
   }
 }
 
-// Runs either pass; `rounds` selects the second. A block's warps take consecutive Hadamard blocks
-// of the same columns. The second pass goes backwards, to start with what the first left in L2.
+// This kernel runs both passes. A block's warps take consecutive Hadamard blocks of the same
+// columns. The second pass goes backwards, to start with what the first left in L2.
 template <class Target, int kWarps>
 __global__ void __launch_bounds__(32 * kWarps, 12 / kWarps)
-    kernel(const ColumnsProblem problem, const bool rounds) {
+    kernel(const ColumnsProblem problem, const bool is_second_pass) {
   constexpr int kVectors = kBlock / 16, kTileVectors = kWarps * kVectors;
   using Vector = Packed<uint32_t, 4>;
   __shared__ Vector tile[2][32][kTileVectors + 1];  // the padding avoids bank conflicts
 
   release_dependent_launch();
   const int across = divide_up(problem.columns, kTileColumns);
-  const int index = rounds ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int index = is_second_pass ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const int first_row = index / across * kWarps * kBlock;
   const int first_column = index % across * kTileColumns, column = first_column + 2 * threadIdx.x;
   uint2 absmax{};
-  if (rounds && column < problem.columns) {
+  if (is_second_pass && column < problem.columns) {
     absmax = *reinterpret_cast<const uint2*>(problem.workspace + column);
   }
   Pair pair;
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(32 * kWarps, 12 / kWarps)
   for (int j = 0; j < 2; ++j) {
     pair[j].rotate(0, kBlock);
     if (column >= problem.columns) continue;
-    if (!rounds) {
+    if (!is_second_pass) {
       atomicMax(problem.workspace + column + j, quantize::float_absmax_bits(0, pair[j].values));
       continue;
     }
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(32 * kWarps, 12 / kWarps)
       tile[j][threadIdx.x][threadIdx.y * kVectors + i] = {{four[0], four[1], four[2], four[3]}};
     }
   }
-  if (!rounds) return;
+  if (!is_second_pass) return;
 
   __syncthreads();
   const int length = divide_up(problem.rows, kBlock) * kBlock;
@@ -114,8 +114,8 @@ int launch(const ColumnsProblem& problem, cudaStream_t stream) {
       divide_up(problem.rows, kWarps * kBlock) * divide_up(problem.columns, kTileColumns);
   ARCHFIT_OPS_TRY(
       cudaMemsetAsync(problem.workspace, 0, problem.columns * sizeof(uint32_t), stream));
-  for (const bool rounds : {false, true}) {
-    kernel<Target, kWarps><<<blocks, dim3(32, kWarps), 0, stream>>>(problem, rounds);
+  for (const bool is_second_pass : {false, true}) {
+    kernel<Target, kWarps><<<blocks, dim3(32, kWarps), 0, stream>>>(problem, is_second_pass);
   }
   return cudaGetLastError();
 }

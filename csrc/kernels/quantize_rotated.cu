@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/absmax.cuh"
-#include "kernels/chunks.cuh"
+#include "kernels/hadamard_chunks.cuh"
 #include "kernels/launch.cuh"
 
 namespace archfit_ops {
@@ -26,7 +26,7 @@ __device__ void store_quantized(int8_t* row, int column, int end, const Quantize
 // How a block's threads are spread over rows. A warp may span several rows, so that no lanes idle
 // on widths such as 576 or 768.
 struct Layout {
-  static constexpr int kUsualThreads = 128, kMostRows = 32;
+  static constexpr int kTargetThreads = 128, kMaxRows = 32;
 
   int threads_per_row, rows_per_block;
 };
@@ -57,12 +57,12 @@ class RowMaximum {
 
  private:
   __device__ static uint32_t* slots(int turn) {
-    __shared__ uint32_t sets[3][Layout::kMostRows];
+    __shared__ uint32_t sets[3][Layout::kMaxRows];
     return sets[turn];
   }
 
   __device__ static void clear(int turn) {
-    if (threadIdx.x < Layout::kMostRows) slots(turn)[threadIdx.x] = 0;
+    if (threadIdx.x < Layout::kMaxRows) slots(turn)[threadIdx.x] = 0;
   }
 
   int row_, turn_ = 0;
@@ -71,8 +71,8 @@ class RowMaximum {
 
 // The kernel for rows that fit in a block's registers, at kChunks chunks for each thread. A block
 // loads its next rows while it computes. Threads with no row still run: shuffles need whole warps.
-template <class T, int kItems, int kChunks, int kMostThreads>
-__global__ void __launch_bounds__(kMostThreads, 1)
+template <class T, int kItems, int kChunks, int kMaxThreads>
+__global__ void __launch_bounds__(kMaxThreads, 1)
     quantize_short_rows(const QuantizeProblem problem, const Layout layout) {
   release_dependent_launch();
   const int row_in_block = threadIdx.x / layout.threads_per_row, columns = problem.columns;
@@ -143,21 +143,21 @@ __global__ void __launch_bounds__(1024) quantize_long_rows(const QuantizeProblem
   }
 }
 
-template <class T, int kItems, int kChunks, int kMostThreads>
+template <class T, int kItems, int kChunks, int kMaxThreads>
 cudaError_t launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
   const int needed = divide_up<int>(problem.columns, kBlock * kChunks) * Chunk<kItems>::kLanes;
-  if (needed > kMostThreads) {
+  if (needed > kMaxThreads) {
     quantize_long_rows<T, kItems><<<problem.rows, 1024, 0, stream>>>(problem);
     return cudaGetLastError();
   }
-  const int threads_per_row = std::max(needed, Layout::kUsualThreads / Layout::kMostRows);
-  const Layout layout{threads_per_row, std::max(Layout::kUsualThreads / threads_per_row, 1)};
+  const int threads_per_row = std::max(needed, Layout::kTargetThreads / Layout::kMaxRows);
+  const Layout layout{threads_per_row, std::max(Layout::kTargetThreads / threads_per_row, 1)};
   const int threads = divide_up(threads_per_row * layout.rows_per_block, 32) * 32;
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  const int64_t resident = multiprocessors * (kMostThreads / threads);
+  const int64_t resident = multiprocessors * (kMaxThreads / threads);
   const int blocks = std::min(divide_up<int64_t>(problem.rows, layout.rows_per_block), resident);
-  quantize_short_rows<T, kItems, kChunks, kMostThreads>
+  quantize_short_rows<T, kItems, kChunks, kMaxThreads>
       <<<blocks, threads, 0, stream>>>(problem, layout);
   return cudaGetLastError();
 }

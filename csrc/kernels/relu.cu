@@ -7,7 +7,7 @@ namespace {
 
 // A thread handles the eight elements of one mask byte.
 template <class T, bool kBackward>
-__global__ void gate(const ReluProblem problem, bool aligned) {
+__global__ void masked_relu(const ReluProblem problem, bool aligned) {
   using Group = Packed<T, 8>;
   for (int64_t i = grid_thread(); i * 8 < problem.elements; i += grid_threads()) {
     const T* in = static_cast<const T*>(problem.in) + i * 8;
@@ -36,7 +36,7 @@ int launch(const ReluProblem& problem, void* stream) {
   const unsigned blocks = grid_for(divide_up<int64_t>(problem.elements, 8), 256);
   const bool aligned = is_aligned(problem.in, 16) && is_aligned(problem.out, 16);
   return with_dtype(problem.dtype, [&](auto tag) {
-    gate<decltype(tag), kBackward>
+    masked_relu<decltype(tag), kBackward>
         <<<blocks, 256, 0, static_cast<cudaStream_t>(stream)>>>(problem, aligned);
     return cudaGetLastError();
   });

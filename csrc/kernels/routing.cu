@@ -1,6 +1,6 @@
 // The kernels around a mixture of experts' grouped matmuls: one sorts the tokens by expert, and one
 // sums the experts' results for each token.
-#include "kernels/images/pixels.cuh"
+#include "kernels/images/thread_layout.cuh"
 
 namespace archfit_ops {
 namespace {

@@ -22,7 +22,7 @@ struct UngroupedRows {
   static constexpr bool kIsGrouped = false;
   static constexpr int groups = 1;
 
-  int most_tiles(int rows, int height) const { return divide_up(rows, height); }
+  int max_tiles(int rows, int height) const { return divide_up(rows, height); }
 
   __device__ TileOrder prepare(const TileOrder& order, int, int, GroupIndex&) const {
     return order;
@@ -39,7 +39,7 @@ struct GroupedRows {
   const int32_t* boundaries;
   int groups;
 
-  int most_tiles(int rows, int height) const { return rows / height + std::min(groups, rows); }
+  int max_tiles(int rows, int height) const { return rows / height + std::min(groups, rows); }
 
   // Fills `index`, and returns `order` with the true number of tile rows. Every thread of the block
   // must call it.

@@ -21,7 +21,7 @@ struct RawNorm {
   }
 
   // Returns the scale and bias that compute norm(x * terms.scale + terms.bias) in one step.
-  __device__ ColumnTerms after(ColumnTerms terms, const ChannelNorm& norm) const {
+  __device__ ScaleBias fold_into(ScaleBias terms, const ChannelNorm& norm) const {
     if (norm.mean == nullptr) return terms;
     const float deviation = __fsqrt_rn(__fadd_rn(from_bits(variance, norm.dtype), norm.eps));
     const float gain = __fdiv_rn(norm.weight ? from_bits(weight, norm.dtype) : 1.0f, deviation);
@@ -61,22 +61,21 @@ class Requantizer {
   }
 
   // Folds the input's scale, the BatchNorm and the output's scale into a column's scale and bias.
-  __device__ ColumnTerms fold(ColumnTerms terms, const RawNorm& raw,
-                              const ChannelNorm& norm) const {
-    terms = raw.after({__fmul_rn(scale_, terms.scale), terms.bias}, norm);
+  __device__ ScaleBias fold(ScaleBias terms, const RawNorm& raw, const ChannelNorm& norm) const {
+    terms = raw.fold_into({__fmul_rn(scale_, terms.scale), terms.bias}, norm);
     return {__fmul_rn(terms.scale, inverse_), __fmul_rn(terms.bias, inverse_)};
   }
 
-  __device__ uint32_t operator()(int32_t sum, ColumnTerms folded) const {
+  __device__ uint32_t operator()(int32_t sum, ScaleBias folded) const {
     return saturate_(scaled(sum, folded));
   }
 
-  __device__ uint32_t operator()(int32_t sum, ColumnTerms folded, float residual) const {
+  __device__ uint32_t operator()(int32_t sum, ScaleBias folded, float residual) const {
     return saturate_(__fadd_rn(scaled(sum, folded), __fmul_rn(residual, residual_gain_)));
   }
 
  private:
-  __device__ static float scaled(int32_t sum, ColumnTerms folded) {
+  __device__ static float scaled(int32_t sum, ScaleBias folded) {
     return __fadd_rn(__fmul_rn(__int2float_rn(sum), folded.scale), folded.bias);
   }
 

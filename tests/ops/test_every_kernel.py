@@ -50,7 +50,7 @@ def test_these_shapes_reach_every_kernel(ao, tunable, roughen):
 
 
 def shapes_for_each_fitted_tile():
-    """With 132 multiprocessors, these reach every matmul kernel in fitting.cuh."""
+    """With 132 multiprocessors, these reach every matmul kernel in tile_heuristic.cuh."""
     sizes = [(61, 248), (253, 2296), (3069, 4344), (2045, 2552), (5757, 1016), (253, 4344)]
     sizes += [(509, 4856), (509, 4344), (3069, 1016), (3069, 1272), (6781, 920), (7549, 1464)]
     sizes += [(7293, 792)]

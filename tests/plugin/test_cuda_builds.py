@@ -197,8 +197,8 @@ def test_the_examples_run(example):
 def test_kernels_that_would_misbehave_do_not_compile(tmp_path, target, tile, message):
     code = f"""
         #include "device_config.h"
-        #include "kernels/classic/linear.cuh"
-        using namespace archfit_ops::classic;
+        #include "kernels/gemm2x/linear.cuh"
+        using namespace archfit_ops::gemm2x;
         using Kernel = int(const archfit_ops::LinearProblem&, int, cudaStream_t);
         Kernel* kernel = launch<Tiling<archfit::sm{target}::Target, Sm80, {tile}>>;
         """

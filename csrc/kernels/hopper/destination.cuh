@@ -11,8 +11,8 @@ namespace archfit_ops::hopper {
 
 // Returns the width in bytes of the subtiles in which a tile is stored.
 template <class Tiling>
-__host__ __device__ constexpr int piece_bytes(int element_bytes) {
-  return Tiling::kN * element_bytes % 128 == 0 ? Tiling::kMostPieceBytes : 64;
+__host__ __device__ constexpr int subtile_row_bytes(int element_bytes) {
+  return Tiling::kN * element_bytes % 128 == 0 ? Tiling::kMaxSubtileRowBytes : 64;
 }
 
 // Returns a byte's offset in a staging buffer, under TMA's 64- or 128-byte swizzle.
@@ -26,17 +26,17 @@ struct Destination {
   CUtensorMap map;
   Output output;
   int rows, columns;
-  bool mapped;              // whether `map` is valid: TMA needs 16-byte aligned rows
+  bool uses_tma;            // whether `map` is valid: TMA needs 16-byte aligned rows
   int first_narrow_column;  // where the narrow tiles start, if tiles have two widths
 
   template <class Tiling>
   cudaError_t describe(const Output& to, int m, int n, int narrow_from) {
     output = to, rows = m, columns = n, first_narrow_column = narrow_from;
     const int element_bytes = to.dtype == Dtype::kFloat32 ? 4 : to.dtype == Dtype::kInt8 ? 1 : 2;
-    mapped = int64_t{n} * element_bytes % 16 == 0 && is_aligned(output.data, 16);
-    if (!mapped) return cudaSuccess;
+    uses_tma = int64_t{n} * element_bytes % 16 == 0 && is_aligned(output.data, 16);
+    if (!uses_tma) return cudaSuccess;
     return map_matrix(&map, output.data, element_bytes, m, n, kWarpRows,
-                      piece_bytes<Tiling>(element_bytes));
+                      subtile_row_bytes<Tiling>(element_bytes));
   }
 
   // Writes a staged subtile, except for rows from `end_row` on. TMA clips only at the end of the
@@ -46,11 +46,11 @@ struct Destination {
                                        int end_row) const {
     cute::tma_store_fence();
     __syncwarp();
-    if (!mapped) return copy<T, T, kBytes>(buffer, row, column, end_row);
-    const bool is_cut = end_row != rows && row + kWarpRows > end_row;
-    if (is_cut) copy<T, uint4, kBytes>(buffer, row, column, end_row);
+    if (!uses_tma) return copy<T, T, kBytes>(buffer, row, column, end_row);
+    const bool crosses_group_end = end_row != rows && row + kWarpRows > end_row;
+    if (crosses_group_end) copy<T, uint4, kBytes>(buffer, row, column, end_row);
     if (lane() == 0) {
-      if (!is_cut) cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
+      if (!crosses_group_end) cute::SM90_TMA_STORE_2D::copy(&map, buffer, column, row);
       // Commit even with no store, because the epilogue counts subtiles by their commit groups.
       cute::tma_store_arrive();
     }

@@ -10,7 +10,7 @@
 namespace archfit_ops::hopper {
 
 struct NoFinish {
-  static constexpr bool kExists = false;
+  static constexpr bool kFuses = false;
 
   void describe(const Finish&) {}
 
@@ -23,7 +23,7 @@ struct NoFinish {
 // Applies an activation, and then adds a residual.
 class ActivateAndAdd {
  public:
-  static constexpr bool kExists = true;
+  static constexpr bool kFuses = true;
 
   void describe(const Finish& finish) {
     const bool is_relu = finish.activation == Activation::kRelu;

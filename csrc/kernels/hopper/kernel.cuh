@@ -9,10 +9,10 @@
 
 #include "kernels/hopper/epilogue.cuh"
 #include "kernels/hopper/int8_epilogue.cuh"
-#include "kernels/hopper/multiply.cuh"
+#include "kernels/hopper/wgmma.cuh"
 #include "kernels/hopper/operands.cuh"
 #include "kernels/hopper/schedule.cuh"
-#include "kernels/hopper/split.cuh"
+#include "kernels/hopper/split_k.cuh"
 #include "kernels/hopper/swapped_epilogue.cuh"
 
 namespace archfit_ops::hopper {
@@ -40,40 +40,40 @@ __device__ void produce(const Parameters<Tiling, Operand, Finisher, Rows>& param
   // Each block of a cluster loads its slice of the shared operand, and multicasts it.
   const int a_part = schedule.rank_n() * (Tiling::kM / Tiling::kClusterN);
   const int b_part = schedule.rank_m() * (Tiling::kN / Tiling::kClusterM);
-  const auto [skipped, steps] = schedule.share_of(parameters.left.steps);
+  const auto [skipped, steps] = schedule.k_range(parameters.left.steps);
   const uint64_t a_hint = cache_hint(parameters.order.columns == 1);
   const uint64_t b_hint = cache_hint(parameters.order.rows == 1);
   // If a stage would receive the same weights on every pass through the pipeline, they are loaded
   // only on the first pass.
-  const bool weights_repeat = !Tiling::kSplit && !Rows::kIsGrouped &&
+  const bool weights_repeat = !Tiling::kIsSplitK && !Rows::kIsGrouped &&
                               parameters.order.columns == 1 && Tiling::kStages % steps == 0;
   bool has_weights = false;
 
-  typename Tiling::Slot slot;
+  typename Tiling::PipelineState pipeline;
   for (int tile = schedule.first(); tile < schedule.order.count(); tile += schedule.step()) {
-    const Corner corner = schedule.corner(tile);
-    const int weight_row = corner.group * parameters.destination.columns + corner.column + b_part;
-    const CUtensorMap* weights = parameters.weights.map_at(corner.column + b_part);
-    const int a_bytes = parameters.left.bytes_at(corner.row);
-    const int b_bytes = parameters.weights.bytes_at(corner.column);
-    typename Operand::Cursor cursor(parameters.left, corner.row + a_part);
+    const TileOrigin origin = schedule.origin(tile);
+    const int weight_row = origin.group * parameters.destination.columns + origin.column + b_part;
+    const CUtensorMap* weights = parameters.weights.map_at(origin.column + b_part);
+    const int a_bytes = parameters.left.bytes_at(origin.row);
+    const int b_bytes = parameters.weights.bytes_at(origin.column);
+    typename Operand::Cursor cursor(parameters.left, origin.row + a_part);
     for (int step = 0; step < skipped; ++step) cursor.advance();
-    for (int step = 0; step < steps; ++step, cursor.advance(), slot.advance()) {
-      auto& stage = shared.stages[slot.stage];
-      auto* full = reinterpret_cast<uint64_t*>(&shared.full[slot.stage]);
-      shared.empty[slot.stage].wait(slot.phase ^ 1);
-      has_weights |= weights_repeat && slot.phase == 1;
-      shared.full[slot.stage].arrive_and_expect_tx(has_weights ? a_bytes : a_bytes + b_bytes);
+    for (int step = 0; step < steps; ++step, cursor.advance(), pipeline.advance()) {
+      auto& stage = shared.stages[pipeline.stage];
+      auto* full = reinterpret_cast<uint64_t*>(&shared.full[pipeline.stage]);
+      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
+      has_weights |= weights_repeat && pipeline.phase == 1;
+      shared.full[pipeline.stage].arrive_and_expect_tx(has_weights ? a_bytes : a_bytes + b_bytes);
       cursor.load(full, stage.a + a_part * Tiling::kK, a_hint);
       if (has_weights) continue;
       WeightBoxes<Tiling>::load(weights, full, stage.b + b_part * Tiling::kK, weight_row,
                                 cursor.weight_column(), b_hint);
     }
   }
-  if constexpr (Tiling::kSharers > 1) {
+  if constexpr (Tiling::kMulticastBlocks > 1) {
     // The block must not exit while the other block of its cluster can still signal its barriers.
-    for (int i = 0; i < Tiling::kStages; ++i, slot.advance()) {
-      shared.empty[slot.stage].wait(slot.phase ^ 1);
+    for (int i = 0; i < Tiling::kStages; ++i, pipeline.advance()) {
+      shared.empty[pipeline.stage].wait(pipeline.phase ^ 1);
     }
   }
 }
@@ -84,41 +84,41 @@ __device__ void produce(const Parameters<Tiling, Operand, Finisher, Rows>& param
 template <class Tiling, class Operand, class Finisher>
 __device__ void prefetch_weights(
     const Parameters<Tiling, Operand, Finisher, UngroupedRows>& parameters) {
-  using Own = Schedule<Tiling, UngroupedRows>;
+  using BlockSchedule = Schedule<Tiling, UngroupedRows>;
   constexpr int kSteps = 4;
-  if (Tiling::kSharers > 1 || parameters.order.rows > 1) return;
-  const auto [skipped, steps] = Own::share_of(parameters.left.steps);
+  if (Tiling::kMulticastBlocks > 1 || parameters.order.rows > 1) return;
+  const auto [skipped, steps] = BlockSchedule::k_range(parameters.left.steps);
 #pragma unroll 1
   for (int step = skipped; step < skipped + min(steps, kSteps); ++step) {
     cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&parameters.weights.whole, step * Tiling::kK,
-                                           Own::first() * Tiling::kN);
+                                           BlockSchedule::first() * Tiling::kN);
   }
 }
 
 // Tells every producer that fills this stage that the calling warp has finished reading it.
 template <class Tiling>
 __device__ void release(typename Tiling::Shared& shared, int stage) {
-  if constexpr (Tiling::kSharers == 1) {
+  if constexpr (Tiling::kMulticastBlocks == 1) {
     if (lane() == 0) shared.empty[stage].arrive();
   } else {
-    shared.empty[stage].arrive(lane(), lane() < Tiling::kSharers);
+    shared.empty[stage].arrive(lane(), lane() < Tiling::kMulticastBlocks);
   }
 }
 
 // Issues a tile's WGMMAs, one pipeline stage for each step along K. Returns the last stage, which
 // is not yet released because its WGMMAs are still in flight.
 template <class Tiling, int kN>
-__device__ __forceinline__ int run_steps(typename Tiling::Shared& shared,
-                                         typename Tiling::Slot& slot, int steps, int first_row,
-                                         typename Tiling::Accumulators& sums) {
+__device__ __forceinline__ int main_loop(typename Tiling::Shared& shared,
+                                         typename Tiling::PipelineState& pipeline, int steps,
+                                         int first_row, typename Tiling::Accumulators& acc) {
   int previous = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, slot.advance()) {
-    shared.full[slot.stage].wait(slot.phase);
-    multiply<Tiling, kN>(shared.stages[slot.stage], first_row, sums);
+  for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    shared.full[pipeline.stage].wait(pipeline.phase);
+    issue_mmas<Tiling, kN>(shared.stages[pipeline.stage], first_row, acc);
     cute::warpgroup_wait<1>();
     if (step > 0) release<Tiling>(shared, previous);
-    previous = slot.stage;
+    previous = pipeline.stage;
   }
   return previous;
 }
@@ -127,60 +127,61 @@ __device__ __forceinline__ int run_steps(typename Tiling::Shared& shared,
 template <class Tiling, class Operand, class Finisher, class Rows>
 __device__ __forceinline__ void consume(
     const Parameters<Tiling, Operand, Finisher, Rows>& parameters,
-    const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared, int group, int warp) {
+    const Schedule<Tiling, Rows>& schedule, typename Tiling::Shared& shared, int warpgroup,
+    int warp) {
   using cutlass::arch::NamedBarrier;
-  constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerGroups;
-  const int steps = schedule.share_of(parameters.left.steps).y, tiles = schedule.order.count();
-  const int turn = Tiling::kPingPong ? group : 0;
-  const int first_row = Tiling::kPingPong ? 0 : group * Tiling::kGroupRows;
-  EpilogueFor<Tiling, Finisher> epilogue(parameters.destination, parameters.finisher, shared, group,
-                                         warp, kEpilogueBarrier + turn);
+  constexpr int kTurnBarrier = 0, kEpilogueBarrier = kConsumerWarpgroups;
+  const int steps = schedule.k_range(parameters.left.steps).y, tiles = schedule.order.count();
+  const int turn = Tiling::kPingPong ? warpgroup : 0;
+  const int first_row = Tiling::kPingPong ? 0 : warpgroup * Tiling::kWarpgroupRows;
+  EpilogueFor<Tiling, Finisher> epilogue(parameters.destination, parameters.finisher, shared,
+                                         warpgroup, warp, kEpilogueBarrier + turn);
 
-  typename Tiling::Slot slot;
-  slot.advance(turn * steps);
+  typename Tiling::PipelineState pipeline;
+  pipeline.advance(turn * steps);
   const int first = schedule.first() + turn * schedule.step();
   const int stride = Tiling::kTilesAtOnce * schedule.step();
   if (first >= tiles) return;
   // The next tile's scales load during this tile's main loop, unless the accumulators leave no
   // registers for them. A grouped GEMM always loads ahead, because finding a tile's group is slow.
-  constexpr bool kFetchesAhead = Tiling::kSums < kMostSums || Rows::kIsGrouped;
-  auto upcoming = epilogue.fetch(schedule.corner(first));
+  constexpr bool kFetchesAhead = Tiling::kAccumulators < kMaxAccumulators || Rows::kIsGrouped;
+  auto upcoming = epilogue.fetch(schedule.origin(first));
   for (int tile = first; tile < tiles; tile += stride) {
-    const auto current = kFetchesAhead ? upcoming : epilogue.fetch(schedule.corner(tile));
+    const auto current = kFetchesAhead ? upcoming : epilogue.fetch(schedule.origin(tile));
     if (kFetchesAhead && tile + stride < tiles) {
-      upcoming = epilogue.fetch(schedule.corner(tile + stride));
+      upcoming = epilogue.fetch(schedule.origin(tile + stride));
     }
     // The first WGMMA could overwrite uninitialised accumulators, but CUDA 12 would then serialise
     // the WGMMAs.
-    typename Tiling::Accumulators sums = {};
-    pin(sums);
+    typename Tiling::Accumulators acc = {};
+    fence_accumulators(acc);
     // In ping-pong, wait for this warpgroup's turn. An mbarrier's phase is only one bit, so a
     // warpgroup that waited on a stage too early could mistake an older phase for its own.
     if (Tiling::kPingPong && tile != schedule.first()) {
-      NamedBarrier::sync(kConsumerGroups * kGroupThreads, kTurnBarrier + group);
+      NamedBarrier::sync(kConsumerWarpgroups * kWarpgroupThreads, kTurnBarrier + warpgroup);
     }
 
     epilogue.prefetch(current);
     const int previous =
         schedule.is_narrow(tile)
-            ? run_steps<Tiling, Tiling::kNarrowN>(shared, slot, steps, first_row, sums)
-            : run_steps<Tiling, Tiling::kN>(shared, slot, steps, first_row, sums);
+            ? main_loop<Tiling, Tiling::kNarrowN>(shared, pipeline, steps, first_row, acc)
+            : main_loop<Tiling, Tiling::kN>(shared, pipeline, steps, first_row, acc);
     if (Tiling::kPingPong) {
       if (tile + schedule.step() < tiles) {
-        NamedBarrier::arrive(kConsumerGroups * kGroupThreads, kTurnBarrier + 1 - group);
+        NamedBarrier::arrive(kConsumerWarpgroups * kWarpgroupThreads, kTurnBarrier + 1 - warpgroup);
       }
-      slot.advance(steps);
+      pipeline.advance(steps);
     }
-    epilogue.share(current);
+    epilogue.share_column_terms(current);
     cute::warpgroup_wait<0>();
-    pin(sums);
+    fence_accumulators(acc);
     release<Tiling>(shared, previous);
-    if constexpr (Tiling::kSplit) {
+    if constexpr (Tiling::kIsSplitK) {
       const PartialSums<Tiling> partial{shared.partial};
-      if (schedule.part() > 0) return partial.send(sums, schedule.part());
-      partial.add_to(sums);
+      if (schedule.part() > 0) return partial.send(acc, schedule.part());
+      partial.add_to(acc);
     }
-    epilogue.store(current, sums);
+    epilogue.store(current, acc);
   }
   epilogue.drain();
 }
@@ -198,11 +199,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     parameters.left.prefetch();
     parameters.weights.prefetch();
-    if (parameters.destination.mapped) cute::prefetch_tma_descriptor(&parameters.destination.map);
+    if (parameters.destination.uses_tma) cute::prefetch_tma_descriptor(&parameters.destination.map);
   } else if (warp == 1 && lane() < Tiling::kStages) {
     shared.full[lane()].init(1);
-    shared.empty[lane()].init(4 * Tiling::kGroupsPerTile * Tiling::kSharers);
-    if (Tiling::kSplit && lane() == 0) shared.partial.arrived.init(1);
+    shared.empty[lane()].init(4 * Tiling::kWarpgroupsPerTile * Tiling::kMulticastBlocks);
+    if (Tiling::kIsSplitK && lane() == 0) shared.partial.arrived.init(1);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -215,10 +216,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   // kernel start only after its own wait, when their shared inputs are complete.
   if (!parameters.follows_sibling) wait_for_previous_kernel();
   release_dependent_launch();
-  using Own = Schedule<Tiling, Rows>;
+  using BlockSchedule = Schedule<Tiling, Rows>;
   const int rows = parameters.destination.rows;
-  const Own schedule{
-      parameters.rows.prepare(parameters.order, rows, Own::kClusterRows, shared.groups),
+  const BlockSchedule schedule{
+      parameters.rows.prepare(parameters.order, rows, BlockSchedule::kClusterRows, shared.groups),
       parameters.destination.first_narrow_column / Tiling::kN, parameters.rows, rows,
       shared.groups};
 

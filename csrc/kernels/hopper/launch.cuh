@@ -1,7 +1,7 @@
 // Builds the Hopper kernel's parameters for a problem, and launches it.
 #pragma once
 
-#include "kernels/hopper/columns.cuh"
+#include "kernels/hopper/column_tiles.cuh"
 #include "kernels/hopper/kernel.cuh"
 
 namespace archfit_ops::hopper {
@@ -10,12 +10,12 @@ namespace archfit_ops::hopper {
 template <class Tiling>
 int count_clusters(int tiles, int multiprocessors) {
   // With split-K, shared memory has room for one reduction, so each cluster takes one tile.
-  if (Tiling::kSplit) return tiles;
-  const int most = std::min(tiles, multiprocessors / Tiling::kClusterSize);
-  if (Tiling::kClusterSize == 1) return most;
+  if (Tiling::kIsSplitK) return tiles;
+  const int max_clusters = std::min(tiles, multiprocessors / Tiling::kClusterSize);
+  if (Tiling::kClusterSize == 1) return max_clusters;
   // Launching the fewest clusters that need no extra wave is a few percent faster. That does not
   // hold for single blocks, which mostly serve problems with a small K.
-  return divide_up(tiles, divide_up(tiles, most));
+  return divide_up(tiles, divide_up(tiles, max_clusters));
 }
 
 // Returns whether to use programmatic dependent launch. Blocks that start early are placed wherever
@@ -25,12 +25,12 @@ int count_clusters(int tiles, int multiprocessors) {
 // multiprocessors of a sibling's blocks.
 template <class Tiling>
 bool gains_from_early_start(const TileOrder& order, int clusters, int steps, bool follows_sibling) {
-  constexpr int kMostStepsOfShortSum = 8, kLeastStepsOfLongKernel = 48;
+  constexpr int kMaxStepsOfSmallK = 8, kMinStepsOfLongKernel = 48;
   constexpr bool kIsLarge = Tiling::kM * Tiling::kNarrowN > 128 * 128;
   const int64_t all_steps = int64_t{divide_up(order.count(), clusters)} * steps;
-  return (kIsLarge && (Tiling::kSharers > 1 || follows_sibling)) || Tiling::kSplit ||
-         Tiling::kSwap || order.rows == 1 || steps <= kMostStepsOfShortSum ||
-         all_steps < kLeastStepsOfLongKernel;
+  return (kIsLarge && (Tiling::kMulticastBlocks > 1 || follows_sibling)) || Tiling::kIsSplitK ||
+         Tiling::kSwap || order.rows == 1 || steps <= kMaxStepsOfSmallK ||
+         all_steps < kMinStepsOfLongKernel;
 }
 
 // `band_rows` is the height, in output rows, of the bands in which TileOrder visits the tiles.
@@ -47,8 +47,8 @@ int launch_tiles(const typename Operand::Problem& problem, int band_rows, bool f
   ARCHFIT_OPS_TRY(parameters.left.describe(problem));
   int multiprocessors;
   ARCHFIT_OPS_TRY(count_multiprocessors(&multiprocessors));
-  const int tiles_down = rows.most_tiles(m, kClusterRows);
-  const auto columns = TileColumns<Tiling>::cut(n, tiles_down, multiprocessors);
+  const int tiles_down = rows.max_tiles(m, kClusterRows);
+  const auto columns = TileColumns<Tiling>::partition(n, tiles_down, multiprocessors);
   parameters.order = {tiles_down, columns.all, divide_up(band_rows, kClusterRows)};
   const int narrow_from = columns.wide * Tiling::kN;
   const ShorterBoxes shorter = Tiling::kTwoWidths ? ShorterBoxes{narrow_from, Tiling::kNarrowN}
@@ -91,7 +91,7 @@ int launch(const LinearProblem& given, int band_rows, cudaStream_t stream) {
 
 template <class Tiling>
 int launch(const GroupedProblem& problem, int band_rows, cudaStream_t stream) {
-  static_assert(!Tiling::kSwap && !Tiling::kSplit);
+  static_assert(!Tiling::kSwap && !Tiling::kIsSplitK);
   return launch_tiles<Tiling, MatrixOperand<Tiling>, NoFinish>(
       problem.product, band_rows, /*follows_sibling=*/false, stream,
       GroupedRows{problem.boundaries, problem.groups});

@@ -9,7 +9,7 @@
 
 namespace archfit_ops::hopper {
 
-struct Extents {
+struct GemmExtents {
   int m, n, k;
 };
 
@@ -24,15 +24,15 @@ struct ShorterBoxes {
   int from_row, rows;
 };
 
-// Loads tiles of kRows rows from a matrix. Each of kSharers blocks loads one TMA box of the tile,
-// and multicasts it to all of them.
+// Loads tiles of kRows rows from a matrix. Each of kMulticastBlocks blocks loads one TMA box of the
+// tile, and multicasts it to all of them.
 //
 // TMA takes several times as long to zero-fill a row as to load one, so the last box is shortened
 // to end with the matrix. The tile's remaining rows then hold stale data, but their outputs are
 // never stored. With tiles of two widths, the shorter boxes are those of the narrow tiles instead.
-template <int kRows, int kSharers, int kK>
-struct Boxes {
-  static constexpr int kBoxRows = kRows / kSharers;
+template <int kRows, int kMulticastBlocks, int kK>
+struct TmaBoxes {
+  static constexpr int kBoxRows = kRows / kMulticastBlocks;
 
   CUtensorMap whole, short_map;
   ShorterBoxes shorter;
@@ -68,8 +68,8 @@ struct Boxes {
   __device__ int bytes_at(int row) const {
     int loaded = 0;
 #pragma unroll
-    for (int sharer = 0; sharer < kSharers; ++sharer) {
-      const int first = row + sharer * kBoxRows;
+    for (int block = 0; block < kMulticastBlocks; ++block) {
+      const int first = row + block * kBoxRows;
       loaded += first >= rows ? 0 : first >= shorter.from_row ? shorter.rows : min(rows, kBoxRows);
     }
     return loaded * kK;
@@ -78,30 +78,30 @@ struct Boxes {
   __device__ static void load(const CUtensorMap* map, uint64_t* barrier, void* to, int row,
                               int column, uint64_t hint) {
     if (map == nullptr) return;
-    if constexpr (kSharers == 1) {
+    if constexpr (kMulticastBlocks == 1) {
       cute::SM90_TMA_LOAD_2D::copy(map, barrier, hint, to, column, row);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, barrier, (1 << kSharers) - 1, hint, to, column,
-                                             row);
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, barrier, (1 << kMulticastBlocks) - 1, hint, to,
+                                             column, row);
     }
   }
 };
 
 template <class Tiling>
-using WeightBoxes = Boxes<Tiling::kN, Tiling::kClusterM, Tiling::kK>;
+using WeightBoxes = TmaBoxes<Tiling::kN, Tiling::kClusterM, Tiling::kK>;
 
 template <class Tiling>
-struct MatrixOperand : Boxes<Tiling::kM, Tiling::kClusterN, Tiling::kK> {
+struct MatrixOperand : TmaBoxes<Tiling::kM, Tiling::kClusterN, Tiling::kK> {
   using Problem = LinearProblem;
 
   int steps;
 
-  static Extents extents(const Problem& problem) { return {problem.m, problem.n, problem.k}; }
+  static GemmExtents extents(const Problem& problem) { return {problem.m, problem.n, problem.k}; }
 
   cudaError_t describe(const Problem& problem) {
     steps = divide_up(problem.k, Tiling::kK);
-    return MatrixOperand::Boxes::describe(problem.a, problem.m, problem.k,
-                                          this->at_end_of(problem.m));
+    return MatrixOperand::TmaBoxes::describe(problem.a, problem.m, problem.k,
+                                             this->at_end_of(problem.m));
   }
 
   struct Cursor {
@@ -127,7 +127,7 @@ struct PatchOperand {
   int steps, channels;
   Window height, width;
 
-  static Extents extents(const Problem& problem) {
+  static GemmExtents extents(const Problem& problem) {
     return {problem.batch * problem.height.output * problem.width.output, problem.filters,
             problem.height.filter * problem.width.filter * problem.channels};
   }

@@ -16,30 +16,31 @@ class StagedEpilogue {
   }
 
  protected:
-  static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
+  static constexpr int kTileThreads = Tiling::kWarpgroupsPerTile * kWarpgroupThreads;
   static constexpr int kColumnsPerThread = divide_up(Tiling::kN, kTileThreads);
 
   // The origin of this warp's rows, and the scales and biases that this thread loads for the tile.
-  struct WarpTile : Corner {
-    RawTerms terms[kColumnsPerThread];
+  struct WarpTile : TileOrigin {
+    RawScaleBias terms[kColumnsPerThread];
   };
 
   __device__ StagedEpilogue(const Destination& destination, typename Tiling::Shared& shared,
-                            int group, int warp, int barrier)
-      : to_(destination),
-        staging_(shared.staging.buffers[group * 4 + warp][0]),
-        columns_(shared.columns[Tiling::kPingPong ? group : 0]),
-        warp_row_((Tiling::kPingPong ? 0 : group * Tiling::kGroupRows) + warp * kWarpRows),
+                            int warpgroup, int warp, int barrier)
+      : destination_(destination),
+        staging_(shared.staging.buffers[warpgroup * 4 + warp][0]),
+        columns_(shared.columns[Tiling::kPingPong ? warpgroup : 0]),
+        warp_row_((Tiling::kPingPong ? 0 : warpgroup * Tiling::kWarpgroupRows) + warp * kWarpRows),
         barrier_(barrier) {}
 
   __device__ static int own_column(int i) { return threadIdx.x % kTileThreads + i * kTileThreads; }
 
-  __device__ WarpTile fetch_terms(const Corner& corner) const {
-    WarpTile tile{corner};
+  __device__ WarpTile fetch_terms(const TileOrigin& origin) const {
+    WarpTile tile{origin};
     tile.row += warp_row_;
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
-      tile.terms[i] = RawTerms(to_.output, tile.column + own_column(i), to_.columns, tile.group);
+      tile.terms[i] = RawScaleBias(destination_.output, tile.column + own_column(i),
+                                   destination_.columns, tile.group);
     }
     return tile;
   }
@@ -58,19 +59,19 @@ class StagedEpilogue {
 
   // Returns the terms of this thread's two columns among the eight that start at `column`. In each
   // 8 x 8 block of WGMMA's accumulators, a thread holds two adjacent columns of one row.
-  __device__ Packed<ColumnTerms, 2> terms_from(int column) const {
-    return reinterpret_cast<const Packed<ColumnTerms, 2>*>(columns_ + column)[lane() % 4];
+  __device__ Packed<ScaleBias, 2> terms_from(int column) const {
+    return reinterpret_cast<const Packed<ScaleBias, 2>*>(columns_ + column)[lane() % 4];
   }
 
-  __device__ bool is_inside(const Corner& tile, int row, int column) const {
-    return row < tile.end_row && column < to_.columns;
+  __device__ bool is_inside(const TileOrigin& tile, int row, int column) const {
+    return row < tile.end_row && column < destination_.columns;
   }
 
-  const Destination& to_;
+  const Destination& destination_;
   uint8_t* const staging_;
 
  private:
-  ColumnTerms* const columns_;
+  ScaleBias* const columns_;
   const int warp_row_, barrier_;
 };
 

@@ -11,17 +11,17 @@
 
 namespace archfit_ops::hopper {
 
-constexpr int kGroupThreads = 128;
-constexpr int kConsumerGroups = 2;
-constexpr int kThreads = (1 + kConsumerGroups) * kGroupThreads;
+constexpr int kWarpgroupThreads = 128;
+constexpr int kConsumerWarpgroups = 2;
+constexpr int kThreads = (1 + kConsumerWarpgroups) * kWarpgroupThreads;
 constexpr int kMmaRows = 64, kMmaDepth = 32, kWarpRows = 16;
-constexpr int kMostSums = 192;  // the accumulators that fit in one thread's registers
+constexpr int kMaxAccumulators = 192;  // the accumulators that fit in one thread's registers
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 
 // The first row and column of a block's tile. In a grouped GEMM, its rows belong to `group`, which
 // ends before `end_row`.
-struct Corner {
+struct TileOrigin {
   int row, column, end_row, group;
 };
 
@@ -29,59 +29,60 @@ struct Corner {
 // tiles in turn, so that one's epilogue overlaps the other's main loop. Otherwise they cooperate,
 // each taking half the rows of a tile. The blocks of a cluster multicast their shared operand.
 //
-// kParts is the split-K factor, for problems with few tiles. kSwap swaps the operands and computes
+// kSplitK is the split-K factor, for problems with few tiles. kSwap swaps the operands and computes
 // the transpose, for problems with few rows: a tile can be 16 wide but no less than 64 high.
 // kMaxStages limits the pipeline's depth, since a kernel that mostly writes is faster with fewer.
 //
 // With kTwoWidths, the rightmost tiles are 32 columns narrower. A mix of two widths can end exactly
 // where the matrix does and give all blocks the same work, which one width seldom can.
 template <class Target, int kM_, int kN_, int kK_, int kClusterM_, int kClusterN_, bool kPingPong_,
-          int kParts_, bool kSwap_, int kMaxStages = 16, bool kTwoWidths_ = false>
+          int kSplitK_, bool kSwap_, int kMaxStages = 16, bool kTwoWidths_ = false>
 struct Tiling {
   static constexpr int kM = kM_, kN = kN_, kK = kK_;
   static constexpr bool kTwoWidths = kTwoWidths_;
   static constexpr int kNarrowN = kTwoWidths ? kN - 32 : kN;
   static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_;
-  static constexpr int kSharers = kClusterM * kClusterN;
-  static constexpr int kParts = kParts_;
-  static constexpr bool kSplit = kParts > 1, kSwap = kSwap_;
-  static constexpr int kClusterSize = kSharers * kParts;
+  static constexpr int kMulticastBlocks = kClusterM * kClusterN;
+  static constexpr int kSplitK = kSplitK_;
+  static constexpr bool kIsSplitK = kSplitK > 1, kSwap = kSwap_;
+  static constexpr int kClusterSize = kMulticastBlocks * kSplitK;
   static constexpr bool kPingPong = kPingPong_;
-  static constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumerGroups;
-  static constexpr int kTilesAtOnce = kConsumerGroups / kGroupsPerTile;
-  static constexpr int kGroupRows = kM / kGroupsPerTile;
-  static constexpr int kMmasPerGroup = kGroupRows / kMmaRows, kSums = kMmasPerGroup * kN / 2;
+  static constexpr int kWarpgroupsPerTile = kPingPong ? 1 : kConsumerWarpgroups;
+  static constexpr int kTilesAtOnce = kConsumerWarpgroups / kWarpgroupsPerTile;
+  static constexpr int kWarpgroupRows = kM / kWarpgroupsPerTile;
+  static constexpr int kMmasPerWarpgroup = kWarpgroupRows / kMmaRows,
+                       kAccumulators = kMmasPerWarpgroup * kN / 2;
   // The epilogue's subtiles must divide both tile widths. Small ones also leave shared memory for
   // one more pipeline stage.
-  static constexpr int kMostPieceBytes = kTwoWidths ? 64 : 128;
-  static constexpr int kStagingBytes = kWarpRows * kMostPieceBytes;
+  static constexpr int kMaxSubtileRowBytes = kTwoWidths ? 64 : 128;
+  static constexpr int kStagingBytes = kWarpRows * kMaxSubtileRowBytes;
 
   static_assert(Target::compute_capability == 90, "WGMMA exists on Hopper alone");
   static_assert(kK == 64 || kK == 128, "a row of a tile is one swizzle span");
-  static_assert(kGroupRows % kMmaRows == 0 && kM <= 256 && kN % (kSwap ? 16 : 32) == 0 &&
+  static_assert(kWarpgroupRows % kMmaRows == 0 && kM <= 256 && kN % (kSwap ? 16 : 32) == 0 &&
                 kN <= 256);
-  static_assert(kSharers <= 2, "larger clusters leave multiprocessors idle");
-  static_assert(kSharers == 1 || !kSplit, "the parts of a sum share no operand");
+  static_assert(kMulticastBlocks <= 2, "larger clusters leave multiprocessors idle");
+  static_assert(kMulticastBlocks == 1 || !kIsSplitK, "the parts of a sum share no operand");
   static_assert(!kTwoWidths || (kClusterSize == 1 && !kSwap));
-  static_assert(kSums <= kMostSums);
+  static_assert(kAccumulators <= kMaxAccumulators);
 
-  using Accumulators = uint32_t[kMmasPerGroup][kN / 2];
+  using Accumulators = uint32_t[kMmasPerWarpgroup][kN / 2];
 
   struct Stage {
     int8_t a[kM * kK];
     int8_t b[kN * kK];
   };
   struct Staging {
-    uint8_t buffers[kConsumerGroups * 4][2][kStagingBytes];
+    uint8_t buffers[kConsumerWarpgroups * 4][2][kStagingBytes];
   };
   struct Partial {
-    uint4 sums[kSplit ? (kParts - 1) * kM * kN / 4 : 1];
+    uint4 acc[kIsSplitK ? (kSplitK - 1) * kM * kN / 4 : 1];
     cutlass::arch::ClusterTransactionBarrier arrived;
   };
 
   static constexpr int kStages =
       std::min<int>(kMaxStages, (Target::max_shared_memory - sizeof(Staging) - sizeof(Partial) -
-                                 sizeof(GroupIndex) - kTilesAtOnce * kN * sizeof(ColumnTerms) -
+                                 sizeof(GroupIndex) - kTilesAtOnce * kN * sizeof(ScaleBias) -
                                  2 * kMaxStages * sizeof(uint64_t)) /
                                     sizeof(Stage));
   static_assert(kStages >= 2, "this tile needs more shared memory than the target has");
@@ -90,14 +91,14 @@ struct Tiling {
     Stage stages[kStages];
     Staging staging;
     Partial partial;
-    ColumnTerms columns[kTilesAtOnce][kN];
+    ScaleBias columns[kTilesAtOnce][kN];
     cutlass::arch::ClusterTransactionBarrier full[kStages];
     cutlass::arch::ClusterBarrier empty[kStages];
     GroupIndex groups;
   };
 
   // A position in the circular buffer of stages, with the phase of its barriers.
-  struct Slot {
+  struct PipelineState {
     int stage = 0;
     uint32_t phase = 0;
 

@@ -12,10 +12,10 @@ struct alignas(16) Normalizer {
 
   // This is monotonic in x, so a channel's minimum and maximum give those of its output.
   template <class T>
-  __device__ T output(float x, bool rectifies) const {
+  __device__ T output(float x, bool relu) const {
     T y;
     round_into(y, fmaf(x - mean, gain, bias));
-    if (rectifies && to_float(y) <= 0.0f) round_into(y, 0.0f);  // NaN passes
+    if (relu && to_float(y) <= 0.0f) round_into(y, 0.0f);  // NaN passes
     return y;
   }
 };
@@ -34,27 +34,27 @@ struct BatchNormWorkspace {
 
 template <class Target, class T, int kLoads>
 __global__ void __launch_bounds__(kThreads)
-    batch_norm_measure(const void* x, const Layout layout, const BatchNormWorkspace workspace) {
-  const Walk walk(layout);
-  if (walk.part % layout.parts == 0 && walk.vector == 0 && threadIdx.y == 0) {
-    workspace.absmax[walk.sample] = 0;
+    batch_norm_reduce(const void* x, const Layout layout, const BatchNormWorkspace workspace) {
+  const ThreadSlice slice(layout);
+  if (slice.part % layout.parts == 0 && slice.vector == 0 && threadIdx.y == 0) {
+    workspace.absmax[slice.sample] = 0;
   }
-  measure_part<T, kLoads>(x, 0, layout, walk, workspace.parts);
+  write_part_statistics<T, kLoads>(x, 0, layout, slice, workspace.parts);
 }
 
 __device__ inline void update_average(void* averages, const BatchNormProblem& problem,
                                       float value) {
-  const float old = load_float(averages, problem.parameter_dtype, added_channel());
-  store_float(averages, problem.parameter_dtype, added_channel(),
+  const float old = load_float(averages, problem.parameter_dtype, finalized_channel());
+  store_float(averages, problem.parameter_dtype, finalized_channel(),
               (1.0f - problem.momentum) * old + problem.momentum * value);
 }
 
 // Runs between the passes. It adds up the partial sums, updates the running statistics, and finds
 // each sample's largest output if y is to be quantized.
 template <class Target, class T>
-__global__ void batch_norm_conclude(const BatchNormProblem problem, const Layout layout,
+__global__ void batch_norm_finalize(const BatchNormProblem problem, const Layout layout,
                                     const BatchNormWorkspace workspace) {
-  const int channel = added_channel();
+  const int channel = finalized_channel();
   const auto parameter = [&](const void* values, float absent) {
     return values ? load_float(values, problem.parameter_dtype, channel) : absent;
   };
@@ -63,14 +63,15 @@ __global__ void batch_norm_conclude(const BatchNormProblem problem, const Layout
   const Statistics all = add_parts(workspace.parts, layout);
 
   const float count = layout.samples * layout.pixels, offset = all.sum / count;
-  const float spread = fmaf(-offset, offset, all.squares / count);
-  const float mean = origin + offset, variance = spread < 0.0f ? 0.0f : spread;  // keeps NaN
+  const float raw_variance = fmaf(-offset, offset, all.squares / count);
+  const float mean = origin + offset,
+              variance = raw_variance < 0.0f ? 0.0f : raw_variance;  // keeps NaN
   const float inverse_deviation = 1.0f / sqrtf(variance + problem.eps);
-  const float reach = fmaxf(fmaxf(all.most - mean, mean - all.least), 0x1p-100f);
-  const Normalizer normalizer{mean, weight * inverse_deviation, bias, 127.0f / reach};
+  const float max_deviation = fmaxf(fmaxf(all.maximum - mean, mean - all.minimum), 0x1p-100f);
+  const Normalizer normalizer{mean, weight * inverse_deviation, bias, 127.0f / max_deviation};
   if (threadIdx.y == 0) {
     workspace.normalizers[channel] = normalizer;
-    problem.saved[channel] = reach * inverse_deviation / 127.0f;
+    problem.saved[channel] = max_deviation * inverse_deviation / 127.0f;
     problem.saved[problem.channels + channel] = normalizer.gain;
     if (problem.running_mean) {
       update_average(problem.running_mean, problem, mean);
@@ -80,13 +81,13 @@ __global__ void batch_norm_conclude(const BatchNormProblem problem, const Layout
   if (problem.q == nullptr) return;
 
   const unsigned row_of_lanes = 0xffu << threadIdx.y % (32 / kWidth) * kWidth;
-  for (int sample = threadIdx.y; sample < layout.samples; sample += kAddingRows) {
+  for (int sample = threadIdx.y; sample < layout.samples; sample += kFinalizeRows) {
     Statistics own = Statistics::none();
     for (int part = sample * layout.parts; part < (sample + 1) * layout.parts; ++part) {
       own.add(workspace.parts[int64_t{part} * problem.channels + channel]);
     }
-    const Packed<T, 2> ends{normalizer.output<T>(own.least, problem.mask != nullptr),
-                            normalizer.output<T>(own.most, problem.mask != nullptr)};
+    const Packed<T, 2> ends{normalizer.output<T>(own.minimum, problem.mask != nullptr),
+                            normalizer.output<T>(own.maximum, problem.mask != nullptr)};
     uint32_t largest = quantize::absmax_bits(0, ends);
     for (int lanes = kWidth / 2; lanes > 0; lanes /= 2) {
       largest = max(largest, __shfl_xor_sync(row_of_lanes, largest, lanes));
@@ -102,18 +103,19 @@ __global__ void __launch_bounds__(kThreads)
   using Floats = Vector<T, kWidth>;
   using Bytes = Vector<int8_t, kWidth>;
   release_dependent_launch();
-  const Walk walk(layout);
-  if (walk.is_idle) return;
+  const ThreadSlice slice(layout);
+  if (slice.is_idle) return;
   Normalizer normalizers[kWidth];
 #pragma unroll
-  for (int j = 0; j < kWidth; ++j) normalizers[j] = workspace.normalizers[walk.vector * kWidth + j];
-  const quantize::Quantizer quantizer(workspace.absmax[walk.sample]);
-  if (problem.q && walk.part % layout.parts == 0 && walk.vector == 0 && threadIdx.y == 0) {
-    problem.scale[walk.sample] = quantizer.scale();
+  for (int j = 0; j < kWidth; ++j)
+    normalizers[j] = workspace.normalizers[slice.vector * kWidth + j];
+  const quantize::Quantizer quantizer(workspace.absmax[slice.sample]);
+  if (problem.q && slice.part % layout.parts == 0 && slice.vector == 0 && threadIdx.y == 0) {
+    problem.scale[slice.sample] = quantizer.scale();
   }
 
   const auto load = [&](int64_t i) { return Floats::load(problem.x, i); };
-  walk.run<kLoads>(load, [&](int64_t i, const Floats& loaded) {
+  slice.for_each<kLoads>(load, [&](int64_t i, const Floats& loaded) {
     auto values = loaded.unpacked();
     Packed<int8_t, kWidth> normalized;
     uint32_t mask = 0;
@@ -139,10 +141,10 @@ int launch(const BatchNormProblem& problem, cudaStream_t stream) {
   const BatchNormWorkspace workspace(problem, layout);
   return with_dtype(problem.dtype, [&](auto tag) {
     using T = decltype(tag);
-    batch_norm_measure<Target, T, kLoads>
+    batch_norm_reduce<Target, T, kLoads>
         <<<layout.grid(), layout.block(), 0, stream>>>(problem.x, layout, workspace);
-    batch_norm_conclude<Target, T>
-        <<<layout.vectors, adding_block(), 0, stream>>>(problem, layout, workspace);
+    batch_norm_finalize<Target, T>
+        <<<layout.vectors, finalize_block(), 0, stream>>>(problem, layout, workspace);
     batch_norm_apply<Target, T, kLoads>
         <<<layout.grid(), layout.block(), 0, stream>>>(problem, layout, workspace);
     return cudaGetLastError();

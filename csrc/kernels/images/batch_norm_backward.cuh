@@ -33,7 +33,7 @@ struct BackwardWorkspace {
 // Calls use(i, gradients, int8 values) for each of the thread's vectors.
 template <class T, int kLoads, class Use>
 __device__ __forceinline__ void for_gradients(const BatchNormBackwardProblem& problem,
-                                              const Walk& walk, Use use) {
+                                              const ThreadSlice& slice, Use use) {
   struct Loaded {
     Vector<T, kWidth> grad;
     Vector<int8_t, kWidth> normalized;
@@ -44,7 +44,7 @@ __device__ __forceinline__ void for_gradients(const BatchNormBackwardProblem& pr
                   Vector<int8_t, kWidth>::load(problem.normalized, i),
                   problem.mask ? problem.mask[i] : 0xffu};
   };
-  walk.run<kLoads>(load, [&](int64_t i, const Loaded& loaded) {
+  slice.for_each<kLoads>(load, [&](int64_t i, const Loaded& loaded) {
     const auto upstream = loaded.grad.unpacked();
     float grad[kWidth], normalized[kWidth];
 #pragma unroll
@@ -58,22 +58,24 @@ __device__ __forceinline__ void for_gradients(const BatchNormBackwardProblem& pr
 
 template <class Target, class T, int kLoads>
 __global__ void __launch_bounds__(kThreads)
-    batch_norm_backward_measure(const BatchNormBackwardProblem problem, const Layout layout,
-                                const BackwardWorkspace workspace) {
-  const Walk walk(layout);
+    batch_norm_backward_reduce(const BatchNormBackwardProblem problem, const Layout layout,
+                               const BackwardWorkspace workspace) {
+  const ThreadSlice slice(layout);
   GradientSums own[kWidth] = {};
-  for_gradients<T, kLoads>(problem, walk, [&](int64_t, const float* grad, const float* normalized) {
+  for_gradients<T, kLoads>(problem, slice,
+                           [&](int64_t, const float* grad, const float* normalized) {
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) own[j].add({grad[j], grad[j] * normalized[j]});
-  });
-  write_part(own, layout, walk, workspace.parts);
+                             for (int j = 0; j < kWidth; ++j)
+                               own[j].add({grad[j], grad[j] * normalized[j]});
+                           });
+  write_part(own, layout, slice, workspace.parts);
 }
 
 template <class Target>
-__global__ void batch_norm_backward_conclude(const BatchNormBackwardProblem problem,
+__global__ void batch_norm_backward_finalize(const BatchNormBackwardProblem problem,
                                              const Layout layout,
                                              const BackwardWorkspace workspace) {
-  const int channel = added_channel();
+  const int channel = finalized_channel();
   const float scale = problem.saved[channel], gain = problem.saved[problem.channels + channel];
   const GradientSums all = add_parts(workspace.parts, layout);
   if (threadIdx.y > 0) return;
@@ -87,13 +89,13 @@ template <class Target, class T, int kLoads>
 __global__ void __launch_bounds__(kThreads)
     batch_norm_backward_apply(const BatchNormBackwardProblem problem, const Layout layout,
                               const BackwardWorkspace workspace) {
-  const Walk walk(layout);
-  if (walk.is_idle) return;
+  const ThreadSlice slice(layout);
+  if (slice.is_idle) return;
   GradientTerms terms[kWidth];
 #pragma unroll
-  for (int j = 0; j < kWidth; ++j) terms[j] = workspace.terms[walk.vector * kWidth + j];
+  for (int j = 0; j < kWidth; ++j) terms[j] = workspace.terms[slice.vector * kWidth + j];
   for_gradients<T, kLoads>(
-      problem, walk, [&](int64_t i, const float* grad, const float* normalized) {
+      problem, slice, [&](int64_t i, const float* grad, const float* normalized) {
         Packed<T, kWidth> result;
 #pragma unroll
         for (int j = 0; j < kWidth; ++j) {
@@ -110,10 +112,10 @@ int launch(const BatchNormBackwardProblem& problem, cudaStream_t stream) {
   const BackwardWorkspace workspace(problem);
   return with_dtype(problem.dtype, [&](auto tag) {
     using T = decltype(tag);
-    batch_norm_backward_measure<Target, T, kLoads>
+    batch_norm_backward_reduce<Target, T, kLoads>
         <<<layout.grid(), layout.block(), 0, stream>>>(problem, layout, workspace);
-    batch_norm_backward_conclude<Target>
-        <<<layout.vectors, adding_block(), 0, stream>>>(problem, layout, workspace);
+    batch_norm_backward_finalize<Target>
+        <<<layout.vectors, finalize_block(), 0, stream>>>(problem, layout, workspace);
     if (problem.grad_x) {
       batch_norm_backward_apply<Target, T, kLoads>
           <<<layout.grid(), layout.block(), 0, stream>>>(problem, layout, workspace);

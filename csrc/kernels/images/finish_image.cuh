@@ -2,7 +2,7 @@
 // activation and quantization.
 #pragma once
 
-#include "kernels/images/pixels.cuh"
+#include "kernels/images/thread_layout.cuh"
 #include "kernels/static_scales.cuh"
 
 namespace archfit_ops::images {
@@ -14,20 +14,20 @@ __global__ void __launch_bounds__(kThreads)
   using Bytes = Vector<int8_t, kWidth>;
   release_dependent_launch();
   const Finish& finish = problem.finish;
-  const Walk walk(layout);
+  const ThreadSlice slice(layout);
 
-  __shared__ ColumnTerms of_block[kWidth][32];
-  for (int j = threadIdx.y; j < kWidth && !walk.is_idle; j += blockDim.y) {
-    const int channel = walk.vector * kWidth + j;
+  __shared__ ScaleBias block_terms[kWidth][32];
+  for (int j = threadIdx.y; j < kWidth && !slice.is_idle; j += blockDim.y) {
+    const int channel = slice.vector * kWidth + j;
     const float bias = problem.bias ? load_float(problem.bias, problem.bias_dtype, channel) : -0.0f;
-    of_block[j][threadIdx.x] =
-        RawNorm(finish.norm, channel, problem.channels).after({1.0f, bias}, finish.norm);
+    block_terms[j][threadIdx.x] =
+        RawNorm(finish.norm, channel, problem.channels).fold_into({1.0f, bias}, finish.norm);
   }
   __syncthreads();
-  if (walk.is_idle) return;
-  ColumnTerms terms[kWidth];
+  if (slice.is_idle) return;
+  ScaleBias terms[kWidth];
 #pragma unroll
-  for (int j = 0; j < kWidth; ++j) terms[j] = of_block[j][threadIdx.x];
+  for (int j = 0; j < kWidth; ++j) terms[j] = block_terms[j][threadIdx.x];
 
   const float residual_scale = finish.residual_scale ? *finish.residual_scale : 0.0f;
   const float inverse = problem.q ? __frcp_rn(*finish.out_scale) : 0.0f;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     return loaded;
   };
-  walk.run<kLoads>(load, [&](int64_t i, const Loaded& loaded) {
+  slice.for_each<kLoads>(load, [&](int64_t i, const Loaded& loaded) {
     auto x = loaded.x.unpacked();
     float values[kWidth];
 #pragma unroll

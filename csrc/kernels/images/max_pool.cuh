@@ -1,7 +1,7 @@
 // Max pooling of a channels-last image, int8 or float, without the indices that training needs.
 #pragma once
 
-#include "kernels/images/pixels.cuh"
+#include "kernels/images/thread_layout.cuh"
 
 namespace archfit_ops::images {
 

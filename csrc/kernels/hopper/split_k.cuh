@@ -9,19 +9,19 @@ namespace archfit_ops::hopper {
 // Each thread sends its accumulators to the thread with the same index in the first block.
 template <class Tiling>
 class PartialSums {
-  static constexpr int kTileThreads = Tiling::kGroupsPerTile * kGroupThreads;
+  static constexpr int kTileThreads = Tiling::kWarpgroupsPerTile * kWarpgroupThreads;
   static constexpr int kVectorsPerMma = Tiling::kN / 8;
-  static constexpr int kVectors = Tiling::kMmasPerGroup * kVectorsPerMma;
+  static constexpr int kVectors = Tiling::kMmasPerWarpgroup * kVectorsPerMma;
 
  public:
   using Accumulators = typename Tiling::Accumulators;
   typename Tiling::Partial& partial;
 
-  __device__ __forceinline__ void send(const Accumulators& sums, int part) const {
+  __device__ __forceinline__ void send(const Accumulators& acc, int part) const {
     const uint32_t arrived = in_first_block(&partial.arrived);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const uint32_t* four = &sums[i / kVectorsPerMma][i % kVectorsPerMma * 4];
+      const uint32_t* four = &acc[i / kVectorsPerMma][i % kVectorsPerMma * 4];
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
           " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_first_block(place(part, i))),
@@ -30,15 +30,15 @@ class PartialSums {
     }
   }
 
-  __device__ __forceinline__ void add_to(Accumulators& sums) const {
-    if (threadIdx.x % kTileThreads == 0) partial.arrived.arrive_and_expect_tx(sizeof partial.sums);
+  __device__ __forceinline__ void add_to(Accumulators& acc) const {
+    if (threadIdx.x % kTileThreads == 0) partial.arrived.arrive_and_expect_tx(sizeof partial.acc);
     partial.arrived.wait(0);
     asm volatile("" ::: "memory");  // the wait does not tell the compiler that memory has changed
 #pragma unroll
-    for (int part = 1; part < Tiling::kParts; ++part) {
+    for (int part = 1; part < Tiling::kSplitK; ++part) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        uint32_t* four = &sums[i / kVectorsPerMma][i % kVectorsPerMma * 4];
+        uint32_t* four = &acc[i / kVectorsPerMma][i % kVectorsPerMma * 4];
         const uint4 theirs = *place(part, i);
         four[0] += theirs.x, four[1] += theirs.y, four[2] += theirs.z, four[3] += theirs.w;
       }
@@ -47,7 +47,7 @@ class PartialSums {
 
  private:
   __device__ uint4* place(int part, int i) const {
-    return &partial.sums[((part - 1) * kVectors + i) * kTileThreads + threadIdx.x % kTileThreads];
+    return &partial.acc[((part - 1) * kVectors + i) * kTileThreads + threadIdx.x % kTileThreads];
   }
 
   __device__ static uint32_t in_first_block(const void* pointer) {

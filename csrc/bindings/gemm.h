@@ -56,7 +56,7 @@ class Scaling {
   }
 
   // Describes an output whose first row uses row scale number `first`.
-  Output into(void* data, int64_t first, int64_t rows_per_scale) const {
+  Output describe_output(void* data, int64_t first, int64_t rows_per_scale) const {
     const bool single = scale_.numel() == 1;
     return {data,
             scale_.const_data_ptr<float>() + (single ? 0 : first),

@@ -11,14 +11,14 @@
 namespace archfit_ops {
 
 // Returns the int8 copy of `x` and its scale that another layer has saved, or else `q` and `scale`.
-inline std::tuple<at::Tensor, at::Tensor> one_copy(const at::Tensor& x, const at::Tensor& q,
-                                                   const at::Tensor& scale) {
+inline std::tuple<at::Tensor, at::Tensor> share_saved_copy(const at::Tensor& x, const at::Tensor& q,
+                                                           const at::Tensor& scale) {
   using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   struct Copy {
     Weak source, q, scale;
     int64_t version;
   };
-  constexpr size_t kRemembered = 16;  // layers that share an input are rarely further apart
+  constexpr size_t kMaxCopies = 16;  // layers that share an input are rarely further apart
   thread_local std::deque<Copy> recent;
 
   // A leaf may be overwritten from outside torch, and may outlive a training step.
@@ -30,7 +30,7 @@ inline std::tuple<at::Tensor, at::Tensor> one_copy(const at::Tensor& x, const at
       return {at::Tensor(kept_q), at::Tensor(kept_scale)};
     }
   }
-  if (recent.size() == kRemembered) recent.pop_back();
+  if (recent.size() == kMaxCopies) recent.pop_back();
   recent.push_front({Weak(x.getIntrusivePtr()), Weak(q.getIntrusivePtr()),
                      Weak(scale.getIntrusivePtr()), x._version()});
   return {q, scale};

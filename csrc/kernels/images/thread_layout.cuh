@@ -19,12 +19,12 @@ struct Layout {
   // Aims for `blocks` blocks, but makes none so small that its set-up would outweigh its work.
   Layout(int samples, int64_t pixels, int vectors, int blocks)
       : pixels(pixels), samples(samples), vectors(vectors) {
-    constexpr int kLeastPixelsOfThread = 8;
+    constexpr int kMinPixelsPerThread = 8;
     tiles = divide_up(vectors, 32);
     across = divide_up(vectors, tiles);
     down = kThreads / across;
     parts = std::clamp<int64_t>(blocks / tiles / samples, 1,
-                                divide_up<int64_t>(pixels, down * kLeastPixelsOfThread));
+                                divide_up<int64_t>(pixels, down * kMinPixelsPerThread));
   }
 
   __host__ __device__ int all_parts() const { return samples * parts; }
@@ -33,12 +33,12 @@ struct Layout {
 };
 
 // The vectors that one thread handles: the same channels of a strided range of pixels.
-struct Walk {
+struct ThreadSlice {
   int part, sample, vector;
   bool is_idle;  // the last tile of channels may not be full
   int64_t first, end, step;
 
-  __device__ explicit Walk(const Layout& layout)
+  __device__ explicit ThreadSlice(const Layout& layout)
       : part(blockIdx.x / layout.tiles),
         sample(part / layout.parts),
         vector(blockIdx.x % layout.tiles * layout.across + threadIdx.x),
@@ -51,7 +51,7 @@ struct Walk {
 
   // Calls use(i, load(i)) for each of the thread's vector indices, with kLoads loads in flight.
   template <int kLoads, class Load, class Use>
-  __device__ __forceinline__ void run(Load load, Use use) const {
+  __device__ __forceinline__ void for_each(Load load, Use use) const {
 #pragma unroll 1
     for (int64_t start = first; start < end; start += kLoads * step) {
       decltype(load(start)) loaded[kLoads];

@@ -1,14 +1,14 @@
 // Operand iterators and launchers for plain and grouped matmuls on the CUTLASS 2.x families.
 #pragma once
 
-#include "kernels/classic/families.cuh"
+#include "kernels/gemm2x/families.cuh"
 
 #include <cutlass/gemm/kernel/default_gemm.h>
 #include <cutlass/gemm/threadblock/threadblock_swizzle.h>
 
-#include "kernels/classic/kernel.cuh"
+#include "kernels/gemm2x/kernel.cuh"
 
-namespace archfit_ops::classic {
+namespace archfit_ops::gemm2x {
 
 template <class Tiling>
 struct MatrixOperands {
@@ -58,4 +58,4 @@ int launch(const GroupedProblem& grouped, int band_rows, cudaStream_t stream) {
                               GroupedRows{grouped.boundaries, grouped.groups});
 }
 
-}  // namespace archfit_ops::classic
+}  // namespace archfit_ops::gemm2x

@@ -22,35 +22,35 @@ __device__ uint64_t describe_tile(const void* tile) {
   return descriptor.desc_;
 }
 
-template <int kN, int kSums, size_t... kIndex>
-__device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&sums)[kSums],
+template <int kN, int kAccumulators, size_t... kIndex>
+__device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, uint32_t (&acc)[kAccumulators],
                                       std::index_sequence<kIndex...>) {
   using Shape = cute::Shape<cute::Int<kMmaRows>, cute::Int<kN>, cute::Int<kMmaDepth>>;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<int8_t, int8_t, int32_t, Shape>());
-  Atom::fma(a, b, sums[kIndex]...);
+  Atom::fma(a, b, acc[kIndex]...);
 }
 
 // Stops the compiler from moving uses of the accumulators across an asynchronous WGMMA.
 template <int kRows, int kColumns>
-__device__ __forceinline__ void pin(uint32_t (&sums)[kRows][kColumns]) {
+__device__ __forceinline__ void fence_accumulators(uint32_t (&acc)[kRows][kColumns]) {
 #pragma unroll
   for (int i = 0; i < kRows * kColumns; ++i) {
-    cute::warpgroup_fence_operand(sums[i / kColumns][i % kColumns]);
+    cute::warpgroup_fence_operand(acc[i / kColumns][i % kColumns]);
   }
 }
 
 // Issues the WGMMAs for the tile's first kN columns, and returns without waiting for them.
 template <class Tiling, int kN>
-__device__ __forceinline__ void multiply(const typename Tiling::Stage& stage, int first_row,
-                                         typename Tiling::Accumulators& sums) {
+__device__ __forceinline__ void issue_mmas(const typename Tiling::Stage& stage, int first_row,
+                                           typename Tiling::Accumulators& acc) {
   const uint64_t a = describe_tile<Tiling::kK>(stage.a + first_row * Tiling::kK);
   const uint64_t b = describe_tile<Tiling::kK>(stage.b);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int depth = 0; depth < Tiling::kK; depth += kMmaDepth) {
 #pragma unroll
-    for (int i = 0; i < Tiling::kMmasPerGroup; ++i) {
-      wgmma<kN>(a + (i * kMmaRows * Tiling::kK + depth) / 16, b + depth / 16, sums[i],
+    for (int i = 0; i < Tiling::kMmasPerWarpgroup; ++i) {
+      wgmma<kN>(a + (i * kMmaRows * Tiling::kK + depth) / 16, b + depth / 16, acc[i],
                 std::make_index_sequence<kN / 2>{});
     }
   }

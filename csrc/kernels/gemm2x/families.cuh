@@ -1,4 +1,5 @@
 // The kernel families that use CUTLASS's 2.x API, and a kernel's tile configuration.
+// nvcc 13.0 generates different code for these kernels if their namespace contains "cutlass".
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -8,7 +9,7 @@
 #include <cutlass/gemm/gemm.h>
 #include <cutlass/numeric_types.h>
 
-namespace archfit_ops::classic {
+namespace archfit_ops::gemm2x {
 
 struct Dp4a {
   using Arch = cutlass::arch::Sm61;
@@ -47,4 +48,4 @@ struct Tiling : Family {
                                                    float>;
 };
 
-}  // namespace archfit_ops::classic
+}  // namespace archfit_ops::gemm2x

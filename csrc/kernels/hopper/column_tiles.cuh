@@ -16,25 +16,25 @@ struct TileColumns {
 
   // Returns the total width of the tiles that the busiest block computes. Tiles are dealt to blocks
   // round-robin, wide ones first.
-  int64_t most_work(int64_t tiles_down, int64_t blocks) const {
+  int64_t max_block_work(int64_t tiles_down, int64_t blocks) const {
     return divide_up(tiles_down * all, blocks) * kNarrow +
            divide_up(tiles_down * wide, blocks) * kExtra;
   }
 
   // Divides n columns into tiles. With two widths, it picks the mix that gives the busiest block
   // the least work, raising the tile count until even narrow tiles alone would overshoot n.
-  static TileColumns cut(int n, int tiles_down, int blocks) {
+  static TileColumns partition(int n, int tiles_down, int blocks) {
     const int fewest = divide_up(n, Tiling::kN * Tiling::kClusterN);
     if constexpr (Tiling::kTwoWidths) {
-      constexpr int kMostTries = 16;  // the search runs on every launch, so it is bounded
+      constexpr int kMaxTries = 16;  // the search runs on every launch, so it is bounded
       const auto with = [&](int all) {
         return TileColumns{all, divide_up(std::max(n - all * kNarrow, 0), kExtra)};
       };
       TileColumns best = with(fewest);
-      int64_t least_work = best.most_work(tiles_down, blocks);
-      for (int all = fewest + 1; all < fewest + kMostTries && all * kNarrow < n + kExtra; ++all) {
-        const int64_t work = with(all).most_work(tiles_down, blocks);
-        if (work < least_work) best = with(all), least_work = work;
+      int64_t best_work = best.max_block_work(tiles_down, blocks);
+      for (int all = fewest + 1; all < fewest + kMaxTries && all * kNarrow < n + kExtra; ++all) {
+        const int64_t work = with(all).max_block_work(tiles_down, blocks);
+        if (work < best_work) best = with(all), best_work = work;
       }
       return best;
     } else {

@@ -1,13 +1,13 @@
 // Operand iterators and the launcher for implicit-GEMM convolution on the Sm75 and Sm80 families.
 #pragma once
 
-#include "kernels/classic/families.cuh"
+#include "kernels/gemm2x/families.cuh"
 
 #include <cutlass/conv/kernel/default_conv2d_fprop.h>
 
-#include "kernels/classic/kernel.cuh"
+#include "kernels/gemm2x/kernel.cuh"
 
-namespace archfit_ops::classic {
+namespace archfit_ops::gemm2x {
 
 inline cutlass::conv::Conv2dProblemSize problem_size(const ConvProblem& problem) {
   const Window &h = problem.height, &w = problem.width;
@@ -57,4 +57,4 @@ int launch(const ConvProblem& problem, int band_rows, cudaStream_t stream) {
                               problem.filters, band_rows, stream);
 }
 
-}  // namespace archfit_ops::classic
+}  // namespace archfit_ops::gemm2x

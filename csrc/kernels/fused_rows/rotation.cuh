@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/hadamard.cuh"
-#include "kernels/rows/layout.cuh"
+#include "kernels/fused_rows/layout.cuh"
 
 namespace archfit_ops::fused_rows {
 
@@ -19,16 +19,17 @@ __device__ __forceinline__ void join_pieces(Floats& lower, Floats& upper, bool h
 
 // Rotates with butterflies, which gives the same bits as quantize_rotated.cu.
 template <class T>
-__device__ __forceinline__ Values rotate_exactly(const Raw& raw, const Place& place) {
-  Values values;
+__device__ __forceinline__ FloatFragment rotate_exactly(const HalfFragment& raw,
+                                                        const ThreadPosition& position) {
+  FloatFragment values;
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     hadamard::Chunk<kHalves> chunk{widen<T>(raw.items[i])};
     const int column = threadIdx.x % kQuad * kHalves + i % 2 * kPieceColumns;
-    chunk.normalize(column, place.has(i | 1) ? hadamard::kBlock : kPieceColumns);
+    chunk.normalize(column, position.has(i | 1) ? hadamard::kBlock : kPieceColumns);
     chunk.template butterflies<kPieceColumns>(column, kPieceColumns);
     values.items[i] = chunk.values;
-    if (i % 2) join_pieces(values.items[i - 1], values.items[i], place.has(i));
+    if (i % 2) join_pieces(values.items[i - 1], values.items[i], position.has(i));
   }
   return values;
 }
@@ -57,7 +58,8 @@ __device__ __forceinline__ void multiply_add(const uint32_t* lower, const uint32
 // Multiplies each piece by the 32 x 32 Hadamard matrix on the tensor cores, in a fifth of
 // rotate_exactly's instructions. The sums run in another order, so a float32's last bit can differ.
 template <class T>
-__device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& place) {
+__device__ __forceinline__ FloatFragment rotate_with_mma(HalfFragment raw,
+                                                         const ThreadPosition& position) {
   constexpr uint32_t kFirstSign = 0x8000, kSecondSign = kFirstSign << 16;
   constexpr uint32_t kSigns = kFirstSign | kSecondSign;
   // This is 1 / sqrt(64) in T, twice in one word.
@@ -74,7 +76,7 @@ __device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& plac
     const uint32_t flips = word % 2 * kSecondSign ^ (word / 2 & in_quad) * kSigns;
     return of_lane ^ flips ^ ((word & tile) == 1 || (word & tile) == 2 ? kSigns : 0);
   };
-  Values values{};
+  FloatFragment values{};
 #pragma unroll
   for (int i = 0; i < kPieces; i += 2) {
     Halves &lower = raw.items[i], &upper = raw.items[i + 1];
@@ -91,7 +93,7 @@ __device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& plac
       }
     }
     // This is the last stage, as in `join_pieces`. A block of 32 needs 1 / sqrt(32) instead.
-    const float kept = place.has(i + 1), gain = place.has(i + 1) ? 1.0f : 1.41421356f;
+    const float kept = position.has(i + 1), gain = position.has(i + 1) ? 1.0f : 1.41421356f;
 #pragma unroll
     for (int j = 0; j < kHalves; ++j) {
       const float a = lower_sums.items[j], b = upper_sums.items[j];
@@ -104,8 +106,9 @@ __device__ __forceinline__ Values rotate_in_any_order(Raw raw, const Place& plac
 #else
 
 template <class T>
-__device__ __forceinline__ Values rotate_in_any_order(const Raw& raw, const Place& place) {
-  return rotate_exactly<T>(raw, place);
+__device__ __forceinline__ FloatFragment rotate_with_mma(const HalfFragment& raw,
+                                                         const ThreadPosition& position) {
+  return rotate_exactly<T>(raw, position);
 }
 
 #endif

@@ -1,23 +1,23 @@
 // The kernel that runs a CUTLASS 2.x main loop (GEMM or implicit GEMM), then the scaling epilogue.
 #pragma once
 
-#include "kernels/classic/families.cuh"
+#include "kernels/gemm2x/families.cuh"
 
 #include <cutlass/epilogue/threadblock/epilogue_base.h>
 #include <cutlass/epilogue/threadblock/epilogue_with_visitor.h>
 
-#include "kernels/classic/epilogue.cuh"
+#include "kernels/gemm2x/epilogue.cuh"
 #include "kernels/row_tiles.cuh"
 
-namespace archfit_ops::classic {
+namespace archfit_ops::gemm2x {
 
 template <class Operands>
-struct Parts {
+struct KernelTraits {
   using Mma = typename Operands::Default::Mma;
-  using Plain = typename Operands::Default::Epilogue;
-  using Visitor = OutputVisitor<typename Plain::OutputTileIterator>;
+  using DefaultEpilogue = typename Operands::Default::Epilogue;
+  using Visitor = OutputVisitor<typename DefaultEpilogue::OutputTileIterator>;
   using Epilogue = typename cutlass::epilogue::threadblock::EpilogueWithVisitorFromExistingEpilogue<
-      Visitor, Plain, /*IterationsUnroll=*/false>::Epilogue;
+      Visitor, DefaultEpilogue, /*IterationsUnroll=*/false>::Epilogue;
   static constexpr int kThreads = 32 * Mma::WarpCount::kCount;
 
   union Shared {
@@ -28,43 +28,43 @@ struct Parts {
 };
 
 template <class Operands, class Rows>
-__global__ void __launch_bounds__(Parts<Operands>::kThreads)
+__global__ void __launch_bounds__(KernelTraits<Operands>::kThreads)
     kernel(const __grid_constant__ Operands operands, const __grid_constant__ Output output, int m,
            int n, TileOrder order, Rows rows) {
-  using Mma = typename Parts<Operands>::Mma;
-  extern __shared__ __align__(128) uint8_t classic_memory[];
-  auto& shared = *reinterpret_cast<typename Parts<Operands>::Shared*>(classic_memory);
+  using Mma = typename KernelTraits<Operands>::Mma;
+  extern __shared__ __align__(128) uint8_t gemm2x_memory[];
+  auto& shared = *reinterpret_cast<typename KernelTraits<Operands>::Shared*>(gemm2x_memory);
   const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
   order = rows.prepare(order, m, Mma::Shape::kM, shared.groups);
   if (Rows::kIsGrouped && blockIdx.x >= order.count()) return;
   const int2 tile = order[blockIdx.x];
-  const RowTile own = rows.tile(tile.x, m, Mma::Shape::kM, shared.groups);
-  const int2 corner{own.first, tile.y * Mma::Shape::kN};
+  const RowTile row_tile = rows.tile(tile.x, m, Mma::Shape::kM, shared.groups);
+  const int2 origin{row_tile.first, tile.y * Mma::Shape::kN};
   if (Rows::kIsGrouped) __syncthreads();  // the main loop overwrites shared.groups
 
-  typename Mma::FragmentC sums;
-  sums.clear();
+  typename Mma::FragmentC acc;
+  acc.clear();
   Mma mma(shared.main_loop, threadIdx.x, warp, lane);
-  mma(operands.steps, sums, operands.left(corner.x), operands.right(own.group * n + corner.y),
-      sums);
+  mma(operands.steps, acc, operands.left(origin.x), operands.right(row_tile.group * n + origin.y),
+      acc);
 
-  typename Parts<Operands>::Visitor visitor(output, own.end, n, corner, own.group);
-  typename Parts<Operands>::Epilogue(shared.epilogue, threadIdx.x, warp, lane)(visitor, sums);
+  typename KernelTraits<Operands>::Visitor visitor(output, row_tile.end, n, origin, row_tile.group);
+  typename KernelTraits<Operands>::Epilogue(shared.epilogue, threadIdx.x, warp, lane)(visitor, acc);
 }
 
 template <class Tiling, class Operands, class Rows = UngroupedRows>
 int launch_tiles(const Operands& operands, const Output& output, int m, int n, int band_rows,
                  cudaStream_t stream, Rows rows = {}) {
   using Block = typename Tiling::Block;
-  constexpr int kBytes = sizeof(typename Parts<Operands>::Shared);
+  constexpr int kBytes = sizeof(typename KernelTraits<Operands>::Shared);
   static_assert(kBytes <= Tiling::Target::max_shared_memory,
                 "this tile needs more shared memory than the target has");
-  const TileOrder order{rows.most_tiles(m, Block::kM), divide_up(n, Block::kN),
+  const TileOrder order{rows.max_tiles(m, Block::kM), divide_up(n, Block::kN),
                         divide_up(band_rows, Block::kM)};
   ARCHFIT_OPS_TRY((allow_shared_memory<kernel<Operands, Rows>>(kBytes)));
-  kernel<<<order.count(), Parts<Operands>::kThreads, kBytes, stream>>>(operands, output, m, n,
-                                                                       order, rows);
+  kernel<<<order.count(), KernelTraits<Operands>::kThreads, kBytes, stream>>>(operands, output, m,
+                                                                              n, order, rows);
   return cudaGetLastError();
 }
 
-}  // namespace archfit_ops::classic
+}  // namespace archfit_ops::gemm2x

@@ -6,7 +6,7 @@
 
 #include "kernels/static_scales.cuh"
 
-namespace archfit_ops::classic {
+namespace archfit_ops::gemm2x {
 
 template <class TileIterator>
 class OutputVisitor {
@@ -16,12 +16,12 @@ class OutputVisitor {
   static constexpr int kIterations = TileIterator::kIterations;
   static constexpr int kElementsPerAccess = TileIterator::kElementsPerAccess;
 
-  __device__ OutputVisitor(const Output& output, int rows, int columns, int2 corner, int group)
+  __device__ OutputVisitor(const Output& output, int rows, int columns, int2 origin, int group)
       : output_(output),
         rows_(rows),
         columns_(columns),
         group_(group),
-        position_({}, nullptr, {rows, columns}, threadIdx.x, {corner.x, corner.y}) {}
+        position_({}, nullptr, {rows, columns}, threadIdx.x, {origin.x, origin.y}) {}
 
   __device__ void begin_epilogue() {
     if (output_.dtype == Dtype::kInt8) requantizer_ = Requantizer(output_);
@@ -30,7 +30,7 @@ class OutputVisitor {
       const int column = position_.thread_start_column() + i * ThreadMap::Delta::kColumn;
 #pragma unroll
       for (int j = 0; j < kElementsPerAccess; ++j) {
-        terms_[i][j] = RawTerms(output_, column + j, columns_, group_).convert(output_);
+        terms_[i][j] = RawScaleBias(output_, column + j, columns_, group_).convert(output_);
         if (output_.dtype != Dtype::kInt8) continue;
         const RawNorm norm(output_.finish.norm, column + j, columns_);
         terms_[i][j] = requantizer_.fold(terms_[i][j], norm, output_.finish.norm);
@@ -39,17 +39,17 @@ class OutputVisitor {
   }
 
   __device__ void visit(int, int, int column_index, int fragment,
-                        const cutlass::Array<int32_t, kElementsPerAccess>& sums) {
+                        const cutlass::Array<int32_t, kElementsPerAccess>& acc) {
     const auto at = position_.thread_start() + ThreadMap::iteration_offset(fragment);
     if (at.row() >= rows_ || at.column() >= columns_) return;
-    if (output_.dtype == Dtype::kInt8) return store(requantized(sums, column_index, at), at);
+    if (output_.dtype == Dtype::kInt8) return store(requantized(acc, column_index, at), at);
     const float row_scale = load_row_scale(output_, at.row(), rows_);
     with_dtype(output_.dtype, [&](auto tag) {
       using T = decltype(tag);
       Packed<T, kElementsPerAccess> values;
 #pragma unroll
       for (int j = 0; j < kElementsPerAccess; ++j) {
-        round_into(values.items[j], rescale(sums[j], row_scale, terms_[column_index][j]));
+        round_into(values.items[j], rescale(acc[j], row_scale, terms_[column_index][j]));
       }
       store(values, at);
     });
@@ -82,12 +82,12 @@ class OutputVisitor {
     return values;
   }
 
-  __device__ Bytes requantized(const cutlass::Array<int32_t, kElementsPerAccess>& sums,
+  __device__ Bytes requantized(const cutlass::Array<int32_t, kElementsPerAccess>& acc,
                                int column_index, cutlass::MatrixCoord at) const {
     Bytes values = load_residual(at);
 #pragma unroll
     for (int j = 0; j < kElementsPerAccess; ++j) {
-      values.items[j] = requantizer_(sums[j], terms_[column_index][j], float(values.items[j]));
+      values.items[j] = requantizer_(acc[j], terms_[column_index][j], float(values.items[j]));
     }
     return values;
   }
@@ -109,8 +109,8 @@ class OutputVisitor {
   const Output& output_;
   const int rows_, columns_, group_;
   TileIterator position_;  // used for its coordinates only
-  ColumnTerms terms_[ThreadMap::Iterations::kColumn][kElementsPerAccess];
+  ScaleBias terms_[ThreadMap::Iterations::kColumn][kElementsPerAccess];
   Requantizer requantizer_;
 };
 
-}  // namespace archfit_ops::classic
+}  // namespace archfit_ops::gemm2x

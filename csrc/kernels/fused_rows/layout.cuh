@@ -12,12 +12,12 @@
 
 namespace archfit_ops::fused_rows {
 
-constexpr int kQuad = 4, kPieces = 4, kPieceColumns = kQuad * kHalves, kMostThreads = 1024;
+constexpr int kQuad = 4, kPieces = 4, kPieceColumns = kQuad * kHalves, kMaxThreads = 1024;
 static_assert(kPieceColumns == kFusedRowMultiple);
-static_assert(kMostThreads * kPieces * kHalves == kMaxFusedRow);
+static_assert(kMaxThreads * kPieces * kHalves == kMaxFusedRow);
 
-using Raw = Packed<Halves, kPieces>;
-using Values = Packed<Floats, kPieces>;
+using HalfFragment = Packed<Halves, kPieces>;
+using FloatFragment = Packed<Floats, kPieces>;
 
 // Values that the host computes once, since a thread has too little work to amortise them.
 struct Layout {
@@ -29,10 +29,10 @@ struct Layout {
 
   explicit Layout(const FusedRowsProblem& problem) : inverse_columns(1.0f / problem.columns) {
     // Several short segments leave no lanes idle on widths such as 384 or 1,280.
-    constexpr int kUsualSegments = 8;
+    constexpr int kTargetSegments = 8;
     const int needed = divide_up(problem.columns, kPieces * kHalves);
     int unit = kQuad;
-    while (unit < 32 && unit * kUsualSegments < needed) unit *= 2;
+    while (unit < 32 && unit * kTargetSegments < needed) unit *= 2;
     threads = divide_up(needed, unit) * unit;
     segment_length = std::min(threads & -threads, 32), segments = threads / segment_length;
     while (1 << segment_shift < segment_length) ++segment_shift;
@@ -44,12 +44,12 @@ struct Layout {
 // This thread's position in its row. threadIdx.x runs along a row, and threadIdx.y over rows. The
 // last rows go first, because L2 still holds what the previous kernel wrote last. Pieces past the
 // end read as zeros, because their threads must still take part in shuffles.
-struct Place {
+struct ThreadPosition {
   uint32_t row, sample, row_in_sample;
   int column;     // the thread's first column
   int remaining;  // the columns from `column` to the row's end; 0 past the last row
 
-  __device__ Place(const FusedRowsProblem& problem, const Layout& layout)
+  __device__ ThreadPosition(const FusedRowsProblem& problem, const Layout& layout)
       : row((gridDim.x - 1 - blockIdx.x) * blockDim.y + threadIdx.y),
         sample(uint64_t{row} * layout.sample_factor >> layout.sample_shift),
         row_in_sample(row - sample * problem.rows_per_sample),
@@ -65,8 +65,8 @@ struct Place {
   }
 
   // Loads this thread's pieces of an operand. An absent operand reads as zeros.
-  __device__ __forceinline__ Raw load(const RowOperand& operand) const {
-    Raw raw{};
+  __device__ __forceinline__ HalfFragment load(const RowOperand& operand) const {
+    HalfFragment raw{};
     if (operand.data == nullptr) return raw;
     const Halves* at = in(operand);
 #pragma unroll
@@ -89,10 +89,10 @@ struct Place {
 };
 
 // Reduces a value over a row's threads, and returns the result to all of them. Each call in a
-// kernel needs its own kUse, which gives it its own shared memory.
-template <int kUse, class Value, class Combine>
-__device__ __forceinline__ Value across_row(const Layout& layout, Value value, Combine combine) {
-  __shared__ Value of_segment[kMostThreads / kQuad];
+// kernel needs its own kCallSite, which gives it its own shared memory.
+template <int kCallSite, class Value, class Combine>
+__device__ __forceinline__ Value reduce_row(const Layout& layout, Value value, Combine combine) {
+  __shared__ Value per_segment[kMaxThreads / kQuad];
   const int length = layout.segment_length, segments = layout.segments;
   const auto with_lane = [&](int offset) {
     value = combine(value, __shfl_xor_sync(~0u, value, offset));
@@ -105,7 +105,7 @@ __device__ __forceinline__ Value across_row(const Layout& layout, Value value, C
   }
   if (segments == 1) return value;
   const int lane = threadIdx.x % kQuad;
-  Value* own = of_segment + threadIdx.y * segments;
+  Value* own = per_segment + threadIdx.y * segments;
   if ((threadIdx.x & (length - 1)) == 0) own[threadIdx.x >> layout.segment_shift] = value;
   __syncthreads();
   value = lane < segments ? own[lane] : Value{};
