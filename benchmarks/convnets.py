@@ -49,7 +49,7 @@ def calibrated(model: nn.Module, images: Tensor) -> nn.Module:
     return freeze(model, calibration=[images[:32]])
 
 
-def with_float_start(model: nn.Module, images: Tensor) -> nn.Module:
+def with_first_layers_in_float(model: nn.Module, images: Tensor) -> nn.Module:
     """Leaves the first layers in float, as a trained ResNet needs, though random weights do not."""
     return freeze(model, skip=["conv1", "layer1.0"], calibration=[images[:32]])
 
@@ -75,7 +75,7 @@ def suite(
 
 
 SUITES = [
-    suite("resnet50", inference, SERVED | {"float-start": with_float_start}, PEERS),
+    suite("resnet50", inference, SERVED | {"float-start": with_first_layers_in_float}, PEERS),
     *(suite(name, inference, SERVED, PEERS) for name in NETWORKS[1:]),
     *(suite(f"{name}-training", training, CONVERTED, BF16) for name in NETWORKS),
 ]

@@ -60,7 +60,7 @@ def library_for(tiling: Tiling) -> Path:
     return library
 
 
-class Product:
+class Matmul:
     """A callable that multiplies the same operands on every call."""
 
     def __init__(self, q: Tensor, scale: Tensor, w_q: Tensor, w_scale: Tensor) -> None:

@@ -94,7 +94,7 @@ def forward(job: Job, prepare: Prepare, compiled: bool = False) -> Setup:
     return setup
 
 
-def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
+def generation(prepare: Prepare, default_config: bool = False) -> Setup:
     """Times `generate` with a static cache, so that transformers runs each step as a CUDA graph."""
 
     @functools.cache
@@ -114,7 +114,7 @@ def generation(prepare: Prepare, is_usual: bool = False) -> Setup:
             "max_new_tokens": tokens,
             "attention_mask": torch.ones_like(ids),
         }
-        settings["compile_config"] = None if is_usual else hf.compile_config()
+        settings["compile_config"] = None if default_config else hf.compile_config()
         call = functools.partial(model.generate, ids, cache_implementation="static", **settings)
         for _ in range(2):  # the graph is recorded again if the cache's address changes
             call()
@@ -151,7 +151,7 @@ SUITES = [
         {
             "frozen": generation(freeze),
             "int8-head": generation(with_int8_head),
-            "usual-config": generation(freeze, is_usual=True),
+            "usual-config": generation(freeze, default_config=True),
         },
         {"bf16": generation(bf16), "fp8": generation(torchao_fp8)},
     ),

@@ -37,7 +37,7 @@ def linear_int8(m: int, n: int, k: int) -> Call:
 
 def linear_builder(m: int, n: int, k: int) -> Call:
     operands = int8_operands(m, n, k)
-    product = cutlass_builder.Product(*operands)
+    product = cutlass_builder.Matmul(*operands)
     torch.testing.assert_close(product(), int8_linear(*operands))
     return product
 
@@ -157,16 +157,14 @@ def shapes(names: str, *rows: tuple[int, ...]) -> list[dict[str, int]]:
     return [dict(zip(names.split(), row, strict=True)) for row in rows]
 
 
-def drawn_shapes(seed: int, least_rows: int, least_width: int) -> list[dict[str, int]]:
+def random_shapes(seed: int, min_rows: int, min_width: int) -> list[dict[str, int]]:
     """Returns twenty random matmul shapes, with sizes that are log-uniform up to 16,384."""
     draw = random.Random(seed)
 
     def size(least: int, multiple: int) -> int:
         return int(least * (16384 / least) ** draw.random()) // multiple * multiple
 
-    drawn = [
-        (size(least_rows, 1), size(least_width, 128), size(least_width, 128)) for _ in range(20)
-    ]
+    drawn = [(size(min_rows, 1), size(min_width, 128), size(min_width, 128)) for _ in range(20)]
     return shapes("m n k", *sorted(drawn))
 
 
@@ -221,7 +219,7 @@ SUITES = [
     Suite("other-shapes", OTHERS, INT8, {**BF16, "fp8": linear_fp8}, matmul_operations, graph=True),
     Suite(
         "large-odd",
-        drawn_shapes(0, 1024, 2048),
+        random_shapes(0, 1024, 2048),
         INT8,
         {"fp8": linear_fp8},
         matmul_operations,
@@ -229,7 +227,7 @@ SUITES = [
     ),
     Suite(
         "builder",
-        drawn_shapes(0, 8, 512),
+        random_shapes(0, 8, 512),
         INT8,
         {"builder": linear_builder},
         matmul_operations,

@@ -22,7 +22,7 @@ CONDA_GXX = "bin/x86_64-conda-linux-gnu-g++"
 
 
 @pytest.fixture(autouse=True)
-def _own_settings(monkeypatch, tmp_path):
+def _isolated_settings(monkeypatch, tmp_path):
     for name in STEERING_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ARCHFIT_CACHE_DIR", str(tmp_path / "cache"))

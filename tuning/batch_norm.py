@@ -24,7 +24,7 @@ _RESULTS = ("y", "normalized", "saved", "mask", "q", "scale")
 _GRADIENTS = ("grad_x", "grad_weight", "grad_bias")
 
 
-def _unwritten(names: tuple[str, ...], results: dict[str, Tensor]) -> dict[str, Tensor]:
+def _output_buffers(names: tuple[str, ...], results: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns zeroed output buffers shaped like the named results."""
     layouts = {1: torch.contiguous_format, 2: torch.contiguous_format, 4: torch.channels_last}
     return {n: torch.zeros_like(results[n], memory_format=layouts[results[n].dim()]) for n in names}
@@ -41,7 +41,7 @@ def inputs(pixels: int, channels: int) -> dict[str, Tensor]:
     x = images.random_image(pixels, channels).bfloat16()
     weight, bias = (torch.randn(channels, device="cuda") * 100 for _ in range(2))
     operands = {"x": x, "weight": weight, "bias": bias, "workspace": _workspace(x)}
-    return operands | _unwritten(_RESULTS, reference(**operands))
+    return operands | _output_buffers(_RESULTS, reference(**operands))
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, **rest: Tensor) -> dict[str, Tensor]:
@@ -67,7 +67,7 @@ def backward_inputs(pixels: int, channels: int) -> dict[str, Tensor]:
     operands = {name: kept[name] for name in ("normalized", "saved", "mask")}
     grad = images.random_image(pixels, forward["x"].shape[1]).bfloat16()
     operands |= {"grad": grad, "workspace": forward["workspace"]}
-    return operands | _unwritten(_GRADIENTS, backward_reference(**operands))
+    return operands | _output_buffers(_GRADIENTS, backward_reference(**operands))
 
 
 def backward_reference(

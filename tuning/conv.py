@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tuning.images import batch_of, squarest
-from tuning.in_a_model import as_layers
+from tuning.images import batch_shape, squarest
+from tuning.layer_timing import bind_as_layers
 from tuning.problems import (
     ConvProblem,
     Output,
@@ -21,7 +21,7 @@ from tuning.problems import (
 def inputs(pixels: int, channels: int, filters: int, taps: int) -> dict[str, Tensor]:
     """Makes a batch of images and filters with a case's sizes, the only ones that affect speed."""
     channels = -(-channels // 16) * 16  # padded as the binding pads them
-    (batch, *image), window = batch_of(pixels), squarest(taps)
+    (batch, *image), window = batch_shape(pixels), squarest(taps)
     # With an even filter, "same" padding adds an output pixel, so the input gets one fewer.
     source = [max(side - (1 - taps % 2), 1) for side, taps in zip(image, window, strict=True)]
     q, w_q = random_int8(batch, *source, channels), random_int8(filters, *window, channels)
@@ -51,4 +51,4 @@ def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=y.shape[2] * y.shape[3], **scaling)
-    return as_layers(function, q, w_q, y, lambda w: describe(q, w, y, output))
+    return bind_as_layers(function, q, w_q, y, lambda w: describe(q, w, y, output))

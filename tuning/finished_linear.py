@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuning import linear
-from tuning.in_a_model import as_layers
+from tuning.layer_timing import bind_as_layers
 from tuning.problems import CONSTANTS, Finish, LinearProblem, describe_output, reference_ops
 
 
@@ -32,7 +32,7 @@ def bind(
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=1, **scaling)
     output.finish = Finish(residual.data_ptr(), activation=CONSTANTS["Activation::kRelu"])
-    return as_layers(
+    return bind_as_layers(
         function,
         q,
         w_q,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.in_a_model import as_layers
+from tuning.layer_timing import bind_as_layers
 from tuning.problems import (
     GroupedProblem,
     LinearProblem,
@@ -50,4 +50,4 @@ def bind(
         product = LinearProblem(q.data_ptr(), w.data_ptr(), output, len(q), *w.shape[1:])
         return GroupedProblem(product, boundaries.data_ptr(), len(w))
 
-    return as_layers(function, q, w_q, y, describe)
+    return bind_as_layers(function, q, w_q, y, describe)

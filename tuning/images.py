@@ -18,7 +18,7 @@ def squarest(area: int) -> tuple[int, int]:
     return height, area // height
 
 
-def batch_of(pixels: int) -> tuple[int, int, int]:
+def batch_shape(pixels: int) -> tuple[int, int, int]:
     """Returns the samples, height and width of a plausible batch with this many pixels."""
     samples = max(
         size for size in range(1, 129) if pixels % size == 0 and (pixels // size >= 49 or size == 1)
@@ -27,7 +27,7 @@ def batch_of(pixels: int) -> tuple[int, int, int]:
 
 
 def random_image(pixels: int, channels: int) -> Tensor:
-    return random_int8(*batch_of(pixels), channels).permute(0, 3, 1, 2)
+    return random_int8(*batch_shape(pixels), channels).permute(0, 3, 1, 2)
 
 
 def unwritten_int8(like: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tuning.in_a_model import as_layers
+from tuning.layer_timing import bind_as_layers
 from tuning.problems import (
     LinearProblem,
     describe_output,
@@ -31,7 +31,7 @@ def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **scaling: Tensor
 ) -> Callable[[], int]:
     output = describe_output(y, rows_per_scale=1, **scaling)
-    return as_layers(
+    return bind_as_layers(
         function,
         q,
         w_q,

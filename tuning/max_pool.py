@@ -11,7 +11,7 @@ from tuning.problems import DTYPE_CODES, MaxPoolProblem, Window, random_int8, re
 
 
 def inputs(pixels: int, channels: int, side: int) -> dict[str, Tensor]:
-    samples, *image = images.batch_of(pixels)
+    samples, *image = images.batch_shape(pixels)
     x = random_int8(samples, *(2 * (size - 1) + side for size in image), channels)
     y = images.unwritten_int8(images.random_image(pixels, channels))
     return {"x": x.permute(0, 3, 1, 2), "y": y}

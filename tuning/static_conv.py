@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tuning import conv, images
-from tuning.in_a_model import as_layers
+from tuning.layer_timing import bind_as_layers
 from tuning.problems import LinearProblem, Output, describe_output, reference_ops
 
 
@@ -36,7 +36,7 @@ def _output(y: Tensor, scale: Tensor, w_scale: Tensor, bias: Tensor, **finish: T
 def bind(
     function: Callable[..., int], q: Tensor, w_q: Tensor, y: Tensor, **rest: Tensor
 ) -> Callable[[], int]:
-    return as_layers(function, q, w_q, y, lambda w: conv.describe(q, w, y, _output(y, **rest)))
+    return bind_as_layers(function, q, w_q, y, lambda w: conv.describe(q, w, y, _output(y, **rest)))
 
 
 def bind_linear(
@@ -44,6 +44,6 @@ def bind_linear(
 ) -> Callable[[], int]:
     shape = q.numel() // q.shape[1], *w_q.shape[:2]
     output = _output(y, **rest)
-    return as_layers(
+    return bind_as_layers(
         function, q, w_q, y, lambda w: LinearProblem(q.data_ptr(), w.data_ptr(), output, *shape)
     )

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_MOST_BYTES = 2**30
+_MAX_WEIGHT_BYTES = 2**30
 # On Hopper, writing one byte takes twice as long as this many multiply-adds.
-_PRODUCTS_PER_BYTE = 134
+_MULTIPLY_ADDS_PER_BYTE = 134
 
 
 @functools.cache
@@ -22,20 +22,22 @@ def _scratch() -> Tensor:
     return torch.empty(2**28, dtype=torch.uint8, device="cuda")
 
 
-def _pause(products: int) -> None:
+def _memory_bound_work(multiply_adds: int) -> None:
     """Does memory-bound work in proportion to this many multiply-adds."""
     length = len(_scratch())
-    for remaining in range(products // _PRODUCTS_PER_BYTE, 0, -length):
+    for remaining in range(multiply_adds // _MULTIPLY_ADDS_PER_BYTE, 0, -length):
         _scratch()[: min(remaining, length)].zero_()
 
 
 @functools.lru_cache(maxsize=1)
-def _room_for_weights(w_q: Tensor, layers: int) -> list[Tensor]:
+def _weight_buffers(w_q: Tensor, layers: int) -> list[Tensor]:
     """Returns buffers that all candidates share: placement changes a time by a few percent."""
-    return [torch.empty_like(w_q) for _ in range(max(min(_MOST_BYTES // w_q.nbytes, layers), 1))]
+    return [
+        torch.empty_like(w_q) for _ in range(max(min(_MAX_WEIGHT_BYTES // w_q.nbytes, layers), 1))
+    ]
 
 
-def as_layers(
+def bind_as_layers(
     function: Callable[..., int],
     q: Tensor,
     w_q: Tensor,
@@ -49,12 +51,12 @@ def as_layers(
     the first share its input, and may overlap it.
     """
     source = q.clone()
-    weights = [room.copy_(w_q) for room in _room_for_weights(w_q, max(3, siblings + 2))]
+    weights = [buffer.copy_(w_q) for buffer in _weight_buffers(w_q, max(3, siblings + 2))]
     depth = w_q.shape[-1] if w_q.dim() == 3 else w_q[0].numel()  # experts have three dimensions
 
     def run() -> int:
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        _pause(len(weights) * y.numel() * depth)
+        _memory_bound_work(len(weights) * y.numel() * depth)
         for index, weight in enumerate(weights):
             problem = describe(weight)
             if 0 < index <= siblings:
