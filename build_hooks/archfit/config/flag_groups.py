@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 from archfit.config.declarations import Config, Extension, Flags, Source
 
-LISTS = tuple(field.name for field in fields(Flags) if field.name not in ("when", "archs"))
+_LIST_FIELDS = tuple(field.name for field in fields(Flags) if field.name not in ("when", "archs"))
 
 
 def is_for_cuda(part: Source | Extension | Flags) -> bool:
@@ -20,7 +20,7 @@ def with_groups(config: Config, extension: Extension, holds: Callable[[Flags], b
     """
     before, after = (list(filter(holds, groups)) for groups in (config.flags, extension.flags))
     parts: list[Flags | Extension] = [*before, extension, *after]
-    merged = {name: sum((getattr(part, name) for part in parts), ()) for name in LISTS}
+    merged = {name: sum((getattr(part, name) for part in parts), ()) for name in _LIST_FIELDS}
     # A CUDA-only group's macros or C++ flags may enable C++ code that includes CUDA's headers.
     needs_cuda = any(
         is_for_cuda(group) and (group.define_macros or group.cxx_flags)

@@ -9,8 +9,8 @@ _FOLDER = "-I|-isystem|-iquote|-idirafter|--include-directory|--include-path|--s
 _RESPONSE = "@|-Xcompiler=@|-optf|--options-file"
 _FORCED = "-include|-imacros|--pre-include"
 _MACRO = "-D|-U|--define-macro|--undefine-macro"
-_PASSED_ON = "-Xassembler|-Xlinker|-Xpreprocessor"
-_LISTING = "-MF|-MT|-MQ"
+_FORWARDED = "-Xassembler|-Xlinker|-Xpreprocessor"
+_DEPENDENCY_FILE = "-MF|-MT|-MQ"
 _THREADS = "--threads|-t(?![a-z])"
 
 
@@ -75,10 +75,10 @@ def without_preprocessor_flags(flags: Sequence[str]) -> list[str]:
     """
     kept: list[str] = []
     for flag in parse(
-        flags, f"{_PASSED_ON}|{_FOLDER}|{_FORCED}|{_MACRO}|{_LISTING}", attached=True
+        flags, f"{_FORWARDED}|{_FOLDER}|{_FORCED}|{_MACRO}|{_DEPENDENCY_FILE}", attached=True
     ):
         is_dropped = flag.words in (("-MD",), ("-MMD",), ("-MP",)) or (
-            flag.name and not re.fullmatch(_PASSED_ON, flag.name)
+            flag.name and not re.fullmatch(_FORWARDED, flag.name)
         )
         kept += () if is_dropped else flag.words
     return kept

@@ -13,7 +13,7 @@ from archfit.support.errors import ArchfitError, unknown
 
 T = TypeVar("T")
 
-_NAMES = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
+_TYPE_NAMES = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -51,7 +51,9 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
         return _convert_table(kind, value, where)
     if kind is str and isinstance(value, PurePath):
         return str(value)
-    _require(type(value) is kind or (kind, type(value)) == (float, int), _NAMES[kind], value, where)
+    _require(
+        type(value) is kind or (kind, type(value)) == (float, int), _TYPE_NAMES[kind], value, where
+    )
     require_plain(value, where)
     return kind(value)
 

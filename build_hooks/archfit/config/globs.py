@@ -28,7 +28,7 @@ def _files_of(root: Path, source: Source) -> list[str]:
     return [str(p.relative_to(root) if p.is_relative_to(root) else p) for p in found]
 
 
-def _refined(broad: Source, narrow: Source) -> Source:
+def _merged(broad: Source, narrow: Source) -> Source:
     """Returns `broad` with the keys that `narrow` sets, and with the conditions of both."""
     unset = vars(Source(""))
     keys = {key: value for key, value in vars(narrow).items() if value != unset[key]}
@@ -53,5 +53,5 @@ def with_globs_expanded(root: Path, extension: Extension) -> Extension:
     for matching in entries.values():
         named = [source for breadth, source in matching if breadth == 0]
         broad_first = [source for _, source in sorted(matching, key=lambda pair: -pair[0])]
-        sources.append(reduce(_refined, named or broad_first))
+        sources.append(reduce(_merged, named or broad_first))
     return replace(extension, sources=tuple(sources))

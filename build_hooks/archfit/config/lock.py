@@ -15,7 +15,7 @@ from archfit.support.versions import parse_version
 FORMAT = 2
 HOST = "host"  # the target's name for a tunable that runs on the CPU
 # A field that has one of these values is left out of the file.
-_UNWRITTEN = (("timed", True), ("files", None), ("verified", None))
+_OMITTED_DEFAULTS = (("timed", True), ("files", None), ("verified", None))
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,9 @@ def read_lock(path: Path) -> Lock:
 
 def lock_text(lock: Lock) -> str:
     def without_defaults(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key_of(name): value for name, value in fields if (name, value) not in _UNWRITTEN}
+        return {
+            key_of(name): value for name, value in fields if (name, value) not in _OMITTED_DEFAULTS
+        }
 
     document = {"format": lock.format, **asdict(lock, dict_factory=without_defaults)}
     return json.dumps(document, indent=1, sort_keys=True) + "\n"

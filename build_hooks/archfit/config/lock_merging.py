@@ -11,7 +11,7 @@ from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
 
-def _had_other_sources(first: Measured, second: Measured) -> bool:
+def _sources_differ(first: Measured, second: Measured) -> bool:
     """Returns whether two tables show that they were measured on different sources.
 
     Tables of different formats cannot be compared. That is safe, since a build checks each table
@@ -32,7 +32,7 @@ def merge_locks(paths: Sequence[Path]) -> Lock:
         tuning = {name: dict(tables) for name, tables in merged.tuning.items()}
         for name, tables in other.tuning.items():
             ours = tuning.setdefault(name, {})
-            if any(_had_other_sources(*pair) for pair in product(ours.values(), tables.values())):
+            if any(_sources_differ(*pair) for pair in product(ours.values(), tables.values())):
                 conflicts.append(f"{name}: {path} was measured on other kernel sources")
             for target, table in tables.items():
                 if (kept := ours.setdefault(target, table)) is not table:

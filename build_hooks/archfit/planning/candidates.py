@@ -106,7 +106,7 @@ class TunableOnTarget:
             )
         return needed
 
-    def _excess(self, space: Space, params: Params) -> str | None:
+    def _shared_memory_excess(self, space: Space, params: Params) -> str | None:
         """Describes the shared memory that the parameters need, if the target has too little."""
         needed = self._shared_memory(space, params)
         limit = hardware_of(self.target).max_shared_memory if self.target else 0
@@ -116,13 +116,13 @@ class TunableOnTarget:
             else None
         )
 
-    def _objection(self, space: Space, params: Params) -> str | None:
+    def _violation(self, space: Space, params: Params) -> str | None:
         """Returns the constraint or limit that the parameters break, or None."""
         hardware = hardware_of(self.target) if self.target else None
         for rule in space.constraints:
             if not evaluate(rule, {"target": hardware, **params}):
                 return f"breaks the constraint {rule!r}"
-        excess = self._excess(space, params)
+        excess = self._shared_memory_excess(space, params)
         return excess and f"needs {excess}"
 
     def always_tried(self) -> list[Params]:
@@ -134,15 +134,15 @@ class TunableOnTarget:
         """Returns why the tuner would not try these parameters, or None if it would."""
         if params in self.always_tried():
             return None
-        objections = [
-            self._objection(space, params)
+        violations = [
+            self._violation(space, params)
             for space in self._spaces()
             if set(params) == set(space.parameters)
             and all(params[key] in values for key, values in space.parameters.items())
         ]
-        if None in objections:
+        if None in violations:
             return None
-        return f"{describe(params)} {objections[0] if objections else 'is in no space'}"
+        return f"{describe(params)} {violations[0] if violations else 'is in no space'}"
 
     def candidates(self) -> list[Candidate]:
         """Returns every candidate that meets its space's constraints and the target's limits."""
@@ -156,7 +156,7 @@ class TunableOnTarget:
                 )
             for values in itertools.product(*space.parameters.values()):
                 params = dict(zip(space.parameters, values, strict=True))
-                if not self._objection(space, params):
+                if not self._violation(space, params):
                     found.append(self._make(space, params))
         return list(dict.fromkeys(found))
 
@@ -169,7 +169,7 @@ class TunableOnTarget:
                 "correct the default; if they come from a lock, run `archfit tune` again",
             )
         space = max(spaces, key=lambda s: sum(params[k] in v for k, v in s.parameters.items()))
-        if excess := self._excess(space, params):
+        if excess := self._shared_memory_excess(space, params):
             raise ArchfitError(
                 f"{self.name} with {describe(params)} needs {excess}",
                 "choose a smaller tile for that target, or tune on it",

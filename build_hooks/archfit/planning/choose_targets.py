@@ -22,7 +22,7 @@ def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
 
     An unbuildable target is an error if `archs` or the lock names it. Any other is left out.
     """
-    wanted = _wanted(inputs, toolkit)
+    wanted = _requested_targets(inputs, toolkit)
     origin, kept, refusals = wanted.origin, [], []
     for target in wanted.value:
         refusal = _refusal(inputs, toolkit, target)
@@ -47,18 +47,18 @@ def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
     return Decision(tidy(kept), origin, (*wanted.notices, *left_out, *cautious))
 
 
-def _wanted(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
+def _requested_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
     text, origin = inputs.settings.archs, inputs.settings.origin("archs")
     lock = inputs.lock if inputs.lock and inputs.lock.targets else None
     if lock and (not text or origin in ("TORCH_CUDA_ARCH_LIST", PYPROJECT)):
         return Decision(lock.parsed_targets, "lock")
     if text and split_list(text, origin):
-        named = _named(inputs, toolkit, text, origin)
+        named = _named_targets(inputs, toolkit, text, origin)
         if lock and not inputs.rewrites_lock:
             _require_subset_of_lock(named.value, lock.parsed_targets)
         return named
     if inputs.machine.driver.gpus:
-        return _visible(inputs, toolkit)
+        return _visible_targets(inputs, toolkit)
     absence, fallback = inputs.machine.driver.absence, inputs.project.config.fallback_archs
     if not fallback:
         raise ArchfitError(
@@ -73,7 +73,7 @@ def _wanted(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
     )
 
 
-def _named(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> Targets:
+def _named_targets(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> Targets:
     tokens = split_list(text, origin)
     words = {token.lower() for token in tokens}
     rest = " ".join(token for token in tokens if token.lower() not in ("native", "all"))
@@ -85,7 +85,7 @@ def _named(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: str) -> T
                 f"{origin} says native, but {inputs.machine.driver.absence}",
                 "name the targets instead, as in 9.0",
             )
-        visible = _visible(inputs, toolkit)
+        visible = _visible_targets(inputs, toolkit)
         targets, notices = [*targets, *visible.value], visible.notices
     if "all" in words:
         if toolkit is None:
@@ -106,7 +106,7 @@ def _require_subset_of_lock(named: tuple[Target, ...], locked: tuple[Target, ...
         )
 
 
-def _nearest(toolkit: Toolkit, gpu: Target) -> Target:
+def _nearest_target(toolkit: Toolkit, gpu: Target) -> Target:
     """Returns the toolkit's newest target that runs on the GPU, as machine code or else as PTX."""
     if gpu.number in toolkit.capabilities:
         return gpu
@@ -116,11 +116,11 @@ def _nearest(toolkit: Toolkit, gpu: Target) -> Target:
     return max(running or older, default=gpu)
 
 
-def _visible(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
+def _visible_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
     targets, notices = [], []
     for gpu in {gpu.target: gpu for gpu in inputs.machine.driver.gpus}.values():
         target = gpu.target
-        if toolkit and (nearest := _nearest(toolkit, target)) != target:
+        if toolkit and (nearest := _nearest_target(toolkit, target)) != target:
             target = nearest
             notices.append(f"nvcc {toolkit.version} predates {gpu}; building {target} for it")
         targets.append(target)

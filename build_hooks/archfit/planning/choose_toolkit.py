@@ -125,7 +125,7 @@ def choose_toolkit(inputs: Inputs, torch: Torch | None) -> Decision[Toolkit | No
         inputs, release_to_fetch(inputs, torch)
     )
     if names_a_toolkit(inputs):
-        named = _named(inputs)
+        named = _named_toolkit(inputs)
         toolkit, origin, notices = named.value, named.origin, named.notices
     elif found and (_is_allowed(inputs, found.version) or not can_fetch):
         toolkit, origin = found, "NVIDIA's wheels" if found.from_wheels else "installed"
@@ -179,14 +179,14 @@ def toolkit_conflict(toolkit: Toolkit, torch: Torch | None) -> ArchfitError | No
     )
 
 
-def _named(inputs: Inputs) -> Decision[Toolkit]:
+def _named_toolkit(inputs: Inputs) -> Decision[Toolkit]:
     literal, origin = inputs.settings.cuda_home or "", inputs.settings.origin("cuda-home")
     if toolkit := inputs.machine.toolkit_at(literal):
         return Decision(toolkit, origin)
     # People append to CUDA_HOME as if it were PATH, or point it at bin or at nvcc itself.
     parts = (part.strip("\"' ").rstrip("/") for part in literal.split(os.pathsep))
-    homes = (part.removesuffix("/nvcc").removesuffix("/bin") for part in parts if part)
-    found = {t.root: t for t in map(inputs.machine.toolkit_at, homes) if t}
+    roots = (part.removesuffix("/nvcc").removesuffix("/bin") for part in parts if part)
+    found = {t.root: t for t in map(inputs.machine.toolkit_at, roots) if t}
     if len(found) != 1:
         raise ArchfitError(
             f"{origin} is {literal!r}, which does not name one toolkit (a directory with bin/nvcc)",

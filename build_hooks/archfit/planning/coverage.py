@@ -13,7 +13,7 @@ from archfit.support.errors import ArchfitError
 Pairs = list[tuple[Extension, Source]]
 
 
-def _wanted(plan: Plan, declared: Sequence[Extension]) -> Pairs:
+def _enabled_cuda_sources(plan: Plan, declared: Sequence[Extension]) -> Pairs:
     """Returns the CUDA extensions' sources, except those that the user's options turn off."""
     allows = plan.circumstances.options_allow
     return [
@@ -25,7 +25,7 @@ def _wanted(plan: Plan, declared: Sequence[Extension]) -> Pairs:
     ]
 
 
-def _unserved(plan: Plan, pairs: Pairs) -> list[Target]:
+def _unserved_targets(plan: Plan, pairs: Pairs) -> list[Target]:
     """Returns the targets for which none of these sources is built."""
 
     def is_served(target: Target) -> bool:
@@ -54,8 +54,8 @@ def check_coverage(plan: Plan, declared: Sequence[Extension]) -> list[str]:
     `declared` are the extensions before groups of flags are merged in, so that a shared CUDA macro
     does not make a C++ extension count as serving a GPU.
     """
-    wanted, notices = _wanted(plan, declared), []
-    if unserved := _unserved(plan, wanted):
+    wanted, notices = _enabled_cuda_sources(plan, declared), []
+    if unserved := _unserved_targets(plan, wanted):
         alone = replace(plan, targets=tuple(unserved))
         reasons = {extension.name: alone.why_left_out(extension, s) for extension, s in wanted}
         problem = "\n  ".join(
@@ -70,6 +70,6 @@ def check_coverage(plan: Plan, declared: Sequence[Extension]) -> list[str]:
             )
         notices.append(f"warning: {problem}")
     kernels = [pair for pair in wanted if suffix_of(pair[1].path) == ".cu"]
-    if without := [target for target in _unserved(plan, kernels) if target not in unserved]:
+    if without := [target for target in _unserved_targets(plan, kernels) if target not in unserved]:
         notices.append(f"warning: no kernel is compiled for {join(without)}; see archfit plan")
     return notices

@@ -94,7 +94,7 @@ def make_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
         tools=machine.tools,
         limits=machine.limits,
         gpus=machine.driver.gpus if asks_driver else (),
-        environment=_environment(inputs),
+        environment=_checked_environment(inputs),
         environ=machine.environ,
         build_dir=build_dir,
         cache_dir=machine.cache_dir,
@@ -151,7 +151,7 @@ def _with_flags(
     return replace(inputs, project=inputs.project.with_flags(holds))
 
 
-def _environment(inputs: Inputs) -> Environment:
+def _checked_environment(inputs: Inputs) -> Environment:
     """Returns the user's environment, and raises if its Python ABI differs from the build's.
 
     This is not checked earlier, since an installer may ask for the metadata under another Python.

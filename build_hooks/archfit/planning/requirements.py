@@ -20,7 +20,7 @@ from archfit.support.versions import parse_version
 STABLE_ABI_LIST = "abi3info"  # a small package with CPython's list of its stable ABI
 
 
-def _may_be_limited(project: Project) -> bool:
+def _may_use_limited_api(project: Project) -> bool:
     """Returns whether the project may build for Python's limited API.
 
     This only searches the text of the files that can set bdist_wheel's option, since evaluating
@@ -40,7 +40,7 @@ def build_requirements(inputs: Inputs, everything: bool = False) -> list[str]:
     With `everything`, it also lists the torch and toolkit that are already installed.
     """
     config, settings, lock = inputs.project.config, inputs.settings, inputs.lock
-    needed = [STABLE_ABI_LIST] if _may_be_limited(inputs.project) else []
+    needed = [STABLE_ABI_LIST] if _may_use_limited_api(inputs.project) else []
     torch = installed_torch(inputs) if config.torch is not None else None
     if config.torch is not None and torch is None and not settings.python:
         version = version_to_fetch(inputs)

@@ -71,7 +71,7 @@ def _files_under(folder: Path) -> set[Path]:
     return {folder / path for path in found if not {"__pycache__", ".git"} & set(path.parts)}
 
 
-def _builders(project: Project) -> set[Path]:
+def _build_tool_files(project: Project) -> set[Path]:
     """Returns the files of the project's own copy of archfit, and its hand-over script."""
     root, hand_over = project.root, project.config.hand_over
     copies = (Path(os.path.normpath(root / folder / "archfit")) for folder in project.backend_path)
@@ -82,7 +82,7 @@ def _builders(project: Project) -> set[Path]:
 def source_files(project: Project) -> list[str]:
     """Returns the files that a build may read on any machine, so every group of flags counts."""
     project = project.with_flags()
-    files = {*project.tunable_files, *_builders(project)}
+    files = {*project.tunable_files, *_build_tool_files(project)}
     submodules = [project.root / submodule.path for submodule in project.config.submodules]
     for extension in project.config.extensions:
         starts = [DEVICE_CONFIG_TEMPLATE, *(source.path for source in extension.sources)]

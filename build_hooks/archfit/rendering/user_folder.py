@@ -6,12 +6,12 @@ from pathlib import Path
 from archfit.support.errors import ArchfitError
 from archfit.support.files import read_text, write_if_changed
 
-_LISTING = ".archfit-rendered"
+_MANIFEST = ".archfit-rendered"
 
 
 def write_rendered(folder: Path, texts: Mapping[str, str]) -> list[Path]:
-    listing = folder / _LISTING
-    ours = read_text(listing).splitlines() if listing.exists() else []
+    manifest = folder / _MANIFEST
+    ours = read_text(manifest).splitlines() if manifest.exists() else []
     for name, text in texts.items():
         path = folder / name
         if name not in ours and path.exists() and read_text(path, "latin-1") != text:
@@ -19,7 +19,7 @@ def write_rendered(folder: Path, texts: Mapping[str, str]) -> list[Path]:
                 f"{path} was not rendered by archfit, so archfit will not overwrite it",
                 "render into an empty folder, or remove that file",
             )
-    write_if_changed(listing, "".join(f"{name}\n" for name in sorted({*ours, *texts})))
+    write_if_changed(manifest, "".join(f"{name}\n" for name in sorted({*ours, *texts})))
     for name, text in texts.items():
         write_if_changed(folder / name, text)
     return [folder / name for name in texts]

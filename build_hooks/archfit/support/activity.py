@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 READING, WAITING_ITS_TURN, BUILDING, BUILT = "reading", "to build", "building", "built"
-_WORTH_NAMING = 0.05  # seconds
+_SHORTEST_PHASE_SHOWN = 0.05  # seconds
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class Activity:
         """Describes each phase's time, longest first, since `seconds()` returned `before`."""
         spent = [(now - before.get(name, 0), name) for name, now in self.seconds().items()]
         first, *others = sorted(spent, reverse=True)
-        named = [first, *(each for each in others if each[0] >= _WORTH_NAMING)]
+        named = [first, *(each for each in others if each[0] >= _SHORTEST_PHASE_SHOWN)]
         return ", ".join(f"{seconds:.1f} s {name}" for seconds, name in named)
 
 

@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 Rows = Sequence[Sequence[str]]
 
-_MOST_NAMED = 3
+_MOST_SOURCES_SHOWN = 3
 _live: "Live | None" = None
-_wishes: dict[object, bool] = {}  # each open `display` block's `is_shown`, oldest first
-_terminal = threading.RLock()
+_display_requests: dict[object, bool] = {}  # each open `display` block's `is_shown`, oldest first
+_terminal_lock = threading.RLock()
 
 
-def _follow_wishes() -> None:
+def _update_display() -> None:
     """Starts or stops the live display, as the latest open `display` block asks."""
     global _live
-    is_wanted = next(reversed(_wishes.values()), False)
+    is_wanted = next(reversed(_display_requests.values()), False)
     if _live and not is_wanted:
         _live.stop()
         _live = None
@@ -40,26 +40,26 @@ def _follow_wishes() -> None:
 @contextmanager
 def display(is_shown: bool = True) -> Iterator[None]:
     """Shows the live display, or takes it down while something else writes to the terminal."""
-    wish = object()
+    request = object()
     try:
-        with _terminal:
-            _wishes[wish] = is_shown
-            _follow_wishes()
+        with _terminal_lock:
+            _display_requests[request] = is_shown
+            _update_display()
         yield
     finally:
-        with _terminal:
-            _wishes.pop(wish, None)
-            _follow_wishes()
+        with _terminal_lock:
+            _display_requests.pop(request, None)
+            _update_display()
 
 
 def say(message: str) -> None:
-    with _terminal, display(False):
+    with _terminal_lock, display(False):
         print(f"archfit: {masked(message)}", file=sys.stderr, flush=True)
 
 
 def say_the_longest(seconds: Mapping[str, float]) -> None:
     """Prints the sources that took longest. `seconds` maps each source's label to its time."""
-    if labels := sorted(seconds, key=lambda label: -seconds[label])[:_MOST_NAMED]:
+    if labels := sorted(seconds, key=lambda label: -seconds[label])[:_MOST_SOURCES_SHOWN]:
         say("longest: " + "; ".join(f"{seconds[label]:.1f} s {label}" for label in labels))
 
 
@@ -94,7 +94,7 @@ def show_table(title: str, header: Sequence[str], rows: Rows, stream: TextIO | N
     table = Table(*columns, title=title, title_justify="left", box=box.ROUNDED)
     for row in rows:
         table.add_row(*row)
-    with _terminal, display(False):
+    with _terminal_lock, display(False):
         Console(file=stream, markup=False, highlight=False).print(table)
 
 

@@ -31,10 +31,10 @@ def require_file_or_nothing(path: Path) -> None:
         raise ArchfitError(f"{path} is {kind}", "name a regular file")
 
 
-def read_text(path: Path, or_else: str | None = None, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: Path, fallback_encoding: str | None = None, limit: int = MAX_TEXT_BYTES) -> str:
     """Returns a file's text, without a byte-order mark and with CRLF turned into LF.
 
-    `or_else` is the encoding to fall back on for a file that is not UTF-8 or UTF-16.
+    `fallback_encoding` is the encoding to fall back on for a file that is not UTF-8 or UTF-16.
     """
     require_file_or_nothing(path)
     try:
@@ -50,9 +50,9 @@ def read_text(path: Path, or_else: str | None = None, limit: int = MAX_TEXT_BYTE
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
-        if or_else is None:
+        if fallback_encoding is None:
             raise ArchfitError(f"{path} is not text: {error}", "save it as UTF-8") from error
-        text = data.decode(or_else, errors="replace")
+        text = data.decode(fallback_encoding, errors="replace")
     return text.replace("\r\n", "\n")
 
 

@@ -12,11 +12,11 @@ from rich.text import Text
 from archfit.support.activity import BUILDING, BUILT, READING, WAITING_ITS_TURN, Activity, Batch
 from archfit.support.secrets import masked
 
-_MOST_RUNNING = 8
+_MOST_RUNNING_SHOWN = 8
 _BAR_WIDTH = 24
 
 
-def _clock(seconds: float) -> str:
+def _minutes_and_seconds(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(round(seconds), 60))
 
 
@@ -36,23 +36,23 @@ def _batch(batch: Batch, now: float) -> Iterator[RenderableType]:
     running, ends_at = batch.running, batch.ends_at
     words = [f"{batch.done}{f'/{batch.total}' if batch.total else ''} {batch.verb.rstrip(':')}"]
     if ends_at is not None and ends_at > now:
-        words.append(f"about {_clock(ends_at - now)} left")
+        words.append(f"about {_minutes_and_seconds(ends_at - now)} left")
     if batch.elsewhere:
         words.append(f"{batch.elsewhere} running on other nodes")
     row = Table.grid(padding=(0, 1))
     row.add_row(ProgressBar(batch.total, batch.done, _BAR_WIDTH), _line(", ".join(words)))
     yield row
-    for label, began in running[:_MOST_RUNNING]:
-        yield _line(f"{_clock(now - began):>7}  {label}")
-    if more := running[_MOST_RUNNING:]:
+    for label, began in running[:_MOST_RUNNING_SHOWN]:
+        yield _line(f"{_minutes_and_seconds(now - began):>7}  {label}")
+    if more := running[_MOST_RUNNING_SHOWN:]:
         yield _line(f"{'':9}and {len(more)} more", "dim")
 
 
-def picture_of(activity: Activity) -> Group:
+def _render(activity: Activity) -> Group:
     now = time.monotonic()
     parts: list[RenderableType] = [*_packages(dict(activity.packages))]
     for name in activity.phases[-1:]:
-        parts.append(_line(f"{_clock(now - activity.began):9}{name}", "bold"))
+        parts.append(_line(f"{_minutes_and_seconds(now - activity.began):9}{name}", "bold"))
     for batch in list(activity.batches):
         parts += _batch(batch, now)
     return Group(*parts)
@@ -62,7 +62,7 @@ def live_display(activity: Activity) -> Live:
     """Returns a rich display of the activity, which erases itself when it stops."""
     return Live(
         console=Console(stderr=True, markup=False, highlight=False, emoji=False),
-        get_renderable=lambda: picture_of(activity),
+        get_renderable=lambda: _render(activity),
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 # This script runs a command beside a watcher, which kills their process group when standard input
 # closes. When the command exits, any process that it left in the group is terminated too.
-_WATCHED = """
+_WATCHER_SCRIPT = """
 exec 3<&0 </dev/null
 { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 &
 "$@" 3<&-
@@ -73,7 +73,7 @@ def watched(command: Sequence[str | Path]) -> list[str | Path]:
 
     Start the result in a new session, with a lifeline as its standard input.
     """
-    return ["/bin/sh", "-c", _WATCHED, "sh", *command]
+    return ["/bin/sh", "-c", _WATCHER_SCRIPT, "sh", *command]
 
 
 def run(

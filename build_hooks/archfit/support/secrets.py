@@ -11,14 +11,14 @@ _NAME = (
     r"|AUTHORI[SZ]ATION|COOKIE|(?:TOKEN|KEY)S(?!\w*=\d+\b))\w*"  # but MAX_TOKENS=4 is a count
 )
 # This skips `key=`, usually a Python argument, and `KEY=VALUE`, a placeholder in messages.
-_AFTER_A_NAME = re.compile(
+_SECRET_ASSIGNMENT = re.compile(
     rf"""(\b(?!(?-i:key)=){_NAME}=)(?!VALUE\b)(\\*"[^"\n]*"|'[^'\n]*'|[^\s'&]+)""", re.I
 )
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?!git@|(\$\{\w+\}:?)+@)[^/\s]+(?=@)")
 _QUERY_IN_URL = re.compile(r"(://[^\s?]+\?)[^\s#'\"]+")
 # Text this long, or this mixed in letters and digits, may be a token. `float16` does not match.
 _RANDOM = re.compile(r"[^\W_]{20}|(?=[^\W_]{6})([a-z]+\d+[a-z]|\d+[a-z]+\d)", re.I)
-_SHORTEST = 6  # masking every "1" or "true" would garble the text and hide nothing
+_MIN_SECRET_LENGTH = 6  # masking every "1" or "true" would garble the text and hide nothing
 _LONG_TOKEN = 16
 _given: dict[str, str] = {}
 
@@ -31,7 +31,9 @@ def watch_for(name: str, value: str) -> None:
 def _secret_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that look like secrets, longest first, as one may contain another."""
     named = [pair for pair in environ.items() if re.match(f"{_NAME}=", "=".join(pair), re.I)]
-    secret = (pair for pair in named if len(pair[1]) >= _SHORTEST and not os.path.exists(pair[1]))
+    secret = (
+        pair for pair in named if len(pair[1]) >= _MIN_SECRET_LENGTH and not os.path.exists(pair[1])
+    )
     return dict(sorted(secret, key=lambda pair: -len(pair[1])))
 
 
@@ -40,7 +42,7 @@ def masked(text: str) -> str:
     for value in _secret_variables({**os.environ, **_given}).values():
         text = text.replace(value, MASK)
     text = _QUERY_IN_URL.sub(rf"\1{MASK}", _LOGIN_IN_URL.sub(MASK, text))
-    return _AFTER_A_NAME.sub(rf"\1{MASK}", text)
+    return _SECRET_ASSIGNMENT.sub(rf"\1{MASK}", text)
 
 
 def with_urls_masked(text: str) -> str:
@@ -60,7 +62,9 @@ def with_urls_masked(text: str) -> str:
 
 def _is_token(part: str, environ: Mapping[str, str]) -> bool:
     """Returns whether this part of a URL's path may be a secret."""
-    holders = [name for name, value in environ.items() if value == part and len(part) >= _SHORTEST]
+    holders = [
+        name for name, value in environ.items() if value == part and len(part) >= _MIN_SECRET_LENGTH
+    ]
     if len(part) >= _LONG_TOKEN and (holders or _RANDOM.search(part)):
         return True
     return any(may_be_secret(name, part) for name in holders)
@@ -90,7 +94,7 @@ def without_secrets(
     parts = urlsplit(url)
     if not parts.hostname:
         return url
-    names = {value: name for name, value in environ.items() if len(value) >= _SHORTEST}
+    names = {value: name for name, value in environ.items() if len(value) >= _MIN_SECRET_LENGTH}
     host = re.sub(r"\W", "_", parts.hostname).upper()
 
     made = {} if invented is None else invented

@@ -15,7 +15,7 @@ from typing import Protocol
 Work = Callable[[], object]
 
 _L2_SIZE_ATTRIBUTE = 38
-_FLUSHES_OF_L2 = 5
+_FLUSH_SIZE_IN_L2S = 5
 
 
 class Clock(Protocol):
@@ -49,7 +49,7 @@ class GpuClock:
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
         self._call("cuCtxSetCurrent", context)
         self._call("cuDeviceGetAttribute", byref(l2_bytes), _L2_SIZE_ATTRIBUTE, device)
-        self._flush, self._flush_bytes = c_uint64(), l2_bytes.value * _FLUSHES_OF_L2
+        self._flush, self._flush_bytes = c_uint64(), l2_bytes.value * _FLUSH_SIZE_IN_L2S
         self._call("cuMemAlloc_v2", byref(self._flush), c_size_t(self._flush_bytes))
         self._events: list[c_void_p] = []
 
