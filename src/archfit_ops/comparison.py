@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import without_compile_wrapper
 from archfit_ops.fusion.static.calibration import saturated_shares
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.frozen_format import weight_names
@@ -83,8 +84,8 @@ def _layer_pairs(float_model: nn.Module, int8_model: nn.Module) -> dict[str, tup
             "original: compare(model, freeze(copy.deepcopy(model)), batches)"
         )
     # torch.compile's wrapper puts its own name before those of a model's modules.
-    originals, pairs = dict(getattr(float_model, "_orig_mod", float_model).named_modules()), {}
-    for name, layer in _int8_products(getattr(int8_model, "_orig_mod", int8_model)):
+    originals, pairs = dict(without_compile_wrapper(float_model).named_modules()), {}
+    for name, layer in _int8_products(without_compile_wrapper(int8_model)):
         if name not in originals or kind_of(originals[name]) is not kind_of(layer):
             raise ValueError(
                 f"the float model has no layer like {name}; give the same architecture"

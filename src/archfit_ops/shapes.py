@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from archfit_ops._torch import TorchDispatchMode
+from archfit_ops._compat.torch import TorchDispatchMode, schema_of, without_compile_wrapper
 from archfit_ops.models.batches import evaluating
 from archfit_ops.models.selection import check_is_model
 
@@ -33,7 +33,7 @@ def record_shapes(model: nn.Module, /, *inputs: Any, **named_inputs: Any) -> Sha
     """Runs a frozen or converted model once, on any device, and returns its kernels' shapes."""
     check_is_model(model, "record_shapes")
     with torch.no_grad(), evaluating(model), _Recorder() as recorder:
-        getattr(model, "_orig_mod", model)(*inputs, **named_inputs)  # less torch.compile's wrapper
+        without_compile_wrapper(model)(*inputs, **named_inputs)
     if not recorder.shapes:
         raise ValueError(
             "no int8 layer ran on these inputs; give the model to freeze or convert first"
@@ -50,7 +50,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func.namespace == "archfit_ops":
-            given = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
+            given = dict(zip((each.name for each in schema_of(func).arguments), args, strict=False))
             for tunable, case in _cases(func.overloadpacket.__name__, given, result):
                 if all(case.values()) and case not in self.shapes.setdefault(tunable, []):
                     self.shapes[tunable].append(case)

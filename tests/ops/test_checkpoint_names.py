@@ -129,6 +129,6 @@ def test_files_whose_scales_were_left_behind_still_load(
         ao, model_of(family), "*.experts" if family == "deepseek_v4" else nn.Conv2d, rotate=rotate
     )
     with monkeypatch.context() as patch:
-        patch.setattr(hf._transformers, "set_conversions", lambda *_: None)
+        patch.setattr("archfit_ops._compat.transformers_loading.set_conversions", lambda *_: None)
         model.save_pretrained(tmp_path)
     assert_reloads(hf, model, tmp_path)

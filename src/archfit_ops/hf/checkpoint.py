@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.transformers import mark_as_initialized
 from archfit_ops.fusion.eager.modules import fuse
 from archfit_ops.fusion.static import storage
 from archfit_ops.hf.config import Int8Config
@@ -148,8 +148,8 @@ class Loading:
                 f"{list(needed)}; use the config that belongs to the checkpoint"
             )
         check_finite(layer.name, weight)
-        parameter: Any = nn.Parameter(weight)
-        parameter._is_hf_initialized = True  # or, if it stays, it would get random values
+        parameter = nn.Parameter(weight)
+        mark_as_initialized(parameter)  # it stays if the layer is left in float
         setattr(layer.module, name, parameter)
         self._taken.add(key)
         if has_uneven_columns(layer):

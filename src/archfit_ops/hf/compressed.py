@@ -14,8 +14,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from archfit_ops._compat import transformers_loading
+from archfit_ops._compat.torch import buffer_dict
 from archfit_ops._reference import ROTATION_BLOCK
-from archfit_ops.hf import _transformers, conversions, experts
+from archfit_ops.hf import conversions, experts
 from archfit_ops.layers.experts import FROZEN_EXPERTS, frozen_experts
 from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.frozen import is_frozen, take_frozen_form
@@ -51,7 +53,7 @@ def obstacle(model: nn.Module) -> str | None:
             return f"{name} is a frozen {type(module).__name__}, and it covers nn.Linear only"
         if hasattr(module, "base_layer") and is_frozen(module.base_layer):
             return f"{name} has an adapter, which is saved by itself"
-        if any(key.startswith("static_") for key in module._buffers):
+        if any(key.startswith("static_") for key in buffer_dict(module)):
             return "the model is calibrated"
     return conversions.obstacle(model)
 
@@ -79,10 +81,10 @@ def _names(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
     linears = [name for name in owners if isinstance(model.get_submodule(name), nn.Linear)]
     on_meta = {key: value.to("meta") for key, value in weights.items()}
     stacked = {key: value for key, value in on_meta.items() if key.endswith(EXPERT_WEIGHTS)}
-    saved = _transformers.as_saved(model, on_meta, conversions.for_compressed_tensors(model))
+    saved = transformers_loading.as_saved(model, on_meta, conversions.for_compressed_tensors(model))
     in_files = [
         key.removesuffix(".weight")
-        for key, value in (saved | _transformers.as_published(model, stacked)).items()
+        for key, value in (saved | transformers_loading.as_published(model, stacked)).items()
         if key.endswith(".weight") and value.dim() == 2
     ]
     # The files may be loaded with a head that this model lacks, or without the one that it has.

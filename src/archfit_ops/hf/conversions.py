@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops.hf import _transformers
+from archfit_ops._compat import transformers_loading
 from archfit_ops.layers.experts import frozen_experts
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, is_plain_int8, weight_names
@@ -36,7 +36,7 @@ def _is_a_companion(conversion: Any) -> bool:
 def _companions_of(conversion: Any) -> list[Any]:
     """A conversion that names a layer's `weight` leaves its scale and its rotation behind."""
     suffixes = (_SCALE, _ROTATION) if _leads_to(conversion, [".weight"]) else ()
-    return [_transformers.with_suffix(conversion, suffix) for suffix in suffixes]
+    return [transformers_loading.with_suffix(conversion, suffix) for suffix in suffixes]
 
 
 def _with_companions(conversions: Iterable[Any]) -> list[Any]:
@@ -54,17 +54,17 @@ def for_own_format(model: Any) -> list[Any]:
     keys, keeps_experts_stacked = _frozen_keys(model), bool(frozen_experts(model))
     return _with_companions(
         each
-        for each in _transformers.conversions_of(model)
-        if not (_transformers.reshapes(each, keys) or _is_a_companion(each))
+        for each in transformers_loading.conversions_of(model)
+        if not (transformers_loading.reshapes(each, keys) or _is_a_companion(each))
         if not (keeps_experts_stacked and _is_for_experts(each))
     )
 
 
 def for_compressed_tensors(model: Any) -> list[Any]:
     """Returns the conversions to undo when saving: those that lead to the float files' names."""
-    keys, usual = _frozen_keys(model), _transformers.usual_conversions(model)
+    keys, usual = _frozen_keys(model), transformers_loading.usual_conversions(model)
     # A model that was loaded from our own format has not used those that reshape its weights.
-    if has_experts(model) or any(_transformers.reshapes(each, keys) for each in usual):
+    if has_experts(model) or any(transformers_loading.reshapes(each, keys) for each in usual):
         return _with_companions(usual)
     return for_own_format(model)
 
@@ -76,7 +76,9 @@ def for_loading(conversions: Sequence[Any], shards: Sequence[Mapping[str, Tensor
         return list(conversions)
     if any(key.endswith(EXPERT_WEIGHTS) and not is_plain_int8(t) for key, t in int8.items()):
         conversions = [each for each in conversions if not _is_for_experts(each)]
-    stacking = [_transformers.with_suffix(c, _SCALE) for c in conversions if _is_for_experts(c)]
+    stacking = [
+        transformers_loading.with_suffix(c, _SCALE) for c in conversions if _is_for_experts(c)
+    ]
     return [*stacking, *_with_companions(conversions)]
 
 
@@ -86,7 +88,7 @@ def _linears(model: Any) -> dict[str, nn.Linear]:
 
 
 def _in_files(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return _transformers.as_saved(model, state, for_compressed_tensors(model))
+    return transformers_loading.as_saved(model, state, for_compressed_tensors(model))
 
 
 def _stand_in(layer: nn.Linear, dtype: torch.dtype = torch.int8) -> Tensor:

@@ -14,6 +14,8 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.pipe_quant_config import PipelineQuantizationConfig
 from torch import Tensor, nn
 
+from archfit_ops._compat.diffusers import copy_with_config
+from archfit_ops._compat.torch import buffer_dict
 from archfit_ops.fusion.static import storage
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
 from archfit_ops.hf.checkpoint import Loading
@@ -82,7 +84,7 @@ class Int8DiffusersQuantizer(DiffusersQuantizer):
             return
         path, _dot, name = key.rpartition(".")
         module, saved = model.get_submodule(path), state_dict[key].to(device)  # `value` was cast
-        setattr(module, name, saved if name in module._buffers else nn.Parameter(saved, False))
+        setattr(module, name, saved if name in buffer_dict(module) else nn.Parameter(saved, False))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loading = vars(self).pop("_loading")  # the model keeps its quantizer
@@ -96,10 +98,8 @@ class Int8DiffusersQuantizer(DiffusersQuantizer):
 def _save_with_true_config(self: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(map(is_frozen, self.modules())):
         return _save_pretrained(self, *args, **kwargs)
-    twin = object.__new__(type(self))
     config = FrozenDict({**self.config, "quantization_config": dict(SAVED)})
-    vars(twin).update(vars(self), _internal_dict=config, hf_quantizer=None)
-    return _save_pretrained(twin, *args, **kwargs)
+    return _save_pretrained(copy_with_config(self, config), *args, **kwargs)
 
 
 def load(model_class: Any, name: str | os.PathLike[str], **kwargs: Any) -> Any:

@@ -5,14 +5,16 @@ from typing import Any
 
 from transformers import CompileConfig
 
+from archfit_ops._compat.torch import is_guard_on_a_childs_class
+
 # How a guard's name shows that it only follows a module's `forward` to that of its form.
 _ON_THE_WAY_TO_A_FORM = (".forward.__self__", ".forward.__func__", "._archfit_replaced")
 
 
 def _needed(guards: Sequence[Any]) -> list[bool]:
     def is_needed(name: str) -> bool:
-        is_of_a_modules_class = name.startswith(("type(", "dict(type(")) and "._modules[" in name
-        return not (is_of_a_modules_class or any(part in name for part in _ON_THE_WAY_TO_A_FORM))
+        leads_to_a_form = any(part in name for part in _ON_THE_WAY_TO_A_FORM)
+        return not (leads_to_a_form or is_guard_on_a_childs_class(name))
 
     return [is_needed(guard.name) for guard in guards]
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from archfit_ops._compat import transformers_loading
 from archfit_ops.fusion.static import storage
-from archfit_ops.hf import _transformers, conversions
+from archfit_ops.hf import conversions
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
 from archfit_ops.hf.checkpoint import Loading
 from archfit_ops.hf.compressed import SAVED_SCHEME, transforms_to_undo, undo_transforms
@@ -23,7 +24,7 @@ from archfit_ops.models.selection import Layer
 __all__ = ["Int8Config", "Int8Quantizer"]
 
 
-class _FreezeOnLoad(_transformers.ConversionOps):
+class _FreezeOnLoad(transformers_loading.ConversionOps):
     def __init__(self, loading: Loading) -> None:
         self.loading = loading
 
@@ -65,16 +66,16 @@ class Int8Quantizer(HfQuantizer):
     ) -> None:
         arguments = loading_arguments()
         refuse_tensor_parallelism(arguments)
-        _transformers.remove_import_guard(model)
+        transformers_loading.remove_import_guard(model)
 
         def float_dtype(layer: Layer) -> torch.dtype:
             name, weight = weights_of(layer.module).popitem()
-            return _transformers.float_dtype(model, f"{layer.name}.{name}", weight.dtype)
+            return transformers_loading.float_dtype(model, f"{layer.name}.{name}", weight.dtype)
 
-        shards = list(map(_transformers.read_header, checkpoint_files or ()))
+        shards = list(map(transformers_loading.read_header, checkpoint_files or ()))
         shards = shards or [{k: v.to("meta") for k, v in (arguments["state_dict"] or {}).items()}]
         self._adapt = functools.partial(conversions.for_loading, shards=shards)
-        entries = _transformers.as_loaded(
+        entries = transformers_loading.as_loaded(
             model, shards, _possible_keys(model), arguments["key_mapping"], self._adapt
         )
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
@@ -94,7 +95,7 @@ class Int8Quantizer(HfQuantizer):
         is_int8 = hasattr(self, "_loading") and param_name in self._loading.by_key
         return 1 if is_int8 else param.element_size()
 
-    def get_quantize_ops(self) -> _transformers.ConversionOps:
+    def get_quantize_ops(self) -> transformers_loading.ConversionOps:
         return _FreezeOnLoad(self._loading)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:

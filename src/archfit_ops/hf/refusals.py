@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from archfit_ops.hf import _transformers
+from archfit_ops._compat import transformers_loading
 from archfit_ops.hf.compressed import is_rotated_export, transforms_in
 from archfit_ops.hf.quantizer import Int8Quantizer
+from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
 from archfit_ops.models.kinds import has_experts
 
 _STEP = "load it with archfit_ops.hf.from_pretrained(model_class, folder)"
@@ -34,11 +35,11 @@ def _refuse_other_quantizers(quantizer: Any, model: Any, files: Sequence[str]) -
     if transforms_in(files):
         raise ValueError(_ROTATED)
     # Its loader fails on most such mixtures, and gives the others random experts.
-    if _transformers.has_import_guard(model.config) and has_experts(model):
+    if transformers_loading.has_import_guard(model.config) and has_experts(model):
         raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
 
 
 def install() -> None:
-    _transformers.before_casting_int8(_refuse_float_layer)
-    _transformers.before_choosing_a_quantizer(_refuse_rotated_export)
-    _transformers.before_a_quantizer_loads(_refuse_other_quantizers)
+    transformers_loading.before_casting_int8(_refuse_float_layer, ("weight", *EXPERT_WEIGHTS))
+    transformers_loading.before_choosing_a_quantizer(_refuse_rotated_export)
+    transformers_loading.before_a_quantizer_loads(_refuse_other_quantizers)

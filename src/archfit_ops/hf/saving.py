@@ -15,7 +15,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from archfit_ops.hf import _transformers, compressed, conversions
+from archfit_ops._compat import transformers_loading
+from archfit_ops.hf import compressed, conversions
 from archfit_ops.hf.config import SAVED
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.kinds import has_experts
@@ -38,13 +39,13 @@ def _save(
     vars(config).pop("experts_implementation", None)
     is_own_format = config.quantization_config == SAVED
     if is_own_format or has_experts(model) or "transform_config" in config.quantization_config:
-        config.experts_implementation = _transformers.IMPORT_GUARD
+        config.experts_implementation = transformers_loading.IMPORT_GUARD
     quantizer = None
     if metadata := compressed.metadata(config.quantization_config):
-        quantizer = _transformers.WithMetadata(kwargs["state_dict"], metadata)
-    twin = _transformers.shallow_copy(model, config=config, hf_quantizer=quantizer)
+        quantizer = transformers_loading.WithMetadata(kwargs["state_dict"], metadata)
+    twin = transformers_loading.shallow_copy(model, config=config, hf_quantizer=quantizer)
     choose = conversions.for_own_format if is_own_format else conversions.for_compressed_tensors
-    _transformers.set_conversions(twin, choose(model))
+    transformers_loading.set_conversions(twin, choose(model))
     with _leaving_no_stale_file(Path(folder), kwargs.get("variant")):
         return _save_pretrained(twin, folder, *args, **kwargs)
 

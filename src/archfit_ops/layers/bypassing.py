@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from archfit_ops._torch import has_global_hooks, is_eager_inference
+from archfit_ops._compat.torch import FUNCTION_MODULES, has_global_hooks, is_eager_inference
 
 # What the bypassed modules would call.
 _IN_BOTH = ("relu", "layer_norm", "rms_norm", "batch_norm", "max_pool2d")
 _IN_FUNCTIONAL = (*_IN_BOTH, "relu6", "hardtanh", "gelu", "silu", "dropout", "conv2d")
 _IN_TORCH = (*_IN_BOTH, "relu_", "tanh", "pow", "rsqrt")
 _NAMES = [f"F.{name}" for name in _IN_FUNCTIONAL] + [f"torch.{name}" for name in _IN_TORCH]
-_HOMES = ("torch", "torch._C._nn", "torch._jit_internal", "torch.nn.functional")
 _of_functional, _of_torch = itemgetter(*_IN_FUNCTIONAL), itemgetter(*_IN_TORCH)
 _last_found_intact: list[object] = [object()] * len(_NAMES)
 
@@ -22,8 +21,8 @@ _last_found_intact: list[object] = [object()] * len(_NAMES)
 def is_torchs(function: Any) -> bool:
     """Whether it is one of torch's functions itself. A wrapper may copy its name and its module."""
     if type(function) is FunctionType:
-        return function.__globals__.get("__name__") in _HOMES
-    return type(function) is BuiltinFunctionType and function.__module__ in _HOMES
+        return function.__globals__.get("__name__") in FUNCTION_MODULES
+    return type(function) is BuiltinFunctionType and function.__module__ in FUNCTION_MODULES
 
 
 def patched_function() -> str | None:

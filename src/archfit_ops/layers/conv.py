@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from archfit_ops._compat.torch import padding_of_each_side, without_python_wrapper
 from archfit_ops.layers.forms import Form
 from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.gradients import (
@@ -29,8 +30,8 @@ from archfit_ops.operators.registration import ops
 
 Geometry = tuple[Any, Any, Any]  # stride, padding, dilation
 
-# Less their Python wrappers, which only forward.
-_quantize_conv2d, _conv2d_layer = ops.quantize_conv2d.default._op, ops._conv2d_layer.default._op
+_quantize_conv2d = without_python_wrapper(ops.quantize_conv2d.default)
+_conv2d_layer = without_python_wrapper(ops._conv2d_layer.default)
 _USES_OWN_QUANTIZER = BUILD["optimized_int"] or not BUILD["cuda"]
 
 
@@ -98,7 +99,7 @@ class _PadFromEdges(torch.autograd.Function):
 
 def padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
     """The kernel pads evenly and with zeros; any other padding is applied here."""
-    left, right, top, bottom = layer._reversed_padding_repeated_twice
+    left, right, top, bottom = padding_of_each_side(layer)
     if layer.padding_mode == "zeros" and left == right and top == bottom:
         return x, (top, left)
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode

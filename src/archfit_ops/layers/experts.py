@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.transformers import apply_post_expert_norm, gate_of
 from archfit_ops.layers.activations import activation_of
 from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import Form, form_of
@@ -85,13 +86,13 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def _activate(experts: Any, y: Tensor) -> Tensor:
-    activated: Tensor = experts._apply_gate(y) if experts.has_gate else experts.act_fn(y)
+    activated: Tensor = gate_of(experts)(y) if experts.has_gate else experts.act_fn(y)
     return activated
 
 
 def _quantized_activation(experts: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     """A compiler fuses the separate operators itself."""
-    gate = experts._apply_gate
+    gate = gate_of(experts)
     is_usual = may_fuse() and (not experts.has_gate or getattr(gate, "__module__", None) == HOME)
     if is_usual and (name := activation_of(experts.act_fn)):
         x, multiplier = y.chunk(2, dim=-1) if experts.has_gate else (y, None)
@@ -108,7 +109,7 @@ def _expert_of_each_row(boundaries: Tensor, tokens: Tensor) -> Tensor:
 
 def _after_experts(experts: Any, y: Tensor, boundaries: Tensor, tokens: Tensor) -> Tensor:
     if getattr(experts, "has_post_expert_norm", False):
-        y = experts._apply_post_expert_norm(y, _expert_of_each_row(boundaries, tokens))
+        y = apply_post_expert_norm(experts, y, _expert_of_each_row(boundaries, tokens))
     return y
 
 

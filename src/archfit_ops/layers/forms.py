@@ -14,7 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import DYNAMO_FOLLOWS_OBJECTS
+from archfit_ops._compat.accelerate import ORIGINAL_FORWARD, has_accelerate_hook
+from archfit_ops._compat.torch import (
+    DYNAMO_FOLLOWS_OBJECTS,
+    REPLICATE_METHOD,
+    has_forward_hooks,
+    replicate_as_usual,
+)
 
 FORM = "_archfit_form"
 _REPLACED = "_archfit_replaced"  # the class's `forward`, as it was when the form was taken
@@ -37,7 +43,7 @@ class Form:
         derived: Sequence[str] = (),
         derive: Callable[[Any], None] = lambda module: None,
     ) -> None:
-        copying = {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": replicate}
+        copying = {"__reduce_ex__": _reduce, REPLICATE_METHOD: replicate}
         self.name = name
         self.methods: dict[str, Any] = {**copying, **methods}
         self.derived, self.derive = (*derived, _REPLACED, _FORM_NAME), derive
@@ -150,7 +156,7 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def replicate(module: Any) -> Any:
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = replicate_as_usual(module)
     _bind(replica, vars(module)[FORM])
     return replica
 
@@ -166,7 +172,7 @@ def _take_form_again(module: nn.Module) -> None:
 
 def _place_of(module: nn.Module, name: str) -> str:
     """accelerate's hooks, which `device_map` adds, wrap `forward` and keep the original aside."""
-    return "_old_forward" if name == "forward" and "_hf_hook" in vars(module) else name
+    return ORIGINAL_FORWARD if name == "forward" and has_accelerate_hook(module) else name
 
 
 def _is_unreplaced(module: nn.Module, name: str) -> bool:
@@ -226,7 +232,7 @@ def runs_form(module: Any) -> bool:
 
 def is_hooked(module: Any) -> bool:
     """Whether it has a hook, or a replaced `forward`."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_forward_hooks(module):
         return True
     return "forward" in module.__dict__ and not runs_form(module)
 

@@ -12,6 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import (
+    APPLY_METHOD,
+    REPLICATE_METHOD,
+    apply_as_usual,
+    buffer_dict,
+    set_unsaved_buffer_names,
+    unsaved_buffer_names,
+)
 from archfit_ops.layers import frozen_format
 from archfit_ops.layers.forms import Form, form_of, replicate, set_form
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, weight_names
@@ -36,8 +44,8 @@ class FrozenForm(Form):
             "extra_repr": _extra_repr,
             "register_parameter": functools.partial(_register, "register_parameter"),
             "register_buffer": functools.partial(_register, "register_buffer"),
-            "_apply": _apply,
-            "_replicate_for_data_parallel": _replicate,
+            APPLY_METHOD: _apply,
+            REPLICATE_METHOD: _replicate,
             "_save_to_state_dict": _save_to_state_dict,
             "_load_from_state_dict": _load_from_state_dict,
         }
@@ -73,9 +81,9 @@ def take_frozen_form(layer: nn.Module, form: FrozenForm) -> None:
 def drop_frozen_form(layer: Any) -> None:
     """Leaves the layer with no weight at all."""
     set_form(layer, None)
-    layer._non_persistent_buffers_set = set(layer._non_persistent_buffers_set)
+    set_unsaved_buffer_names(layer, set(unsaved_buffer_names(layer)))
     for name in (*weight_names(layer), *_own_buffers(layer)):
-        layer._buffers.pop(name, None)
+        buffer_dict(layer).pop(name, None)
     del layer.rotate, layer.float_dtype, layer.channels_last
 
 
@@ -97,19 +105,19 @@ class _KeepsWeight(set[str]):
 
 def _show_weights(layer: Any) -> None:
     form: Any = form_of(layer)
-    names = _KeepsWeight(layer._non_persistent_buffers_set)
-    names.buffers, names.weights = layer._buffers, weight_names(layer)
-    vars(layer)["_non_persistent_buffers_set"] = names
+    names = _KeepsWeight(unsaved_buffer_names(layer))
+    names.buffers, names.weights = buffer_dict(layer), weight_names(layer)
+    set_unsaved_buffer_names(layer, names)
     for name in names.weights:
         # With this entry, torch takes any assignment to the weight to `_register`.
-        layer._buffers[name] = None
+        buffer_dict(layer)[name] = None
         settings = layer.float_dtype, layer.rotate, form.is_transposed(layer), name
-        vars(layer)[name] = FrozenWeight(layer._buffers, *settings)
+        vars(layer)[name] = FrozenWeight(buffer_dict(layer), *settings)
 
 
 def int8_weight(layer: Any, name: str = "weight") -> tuple[Tensor, Tensor]:
     """Returns the integers and their scales, unless a loader has forced a float weight in."""
-    buffers = layer._buffers
+    buffers = buffer_dict(layer)
     if name not in buffers or buffers[name] is not None:
         refuse_write()
     return buffers[name + "_int8"], buffers[name + "_scale"]
@@ -128,7 +136,7 @@ def _register(method: str, layer: Any, name: str, value: Any, *args: Any, **kwar
     # peft assigns a layer its own weight when it unwraps it.
     if not (
         isinstance(value, FrozenWeight)
-        and value.buffers is layer._buffers
+        and value.buffers is buffer_dict(layer)
         and value.name_in_layer == name
     ):
         refuse_write()
@@ -140,7 +148,7 @@ def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
     layout = torch.channels_last if layer.channels_last else torch.contiguous_format
     probe = w_q.new_empty([2] * w_q.dim(), dtype=layer.float_dtype)
     probe = fn(probe.contiguous(memory_format=layout))
-    own = [layer._buffers.get(name) for name in _own_buffers(layer)]
+    own = [buffer_dict(layer).get(name) for name in _own_buffers(layer)]
 
     def apply(tensor: Tensor) -> Tensor:
         result = fn(tensor)
@@ -148,7 +156,7 @@ def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
         is_own = any(tensor is buffer for buffer in own)
         return tensor.to(result.device) if changed and is_own else result
 
-    type(layer)._apply(layer, apply, *args, **kwargs)
+    apply_as_usual(layer, apply, *args, **kwargs)
     layer.float_dtype, layer.channels_last = probe.dtype, is_channels_last(probe)
     _show_weights(layer)
     return layer
@@ -172,7 +180,7 @@ def _load_from_state_dict(
 ) -> None:
     frozen_format.check_state_dict(layer, state_dict, prefix)
     for name in weight_names(layer):
-        key, shape = prefix + name, layer._buffers[f"{name}_int8"].shape
+        key, shape = prefix + name, buffer_dict(layer)[f"{name}_int8"].shape
         if (w_q := state_dict.pop(key, None)) is not None:
             state_dict[f"{key}_int8"] = in_kernel_layout(w_q.reshape(shape))
             state_dict[f"{key}_scale"] = state_dict[f"{key}_scale"].detach().float()

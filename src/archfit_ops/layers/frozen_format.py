@@ -1,4 +1,7 @@
-"""The state dict of a frozen layer, format 2, and the checks on loading it. See docs/int8/formats.md."""
+"""The state dict of a frozen layer, format 2, and the checks on loading it.
+
+See docs/int8/formats.md.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import buffer_dict, parameter_dict
 from archfit_ops._reference import ROTATION_BLOCK
 
 FORMAT = 2
@@ -112,9 +116,9 @@ def check_state_dict(model: nn.Module, state_dict: Mapping[str, Any], prefix: st
 
 
 def _problem(layer: Any, weight: str, entries: Mapping[str, Tensor]) -> str | None:
-    if (w_q := layer._buffers.get(f"{weight}_int8")) is not None:
+    if (w_q := buffer_dict(layer).get(f"{weight}_int8")) is not None:
         return problem_with_kind(entries, layer.rotate) or problem_with_values(entries, w_q.shape)
-    saved, own = entries.get("weight"), layer._parameters.get(weight)
+    saved, own = entries.get("weight"), parameter_dict(layer).get(weight)
     if saved is None or own is None or saved.dtype != torch.int8 or not own.is_floating_point():
         return None
     return (

@@ -10,12 +10,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from archfit_ops._torch import (
+from archfit_ops._compat.torch import (
     NO_TORCH_FUNCTION,
     refuse_access_to_storage,
+    schema_of,
+    tensor_without_storage,
     tree_leaves,
     tree_map_only,
 )
+from archfit_ops._compat.transformers import mark_as_initialized
 from archfit_ops.layers.quantize_inputs import dequantize_weight
 
 _NO_VALUES = (
@@ -36,7 +39,7 @@ def refuse_write() -> NoReturn:
 # Some models pass a layer's weight to `functional.linear` in every call, so reading must be quick.
 @functools.cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    formals = enumerate(operator._schema.arguments)
+    formals = enumerate(schema_of(operator).arguments)
     return [(n, each.name) for n, each in formals if each.alias_info and each.alias_info.is_write]
 
 
@@ -49,8 +52,6 @@ def _values_of(given: Any) -> Any:
 class _ReadOnly(Tensor):
     """An operation that needs the values reads them, and one that would write is refused."""
 
-    _is_hf_initialized = True  # or transformers would give it random values after loading
-
     __torch_function__ = NO_TORCH_FUNCTION
 
     def _read(self) -> Tensor:
@@ -60,7 +61,7 @@ class _ReadOnly(Tensor):
     def _empty(cls: Any, shape: Sequence[int], **options: Any) -> Any:
         # torch cannot take a view of an ordinary tensor and get an inference tensor back.
         with torch.inference_mode(False):
-            tensor = cls._make_wrapper_subclass(cls, shape, **options)
+            tensor = tensor_without_storage(cls, shape, **options)
         # `other.data = weight` takes the empty storage unseen, and reading that would crash.
         refuse_access_to_storage(tensor, _NO_VALUES)
         return tensor
@@ -120,6 +121,9 @@ class _ReadOnly(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenWeight(size={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+mark_as_initialized(_ReadOnly)
 
 
 class _View(_ReadOnly):

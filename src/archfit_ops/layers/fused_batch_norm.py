@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import without_python_wrapper
 from archfit_ops.layers.scope import Quantized, scope
 from archfit_ops.operators.checks import FLOAT_DTYPES
 from archfit_ops.operators.image_fakes import BATCH_NORM_CHANNELS
 from archfit_ops.operators.registration import ops
 
-_batch_norm_layer = ops._batch_norm_layer.default._op  # less its Python wrapper
+_batch_norm_layer = without_python_wrapper(ops._batch_norm_layer.default)
 
 
 def suits_fused_kernels(x: Tensor, *vectors: Tensor | None) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from archfit_ops._torch import is_exporting, is_in_forward_mode, is_in_jit_trace
+from archfit_ops._compat.torch import is_exporting, is_in_forward_mode, is_in_jit_trace
 from archfit_ops.operators.checks import FLOAT_DTYPES
 from archfit_ops.operators.exported import no_gradient
 

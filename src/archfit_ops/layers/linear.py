@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from archfit_ops._compat.torch import is_eager_inference, parameter_dict, without_python_wrapper
 from archfit_ops._reference import ROTATION_BLOCK
-from archfit_ops._torch import is_eager_inference
 from archfit_ops.layers.forms import Form
 from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.gradients import (
@@ -23,7 +23,7 @@ from archfit_ops.operators.functional import dequantize_int8, int8_linear, quant
 from archfit_ops.operators.registration import ops
 
 _quantize_columns: Callable[..., tuple[Tensor, Tensor]] = ops.quantize_columns.default
-_quantize_linear = ops.quantize_linear.default._op  # less its Python wrapper, which only forwards
+_quantize_linear = without_python_wrapper(ops.quantize_linear.default)
 _MOST_ROWS = MAX_DEPTH // ROTATION_BLOCK * ROTATION_BLOCK
 _TORCH_LAYERS = (nn.Linear, nn.Conv2d, nn.LayerNorm, nn.BatchNorm2d)
 
@@ -139,7 +139,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 def parameter(module: nn.Module, name: str) -> Any:
     """`getattr`, a microsecond faster for torch's own layers. Another class may compute it."""
-    parameters = module._parameters if type(module) in _TORCH_LAYERS else {}
+    parameters = parameter_dict(module) if type(module) in _TORCH_LAYERS else {}
     return parameters[name] if name in parameters else getattr(module, name)
 
 

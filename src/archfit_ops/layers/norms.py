@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from archfit_ops._compat.torch import buffer_dict
 from archfit_ops.layers.forms import Form, own_forward
 from archfit_ops.layers.fused_batch_norm import fused_batch_norm, suits_fused_kernels
 from archfit_ops.layers.gradients import only_wanted, saves_input, wanted_gradients, with_gradient
@@ -135,7 +136,7 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     is_regular = input.dim() == 4 and input.numel() > input.shape[1]
     if not (is_regular and saves_input(layer, input, weight, bias)):
         return own_forward(layer, input)
-    momentum, buffers = layer.momentum, layer._buffers
+    momentum, buffers = layer.momentum, buffer_dict(layer)
     statistics = buffers["running_mean"], buffers["running_var"]
     if not layer.track_running_stats:
         statistics = (None, None)

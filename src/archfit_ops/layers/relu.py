@@ -3,6 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archfit_ops._compat.torch import is_view
 from archfit_ops.layers.forms import Form, own_forward
 from archfit_ops.layers.gradients import saves_input, wanted_gradients, with_gradient
 from archfit_ops.layers.scope import scope
@@ -25,7 +26,7 @@ class _ReLU(torch.autograd.Function):
 
 def _may_overwrite(x: Tensor) -> bool:
     """Not a leaf or a view, for which autograd might refuse after the values are gone."""
-    return not (x.is_leaf or x._is_view()) and (x.is_contiguous() or is_channels_last(x))
+    return not (x.is_leaf or is_view(x)) and (x.is_contiguous() or is_channels_last(x))
 
 
 def _memory_order(x: Tensor) -> list[int] | None:

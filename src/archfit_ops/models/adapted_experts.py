@@ -5,13 +5,13 @@ It finds them among the model's parameters, and would otherwise skip them withou
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
+from archfit_ops._compat.peft import wrap_adapter_injection
+from archfit_ops._compat.torch import parameter_dict
 from archfit_ops.layers.experts import frozen_experts
 from archfit_ops.layers.frozen_format import weight_names
 from archfit_ops.models.freeze_layers import thaw, weights_of
@@ -24,13 +24,13 @@ from archfit_ops.models.selection import ADAPTED, Layer
 def _listed_as_parameters(model: nn.Module) -> Iterator[None]:
     for module in frozen_experts(model).values():
         for name, weight in weights_of(module).items():
-            module._parameters[name] = nn.Parameter(torch.empty(weight.shape, device="meta"))
+            parameter_dict(module)[name] = nn.Parameter(torch.empty(weight.shape, device="meta"))
     try:
         yield
     finally:
         for module in frozen_experts(model).values():
             for name in weight_names(module):
-                module._parameters.pop(name, None)
+                parameter_dict(module).pop(name, None)
 
 
 def _thaw_targets(model: nn.Module, targets: list[str]) -> None:
@@ -43,21 +43,4 @@ def _thaw_targets(model: nn.Module, targets: list[str]) -> None:
 
 @functools.cache
 def let_peft_adapt_experts() -> None:
-    tuner = sys.modules["peft.tuners.tuners_utils"].BaseTuner
-    if not hasattr(tuner, "_inject_parameters"):  # a release that adapts no experts
-        return
-    inject_adapter, inject_parameters = tuner.inject_adapter, tuner._inject_parameters
-
-    @functools.wraps(inject_adapter)
-    def list_and_inject(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _listed_as_parameters(model):
-            return inject_adapter(self, model, *args, **kwargs)
-
-    @functools.wraps(inject_parameters)
-    def thaw_and_inject(
-        self: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any
-    ) -> Any:
-        _thaw_targets(model, peft_config.target_parameters)
-        return inject_parameters(self, peft_config, model, *args, **kwargs)
-
-    tuner.inject_adapter, tuner._inject_parameters = list_and_inject, thaw_and_inject
+    wrap_adapter_injection(_listed_as_parameters, _thaw_targets)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import tree_leaves, tree_map_only
+from archfit_ops._compat.torch import tree_leaves, tree_map_only
 
 
 def listed(batches: Iterable[Any]) -> list[Any]:

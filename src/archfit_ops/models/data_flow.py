@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from archfit_ops._compat.torch import child_dict
 from archfit_ops.layers.forms import runs_own_forward
 from archfit_ops.models.definitions import definition
 from archfit_ops.models.kinds import kind_of
@@ -104,7 +105,7 @@ class _Flow:
         if not inspect.isfunction(forward) or not runs_own_forward(callee):
             return given
         if forward is nn.Sequential.forward:
-            for child in callee._modules.values():
+            for child in child_dict(callee).values():
                 given = self.call(child, [given], {})
             return given
         if (forward.__module__ or "").startswith("torch."):
@@ -204,7 +205,7 @@ class _Body:
                 self.run(body)
             return
         found = self.value(source)
-        rows = [list(v._modules.values()) for v in found if isinstance(v, _CONTAINERS)]
+        rows = [list(child_dict(v).values()) for v in found if isinstance(v, _CONTAINERS)]
         calls = [node.func for node in ast.walk(source) if isinstance(node, ast.Call)]
         others = Value(v for v in found if not isinstance(v, _CONTAINERS))
         if rows and not any(skips) and _KEEP_ORDER.issuperset(map(_name_of, calls)):
@@ -275,8 +276,8 @@ class _Body:
     def _attribute(self, owner: Any, name: str) -> Value:
         if not isinstance(owner, nn.Module):
             return _HIDDEN if name in _NO_VALUES else Value({owner})
-        if name in owner._modules:
-            return Value({owner._modules[name]} - {None})
+        if name in child_dict(owner):
+            return Value({child_dict(owner)[name]} - {None})
         if name == "forward" or (isinstance(owner, _CONTAINERS) and name in _KEEP_ORDER):
             return Value({owner})
         if name in ("children", "named_children"):
@@ -344,11 +345,11 @@ def _pair_up(targets: Sequence[ast.expr], values: Sequence[ast.expr]) -> bool:
 def _item(whole: Any, index: ast.expr, known: Mapping[str, Any]) -> Value:
     if not isinstance(whole, _CONTAINERS):
         return Value({whole})
-    members = list(whole._modules.values())
+    members = list(child_dict(whole).values())
     with contextlib.suppress(LookupError, ValueError):  # a branch that never runs may step by 0
         match index:
             case ast.Constant(str(name)):
-                return Value({whole._modules[name]})
+                return Value({child_dict(whole)[name]})
             case ast.Slice(lower, upper, step):
                 ends: list[Any] = [
                     end and known_integer(end, known) for end in (lower, upper, step)

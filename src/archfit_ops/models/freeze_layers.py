@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archfit_ops._compat.accelerate import has_accelerate_hook
+from archfit_ops._compat.torch import parameter_dict
 from archfit_ops.layers.frozen import drop_frozen_form, take_frozen_form
 from archfit_ops.layers.frozen_format import ROTATION, weight_names
 from archfit_ops.layers.quantize_inputs import quantize_weight
@@ -39,9 +41,10 @@ def select_for_freezing(
     layers, included = select(model, skip, include), matching(model, include, "include")
     fragile = fragile - included
     narrow = set() if calibrating else narrow_convs(model.modules()) - included
-    dispatched = any("_hf_hook" in vars(module) for module in model.modules())
+    dispatched = any(has_accelerate_hook(module) for module in model.modules())
     for layer in layers:
-        weights = [layer.module._parameters.get(name) for name in weight_names(layer.module)]
+        parameters = parameter_dict(layer.module)
+        weights: list[Any] = [parameters.get(name) for name in weight_names(layer.module)]
         if not layer.kind.frozen:
             layer.reason = NOT_IN_OPS
         elif layer.module in fragile and layer.reason in (None, *PRECAUTIONS):
@@ -69,7 +72,7 @@ def select_for_freezing(
     float_users = {
         id(parameter): name or "the model"
         for name, module in model.named_modules()
-        for key, parameter in module._parameters.items()
+        for key, parameter in parameter_dict(module).items()
         if (module, key) not in chosen
     }
     for layer in layers:

@@ -12,7 +12,9 @@ from typing import Any
 
 from torch import fx, nn
 
-_RESTORED_PREFIXES = ("_archfit", "_load_state_dict_")
+from archfit_ops._compat.torch import LOAD_HOOKS_PREFIX
+
+_RESTORED_PREFIXES = ("_archfit", LOAD_HOOKS_PREFIX)
 _METHODS = ("__reduce_ex__", "__deepcopy__")
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from archfit_ops._compat.torch import CHILDREN_ATTRIBUTE
+
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -37,7 +39,7 @@ def _evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
             return known[name]
         case ast.Attribute(owner, name):  # a property would run the model's code
             attributes = getattr(_evaluate(owner, known), "__dict__", {})
-            return attributes[name] if name in attributes else attributes["_modules"][name]
+            return attributes[name] if name in attributes else attributes[CHILDREN_ATTRIBUTE][name]
         case ast.Call(ast.Name("len"), [argument]):
             if isinstance(found := _evaluate(argument, known), nn.ModuleList | nn.Sequential):
                 return len(found)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import add_load_hook
+from archfit_ops._compat.torch import add_load_hook
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.frozen_format import check_state_dict, is_plain_int8, weight_names
 from archfit_ops.models.freeze_layers import freeze_group, thaw

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from archfit_ops._compat.torch import parameter_dict
 from archfit_ops.layers.experts import KNOWN_FEATURES
 from archfit_ops.layers.forms import runs_own_forward
 from archfit_ops.layers.frozen import is_frozen
@@ -202,7 +203,7 @@ def _obstacle(module: Any, kind: Kind) -> str | None:
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if not runs_own_forward(module):
         return "its forward method has been replaced"
-    if (stored := module._parameters.get("weight")) is not None and module.weight is not stored:
+    if (stored := parameter_dict(module).get("weight")) is not None and module.weight is not stored:
         return "its class computes its weight"
     if getattr(module, "groups", 1) != 1:
         return "a grouped convolution"

@@ -9,6 +9,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
+from archfit_ops._compat.torch import CONV_FORWARD_METHOD
+
 # A `forward` that names nothing else can depend on no setting, global or other method.
 _LINEAR_NAMES = {"weight", "bias", "T", "t", "matmul", "linear", "super", "forward"}
 _LINEAR_NAMES |= {"torch", "nn", "functional", "F"}
@@ -17,7 +19,7 @@ _LINEAR_STEPS |= {operator.matmul, operator.add}
 
 
 def computes_the_same(cls: type, library_class: type) -> bool:
-    methods = ("forward", "_conv_forward")
+    methods = ("forward", CONV_FORWARD_METHOD)
     if all(getattr(cls, name, None) is getattr(library_class, name, None) for name in methods):
         return True
     own = cls.__mro__[: cls.__mro__.index(library_class)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from archfit_ops._torch import add_load_hook
+from archfit_ops._compat.torch import add_load_hook
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.adapted_experts import let_peft_adapt_experts
 from archfit_ops.models.freeze_layers import freeze_group, thaw

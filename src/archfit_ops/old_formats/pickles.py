@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from archfit_ops import conversion
+from archfit_ops._compat.torch import buffer_dict
 from archfit_ops.fusion.eager.modules import fuse_module
 from archfit_ops.fusion.static import program, storage
 from archfit_ops.fusion.static.weights import MARKER
@@ -41,7 +42,7 @@ def _layer(qualified_name: str, form: Form) -> type:
 
 def _fuse_again(module: Any) -> None:
     vars(module).pop("_archfit_program", None)
-    if MARKER in module._buffers:
+    if MARKER in buffer_dict(module):
         program.activate(module)
     else:
         fuse_module(module)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from archfit_ops._torch import is_exporting
+from archfit_ops._compat.torch import assert_on_device, is_exporting
 from archfit_ops.operators.registration import ANY_DEVICE, library, ops, register_fake
 
 CHANGED = "its weights or statistics have changed since it was calibrated; calibrate again"
@@ -17,7 +17,7 @@ _INLINED = "CompositeImplicitAutograd"  # a program records the call, and a comp
 
 def _checked(result: Tensor, match: Tensor) -> Tensor:
     """A trace drops a bare assertion, since nothing uses its result."""
-    torch._assert_async(match, CHANGED)
+    assert_on_device(match, CHANGED)
     return result
 
 

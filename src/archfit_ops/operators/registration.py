@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from archfit_ops import _reference
-from archfit_ops._torch import FakeTensor, tree_leaves
+from archfit_ops._compat.torch import FakeTensor, tree_leaves
 from archfit_ops.operators import expert_fakes, fakes, image_fakes
 from archfit_ops.operators.build import BUILD, reinstall_command
 

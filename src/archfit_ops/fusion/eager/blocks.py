@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import child_dict, forward_pre_hooks
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
 from archfit_ops.fusion.eager.rewriting import Rewritten, rewritten
@@ -112,13 +113,13 @@ class Handover:
 
 
 def _starts_unobserved(module: Any) -> bool:
-    return runs_form(module) and not module._forward_pre_hooks
+    return runs_form(module) and not forward_pre_hooks(module)
 
 
 def _first_linear(module: Any) -> Any:
     name = getattr(rule_of(module), "first_linear", None)
     calls_forward = type(module).__call__ is nn.Module.__call__
-    return module._modules.get(name) if name and calls_forward else None
+    return child_dict(module).get(name) if name and calls_forward else None
 
 
 @dataclass(frozen=True)
@@ -156,13 +157,14 @@ class BlockRule:
         return children.first_obstacle(
             problem
             for part in parts or self.siblings
-            for problem in part.obstacles(module._modules)
+            for problem in part.obstacles(child_dict(module))
         )
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not may_fuse():
             return original(module, *args, **kwargs)
-        modules, readers = module._modules, {}
+        modules = child_dict(module)
+        readers: dict[Any, Any] = {}
         steps: dict[nn.Module, Step] = {}
         for group in self.siblings:
             steps |= group.steps(modules)
@@ -199,7 +201,7 @@ def _siblings_in(sequence: CallSequence, modules: dict[str, Any]) -> Iterator[Si
 
 def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | None:
     """The module's children must have their own rules already."""
-    modules = module._modules
+    modules = child_dict(module)
     siblings = tuple(group for sequence in sequences for group in _siblings_in(sequence, modules))
     handovers = tuple(
         Handover(before.child, after.child)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import buffer_dict, child_dict
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.children import multiply, multiply_all, project, quantized
 from archfit_ops.layers.bypassing import may_fuse
@@ -28,12 +29,12 @@ def activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: s
 
 
 def _width(layer: Any) -> int:
-    width: int = layer._buffers["weight_int8"].shape[0]
+    width: int = buffer_dict(layer)["weight_int8"].shape[0]
     return width
 
 
 def _fits(down: Any) -> bool:
-    return can_fuse_width(down._buffers["weight_int8"].shape[1])
+    return can_fuse_width(buffer_dict(down)["weight_int8"].shape[1])
 
 
 def gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | None:
@@ -114,12 +115,12 @@ class ChainRule:
 
     def obstacle(self, module: Any) -> str | None:
         """Says why a call in inference would take the separate operators now, if it would."""
-        modules = module._modules
+        modules = child_dict(module)
         blocked = [name for role, name in self.roles if _in_role(role, modules.get(name)) is None]
         blocked += [name for name in self.idle if not children.passes_through(modules.get(name))]
         if blocked:
             return f"its {blocked[0]} {children.IN_THE_WAY}"
-        first, down = modules[self.first_linear], modules.get(dict(self.roles).get("down"))
+        first, down = modules[self.first_linear], modules.get(dict(self.roles).get("down", ""))
         width = _width(first) if down is None else down.weight_int8.shape[1]
         return children.obstacle_in_rows(
             first.float_dtype, None if self.chain is activated else width
@@ -130,7 +131,7 @@ class ChainRule:
         return dict(self.roles)["first"]
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        y = self._fused(module._modules, args) if not kwargs and may_fuse() else None
+        y = self._fused(child_dict(module), args) if not kwargs and may_fuse() else None
         return original(module, *args, **kwargs) if y is None else y
 
     def _fused(self, modules: dict[str, Any], args: tuple[Any, ...]) -> Tensor | None:
@@ -163,8 +164,8 @@ def _names_by_role(template: str, formula: str) -> dict[str, str] | None:
 def chain_rule(module: nn.Module, formula: str | None, idle: frozenset[str]) -> ChainRule | None:
     for template, chain in _CHAINS.items():
         names = _names_by_role(template, formula or "")
-        if names and form_of(module._modules.get(names["first"])) in FROZEN_LINEARS:
-            act = module._modules.get(names.get("act", ""))
+        if names and form_of(child_dict(module).get(names["first"])) in FROZEN_LINEARS:
+            act = child_dict(module).get(names.get("act", ""))
             if "act" not in names or children.fusable_activation(act):
                 return ChainRule(chain, 1 + ("other" in template), tuple(names.items()), idle)
     return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from archfit_ops._torch import FEED_FORWARD_METHOD
+from archfit_ops._compat.torch import FEED_FORWARD_METHOD, child_dict
 from archfit_ops.fusion.eager import children, source
 from archfit_ops.fusion.eager.chains import plain_mlp
 from archfit_ops.layers.bypassing import may_fuse
@@ -23,7 +23,7 @@ _FORMULA = re.compile(
 
 def _fusable_activation(layer: Any) -> str | None:
     """Returns its name, if nobody could tell that the MLP's parts were not called."""
-    modules, act = layer._modules, getattr(layer, "activation", None)
+    modules, act = child_dict(layer), getattr(layer, "activation", None)
     if FEED_FORWARD_METHOD in vars(layer) or not (
         children.is_frozen_linear(modules.get("linear1"))
         and children.is_frozen_linear(modules.get("linear2"))
@@ -37,7 +37,8 @@ class _StandIn:
     """Takes the layer's place as `self` in torch's `forward`, with another method for the MLP."""
 
     def __init__(self, layer: nn.Module, feed_forward: Any) -> None:
-        vars(self).update({"_layer": layer, FEED_FORWARD_METHOD: feed_forward})
+        self._layer = layer
+        setattr(self, FEED_FORWARD_METHOD, feed_forward)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
@@ -72,6 +73,6 @@ def feed_forward_rule(layer: nn.Module) -> FeedForwardRule | None:
     cls = type(layer)
     if cls in _LAYERS and is_unpatched(cls):
         found = _FORMULA.fullmatch(source.formula(cls, frozenset(), {}, FEED_FORWARD_METHOD) or "")
-        if found and form_of(layer._modules.get("linear2")) in FROZEN_LINEARS:
+        if found and form_of(child_dict(layer).get("linear2")) in FROZEN_LINEARS:
             return FeedForwardRule(found[1])
     return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from archfit_ops._compat.torch import child_dict
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
@@ -48,7 +49,7 @@ def _methods(cls: Any) -> tuple[object, ...]:
 
 
 def _training_rule_for(module: nn.Module, cls: Any) -> Any:
-    has_norm = any(form_of(child) is INT8_BATCH_NORM for child in module._modules.values())
+    has_norm = any(form_of(child) is INT8_BATCH_NORM for child in child_dict(module).values())
     return training_rule(module, cls, _pipelines(cls, _methods(cls))) if has_norm else None
 
 
@@ -63,7 +64,7 @@ def _rule_for(module: nn.Module, cls: Any) -> Any:
         return rule
     if isinstance(module, nn.LayerNorm) and (rule := _layer_norm_rule(cls, _methods(cls))):
         return rule
-    modules = module._modules.items()
+    modules = child_dict(module).items()
     idle = frozenset(name for name, child in modules if type(child) in IDLE_IN_INFERENCE)
     return (
         _norm_rule(cls, _methods(cls))
@@ -143,7 +144,7 @@ def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
         is_torchs = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
         if module in skipped:
             unfuse(module, "skipped")
-        elif not (module._modules or is_torchs):
+        elif not (child_dict(module) or is_torchs):
             fuse(module)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from archfit_ops._compat.torch import CHILDREN_ATTRIBUTE, child_dict
 from archfit_ops.fusion.eager import children, fused_calls
 from archfit_ops.fusion.eager.expressions import ARGUMENT, Parts, Replacer
 from archfit_ops.fusion.eager.sites import CONTAINERS, Site
@@ -22,7 +23,8 @@ _READ_ALL_VARIABLES = {"locals", "vars"}
 
 def _linears_in(child: Any) -> list[Any]:
     # While a pickle with a cycle loads, a container may still be empty of all attributes.
-    layers = vars(child).get("_modules", {}).values() if isinstance(child, CONTAINERS) else [child]
+    is_container = isinstance(child, CONTAINERS)
+    layers = vars(child).get(CHILDREN_ATTRIBUTE, {}).values() if is_container else [child]
     return [layer for layer in layers if form_of(layer) in FROZEN_LINEARS]
 
 
@@ -55,7 +57,7 @@ def _rewritten(forward: Any, original: CodeType, parts: Parts) -> Rewritten | No
 
 def rewritten(module: nn.Module, siblings: Container[str]) -> Rewritten | None:
     """It leaves out `siblings`, whose results are computed ahead and must be collected."""
-    modules: dict[str, Any] = module._modules
+    modules: dict[str, Any] = child_dict(module)
     layers = {name for name in modules if _linears_in(modules[name]) and name not in siblings}
     if not layers:
         return None

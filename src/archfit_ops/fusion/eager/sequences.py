@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from archfit_ops._compat.torch import child_dict
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.blocks import norm_rule_of
 from archfit_ops.fusion.eager.chains import activate_and_project
@@ -69,13 +70,13 @@ class SequenceRule:
 
     def obstacle(self, module: Any) -> str | None:
         """Says why a call in inference would take separate operators now, if it would."""
-        layers = list(module._modules.values())
+        layers = list(child_dict(module).values())
         return children.first_obstacle(_obstacle(layers, *span) for span in self.ends.items())
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not may_fuse():
             return original(module, *args, **kwargs)
-        layers, x, place = list(module._modules.values()), args[0], 0
+        layers, x, place = list(child_dict(module).values()), args[0], 0
         if layers and children.is_frozen_linear(layers[0]) and children.is_ordinary(x):
             x, place = children.project(layers[0], x), 1  # a norm may have quantized for it
         while place < len(layers):
@@ -93,7 +94,7 @@ def sequence_rule(module: nn.Module) -> SequenceRule | None:
     """The module's children must have their own rules already."""
     if not is_plain_sequential(type(module)):
         return None
-    layers = list(module._modules.values())
+    layers = list(child_dict(module).values())
     active = [place for place, layer in enumerate(layers) if type(layer) not in IDLE_IN_INFERENCE]
     ends = {
         start: end
@@ -104,4 +105,4 @@ def sequence_rule(module: nn.Module) -> SequenceRule | None:
     if not ends:
         return None
     starts_frozen = form_of(layers[0]) in FROZEN_LINEARS
-    return SequenceRule(ends, next(iter(module._modules)) if starts_frozen else None)
+    return SequenceRule(ends, next(iter(child_dict(module))) if starts_frozen else None)

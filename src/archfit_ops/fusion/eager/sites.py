@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from archfit_ops._compat.torch import child_dict
 from archfit_ops.fusion.eager import children
 from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.linear import FROZEN_LINEARS
@@ -23,12 +24,12 @@ class Layer(NamedTuple):
         held: Any = modules.get(self.name)
         if not isinstance(held, CONTAINERS):
             return {self.name: held}
-        keys = list(held._modules)
+        keys = list(child_dict(held))
         if isinstance(self.key, str):
             keys = [self.key]
         else:
             keys = keys[self.key] if isinstance(self.key, slice) else keys[self.key :][:1]
-        picked = {f"{self.name}.{key}": held._modules.get(key) for key in keys}
+        picked = {f"{self.name}.{key}": child_dict(held).get(key) for key in keys}
         return {path: module for path, module in picked.items() if _is_linear(module)}
 
 

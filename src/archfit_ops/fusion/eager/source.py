@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from archfit_ops._compat.torch import CHILDREN_ATTRIBUTE
 from archfit_ops.models.definitions import definition
 
 # These neither write to a tensor nor run a user's code.
@@ -20,7 +21,7 @@ _HARMLESS_NODES = (
     *(ast.expr_context, ast.operator, ast.unaryop, ast.cmpop),
 )
 _DEFERRED_NODES = (ast.Lambda, ast.FunctionDef, ast.Try, ast.Global, ast.Nonlocal)
-_WAYS_TO_CHILDREN = {"children", "named_children", "modules", "named_modules", "_modules"}
+_WAYS_TO_CHILDREN = {"children", "named_children", "modules", "named_modules", CHILDREN_ATTRIBUTE}
 _WAYS_TO_CHILDREN |= {"get_submodule", "getattr", "__getattr__", "__dict__"}
 # The first renames keyword arguments, and the second notes which module is running.
 _HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from archfit_ops._compat.torch import child_dict, has_backward_hooks
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.sequences import is_plain_sequential
 from archfit_ops.layers.bypassing import obstacle_everywhere
@@ -21,11 +22,7 @@ from archfit_ops.layers.scope import scope
 
 def _is_alone(module: Any, form: Form) -> bool:
     """Whether the module has this form, and no hook in either pass."""
-    return (
-        form_of(module) is form
-        and is_unobserved(module)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-    )
+    return form_of(module) is form and is_unobserved(module) and not has_backward_hooks(module)
 
 
 def _followers(modules: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
@@ -49,15 +46,16 @@ class TrainingRule:
     description = "a BatchNorm that also rectifies, in training"
 
     def obstacle(self, module: Any) -> str | None:
-        modules = module._modules
+        modules = child_dict(module)
         return children.first_obstacle(_obstacle(modules, *each) for each in self.pipelines)
 
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        modules = module._modules
+        modules = child_dict(module)
         is_stale = self.order is not None and self.order != tuple(modules)
         if is_stale or not torch.is_grad_enabled() or obstacle_everywhere():
             return original(module, *args, **kwargs)
-        readers, all_children = {}, list(modules.values())
+        readers: dict[Any, Any] = {}
+        all_children = list(modules.values())
         for name, after in self.pipelines:
             norm, (relu, conv) = modules.get(name), _followers(modules, after)
             is_only_use = _is_alone(norm, INT8_BATCH_NORM) and all_children.count(norm) == 1
@@ -73,7 +71,7 @@ class TrainingRule:
 def training_rule(
     module: nn.Module, cls: Any, pipelines: Mapping[str, tuple[str, ...]]
 ) -> TrainingRule | None:
-    modules, order = module._modules, None
+    modules, order = child_dict(module), None
     if is_plain_sequential(cls):
         order = tuple(modules)
         pipelines = {name: order[index + 1 :] for index, name in enumerate(order)}

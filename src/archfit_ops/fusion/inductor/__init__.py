@@ -1,4 +1,4 @@
-"""Fusion under `torch.compile`. Inductor's private interfaces are used in this package only."""
+"""Fusion under `torch.compile`."""
 
 import importlib
 

@@ -7,6 +7,8 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from archfit_ops._compat.torch import is_erased
+
 
 def call(graph: Any, target: Any, *args: Any, **options: Any) -> Node:
     node: Node = graph.call_function(target, args, options)
@@ -18,7 +20,7 @@ def call(graph: Any, target: Any, *args: Any, **options: Any) -> Node:
 
 
 def erase_if_unused(node: Node) -> None:
-    if node.op == "call_function" and not (node.users or node._erased or node.is_impure()):
+    if node.op == "call_function" and not (node.users or is_erased(node) or node.is_impure()):
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         for source in inputs:

@@ -4,27 +4,26 @@ import functools
 import hashlib
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import fx
-from torch._inductor import config
 
+from archfit_ops._compat.inductor import (
+    CustomGraphPass,
+    post_grad_passes,
+    register_fallback,
+    set_post_grad_pass,
+)
+from archfit_ops._compat.torch import schema_of
 from archfit_ops.operators.registration import BACKWARD_OPERATORS, FAKES, ops
-
-__all__ = ["CustomGraphPass", "GraphPass", "install", "source_digest"]
-
-if TYPE_CHECKING or torch.__version__ >= "2.6":
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-else:
-    CustomGraphPass = object  # such a torch pickles the pass into its key, and so its digest
 
 
 @functools.cache
 def source_digest() -> str:
     """Covers our passes, and the fakes whose shapes and strides a compiled graph relies on."""
     package = Path(__file__).parents[2]
-    files = sorted([*package.glob("fusion/inductor/*.py"), *package.glob("operators/*.py")])
+    patterns = ("fusion/inductor/*.py", "operators/*.py", "_compat/inductor.py")
+    files = sorted(file for pattern in patterns for file in package.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -33,11 +32,9 @@ def _declare_operators() -> None:
     """On meeting an operator that it does not know, torch 2.11 formats the whole graph before it
     as a tree. That takes twice as long for each residual block.
     """
-    from torch._inductor.lowering import constrain_to_fx_strides, make_fallback
-
     for name in (*FAKES, *BACKWARD_OPERATORS, "quantize_plain", "weights_match"):
-        if not (operator := getattr(ops, name).default)._schema.is_mutable:
-            make_fallback(operator, constrain_to_fx_strides)
+        if not schema_of(operator := getattr(ops, name).default).is_mutable:
+            register_fallback(operator)
 
 
 def _drop_copies(graph: fx.Graph) -> None:
@@ -68,7 +65,6 @@ class GraphPass(CustomGraphPass):
 
 
 def install() -> None:
-    present: Any = config.post_grad_custom_post_pass
-    passes = list(present) if isinstance(present, list | tuple) else [present] if present else []
+    passes = post_grad_passes()
     if not any(isinstance(each, GraphPass) for each in passes):
-        config.post_grad_custom_post_pass = GraphPass(passes)
+        set_post_grad_pass(GraphPass(passes))

@@ -13,7 +13,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from archfit_ops.fusion.inductor.graph_pass import CustomGraphPass, source_digest
+from archfit_ops._compat.inductor import CustomGraphPass
+from archfit_ops.fusion.inductor.graph_pass import source_digest
 
 _CANNOT_WRITE = (operator.getitem, operator.mul, "expand", "reshape", "contiguous", "size")
 

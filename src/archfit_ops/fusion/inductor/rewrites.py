@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from archfit_ops._compat.torch import is_erased
 from archfit_ops.fusion.inductor.editing import call, call_for_items, is_call, is_like, replace
 from archfit_ops.fusion.inductor.graph_patterns import ACTIVATIONS, matches
 from archfit_ops.fusion.inductor.group_norms import fuse_group_norm
@@ -87,7 +88,7 @@ def _fuse(node: Any) -> None:
         return
     if _has_fusable_rows(y) and not fuse_norm(quantize, y, rotate):
         _fuse_activation(quantize, y, rotate)
-    if not quantize._erased and not y.meta["val"].is_contiguous():
+    if not is_erased(quantize) and not y.meta["val"].is_contiguous():
         # The quantizer would copy it, which Inductor can do in the kernel that computes it.
         with y.graph.inserting_before(quantize):
             dense = call(y.graph, aten.clone.default, y, memory_format=torch.contiguous_format)
@@ -106,6 +107,7 @@ def _merge_equal_activations(graph: Graph) -> None:
 
 def fuse_quantizers(graph: Graph) -> None:
     for node in reversed(list(graph.nodes)):
-        if node.target in (ops.quantize.default, ops.quantize_rotated.default) and not node._erased:
+        quantizes = node.target in (ops.quantize.default, ops.quantize_rotated.default)
+        if quantizes and not is_erased(node):
             _fuse(node)
     _merge_equal_activations(graph)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from archfit_ops._torch import tree_leaves
+from archfit_ops._compat.torch import tree_leaves, write_count
 from archfit_ops.fusion.static import ranges
 from archfit_ops.fusion.static.hooks import hooks_in
 from archfit_ops.fusion.static.input_range import SEEN
@@ -74,7 +74,7 @@ def _watched_buffers(model: nn.Module, regions: list[Region]) -> dict[str, objec
     """Returns something for each that changes when it is written, even through `.data`."""
     captured = {id(buffer) for region in regions for buffer in region.root.buffers()}
     return {
-        name: (b.is_inference() or b._version, repr(float(b.double().nansum())))
+        name: (b.is_inference() or write_count(b), repr(float(b.double().nansum())))
         for name, b in model.named_buffers()
         if b.is_floating_point() and b.layout == torch.strided and not b.is_meta
         if (b.dim() == 1 or id(b) in captured) and not name.endswith(SEEN)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
+from archfit_ops._compat.torch import child_dict, forward_hooks, forward_pre_hooks
 from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
@@ -44,8 +45,8 @@ class _Snapshot:
         self.members = [m for m in named.values() if not isinstance(m, ScriptModule)][1:]
         self.classes: list[Any] = [type(root), *map(type, self.members)]
         self.forwards = {cls: cls.forward for cls in self.classes}
-        self.live = [part for m in self.members for part in (vars(m), m._modules)]
-        self.live.append(root._modules)
+        self.live = [part for m in self.members for part in (vars(m), child_dict(m))]
+        self.live.append(child_dict(root))
         self.copies = [dict(part) for part in self.live]
         self.of_root = {**vars(root), PROGRAM: None}
         self.stand_in = StandIn(root, guard.opaque)
@@ -60,8 +61,8 @@ class _Snapshot:
             or _description(module) != guard.described[path]
         ]
         self.hook_owners = [path for path, module in watched.items() if module is not None]
-        self.hooks = [named[path]._forward_hooks for path in self.hook_owners]
-        self.hooks += [named[path]._forward_pre_hooks for path in self.hook_owners]
+        self.hooks = [forward_hooks(named[path]) for path in self.hook_owners]
+        self.hooks += [forward_pre_hooks(named[path]) for path in self.hook_owners]
 
     def is_current(self, root: nn.Module) -> bool:
         try:

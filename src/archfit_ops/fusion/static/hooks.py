@@ -14,6 +14,14 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.jit import ScriptModule
 
+from archfit_ops._compat.accelerate import ORIGINAL_FORWARD, accelerate_hooks
+from archfit_ops._compat.torch import (
+    COMPILED_CHILD,
+    child_dict,
+    forward_hooks,
+    forward_pre_hooks,
+    has_forward_hooks,
+)
 from archfit_ops.layers.forms import is_form_method
 
 HOOKS = "static_hooks"  # a buffer beside `static_weights`, if there were any: their `checksum`
@@ -25,7 +33,6 @@ _HARMLESS = (
     "accelerate.hooks.CpuOffload",
     "torch.nn.utils.",
 )
-_COMPILED = "_orig_mod"  # the child of `torch.compile`'s wrapper
 
 
 class Hook(NamedTuple):
@@ -35,14 +42,13 @@ class Hook(NamedTuple):
 
 
 def _attached_to(module: Any) -> Iterator[tuple[str, Any]]:
-    yield from (("before", hook) for hook in module._forward_pre_hooks.values())
-    yield from (("after", hook) for hook in module._forward_hooks.values())
+    yield from (("before", hook) for hook in forward_pre_hooks(module).values())
+    yield from (("after", hook) for hook in forward_hooks(module).values())
     own = vars(module)
-    if isinstance(module, ScriptModule) or _COMPILED in module._modules:
+    if isinstance(module, ScriptModule) or COMPILED_CHILD in child_dict(module):
         return  # torch sets their `forward`
-    if (accelerates := own.get("_hf_hook")) is not None:
-        yield from (("around", hook) for hook in getattr(accelerates, "hooks", [accelerates]))
-    for found in (own.get("forward"), own.get("_old_forward")):  # accelerate keeps the second
+    yield from (("around", hook) for hook in accelerate_hooks(module))
+    for found in (own.get("forward"), own.get(ORIGINAL_FORWARD)):
         is_original = found is None or found == MethodType(type(module).forward, module)
         if not (is_original or is_form_method(found)):
             yield "around", found
@@ -54,13 +60,14 @@ def hooks_in(modules: Mapping[nn.Module, str]) -> list[Hook]:
     for module, path in modules.items():
         own = module.__dict__  # every call asks, so the usual module is dismissed quickly
         is_replaced = "forward" in own and not is_form_method(own["forward"])
-        if is_replaced or own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
+        if is_replaced or has_forward_hooks(module):
             for when, hook in _attached_to(module):
                 called = hook.func if isinstance(hook, functools.partial) else hook
                 named = called if hasattr(called, "__qualname__") else type(called)
                 home = getattr(named, "__module__", "")  # a method written in C has none
                 if not f"{home}.{named.__qualname__}".startswith(_HARMLESS):
-                    hooks.append(Hook(path.replace(f".{_COMPILED}", ""), when, named.__qualname__))
+                    place = path.replace(f".{COMPILED_CHILD}", "")
+                    hooks.append(Hook(place, when, named.__qualname__))
     return hooks
 
 

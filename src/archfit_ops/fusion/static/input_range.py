@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import is_exporting, real_tensors
+from archfit_ops._compat.torch import buffer_dict, is_exporting, real_tensors, unsaved_buffer_names
 from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
 from archfit_ops.operators.exported import keep_largest
 
@@ -22,31 +22,31 @@ _before_export: weakref.WeakKeyDictionary[nn.Module, list[float]] = weakref.Weak
 
 
 def has_measured_range(module: nn.Module) -> bool:
-    return INPUT_RANGE in module._buffers and INPUT_RANGE not in module._non_persistent_buffers_set
+    return INPUT_RANGE in buffer_dict(module) and INPUT_RANGE not in unsaved_buffer_names(module)
 
 
 @torch.inference_mode(False)
 def start_record(module: nn.Module, first_scale: Tensor | None) -> None:
     """A module goes on with its record, as does a shallow copy, which shares it."""
-    if INPUT_RANGE not in module._buffers and first_scale is not None:
+    if INPUT_RANGE not in buffer_dict(module) and first_scale is not None:
         module.register_buffer(INPUT_RANGE, first_scale * 127, persistent=False)
-    has_record = SEEN in module._buffers and vars(module).get(_OWNER) == id(module._buffers)
-    if INPUT_RANGE in module._buffers and not has_record:
+    has_record = SEEN in buffer_dict(module) and vars(module).get(_OWNER) == id(buffer_dict(module))
+    if INPUT_RANGE in buffer_dict(module) and not has_record:
         module.register_buffer(SEEN, module.get_buffer(INPUT_RANGE).new_zeros(2), persistent=False)
-        vars(module)[_OWNER] = id(module._buffers)
+        vars(module)[_OWNER] = id(buffer_dict(module))
         _before_export.pop(module, None)
 
 
 @torch.inference_mode(False)
 def keep_record_writable(module: nn.Module) -> None:
     """A cast in inference mode gives a tensor that nothing may write to outside it."""
-    if (seen := module._buffers.get(SEEN)) is not None and seen.is_inference():
-        module._buffers[SEEN] = seen.clone()
+    if (seen := buffer_dict(module).get(SEEN)) is not None and seen.is_inference():
+        buffer_dict(module)[SEEN] = seen.clone()
 
 
 def set_record_aside(module: nn.Module) -> None:
     """An exported program takes the buffer as it is, so the peaks so far move to the host."""
-    if SEEN in module._buffers:
+    if SEEN in buffer_dict(module):
         (seen,) = real_tensors([module.get_buffer(SEEN)])
         if not seen.is_meta:
             _before_export[module] = _peaks(module, seen)
@@ -55,13 +55,13 @@ def set_record_aside(module: nn.Module) -> None:
 
 def record(module: Any, peaks: Tensor | None) -> None:
     """`peaks` has each sample's largest magnitude. One that is zero or not finite is ignored."""
-    if peaks is not None and peaks.numel() and SEEN in module._buffers:
-        ratio = peaks.detach().nan_to_num(0, 0).amax() / module._buffers[INPUT_RANGE]
+    if peaks is not None and peaks.numel() and SEEN in buffer_dict(module):
+        ratio = peaks.detach().nan_to_num(0, 0).amax() / buffer_dict(module)[INPUT_RANGE]
         both = torch.stack([ratio, ratio.reciprocal()]).nan_to_num(0, 0)
         if is_exporting():
-            keep_largest(module._buffers[SEEN], both)
+            keep_largest(buffer_dict(module)[SEEN], both)
         else:
-            module._buffers[SEEN].clamp_min_(both)
+            buffer_dict(module)[SEEN].clamp_min_(both)
 
 
 def _peaks(module: nn.Module, seen: Tensor) -> list[float]:
@@ -86,7 +86,7 @@ class RangeMonitor:
 
     def poll(self, module: nn.Module) -> None:
         """On a GPU, a later call does the warning."""
-        seen = module._buffers.get(SEEN)
+        seen = buffer_dict(module).get(SEEN)
         if self._has_warned or type(seen) is not Tensor or seen.is_meta or is_being_captured(seen):
             return
         if not seen.is_cuda:

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from archfit_ops._torch import (
+from archfit_ops._compat.torch import (
+    APPLY_METHOD,
+    apply_as_usual,
+    buffer_dict,
     guarded_answers,
     has_global_hooks,
     is_exporting,
     is_in_forward_mode,
     is_in_jit_trace,
+    is_replica,
     on_real_tensors,
     tree_map_only,
 )
@@ -52,9 +56,9 @@ _WATCH, _HAS_PARTS = "_archfit_watch", "_archfit_has_parts"
 class Program:
     def __init__(self, root: nn.Module) -> None:
         def has_scale(scale: Scale) -> bool:
-            return scale.name in root.get_submodule(scale.path)._buffers
+            return scale.name in buffer_dict(root.get_submodule(scale.path))
 
-        traced, saved = trace(root), root._buffers.get(FINGERPRINT)
+        traced, saved = trace(root), buffer_dict(root).get(FINGERPRINT)
         if saved is not None and not saved.is_meta and int(saved) != fingerprint(traced.graph):
             raise UncapturableError(
                 "its forward computes something else than when it was calibrated; "
@@ -101,7 +105,7 @@ def _prepare(module: nn.Module) -> None:
     vars(module)[_WATCH] = _watches[key] = WeightWatch(module, key)
     note_weights(module)
     try:
-        vars(module)[PROGRAM] = Program(module) if MARKER in module._buffers else "it has parts"
+        vars(module)[PROGRAM] = Program(module) if MARKER in buffer_dict(module) else "it has parts"
     except UncapturableError as error:
         vars(module)[PROGRAM] = str(error)
     first = getattr(program_of(module), "first_scale", None)
@@ -127,8 +131,7 @@ def _is_serving(module: nn.Module) -> bool:
     if module.training or has_global_hooks() or is_in_forward_mode():
         return False
     return not torch.is_grad_enabled() or not (
-        hasattr(module, "_is_replica")  # DataParallel's, which hides its parameters
-        or any(parameter.requires_grad for parameter in module.parameters())
+        is_replica(module) or any(parameter.requires_grad for parameter in module.parameters())
     )
 
 
@@ -157,7 +160,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = type(module).forward(module, *args, **kwargs)
         if watches_parts and is_in_jit_trace():
             return spoiled_unless(_traced_match(module), result)
-        if watches_parts and is_being_captured(module._buffers.get(WEIGHTS)):
+        if watches_parts and is_being_captured(buffer_dict(module).get(WEIGHTS)):
             check = vars(module)[_WATCH].check()
             return result if check.problem() else spoiled_unless(check.match, result)
         return result
@@ -170,7 +173,7 @@ def _without_gradients(result: Any, image: Tensor) -> Any:
 
 
 def _apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = type(module)._apply(module, *args, **kwargs)
+    result = apply_as_usual(module, *args, **kwargs)
     keep_record_writable(module)
     return result
 
@@ -223,13 +226,16 @@ def _weights_fit(key: str) -> bool:
 
 _GRAPH_HOLDS, _FITS = guarded_answers(_graph_holds), guarded_answers(_weights_fit)
 CALIBRATED = Form(
-    "calibrated", {"forward": _forward, "_apply": _apply}, [PROGRAM, _WATCH, _HAS_PARTS], _prepare
+    "calibrated",
+    {"forward": _forward, APPLY_METHOD: _apply},
+    [PROGRAM, _WATCH, _HAS_PARTS],
+    _prepare,
 )
 
 
 def activate(module: nn.Module) -> None:
     set_form(module, None)
     # Under a replaced `forward`, each part repeats the model's check. Only hooks are worth that.
-    if can_take_form(type(module)) and (runs_own_forward(module) or HOOKS in module._buffers):
+    if can_take_form(type(module)) and (runs_own_forward(module) or HOOKS in buffer_dict(module)):
         set_form(module, CALIBRATED)
         _prepare(module)

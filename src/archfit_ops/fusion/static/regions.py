@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from archfit_ops._torch import tree_flatten
+from archfit_ops._compat.accelerate import has_accelerate_hook
+from archfit_ops._compat.torch import tree_flatten, write_count
 from archfit_ops.fusion.static import patterns
 from archfit_ops.fusion.static.planning import Plan, Scale, plan
 from archfit_ops.fusion.static.program import is_image
@@ -92,7 +93,7 @@ class RegionFinder:
         """Returns the children that it could not look inside."""
         if (image := self._images[root]) is None:
             raise UncapturableError("it takes other arguments than one batch of images")
-        if not can_take_form(type(root)) or not runs_own_forward(root) or "_hf_hook" in vars(root):
+        if not can_take_form(type(root)) or not runs_own_forward(root) or has_accelerate_hook(root):
             raise UncapturableError("its forward method cannot be replaced")
         traced = trace(root)
         shapes = _verify(root, traced.graph, image)
@@ -131,12 +132,12 @@ def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, An
         if not overwritten.isdisjoint(node.all_input_nodes):
             raise UncapturableError("it writes to a tensor that it also reads by another name")
         for earlier, (tensor, version) in list(versions.items()):
-            if tensor._version != version:
+            if write_count(tensor) != version:
                 overwritten.add(earlier)
             if earlier not in watcher.env:
                 del versions[earlier]
         if isinstance(value, Tensor) and not value.is_inference():
-            versions[node] = value, value._version
+            versions[node] = value, write_count(value)
         if isinstance(value, Tensor) and value.dim() == 4 and value.dtype in FLOAT_DTYPES:
             shapes[node] = value.shape
         elif patterns.is_convolution(node, root) or patterns.norm(node, root):

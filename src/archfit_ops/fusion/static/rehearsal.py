@@ -16,7 +16,14 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
-from archfit_ops._torch import untraced
+from archfit_ops._compat.torch import (
+    CALL_METHOD,
+    buffer_dict,
+    child_dict,
+    parameter_dict,
+    set_contents,
+    untraced,
+)
 from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
 from archfit_ops.fusion.static.type_calls import noting_type_calls
 from archfit_ops.layers.forms import is_form_method, is_hooked
@@ -103,25 +110,26 @@ class StandIn:
             self.hooked.add(path)
             leaf = nn.Module()
             vars(leaf)["forward"] = functools.partial(_call_leaf, path)
-            vars(leaf)["_call_impl"] = leaf.forward
+            vars(leaf)[CALL_METHOD] = leaf.forward
             return leaf
         twin = self._twins[id(module)] = object.__new__(type(module))
         own = vars(twin)
         own.update((k, v) for k, v in vars(module).items() if not is_form_method(v))
         children = {
             name: None if child is None else self._twin(child, f"{path}.{name}".removeprefix("."))
-            for name, child in module._modules.items()
+            for name, child in child_dict(module).items()
         }
-        own.update(children, _modules=children, training=False, _compiled_call_impl=None)
-        own.update({name: _Tensors(own[name], path) for name in ("_parameters", "_buffers")})
+        own.update(children, training=False)
+        parameters, buffers = parameter_dict(module), buffer_dict(module)
+        set_contents(twin, children, _Tensors(parameters, path), _Tensors(buffers, path))
         own.pop(PROGRAM, None)
         if path and is_hooked(module):
             self.hooked.add(path)
         is_opaque = path in self._opaque or path in self.hooked
         if path and (is_opaque or is_library_layer(module) or _is_foreign(module)):
-            own["_call_impl"] = own["forward"] = functools.partial(_call_leaf, path)
+            own[CALL_METHOD] = own["forward"] = functools.partial(_call_leaf, path)
         else:  # the root's own hooks run around the graph
-            own["_call_impl"] = functools.partial(_enter, weakref.ref(twin), path)
+            own[CALL_METHOD] = functools.partial(_enter, weakref.ref(twin), path)
         return twin
 
     def rehearse(self, read_code: bool = False) -> list[Step]:
@@ -133,7 +141,8 @@ class StandIn:
         _running.tape = tape
         try:
             with untraced(), noting_type_calls(tape) if read_code else contextlib.nullcontext():
-                result = self._root._call_impl(tape.record("placeholder", "image", (), {}))
+                call = vars(self._root)[CALL_METHOD]
+                result = call(tape.record("placeholder", "image", (), {}))
             tape.record("output", "output", (result,), {})
         except UncapturableError:
             pass  # the tape has it, and the traceback would keep the symbols alive

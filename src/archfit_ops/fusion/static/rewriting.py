@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from archfit_ops._compat.torch import TRACEABLE_ASSERT
 from archfit_ops.fusion.static import patterns, steps
 from archfit_ops.fusion.static.planning import Plan, Unit
 from archfit_ops.fusion.static.rehearsal import is_library_layer
@@ -19,7 +20,8 @@ from archfit_ops.layers.frozen import is_frozen
 
 # These read or rearrange, and so are not worth reporting as work that is left in float.
 _NO_WORK = {"getitem", "getattr", "size", "dim", "reshape", "flatten", "Flatten", "permute", "eq"}
-_NO_WORK |= {"_assert", "contiguous", "transpose", "unsqueeze", "squeeze", "OrderedDict"}
+_NO_WORK |= {"contiguous", "transpose", "unsqueeze", "squeeze", "OrderedDict"}
+_NO_WORK |= {TRACEABLE_ASSERT.__name__}
 _KEEP_NAN = (_NO_WORK - {"eq"}) | {"dropout", "softmax", "log_softmax", "sub", "truediv", "float"}
 _NO_VALUES = {"size", "dim", "shape", "ndim", "dtype", "device"}
 _INT8_CONVS = (INT8_CONV2D, FROZEN_CONV2D)

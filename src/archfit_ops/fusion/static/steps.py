@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archfit_ops._torch import tree_map_only
+from archfit_ops._compat.torch import buffer_dict, conv_forward, tree_map_only
 from archfit_ops.layers.conv import padded
 from archfit_ops.layers.linear import operands, parameter
 from archfit_ops.layers.quantize_inputs import compute_dtype
@@ -24,13 +24,13 @@ def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def buffer(module: Any, name: str) -> Any:
-    return module._buffers[name]
+    return buffer_dict(module)[name]
 
 
 def _norm_arguments(norm: Any) -> tuple[list[Tensor], float]:
     if norm is None:
         return [], 0.0
-    tensors = [norm._buffers["running_mean"], norm._buffers["running_var"]]
+    tensors = [buffer_dict(norm)["running_mean"], buffer_dict(norm)["running_var"]]
     if (weight := parameter(norm, "weight")) is not None:
         tensors += [weight, parameter(norm, "bias")]
     return tensors, norm.eps
@@ -72,7 +72,7 @@ def conv_to_float(conv: Any, q: Tensor, scale: Tensor) -> Any:
 
 def conv_without_bias(conv: Any, x: Tensor) -> Any:
     """torch would add the bias in a pass of its own."""
-    return conv._conv_forward(x.contiguous(memory_format=torch.channels_last), conv.weight, None)
+    return conv_forward(conv, x.contiguous(memory_format=torch.channels_last), conv.weight, None)
 
 
 def finish(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import add_hook_after_loading, add_load_hook
+from archfit_ops._compat.torch import add_hook_after_loading, add_load_hook, buffer_dict
 from archfit_ops.fusion.static import program
 from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.hooks import HOOKS, checksum, hooks_in
@@ -34,8 +34,8 @@ def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
             set_form(module, None)
         vars(module).pop(UNCAPTURED, None)
         for name in (*ENTRIES, SEEN):
-            if name in module._buffers:
-                del module._buffers[name]
+            if name in buffer_dict(module):
+                del buffer_dict(module)[name]
     for (module, name), value in entries.items():
         _register(module, name, value)
 
@@ -69,12 +69,12 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
 def activate(model: nn.Module) -> None:
     """Children go first, since a parent's program notes what they are like."""
     for module in reversed(list(model.modules())):
-        if MARKER in module._buffers or WEIGHTS in module._buffers:
+        if MARKER in buffer_dict(module) or WEIGHTS in buffer_dict(module):
             program.activate(module)
 
 
 def fragile_layers(model: nn.Module) -> set[nn.Module]:
-    marked = (module for module in model.modules() if FRAGILE_MARKER in module._buffers)
+    marked = (module for module in model.modules() if FRAGILE_MARKER in buffer_dict(module))
     return {module for module in marked if not is_frozen(module)}
 
 
@@ -95,9 +95,9 @@ def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> 
 
 def after_loading(model: nn.Module, *_: Any) -> None:
     """Pickled models name this function, so it must keep its name and module."""
-    marked = [module for module in model.modules() if MARKER in module._buffers]
+    marked = [module for module in model.modules() if MARKER in buffer_dict(module)]
     if any(form_of(module) is not CALIBRATED for module in marked):
-        if not any(WEIGHTS in module._buffers for module in marked):  # an earlier release's
+        if not any(WEIGHTS in buffer_dict(module) for module in marked):  # an earlier release's
             note_weights(model)
         activate(model)
 
@@ -134,7 +134,7 @@ def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], pre
     for path, module in model.named_modules(prefix=prefix.rstrip(".")):
         weight = own.get(f"{path}.weight")
         is_bare = weight is not None and f"{path}.{INPUT_SCALE}" not in own
-        if is_bare and INPUT_SCALE in module._buffers:
+        if is_bare and INPUT_SCALE in buffer_dict(module):
             raise RuntimeError(
                 f"cannot load {path}: the layer is calibrated, but was saved without calibration; "
                 "load the weights first, and calibrate afterwards"

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from archfit_ops._compat.torch import buffer_dict
 from archfit_ops.fusion.static.input_range import SEEN, worst_ratio
 from archfit_ops.fusion.static.program import Program, program_of
 from archfit_ops.fusion.static.weights import MARKER
@@ -18,11 +19,12 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
     static = set[nn.Module]()
     for root, name in names.items():  # an exported program has these records too
-        if SEEN in root._buffers and (ratio := worst_ratio(root, seen := root.get_buffer(SEEN))):
+        has_record = SEEN in buffer_dict(root)
+        if has_record and (ratio := worst_ratio(root, seen := root.get_buffer(SEEN))):
             report.out_of_range[name] = ratio
             if isinstance(program := program_of(root), Program):
                 program.monitor.judge(root, seen)
-    for root in (module for module in names if MARKER in module._buffers):
+    for root in (module for module in names if MARKER in buffer_dict(module)):
         if not isinstance(program := program_of(root), Program):
             reasons[root] = program
             continue

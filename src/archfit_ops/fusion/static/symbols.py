@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from archfit_ops._compat.torch import TRACEABLE_ASSERT
+
 Step = tuple[str, Any, tuple[Any, ...], dict[str, Any]]  # as an fx node's op, target, args, kwargs
 _CONSTANTS = (type(None), int, float, complex, str, type(...))
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
@@ -102,7 +104,7 @@ class Symbol:
         assert tape is not None
         # torch's own parser of arguments has just asked for their types, which is harmless.
         tape.type_questions.pop(_place(sys._getframe(1)), None)
-        if function is torch._assert:  # its message decides nothing
+        if function is TRACEABLE_ASSERT:  # its message decides nothing
             message = args[-1] if type(args[-1]) is str else ""
             tape.texts = {text: path for text, path in tape.texts.items() if text not in message}
         return tape.record("call_function", function, args, kwargs or {})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from archfit_ops._torch import tree_leaves
+from archfit_ops._compat.torch import tree_leaves
 from archfit_ops.fusion.static.rehearsal import StandIn, is_library_layer
 from archfit_ops.fusion.static.symbols import Result, Step, UncapturableError
 from archfit_ops.layers.forms import is_unobserved

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archfit_ops._torch import (
+from archfit_ops._compat.torch import (
+    assert_on_device,
+    buffer_dict,
     is_in_jit_trace,
     on_real_tensors,
     real_tensors,
@@ -59,7 +61,7 @@ def spoiled_unless(match: Tensor | None, result: Any) -> Any:
     if not (are_floats and all(are_floats)):  # a label cannot be NaN
         if is_in_jit_trace():
             return tree_map_only(Tensor, lambda y: checked(y, match), result)
-        torch._assert_async(match, CHANGED)
+        assert_on_device(match, CHANGED)
         return result
     return with_nan_restored(result, [torch.where(match, 0.0, torch.nan).reshape(1)])
 
@@ -70,7 +72,7 @@ class WeightWatch:
     def __init__(self, module: nn.Module, key: str) -> None:
         self.key = key
         self._module, self._weights = weakref.ref(module), Weights(module)
-        hooks = module._buffers.get(HOOKS)
+        hooks = buffer_dict(module).get(HOOKS)
         self._hooks = 0 if hooks is None or hooks.is_meta else int(hooks)
         self.passed: Tensor | None = None  # values that were close enough; equality is quicker
         self.has_failed = False  # when it was last checked
@@ -88,7 +90,7 @@ class WeightWatch:
     def traced_match(self, module: nn.Module) -> Tensor:
         """Makes the comparison a part of the graph that is being traced, after a `check`."""
         vectors, others = self._weights.routes
-        then = module._buffers[WEIGHTS]
+        then = buffer_dict(module)[WEIGHTS]
         match: Tensor = _weights_match(
             tensors_along(module, vectors), tensors_along(module, others), then
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from archfit_ops._torch import real_tensors
+from archfit_ops._compat.torch import buffer_dict, child_dict, parameter_dict, real_tensors
 from archfit_ops.models.selection import heads_in
 from archfit_ops.operators.watched_weights import watched_values
 
@@ -26,7 +26,7 @@ class Weights:
 
     def __init__(self, root: nn.Module) -> None:
         modules = {m: p for p, m in root.named_modules() if not isinstance(m, ScriptModule)}
-        self._children = [module._modules for module in modules]
+        self._children = [child_dict(module) for module in modules]
         self._children_then = list(map(dict, self._children))
         self._vectors: list[Place] = []
         self._others: list[Place] = []  # with those that hold None
@@ -34,7 +34,7 @@ class Weights:
         heads = set(heads_in(root))  # no scale depends on these
         # The scales depend on these modules' hooks too. The root's own only make its input.
         self.inner_modules = {m: p for p, m in root.named_modules() if p and m not in heads}
-        captured = {m for each in modules if MARKER in each._buffers for m in each.modules()}
+        captured = {m for each in modules if MARKER in buffer_dict(each) for m in each.modules()}
         for module, path in modules.items():
             if module not in heads:
                 self._add(module, path, module in captured or isinstance(module, nn.Conv2d))
@@ -46,7 +46,7 @@ class Weights:
 
     def _add(self, module: nn.Module, path: str, with_matrices: bool) -> None:
         """Other matrices, such as a language model's beside the network, are left out."""
-        for table in (module._parameters, module._buffers):
+        for table in (parameter_dict(module), buffer_dict(module)):
             self._routes[id(table)] = route_of(path)
             for name, tensor in sorted(table.items()):
                 if name.startswith(_OURS):
@@ -69,7 +69,7 @@ class Weights:
 @torch.inference_mode(False)
 def note_weights(module: nn.Module) -> None:
     """Takes the present values as the calibration's, unless it has some."""
-    if WEIGHTS not in module._buffers:
+    if WEIGHTS not in buffer_dict(module):
         values = Weights(module).values(next(module.buffers()).device).to(torch.bfloat16)
         module.register_buffer(WEIGHTS, values, persistent=len(values) > 0)
 
@@ -84,7 +84,7 @@ def route_of(path: str) -> Route:
 
 def module_at(module: Any, route: Route) -> Any:
     for name in route:
-        module = module._modules[name]
+        module = child_dict(module)[name]
     return module
 
 
@@ -92,7 +92,8 @@ def tensors_along(module: nn.Module, routes: Sequence[Route]) -> list[Tensor]:
     tensors = []
     for route in routes:
         owner, name = module_at(module, route[:-1]), route[-1]
-        found = owner._parameters[name] if name in owner._parameters else owner._buffers.get(name)
+        parameters = parameter_dict(owner)
+        found = parameters[name] if name in parameters else buffer_dict(owner).get(name)
         if found is not None:
             tensors.append(found)
     return tensors

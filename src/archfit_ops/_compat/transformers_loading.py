@@ -1,4 +1,4 @@
-"""What this package needs from transformers that transformers does not publish."""
+"""The private interfaces by which transformers loads and saves models."""
 
 import fnmatch
 import functools
@@ -21,8 +21,6 @@ from transformers.core_model_loading import (
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.base import HfQuantizer
-
-from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
 
 __all__ = ["ConversionOps"]
 
@@ -193,9 +191,11 @@ def before_a_quantizer_loads(check: Callable[[Any, Any, Sequence[str]], None]) -
     HfQuantizer.preprocess_model = preprocess  # type: ignore[method-assign]
 
 
-def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
+def before_casting_int8(refuse: Callable[[Any, str], None], suffixes: tuple[str, ...]) -> None:
     """Has every `from_pretrained` call `refuse(model, key)` before a float weight is filled from an
     int8 one. transformers would cast it, or make up a random one if their shapes differ.
+
+    Only the keys that end with one of `suffixes` are checked.
     """
 
     def checked(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -206,7 +206,7 @@ def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
             # A quantizer that expects quantized weights may have its own use for a float parameter.
             if not getattr(getattr(load_config, "hf_quantizer", None), "pre_quantized", False):
                 mapping = getattr(load_config, "weight_mapping", None) or []
-                for key in _floats_given_int8(model, state_dict, mapping):
+                for key in _floats_given_int8(model, state_dict, mapping, suffixes):
                     refuse(model, key)
             given = [] if load_config is None else [load_config]  # an early ZeRO-3 loader has none
             return original(model, state_dict, *given, *args, **kw)
@@ -217,13 +217,11 @@ def before_casting_int8(refuse: Callable[[Any, str], None]) -> None:
         setattr(modeling_utils, name, checked(getattr(modeling_utils, name)))
 
 
-def _floats_given_int8(model: Any, state: Mapping[str, Any], mapping: list[Any]) -> Iterator[str]:
+def _floats_given_int8(
+    model: Any, state: Mapping[str, Any], mapping: list[Any], suffixes: tuple[str, ...]
+) -> Iterator[str]:
     nothing = torch.empty((), device="meta")
-    if int8 := {
-        k: nothing
-        for k, v in state.items()
-        if k.endswith(("weight", *EXPERT_WEIGHTS)) and _is_int8(v)
-    }:
+    if int8 := {k: nothing for k, v in state.items() if k.endswith(suffixes) and _is_int8(v)}:
         known = dict(model.state_dict())
         for key, _ in _renamed(model, [int8], known, mapping):
             if key in known and known[key].is_floating_point():

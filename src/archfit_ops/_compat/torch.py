@@ -1,17 +1,16 @@
-"""What this package needs from torch that torch does not publish, apart from Inductor's.
+"""The private interfaces of torch that this package uses, apart from Inductor's.
 
-`nn.Module`'s `_parameters`, `_buffers` and `_modules` are read directly everywhere, since the
-public ways to them cost too much host time.
+Layers call many of these functions on every step, and Dynamo traces them, so they stay plain.
 """
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -28,8 +27,138 @@ DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 _FLAGS_EVERY_EXPORT = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 FEED_FORWARD_METHOD = "_ff_block"  # of torch's transformer layers
+CONV_FORWARD_METHOD = "_conv_forward"
+APPLY_METHOD = "_apply"  # `to`, `half`, `cuda` and the like all call it
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+CALL_METHOD = "_call_impl"  # `Module.__call__` calls it, and it runs the hooks and `forward`
+CHILDREN_ATTRIBUTE = "_modules"
+LOAD_HOOKS_PREFIX = "_load_state_dict_"  # of the attributes that hold a module's load hooks
+COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile`'s wrapper holds the model
+# `torch._assert`, and the modules that define the functions of `torch` and `torch.nn.functional`.
+TRACEABLE_ASSERT: Any = torch._assert
+FUNCTION_MODULES = ("torch", "torch._C._nn", "torch._jit_internal", "torch.nn.functional")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _set_tracing_state: Any = vars(torch._C)["_set_tracing_state"]  # torch's stubs leave it out
+
+
+# The next three return a module's own dicts, which hold None for an entry that is not set. They
+# cost far less host time than `getattr` or `named_buffers`, and a write to them runs no hook.
+
+
+def child_dict(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def set_unsaved_buffer_names(module: nn.Module, names: set[str]) -> None:
+    vars(module)["_non_persistent_buffers_set"] = names
+
+
+def forward_pre_hooks(module: nn.Module) -> Mapping[int, Any]:
+    return module._forward_pre_hooks
+
+
+def forward_hooks(module: nn.Module) -> Mapping[int, Any]:
+    return module._forward_hooks
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether it has a hook that runs before or after its `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def set_contents(
+    module: nn.Module,
+    children: Mapping[str, Any],
+    parameters: Mapping[str, Any],
+    buffers: Mapping[str, Any],
+) -> None:
+    """Gives a shallow copy of a module other contents, and undoes any `module.compile()` for it."""
+    vars(module).update(
+        _modules=children, _parameters=parameters, _buffers=buffers, _compiled_call_impl=None
+    )
+
+
+def apply_as_usual(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Moves or casts the module's tensors with its class's `_apply`."""
+    return type(module)._apply(module, *args, **kwargs)
+
+
+def replicate_as_usual(module: nn.Module) -> Any:
+    """Returns the shallow copy that the module's class makes for DataParallel."""
+    return type(module)._replicate_for_data_parallel(module)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether it is one of DataParallel's copies, whose `parameters()` yields nothing."""
+    return hasattr(module, "_is_replica")
+
+
+def without_compile_wrapper(model: nn.Module) -> nn.Module:
+    """Returns the model that was given to `torch.compile`, or the argument if it is no wrapper."""
+    return getattr(model, COMPILED_CHILD, model)
+
+
+def conv_forward(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = conv._conv_forward(x, weight, bias)
+    return y
+
+
+def padding_of_each_side(conv: nn.Conv2d) -> list[int]:
+    """Returns the left, right, top and bottom padding, even if the layer's is "same"."""
+    return conv._reversed_padding_repeated_twice
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def write_count(tensor: Tensor) -> int:
+    """Returns autograd's version counter, which each write in place increases."""
+    return tensor._version
+
+
+def tensor_without_storage(cls: Any, shape: Any, **options: Any) -> Any:
+    """Returns an instance of a subclass of Tensor that has a shape and a dtype, but no values."""
+    return cls._make_wrapper_subclass(cls, shape, **options)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Asserts without waiting for the GPU, which reports a failure at a later call."""
+    torch._assert_async(condition, message)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def without_python_wrapper(operator: Any) -> Any:
+    """Returns the C++ function that an operator's overload forwards to. It is quicker to call."""
+    return operator._op
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def is_guard_on_a_childs_class(name: str) -> bool:
+    """Whether the Dynamo guard of this name checks the class of a module inside the model."""
+    return name.startswith(("type(", "dict(type(")) and "._modules[" in name
 
 
 def is_eager_inference() -> bool:
