@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from archfit_ops import __version__
 from archfit_ops._self_check import self_check
 from archfit_ops.models.op_lists import config_path, default_ops, save_default_ops
 from archfit_ops.operators.build import build_info
@@ -26,6 +27,7 @@ def _describe() -> None:
         if info[key]
     ]
     lines = {
+        "version": __version__,
         "targets": f"{', '.join(info['targets']) or 'none'} (from: {info['targets_from']})",
         "kernels": ", ".join(f"{k['family']} for {t}" for t, k in info["kernels"].items())
         or "none",

@@ -45,7 +45,7 @@ def test_each_targets_machine_code_uses_its_int8_tensor_cores(install, ao, tmp_p
 
     for target, built in ao.build_info()["kernels"].items():
         arch = "sm_" + target.replace(".", "") + ("a" if built["family"] == "sm90" else "")
-        products = list(kernels(arch, "hopper|classic"))
+        products = list(kernels(arch, "hopper|gemm2x"))
         assert len(products) >= 2, arch
         for opcodes in products:
             assert any(re.match(INT8_INSTRUCTION[built["family"]], op) for op in opcodes), arch
@@ -77,6 +77,13 @@ def test_the_self_check(python):
         "int8_conv2d",
     ]
     assert "targets" in printed and "FAILED" not in printed
+
+
+def test_the_version_is_the_distributions_and_is_shown(python, ao):
+    code = "import importlib.metadata as m; print(m.version('archfit-ops'))"
+    assert run(python, "-c", code).strip() == ao.__version__
+    shown = re.search(r"^version +(.*)", run(python, "-m", "archfit_ops"), re.M)
+    assert shown[1] == ao.__version__
 
 
 def test_a_fresh_clone_and_environment_run_no_compiler(install, tmp_path):
