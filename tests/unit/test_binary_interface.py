@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from archfit.build import check_prerequisites
-from archfit.check.verdicts import Judge
+from archfit.check.verdicts import FitChecker
 from archfit.compiling.commands import compile_step, device_links
 from archfit.compiling.linking import library_flags
 from archfit.config.loading import load_project
@@ -130,7 +130,7 @@ def test_the_import_and_archfit_check_agree(tmp_path, monkeypatch, needs, versio
     monkeypatch.setitem(sys.modules, "torch", module)
     record |= {"_cuda_of_driver": lambda: driver, "reinstall_command": str}
     machine = SimpleNamespace(torch=torch, driver=fakes.driver(version=driver and f"{driver}.0"))
-    misfit = Judge(machine, [], {}).by_recorded_torch(record["BUILD"])
+    misfit = FitChecker(machine, [], {}).by_recorded_torch(record["BUILD"])
     if unmet is None:
         record["check"]()
         assert not misfit.reason
@@ -144,6 +144,6 @@ def test_archfit_check_finds_a_stable_build_without_kernels(tmp_path):
     record = {}
     plan = fakes.plan(project_with(tmp_path), torch=fakes.torch("2.13.0+cpu"))
     exec(record_text(plan, ANY), record)
-    judge = Judge(SimpleNamespace(torch=fakes.torch()), [Target(9, 0)], {})
+    judge = FitChecker(SimpleNamespace(torch=fakes.torch()), [Target(9, 0)], {})
     misfit = judge.by_gpus((), record["BUILD"])
     assert misfit.reason == "built for no GPU, not for 9.0"

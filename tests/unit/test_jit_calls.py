@@ -2,14 +2,14 @@
 
 import pytest
 
-from archfit.check.first_import import Compiling, compiling_of_wheel
+from archfit.check.first_import import JitUse, jit_use_of_wheel
 from archfit.install.child.jit_hook import key_of
 from support.packages import pure_wheel
 from support.projects import write_files
 
 LOAD = "import os\nfrom torch.utils.cpp_extension import load\n"
 HELPER = f"{LOAD}def build():\n    return load('x', [])\n"
-AT_IMPORT, AT_CALL, NEVER = Compiling(["p.ops"]), Compiling([], True), Compiling()
+AT_IMPORT, AT_CALL, NEVER = JitUse(["p.ops"]), JitUse([], True), JitUse()
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ AT_IMPORT, AT_CALL, NEVER = Compiling(["p.ops"]), Compiling([], True), Compiling
 )
 def test_what_compiles_when(tmp_path, code, others, expected):
     pure_wheel(tmp_path, "dist", files={"p/ops.py": code, **others})
-    assert compiling_of_wheel(next(tmp_path.iterdir()), {"IS_SET": "1"}) == expected
+    assert jit_use_of_wheel(next(tmp_path.iterdir()), {"IS_SET": "1"}) == expected
 
 
 def test_a_request_is_the_same_on_another_machine_but_not_with_other_flags(tmp_path):

@@ -13,8 +13,8 @@ from archfit.gpu.targets import Target
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import run
 
-_OF_TORCHS_CLASSES = r"_Z[NTVIK]*(?:3c10|2at|5torch)\w+"
-_TORCH_SYMBOL = re.compile(rf"^undefined symbol: ({_OF_TORCHS_CLASSES}|aoti_\w+|torch_\w+)", re.M)
+_TORCH_CXX_SYMBOL = r"_Z[NTVIK]*(?:3c10|2at|5torch)\w+"
+_TORCH_SYMBOL = re.compile(rf"^undefined symbol: ({_TORCH_CXX_SYMBOL}|aoti_\w+|torch_\w+)", re.M)
 
 # nvcc's container for device code: a header, then entries that each have their own.
 _FATBIN_START = struct.pack("<IH", 0xBA55ED50, 1)
@@ -30,7 +30,7 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     try:
         return path.is_file() and bool(read_linkage(path))
     except (ArchfitError, struct.error, LookupError):
@@ -42,9 +42,9 @@ def links_to_torch(path: Path) -> bool:
         return any(data.find(name) >= 0 for name in (b"\0libc10.so\0", b"\0libtorch_cpu.so\0"))
 
 
-def uses_torchs_classes(path: Path) -> bool:
+def uses_torch_cxx_abi(path: Path) -> bool:
     """Their layout may change with any release. The stable interface has only C functions."""
-    return any(re.match(_OF_TORCHS_CLASSES, symbol) for symbol in read_linkage(path).imports)
+    return any(re.match(_TORCH_CXX_SYMBOL, symbol) for symbol in read_linkage(path).imports)
 
 
 def device_targets(path: Path) -> set[Target]:
@@ -62,7 +62,7 @@ def device_targets(path: Path) -> set[Target]:
     return targets
 
 
-def unresolved(
+def unresolved_dependencies(
     path: Path, folders: Iterable[Path], environ: Mapping[str, str], with_symbols: bool
 ) -> tuple[list[str], str | None]:
     """Returns the libraries that the loader cannot find, and a symbol of torch that it cannot."""

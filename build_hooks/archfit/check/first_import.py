@@ -12,7 +12,7 @@ from archfit.check.jit_calls import modules_that_build
 
 _SOURCE = re.compile(r"\.(cu|cpp|cc|cxx)$")
 _MODULE = re.compile(r"(\w+/)*\w+\.py")
-_NO_LIBRARY_CODE = re.compile(
+_NOT_LIBRARY_CODE = re.compile(
     r"(^|/)(tests?|testing|examples?|benchmarks?|docs?|test_\w+|\w+_test|conftest|setup|__main__)"
     r"(/|\.py$)"
 )
@@ -21,41 +21,41 @@ _FEW_MODULES = 50
 
 
 @dataclass(frozen=True)
-class Compiling:
+class JitUse:
     at_import: Sequence[str] = ()  # the modules whose import compiles
     at_first_call: bool = False  # and no import does
 
 
-def _compiling(
+def _jit_use(
     names: Sequence[str], read: Callable[[str], bytes], environ: Mapping[str, str]
-) -> Compiling:
-    modules = [n for n in names if _MODULE.fullmatch(n) and not _NO_LIBRARY_CODE.search(n)]
+) -> JitUse:
+    modules = [n for n in names if _MODULE.fullmatch(n) and not _NOT_LIBRARY_CODE.search(n)]
     # Sources may also be strings in the code. A large package without torch is not read for those.
     has_sources = any(map(_SOURCE.search, names))
     metadata = (read(name) for name in names if name.endswith(".dist-info/METADATA"))
     is_small = len(modules) <= _FEW_MODULES
     if not (has_sources or is_small or any(map(_REQUIRES_TORCH.search, metadata))):
-        return Compiling()
+        return JitUse()
     at_import, is_called = modules_that_build({name: read(name) for name in modules}, environ)
     binaries = (read(name) for name in names if re.search(LIBRARY, name))
     if not is_called or any(b"\0libc10.so\0" in b or b"\0libtorch_cpu.so\0" in b for b in binaries):
-        return Compiling()
-    return Compiling(at_import, not at_import)
+        return JitUse()
+    return JitUse(at_import, not at_import)
 
 
-def compiling_of_wheel(path: Path, environ: Mapping[str, str]) -> Compiling:
+def jit_use_of_wheel(path: Path, environ: Mapping[str, str]) -> JitUse:
     """`environ` decides the switches that a module reads before it compiles."""
     with zipfile.ZipFile(path) as wheel:
         names = wheel.namelist()
         is_done = any(name.endswith(".dist-info/archfit.json") for name in names)
-        return Compiling() if is_done else _compiling(names, wheel.read, environ)
+        return JitUse() if is_done else _jit_use(names, wheel.read, environ)
 
 
-def compiling_of_installed(distribution: Distribution, environ: Mapping[str, str]) -> Compiling:
+def jit_use_of_installed(distribution: Distribution, environ: Mapping[str, str]) -> JitUse:
     def read(name: str) -> bytes:
         try:
             return Path(str(distribution.locate_file(name))).read_bytes()
         except OSError:
             return b""
 
-    return _compiling(listed_names(distribution), read, environ)
+    return _jit_use(listed_names(distribution), read, environ)

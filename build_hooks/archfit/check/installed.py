@@ -126,10 +126,10 @@ def files_in_use(distribution: Distribution, user: Environment, pattern: str) ->
     if not _is_in_place(distribution):
         return found
     modules = (distribution.read_text("top_level.txt") or "").split()
-    places = _locations(user, modules) if modules else []
+    locations = _locations(user, modules) if modules else []
     if origin := _origin(distribution):  # another package may have a module of the same name
-        places = [p for p in places if "site-packages" not in p.parts] or [_path_of(origin)]
-    found += (file for place in places for file in importable_files(place))
+        locations = [p for p in locations if "site-packages" not in p.parts] or [_path_of(origin)]
+    found += (file for location in locations for file in importable_files(location))
     of_other_pythons = re.compile(rf"\.(?!{re.escape(user.abi)}\.)cpython-[^/]+$")
     return [p for p in found if re.search(pattern, str(p)) and not of_other_pythons.search(p.name)]
 
@@ -138,14 +138,14 @@ def _locations(user: Environment, modules: list[str]) -> list[Path]:
     """Asks the interpreter where it would import these top-level modules from."""
     command = [user.python, "-c", _FIND_MODULES, *filter(str.isidentifier, modules)]
     answer = run(command, user.variables)
-    places = [] if answer.failure else json.loads(answer.stdout.splitlines()[-1])
-    return list(filter(Path.exists, map(Path, places)))
+    locations = [] if answer.failure else json.loads(answer.stdout.splitlines()[-1])
+    return list(filter(Path.exists, map(Path, locations)))
 
 
-def importable_files(place: Path) -> Iterator[Path]:
-    if place.is_file():
-        yield place
-    for folder, folders, files in os.walk(place):
+def importable_files(location: Path) -> Iterator[Path]:
+    if location.is_file():
+        yield location
+    for folder, folders, files in os.walk(location):
         packages = (name for name in folders if name.isidentifier() and name != "build")
         folders[:] = [name for name in packages if not Path(folder, name, "pyvenv.cfg").exists()]
         yield from filter(Path.is_file, (Path(folder, name) for name in files))

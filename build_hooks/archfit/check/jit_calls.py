@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-ENTRIES = {f"torch.utils.cpp_extension.{name}" for name in ("load", "load_inline", "_jit_compile")}
+JIT_FUNCTIONS = {
+    f"torch.utils.cpp_extension.{name}" for name in ("load", "load_inline", "_jit_compile")
+}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -20,7 +22,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 }
 
 
-class Module:
+class ModuleCalls:
     def __init__(self, path: str, text: bytes, environ: Mapping[str, str]) -> None:
         """`path` is relative to site-packages. Raises SyntaxError or ValueError if it is broken."""
         self.name, self._environ = module_name(path), environ
@@ -29,7 +31,7 @@ class Module:
             tree = ast.parse(text)
         self._aliases = dict(_imports(tree, path.split("/")[:-1]))
         self._values: dict[str, Any] = {"__name__": self.name, "TYPE_CHECKING": False}
-        self._owner = ""  # the class whose methods are being read
+        self._class_name = ""  # the class whose methods are being read
         self.calls_in: dict[str, set[str]] = {}  # by the full name of a function or an alias
         self.calls_at_import = set(self._calls(tree.body))
         self.calls_in |= {f"{self.name}.{name}": {real} for name, real in self._aliases.items()}
@@ -48,7 +50,7 @@ class Module:
         if not isinstance(node, ast.Name):
             return ""
         if node.id in ("self", "cls"):
-            return self._owner
+            return self._class_name
         return self._aliases.get(node.id, f"{self.name}.{node.id}")
 
     def _value(self, node: ast.expr) -> Any:
@@ -69,7 +71,7 @@ class Module:
                     return self._environ.get(*map(ast.literal_eval, arguments))
         raise LookupError
 
-    def _known(self, node: ast.expr) -> list[Any]:
+    def _evaluate(self, node: ast.expr) -> list[Any]:
         with contextlib.suppress(LookupError, TypeError, ValueError):
             return [self._value(node)]
         return []
@@ -83,17 +85,17 @@ class Module:
                 self.calls_in.setdefault(name, set()).update(self._calls(node.body))
                 continue
             if isinstance(node, ast.ClassDef):
-                self._owner = f"{self.name}.{node.name}"
-                yield from self._calls(node.body, self._owner)
+                self._class_name = f"{self.name}.{node.name}"
+                yield from self._calls(node.body, self._class_name)
                 continue
             if isinstance(node, ast.Lambda):
                 continue
             if isinstance(node, ast.Call):
                 yield self._full_name(node.func)
-            elif isinstance(node, ast.If) and (known := self._known(node.test)):
+            elif isinstance(node, ast.If) and (known := self._evaluate(node.test)):
                 inner = node.body if known[0] else node.orelse
             elif isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name):
-                known = self._known(node.value)
+                known = self._evaluate(node.value)
                 self._values.pop(target.id, None)
                 self._values.update((target.id, value) for value in known)
             yield from self._calls(inner, scope)
@@ -124,7 +126,12 @@ def modules_that_build(
     texts: Mapping[str, bytes], environ: Mapping[str, str]
 ) -> tuple[list[str], bool]:
     """Returns those whose own import calls the builder, and whether any code does at all."""
-    unread, modules, leading, new = set(texts), list[Module](), set[str](), set(ENTRIES)
+    unread, modules, reaching_jit, new = (
+        set(texts),
+        list[ModuleCalls](),
+        set[str](),
+        set(JIT_FUNCTIONS),
+    )
 
     @functools.cache
     def may_name(path: str, name: str) -> bool:
@@ -135,15 +142,15 @@ def modules_that_build(
         return may_name(path, owner) and part.encode() in texts[path]
 
     while new:
-        leading |= new
+        reaching_jit |= new
         # Most files are ruled out by the first parts of a name, which many names share.
         starts = {".".join(name.split(".")[:3]) for name in new}
         near = [path for path in unread if any(may_name(path, start) for start in starts)]
         for path in (path for path in near if any(may_name(path, name) for name in new)):
             unread.remove(path)
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-                modules.append(Module(path, texts[path], environ))
+                modules.append(ModuleCalls(path, texts[path], environ))
         functions = (pair for module in modules for pair in module.calls_in.items())
-        new = {name for name, calls in functions if calls & leading} - leading
-    at_import = sorted(module.name for module in modules if module.calls_at_import & leading)
-    return at_import, any(module.calls_anywhere & ENTRIES for module in modules)
+        new = {name for name, calls in functions if calls & reaching_jit} - reaching_jit
+    at_import = sorted(module.name for module in modules if module.calls_at_import & reaching_jit)
+    return at_import, any(module.calls_anywhere & JIT_FUNCTIONS for module in modules)

@@ -18,7 +18,7 @@ from archfit.support.files import write_atomically
 
 _FILE = "archfit-install.json"
 _FORMAT = 1
-OWN = "own_"  # begins the keys of the places that only the package itself may come from
+OWN_PREFIX = "own_"  # begins the keys of the places that only the package itself may come from
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 

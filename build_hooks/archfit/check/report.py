@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from archfit.check.installed import came_from_an_index, direct_source, distributions_in, record_of
 from archfit.check.receipts import receipt_of
-from archfit.check.verdicts import Judge, Verdict
+from archfit.check.verdicts import FitChecker, Verdict
 from archfit.gpu.targets import Target, parse_targets, tidy
 from archfit.probes.environments import Environment
 from archfit.probes.machine import Machine
@@ -20,7 +20,7 @@ from archfit.support.console import say, show_table
 from archfit.support.secrets import masked
 
 
-def _release(distribution: Distribution, needs_another: bool) -> str:
+def _requirement(distribution: Distribution, needs_another: bool) -> str:
     """For another release, pip looks for the one that takes this torch."""
     name = distribution.name
     return name if needs_another else f"{name}=={Version(distribution.version).public}"
@@ -33,9 +33,9 @@ def source_arguments(distribution: Distribution, needs_another_release: bool) ->
     if not (came_from_an_index(distribution) and (receipt := receipt_of(distribution))):
         return None
     if needs_another_release and not receipt.sha256:
-        return [_release(distribution, True)]
+        return [_requirement(distribution, True)]
     building = [f"--no-binary={distribution.name}"] if receipt.sha256 else []
-    return ["--no-deps", *building, _release(distribution, False)]
+    return ["--no-deps", *building, _requirement(distribution, False)]
 
 
 def why_not_replaceable(distribution: Distribution, user: Environment) -> tuple[str, str] | None:
@@ -52,7 +52,7 @@ def why_not_replaceable(distribution: Distribution, user: Environment) -> tuple[
     )
 
 
-def _command(
+def _install_command(
     machine: Machine, gpus: Sequence[Target], misfits: Iterable[Distribution], words: Iterable[str]
 ) -> str:
     """It keeps the targets that the first builds were given."""
@@ -67,7 +67,7 @@ def _command(
     return f"  {shlex.join([*command, *words])}"
 
 
-def _show_cures(
+def _show_fixes(
     machine: Machine, gpus: Sequence[Target], misfits: Mapping[Distribution, Verdict]
 ) -> None:
     """One whose source is not known gets its own command, which only the user can vouch for."""
@@ -81,19 +81,19 @@ def _show_cures(
             settings = (record_of(distribution, machine.environment) or {}).get("settings", {})
             words = [w for k, v in settings.items() if k != "archs" for w in ("-C", f"{k}={v}")]
             another = verdict.needs_another_release
-            words += [*([] if another else ["--reinstall"]), _release(distribution, another)]
+            words += [*([] if another else ["--reinstall"]), _requirement(distribution, another)]
             print(
                 f"Where the source of {name} came from is unknown, or it is gone. That name may be "
                 "another package's on an index. If pip's index has this one, run the command "
                 "below; else add its -i or -f, or put its folder or URL in place of the last word.",
-                masked(_command(machine, gpus, [distribution], words)),
+                masked(_install_command(machine, gpus, [distribution], words)),
                 sep="\n",
             )
             continue
         if receipt and (missing := receipt.missing_secrets(machine.environ, {})):
             print(  # alone, since another package may need another value under the same name
                 f"Rebuilding {name} needs {' and '.join(missing)}, whose value is not recorded:",
-                _command(machine, gpus, [distribution], ["--rebuild", name]),
+                _install_command(machine, gpus, [distribution], ["--rebuild", name]),
                 sep="\n",
             )
             continue
@@ -103,13 +103,13 @@ def _show_cures(
     if known:
         words = [word for distribution in known for word in ("--rebuild", distribution.name)]
         which = "them" if len(known) == len(misfits) else "the others"
-        print(f"Rebuild {which} with:", _command(machine, gpus, known, words), sep="\n")
+        print(f"Rebuild {which} with:", _install_command(machine, gpus, known, words), sep="\n")
 
 
 def check(machine: Machine, gpus: Sequence[Target]) -> bool:
     """Returns whether nothing is known not to fit."""
     installed = distributions_in(*machine.environment.path)
-    judge = Judge(machine, gpus, installed)
+    judge = FitChecker(machine, gpus, installed)
     verdicts = {
         d: v for _, d in sorted(installed.items()) if (v := judge.verdict_on(d)) and v.reason
     }
@@ -124,5 +124,5 @@ def check(machine: Machine, gpus: Sequence[Target]) -> bool:
         if rows:
             show_table(title, ("package", "version", "why"), rows, sys.stdout)
     misfits = {distribution: v for distribution, v in verdicts.items() if v.is_misfit}
-    _show_cures(machine, gpus, misfits)
+    _show_fixes(machine, gpus, misfits)
     return not misfits

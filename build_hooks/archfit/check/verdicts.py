@@ -12,12 +12,12 @@ from packaging.utils import canonicalize_name
 
 from archfit.check.binaries import (
     device_targets,
-    is_whole,
+    is_intact,
     links_to_torch,
-    unresolved,
-    uses_torchs_classes,
+    unresolved_dependencies,
+    uses_torch_cxx_abi,
 )
-from archfit.check.first_import import compiling_of_installed
+from archfit.check.first_import import jit_use_of_installed
 from archfit.check.installed import (
     LIBRARY,
     files_in_use,
@@ -35,8 +35,8 @@ from archfit.probes.torch import describe_recorded
 from archfit.rendering.stable_rule import unmet_need
 from archfit.support.versions import major_minor
 
-_FROM_TORCH = ("libc10", "libtorch", "libcudart")
-_LIBRARIES_OF_TORCH = ("nvidia-", "cuda-bindings", "triton", "pytorch-triton")
+_TORCH_LIBRARIES = ("libc10", "libtorch", "libcudart")
+_TORCH_PACKAGES = ("nvidia-", "cuda-bindings", "triton", "pytorch-triton")
 _MODULE = re.compile(r"\.(cpython-[\w-]+|abi3)\.so$")
 
 
@@ -52,16 +52,21 @@ class Verdict:
         return self.is_known and bool(self.reason)
 
 
-class Judge:
+class FitChecker:
     def __init__(
         self,
         machine: Machine,
         gpus: Sequence[Target],
         installed: Mapping[str, Distribution],
-        coming: Collection[str] = (),
+        pending_libraries: Collection[str] = (),
     ) -> None:
         """`coming` are the names of libraries that are about to be installed."""
-        self._machine, self._gpus, self._installed, self._coming = machine, gpus, installed, coming
+        self._machine, self._gpus, self._installed, self._pending_libraries = (
+            machine,
+            gpus,
+            installed,
+            pending_libraries,
+        )
 
     @cached_property
     def _needed_by_torch(self) -> set[str]:
@@ -69,15 +74,15 @@ class Judge:
 
     def is_part_of_torch(self, name: str) -> bool:
         """Until torch is installed, only the names can show which libraries it brings."""
-        if not name.startswith(_LIBRARIES_OF_TORCH):
+        if not name.startswith(_TORCH_PACKAGES):
             return name == "torch"
         return "torch" not in self._installed or name in self._needed_by_torch
 
     @cached_property
-    def _in_packages(self) -> set[str]:
+    def _libraries_in_packages(self) -> set[str]:
         """A package may load any of these itself before its extension, as torch does."""
         files = (file for other in self._installed.values() for file in files_of(other, LIBRARY))
-        return {"libcuda.so.1", *self._coming, *(file.name for file in files)}
+        return {"libcuda.so.1", *self._pending_libraries, *(file.name for file in files)}
 
     def by_recorded_torch(self, record: Mapping[str, Any]) -> Verdict:
         if not (torch := self._machine.torch):
@@ -105,7 +110,7 @@ class Judge:
                 reason = f"needs torch{needed.specifier}; this is {torch.version}"
                 return Verdict(reason, needs_another_release=True)
             is_pinned |= any(clause.operator.startswith("==") for clause in needed.specifier)
-        if is_pinned or not any(map(uses_torchs_classes, binaries)):
+        if is_pinned or not any(map(uses_torch_cxx_abi, binaries)):
             return Verdict()
         return Verdict("nothing says which torch it was built for", is_known=False)
 
@@ -116,10 +121,14 @@ class Judge:
             *(torch.nvidia_library_dirs if torch else ()),
         ]
         folders.append(Path(user.prefix, "lib"))
-        absent, symbol = unresolved(binary, folders, user.variables, with_symbols=not has_record)
-        for name in (name for name in absent if name not in own and name not in self._in_packages):
+        absent, symbol = unresolved_dependencies(
+            binary, folders, user.variables, with_symbols=not has_record
+        )
+        for name in (
+            name for name in absent if name not in own and name not in self._libraries_in_packages
+        ):
             # What archfit built loaded then. Another package may need a library for one feature.
-            is_known = bool(torch) if name.startswith(_FROM_TORCH) else has_record
+            is_known = bool(torch) if name.startswith(_TORCH_LIBRARIES) else has_record
             return Verdict(f"needs {name}, which cannot be found", is_known)
         if symbol and torch and not absent:  # an absent library might have defined it
             return Verdict(f"needs {symbol:.60}, which torch {torch.version} lacks")
@@ -139,7 +148,7 @@ class Judge:
 
     def _by_first_import(self, distribution: Distribution) -> Verdict | None:
         """For a package that has no binary for torch or a GPU."""
-        modules = compiling_of_installed(distribution, self._machine.environ).at_import
+        modules = jit_use_of_installed(distribution, self._machine.environ).at_import
         if not (modules and self._machine.torch):
             return None
         if (receipt := receipt_of(distribution)) and receipt.asks_for_nothing:
@@ -156,11 +165,11 @@ class Judge:
         for_torch = list(filter(links_to_torch, binaries))
         targets = {binary: device_targets(binary) for binary in binaries}
         for binary in (*for_torch, *(listed_files(distribution, r"\.so$") if record else ())):
-            if not is_whole(binary):
+            if not is_intact(binary):
                 return Verdict(f"{binary.name} is missing or damaged")
         # What is left of a module may not show whether it was for torch or a GPU.
         own_modules = listed_files(distribution, rf"(\.{re.escape(user.abi)}|\.abi3)\.so$")
-        damaged = (module.name for module in own_modules if not is_whole(module))
+        damaged = (module.name for module in own_modules if not is_intact(module))
         unknown = next((Verdict(f"{n} is missing or damaged", False) for n in damaged), None)
         if not (record or for_torch or any(targets.values())):
             return unknown or self._by_first_import(distribution)

@@ -30,11 +30,11 @@ def parse_requirement(text: str) -> Requirement:
 
 
 class BuildEnvironment:
-    def __init__(self, folder: Path, user: Environment, pip: Pip, borrows: bool) -> None:
+    def __init__(self, folder: Path, user: Environment, pip: Pip, sees_user_packages: bool) -> None:
         """`borrows`: it also sees the user's packages, torch among them, behind its own."""
         self.folder, self.python = folder, folder / "bin" / "python"
         self.required: set[str] = set()
-        self._pip, self._borrowed = pip, user.path if borrows else ()
+        self._pip, self._user_path = pip, user.path if sees_user_packages else ()
         made = run([user.python, "-m", "venv", "--without-pip", folder], os.environ)
         if made.failure:
             raise ArchfitError(
@@ -42,7 +42,7 @@ class BuildEnvironment:
                 "install its venv module (apt install python3-venv)",
             )
         self.site = next(folder.glob("lib/*/site-packages"))
-        lines = (f"import site; site.addsitedir({entry!a})\n" for entry in self._borrowed)
+        lines = (f"import site; site.addsitedir({entry!a})\n" for entry in self._user_path)
         (self.site / "borrowed.pth").write_text("".join(lines))
         pip_command = shlex.join([str(self.python), str(pip_folder() / pip_driver.RUNNER)])
         for name in ("pip", "pip3", "pip{}.{}".format(*user.version)):
@@ -50,14 +50,14 @@ class BuildEnvironment:
             write_atomically(self.python.with_name(name), os.fsencode(script), 0o755)
 
     def installed(self) -> dict[str, Distribution]:
-        return distributions_in(self.site, *self._borrowed)
+        return distributions_in(self.site, *self._user_path)
 
     def require(
         self, requirements: Iterable[str], purpose: str, takes_any_wheel: bool = False
     ) -> None:
         """The user's torch stands in for whichever is asked for."""
         installed = self.installed()
-        has_users_torch = bool(self._borrowed) and "torch" in installed
+        has_users_torch = bool(self._user_path) and "torch" in installed
         wanted = []
         for requirement in map(parse_requirement, requirements):
             name = canonicalize_name(requirement.name)
@@ -72,12 +72,14 @@ class BuildEnvironment:
                 self.python, map(str, wanted), purpose, has_users_torch, takes_any_wheel
             )
         installed = self.installed()
-        for tool in self.asked_for():  # one that the user has may bring a program, as cmake does
+        for (
+            tool
+        ) in self.required_closure():  # one that the user has may bring a program, as cmake does
             for program in files_of(installed[canonicalize_name(tool)], r"^(\.\./)+bin/[^/]+$"):
                 if not os.path.lexists(link := self.python.with_name(program.name)):
                     link.symlink_to(program)
 
-    def asked_for(self) -> list[str]:
+    def required_closure(self) -> list[str]:
         """The required packages and those that they need, by the names in their metadata."""
         installed = self.installed()
         names = {*self.required, "setuptools", "wheel", *distributions_in(self.site)}
@@ -103,7 +105,7 @@ class BuildEnvironment:
         return {name: value for name, value in variables.items() if value or name not in own}
 
     def launch(
-        self, source: Path, environ: Mapping[str, str], log: Path, shows_errors: bool
+        self, source: Path, environ: Mapping[str, str], log: Path, streams_stderr: bool
     ) -> Launch:
         packages = frozenset(os.listdir(self.site))
-        return Launch(self.python, source, self._variables(environ), packages, log, shows_errors)
+        return Launch(self.python, source, self._variables(environ), packages, log, streams_stderr)

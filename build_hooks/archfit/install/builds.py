@@ -16,7 +16,7 @@ from archfit.install.builders.choice import builder_for
 from archfit.install.builders.plain import Builder
 from archfit.install.builders.project import ProjectBuilder
 from archfit.install.changes import Changes, changes_for
-from archfit.install.from_store import AT_WORK, can_build, ways_to_build
+from archfit.install.from_store import CLAIM_SUFFIX, can_build, nodes_to_try
 from archfit.install.node import MissingModuleError, Node
 from archfit.install.origins import Origins
 from archfit.install.package import Package
@@ -30,27 +30,27 @@ from archfit.support.console import say
 from archfit.support.errors import ArchfitError, unknown
 
 
-class BlamedError(ArchfitError):
+class PackageBuildError(ArchfitError):
     """It names its package already."""
 
     def __init__(self, name: str, cause: ArchfitError) -> None:
         super().__init__(f"cannot build {name}: {cause.problem}", cause.fix)
         self.name = name
-        self.missing = cause.module if isinstance(cause, MissingModuleError) else None
+        self.missing_module = cause.module if isinstance(cause, MissingModuleError) else None
 
 
 @contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
+def naming_package(name: str) -> Iterator[None]:
     try:
         yield
-    except BlamedError:
+    except PackageBuildError:
         raise
     except ArchfitError as error:
-        raise BlamedError(name, error) from error
+        raise PackageBuildError(name, error) from error
 
 
 @dataclass(frozen=True)
-class _Call:
+class _MetadataCall:
     """What pip said when it asked for a source's metadata."""
 
     tree: SourceTree
@@ -72,12 +72,14 @@ class Builds:
         self.as_is, self.changes = set(map(canonicalize_name, as_is)), changes or {}
         self.packages: dict[str, Package] = {}  # by the folder of the source
         self.aliases: dict[str, set[str]] = {}  # by the name in a source's metadata
-        self.borrowers: set[str] = set()  # they see the user's packages, whatever their builder
+        self.seeing_user_packages: set[str] = (
+            set()
+        )  # they see the user's packages, whatever their builder
         self._origins = Origins(node.pip, uses_sources)
-        self._calls: dict[str, _Call] = {}
-        self._at_work: dict[str, Claim] = {}
+        self._calls: dict[str, _MetadataCall] = {}
+        self._claims: dict[str, Claim] = {}
         self._preparing: list[str] = []
-        node.pip.for_fetches = {
+        node.pip.fetch_topics = {
             "metadata": self.metadata,
             "resolved": self.require_seen,
             "wheel": self.wheel,
@@ -86,23 +88,23 @@ class Builds:
     def changes_of(self, name: str) -> Changes:
         return changes_for([name, *self.aliases.get(name, ())], self.changes)
 
-    def ways_to_build(self, key: str, node: Node, name: str) -> Iterator[Node]:
+    def nodes_to_try(self, key: str, node: Node, name: str) -> Iterator[Node]:
         """`release(key)` tells other nodes that this one no longer works on it."""
         if not node.settings.wheel_store:
             return iter([node])
         folder = PackageFolder(node.settings.wheel_store, name)
         if can_build(node) and not node.pip.options.dry_run:
-            self.release(key)
-            claim = self._at_work[key] = folder.claim(f"{uuid.uuid4().hex}{AT_WORK}")
+            self.release_claim(key)
+            claim = self._claims[key] = folder.claim(f"{uuid.uuid4().hex}{CLAIM_SUFFIX}")
             with contextlib.suppress(OSError):  # adding the build will fail too, and say why
                 claim.try_to_take()
-        return ways_to_build(node, name, folder)
+        return nodes_to_try(node, name, folder)
 
-    def release(self, key: str) -> None:
-        if claim := self._at_work.pop(key, None):
+    def release_claim(self, key: str) -> None:
+        if claim := self._claims.pop(key, None):
             claim.release()
 
-    def _patched(self, call: _Call, changes: Changes) -> SourceTree:
+    def _patched(self, call: _MetadataCall, changes: Changes) -> SourceTree:
         if not changes.patches:
             return call.tree
         if call.editable:
@@ -131,12 +133,12 @@ class Builds:
         if kind is ProjectBuilder:
             make = functools.partial(ProjectBuilder, options=self._options)
 
-        def builder_on(way: Node) -> Builder:
-            builder = make(tree, way, call.editable, call.config)
-            builder.sees_torch |= name in self.borrowers
+        def builder_on(candidate: Node) -> Builder:
+            builder = make(tree, candidate, call.editable, call.config)
+            builder.sees_torch |= name in self.seeing_user_packages
             return builder
 
-        nodes = self.ways_to_build(source, node, name) if kind.fits_the_machine else [node]
+        nodes = self.nodes_to_try(source, node, name) if kind.is_machine_specific else [node]
         return Package(map(builder_on, nodes))
 
     def _describe(self, source: str, changes: Changes) -> tuple[Package, Path]:
@@ -190,14 +192,17 @@ class Builds:
                 f"building {tree.name} needs {tree.name} itself, through {self._preparing[-1]}",
                 "let pip use a wheel of one of them",
             )
-        self._calls[source] = _Call(tree, editable, config)
+        self._calls[source] = _MetadataCall(tree, editable, config)
         names = {str(canonicalize_name(n)) for n in (tree.name, tree.root.name, known_as) if n}
         self._preparing.append(tree.name)
         try:
-            with blaming(tree.name), ACTIVITY.working_on(tree.name, READING, WAITING_ITS_TURN):
+            with (
+                naming_package(tree.name),
+                ACTIVITY.working_on(tree.name, READING, WAITING_ITS_TURN),
+            ):
                 package, info = self._describe_with_changes(source, names)
-        except BlamedError:
-            self.release(source)
+        except PackageBuildError:
+            self.release_claim(source)
             raise
         finally:
             self._preparing.pop()
@@ -208,8 +213,8 @@ class Builds:
 
     def start_again(self, source: str) -> None:
         """Gives the source a new builder, which sees what the node sees now."""
-        self.borrowers.add(name := self._calls[source].tree.name)
-        with blaming(name):
+        self.seeing_user_packages.add(name := self._calls[source].tree.name)
+        with naming_package(name):
             changes = self.changes_of(canonicalize_name(self.packages[source].name))
             self.packages[source] = self._describe(source, changes)[0]
 
@@ -227,9 +232,9 @@ class Builds:
     def wheel_of(self, source: str) -> Path:
         package = self.packages[source]
         name = package.builder.name
-        with blaming(name), ACTIVITY.working_on(name, BUILDING, BUILT):
+        with naming_package(name), ACTIVITY.working_on(name, BUILDING, BUILT):
             wheel = package.wheel
-        self.release(source)
+        self.release_claim(source)
         return wheel
 
     def wheel(self, source: str, directory: str, **_: object) -> str:
@@ -268,5 +273,5 @@ class Builds:
             say(f"warning: -C {key} had no effect: nothing that was built has that option")
 
     def close(self) -> None:
-        for claim in self._at_work.values():
+        for claim in self._claims.values():
             claim.release()

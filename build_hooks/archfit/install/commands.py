@@ -10,11 +10,11 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import direct_source, record_of
-from archfit.check.receipts import OWN, Receipt, receipt_of, write_receipt
+from archfit.check.receipts import OWN_PREFIX, Receipt, receipt_of, write_receipt
 from archfit.check.report import source_arguments, why_not_replaceable
-from archfit.check.verdicts import Judge
+from archfit.check.verdicts import FitChecker
 from archfit.config.settings import FIELDS, Given
-from archfit.install.builds import BlamedError, Builds
+from archfit.install.builds import Builds, PackageBuildError
 from archfit.install.changes import Changes, changes_for, recorded_changes
 from archfit.install.channel import Topics
 from archfit.install.node import Node, open_node
@@ -41,7 +41,7 @@ class Request:
     expected: str | None = None  # and the package that its source must still be
 
 
-def _shown(answer: Callable[..., object]) -> Callable[..., object]:
+def _with_display(answer: Callable[..., object]) -> Callable[..., object]:
     """pip prints nothing while it waits for an answer, so the display can have the terminal."""
     return phase(_REVIEWING)(display()(answer))
 
@@ -64,14 +64,14 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
             config = {**config, **request.config}
             try:
                 return builds.metadata(config=config, known_as=request.expected, **details)
-            except BlamedError as error:
-                if not resolution.suppliers.put_off(error):
+            except PackageBuildError as error:
+                if not resolution.staging.defer(error):
                     raise
-                return {"put_off": error.name}
+                return {"deferred": error.name}
 
         def resolved(packages: list[Mapping[str, Any]]) -> list[str]:
             is_absent = request.expected and all(p["name"] != request.expected for p in packages)
-            if is_absent and not resolution.suppliers.waiting:
+            if is_absent and not resolution.staging.deferred:
                 raise ArchfitError(
                     f"the source that {request.expected} came from now holds another package",
                     "name its present source: archfit install --reinstall REQUIREMENT",
@@ -79,12 +79,12 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
             return resolution.review(packages)
 
         topics: Topics = {
-            "metadata": _shown(metadata),
+            "metadata": _with_display(metadata),
             "sources": builds.sources,
-            "resolved": _shown(resolved),
-            "supply": _shown(resolution.suppliers.supply_waiting),
-            "accepted": _shown(resolution.accept),
-            "wheel": _shown(resolution.build),
+            "resolved": _with_display(resolved),
+            "stage": _with_display(resolution.staging.stage_for_deferred),
+            "accepted": _with_display(resolution.accept),
+            "wheel": _with_display(resolution.build),
         }
         if not node.pip.run(command, request.arguments, request.places, topics):
             raise _failure(command, resolution.unfit_wheels, builds)
@@ -92,9 +92,9 @@ def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.envi
         seen = {*map(canonicalize_name, names), *(package.name for package in resolution.packages)}
         for name in sorted(builds.as_is - seen):
             say(f"warning: --as-is {name} had no effect: no package here has that name")
-        told = node.pip.options
-        is_elsewhere = told.target_dir or told.prefix_path or told.root_path
-        if command == "install" and not (told.dry_run or is_elsewhere):
+        pip_options = node.pip.options
+        is_elsewhere = pip_options.target_dir or pip_options.prefix_path or pip_options.root_path
+        if command == "install" and not (pip_options.dry_run or is_elsewhere):
             _after_installing(node, builds, resolution)
     if BUILT in ACTIVITY.packages.values():
         say(f"{time.monotonic() - started:.1f} s in all: {ACTIVITY.spent_since(before)}")
@@ -125,17 +125,19 @@ def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> N
     with contextlib.suppress(ArchfitError):  # naming the targets is the way around a broken driver
         gpus = tuple(gpu.target for gpu in before.machine.driver.gpus) or gpus
     installed = node.installed()
-    judge = Judge(node.machine, gpus, installed)
+    checker = FitChecker(node.machine, gpus, installed)
     for package in resolution.packages:
         if package.name not in installed:
             continue
-        verdict = judge.verdict_on(installed[package.name])
+        verdict = checker.verdict_on(installed[package.name])
         if package.is_new and (verdict or builds.changes_of(package.name)):
             checksum = resolution.checksums.get(package.name, "")
             receipt = receipt_for(before, builds, package, checksum)
-            is_idle = package.name in resolution.first_imports.ask_for_nothing
-            write_receipt(installed[package.name], replace(receipt, asks_for_nothing=is_idle))
-            verdict = None if is_idle else verdict
+            compiled_nothing = package.name in resolution.first_imports.compiled_nothing
+            write_receipt(
+                installed[package.name], replace(receipt, asks_for_nothing=compiled_nothing)
+            )
+            verdict = None if compiled_nothing else verdict
         if verdict and verdict.is_misfit:
             say(f"warning: {package.name} does not fit: {verdict.reason}; see archfit check")
 
@@ -150,7 +152,7 @@ def rebuild(name: str, request: Request) -> None:
             )
         if problem := why_not_replaceable(installed, node.user):
             raise ArchfitError(*problem)
-        verdict = Judge(node.machine, (), node.installed()).verdict_on(installed)
+        verdict = FitChecker(node.machine, (), node.installed()).verdict_on(installed)
         arguments = source_arguments(installed, bool(verdict and verdict.needs_another_release))
         if arguments is None:
             raise ArchfitError(
@@ -162,7 +164,7 @@ def rebuild(name: str, request: Request) -> None:
         added = changes_for([key], request.changes)
         receipt.require_secrets(name, {**os.environ, **added.variables}, request.config)
         recorded = dict((record_of(installed, node.user) or {}).get("settings", {}))
-        if node.asked.value and node.asked.origin != "gpus":
+        if node.asked_targets.value and node.asked_targets.origin != "gpus":
             recorded.pop("archs", None)
         if receipt.sha256 and not direct_source(installed):
             path = node.new_folder() / "requirements.txt"  # pip takes a hash only from a file
@@ -172,7 +174,11 @@ def rebuild(name: str, request: Request) -> None:
             arguments[-1] = arguments[-1].replace("://", f"://{receipt.login_with(os.environ)}@", 1)
         _explain_variables(name, receipt, added)
         places = receipt.places_with(os.environ)
-        own = {kind.removeprefix(OWN): places.pop(kind) for kind in [*places] if OWN in kind}
+        own = {
+            kind.removeprefix(OWN_PREFIX): places.pop(kind)
+            for kind in [*places]
+            if OWN_PREFIX in kind
+        }
         changes = recorded_changes(receipt, os.environ).without(added) | added
         again = replace(
             request,

@@ -6,31 +6,31 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from archfit.check.first_import import Compiling, compiling_of_wheel
+from archfit.check.first_import import JitUse, jit_use_of_wheel
 from archfit.check.installed import distributions_in, requirements_of
 from archfit.install.builders.jit import JitBuilder, unpacked
-from archfit.install.builds import BlamedError, Builds, blaming
+from archfit.install.builds import Builds, PackageBuildError, naming_package
 from archfit.install.from_store import can_build
 from archfit.install.package import Package
-from archfit.install.resolved import Resolved
-from archfit.install.suppliers import Suppliers
+from archfit.install.resolved import ResolvedPackage
+from archfit.install.staging import Staging
 from archfit.support.activity import ACTIVITY, BUILDING, BUILT
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
 
 class FirstImports:
-    def __init__(self, builds: Builds, suppliers: Suppliers) -> None:
-        self._builds, self._suppliers = builds, suppliers
-        self._compiling_of = functools.cache(self._look_into)
-        self._finished: dict[Path, Path] = {}
-        self.ask_for_nothing: set[str] = set()  # their imports were seen not to compile
+    def __init__(self, builds: Builds, staging: Staging) -> None:
+        self._builds, self._staging = builds, staging
+        self._jit_use_of = functools.cache(self._inspect)
+        self._with_binaries: dict[Path, Path] = {}
+        self.compiled_nothing: set[str] = set()  # their imports were seen not to compile
 
-    def _look_into(self, name: str, wheel: Path) -> Compiling:
+    def _inspect(self, name: str, wheel: Path) -> JitUse:
         builds = self._builds
         if builds.as_is & {name, *builds.aliases.get(name, ())}:
-            return Compiling()
-        found = compiling_of_wheel(
+            return JitUse()
+        found = jit_use_of_wheel(
             wheel, {**builds.node.environ, **builds.changes_of(name).variables}
         )
         if found.at_first_call:
@@ -40,44 +40,47 @@ class FirstImports:
             )
         return found
 
-    def prefers_sdist(self, package: Resolved) -> bool:
+    def prefers_sdist(self, package: ResolvedPackage) -> bool:
         """Such an sdist often compiles ahead of time. If not, its wheel comes back here."""
-        if not (package.ready_wheel and package.has_sdist and self._suppliers.will_have("torch")):
+        if not (package.ready_wheel and package.has_sdist and self._staging.will_have("torch")):
             return False
-        if modules := self._compiling_of(package.name, Path(package.ready_wheel)).at_import:
+        if modules := self._jit_use_of(package.name, Path(package.ready_wheel)).at_import:
             say(f"{package.name}: its wheel compiles as {modules[0]} is imported; taking its sdist")
         return bool(modules)
 
-    def finished(self, package: Resolved, wheel: Path) -> Path:
+    def with_binaries(self, package: ResolvedPackage, wheel: Path) -> Path:
         """Returns a wheel with the binaries that this one's imports ask for, if there are any."""
-        if wheel in self._finished:
-            return self._finished[wheel]
-        self._finished[wheel] = wheel  # its dependencies may depend on it in turn
-        name, modules = package.name, self._compiling_of(package.name, wheel).at_import
-        told = self._builds.node.pip.options
-        if modules and not self._suppliers.will_have("torch"):
+        if wheel in self._with_binaries:
+            return self._with_binaries[wheel]
+        self._with_binaries[wheel] = wheel  # its dependencies may depend on it in turn
+        name, modules = package.name, self._jit_use_of(package.name, wheel).at_import
+        pip_options = self._builds.node.pip.options
+        if modules and not self._staging.will_have("torch"):
             say(f"warning: {name} compiles as it is imported, and with no torch it cannot be now")
-        elif modules and {name, ":all:"} & {*told.only_binary}:  # it keeps code from running
+        elif modules and {name, ":all:"} & {*pip_options.only_binary}:  # it keeps code from running
             say(f"warning: {name} compiles as it is imported, which --only-binary leaves to then")
-        elif modules and told.dry_run:
+        elif modules and pip_options.dry_run:
             say(f"{name}: would compile what {', '.join(modules)} asks for as it is imported")
         elif modules:
             say(f"{name}: compiling what {', '.join(modules)} asks for as it is imported")
-            self._suppliers.stage(self._suppliers.with_dependencies(package.needs, name), name)
-            self._finished[wheel] = self._compile_or_explain(package, wheel)
-        return self._finished[wheel]
+            self._staging.stage(self._staging.with_dependencies(package.needs, name), name)
+            self._with_binaries[wheel] = self._compile_or_explain(package, wheel)
+        return self._with_binaries[wheel]
 
-    def _compile_or_explain(self, package: Resolved, wheel: Path) -> Path:
+    def _compile_or_explain(self, package: ResolvedPackage, wheel: Path) -> Path:
         """The package's dependencies are unknown to pip under --no-deps, and so come second."""
         with_declared = False
         while True:
             try:
-                with blaming(package.name), ACTIVITY.working_on(package.name, BUILDING, BUILT):
+                with (
+                    naming_package(package.name),
+                    ACTIVITY.working_on(package.name, BUILDING, BUILT),
+                ):
                     return self._compile(package.name, wheel, with_declared)
-            except BlamedError as error:
-                if self._suppliers.supply_now(error, package.name):
+            except PackageBuildError as error:
+                if self._staging.stage_missing_module(error, package.name):
                     continue
-                if error.missing and not with_declared:
+                if error.missing_module and not with_declared:
                     with_declared = True
                     continue
                 if package.is_named and can_build(self._builds.node):
@@ -86,14 +89,14 @@ class FirstImports:
                 say(f"warning: {package.name} is installed UNCOMPILED, as pip would: {error}")
                 return wheel  # what depends on it may never import those modules
             finally:
-                self._builds.release(str(wheel))
+                self._builds.release_claim(str(wheel))
 
     def _compile(self, name: str, wheel: Path, with_declared: bool) -> Path:
         builds, variables = self._builds, self._builds.changes_of(name).variables
         node = builds.node.with_variables(variables) if variables else builds.node
         tree, modules = (
             unpacked(wheel, name, node.new_folder()),
-            self._compiling_of(name, wheel).at_import,
+            self._jit_use_of(name, wheel).at_import,
         )
         if with_declared:
             needs = (
@@ -101,15 +104,15 @@ class FirstImports:
             )
             declared = [str(r) for r in needs if canonicalize_name(r.name) != "torch"]
             tree.build_system = replace(tree.build_system, requires=tuple(declared))
-        ways = builds.ways_to_build(str(wheel), node, name)
-        package = Package(JitBuilder(tree, way, wheel, modules) for way in ways)
-        built, builder, told = package.wheel, package.builder, node.pip.options
+        candidates = builds.nodes_to_try(str(wheel), node, name)
+        package = Package(JitBuilder(tree, candidate, wheel, modules) for candidate in candidates)
+        built, builder, pip_options = package.wheel, package.builder, node.pip.options
         assert isinstance(builder, JitBuilder), "it was given no other kind"
         if not builder.has_binaries:
             say(f"{name}: its imports have left nothing to install in compiled form")
-            self.ask_for_nothing |= (
+            self.compiled_nothing |= (
                 {name} if builder.plan.cuda or not tree.has_cuda_sources else set()
             )
-        elif told.target_dir:
+        elif pip_options.target_dir:
             say(f"warning: in a --target, {name} finds its binaries only after site.addsitedir")
         return built

@@ -22,7 +22,7 @@ from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
 # A node that can compile keeps a file with this suffix alive, so that the others know to wait.
-AT_WORK = ".building"
+CLAIM_SUFFIX = ".building"
 _START_SECONDS = 20.0
 
 
@@ -43,13 +43,13 @@ def _has_toolkit(node: Node) -> bool:
 
 def can_build(node: Node) -> bool:
     return _has_compiler(node) and bool(
-        not node.asked.value
+        not node.asked_targets.value
         or _has_toolkit(node)
         or toolkit_wheels(node.inputs, node.machine.torch)
     )
 
 
-def _why_not(node: Node, entry: Entry) -> str | None:
+def _mismatch(node: Node, entry: Entry) -> str | None:
     """Tells apart, without running the script, the builds that cannot be this node's."""
     known = {"Python": node.user.abi}
     if node.machine.torch and entry.recipe["torch"]:
@@ -59,56 +59,56 @@ def _why_not(node: Node, entry: Entry) -> str | None:
     stored = {target.plain for target in parse_targets(entry.recipe["targets"], "the store")}
     asked = set(node.asked_gpus)
     # A project may leave out some of the targets that are named.
-    if asked and not (stored <= asked or (node.asked.origin == "gpus" and asked <= stored)):
-        known["targets"] = ", ".join(map(str, node.asked.value))
+    if asked and not (stored <= asked or (node.asked_targets.origin == "gpus" and asked <= stored)):
+        known["targets"] = ", ".join(map(str, node.asked_targets.value))
     return next(differences(entry.recipe, known), None)
 
 
-def _to_borrow(node: Node, entry: Entry) -> dict[str, Any]:
-    borrowed: dict[str, Any] = {}
+def _overrides_for(node: Node, entry: Entry) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
     if not _has_compiler(node):
-        borrowed["compiler"] = entry.toolchain
-    is_own_toolkit_used = "compiler" not in borrowed or names_a_toolkit(node.inputs)
+        overrides["compiler"] = entry.toolchain
+    is_own_toolkit_used = "compiler" not in overrides or names_a_toolkit(node.inputs)
     if entry.recipe["toolkit"] and not (is_own_toolkit_used and _has_toolkit(node)):
-        borrowed["toolkit"] = entry.toolchain, entry.recipe["toolkit"]
+        overrides["toolkit"] = entry.toolchain, entry.recipe["toolkit"]
     stored = parse_targets(entry.recipe["targets"], "the store")
-    if node.asked.origin == "gpus" and stored and stored != node.asked.value:
-        borrowed["archs"] = entry.recipe["targets"]
-    return borrowed
+    if node.asked_targets.origin == "gpus" and stored and stored != node.asked_targets.value:
+        overrides["archs"] = entry.recipe["targets"]
+    return overrides
 
 
-def _borrowing(node: Node, borrowed: dict[str, Any]) -> Node:
+def _with_overrides(node: Node, overrides: dict[str, Any]) -> Node:
     folder = node.new_folder()
     variables, settings = {STAND_INS: str(folder)}, {}
-    if "compiler" in borrowed:
-        variables |= place_compiler(borrowed["compiler"], folder, node.environ)
-    if "toolkit" in borrowed:
-        toolchain, version = borrowed["toolkit"]
+    if "compiler" in overrides:
+        variables |= place_compiler(overrides["compiler"], folder, node.environ)
+    if "toolkit" in overrides:
+        toolchain, version = overrides["toolkit"]
         settings["cuda_home"] = str(place_toolkit(toolchain, version, folder))
-    if "archs" in borrowed:
-        settings["archs"] = borrowed["archs"]
+    if "archs" in overrides:
+        settings["archs"] = overrides["archs"]
     return node.changed(variables, **settings)
 
 
-def ways_to_build(node: Node, name: str, folder: PackageFolder) -> Iterator[Node]:
+def nodes_to_try(node: Node, name: str, folder: PackageFolder) -> Iterator[Node]:
     """Yields the node in each state that may find a stored build, and last the node as it is."""
     deadline, claim_on = time.monotonic() + _START_SECONDS, functools.cache(folder.claim)
     seen: list[Entry] = []
     may_wait = not (can_build(node) or node.pip.options.dry_run)
     has_waited = False
     while True:
-        is_awaited = any(claim_on(claim).is_alive() for claim in folder.names(AT_WORK))
+        is_awaited = any(claim_on(claim).is_alive() for claim in folder.names(CLAIM_SUFFIX))
         new, tried = [entry for entry in folder.entries() if entry not in seen], []
         seen += new
         for entry in sorted(new, key=lambda entry: len(entry.recipe["targets"])):
-            if reason := _why_not(node, entry):
+            if reason := _mismatch(node, entry):
                 if not can_build(node):
                     say(f"{name}: a stored build {reason}")
-            elif not (borrowed := _to_borrow(node, entry)):
+            elif not (overrides := _overrides_for(node, entry)):
                 yield node
-            elif borrowed not in tried:
-                tried.append(borrowed)
-                yield _borrowing(node, borrowed)
+            elif overrides not in tried:
+                tried.append(overrides)
+                yield _with_overrides(node, overrides)
         if not may_wait or not (new or is_awaited or time.monotonic() < deadline):
             break
         if not has_waited:

@@ -19,7 +19,7 @@ class Launch:
     variables: Mapping[str, str]
     packages: frozenset[str]  # the names in its environment's own site-packages
     log: Path
-    shows_errors: bool
+    streams_stderr: bool
 
 
 class HookProcess:
@@ -32,7 +32,7 @@ class HookProcess:
                 watched(channel.command(launch.python, module)),
                 stdin=lifeline.for_children,
                 stdout=output,
-                stderr=None if launch.shows_errors else output,
+                stderr=None if launch.streams_stderr else output,
                 cwd=launch.source,
                 env=launch.variables,
                 pass_fds=[channel.descriptor],

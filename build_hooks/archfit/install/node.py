@@ -44,7 +44,7 @@ class MissingModuleError(ArchfitError):
         self.module = module
 
 
-class _MachineOf(Machine):
+class _UserMachine(Machine):
     """The interpreter may be another Python than archfit's own."""
 
     def __init__(self, settings: Settings, environ: Mapping[str, str], user: Environment) -> None:
@@ -67,12 +67,14 @@ class Node:
         self.user = named_environment(settings.python or sys.executable, self.environ)
         if self.user.version < (3, 10):
             raise ArchfitError(f"{self.user.python} is older than Python 3.10", "use a newer one")
-        self.machine = _MachineOf(settings, environ, self.user)
+        self.machine = _UserMachine(settings, environ, self.user)
         self.lock = read_lock(settings.lock) if settings.lock else None
         self.pip = Pip(self.user, bool(settings.python), scratch)
         self.hooks = HookProcesses()
         self._plans: dict[tuple[bool, bool], Plan] = {}
-        self.coming: dict[str, Path] = {}  # the ready wheels that pip is about to install, by name
+        self.pending_wheels: dict[
+            str, Path
+        ] = {}  # the ready wheels that pip is about to install, by name
         self._fetched: dict[tuple[str, ...], Path] = {}
 
     def changed(self, variables: Mapping[str, str], **settings: str) -> "Node":
@@ -82,8 +84,8 @@ class Node:
         other.settings = replace(self.settings, origins={**self.settings.origins, **origins})
         other.settings = replace(other.settings, **settings)  # type: ignore[arg-type]
         other.environ, other._plans = {**self.environ, **variables}, {}
-        other.machine = _MachineOf(other.settings, other.environ, self.user)
-        for probed in ("inputs", "asked"):
+        other.machine = _UserMachine(other.settings, other.environ, self.user)
+        for probed in ("inputs", "asked_targets"):
             vars(other).pop(probed, None)
         return other
 
@@ -95,7 +97,7 @@ class Node:
             replace(settings, python=self.settings.python), environ, self.scratch, self._given
         )
         other.pip, other._fetched = self.pip.for_environment(other.user), self._fetched
-        other.coming, other.hooks = self.coming, self.hooks
+        other.pending_wheels, other.hooks = self.pending_wheels, self.hooks
         return other
 
     def installed(self) -> dict[str, Distribution]:
@@ -122,7 +124,7 @@ class Node:
         return Inputs(project, self.settings, self.machine, self._common_lock)
 
     @cached_property
-    def asked(self) -> Decision[tuple[Target, ...]]:
+    def asked_targets(self) -> Decision[tuple[Target, ...]]:
         """The targets that the settings or the GPUs name, if any do. It needs no toolkit."""
         settings, lock = self.settings, self.lock
         if settings.cuda == "off" or (lock and not lock.targets):
@@ -135,7 +137,7 @@ class Node:
 
     @property
     def asked_gpus(self) -> tuple[Target, ...]:
-        return tidy(target.plain for target in self.asked.value)
+        return tidy(target.plain for target in self.asked_targets.value)
 
     def require_torch(self) -> None:
         if self.machine.torch is None:
@@ -154,13 +156,15 @@ class Node:
         """
         if needs_torch:
             self.require_torch()
-        may_use_cuda = has_cuda_sources or bool(self.asked.value) or self.settings.cuda == "on"
+        may_use_cuda = (
+            has_cuda_sources or bool(self.asked_targets.value) or self.settings.cuda == "on"
+        )
         with_torch = needs_torch or bool(self.machine.torch and self.machine.torch.cuda)
         if (key := (may_use_cuda, with_torch)) not in self._plans:
             extensions = (ANY_CUDA_EXTENSION,) if may_use_cuda else ()
             config = Config(torch="" if with_torch else None, extensions=extensions)
             inputs = replace(self.inputs, project=replace(self.inputs.project, config=config))
-            if self.asked.value and (wheels := build_requirements(inputs)):
+            if self.asked_targets.value and (wheels := build_requirements(inputs)):
                 self.machine.compiler  # noqa: B018 - without one, fail before the download
                 self.fetch_toolkit(wheels)
             self._plans[key] = make_plan(inputs)

@@ -21,14 +21,14 @@ class Origins:
         self, owner: str, project: UvProject, name: str, extras: Collection[str] = ()
     ) -> Origin | None:
         """Returns where the project called `owner` takes this dependency from, if it says."""
-        told = self._pip.options
-        origin = project.origin_of(name, extras, told.markers) if self._is_on else None
+        pip_options = self._pip.options
+        origin = project.origin_of(name, extras, pip_options.markers) if self._is_on else None
         if origin is None:
             return None
         where = origin.url or next(url for urls in (origin.places or {}).values() for url in urls)
         notice = f"{owner} takes {name} from {where}, by its tool.uv.sources"
         if origin.places:
-            if not ((told.places or {}).get("indexes") or where.startswith("file:")):
+            if not ((pip_options.places or {}).get("indexes") or where.startswith("file:")):
                 origin = replace(origin, places={"indexes": [], "links": []})
                 notice += "; --no-index rules that out, and --no-sources ignores the table"
             if self._pip.own_places.setdefault(name, origin.places or {}) != origin.places:

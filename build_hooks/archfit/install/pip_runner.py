@@ -83,7 +83,7 @@ def _inherited_descriptors() -> Iterator[int]:
             yield from [descriptor] if os.get_inheritable(descriptor) else []
 
 
-def _refuse_mistake(text: str, flags: list[str]) -> None:
+def _raise_usage_error(text: str, flags: list[str]) -> None:
     flag = re.match(r"no such option: (\S+)", text)
     for name, fix in _REFUSED.values():
         if flag and flag[1] == name:
@@ -98,7 +98,7 @@ class Pip:
         """`is_named`: the user chose the environment, and so overrides pip's own `python`."""
         self._environment, self._is_named, self._scratch = environment, is_named, scratch
         self.options = PipOptions()  # those of the user's command, once pip has read them
-        self.for_fetches: Topics = {}  # how archfit builds the tools that have no wheel
+        self.fetch_topics: Topics = {}  # how archfit builds the tools that have no wheel
         self.own_places: dict[str, Mapping[str, list[str]]] = {}  # a package's only index
 
     def for_environment(self, environment: Environment) -> "Pip":
@@ -150,7 +150,7 @@ class Pip:
             ) as pip,
         ):
             try:
-                return channel.serve(pip, {**topics, "mistake": _refuse_mistake})
+                return channel.serve(pip, {**topics, "usage_error": _raise_usage_error})
             except KeyboardInterrupt:
                 pip.send_signal(signal.SIGINT)  # it may be installing, and must roll back
                 raise
@@ -207,7 +207,7 @@ class Pip:
             "built_here": [],
         }
         environ = {k: v for k, v in self._environment.variables.items() if k != "PYTHONPATH"}
-        topics = {**self.for_fetches, "options": lambda **_: None}
+        topics = {**self.fetch_topics, "options": lambda **_: None}
         may_ask_for_a_password = any("git+" in requirement for requirement in requirements)
         with (
             display(not may_ask_for_a_password),

@@ -13,14 +13,14 @@ from archfit.install.builders.plain import Builder
 from archfit.install.builds import Builds
 from archfit.install.node import Node
 from archfit.install.resolution import places_digest, places_to_record
-from archfit.install.resolved import Resolved
+from archfit.install.resolved import ResolvedPackage
 from archfit.probes.compiler import COMPILER_VARIABLES, FLAG_VARIABLES
 from archfit.support.secrets import may_be_secret, without_secrets
 
 # A rebuild keeps these settings. The others describe the machine, or are in the build's record.
 _KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
 # These say where a command runs, or are the plan's to set.
-_OF_THE_MACHINE = re.compile(
+_MACHINE_VARIABLES = re.compile(
     r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|CONDA_\w+"
     r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|PYTHON[A-Z]*|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
     r"|(_?ARCHFIT|PIP|UV)_\w+|_|\w+_(proxy|PROXY)"
@@ -35,12 +35,14 @@ def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str
     is_set |= {*builder.variables_read, *COMPILER_VARIABLES} & set(environ)
     # A compiler that is named only later may be what a new torch needs.
     even_if_unset = {*builder.variables_read, *FLAG_VARIABLES} - {*COMPILER_VARIABLES}
-    names = (name for name in sorted(is_set | even_if_unset) if not _OF_THE_MACHINE.fullmatch(name))
+    names = (
+        name for name in sorted(is_set | even_if_unset) if not _MACHINE_VARIABLES.fullmatch(name)
+    )
     return {name: environ.get(name) for name in names}
 
 
-def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) -> Receipt:
-    told, settings = node.pip.options, node.settings
+def receipt_for(node: Node, builds: Builds, package: ResolvedPackage, checksum: str) -> Receipt:
+    pip_options, settings = node.pip.options, node.settings
     builder = builds.packages[package.source].builder if package.source else None
     changes = builds.changes_of(package.name)
     variables = _variables_of(builder, node.environ) if builder else {}
@@ -48,16 +50,18 @@ def receipt_for(node: Node, builds: Builds, package: Resolved, checksum: str) ->
     config = dict(builder.config) if builder else {}
     secret_variables = [n for n, value in variables.items() if value and may_be_secret(n, value)]
     secret_config = [key for key, value in config.items() if may_be_secret(key, _as_text(value))]
-    constraints = (os.path.abspath(f) for f in told.build_constraints or () if os.path.isfile(f))
+    constraints = (
+        os.path.abspath(f) for f in pip_options.build_constraints or () if os.path.isfile(f)
+    )
     return Receipt(
         sha256=checksum,
         places=places_to_record(node, package),
         places_digest=places_digest(node, package),
         login=_login_in(without_secrets(package.url or "", node.environ)),
         arguments=(
-            *(f"--trusted-host={host}" for host in told.trusted_hosts or ()),
+            *(f"--trusted-host={host}" for host in pip_options.trusted_hosts or ()),
             *(f"--build-constraint={file}" for file in constraints),
-            *([] if told.is_isolated else ["--no-build-isolation"]),
+            *([] if pip_options.is_isolated else ["--no-build-isolation"]),
         ),
         as_is=tuple(builds.as_is & {package.name, canonicalize_name(builder.name)})
         if builder

@@ -12,39 +12,42 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import LIBRARY, came_from_an_index, is_prebuilt, record_of
-from archfit.check.receipts import OWN, Receipt, receipt_of
+from archfit.check.receipts import OWN_PREFIX, Receipt, receipt_of
 from archfit.check.report import source_arguments
-from archfit.check.verdicts import Judge
-from archfit.install.builds import BlamedError, Builds
+from archfit.check.verdicts import FitChecker
+from archfit.install.builds import Builds, PackageBuildError
 from archfit.install.changes import recorded_changes, require_known
 from archfit.install.first_import import FirstImports
 from archfit.install.node import Node
-from archfit.install.resolved import Resolved
-from archfit.install.suppliers import Suppliers
+from archfit.install.resolved import ResolvedPackage
+from archfit.install.staging import Staging
 from archfit.support.activity import ACTIVITY, BUILT
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import digest_bytes, digest_file
 from archfit.support.secrets import without_secrets
 
-_TO_JUDGE = re.compile(rf"{LIBRARY}|\.dist-info/|(^|/)_archfit\.py$")
+_FILES_TO_CHECK = re.compile(rf"{LIBRARY}|\.dist-info/|(^|/)_archfit\.py$")
 
 
-def _places_of(node: Node, package: Resolved) -> dict[str, list[str]]:
-    own = {f"{OWN}{key}": urls for key, urls in (package.own_places or {}).items()}
+def _places_of(node: Node, package: ResolvedPackage) -> dict[str, list[str]]:
+    own = {f"{OWN_PREFIX}{key}": urls for key, urls in (package.own_places or {}).items()}
     return {**(node.pip.options.places or {}), **own}
 
 
-def places_to_record(node: Node, package: Resolved) -> dict[str, list[str]]:
+def places_to_record(node: Node, package: ResolvedPackage) -> dict[str, list[str]]:
     """pip's configuration will supply the logins that it supplies now."""
-    told, invented = node.pip.options, dict[str, str]()
+    pip_options, invented = node.pip.options, dict[str, str]()
     return {
-        key: [without_secrets(url, node.environ, url in told.configured, invented) for url in urls]
+        key: [
+            without_secrets(url, node.environ, url in pip_options.configured, invented)
+            for url in urls
+        ]
         for key, urls in _places_of(node, package).items()
     }
 
 
-def places_digest(node: Node, package: Resolved) -> str:
+def places_digest(node: Node, package: ResolvedPackage) -> str:
     """The same whoever logs in."""
     places = package.own_places or node.pip.options.places or {}
     urls = (url for each in places.values() for url in each)
@@ -56,23 +59,23 @@ class Resolution:
         self._node, self._builds, self._reinstall = node, builds, reinstall
         self._installed = node.installed()
         self._reviewed: set[tuple[str, str | None]] = set()
-        self.packages: list[Resolved] = []
+        self.packages: list[ResolvedPackage] = []
         self.unfit_wheels: dict[str, str] = {}  # why, until pip has found a replacement
         self.checksums: dict[str, str] = {}  # of the sdists
-        self.suppliers = Suppliers(builds, self._wheel_of)
-        self.first_imports = FirstImports(builds, self.suppliers)
+        self.staging = Staging(builds, self._wheel_of)
+        self.first_imports = FirstImports(builds, self.staging)
 
-    def _why_not_keep(self, package: Resolved) -> str | None:
+    def _why_not_keep(self, package: ResolvedPackage) -> str | None:
         node, installed = self._node, self._installed[package.name]
-        record, verdict = record_of(installed, node.user) or {}, self._judge.verdict_on(installed)
+        record, verdict = record_of(installed, node.user) or {}, self._checker.verdict_on(installed)
         left_cuda_out = "cuda" in record.get("settings", ()) and record.get("lacks_kernels", True)
-        if left_cuda_out and node.asked.value and node.asked.origin != "gpus":
+        if left_cuda_out and node.asked_targets.value and node.asked_targets.origin != "gpus":
             return "built with cuda=off"
         is_ready = is_prebuilt(installed) or bool(verdict and verdict.is_uncompiled)
         is_as_is_wheel = package.name in self._builds.as_is and is_ready
         return verdict.reason if verdict and verdict.is_misfit and not is_as_is_wheel else None
 
-    def _require_same_origin(self, package: Resolved, reason: str) -> None:
+    def _require_same_origin(self, package: ResolvedPackage, reason: str) -> None:
         """pip would keep what is installed, so archfit must not swap it for a stranger's."""
         name, installed, node = package.name, self._installed[package.name], self._node
         receipt, rebuild = receipt_of(installed), f"archfit install --rebuild {name}"
@@ -101,31 +104,31 @@ class Resolution:
 
     def _why_not_install(self, name: str, wheel: str | Path, is_ready: bool) -> str | None:
         """A wheel is judged as it will be once it is installed."""
-        if name in self._builds.as_is or self._judge.is_part_of_torch(name):
+        if name in self._builds.as_is or self._checker.is_part_of_torch(name):
             return None
         folder = self._node.new_folder()
         with zipfile.ZipFile(wheel) as archive:
-            names = list(filter(_TO_JUDGE.search, archive.namelist()))
+            names = list(filter(_FILES_TO_CHECK.search, archive.namelist()))
             archive.extractall(folder, names)
         info = next(folder.glob("*.dist-info"))
         with (info / "RECORD").open("w", newline="") as listing:  # pip does not rely on the wheel's
             csv.writer(listing).writerows([name] for name in names)
         unpacked = Distribution.at(info)
         # What archfit has just compiled was judged as it was built.
-        is_judged = not is_ready and record_of(unpacked, self._node.user)
-        verdict = None if is_judged else self._judge.verdict_on(unpacked)
+        is_checked = not is_ready and record_of(unpacked, self._node.user)
+        verdict = None if is_checked else self._checker.verdict_on(unpacked)
         shutil.rmtree(folder)
         is_misfit = verdict and verdict.is_misfit
         return (
             f"{Path(wheel).name} does not fit: {verdict.reason}" if verdict and is_misfit else None
         )
 
-    def _lacks_changes(self, package: Resolved) -> bool:
+    def _lacks_changes(self, package: ResolvedPackage) -> bool:
         """Only a build from the source can take a patch or a variable."""
         name, changes = package.name, self._builds.changes_of(package.name)
         if not changes or package.source:
             return False
-        if self._judge.is_part_of_torch(name):
+        if self._checker.is_part_of_torch(name):
             raise ArchfitError(
                 f"{name} is never built, so it cannot take {changes}", "leave it out"
             )
@@ -149,11 +152,11 @@ class Resolution:
                 f"archfit install --rebuild {name} keeps that"
             )
 
-    def _must_replace(self, package: Resolved) -> bool:
+    def _must_replace(self, package: ResolvedPackage) -> bool:
         name = package.name
         if package.is_named and not package.is_new and name in self._installed:
             if self._reinstall:
-                return not self._judge.is_part_of_torch(name)
+                return not self._checker.is_part_of_torch(name)
             if reason := self._why_not_keep(package):
                 self._require_same_origin(package, reason)
                 say(f"{name} is installed, but {reason}")
@@ -163,19 +166,23 @@ class Resolution:
         ):
             say(reason)
             self.unfit_wheels[name] = reason
-        if name in self.unfit_wheels or self._judge.is_part_of_torch(name):
+        if name in self.unfit_wheels or self._checker.is_part_of_torch(name):
             return name in self.unfit_wheels
         return self.first_imports.prefers_sdist(package)
 
     def review(self, packages: list[Mapping[str, Any]]) -> list[str]:
         """Returns the names for which pip must find another file of the same release."""
         self._builds.require_seen(packages)
-        self.packages, self.unfit_wheels = [Resolved(**package) for package in packages], {}
+        self.packages, self.unfit_wheels = [ResolvedPackage(**package) for package in packages], {}
         wheels = (package.ready_wheel for package in self.packages if package.ready_wheel)
-        coming = {name for wheel in wheels for name in _libraries_in(wheel)}
-        self._judge = Judge(self._node.machine, self._node.asked_gpus, self._installed, coming)
-        self._node.coming |= {p.name: Path(p.ready_wheel) for p in self.packages if p.ready_wheel}
-        self.suppliers.note(self.packages)
+        pending = {name for wheel in wheels for name in _libraries_in(wheel)}
+        self._checker = FitChecker(
+            self._node.machine, self._node.asked_gpus, self._installed, pending
+        )
+        self._node.pending_wheels |= {
+            p.name: Path(p.ready_wheel) for p in self.packages if p.ready_wheel
+        }
+        self.staging.add_resolved(self.packages)
         if refused := [package.name for package in self.packages if self._lacks_changes(package)]:
             return refused
         new = [p for p in self.packages if (p.name, p.archive) not in self._reviewed]
@@ -191,7 +198,7 @@ class Resolution:
         ACTIVITY.packages = {
             n: s for n, s in ACTIVITY.packages.items() if n in wanted or s == BUILT
         }
-        if not self.suppliers.waiting:  # a dry run has not seen those
+        if not self.staging.deferred:  # a dry run has not seen those
             builds.require_options_used()
             names = (builds.aliases.get(p.name, [p.name]) for p in self.packages)
             require_known(builds.changes, (name for each in names for name in each))
@@ -200,22 +207,22 @@ class Resolution:
         }
         for package in new:
             self._warn_of_lost_changes(package.name)
-        ready = (p for p in new if p.ready_wheel and not self._judge.is_part_of_torch(p.name))
+        ready = (p for p in new if p.ready_wheel and not self._checker.is_part_of_torch(p.name))
         wheels = {package.name: (self._wheel_of(package), package.archive) for package in ready}
         return {name: wheel for name, (wheel, own) in wheels.items() if str(wheel) != own}
 
-    def _wheel_of(self, package: Resolved) -> Path:
+    def _wheel_of(self, package: ResolvedPackage) -> Path:
         wheel = self._built_or_ready(package)
-        is_of_torch = self._judge.is_part_of_torch(package.name)
-        return wheel if is_of_torch else self.first_imports.finished(package, wheel)
+        is_of_torch = self._checker.is_part_of_torch(package.name)
+        return wheel if is_of_torch else self.first_imports.with_binaries(package, wheel)
 
-    def _built_or_ready(self, package: Resolved) -> Path:
+    def _built_or_ready(self, package: ResolvedPackage) -> Path:
         """A script may import a module only once it builds."""
         while package.source:
             try:
                 return self._builds.wheel_of(package.source)
-            except BlamedError as error:
-                if not self.suppliers.supply_now(error, package.name):
+            except PackageBuildError as error:
+                if not self.staging.stage_missing_module(error, package.name):
                     raise
             self._builds.start_again(package.source)
         return Path(str(package.archive))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedPackage:
     name: str
     version: str
     is_named: bool  # by the user, and not as a dependency

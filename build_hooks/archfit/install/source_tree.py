@@ -18,7 +18,7 @@ from archfit.support.files import read_toml
 
 _LEFTOVERS = ("__pycache__", "_archfit.py")
 _LARGEST_TO_COPY = 16 << 20
-_IN_BUILD_FOLDER = ("archfit", "lib.*", "temp.*", "bdist.*")
+_BUILD_OUTPUTS = ("archfit", "lib.*", "temp.*", "bdist.*")
 _PACKING_BACKENDS = ("flit_core", "uv_build", "hatchling", "pdm", "poetry")
 _SCRIPT = re.compile(r".*\.(py|sh|mk)|Makefile|configure|CMakeLists\.txt")
 _IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b|^\s*import .*, *torch\b", re.M)
@@ -160,13 +160,13 @@ class SourceTree:
     def _left_out(self, folder: str, names: list[str]) -> set[str]:
         patterns = list(_LEFTOVERS)
         if Path(folder) == self.root / "build":
-            patterns += _IN_BUILD_FOLDER
+            patterns += _BUILD_OUTPUTS
         if not (self.root / "PKG-INFO").exists():  # an sdist's lists the data files to install
             patterns.append("*.egg-info")
         left_out = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
-        return left_out | {name for name in names if self._is_no_source(Path(folder, name))}
+        return left_out | {name for name in names if self._is_not_source(Path(folder, name))}
 
-    def _is_no_source(self, path: Path) -> bool:
+    def _is_not_source(self, path: Path) -> bool:
         if path.is_dir():
             marks = (path / "pyvenv.cfg", path / "conda-meta")
             return path in self._skipped or any(map(os.path.exists, marks))

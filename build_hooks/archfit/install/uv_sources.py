@@ -97,7 +97,7 @@ class UvProject:
             sources = _table(pyproject, "tool", "uv", "sources")
             for key in (key for key in sources if canonicalize_name(key) == name):
                 try:
-                    entry = _applying(sources[key], extras, markers)
+                    entry = _applicable_entry(sources[key], extras, markers)
                     return self._origin(name, entry, folder) if entry else None
                 except ValueError as error:
                     where = "its pyproject.toml" if self._checkout else folder / "pyproject.toml"
@@ -152,7 +152,7 @@ def _with_login(url: str, index: str) -> str:
     return url.replace("://", f"://{quote(user, safe='')}:{quote(password, safe='')}@", 1)
 
 
-def _applying(
+def _applicable_entry(
     source: object, extras: Collection[str], markers: Mapping[str, str]
 ) -> dict[str, Any] | None:
     """One that is for an extra goes before one that is for the project itself."""

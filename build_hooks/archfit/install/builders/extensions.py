@@ -28,7 +28,7 @@ _LTO = {"-dlto", "--dlink-time-opt"}
 
 
 @dataclass(frozen=True)
-class Captured:
+class CapturedExtension:
     name: str
     sources: list[str]
     for_torch: bool
@@ -56,7 +56,7 @@ class Captured:
         return [source for source in self.sources if source.endswith(".cu")]
 
 
-def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
+def selection_for(captured: CapturedExtension, plan: Plan, arch_list: str) -> Selection:
     """`arch_list` is the variable as the script left it: another way to name GPUs."""
     if not captured.cuda_sources:
         return Selection(())
@@ -76,7 +76,10 @@ def selection_for(captured: Captured, plan: Plan, arch_list: str) -> Selection:
 
 
 def _with_codes(
-    captured: Captured, flags: Sequence[str], codes: Sequence[Code], rename: Callable[[str], str]
+    captured: CapturedExtension,
+    flags: Sequence[str],
+    codes: Sequence[Code],
+    rename: Callable[[str], str],
 ) -> tuple[list[str], list[str]]:
     """The flags to compile with, and those of the device link."""
     compiling = without_threads(split_codes(flags)[1])
@@ -115,7 +118,7 @@ def stable_names(root: Path, scratch: Path) -> Callable[[str], str]:
 
 
 def to_extension(
-    captured: Captured,
+    captured: CapturedExtension,
     selection: Selection,
     threads: int,
     rename: Callable[[str], str],

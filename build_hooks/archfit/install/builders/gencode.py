@@ -89,7 +89,7 @@ def _closest(codes: Sequence[Code], target: Target) -> list[Code]:
     return [code for code in running if rank(code) == max(map(rank, running))]
 
 
-def _serving(codes: Sequence[Code], target: Target) -> list[Code]:
+def _codes_for_target(codes: Sequence[Code], target: Target) -> list[Code]:
     kept = _closest(codes, target)
     if kept and kept[0].kind == "compute":  # compile now what the driver would at each start
         real = replace(target.plain, suffix=kept[0].target.suffix)
@@ -112,7 +112,7 @@ def select_codes(
     kept: list[Code] = []
     added, unserved = [], []
     for target in targets:
-        if serving := _serving(usable, target):
+        if serving := _codes_for_target(usable, target):
             kept += serving
         elif is_for_particular_gpus:
             unserved.append(target)
@@ -127,16 +127,16 @@ def select_for_each(
     offered: Mapping[str, Sequence[Code]], targets: Sequence[Target], capabilities: Collection[int]
 ) -> Selection:
     """For sources with flags of their own. A target that one serves is added to no other."""
-    served = {t for t in targets for codes in offered.values() if _serving(codes, t)}
+    served = {t for t in targets for codes in offered.values() if _codes_for_target(codes, t)}
     chosen = {}
     for source, codes in offered.items():
         is_usable = any(code.source.number in capabilities for code in codes)
-        own = [t for t in targets if _serving(codes, t) or not (is_usable and t in served)]
+        own = [t for t in targets if _codes_for_target(codes, t) or not (is_usable and t in served)]
         chosen[source] = select_codes(codes, own, capabilities)
     codes = sorted({code for each in chosen.values() for code in each.codes})
     return Selection(
         tuple(codes),
         tidy(target for each in chosen.values() for target in each.added),
-        tuple(target for target in targets if not _serving(codes, target)),
+        tuple(target for target in targets if not _codes_for_target(codes, target)),
         {source: each.codes for source, each in chosen.items()},
     )

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from archfit.check.binaries import device_targets, is_whole, links_to_torch
+from archfit.check.binaries import device_targets, is_intact, links_to_torch
 from archfit.check.installed import LIBRARY, importable_files
 from archfit.compiling.verify.load_check import Binary, check_loading
 from archfit.config.declarations import Extension
@@ -37,9 +37,11 @@ def libraries_of(wheel: Path, folder: Path, checkout: Path | None, since: float)
     return made or in_place  # its build system may have found them up to date
 
 
-def judge(plan: Plan, files: Collection[Path], scratch: Path, name: str, since: float) -> Binaries:
+def check_binaries(
+    plan: Plan, files: Collection[Path], scratch: Path, name: str, since: float
+) -> Binaries:
     """Raises if they serve no target, or do not load. Those for neither torch nor a GPU pass."""
-    files = sorted(filter(is_whole, files))
+    files = sorted(filter(is_intact, files))
     codes = {file: device_targets(file) for file in files}
     for_torch = list(filter(links_to_torch, files))
     targets = tidy(target for each in codes.values() for target in each)

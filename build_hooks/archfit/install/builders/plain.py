@@ -28,9 +28,9 @@ _CAUSE = re.compile(r"^CMake Error|\d\)?: (fatal )?error:|\bld: (?!warning)|^nvc
 class Builder:
     """For an ordinary package. Subclasses build those that must fit the machine."""
 
-    fits_the_machine = False  # then it is built in a copy
+    is_machine_specific = False  # then it is built in a copy
     sees_torch = False  # and the user's other packages
-    shows_errors = False  # as they come, and not after a failure
+    streams_stderr = False  # as they come, and not after a failure
     backend: str | None = None  # to call in place of the package's own
 
     def __init__(
@@ -50,7 +50,7 @@ class Builder:
 
     @cached_property
     def tree(self) -> SourceTree:
-        if (self.editable and not self.node.pip.options.dry_run) or not self.fits_the_machine:
+        if (self.editable and not self.node.pip.options.dry_run) or not self.is_machine_specific:
             return self.original
         return self.original.copy_under(self.folder / "source")
 
@@ -59,8 +59,10 @@ class Builder:
         # Beside the copy, the headers of build requirements have the same path in every build.
         beside = self.folder if self.tree is self.original else self.tree.root.parent
         node = self.node
-        borrows = self.sees_torch or not node.pip.options.is_isolated
-        made = BuildEnvironment(beside / ".archfit-environment", node.user, node.pip, borrows)
+        sees_user_packages = self.sees_torch or not node.pip.options.is_isolated
+        made = BuildEnvironment(
+            beside / ".archfit-environment", node.user, node.pip, sees_user_packages
+        )
         made.require(self.declared_requirements(), self.name)
         return made
 
@@ -124,7 +126,7 @@ class Builder:
             "backend_path": [self.tree.root / folder for folder in system.backend_path],
             "hook": hook,
             "arguments": [*arguments, self.config or None],
-            "plugins": self.environment.asked_for(),
+            "plugins": self.environment.required_closure(),
             "machine": self.planned_machine(),
         }
 
@@ -135,7 +137,7 @@ class Builder:
         topics = {**self.topics(), "task": lambda: task, "done": done}
         with (
             phase("running build scripts"),
-            display(False) if self.shows_errors else nullcontext(),
+            display(False) if self.streams_stderr else nullcontext(),
             self.running() as more,
         ):
             process = self.node.hooks.start(self.launch(more))
@@ -145,7 +147,7 @@ class Builder:
 
     def launch(self, more: Mapping[str, str]) -> Launch:
         variables = {**self.variables(), **more}
-        return self.environment.launch(self.tree.root, variables, self._log, self.shows_errors)
+        return self.environment.launch(self.tree.root, variables, self._log, self.streams_stderr)
 
     def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
         if status is None:
@@ -155,7 +157,7 @@ class Builder:
             )
         lines = printed.strip().splitlines()
         cause = next((i for i, line in enumerate(lines) if _CAUSE.search(line)), -_LINES_SHOWN)
-        last = [] if self.shows_errors else lines[cause:][:_LINES_SHOWN]
+        last = [] if self.streams_stderr else lines[cause:][:_LINES_SHOWN]
         missing = re.search(r"ModuleNotFoundError: No module named '(\w+)", "\n".join(last))
         problem = "\n  ".join([f"its build {describe_exit(status)}:", *last, f"full log: {log}"])
         if missing:

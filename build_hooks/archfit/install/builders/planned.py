@@ -22,8 +22,9 @@ from archfit.compiling.verify.dependencies import SHARED_LIBRARY
 from archfit.config.project import Project
 from archfit.config.submodules import empty_submodules_for, not_checked_out
 from archfit.gpu.targets import tidy
-from archfit.install.builders.launched import Launched, open_launched
-from archfit.install.builders.own_binaries import Binaries, judge, libraries_of
+from archfit.install.builders.compile_server import CompileServer, open_compile_server
+from archfit.install.builders.complete_toolkit import complete_toolkit
+from archfit.install.builders.own_binaries import Binaries, check_binaries, libraries_of
 from archfit.install.builders.plain import Builder
 from archfit.install.builders.variables import (
     ARCH_LIST,
@@ -34,7 +35,6 @@ from archfit.install.builders.variables import (
     with_all_tools,
     with_toolkit,
 )
-from archfit.install.builders.whole_toolkit import whole_toolkit
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
 from archfit.rendering.record import facts_of
@@ -48,7 +48,7 @@ _SOMETHING_IS_ABSENT = re.compile(
 _WHEELS_OF_TOOLS = {"cmake": "cmake", "make": "ninja"}
 
 
-class _WithPlan(Builder):
+class _BuilderWithPlan(Builder):
     @cached_property
     def plan(self) -> Plan:
         # In a package that does without torch, CUDA is most often one of several choices.
@@ -56,51 +56,53 @@ class _WithPlan(Builder):
         return self.node.plan(self.original.has_cuda_sources and uses_torch, needs_torch=uses_torch)
 
     @cached_property
-    def whole_plan(self) -> Plan:
-        return replace(self.plan, toolkit=whole_toolkit(self.plan, self.node.scratch))
+    def complete_toolkit_plan(self) -> Plan:
+        return replace(self.plan, toolkit=complete_toolkit(self.plan, self.node.scratch))
 
     def with_all_tools(self) -> dict[str, str]:
-        plan, whole = self.plan, self.whole_plan.toolkit
-        variables = with_all_tools(self.node.environ, self.whole_plan)
-        if plan.toolkit and whole and whole != plan.toolkit:
+        plan, complete = self.plan, self.complete_toolkit_plan.toolkit
+        variables = with_all_tools(self.node.environ, self.complete_toolkit_plan)
+        if plan.toolkit and complete and complete != plan.toolkit:
             folders = (
                 *(plan.torch.nvidia_library_dirs if plan.torch else ()),
                 *plan.toolkit.library_dirs,
             )
             lasting = (folder for folder in folders if not folder.is_relative_to(self.node.scratch))
-            variables |= for_libraries(variables, whole.library_dirs[0], lasting)
+            variables |= for_libraries(variables, complete.library_dirs[0], lasting)
         return variables
 
 
-class AsIsBuilder(_WithPlan):
+class AsIsBuilder(_BuilderWithPlan):
     """Passes the plan on, and leaves all else to the package."""
 
     sees_torch = True
 
     def variables(self) -> dict[str, str]:
         node, tree = self.node, self.original
-        if node.asked.value and tree.may_compile and (tree.uses_torch or tree.may_use_cuda):
+        if node.asked_targets.value and tree.may_compile and (tree.uses_torch or tree.may_use_cuda):
             try:
                 return self.with_all_tools()
             except ArchfitError:  # it may download its binaries, and need no tool
                 if node.settings.origin("cuda-home") == "cuda-home":
                     raise
         given = for_jobs(node.settings.jobs) if node.settings.jobs else {}
-        given |= {ARCH_LIST: arch_list_of(node.asked.value)} if node.asked.value else {}
+        given |= (
+            {ARCH_LIST: arch_list_of(node.asked_targets.value)} if node.asked_targets.value else {}
+        )
         return super().variables() | given
 
 
-class PlannedBuilder(_WithPlan):
+class PlannedBuilder(_BuilderWithPlan):
     """CMake's compiles come back to archfit. Whatever has made the binaries, they are judged."""
 
-    fits_the_machine = True
+    is_machine_specific = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sees_torch = self.original.uses_torch
         self.runs_compilers = True  # by itself, or through CMake
         self.repairs: set[str] = set()
-        self._launched: Launched | None = None
+        self._compile_server: CompileServer | None = None
         self._release, self._said, self._dependencies = "", set[str](), set[str]()
 
     @property
@@ -135,8 +137,8 @@ class PlannedBuilder(_WithPlan):
         return self._release or None
 
     def dependency_files(self) -> tuple[Path, ...]:
-        coming, installed = self.node.coming, self.node.installed()
-        wheels = [coming[name] for name in sorted(self._dependencies & coming.keys())]
+        pending, installed = self.node.pending_wheels, self.node.installed()
+        wheels = [pending[name] for name in sorted(self._dependencies & pending.keys())]
         present = (installed[name] for name in sorted(self._dependencies & installed.keys()))
         return (
             *(wheel for wheel in wheels if not wheel.name.endswith("-none-any.whl")),
@@ -152,17 +154,21 @@ class PlannedBuilder(_WithPlan):
             self.repairs.add(cure.name)
             self.environment.require(cure.requires, self.name)
             self.node = self.node.changed(cure.variables) if cure.variables else self.node
-        if self._launched and self._launched.sources and not self._launched.failure:
+        if (
+            self._compile_server
+            and self._compile_server.sources
+            and not self._compile_server.failure
+        ):
             link = Outcome(Step(self.name, "link", (), (), (), ""), 1, printed)
-            return self._launched.runner.lessons.learn(link) or bool(new)
+            return self._compile_server.runner.lessons.learn(link) or bool(new)
         return bool(new)
 
-    def compilers_failure(self, printed: str) -> ArchfitError | None:
+    def compile_failure(self, printed: str) -> ArchfitError | None:
         """Returns the failure of a compile that archfit has run, if that has ended the build."""
-        return self._launched.failure if self._launched else None
+        return self._compile_server.failure if self._compile_server else None
 
     def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
-        if not (error := self.compilers_failure(printed)):
+        if not (error := self.compile_failure(printed)):
             error, is_on = super().failure(status, printed, log), self.plan.settings.repairs
             advice = (advice_for(kind, printed, is_on) for kind in (SCRIPT, "link", "cuda"))
             error.fix = next(filter(None, advice), error.fix)
@@ -173,33 +179,40 @@ class PlannedBuilder(_WithPlan):
 
     def running(self) -> contextlib.AbstractContextManager[Mapping[str, str]]:
         return (
-            self._launched.serving(self.node.new_folder()) if self._launched else super().running()
+            self._compile_server.serving(self.node.new_folder())
+            if self._compile_server
+            else super().running()
         )
 
     @contextlib.contextmanager
-    def _taking_cmakes_compiles(self) -> Iterator[None]:
+    def _intercepting_cmake(self) -> Iterator[None]:
         self.seconds = math.inf  # the compiles are part of the script's time now
         if self.original.has_cmake_files:
             wheels = [wheel for tool, wheel in _WHEELS_OF_TOOLS.items() if self._lacks(tool)]
             self.environment.require(wheels, self.name)
         project = Project(self.node.new_folder(), self.name)
-        plan = replace(self.whole_plan, project=project, build_dir=self.build_dir / "cmake")
+        plan = replace(
+            self.complete_toolkit_plan, project=project, build_dir=self.build_dir / "cmake"
+        )
         folders = {"source": self.tree.root, "tools": self.environment.folder}
-        with self.keeping_logs(), open_launched(plan, self._release, folders) as self._launched:
+        with (
+            self.keeping_logs(),
+            open_compile_server(plan, self._release, folders) as self._compile_server,
+        ):
             yield
-        self.repairs |= self._launched.repairs
+        self.repairs |= self._compile_server.repairs
 
     def linked_by_archfit(self) -> Binaries:
         return Binaries()
 
     def build(self) -> Path:
         started, own = time.time(), Binaries()
-        with self._taking_cmakes_compiles() if self.runs_compilers else contextlib.nullcontext():
+        with self._intercepting_cmake() if self.runs_compilers else contextlib.nullcontext():
             wheel = super().build()
         if self.runs_compilers:
             folder, checkout = self.node.new_folder(), self.tree.root if self.editable else None
             plan = replace(self.plan, dependency_files=self.dependency_files())
-            own = judge(
+            own = check_binaries(
                 plan, libraries_of(wheel, folder, checkout, started), folder, self.name, started
             )
         ours = self.linked_by_archfit()

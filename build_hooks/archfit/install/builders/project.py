@@ -14,13 +14,13 @@ from archfit.install.source_tree import SourceTree
 from archfit.planning.choose_toolkit import WHEELS_ONLY
 from archfit.support.console import say
 
-_FOR_THIS_COMMAND = ("python", "script-timeout")
+_NOT_PASSED_ON = ("python", "script-timeout")
 _TOOLKIT_WHEELS = ("cuda-toolkit", "nvidia-cuda-nvcc")
 
 
 class ProjectBuilder(Builder):
-    fits_the_machine = sees_torch = True
-    shows_errors = True  # its plan and progress go there
+    is_machine_specific = sees_torch = True
+    streams_stderr = True  # its plan and progress go there
 
     def __init__(
         self,
@@ -48,13 +48,13 @@ class ProjectBuilder(Builder):
         names = {*self._table.get("options", ()), *self._table.get("tunables", ())}
         return bool(names & {*lock.options, *lock.tuning})
 
-    def _given(self) -> dict[str, str]:
+    def _explicit_settings(self) -> dict[str, str]:
         """Paths are absolute by now. Variables such as CUDA_HOME reach the backend as they are."""
         settings = self.node.settings
         given = {
             key: str(getattr(settings, field.name))
             for key, field in FIELDS.items()
-            if settings.origin(key) in (key, variable_of(key)) and key not in _FOR_THIS_COMMAND
+            if settings.origin(key) in (key, variable_of(key)) and key not in _NOT_PASSED_ON
         }
         if given.get("cuda-home", WHEELS_ONLY) != WHEELS_ONLY:
             given["cuda-home"] = os.path.abspath(os.path.expanduser(given["cuda-home"]))
@@ -62,10 +62,10 @@ class ProjectBuilder(Builder):
 
     def variables(self) -> dict[str, str]:
         """Settings go as variables, which `archfit.setup` reads under any backend."""
-        given = {"build-dir": str(self.logs), **self._given(), **self.options}
+        given = {"build-dir": str(self.logs), **self._explicit_settings(), **self.options}
         if self.node.lock and not self._owns_lock:
             del given["lock"]
-            targets = ",".join(map(str, self.node.asked.value))
+            targets = ",".join(map(str, self.node.asked_targets.value))
             given |= {"archs": targets} if targets else {"cuda": "off"}
         given |= {"cuda-home": str(self._toolkit)} if self._toolkit else {}
         cleared = {variable_of(key): "" for key in FIELDS}

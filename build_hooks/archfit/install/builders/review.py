@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from archfit.gpu.targets import Target, join, tidy
-from archfit.install.builders.extensions import Captured, selection_for
+from archfit.install.builders.extensions import CapturedExtension, selection_for
 from archfit.install.builders.gencode import Selection
 from archfit.planning.plan import Plan
 from archfit.support.console import show_table
 from archfit.support.errors import ArchfitError
 
 
-class Review:
+class ExtensionReview:
     def __init__(self, name: str, plan: Plan, say_once: Callable[[str], None]) -> None:
         self.compiled: dict[str, Selection] = {}  # by extension
         self.has_kernels = False
@@ -21,7 +21,7 @@ class Review:
         self._reviewed: list[dict[str, Any]] | None = None
         self._declared: list[str] = []
 
-    def select(self, captured: Captured, arch_list: str) -> Selection:
+    def select(self, captured: CapturedExtension, arch_list: str) -> Selection:
         selection = selection_for(captured, self._plan, arch_list)
         if selection.added:
             self.say_once(f"its flags name no code for {join(selection.added)}; building for it")
@@ -55,7 +55,7 @@ class Review:
         if self._reviewed == extensions:
             return
         self._reviewed = extensions
-        captured = [Captured(**extension) for extension in extensions]
+        captured = [CapturedExtension(**extension) for extension in extensions]
         ours = [extension for extension in captured if extension.for_torch and extension.sources]
         others = (extension for extension in captured if extension not in ours)
         self.runs_compilers = any(other.cuda_sources or not other.sources for other in others)

@@ -16,10 +16,10 @@ from archfit.config.project import Project
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target, tidy
 from archfit.install.build_environment import parse_requirement
-from archfit.install.builders.extensions import Captured, stable_names, to_extension
+from archfit.install.builders.extensions import CapturedExtension, stable_names, to_extension
 from archfit.install.builders.own_binaries import Binaries
 from archfit.install.builders.planned import PlannedBuilder
-from archfit.install.builders.review import Review
+from archfit.install.builders.review import ExtensionReview
 from archfit.install.builders.variables import ARCH_LIST
 from archfit.install.channel import Topics
 from archfit.planning.plan import Plan
@@ -52,11 +52,11 @@ class ScriptBuilder(PlannedBuilder):
         self._failures: dict[str, ArchfitError] = {}  # likewise
 
     @cached_property
-    def _review(self) -> Review:
-        return Review(self.name, self.plan, self.say_once)
+    def _review(self) -> ExtensionReview:
+        return ExtensionReview(self.name, self.plan, self.say_once)
 
     def prepare(self) -> None:
-        if not (self.plan.cuda or self.original.has_cuda_sources or self.node.asked.value):
+        if not (self.plan.cuda or self.original.has_cuda_sources or self.node.asked_targets.value):
             self.say_once("its setup.py sees no GPU; if it can use one, pass --archs")
         if not self.original.build_system.build_backend.startswith("setuptools."):
             super().prepare()  # setuptools' own backend asks through `_require`
@@ -71,7 +71,7 @@ class ScriptBuilder(PlannedBuilder):
         return [*declared, *(["setuptools>=71"] if is_recent else ["setuptools", "wheel"])]
 
     def planned_machine(self) -> dict[str, Any]:
-        toolkit = (self.whole_plan if self.runs_compilers else self.plan).toolkit
+        toolkit = (self.complete_toolkit_plan if self.runs_compilers else self.plan).toolkit
         targets = tidy(target.plain for target in self.plan.targets)
         return {"cuda_home": toolkit and toolkit.root, "devices": list(map(device_of, targets))}
 
@@ -85,19 +85,19 @@ class ScriptBuilder(PlannedBuilder):
         return {
             "require": self._require,
             "distribution": self._distribution,
-            "compile": self._survey if self.node.pip.options.dry_run else self._compile,
+            "compile": self._dry_run_compile if self.node.pip.options.dry_run else self._compile,
         }
 
     def _require(self, requirements: list[str]) -> list[str]:
         self.environment.require(requirements, self.name)
-        return self.environment.asked_for()
+        return self.environment.required_closure()
 
     def _distribution(self, **details: Any) -> bool:
         """Returns whether the script should run its build_ext now, to show what that needs."""
         self._review.before_building(**details)
         self.runs_compilers |= self._review.runs_compilers
-        can_look = not (self.runs_compilers or STAND_INS in self.node.environ)
-        return bool(self.node.pip.options.dry_run and can_look)
+        can_inspect = not (self.runs_compilers or STAND_INS in self.node.environ)
+        return bool(self.node.pip.options.dry_run and can_inspect)
 
     def metadata(self, directory: Path) -> str | None:
         name = super().metadata(directory)
@@ -115,7 +115,9 @@ class ScriptBuilder(PlannedBuilder):
         )
 
     def _plan_for(self, extensions: list[dict[str, Any]], environ: Mapping[str, str]) -> Plan:
-        captured = sorted((Captured(**extension) for extension in extensions), key=lambda c: c.name)
+        captured = sorted(
+            (CapturedExtension(**extension) for extension in extensions), key=lambda c: c.name
+        )
         selections = {c.name: self._review.select(c, environ.get(ARCH_LIST, "")) for c in captured}
         self._review.compiled |= selections
         rename = stable_names(self.tree.root, self.folder)
@@ -133,7 +135,9 @@ class ScriptBuilder(PlannedBuilder):
             self.say_once(notice)
         return plan
 
-    def _survey(self, extensions: list[dict[str, Any]], environ: dict[str, str]) -> dict[str, Any]:
+    def _dry_run_compile(
+        self, extensions: list[dict[str, Any]], environ: dict[str, str]
+    ) -> dict[str, Any]:
         """Stands in for `_compile` in a dry run, and answers with empty binaries."""
         plan, folder = self._plan_for(extensions, environ), self.node.new_folder()
         with open_runner(plan) as runner:
@@ -147,7 +151,7 @@ class ScriptBuilder(PlannedBuilder):
         plan, names = self._plan_for(extensions, environ), [each["name"] for each in extensions]
         try:
             with self.keeping_logs():
-                self._stop_if_bound_to_fail(plan)
+                self._require_inputs(plan)
                 built = carry_out(plan)
         except ArchfitError as error:
             if STAND_INS in plan.environ:
@@ -162,7 +166,7 @@ class ScriptBuilder(PlannedBuilder):
             self._digests[name] = digest_bytes(binary)
         return {"binaries": {name: folder / name for name in built.binaries}}
 
-    def _stop_if_bound_to_fail(self, plan: Plan) -> None:
+    def _require_inputs(self, plan: Plan) -> None:
         """Looking costs seconds for each source, so it takes a sign that something is amiss."""
         sources = (plan.project.root / source.path for _, source in plan.built_sources())
         if check_submodules(plan) or not all(map(Path.is_file, sources)):
@@ -170,9 +174,9 @@ class ScriptBuilder(PlannedBuilder):
                 if missing := next(missing_needs(runner), None):
                     raise missing
 
-    def compilers_failure(self, printed: str) -> ArchfitError | None:
+    def compile_failure(self, printed: str) -> ArchfitError | None:
         is_uncaught = _FAILED in "".join(printed.splitlines()[-3:])
-        return self._last_failure if is_uncaught else super().compilers_failure(printed)
+        return self._last_failure if is_uncaught else super().compile_failure(printed)
 
     def linked_by_archfit(self) -> Binaries:
         for name in sorted(self._failures.keys() - self._digests.keys()):

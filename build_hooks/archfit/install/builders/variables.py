@@ -10,20 +10,20 @@ from archfit.gpu.targets import Target
 from archfit.planning.plan import Plan
 
 ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
-_NO_SWITCHES = re.compile(r"PATH|HOME|CC|CXX|\w*FLAGS|MAX_JOBS|CUDA_\w+|_.*|.*[a-z].*")
+_NOT_A_SWITCH = re.compile(r"PATH|HOME|CC|CXX|\w*FLAGS|MAX_JOBS|CUDA_\w+|_.*|.*[a-z].*")
 
 
 def unset_switches(read: Iterable[str], environ: Mapping[str, str]) -> str:
     """Lists those of the variables that a script has read which may switch something on."""
     unset = set(read) - {*environ, ARCH_LIST}
-    return ", ".join(sorted(name for name in unset if not _NO_SWITCHES.fullmatch(name)))
+    return ", ".join(sorted(name for name in unset if not _NOT_A_SWITCH.fullmatch(name)))
 
 
 def arch_list_of(targets: Iterable[Target]) -> str:
     return ";".join(map(str, targets))
 
 
-def _before(first: Path, environ: Mapping[str, str], name: str, default: str = "") -> str:
+def _prepended(first: Path, environ: Mapping[str, str], name: str, default: str = "") -> str:
     return os.pathsep.join(filter(None, [str(first), environ.get(name, default)]))
 
 
@@ -37,7 +37,7 @@ def with_toolkit(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
         ARCH_LIST: arch_list_of(plan.targets),
         "CUDA_HOME": str(toolkit.root),
         "CUDA_PATH": str(toolkit.root),
-        "PATH": _before(toolkit.nvcc.parent, environ, "PATH", os.defpath),
+        "PATH": _prepended(toolkit.nvcc.parent, environ, "PATH", os.defpath),
     }
 
 
@@ -53,7 +53,7 @@ def with_all_tools(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
     """For a build that runs the compilers itself."""
     variables = with_toolkit(environ, plan) | {"CXX": shlex.join(plan.compiler.command)}
     if plan.torch and plan.torch.root:
-        variables["CMAKE_PREFIX_PATH"] = _before(plan.torch.root, environ, "CMAKE_PREFIX_PATH")
+        variables["CMAKE_PREFIX_PATH"] = _prepended(plan.torch.root, environ, "CMAKE_PREFIX_PATH")
     if toolkit := plan.toolkit:
         variables |= {
             "CUDAARCHS": ";".join(map(_for_cmake, plan.targets)),
@@ -64,13 +64,17 @@ def with_all_tools(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
     return variables | for_jobs(plan.jobs_for_unknown_sources)
 
 
-def for_libraries(environ: Mapping[str, str], now: Path, later: Iterable[Path]) -> dict[str, str]:
+def for_libraries(
+    environ: Mapping[str, str], link_folder: Path, runtime_folders: Iterable[Path]
+) -> dict[str, str]:
     """The linker finds CUDA's libraries in `now`, and the loader in `later`.
 
     CMake writes a library's folder into the binary, unless LIBRARY_PATH names it.
     """
-    flags = shlex.join([f"-Wl,-rpath-link,{now}", *(f"-Wl,-rpath,{folder}" for folder in later)])
-    folders = [str(now), str(now / "stubs"), environ.get("LIBRARY_PATH")]
+    flags = shlex.join(
+        [f"-Wl,-rpath-link,{link_folder}", *(f"-Wl,-rpath,{folder}" for folder in runtime_folders)]
+    )
+    folders = [str(link_folder), str(link_folder / "stubs"), environ.get("LIBRARY_PATH")]
     return {
         "LIBRARY_PATH": os.pathsep.join(filter(None, folders)),
         "LDFLAGS": f"{environ.get('LDFLAGS', '')} {flags}".strip(),

@@ -19,7 +19,7 @@ class Batches:
         self.expected = 1  # how many threads will each bring an extension
         self._may_catch, self._error = may_catch, ""
         self._waiting: list[dict[str, Any]] = []
-        self._turn = threading.Condition()
+        self._condition = threading.Condition()
 
     def compile(self, extensions: list[dict[str, Any]]) -> None:
         if extensions and not self._error:
@@ -33,17 +33,17 @@ class Batches:
             raise CompileError(self._error)
 
     def binary_of(self, name: str, describe: Callable[[], dict[str, Any]]) -> str:
-        with self._turn:
+        with self._condition:
             if name not in self.binaries:
                 self._waiting.append(described := describe())
-                self._turn.wait_for(
+                self._condition.wait_for(
                     lambda: len(self._waiting) >= self.expected or described not in self._waiting,
                     _LONGEST_WAIT,
                 )
                 if described in self._waiting:
                     batch, self._waiting = self._waiting, []
                     self.expected -= len(batch)
-                    self._turn.notify_all()
+                    self._condition.notify_all()
                     self.compile(batch)
                 if name not in self.binaries:
                     self.compile([described])

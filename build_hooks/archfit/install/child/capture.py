@@ -28,7 +28,7 @@ _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 def own_overrides(command: type, method: str) -> list[type]:
     """The package's classes that define this method."""
     classes = (base for base in command.__mro__ if method in vars(base))
-    return [base for base in classes if own_commands.is_the_packages(base)]
+    return [base for base in classes if own_commands.is_package_code(base)]
 
 
 def is_for_torch(command: type, extension: Any) -> bool:
@@ -41,7 +41,7 @@ def extra_flags(extension: Any, tool: str) -> list[str]:
     return [os.fspath(flag) for flag in flags if flag != ""]
 
 
-def _outline(command: type, extension: Any) -> dict[str, Any]:
+def _describe_declared(command: type, extension: Any) -> dict[str, Any]:
     """What is known before `build_ext` runs."""
     return {
         "name": extension.name,
@@ -79,7 +79,7 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
     )
     has_dlink = isinstance(extra, dict) and "nvcc_dlink" in extra
     return {
-        **_outline(type(command), extension),
+        **_describe_declared(type(command), extension),
         "python_flags": compiler.compiler_so[1:],
         "cxx_flags": [*common, *extra_flags(extension, "cxx")],
         "nvcc_flags": [*common, *for_nvcc, *extra_flags(extension, "nvcc")],
@@ -91,7 +91,7 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
             *map(os.fspath, extension.extra_link_args),
         ],
         "compiles_c_as_cxx": bool(getattr(command, "use_ninja", False)),
-        "commands": own_commands.of_sources(command, extension, macros),
+        "commands": own_commands.commands_by_source(command, extension, macros),
     }
 
 
@@ -109,7 +109,7 @@ def _can_start_early(command: Any, extension: Any) -> bool:
     )
 
 
-def _take_compiling() -> None:
+def _intercept_compiling() -> None:
     build_all, build_one = base_build_ext.build_extensions, base_build_ext.build_extension
 
     def is_ours(command: Any, extension: Any) -> bool:
@@ -164,10 +164,12 @@ def _watch_distribution() -> None:
         command = self.get_command_class("build_ext")
         is_dry_run = ask(
             "distribution",
-            extensions=[_outline(command, extension) for extension in self.ext_modules or ()],
+            extensions=[
+                _describe_declared(command, extension) for extension in self.ext_modules or ()
+            ],
             skipped=[downloader.__name__ for downloader in downloaders],
             arch_list=os.environ.get("TORCH_CUDA_ARCH_LIST", ""),
-            has_own_commands=own_commands.replaces_torchs_writer(),
+            has_own_commands=own_commands.replaces_ninja_writer(),
         )
         if "bdist_wheel" in self.commands:
             _skip_compression(self.get_command_obj("bdist_wheel"))
@@ -225,7 +227,7 @@ def _map_folders_of_extensions() -> None:
 
 
 def take_over(hook: str, config: dict[str, Any]) -> None:
-    _take_compiling()
+    _intercept_compiling()
     _watch_distribution()
     if hook == "build_editable":
         _map_folders_of_extensions()

@@ -24,7 +24,7 @@ def digest_of(path: str) -> str:
         return hashlib.sha256(file.read()).hexdigest()
 
 
-def key_of(asked: "dict[str, Any]", root: str, tops: list[str]) -> str:
+def key_of(call: "dict[str, Any]", root: str, tops: list[str]) -> str:
     """It leaves out the GPUs and the folders of other software, which differ between machines."""
     import hashlib
     import re
@@ -36,19 +36,19 @@ def key_of(asked: "dict[str, Any]", root: str, tops: list[str]) -> str:
             return f"{flag}{inner}"
         return "" if flag else str(word)
 
-    flags = [re.sub(_GPUS, "", " ".join(asked[kind] or ())) for kind in _FLAGS]
+    flags = [re.sub(_GPUS, "", " ".join(call[kind] or ())) for kind in _FLAGS]
     words = [re.sub(r"(?<!\S)(-I|-L|-isystem) +", r"\1", text).split() for text in flags]
-    words.append([f"-I{os.fspath(folder)}" for folder in asked["extra_include_paths"] or ()])
+    words.append([f"-I{os.fspath(folder)}" for folder in call["extra_include_paths"] or ()])
     parts = (
-        asked["name"],
-        sorted((os.path.basename(source), digest_of(source)) for source in asked["sources"]),
+        call["name"],
+        sorted((os.path.basename(source), digest_of(source)) for source in call["sources"]),
         [[word for word in map(portable, each) if word] for each in words],
-        bool(asked["is_python_module"]),
+        bool(call["is_python_module"]),
     )
     return "k" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _ready_folder(asked: "dict[str, Any]") -> str | None:
+def _prebuilt_folder(call: "dict[str, Any]") -> str | None:
     import json
     import warnings
 
@@ -56,10 +56,10 @@ def _ready_folder(asked: "dict[str, Any]") -> str | None:
     root = os.path.dirname(here)
     with open(os.path.join(here, MANIFEST)) as file:
         built = json.load(file)
-    if asked["name"] not in built["names"]:
+    if call["name"] not in built["names"]:
         return None
     try:
-        folder = os.path.join(here, key_of(asked, root, built["tops"]))
+        folder = os.path.join(here, key_of(call, root, built["tops"]))
         headers = {name: digest_of(os.path.join(root, name)) for name in built["headers"]}
         other = "" if os.path.isdir(folder) and headers == built["headers"] else "sources or flags"
     except OSError:
@@ -69,7 +69,7 @@ def _ready_folder(asked: "dict[str, Any]") -> str | None:
     if not other:
         return folder
     warnings.warn(
-        f"archfit built {asked['name']} with other {other}, so torch compiles it", stacklevel=2
+        f"archfit built {call['name']} with other {other}, so torch compiles it", stacklevel=2
     )
     return None
 
@@ -77,7 +77,7 @@ def _ready_folder(asked: "dict[str, Any]") -> str | None:
 def _offer_binaries(builder: object) -> None:
     from .torch_internals import intercept_jit
 
-    intercept_jit(builder, _ready_folder)
+    intercept_jit(builder, _prebuilt_folder)
 
 
 class _Finder:

@@ -33,21 +33,21 @@ def _words(flags: list[str] | None) -> list[str]:
     return shlex.split(" ".join(flags or ()))
 
 
-def _build(asked: dict[str, Any], package: str, root: Path) -> Path:
+def _build(call: dict[str, Any], package: str, root: Path) -> Path:
     """Returns the binary. The paths among the arguments start at the current folder."""
-    sources = list(map(os.path.abspath, asked["sources"]))
-    with_cuda = asked["with_cuda"] or any(source.endswith(".cu") for source in sources)
+    sources = list(map(os.path.abspath, call["sources"]))
+    with_cuda = call["with_cuda"] or any(source.endswith(".cu") for source in sources)
     kind: Any = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
     undone = ["-O0", "-UNDEBUG"]  # the JIT does not take Python's own flags
     extension = kind(
-        f"{package}.{asked['name']}",
+        f"{package}.{call['name']}",
         sources,
-        include_dirs=[os.path.abspath(folder) for folder in asked["extra_include_paths"] or ()],
+        include_dirs=[os.path.abspath(folder) for folder in call["extra_include_paths"] or ()],
         extra_compile_args={
-            "cxx": [*undone, *_words(asked["extra_cflags"])],
-            "nvcc": _words(asked["extra_cuda_cflags"]),
+            "cxx": [*undone, *_words(call["extra_cflags"])],
+            "nvcc": _words(call["extra_cuda_cflags"]),
         },
-        extra_link_args=_words(asked["extra_ldflags"]),
+        extra_link_args=_words(call["extra_ldflags"]),
     )
     distribution = setuptools.Distribution(
         {"ext_modules": [extension], "cmdclass": {"build_ext": cpp_extension.BuildExtension}}
@@ -62,7 +62,7 @@ def _build(asked: dict[str, Any], package: str, root: Path) -> Path:
     return Path(command.get_ext_fullpath(extension.name))
 
 
-def _is_asked_from(root: Path) -> bool:
+def _is_called_from(root: Path) -> bool:
     """A dependency may compile too as it is imported, and has binaries of its own."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
@@ -77,15 +77,15 @@ def import_modules(modules: list[str], hook: str, _config: object) -> dict[str, 
     files = (file for file in root.rglob("*") if _HEADER.fullmatch(file.suffix) and file.is_file())
     headers = {str(file.relative_to(root)): jit_hook.digest_of(str(file)) for file in files}
 
-    def answer(asked: dict[str, Any]) -> str | None:
-        if not _is_asked_from(root):
+    def answer(call: dict[str, Any]) -> str | None:
+        if not _is_called_from(root):
             return None
-        folder = root / hook / jit_hook.key_of(asked, str(root), tops)
+        folder = root / hook / jit_hook.key_of(call, str(root), tops)
         if not folder.exists():
-            binary = _build(asked, f"{hook}.{folder.name}", root)
+            binary = _build(call, f"{hook}.{folder.name}", root)
             folder.mkdir(parents=True)
-            shutil.move(binary, folder / f"{asked['name']}.so")
-            names.add(asked["name"])
+            shutil.move(binary, folder / f"{call['name']}.so")
+            names.add(call["name"])
         return str(folder)
 
     os.environ["TORCH_EXTENSIONS_DIR"] = str(root / ".archfit-jit")

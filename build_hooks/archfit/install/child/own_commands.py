@@ -18,25 +18,25 @@ from .torch_internals import NINJA_WRITERS
 _LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setuptools_scm")
 
 
-def is_the_packages(code: object) -> bool:
+def is_package_code(code: object) -> bool:
     return code.__module__.partition(".")[0] not in _LIBRARY_CODE
 
 
-def _leads_to_the_package(method: Any) -> bool:
+def _wraps_package_code(method: Any) -> bool:
     """torch wraps the compiler's methods too, and may have done so last."""
     inner = inspect.getclosurevars(method).nonlocals.values() if inspect.isfunction(method) else ()
-    return any(map(is_the_packages, [method, *filter(inspect.isfunction, inner)]))
+    return any(map(is_package_code, [method, *filter(inspect.isfunction, inner)]))
 
 
-def replaces_torchs_writer() -> bool:
-    return any(is_the_packages(getattr(cpp_extension, name)) for name in NINJA_WRITERS)
+def replaces_ninja_writer() -> bool:
+    return any(is_package_code(getattr(cpp_extension, name)) for name in NINJA_WRITERS)
 
 
-def of_sources(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any]:
+def commands_by_source(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any]:
     """Returns each source's command and its folder, or nothing if torch writes them."""
     compiler = command.compiler
     methods = (getattr(compiler, name, None) for name in COMPILING_METHODS)
-    if not (replaces_torchs_writer() or any(map(_leads_to_the_package, filter(None, methods)))):
+    if not (replaces_ninja_writer() or any(map(_wraps_package_code, filter(None, methods)))):
         return {}
     sources = {os.path.abspath(source): os.fspath(source) for source in extension.sources}
     found, start = {}, subprocess.Popen

@@ -23,20 +23,20 @@ from typing import Any
 from .channel import ask
 
 RUNNER = "pip/__pip-runner__.py"  # This script runs that copy of pip in any interpreter.
-_ELSEWHERE = ("target_dir", "prefix_path", "root_path")
-_REPORTED = (*_ELSEWHERE, "dry_run", "wheel_dir", "trusted_hosts", "build_constraints")
+_OTHER_DESTINATIONS = ("target_dir", "prefix_path", "root_path")
+_REPORTED = (*_OTHER_DESTINATIONS, "dry_run", "wheel_dir", "trusted_hosts", "build_constraints")
 # They say what the user installs and where, so they must not steer the fetch of a build's tools.
 _RESET_FOR_A_FETCH: dict[str, Any] = {
     **{name: [] for name in ("requirements", "editables", "dependency_groups")},
     "requirements_from_scripts": [],
-    **dict.fromkeys((*_ELSEWHERE, "json_report_file", "log", "config_settings", "python")),
+    **dict.fromkeys((*_OTHER_DESTINATIONS, "json_report_file", "log", "config_settings", "python")),
     **dict.fromkeys(("use_user_site", "dry_run", "require_hashes", "upgrade", "compile"), False),
     **dict.fromkeys(("ignore_dependencies", "only_dependencies", "warn_about_conflicts"), False),
     **dict.fromkeys(("force_reinstall", "ignore_installed"), False),
 }
 
 
-class _PutOffError(Exception):
+class _DeferredError(Exception):
     """A source cannot tell its metadata until another package is there. It carries a name."""
 
 
@@ -69,7 +69,7 @@ def _call_hook(caller: Any, hook: str, arguments: dict[str, Any]) -> Any:
         config=arguments["config_settings"] or {},
     )
     if isinstance(answer, dict):
-        raise _PutOffError(answer["put_off"])
+        raise _DeferredError(answer["deferred"])
     return answer
 
 
@@ -152,45 +152,45 @@ def _keep_to_own_indexes(finder: Any, own_places: dict[str, Any], make_finder: A
         _replace(finder, method, functools.partial(route, method, getattr(finder, method)))
 
 
-class _Requirements:
+class _RequirementFactory:
     """Makes the resolver's requirements, less those on a source that archfit has put off."""
 
     def __init__(self, factory: Any) -> None:
-        self.put_off: set[Any] = set()  # names and links
+        self.deferred: set[Any] = set()  # names and links
         self.sourced: set[tuple[Any, str]] = set()  # a project's link, and a dependency's name
         self._factory, self._make_candidate = factory, factory._make_candidate_from_link
         _replace(factory, "_make_candidate_from_link", self._candidate)
         if make := getattr(factory, "_make_requirements_from_install_req", None):
-            self._make, factory._make_requirements_from_install_req = make, self.of
+            self._original_make, factory._make_requirements_from_install_req = make, self.make
         else:  # before pip 23.3
             make_one = factory._make_requirement_from_install_req
-            self._make = lambda *args: filter(None, [make_one(*args)])
+            self._original_make = lambda *args: filter(None, [make_one(*args)])
             factory._make_requirement_from_install_req = lambda *a, **k: next(
-                iter(self.of(*a, **k)), None
+                iter(self.make(*a, **k)), None
             )
 
     def _candidate(self, *args: Any, **more: Any) -> Any:
         try:
             return self._make_candidate(*args, **more)
-        except _PutOffError:
-            self._note(more["name"])
+        except _DeferredError:
+            self._defer(more["name"])
             raise
 
-    def _note(self, *keys: Any) -> None:
-        self.put_off.update(filter(None, keys))
+    def _defer(self, *keys: Any) -> None:
+        self.deferred.update(filter(None, keys))
         self._factory.preparer.build_tracker.cleanup()  # else pip takes it to be still building
 
-    def of(self, wanted: Any, requested_extras: Any = ()) -> list[Any]:
+    def make(self, wanted: Any, requested_extras: Any = ()) -> list[Any]:
         name = wanted.name and _canonical(wanted.name)
-        if (wanted.link or name) in self.put_off:
+        if (wanted.link or name) in self.deferred:
             return []
         if (getattr(wanted.comes_from, "link", None), name) in self.sourced:
             wanted.req = copy.copy(wanted.req)  # uv takes whichever version the source has
             wanted.req.specifier = type(wanted.req.specifier)()
         try:
-            return list(self._make(wanted, requested_extras))
-        except _PutOffError as error:
-            self._note(wanted.link, name or _canonical(str(error)))
+            return list(self._original_make(wanted, requested_extras))
+        except _DeferredError as error:
+            self._defer(wanted.link, name or _canonical(str(error)))
             return []
 
 
@@ -198,18 +198,20 @@ def _is_project(wanted: Any) -> bool:
     return bool(wanted.link and (wanted.link.is_vcs or wanted.link.is_existing_dir()))
 
 
-def _from_uv_sources(roots: list[Any], requirements: _Requirements, kept: list[str]) -> list[Any]:
+def _from_uv_sources(
+    roots: list[Any], requirements: _RequirementFactory, kept: list[str]
+) -> list[Any]:
     """Returns the dependencies that local and git projects take from a path or a URL.
 
     They become roots, and go first, so that no index is ever asked for those names.
     """
     constructors, added, seen = _pip("req.constructors"), [], set()
     direct = [r for r in roots if r.link and not r.constraint and r.match_markers()]
-    made = {r: requirements.of(r) for r in direct}
+    made = {r: requirements.make(r) for r in direct}
     chosen = {each.project_name: r for r in direct for each in made[r]}
     waiting = [(r, frozenset(r.extras)) for r in direct]
     for wanted, extras in waiting:
-        found = requirements.of(wanted) if _is_project(wanted) else []
+        found = requirements.make(wanted) if _is_project(wanted) else []
         candidate = found[0].get_candidate_lookup()[0] if found else None
         if candidate is None or (wanted.link, extras) in seen:
             continue
@@ -242,7 +244,7 @@ def _from_uv_sources(roots: list[Any], requirements: _Requirements, kept: list[s
     return added
 
 
-class _Satisfied:
+class _SatisfiedSummary:
     """Gives one line to the installed dependencies, of which torch alone has some thirty."""
 
     def __init__(self) -> None:
@@ -262,16 +264,22 @@ class _Satisfied:
             self._logger.info("Requirements already satisfied: %d (-v lists them)", count)
 
 
-class _Resolving:
+class _ResolveLoop:
     """Resolves again until archfit accepts what pip would keep and what it would install."""
 
-    def __init__(self, resolver: Any, task: dict[str, Any], options: Any, ignores: bool) -> None:
+    def __init__(
+        self, resolver: Any, task: dict[str, Any], options: Any, ignores_installed: bool
+    ) -> None:
         self._resolver, self._resolve, self._factory = resolver, resolver.resolve, resolver.factory
         self._installed = dict(self._factory._installed_dists)
-        self._options, self._ignores, self._has_torch = options, ignores, "torch" in task["kept"]
-        self._task, self._requirements = task, _Requirements(self._factory)
-        self._satisfied = _Satisfied()
-        is_forced = ignores or getattr(options, "force_reinstall", False)
+        self._options, self._ignores_installed, self._has_torch = (
+            options,
+            ignores_installed,
+            "torch" in task["kept"],
+        )
+        self._task, self._requirements = task, _RequirementFactory(self._factory)
+        self._satisfied = _SatisfiedSummary()
+        is_forced = ignores_installed or getattr(options, "force_reinstall", False)
         self._hidden = self._installed.keys() - task["kept"] if is_forced else set()
         for name in self._installed.keys() & task["built_here"]:
             self._forget_torch_pin(self._installed[name])
@@ -284,9 +292,9 @@ class _Resolving:
             r for r in listed(*a, **k) if r.name != "torch"
         )
 
-    def _must_look_into(self, name: str, wheel: Any, chosen: dict[str, Any]) -> bool:
+    def _must_inspect(self, name: str, wheel: Any, chosen: dict[str, Any]) -> bool:
         """A dry run downloads only these wheels."""
-        if self._requirements.put_off:  # any of them may hold the missing module
+        if self._requirements.deferred:  # any of them may hold the missing module
             return self._has_torch or "torch" not in chosen
         is_pure = wheel.link.filename.endswith("-none-any.whl")
         return self._has_torch and (not is_pure or "torch" in self._needs(name))
@@ -311,7 +319,7 @@ class _Resolving:
         wanted = list(new.values())
         if getattr(self._options, "dry_run", False):
             wanted = [
-                r for n, r in new.items() if not r.is_wheel or self._must_look_into(n, r, chosen)
+                r for n, r in new.items() if not r.is_wheel or self._must_inspect(n, r, chosen)
             ]
         self._factory.preparer.prepare_linked_requirements_more(wanted)
         for requirement in wanted:
@@ -337,7 +345,7 @@ class _Resolving:
             "own_places": self._task["own_places"].get(name),
         }
 
-    def _resolve_the_rest(self, roots: list[Any], more: dict[str, Any]) -> Any:
+    def _resolve_without_deferred(self, roots: list[Any], more: dict[str, Any]) -> Any:
         """Leaves out the sources that archfit puts off on the way."""
         seen = {k: v for k, v in self._installed.items() if k not in self._hidden}
         _replace(self._factory, "_installed_dists", seen)
@@ -348,23 +356,23 @@ class _Resolving:
         # Those with a link go first: pip asks an index for any name that it cannot yet place.
         roots = sorted([*added, *roots], key=lambda root: not (added and root.link))
         while True:
-            with contextlib.suppress(_PutOffError):
+            with contextlib.suppress(_DeferredError):
                 return self._resolve(roots, **more)
 
     def __call__(self, roots: list[Any], **more: Any) -> Any:
         applying = (r for r in roots if r.name and not r.constraint and r.match_markers())
         named, pins = {_canonical(r.name): r.has_hash_options for r in applying}, list[Any]()
         while True:
-            found = self._resolve_the_rest([*roots, *pins], more)
+            found = self._resolve_without_deferred([*roots, *pins], more)
             chosen = self._resolver._result.mapping
             chosen = {n: c for n, c in chosen.items() if n == c.project_name and n[0] != "<"}
             self._download(found.requirements, chosen)
             described = [self._describe(n, c, named, found) for n, c in chosen.items()]
             if not (refused := ask("resolved", packages=described) or []):
-                if not self._requirements.put_off or (held := ask("supply")) is None:
+                if not self._requirements.deferred or (constraints := ask("stage")) is None:
                     break
-                pins += map(_constraint, held)
-                self._requirements.put_off.clear()
+                pins += map(_constraint, constraints)
+                self._requirements.deferred.clear()
             for name in refused:
                 pins.append(_constraint(f"{name}=={chosen[name].version.public}"))
                 self._hidden.add(name)
@@ -374,14 +382,14 @@ class _Resolving:
         for name, path in ({} if self._task["fetch"] else ask("accepted")).items():
             wheel = found.requirements[name]  # archfit has added binaries to a copy of it
             wheel.link, wheel.local_file_path = _pip("models.link").Link(Path(path).as_uri()), path
-        self._factory._installed_dists = {} if self._ignores else self._installed
+        self._factory._installed_dists = {} if self._ignores_installed else self._installed
         for name in self._hidden & found.requirements.keys():
             old = self._factory.get_dist_to_uninstall(chosen[name])
             found.requirements[name].should_reinstall = old is not None
         return found
 
 
-def _drive(command: Any, task: dict[str, Any]) -> None:
+def _patch_command(command: Any, task: dict[str, Any]) -> None:
     parser, get_requirements = command.parser, command.get_requirements
     make_resolver, configured = command.make_resolver, _places(parser.get_default_values())
 
@@ -435,19 +443,19 @@ def _drive(command: Any, task: dict[str, Any]) -> None:
 
     def resolver_of(**arguments: Any) -> Any:
         options = arguments["options"]
-        is_elsewhere = any(getattr(options, name, None) for name in _ELSEWHERE)
-        ignores = arguments.get("ignore_installed", False) and not is_elsewhere
+        is_elsewhere = any(getattr(options, name, None) for name in _OTHER_DESTINATIONS)
+        ignores_installed = arguments.get("ignore_installed", False) and not is_elsewhere
         # pip would reuse a wheel that it once built, whatever torch or GPU that was for.
         arguments |= {"wheel_cache": None, "force_reinstall": False}
-        arguments |= {"ignore_installed": False} if ignores else {}
+        arguments |= {"ignore_installed": False} if ignores_installed else {}
         resolver = make_resolver(**arguments)
-        _replace(resolver, "resolve", _Resolving(resolver, task, options, ignores))
+        _replace(resolver, "resolve", _ResolveLoop(resolver, task, options, ignores_installed))
         return resolver
 
     _replace(command, "parse_args", parse_args)
     _replace(command, "get_requirements", requirements_of)
     _replace(command, "make_resolver", resolver_of)
-    _replace(parser, "error", lambda text: ask("mistake", text=text, flags=[*parser._long_opt]))
+    _replace(parser, "error", lambda text: ask("usage_error", text=text, flags=[*parser._long_opt]))
 
 
 def _prepare_fetch(options: Any, pickled: str | None, takes_any_wheel: bool) -> None:
@@ -490,5 +498,5 @@ def main() -> None:
     )
     _read_conda_files()
     _accept_local_labels()
-    _drive(command, task)
+    _patch_command(command, task)
     sys.exit(command.main(task["arguments"]))

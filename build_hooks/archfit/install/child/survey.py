@@ -32,15 +32,15 @@ _CONTENTS = (
     "py_modules package_dir package_data exclude_package_data include_package_data scripts "
     "data_files"
 )
-_OF_AN_EXTENSION = (
+_EXTENSION_FIELDS = (
     "sources include_dirs define_macros undef_macros library_dirs libraries "
     "runtime_library_dirs extra_objects extra_link_args py_limited_api depends optional"
 )
-_OF_A_COMPILER = "include_dirs library_dirs libraries runtime_library_dirs"
-_SETTING_UP = ("__init__", "initialize_options", "finalize_options")
+_COMPILER_FIELDS = "include_dirs library_dirs libraries runtime_library_dirs"
+_SETUP_METHODS = ("__init__", "initialize_options", "finalize_options")
 
 
-class _NotingBranches(ast.NodeTransformer):
+class _BranchRecorder(ast.NodeTransformer):
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
         self.generic_visit(node)
         place = [ast.Constant(node.test.lineno), ast.Constant(node.test.col_offset)]
@@ -53,14 +53,14 @@ class _NotingBranches(ast.NodeTransformer):
 
 def _values(owner: object, names: str) -> dict[str, Any]:
     values = {name: getattr(owner, name, None) for name in names.split()}
-    return {name: _plain(value) for name, value in values.items()}
+    return {name: _jsonable(value) for name, value in values.items()}
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
-        return [_plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+        return [_jsonable(item) for item in (sorted(value) if isinstance(value, set) else value)]
     return value if value is None or isinstance(value, bool | int) else str(value)
 
 
@@ -69,18 +69,18 @@ def _for_every_extension(compiler: Any) -> dict[str, list[Any]]:
     untouched = base_build_ext(setuptools.Distribution())
     untouched.ensure_finalized()
     pythons = [*untouched.include_dirs, *untouched.library_dirs]
-    lists = _values(compiler, _OF_A_COMPILER)
+    lists = _values(compiler, _COMPILER_FIELDS)
     return {
         **{name: [item for item in items if item not in pythons] for name, items in lists.items()},
-        "define_macros": _plain([macro for macro in compiler.macros if len(macro) == 2]),
+        "define_macros": _jsonable([macro for macro in compiler.macros if len(macro) == 2]),
         "undef_macros": [macro[0] for macro in compiler.macros if len(macro) == 1],
-        "extra_objects": _plain(compiler.objects),
+        "extra_objects": _jsonable(compiler.objects),
         "extra_link_args": capture.added_to_command(compiler, "linker"),
     }
 
 
 def _describe(command: Any, extension: Any) -> dict[str, Any]:
-    extra, own = extension.extra_compile_args, _values(extension, _OF_AN_EXTENSION)
+    extra, own = extension.extra_compile_args, _values(extension, _EXTENSION_FIELDS)
     shared = _for_every_extension(command.compiler)
     for_host = capture.added_to_command(command.compiler, "compiler")
     return {
@@ -100,8 +100,8 @@ def _split_scm(settings: Any) -> tuple[Any, list[str]]:
     """What TOML can hold of `use_scm_version`, and the names of the rest."""
     settings = settings() if callable(settings) else settings
     if not isinstance(settings, dict):
-        return _plain(settings), []
-    plain = {key: _plain(value) for key, value in settings.items() if not callable(value)}
+        return _jsonable(settings), []
+    plain = {key: _jsonable(value) for key, value in settings.items() if not callable(value)}
     return plain or True, [f"use_scm_version's {key}" for key in settings if key not in plain]
 
 
@@ -111,9 +111,9 @@ def _other_options(options: dict[str, Any]) -> list[str]:
     return [f"{name}'s {key}" for name, key in pairs if key != "py_limited_api"]
 
 
-def _own_steps(name: str, command: type) -> Iterator[str]:
+def _overridden_methods(name: str, command: type) -> Iterator[str]:
     """The methods of a command that the package replaces, less those that only set it up."""
-    skipped = _SETTING_UP if name == "build_ext" else ()  # the table holds what those set
+    skipped = _SETUP_METHODS if name == "build_ext" else ()  # the table holds what those set
     for method in (method for method in dir(command) if method not in skipped):
         own = capture.own_overrides(command, method)
         replaces = sum(method in vars(base) for base in command.__mro__) > len(own)
@@ -160,10 +160,12 @@ class _Run:
                     **_values(distribution, _CONTENTS),
                     "version": distribution.get_version(),
                     "use_scm_version": scm,
-                    "py_limited_api": _plain(wheel_options.get("py_limited_api", ("", ""))[1]),
+                    "py_limited_api": _jsonable(wheel_options.get("py_limited_api", ("", ""))[1]),
                 },
                 arguments=[*self._arguments, *of_scm, *options],
-                own_steps=[step for pair in commands.items() for step in _own_steps(*pair)],
+                own_steps=[
+                    step for pair in commands.items() for step in _overridden_methods(*pair)
+                ],
             )
 
         base_build_ext.build_extensions = end
@@ -188,7 +190,7 @@ class _Run:
         path = os.path.abspath(_SCRIPT)
         sys.argv[:], sys.path[:0] = [_SCRIPT, "bdist_wheel"], [os.getcwd()]
         try:
-            tree = _NotingBranches().visit(ast.parse(Path(path).read_bytes(), path))
+            tree = _BranchRecorder().visit(ast.parse(Path(path).read_bytes(), path))
             names = {"__name__": "__main__", "__file__": path, _NOTE_BRANCH: self._note_branch}
             exec(compile(ast.fix_missing_locations(tree), path, "exec"), names)
         except BaseException as error:  # a script can do anything, and may exit
@@ -200,7 +202,7 @@ class _Run:
         self._end(error="it never calls setup()")
 
 
-def _enter(
+def _apply_scenario(
     variables: dict[str, str | None], machine: dict[str, Any], version: str, cuda: str | None
 ) -> None:
     for name, value in variables.items():
@@ -215,7 +217,7 @@ def survey(config_settings: object = None) -> None:
     while (scenario := ask("next")) is not None:
         if (child := os.fork()) == 0:
             try:
-                _enter(**scenario)
+                _apply_scenario(**scenario)
                 _Run().start()
             finally:
                 traceback.print_exc()

@@ -34,17 +34,17 @@ def intercept_jit(builder: Any, find_binary: Callable[[dict[str, Any]], str | No
     `find_binary` gets a call's arguments by name. It returns the binary's folder, or None to let
     torch compile.
     """
-    usual = builder._jit_compile
+    original = builder._jit_compile
 
-    @functools.wraps(usual)
+    @functools.wraps(original)
     def _jit_compile(*args: Any, **kwargs: Any) -> Any:
         try:
-            asked = inspect.signature(usual).bind(*args, **kwargs).arguments
+            call = inspect.signature(original).bind(*args, **kwargs).arguments
         except TypeError:  # Packages read torch's own message to tell its releases apart.
-            asked = None
-        folder = find_binary(asked) if asked and not asked["is_standalone"] else None
-        if not (asked and folder):
-            return usual(*args, **kwargs)
-        return builder._import_module_from_library(asked["name"], folder, asked["is_python_module"])
+            call = None
+        folder = find_binary(call) if call and not call["is_standalone"] else None
+        if not (call and folder):
+            return original(*args, **kwargs)
+        return builder._import_module_from_library(call["name"], folder, call["is_python_module"])
 
     builder._jit_compile = _jit_compile

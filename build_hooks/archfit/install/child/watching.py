@@ -12,7 +12,12 @@ from typing import Any
 # What these read is not the package's choice.
 _TOOLS = {"_archfit_child", "archfit", "torch", "setuptools", "distutils", "_distutils_hack"}
 _TOOLS |= {"pkg_resources", "wheel", "packaging", "jinja2", "ninja", "pip", "pybind11"}
-_GO_BETWEENS = {__name__, "os", "collections.abc", "posixpath"}  # they act for their caller
+_PASS_THROUGH_MODULES = {
+    __name__,
+    "os",
+    "collections.abc",
+    "posixpath",
+}  # they act for their caller
 _EVENTS = {
     **dict.fromkeys(("open", "os.listdir", "os.scandir"), "files"),
     **dict.fromkeys(("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"), "globs"),
@@ -32,7 +37,7 @@ def _top_module(frame: FrameType) -> str:
 
 def _is_called_by_package() -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
+    while frame and frame.f_globals.get("__name__") in _PASS_THROUGH_MODULES:
         frame = frame.f_back
     top = _top_module(frame) if frame else "os"
     return top not in _TOOLS and top not in sys.stdlib_module_names

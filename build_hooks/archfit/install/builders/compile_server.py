@@ -34,13 +34,13 @@ from archfit.support.errors import ArchfitError
 from archfit.support.processes import Lifeline
 
 _KINDS: dict[str, Kind] = {"C": "c", "CXX": "c++", "CUDA": "cuda"}
-_CMAKES_OWN_TRIAL = re.compile(r"/CMakeFiles/(CMakeTmp|CMakeScratch)\b")
+_TRY_COMPILE_FOLDER = re.compile(r"/CMakeFiles/(CMakeTmp|CMakeScratch)\b")
 _NOT_FOR_THE_CACHE = re.compile(r"(c|c\+\+)-header|-fmodule.*|-ptx|--ptx|-cubin|-fatbin|-optix-ir")
 # CMake links such device code itself, for the GPUs that it has named.
 _RELOCATABLE = re.compile(r"--?(rdc|relocatable-device-code)(=true)?|-dlto|.*\blto_\d.*")
 
 
-class Launched:
+class CompileServer:
     def __init__(self, runner: Runner, folders: Mapping[str, Path], report: Progress) -> None:
         """`folders` differ from build to build, so compilers know them by these names."""
         self.runner, self._plan, self._report = runner, runner.plan, report
@@ -50,7 +50,7 @@ class Launched:
         self.seconds: dict[str, float] = {}  # by each source's label
         self._has_tried_nvcc, self._added = False, set[Target]()
         self._jobs = self._plan.jobs_for_unknown_sources
-        self._slots, self._alone = threading.Semaphore(self._jobs), threading.Lock()
+        self._slots, self._retry_lock = threading.Semaphore(self._jobs), threading.Lock()
         self._lock, self._folders = threading.Lock(), dict[Path, str]()
         for name, folder in folders.items():
             self._name_folder(folder, name)
@@ -125,7 +125,7 @@ class Launched:
                 outcome = self.runner.perform_repairing(context, step)
             if outcome.status and self._jobs > 1 and ran_out_of_memory(outcome):
                 say(f"{step.label} was killed for memory; trying again alone")
-                with self._alone, contextlib.ExitStack() as held:
+                with self._retry_lock, contextlib.ExitStack() as held:
                     for _ in range(self._jobs):
                         held.enter_context(self._slots)
                     outcome = self.runner.perform_repairing(context, step)
@@ -137,7 +137,7 @@ class Launched:
     ) -> dict[str, Any] | None:
         """Returns None for a command that the launcher must run as it is."""
         parts = read_command(command, Path(folder))
-        is_trial = _CMAKES_OWN_TRIAL.search(folder)
+        is_trial = _TRY_COMPILE_FOLDER.search(folder)
         if not parts or is_trial or any(map(_NOT_FOR_THE_CACHE.fullmatch, parts.flags)):
             return None
         outcome = self._perform(self._step(_KINDS[language], parts, Path(folder)), environ)
@@ -195,7 +195,9 @@ class Launched:
 
 
 @contextlib.contextmanager
-def open_launched(plan: Plan, release: str, folders: Mapping[str, Path]) -> Iterator[Launched]:
+def open_compile_server(
+    plan: Plan, release: str, folders: Mapping[str, Path]
+) -> Iterator[CompileServer]:
     """Shares the objects through the store, if there is one."""
     name = plan.project.name
     with contextlib.ExitStack() as stack:
@@ -205,9 +207,9 @@ def open_launched(plan: Plan, release: str, folders: Mapping[str, Path]) -> Iter
             stack.callback(shared.close)
             shared.take(runner.cache)
         with progress("compiled", None) as report:
-            yield (launched := Launched(runner, folders, report))
-        if launched.sources:
-            say(f"{name}: {launched.reused} of {launched.sources} objects came from the cache")
-            say_the_longest(launched.seconds)
+            yield (server := CompileServer(runner, folders, report))
+        if server.sources:
+            say(f"{name}: {server.reused} of {server.sources} objects came from the cache")
+            say_the_longest(server.seconds)
             if shared:
                 shared.add(runner.cache)

@@ -21,7 +21,7 @@ from archfit.support.files import digest_of
 _PROGRAM = re.compile(
     r"(__)?nv\w+(\.profile)?|cu(dafe\+\+|objdump|\+\+filt)|ptxas|fatbinary|bin2c|crt"
 )
-_SIGNS_OF_A_WHOLE_ONE = ("libcudart.so", "libcublas.so", "stubs/libcuda.so")
+_FILES_OF_A_COMPLETE_TOOLKIT = ("libcudart.so", "libcublas.so", "stubs/libcuda.so")
 
 
 def _link_all(files: Iterable[Path], folder: Path) -> None:
@@ -50,7 +50,7 @@ def _gather(plan: Plan, parts: Mapping[str, list[Path]], root: Path) -> None:
             new.rename(root)
 
 
-def whole_toolkit(plan: Plan, scratch: Path) -> Toolkit | None:
+def complete_toolkit(plan: Plan, scratch: Path) -> Toolkit | None:
     """Returns the plan's own if that is whole, and otherwise one of links.
 
     A build folder that is kept remembers the path, so it lies in the cache where that can be.
@@ -58,7 +58,7 @@ def whole_toolkit(plan: Plan, scratch: Path) -> Toolkit | None:
     toolkit, torch = plan.toolkit, plan.torch
     if not (toolkit and toolkit.include_dirs) or all(
         any((folder / name).exists() for folder in toolkit.library_dirs)
-        for name in _SIGNS_OF_A_WHOLE_ONE
+        for name in _FILES_OF_A_COMPLETE_TOOLKIT
     ):
         return toolkit
     headers = [toolkit.include_dirs[0], *(torch.nvidia_include_dirs if torch else ())]
