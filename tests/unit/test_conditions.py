@@ -117,7 +117,7 @@ def test_a_group_for_cuda_makes_a_cpp_project_use_it(tmp_path):
         ("", "flags = [{ when = { fp8 = true } }]\n", "unknown condition 'fp8'"),
         ("", 'toolkit = "12.4"\n', "write a range"),
         ("", 'options.a = { default = 1, env = "A B" }\n', "name of a variable"),
-        ("", 'hand-over.script = "gone.py"\n', "no file"),
+        ("", 'hand-over.script = "gone.py"\n', "not a file"),
         ("", 'hand-over = { script = "a.cpp", platforms = ["mac"] }\n', "did you mean 'macos'"),
     ],
 )

@@ -17,7 +17,7 @@ def _check_release(text: str, first: tuple[int, int], where: str) -> None:
     if not re.fullmatch(rf"{first[0]}\.[1-9]\d?", text, re.ASCII) or major_minor(text) < first:
         raise ArchfitError(
             f"{where} is {text!r:.80}",
-            f'name the oldest release to serve, in two parts as in "{first[0]}.10"; '
+            f'name the oldest release to support, in two parts as in "{first[0]}.10"; '
             f"the first that has this interface is {first[0]}.{first[1]}",
         )
 

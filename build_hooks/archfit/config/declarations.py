@@ -16,13 +16,13 @@ Params = dict[str, Any]
 Case = dict[str, int]
 Words = tuple[str, ...]
 
-Archs = Annotated[Words, 'GPU patterns, such as "8.6", "9.0a" or ">=8.0", or families']
+Archs = Annotated[Words, 'GPU patterns, such as "8.6", "9.0a" or ">=8.0", or family names']
 When = Annotated[dict[str, Any], "conditions on cuda, toolkit, torch and options; all must hold"]
-Macros = Annotated[Words, '["NAME", "NAME=VALUE"], or a table']
-CxxFlags = Annotated[Words, "for the C and C++ compiler"]
-NvccFlags = Annotated[Words, "for nvcc; archfit names the GPUs itself"]
-LinkFlags = Annotated[Words, "for the linker"]
-Libraries = Annotated[Words, "names to link, as after -l"]
+Macros = Annotated[Words, 'macros to define: ["NAME", "NAME=VALUE"], or a table']
+CxxFlags = Annotated[Words, "flags for the C and C++ compiler"]
+NvccFlags = Annotated[Words, "flags for nvcc, without -gencode or -arch, which archfit adds"]
+LinkFlags = Annotated[Words, "flags for the linker"]
+Libraries = Annotated[Words, "libraries to link, named as after -l"]
 Folders = Annotated[Words, "folders, relative to the project"]
 
 MACRO_KEYS = ("define-macros", "cuda-macros")
@@ -57,12 +57,12 @@ class Source:
     """A file, a glob or a template, and when and how it is compiled."""
 
     path: Annotated[str, "a file, a glob or a .j2 template"]
-    torch: Annotated[bool, "false: it gets no flag or header of torch"] = True
+    torch: Annotated[bool, "false compiles it without torch's flags and headers"] = True
     archs: Archs = ()
     when: When = field(default_factory=dict)
-    for_each: Annotated[str | None, "a list option or a tunable: one file for each entry"] = None
-    group: Annotated[int | None, "that many entries in one rendered file"] = None
-    memory: Annotated[float | None, "the GB that compiling it takes"] = None
+    for_each: Annotated[str | None, "a list option or tunable; renders a file per entry"] = None
+    group: Annotated[int | None, "how many for-each entries share one rendered file"] = None
+    memory: Annotated[float | None, "the GB of memory that compiling it takes"] = None
     define_macros: Macros = ()
     cxx_flags: CxxFlags = ()
     nvcc_flags: NvccFlags = ()
@@ -86,7 +86,7 @@ class Flags:
     """A group of flags and macros, added where its conditions hold."""
 
     when: When = field(default_factory=dict)
-    archs: Annotated[Words, "it holds if one of these patterns matches a target"] = ()
+    archs: Annotated[Words, "GPU patterns; the group applies if one matches a target"] = ()
     include_dirs: Folders = ()
     define_macros: Macros = ()
     cxx_flags: CxxFlags = ()
@@ -102,7 +102,7 @@ class Flags:
 class Extension:
     """One compiled module."""
 
-    name: Annotated[str, "demo._C, or a top-level module"]
+    name: Annotated[str, "the module's import name, such as demo._C"]
     sources: Annotated[tuple[Source, ...], "paths, globs or tables"]
     include_dirs: Folders = ()
     define_macros: Macros = ()
@@ -116,9 +116,9 @@ class Extension:
     archs: Archs = ()
     when: When = field(default_factory=dict)
     flags: Annotated[tuple[Flags, ...], "groups of flags and macros, each with conditions"] = ()
-    dlink: Annotated[bool, "relocatable device code, with a device link"] = False
-    py_limited_api: Annotated[str | None, 'an abi3 module for this Python and later: "3.10"'] = None
-    abi_suffix: Annotated[bool, "false: the file is NAME.so, with no Python in its name"] = True
+    dlink: Annotated[bool, "compile relocatable device code, and link it with nvcc"] = False
+    py_limited_api: Annotated[str | None, 'build an abi3 module from this Python on: "3.10"'] = None
+    abi_suffix: Annotated[bool, "false names the file NAME.so, without Python's ABI tag"] = True
 
     # Users cannot set these fields. They describe an extension captured from another project's
     # setup.py, which already has all the flags of torch's builder, and its GPUs in `targets`.
@@ -136,9 +136,9 @@ ANY_CUDA_EXTENSION = Extension("any", (), libraries=("cudart",))
 
 @dataclass(frozen=True)
 class Option:
-    """A project's own switch. Its default gives it its type."""
+    """A build option that the project defines. Its type is that of its default."""
 
-    default: Annotated[Any, "its value where nothing sets it"]
+    default: Annotated[Any, "its value when the user does not set it"]
     choices: Annotated[tuple[Any, ...], "the only values that it takes"] = ()
     env: Annotated[str | None, "an environment variable that sets it too"] = None
 
@@ -161,7 +161,7 @@ class Submodule:
 
 @dataclass(frozen=True)
 class HandOver:
-    """The project's own builder, for the platforms that archfit does not serve."""
+    """The project's own build script, for platforms that archfit does not support."""
 
     script: Annotated[str, "a setup script in the project's root"]
     platforms: Annotated[Words, "any of rocm, windows and macos"] = OTHER_PLATFORMS
@@ -170,18 +170,18 @@ class HandOver:
 
 @dataclass(frozen=True)
 class Space:
-    """Every combination of the parameters' values that meets the constraints."""
+    """A search space: every combination of the parameters' values that meets the constraints."""
 
     parameters: Annotated[dict[str, tuple[Any, ...]], "the values of each parameter"]
     archs: Archs = ()
-    constraints: Annotated[Words, "expressions that a candidate must meet"] = ()
-    shared_memory: Annotated[str | None, "an expression, in bytes"] = None
-    python: Annotated[str | None, "module:function, to run instead of a compiled one"] = None
+    constraints: Annotated[Words, "Jinja expressions that a candidate must meet"] = ()
+    shared_memory: Annotated[str | None, "a Jinja expression for the bytes needed"] = None
+    python: Annotated[str | None, "a module:function to run instead of compiled code"] = None
 
 
 @dataclass(frozen=True)
 class Default:
-    """What runs without tuning, for these cases or else for all."""
+    """The parameters to use without tuning, for the listed cases or else for all."""
 
     params: Annotated[Params, "a value for each parameter"]
     archs: Archs = ()
@@ -190,30 +190,30 @@ class Default:
 
 @dataclass(frozen=True)
 class Vote:
-    """One winner for all cases: it must beat `baseline` in this share of them."""
+    """Picks one winner for all cases, which must beat `baseline` in `share` of them."""
 
     baseline: Annotated[Params, "the candidate to beat"]
-    share: Annotated[float, "of the cases, from 0 to 1"]
+    share: Annotated[float, "the fraction of the cases that the winner must win, from 0 to 1"]
 
 
 @dataclass(frozen=True)
 class Tunable:
-    """A function with candidates to choose among."""
+    """A function with several candidate implementations, of which tuning picks the fastest."""
 
-    template: Annotated[str, "renders the candidates"]
+    template: Annotated[str, "the .j2 template that renders the candidates"]
     inputs: Annotated[str, "module:function that makes the inputs of a case"]
     reference: Annotated[str, "module:function that computes the right result"]
     cases: Annotated[tuple[Case, ...], "the shapes to time"]
-    spaces: Annotated[tuple[Space, ...], "the candidates"]
-    defaults: Annotated[tuple[Default, ...], "what runs without tuning"]
+    spaces: Annotated[tuple[Space, ...], "the search spaces of the candidates"]
+    defaults: Annotated[tuple[Default, ...], "the parameters to use without tuning"]
     checks: Annotated[tuple[Case, ...], "shapes that are verified, never timed"] = ()
     bind: Annotated[str | None, "module:function that prepares the call of a candidate"] = None
-    level: Annotated[str, "quick or full: the least tune setting that measures it"] = "full"
-    group: Annotated[int, "candidates in one rendered file"] = 1
-    vote: Annotated[Vote | None, "one winner for all cases"] = None
+    level: Annotated[str, "quick or full: the lowest tune setting that tunes it"] = "full"
+    group: Annotated[int, "how many candidates share one rendered file"] = 1
+    vote: Annotated[Vote | None, "picks one winner for all cases"] = None
     rtol: Annotated[float, "relative tolerance"] = 0.0
     atol: Annotated[float, "absolute tolerance"] = 0.0
-    timeout: Annotated[float, "seconds for one candidate"] = 20.0
+    timeout: Annotated[float, "the time limit for one candidate, in seconds"] = 20.0
 
     @staticmethod
     def expand(value: object) -> object:
@@ -241,23 +241,27 @@ class Tunable:
 
 @dataclass(frozen=True)
 class Config:
-    """`[tool.archfit]`, less the settings that it gives defaults for."""
+    """The `[tool.archfit]` table, without the keys that are settings."""
 
     package: Annotated[str | None, "the package that receives _archfit.py"] = None
     torch: Annotated[str | None, 'the releases of torch that it builds against: ">=2.4"'] = None
-    tested_torch: Annotated[Words, "releases; the newest is fetched where none is installed"] = ()
+    tested_torch: Annotated[Words, "tested releases; without torch, the newest is fetched"] = ()
     torch_stable_abi: Annotated[str | None, "build for torch's stable ABI from this release"] = None
     toolkit: Annotated[str | None, 'the CUDA toolkits that can build it: ">=12.4"'] = None
-    min_arch: Annotated[str | None, "the oldest GPU that it serves"] = None
-    fallback_archs: Annotated[Words, "the targets when there is no GPU and nothing names one"] = ()
+    min_arch: Annotated[str | None, "the oldest compute capability that it supports"] = None
+    fallback_archs: Annotated[Words, "the targets if no GPU is visible and none is named"] = ()
     cutlass: Annotated[str | None, "a version range; puts CUTLASS on the include path"] = None
     dependencies: Annotated[Words, "what the wheel requires, besides torch"] = ()
     submodules: Annotated[tuple[Submodule, ...], "git submodules that must be checked out"] = ()
-    hand_over: Annotated[HandOver | None, "the builder for ROCm, Windows and macOS"] = None
-    options: Annotated[dict[str, Option], "the project's switches"] = field(default_factory=dict)
+    hand_over: Annotated[HandOver | None, "the build script for ROCm, Windows and macOS"] = None
+    options: Annotated[dict[str, Option], "its own build options"] = field(default_factory=dict)
     families: Annotated[dict[str, Words], "names for lists of archs"] = field(default_factory=dict)
-    record: Annotated[dict[str, str], "more keys for BUILD"] = field(default_factory=dict)
-    tunables: Annotated[dict[str, Tunable], "tables, or TOML files"] = field(default_factory=dict)
+    record: Annotated[dict[str, str], "more keys for BUILD, as Jinja expressions"] = field(
+        default_factory=dict
+    )
+    tunables: Annotated[dict[str, Tunable], "functions to tune, as tables or TOML files"] = field(
+        default_factory=dict
+    )
     flags: Annotated[tuple[Flags, ...], "groups of flags and macros for every extension"] = ()
     extensions: Annotated[tuple[Extension, ...], "the compiled modules"] = ()
 

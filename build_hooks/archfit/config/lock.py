@@ -98,7 +98,7 @@ def parse_lock(text: str, path: Path) -> Lock:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         fix = f"check the path; if it was a lock, {restore}"
-        raise ArchfitError(f"{path} is damaged, or is no lock: {error}", fix) from error
+        raise ArchfitError(f"{path} is damaged, or is not a lock: {error}", fix) from error
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise ArchfitError(f"{path} is not an archfit lock: it has no format number", restore)

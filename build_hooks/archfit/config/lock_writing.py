@@ -72,7 +72,9 @@ def _refuse_to_lose_tuning(path: Path, text: str, lock: Lock, stale: Collection[
         losses = dict(_losses(parse_lock(text, path), lock, stale))
     except ArchfitError:
         was_tuned = '"choices"' in text
-        losses = {"a form that cannot be read": "write elsewhere with --out"} if was_tuned else {}
+        losses = (
+            {"results that archfit cannot read": "write elsewhere with --out"} if was_tuned else {}
+        )
     if losses:
         raise ArchfitError(
             f"{path} would lose its tuning ({'; '.join(losses)})",

@@ -101,13 +101,13 @@ def check_hand_over(hand_over: HandOver, root: Path) -> None:
             Requirement(text)
         except InvalidRequirement as error:
             raise ArchfitError(
-                f"tool.archfit.hand-over.requires has {text!r}, which is no requirement",
+                f"tool.archfit.hand-over.requires has {text!r}, which is not a requirement",
                 'write it as for pip: "ninja>=1.11"',
             ) from error
     script = root / hand_over.script
     _require(
         script.is_file() and script.parent == root,
-        f"tool.archfit.hand-over names {hand_over.script!r}, which is no file in {root}",
+        f"tool.archfit.hand-over names {hand_over.script!r}, which is not a file in {root}",
         "name a setup script that lies beside pyproject.toml",
     )
 
@@ -159,7 +159,7 @@ def _check_extension(config: Config, extension: Extension) -> None:
             raise unknown("for-each", source.for_each, [*config.tunables, *lists], source.path)
         _require(
             source.is_template and (source.group is None or source.group > 0),
-            f"{source.path} has for-each, but is no template or has a group below 1",
+            f"{source.path} has for-each, but is not a template or has a group below 1",
             "give it the suffix .j2, and a group of 1 or more",
         )
 

@@ -40,7 +40,7 @@ def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
         )
     left_out = (f"left out {reason}" for reason in reasons)
     cautious = (
-        f"{target} is newer than archfit's table; building with cautious limits"
+        f"{target} is newer than the GPUs that archfit knows; building with cautious limits"
         for target in kept
         if not hardware_of(target).known
     )

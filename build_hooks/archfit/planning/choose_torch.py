@@ -65,7 +65,7 @@ def choose_torch(inputs: Inputs) -> Decision[Torch | None]:
     hand_over = inputs.project.config.hand_over
     if torch.hip and hand_over and "rocm" in hand_over.platforms:
         raise ArchfitError(
-            f"torch {torch.version} is a ROCm build, for which archfit plans nothing",
+            f"torch {torch.version} is a ROCm build, which archfit does not build for",
             f"run pip install, and {hand_over.script} builds {inputs.project.name} by itself",
         )
     if torch.hip:

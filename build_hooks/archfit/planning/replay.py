@@ -78,7 +78,7 @@ def locked_tuning(
 def refuse_stale(stale: Sequence[Stale], settings: Settings) -> None:
     if stale:
         lock = shlex.quote(str(settings.lock))
-        problem = "the lock is stale; it was measured on other kernel sources, or by other rules:"
+        problem = "the lock is stale; it was tuned with other kernel sources or declarations:"
         raise ArchfitError(
             "\n  ".join([problem, *map(str, stale)]),
             f"on each of those targets, run: archfit tune --lock {lock} --out {lock}; "

@@ -65,8 +65,8 @@ def unowned_requirement(project: Project) -> str | None:
     if not project.builds_with("archfit"):
         return None
     return (
-        "warning: [build-system] asks an index for archfit, which is on none, so anyone could "
-        'supply it; write "archfit @ URL", or build with --no-index'
+        "warning: [build-system] asks an index for archfit, which is not published on any, so "
+        'anyone could supply it; write "archfit @ URL", or build with --no-index'
     )
 
 

@@ -32,7 +32,7 @@ def cpp_literal(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(f"{value} is no C++ literal")
+        raise ValueError(f"{value} cannot be written as a C++ literal")
     if isinstance(value, int | float):
         return repr(value)
     if isinstance(value, list | tuple):
