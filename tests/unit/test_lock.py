@@ -1,3 +1,5 @@
+"""Tests reading, replaying, merging and writing locks."""
+
 import json
 import resource
 import sys
@@ -142,7 +144,7 @@ def test_what_changes_the_compilers_flags_is_part_of_the_source(project, edit, s
 
 
 def test_the_source_hash_never_changes(project):
-    """Another value would make every stored lock stale."""
+    """A different hash would make every stored format-1 lock stale."""
     assert source_hash(load_project(project), "scale", {}) == "51a8f99a0449b55c3475bab082039d83"
 
 

@@ -1,4 +1,4 @@
-"""Seeded property tests of everything that parses text."""
+"""Tests the text parsers on seeded random inputs."""
 
 import contextlib
 from pathlib import Path
@@ -25,7 +25,7 @@ PROJECT = Project(
 
 
 def covered(some):
-    """The machine code and the PTX that they ask for."""
+    """Returns the machine code and the PTX that the targets ask for."""
     return {(t.capability, t.suffix, ptx) for t in some for ptx in {False, t.ptx}}
 
 

@@ -1,4 +1,4 @@
-"""pyproject.toml, setup.py and the settings."""
+"""Tests how pyproject.toml, setup.py and the settings are read."""
 
 import pytest
 

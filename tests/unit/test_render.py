@@ -1,3 +1,5 @@
+"""Tests the rendered headers, dispatch tables and `_archfit.py`."""
+
 import re
 import runpy
 import sys

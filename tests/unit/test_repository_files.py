@@ -1,4 +1,4 @@
-"""Patches, conda's environment files and uv's sources."""
+"""Tests the handling of patches, conda's environment files and uv's sources."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ PATCH = "--- a/{0}\n+++ b/{0}\n@@ -1,2 +1,2 @@\n one\n-two\n+three\n"
 
 @pytest.fixture(params=["git", "patch"])
 def patching(request, tmp_path):
-    """Applies a patch with one of the two tools, to a folder models/ops."""
+    """Returns a function that applies a patch to the folder models/ops, with each tool in turn."""
     if not (tool := shutil.which(request.param)):
         pytest.skip(f"no {request.param}")
     (tmp_path / "bin").mkdir()

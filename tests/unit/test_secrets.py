@@ -1,4 +1,4 @@
-"""What is kept out of messages and records."""
+"""Tests that secrets are kept out of messages and records."""
 
 import pytest
 from hypothesis import given

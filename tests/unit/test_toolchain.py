@@ -1,4 +1,4 @@
-"""Toolkits, link flags and limits."""
+"""Tests the choice of toolkit, compilers, flags and job count."""
 
 import re
 
