@@ -1,1 +1,1 @@
-"""`archfit check`: whether installed binaries fit this torch and these GPUs."""
+"""`archfit check`: decides whether installed binaries work with this torch and these GPUs."""

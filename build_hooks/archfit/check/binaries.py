@@ -1,4 +1,4 @@
-"""What a compiled library needs, read from its bytes. None of its code runs."""
+"""Reads what a compiled library needs from its file, without running any of its code."""
 
 import mmap
 import os
@@ -16,10 +16,10 @@ from archfit.support.processes import run
 _TORCH_CXX_SYMBOL = r"_Z[NTVIK]*(?:3c10|2at|5torch)\w+"
 _TORCH_SYMBOL = re.compile(rf"^undefined symbol: ({_TORCH_CXX_SYMBOL}|aoti_\w+|torch_\w+)", re.M)
 
-# nvcc's container for device code: a header, then entries that each have their own.
+# A fatbin, nvcc's container for device code, is a header followed by entries with a header each.
 _FATBIN_START = struct.pack("<IH", 0xBA55ED50, 1)
-_FATBIN = struct.Struct("<6xHQ")  # the header's size, and that of the entries
-_ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header's size, code's size, capability, flags
+_FATBIN = struct.Struct("<6xHQ")  # header size, total size of the entries
+_ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, code size, capability, flags
 _PTX, _MACHINE_CODE = 1, 2
 _SUFFIX_FLAGS = {"a": 1 << 20, "f": 1 << 21}
 
@@ -31,6 +31,7 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
 
 
 def is_intact(path: Path) -> bool:
+    """Returns whether the file exists and can be parsed as an ELF library."""
     try:
         return path.is_file() and bool(read_linkage(path))
     except (ArchfitError, struct.error, LookupError):
@@ -43,11 +44,15 @@ def links_to_torch(path: Path) -> bool:
 
 
 def uses_torch_cxx_abi(path: Path) -> bool:
-    """Their layout may change with any release. The stable interface has only C functions."""
+    """Returns whether the library imports any of torch's C++ symbols.
+
+    The layout of torch's classes may change with any release. Its stable ABI has only C functions.
+    """
     return any(re.match(_TORCH_CXX_SYMBOL, symbol) for symbol in read_linkage(path).imports)
 
 
 def device_targets(path: Path) -> set[Target]:
+    """Returns the architectures for which the library holds machine code or PTX."""
     targets = set()
     with _mapped(path) as data:
         for start in [match.start() for match in re.finditer(re.escape(_FATBIN_START), data)]:
@@ -65,7 +70,10 @@ def device_targets(path: Path) -> set[Target]:
 def unresolved_dependencies(
     path: Path, folders: Iterable[Path], environ: Mapping[str, str], with_symbols: bool
 ) -> tuple[list[str], str | None]:
-    """Returns the libraries that the loader cannot find, and a symbol of torch that it cannot."""
+    """Returns the libraries that `ldd` cannot find, and the first undefined torch symbol, if any.
+
+    `folders` are searched first. Symbols are checked only if `with_symbols` is true.
+    """
     search = os.pathsep.join(
         [*map(str, (*folders, path.parent)), environ.get("LD_LIBRARY_PATH", "")]
     )

@@ -1,4 +1,4 @@
-"""Tells whether a package, installed or in a wheel, leaves its compiling to the user's machine."""
+"""Tells whether a package, installed or in a wheel, compiles its extensions with torch's JIT."""
 
 import re
 import zipfile
@@ -22,15 +22,22 @@ _FEW_MODULES = 50
 
 @dataclass(frozen=True)
 class JitUse:
-    at_import: Sequence[str] = ()  # the modules whose import compiles
-    at_first_call: bool = False  # and no import does
+    """Says when a package calls torch's JIT. The default value means that it does not."""
+
+    at_import: Sequence[str] = ()  # the modules that compile when they are imported
+    at_first_call: bool = False  # true if only a later call compiles, and no import
 
 
 def _jit_use(
     names: Sequence[str], read: Callable[[str], bytes], environ: Mapping[str, str]
 ) -> JitUse:
+    """Inspects the package whose files are `names`. `read` returns the content of one file.
+
+    A package that ships a binary linked to torch counts as already compiled.
+    """
     modules = [n for n in names if _MODULE.fullmatch(n) and not _NOT_LIBRARY_CODE.search(n)]
-    # Sources may also be strings in the code. A large package without torch is not read for those.
+    # Sources may also be strings in Python code. To save time, a package with no source files is
+    # searched for those only if it is small or requires torch.
     has_sources = any(map(_SOURCE.search, names))
     metadata = (read(name) for name in names if name.endswith(".dist-info/METADATA"))
     is_small = len(modules) <= _FEW_MODULES
@@ -44,7 +51,10 @@ def _jit_use(
 
 
 def jit_use_of_wheel(path: Path, environ: Mapping[str, str]) -> JitUse:
-    """`environ` decides the switches that a module reads before it compiles."""
+    """Returns when the wheel's package calls torch's JIT. A wheel that archfit built never does.
+
+    `environ` supplies the variables that a module tests before it compiles.
+    """
     with zipfile.ZipFile(path) as wheel:
         names = wheel.namelist()
         is_done = any(name.endswith(".dist-info/archfit.json") for name in names)

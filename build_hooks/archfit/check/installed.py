@@ -33,7 +33,10 @@ print(json.dumps([p for s in specs for p in s.submodule_search_locations or [s.o
 
 
 def distributions_in(*folders: str | Path) -> dict[str, Distribution]:
-    """By canonical name. The first of a name hides the others, as it does for an import."""
+    """Returns the packages in these folders, by canonical name.
+
+    If several have the same name, the first one wins, as it does for an import.
+    """
     found: dict[str, Distribution] = {}
     for distribution in distributions(path=list(map(str, folders))):
         # Parsing all of each package's metadata would take most of a second.
@@ -48,17 +51,18 @@ def is_met(requirement: Requirement, installed: Mapping[str, Distribution]) -> b
     return found is not None and requirement.specifier.contains(found.version, prereleases=True)
 
 
-@functools.cache  # a package is asked once for each of its extras
+@functools.cache  # `requirements_of` calls this for each extra of a package
 def _all_requirements_of(distribution: Distribution) -> list[Requirement]:
     found = []
     for text in distribution.requires or ():
-        with contextlib.suppress(InvalidRequirement):  # old packages have them, and pip says so
+        # Old packages have invalid requirements, and pip already reports those.
+        with contextlib.suppress(InvalidRequirement):
             found.append(Requirement(text))
     return found
 
 
 def requirements_of(distribution: Distribution, extra: str = "") -> Iterator[Requirement]:
-    """Those that apply on this machine."""
+    """Yields the package's requirements whose markers hold in this interpreter, given `extra`."""
     for needed in _all_requirements_of(distribution):
         if needed.marker is None or needed.marker.evaluate({"extra": extra}):
             yield needed
@@ -69,7 +73,10 @@ def needed_by(
     installed: Mapping[str, Distribution],
     follows: Callable[[Requirement], bool] = lambda _: True,
 ) -> list[Requirement]:
-    """The requirements of these packages, and theirs in turn, that are installed."""
+    """Returns the direct and indirect requirements of these packages, where they are installed.
+
+    A requirement that `follows` rejects is left out, and its own requirements are not visited.
+    """
     found, waiting = [], [(name, "") for name in names if name in installed]
     for name, extra in waiting:
         for needed in requirements_of(installed[name], extra):
@@ -81,7 +88,7 @@ def needed_by(
 
 
 def build_of(record: bytes) -> dict[str, Any] | None:
-    """The `BUILD` of an `_archfit.py`."""
+    """Returns `BUILD` from the text of an `_archfit.py`, or None if archfit did not write it."""
     if b"Written by archfit" not in record:
         return None
     assignments = (node for node in ast.parse(record).body if isinstance(node, ast.AnnAssign))
@@ -90,7 +97,8 @@ def build_of(record: bytes) -> dict[str, Any] | None:
 
 
 def _origin(distribution: Distribution) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):  # a damaged one says nothing
+    """Returns the package's `direct_url.json`, or an empty dict if that is missing or damaged."""
+    with contextlib.suppress(ValueError):
         return dict(json.loads(distribution.read_text("direct_url.json") or "{}"))
     return {}
 
@@ -100,34 +108,40 @@ def _path_of(origin: dict[str, Any]) -> Path:
 
 
 def listed_names(distribution: Distribution) -> list[str]:
+    """Returns the relative paths of the files that the installer recorded for the package."""
     listing = distribution.read_text("RECORD") or distribution.read_text("installed-files.txt")
     return [row[0] for row in csv.reader((listing or "").splitlines()) if row]
 
 
 def listed_files(distribution: Distribution, pattern: str) -> list[Path]:
-    """Returns those whose names match. `Distribution.files` would look at every one."""
+    """Returns the package's recorded files that match `pattern`, whether or not they exist.
+
+    `Distribution.files` is slower, because it looks at every file.
+    """
     names = filter(re.compile(pattern).search, listed_names(distribution))
     return [Path(str(distribution.locate_file(name))) for name in names]
 
 
 def files_of(distribution: Distribution, pattern: str) -> list[Path]:
+    """Returns the package's recorded files that match `pattern` and exist."""
     return list(filter(Path.is_file, listed_files(distribution, pattern)))
 
 
 def _is_in_place(distribution: Distribution) -> bool:
-    """Whether its files are listed nowhere, as those of an editable install or of an egg are."""
+    """Returns whether the package is an editable install or an egg, whose files are not listed."""
     is_editable = _origin(distribution).get("dir_info", {}).get("editable")
     return bool(is_editable) or distribution.read_text("RECORD") is None
 
 
 def files_in_use(distribution: Distribution, user: Environment, pattern: str) -> list[Path]:
-    """With those that an editable install imports from its checkout."""
+    """Returns `files_of`, plus the matching files that an editable install or an egg imports."""
     found = files_of(distribution, pattern)
     if not _is_in_place(distribution):
         return found
     modules = (distribution.read_text("top_level.txt") or "").split()
     locations = _locations(user, modules) if modules else []
-    if origin := _origin(distribution):  # another package may have a module of the same name
+    # Another package may have a module of the same name, so ignore those in site-packages.
+    if origin := _origin(distribution):
         locations = [p for p in locations if "site-packages" not in p.parts] or [_path_of(origin)]
     found += (file for location in locations for file in importable_files(location))
     of_other_pythons = re.compile(rf"\.(?!{re.escape(user.abi)}\.)cpython-[^/]+$")
@@ -143,6 +157,7 @@ def _locations(user: Environment, modules: list[str]) -> list[Path]:
 
 
 def importable_files(location: Path) -> Iterator[Path]:
+    """Yields the files at or under `location`, skipping folders that cannot be subpackages."""
     if location.is_file():
         yield location
     for folder, folders, files in os.walk(location):
@@ -156,11 +171,15 @@ def is_built_by_archfit(distribution: Distribution) -> bool:
 
 
 def record_of(distribution: Distribution, user: Environment) -> dict[str, Any] | None:
-    """It has the key `is_outdated` if another build has since replaced a checkout's binaries."""
+    """Returns archfit's record of the package's build, or None if it has none.
+
+    For an editable install, the key `is_outdated` is added if the binaries in the checkout are not
+    the recorded ones, as after another build there.
+    """
     if text := distribution.read_text(RECORD_IN_DIST_INFO):
         try:
             record: dict[str, Any] = json.loads(text)
-        except ValueError:  # its binaries are then judged as anyone's are
+        except ValueError:  # The package is then checked like any that has no record.
             return None
         if not _origin(distribution).get("dir_info", {}).get("editable"):
             return record
@@ -172,23 +191,29 @@ def record_of(distribution: Distribution, user: Environment) -> dict[str, Any] |
 
 
 def is_prebuilt(distribution: Distribution) -> bool:
-    """Its makers built it for an index, and may publish no source."""
+    """Returns whether the package came from a manylinux wheel, which may have no public source."""
     return "manylinux" in (distribution.read_text("WHEEL") or "")
 
 
 def came_from_an_index(distribution: Distribution) -> bool:
-    """pip writes this file for every other source, so even a damaged one rules an index out."""
+    """Returns whether pip took the package from an index.
+
+    pip writes `direct_url.json` for every other source, so even a damaged one rules an index out.
+    """
     return distribution.read_text("direct_url.json") is None
 
 
 def _came_from_wheel_file(distribution: Distribution) -> bool:
-    """Named by path or URL, so nothing says where its source is."""
+    """Returns whether the package came from a wheel's path or URL, so its source is unknown."""
     origin = _origin(distribution)
     return "archive_info" in origin and _path_of(origin).suffix == ".whl"
 
 
 def direct_source(distribution: Distribution) -> list[str] | None:
-    """pip's arguments for the folder, repository or sdist that it was installed from."""
+    """Returns pip's arguments for the folder, repository or sdist that the package came from.
+
+    The result is None if it came from an index or a wheel file, or if its folder is gone.
+    """
     name, origin = distribution.name, _origin(distribution)
     if not origin or _came_from_wheel_file(distribution):
         return None

@@ -23,8 +23,10 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 
 
 class ModuleCalls:
+    """Lists the calls in one module's source: those made at import, and those in each function."""
+
     def __init__(self, path: str, text: bytes, environ: Mapping[str, str]) -> None:
-        """`path` is relative to site-packages. Raises SyntaxError or ValueError if it is broken."""
+        """`path` is relative to site-packages. Raises SyntaxError or ValueError for bad source."""
         self.name, self._environ = module_name(path), environ
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -32,7 +34,8 @@ class ModuleCalls:
         self._aliases = dict(_imports(tree, path.split("/")[:-1]))
         self._values: dict[str, Any] = {"__name__": self.name, "TYPE_CHECKING": False}
         self._class_name = ""  # the class whose methods are being read
-        self.calls_in: dict[str, set[str]] = {}  # by the full name of a function or an alias
+        # The keys are the full names of the module's functions and of the names that it imports.
+        self.calls_in: dict[str, set[str]] = {}
         self.calls_at_import = set(self._calls(tree.body))
         self.calls_in |= {f"{self.name}.{name}": {real} for name, real in self._aliases.items()}
         self.calls_anywhere = self.calls_at_import.union(
@@ -54,7 +57,10 @@ class ModuleCalls:
         return self._aliases.get(node.id, f"{self.name}.{node.id}")
 
     def _value(self, node: ast.expr) -> Any:
-        """Works out a test of a variable or of `__name__`. Any other raises LookupError."""
+        """Evaluates a simple condition on an environment variable or on `__name__`.
+
+        Any other expression raises LookupError.
+        """
         match node:
             case ast.Name(id=name):
                 return self._values[name]
@@ -72,12 +78,16 @@ class ModuleCalls:
         raise LookupError
 
     def _evaluate(self, node: ast.expr) -> list[Any]:
+        """Returns a list that holds the expression's value, or an empty list if it is unknown."""
         with contextlib.suppress(LookupError, TypeError, ValueError):
             return [self._value(node)]
         return []
 
     def _calls(self, nodes: Iterable[ast.AST], scope: str = "") -> Iterator[str]:
-        """Yields what running these calls, and notes what the functions that they define call."""
+        """Yields the full name of each function that running `nodes` would call.
+
+        The calls inside the functions that they define are stored in `calls_in` instead.
+        """
         for node in nodes:
             inner: Iterable[ast.AST] = ast.iter_child_nodes(node)
             if isinstance(node, _FUNCTIONS):
@@ -125,7 +135,10 @@ def _imports(tree: ast.AST, package: list[str]) -> Iterator[tuple[str, str]]:
 def modules_that_build(
     texts: Mapping[str, bytes], environ: Mapping[str, str]
 ) -> tuple[list[str], bool]:
-    """Returns those whose own import calls the builder, and whether any code does at all."""
+    """Returns the modules that call torch's JIT at import, and whether any code calls it at all.
+
+    `texts` maps each module's path to its source. Only those that may reach the JIT are parsed.
+    """
     unread, modules, reaching_jit, new = (
         set(texts),
         list[ModuleCalls](),
@@ -135,7 +148,10 @@ def modules_that_build(
 
     @functools.cache
     def may_name(path: str, name: str) -> bool:
-        """A file must spell each part, except those that a relative import leaves out."""
+        """Returns whether the file could refer to this dotted name.
+
+        It must contain each part of the name, except those that a relative import can omit.
+        """
         owner, _, part = name.rpartition(".")
         if not name or path.startswith(name.replace(".", "/") + "/"):
             return True

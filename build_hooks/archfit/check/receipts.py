@@ -1,7 +1,7 @@
 """`archfit-install.json`: where an installed package came from, and what its build was given.
 
-A wheel is the same on every node, so this is written beside it after the install. It holds no
-secret, only the names of those that a rebuild must be given.
+These facts differ between machines while the wheel does not, so the file is added to the .dist-info
+folder after the install. It holds no secrets, only the names of those that a rebuild must be given.
 """
 
 import contextlib
@@ -18,28 +18,40 @@ from archfit.support.files import write_atomically
 
 _FILE = "archfit-install.json"
 _FORMAT = 1
-OWN_PREFIX = "own_"  # begins the keys of the places that only the package itself may come from
+# This prefix marks the keys of `Receipt.places` that hold the package's own index, which
+# `[tool.uv.sources]` names.
+OWN_PREFIX = "own_"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 @dataclass(frozen=True)
 class Receipt:
-    sha256: str = ""  # of the sdist
-    places: Mapping[str, list[str]] | None = None  # pip's indexes and links, and the package's own
-    places_digest: str = ""  # tells apart those whose secret parts alone differ
-    login: str = ""  # for the URL that it was installed from, with variables for its secrets
-    arguments: tuple[str, ...] = ()  # pip's others that shaped the build
-    as_is: tuple[str, ...] = ()  # the name that --as-is knew it by
+    """Holds what `archfit install --rebuild` needs to repeat an install.
+
+    The names of the fields are the keys of the stored file, so they must not change.
+    """
+
+    sha256: str = ""  # the sdist's hash
+    # `places` lists where pip looked for packages: URLs under "indexes", and --find-links under
+    # "links".
+    places: Mapping[str, list[str]] | None = None
+    places_digest: str = ""  # a hash of `places`, to tell apart URLs whose tokens alone differ
+    login: str = ""  # the login in the package's URL, with ${NAME} in place of each secret
+    arguments: tuple[str, ...] = ()  # other arguments of pip that affected the build
+    as_is: tuple[str, ...] = ()  # the name under which --as-is selected the package, if it did
     settings: Mapping[str, str] = field(default_factory=dict)
-    variables: Mapping[str, str | None] = field(default_factory=dict)  # None: read, and not set
-    config: Mapping[str, Any] = field(default_factory=dict)  # its --config-settings
+    # `variables` holds the environment variables that the build may have read. None means unset.
+    variables: Mapping[str, str | None] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)  # the backend's --config-settings
     secret_variables: tuple[str, ...] = ()
     secret_config: tuple[str, ...] = ()
     patches: tuple[Mapping[str, str], ...] = ()  # the name and the text of each --patch
-    own_variables: Mapping[str, str | None] = field(default_factory=dict)  # --env; None: secret
-    asks_for_nothing: bool = False  # its code can compile at import, but was seen not to
+    # `own_variables` holds those given with --env. None stands for a value that may be secret.
+    own_variables: Mapping[str, str | None] = field(default_factory=dict)
+    asks_for_nothing: bool = False  # the code seems to compile at import, but did not when run
 
     def missing_secrets(self, environ: Mapping[str, str], config: Mapping[str, Any]) -> list[str]:
+        """Describes each secret that a rebuild needs and that is in neither argument."""
         urls = (url for each in (self.places or {}).values() for url in each)
         variables = dict.fromkeys(self.secret_variables, "")
         variables |= {name: "" for name, value in self.own_variables.items() if value is None}
@@ -65,12 +77,14 @@ class Receipt:
             )
 
     def places_with(self, environ: Mapping[str, str]) -> dict[str, list[str]]:
+        """Returns `places`, with each ${NAME} replaced by its value in `environ`."""
         return {
             key: [_filled(url, environ) for url in urls]
             for key, urls in (self.places or {}).items()
         }
 
     def login_with(self, environ: Mapping[str, str]) -> str:
+        """Returns `login`, with each ${NAME} replaced by its value in `environ`."""
         return _filled(self.login, environ)
 
 
@@ -79,7 +93,7 @@ def _filled(text: str, environ: Mapping[str, str]) -> str:
 
 
 def receipt_of(distribution: Distribution) -> Receipt | None:
-    """A damaged one says no more than a missing one."""
+    """Returns the package's receipt, or None if it is missing, damaged or in another format."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         stored = json.loads(distribution.read_text(_FILE) or "{}")
         return Receipt(**stored["receipt"]) if stored["format"] == _FORMAT else None
@@ -87,7 +101,7 @@ def receipt_of(distribution: Distribution) -> Receipt | None:
 
 
 def write_receipt(distribution: Distribution, receipt: Receipt) -> None:
-    """It is added to the list of the package's files, so that pip removes it with them."""
+    """Writes the receipt, and lists it in RECORD so that pip removes it with the package."""
     for listing in files_of(distribution, r"^[^/]+\.dist-info/RECORD$"):
         text = json.dumps({"format": _FORMAT, "receipt": asdict(receipt)}, indent=1)
         write_atomically(listing.with_name(_FILE), text.encode())

@@ -1,4 +1,4 @@
-"""What `archfit check` prints: each package that does not fit, and the command that cures it."""
+"""Prints `archfit check`'s report: each package that does not fit, and a command to fix it."""
 
 import os
 import shlex
@@ -21,13 +21,16 @@ from archfit.support.secrets import masked
 
 
 def _requirement(distribution: Distribution, needs_another: bool) -> str:
-    """For another release, pip looks for the one that takes this torch."""
+    """Returns a requirement for the installed release, or the bare name if `needs_another`.
+
+    With the bare name, pip looks for a release that accepts the installed torch.
+    """
     name = distribution.name
     return name if needs_another else f"{name}=={Version(distribution.version).public}"
 
 
 def source_arguments(distribution: Distribution, needs_another_release: bool) -> list[str] | None:
-    """pip's arguments for the same source again, or None if nothing says where that is."""
+    """Returns pip's arguments to reinstall a package from its source, or None if it is unknown."""
     if direct := direct_source(distribution):
         return ["--no-deps", *direct]
     if not (came_from_an_index(distribution) and (receipt := receipt_of(distribution))):
@@ -39,7 +42,11 @@ def source_arguments(distribution: Distribution, needs_another_release: bool) ->
 
 
 def why_not_replaceable(distribution: Distribution, user: Environment) -> tuple[str, str] | None:
-    """Returns a cause and its fix. pip's `--target --upgrade` deletes other packages' files."""
+    """Returns a problem and its fix if pip cannot safely replace the package, or else None.
+
+    That is the case in a folder on PYTHONPATH, such as one that `--target` filled: pip's `--target
+    --upgrade` would delete other packages' files.
+    """
     folder = os.path.abspath(str(distribution.locate_file("")))
     in_front = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     is_own = Path(folder) in user.sites or "-e" in (direct_source(distribution) or ())
@@ -55,7 +62,11 @@ def why_not_replaceable(distribution: Distribution, user: Environment) -> tuple[
 def _install_command(
     machine: Machine, gpus: Sequence[Target], misfits: Iterable[Distribution], words: Iterable[str]
 ) -> str:
-    """It keeps the targets that the first builds were given."""
+    """Returns an `archfit install` command line that ends in `words`.
+
+    It builds for `gpus`, and for any targets that the earlier builds were explicitly given. With no
+    `gpus`, it keeps all of their targets.
+    """
     user = machine.environment
     script = shutil.which("archfit", path=machine.environ.get("PATH"))
     command = ["archfit"] if script else [sys.executable, "-m", "archfit"]
@@ -70,7 +81,11 @@ def _install_command(
 def _show_fixes(
     machine: Machine, gpus: Sequence[Target], misfits: Mapping[Distribution, Verdict]
 ) -> None:
-    """One whose source is not known gets its own command, which only the user can vouch for."""
+    """Prints the commands that rebuild the packages that do not fit.
+
+    A package of unknown origin gets a command of its own, because only the user can tell whether
+    the index has the same package under that name.
+    """
     known = []
     for distribution, verdict in misfits.items():
         name, receipt = distribution.name, receipt_of(distribution)
@@ -91,7 +106,7 @@ def _show_fixes(
             )
             continue
         if receipt and (missing := receipt.missing_secrets(machine.environ, {})):
-            print(  # alone, since another package may need another value under the same name
+            print(  # a separate command, since the same secret may differ between packages
                 f"Rebuilding {name} needs {' and '.join(missing)}, whose value is not recorded:",
                 _install_command(machine, gpus, [distribution], ["--rebuild", name]),
                 sep="\n",
@@ -107,7 +122,7 @@ def _show_fixes(
 
 
 def check(machine: Machine, gpus: Sequence[Target]) -> bool:
-    """Returns whether nothing is known not to fit."""
+    """Prints the report. Returns False if any installed package is known not to fit."""
     installed = distributions_in(*machine.environment.path)
     judge = FitChecker(machine, gpus, installed)
     verdicts = {

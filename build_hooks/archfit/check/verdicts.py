@@ -1,4 +1,4 @@
-"""The one rule for whether a package fits this torch and these GPUs, installed or in a wheel."""
+"""Decides whether a package, installed or in a wheel, fits this torch and these GPUs."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -42,10 +42,12 @@ _MODULE = re.compile(r"\.(cpython-[\w-]+|abi3)\.so$")
 
 @dataclass(frozen=True)
 class Verdict:
-    reason: str = ""  # empty if it fits
+    """Says whether a package fits. If `is_known` is false, `reason` is only a suspicion."""
+
+    reason: str = ""  # why the package does not fit; empty if it does
     is_known: bool = True
     needs_another_release: bool = False
-    is_uncompiled: bool = False  # it leaves that to its first import
+    is_uncompiled: bool = False  # the package would compile at its first import
 
     @property
     def is_misfit(self) -> bool:
@@ -60,7 +62,7 @@ class FitChecker:
         installed: Mapping[str, Distribution],
         pending_libraries: Collection[str] = (),
     ) -> None:
-        """`coming` are the names of libraries that are about to be installed."""
+        """`pending_libraries` are the file names of libraries that are about to be installed."""
         self._machine, self._gpus, self._installed, self._pending_libraries = (
             machine,
             gpus,
@@ -73,21 +75,28 @@ class FitChecker:
         return {canonicalize_name(needed.name) for needed in needed_by(["torch"], self._installed)}
 
     def is_part_of_torch(self, name: str) -> bool:
-        """Until torch is installed, only the names can show which libraries it brings."""
+        """Returns whether this package is torch, or one of the GPU libraries that torch requires.
+
+        If torch is not installed yet, the package's name alone decides.
+        """
         if not name.startswith(_TORCH_PACKAGES):
             return name == "torch"
         return "torch" not in self._installed or name in self._needed_by_torch
 
     @cached_property
     def _libraries_in_packages(self) -> set[str]:
-        """A package may load any of these itself before its extension, as torch does."""
+        """Returns the file names of the driver and of the libraries in all the packages.
+
+        These never count as missing: a package may load one before its extension, as torch does.
+        """
         files = (file for other in self._installed.values() for file in files_of(other, LIBRARY))
         return {"libcuda.so.1", *self._pending_libraries, *(file.name for file in files)}
 
     def by_recorded_torch(self, record: Mapping[str, Any]) -> Verdict:
+        """Checks the installed torch against the one in archfit's record of the build."""
         if not (torch := self._machine.torch):
             return Verdict()
-        # Earlier releases wrote no such key, though a project's own `record` table may have.
+        # In an older record, `stable_abi` can only come from the project's own `record` table.
         if isinstance(stable := record.get("stable_abi"), dict) and "needs_cuda_torch" in stable:
 
             def cuda_of_driver() -> int | None:
@@ -102,7 +111,7 @@ class FitChecker:
         return Verdict()
 
     def _by_required_torch(self, distribution: Distribution, binaries: list[Path]) -> Verdict:
-        """For binaries that link to torch and have no record."""
+        """Checks the installed torch against the requirements of a package that has no record."""
         torch, is_pinned = self._machine.torch, False
         assert torch, "without one, nothing is compared"
         for needed in (r for r in requirements_of(distribution) if r.name.lower() == "torch"):
@@ -115,6 +124,10 @@ class FitChecker:
         return Verdict("nothing says which torch it was built for", is_known=False)
 
     def _by_loader(self, binary: Path, own: Collection[str], has_record: bool) -> Verdict:
+        """Checks that the dynamic loader finds the binary's libraries and torch symbols.
+
+        `own` holds the file names of the package's own libraries.
+        """
         torch, user = self._machine.torch, self._machine.environment
         folders = [
             *(torch.library_dirs if torch else ()),
@@ -127,7 +140,8 @@ class FitChecker:
         for name in (
             name for name in absent if name not in own and name not in self._libraries_in_packages
         ):
-            # What archfit built loaded then. Another package may need a library for one feature.
+            # A binary that archfit built passed the load check, so a missing library is a fault.
+            # Any other package may need the library only for an optional feature.
             is_known = bool(torch) if name.startswith(_TORCH_LIBRARIES) else has_record
             return Verdict(f"needs {name}, which cannot be found", is_known)
         if symbol and torch and not absent:  # an absent library might have defined it
@@ -135,7 +149,11 @@ class FitChecker:
         return Verdict()
 
     def by_gpus(self, targets: Collection[Target], record: Mapping[str, Any]) -> Verdict:
-        """Device code counts where there is any. Host code may hold a target's limits too."""
+        """Checks that code built for `targets` runs on each of the GPUs.
+
+        If the binaries hold no device code, the record's `compiled_for` is used instead, because
+        host code may have a target's limits compiled in.
+        """
         targets = targets or parse_targets(" ".join(record.get("compiled_for", ())), "a record")
         if not (targets or (record.get("lacks_kernels") and "cuda" not in record["settings"])):
             return Verdict()
@@ -147,7 +165,7 @@ class FitChecker:
         return Verdict(f"built for {built_for}, not for {join(missed)}" if missed else "")
 
     def _by_first_import(self, distribution: Distribution) -> Verdict | None:
-        """For a package that has no binary for torch or a GPU."""
+        """Checks whether a package with no torch or GPU binary would compile when imported."""
         modules = jit_use_of_installed(distribution, self._machine.environ).at_import
         if not (modules and self._machine.torch):
             return None
@@ -156,7 +174,10 @@ class FitChecker:
         return Verdict(f"not compiled: importing {modules[0]} needs a compiler", is_uncompiled=True)
 
     def verdict_on(self, distribution: Distribution) -> Verdict | None:
-        """Returns None for a package that has nothing to do with torch or a GPU."""
+        """Returns the worst verdict on a package, or None if it uses neither torch nor a GPU.
+
+        torch and its own libraries also get None.
+        """
         if self.is_part_of_torch(canonicalize_name(distribution.name)):
             return None
         user = self._machine.environment
@@ -167,7 +188,7 @@ class FitChecker:
         for binary in (*for_torch, *(listed_files(distribution, r"\.so$") if record else ())):
             if not is_intact(binary):
                 return Verdict(f"{binary.name} is missing or damaged")
-        # What is left of a module may not show whether it was for torch or a GPU.
+        # A damaged module may not show whether it used torch or a GPU, so it is only a suspicion.
         own_modules = listed_files(distribution, rf"(\.{re.escape(user.abi)}|\.abi3)\.so$")
         damaged = (module.name for module in own_modules if not is_intact(module))
         unknown = next((Verdict(f"{n} is missing or damaged", False) for n in damaged), None)
@@ -185,7 +206,8 @@ class FitChecker:
             verdicts.append(self._by_required_torch(distribution, for_torch))
         verdicts.append(self.by_gpus(set().union(*targets.values()), record))
         for binary in (binary for binary in binaries if targets[binary] and not record):
-            if reason := self.by_gpus(targets[binary], {}).reason:  # it may be for one generation
+            # This is only a suspicion: the package may have a binary for each GPU generation.
+            if reason := self.by_gpus(targets[binary], {}).reason:
                 verdicts.append(Verdict(f"{binary.name} is {reason}", is_known=False))
         if not any(verdict.is_misfit for verdict in verdicts):
             # A package may hold a library for each CUDA, and choose among them as it runs.

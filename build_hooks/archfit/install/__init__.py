@@ -1,1 +1,1 @@
-"""`archfit install` and `archfit wheel`: pip finds and installs, and archfit builds."""
+"""`archfit install` and `archfit wheel`: pip resolves and installs, and archfit builds."""

@@ -1,4 +1,4 @@
-"""A virtual environment for one build, so that its requirements never touch the user's."""
+"""Makes a virtual environment for one build, so that its requirements never touch the user's."""
 
 import os
 import shlex
@@ -31,7 +31,7 @@ def parse_requirement(text: str) -> Requirement:
 
 class BuildEnvironment:
     def __init__(self, folder: Path, user: Environment, pip: Pip, sees_user_packages: bool) -> None:
-        """`borrows`: it also sees the user's packages, torch among them, behind its own."""
+        """With `sees_user_packages`, the user's packages can be imported too, after its own."""
         self.folder, self.python = folder, folder / "bin" / "python"
         self.required: set[str] = set()
         self._pip, self._user_path = pip, user.path if sees_user_packages else ()
@@ -55,7 +55,11 @@ class BuildEnvironment:
     def require(
         self, requirements: Iterable[str], purpose: str, takes_any_wheel: bool = False
     ) -> None:
-        """The user's torch stands in for whichever is asked for."""
+        """Installs the requirements that are not met yet. `purpose` names their user in messages.
+
+        If the user's torch is visible, it is used whichever version is asked for. `takes_any_wheel`
+        overrides pip's --no-binary.
+        """
         installed = self.installed()
         has_users_torch = bool(self._user_path) and "torch" in installed
         wanted = []
@@ -72,26 +76,26 @@ class BuildEnvironment:
                 self.python, map(str, wanted), purpose, has_users_torch, takes_any_wheel
             )
         installed = self.installed()
-        for (
-            tool
-        ) in self.required_closure():  # one that the user has may bring a program, as cmake does
+        # A requirement that the user's environment meets may have a program, as cmake does.
+        for tool in self.required_closure():
             for program in files_of(installed[canonicalize_name(tool)], r"^(\.\./)+bin/[^/]+$"):
                 if not os.path.lexists(link := self.python.with_name(program.name)):
                     link.symlink_to(program)
 
     def required_closure(self) -> list[str]:
-        """The required packages and those that they need, by the names in their metadata."""
+        """Returns the required packages and their dependencies, by the names in their metadata."""
         installed = self.installed()
         names = {*self.required, "setuptools", "wheel", *distributions_in(self.site)}
         names |= {canonicalize_name(needed.name) for needed in needed_by(names, installed)}
         return sorted(installed[name].name for name in names if name in installed)
 
     def _variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """With these, any pip or uv that a script runs works on this environment."""
+        """Returns `environ`, changed so that any pip or uv that a script runs installs here."""
         options, python = self._pip.options, str(self.python)
         own = {
             "PATH": os.pathsep.join([str(self.python.parent), environ.get("PATH", os.defpath)]),
-            "PYTHONPATH": "",  # its folders are among the borrowed ones, behind the requirements
+            # Its folders are already in `_user_path`, which comes after the build requirements.
+            "PYTHONPATH": "",
             "VIRTUAL_ENV": str(self.folder),
             "UV_PYTHON": python,
             "PIP_PYTHON": python,
@@ -100,7 +104,7 @@ class BuildEnvironment:
             "PIP_PREFIX": str(self.folder) if options.prefix_path else "",
             "PIP_ROOT": "/" if options.root_path else "",
         }
-        # With a fixed seed, a set of flags or files has the same order in every build.
+        # With a fixed seed, a script's set of flags or files has the same order in every build.
         variables = {"PYTHONHASHSEED": "0", **environ, **own}
         return {name: value for name, value in variables.items() if value or name not in own}
 

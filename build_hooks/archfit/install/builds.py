@@ -1,4 +1,4 @@
-"""Answers pip's calls to build: picks a builder for each source tree, and keeps its results."""
+"""Answers pip's calls to build backends: picks a builder for each source, and keeps the results."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ from archfit.support.errors import ArchfitError, unknown
 
 
 class PackageBuildError(ArchfitError):
-    """It names its package already."""
+    """Wraps an error with the name of the package whose build raised it."""
 
     def __init__(self, name: str, cause: ArchfitError) -> None:
         super().__init__(f"cannot build {name}: {cause.problem}", cause.fix)
@@ -41,6 +41,7 @@ class PackageBuildError(ArchfitError):
 
 @contextlib.contextmanager
 def naming_package(name: str) -> Iterator[None]:
+    """Adds the package's name to any error that does not have one yet."""
     try:
         yield
     except PackageBuildError:
@@ -51,7 +52,7 @@ def naming_package(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _MetadataCall:
-    """What pip said when it asked for a source's metadata."""
+    """Holds the arguments with which pip asked for a source's metadata."""
 
     tree: SourceTree
     editable: bool
@@ -67,14 +68,14 @@ class Builds:
         changes: Mapping[str, Changes] | None = None,
         uses_sources: bool = True,
     ) -> None:
-        """`options` are for the archfit projects that declare them."""
-        self.node, self._options = node, options  # the node may come to see more packages
+        """`options` go to the archfit projects that declare them."""
+        # `Staging` replaces `node` with one that sees the staged packages.
+        self.node, self._options = node, options
         self.as_is, self.changes = set(map(canonicalize_name, as_is)), changes or {}
         self.packages: dict[str, Package] = {}  # by the folder of the source
-        self.aliases: dict[str, set[str]] = {}  # by the name in a source's metadata
-        self.seeing_user_packages: set[str] = (
-            set()
-        )  # they see the user's packages, whatever their builder
+        self.aliases: dict[str, set[str]] = {}  # all the names of a source, by its metadata's name
+        # The builds of these packages see the user's packages, whatever their builder.
+        self.seeing_user_packages: set[str] = set()
         self._origins = Origins(node.pip, uses_sources)
         self._calls: dict[str, _MetadataCall] = {}
         self._claims: dict[str, Claim] = {}
@@ -89,14 +90,19 @@ class Builds:
         return changes_for([name, *self.aliases.get(name, ())], self.changes)
 
     def nodes_to_try(self, key: str, node: Node, name: str) -> Iterator[Node]:
-        """`release(key)` tells other nodes that this one no longer works on it."""
+        """Returns the variants of `node` to try a build on, which `from_store.py` chooses.
+
+        A node that can compile also claims the package in the store, so that those that cannot will
+        wait for it. `release_claim(key)` ends that claim.
+        """
         if not node.settings.wheel_store:
             return iter([node])
         folder = PackageFolder(node.settings.wheel_store, name)
         if can_build(node) and not node.pip.options.dry_run:
             self.release_claim(key)
             claim = self._claims[key] = folder.claim(f"{uuid.uuid4().hex}{CLAIM_SUFFIX}")
-            with contextlib.suppress(OSError):  # adding the build will fail too, and say why
+            # If the store cannot be written, adding the build will fail too, and report why.
+            with contextlib.suppress(OSError):
                 claim.try_to_take()
         return nodes_to_try(node, name, folder)
 
@@ -124,7 +130,8 @@ class Builds:
             say(f"{name}: building with {changes}")
         tree = self._patched(call, changes)
         node = self.node.with_variables(changes.variables) if changes.variables else self.node
-        if not (tree.root / "PKG-INFO").exists():  # an sdist's paths lead nowhere
+        # The paths in an sdist's [tool.uv.sources] would lead nowhere.
+        if not (tree.root / "PKG-INFO").exists():
             project, system = UvProject(call.tree.root, tree.pyproject), tree.build_system
             requires = self._origins.for_building(name, project, system.requires)
             tree.build_system = replace(system, requires=tuple(requires))
@@ -142,12 +149,16 @@ class Builds:
         return Package(map(builder_on, nodes))
 
     def _describe(self, source: str, changes: Changes) -> tuple[Package, Path]:
-        """Returns the package, and its .dist-info folder."""
+        """Prepares a source's metadata. Returns the package and its .dist-info folder."""
         package, directory = self._package(source, changes), self.node.new_folder()
         return package, directory / package.metadata(directory)
 
     def _describe_by_guess(self, source: str, names: set[str]) -> tuple[Package, Path] | None:
-        """A script may need its patch or variable before it can tell that it is the one meant."""
+        """Retries `_describe` with the changes for each name that the source's build files contain.
+
+        A script may need its --patch or --env before it can run far enough to tell its name.
+        Returns None if no guess turns out to be the package's name.
+        """
         taken = names.union(*self.aliases.values())
         for guess in filter(self._calls[source].tree.may_be_named, self.changes.keys() - taken):
             try:
@@ -162,6 +173,7 @@ class Builds:
         return None
 
     def _describe_with_changes(self, source: str, names: set[str]) -> tuple[Package, Path]:
+        """Runs `_describe`, and repeats it if the package's real name selects other changes."""
         applied = changes_for(names, self.changes)
         try:
             package, info = self._describe(source, applied)
@@ -183,7 +195,10 @@ class Builds:
         config: Mapping[str, Any],
         known_as: str | None = None,
     ) -> str:
-        """`known_as` is the name that it had when it was last installed."""
+        """Answers pip's metadata hook: writes a .dist-info into `directory`, and returns its name.
+
+        In a rebuild, `known_as` is the name that the package is installed under.
+        """
         node, settings = self.node, self.node.settings
         own = (settings.wheel_store, settings.build_dir, node.machine.cache_dir, node.scratch)
         tree = SourceTree(Path(source), list(filter(None, own)))
@@ -212,7 +227,7 @@ class Builds:
         return info.name
 
     def start_again(self, source: str) -> None:
-        """Gives the source a new builder, which sees what the node sees now."""
+        """Gives the source a new builder, which sees the packages that were staged since."""
         self.seeing_user_packages.add(name := self._calls[source].tree.name)
         with naming_package(name):
             changes = self.changes_of(canonicalize_name(self.packages[source].name))
@@ -221,7 +236,10 @@ class Builds:
     def sources(
         self, source: str, clone: list[str] | None, needs: list[str], extras: list[str]
     ) -> dict[str, tuple[str, bool]]:
-        """Returns the URL of each dependency that has one, and whether it is editable."""
+        """Looks up a project's dependencies in its `[tool.uv.sources]`.
+
+        Returns the URL of each that has one, and whether it is editable.
+        """
         self.require_seen([{"name": source, "source": source}])
         package = self.packages[source]
         checkout = Checkout(Path(clone[0]).resolve(), clone[1]) if clone else None
@@ -241,7 +259,10 @@ class Builds:
         return Path(shutil.copy(self.wheel_of(source), directory)).name
 
     def require_seen(self, packages: Iterable[Mapping[str, Any]]) -> None:
-        """A pip that calls backends in another way would build each package as it always has."""
+        """Raises if pip has prepared any of these sources without asking archfit.
+
+        That means that this pip calls backends in an unknown way, and would build without archfit.
+        """
         for package in packages:
             if package["source"] and package["source"] not in self.packages:
                 raise ArchfitError(
@@ -250,7 +271,7 @@ class Builds:
                 )
 
     def require_nothing_missing(self) -> None:
-        """A dry run reports for all the packages at once."""
+        """Raises one error that lists all that a dry run found missing, in every package."""
         lines = dict.fromkeys(
             f"{package.builder.name}: {need.problem}" + (f" ({need.fix})" if need.fix else "")
             for package in self.packages.values()
@@ -260,7 +281,10 @@ class Builds:
             raise ArchfitError("\n  ".join(["the builds would fail:", *lines]), "supply those")
 
     def require_options_used(self) -> None:
-        """setuptools drops the keys that it does not know. Another backend may know any."""
+        """Raises for a -C key that no package took, or only warns if nothing was built.
+
+        setuptools silently drops unknown keys. Any other backend is assumed to know all its keys.
+        """
         taken: set[str] = set()
         for builder in (package.builder for package in self.packages.values()):
             if isinstance(builder, ProjectBuilder):

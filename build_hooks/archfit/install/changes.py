@@ -1,4 +1,4 @@
-"""`--patch NAME=FILE` and `--env NAME:KEY=VALUE`: what the user changes in one package's build."""
+"""`--patch NAME=FILE` and `--env NAME:KEY=VALUE`: the user's changes to one package's build."""
 
 import difflib
 import re
@@ -35,7 +35,10 @@ class Changes:
         return ", ".join([*patches, *(f"--env {name}" for name in self.variables)])
 
     def without(self, other: "Changes") -> "Changes":
-        """A patch that was edited under the same name takes the old one's place."""
+        """Returns the changes that `other` neither repeats nor replaces.
+
+        Patches match by text or by file name, so an edited patch replaces its old version.
+        """
         kept = {part for patch in other.patches for part in (patch.name, patch.text)}
         return Changes(
             tuple(patch for patch in self.patches if not kept & {patch.name, patch.text}),
@@ -43,14 +46,17 @@ class Changes:
         )
 
     def are_those_of(self, receipt: Receipt) -> bool:
-        """A secret value is not recorded, so it never counts as the same."""
+        """Returns whether the receipt records exactly these changes.
+
+        A secret value is not recorded, so it never matches.
+        """
         texts = [patch.text for patch in self.patches]
         recorded = [patch.text for patch in recorded_changes(receipt, {}).patches]
         return texts == recorded and self.variables == receipt.own_variables
 
 
 def recorded_changes(receipt: Receipt, environ: Mapping[str, str]) -> Changes:
-    """`environ` supplies the values that may be secret."""
+    """Returns the changes in a receipt. Secret values are not in it, and come from `environ`."""
     return Changes(
         tuple(Patch(**patch) for patch in receipt.patches),
         {n: environ.get(n, "") if v is None else v for n, v in receipt.own_variables.items()},
@@ -58,7 +64,7 @@ def recorded_changes(receipt: Receipt, environ: Mapping[str, str]) -> Changes:
 
 
 def parse_changes(patches: Iterable[str], variables: Iterable[str]) -> dict[str, Changes]:
-    """Returns them by the canonical name of the package."""
+    """Parses the values of --patch and --env. Returns the changes by canonical package name."""
     found: list[tuple[str, Changes]] = []
     for text in patches:
         if not (parts := _PATCH.fullmatch(text)):
@@ -80,7 +86,7 @@ def parse_changes(patches: Iterable[str], variables: Iterable[str]) -> dict[str,
 
 
 def require_known(given: Mapping[str, Changes], names: Iterable[str]) -> None:
-    """`names` are those of the packages that the command installs."""
+    """Raises if a change names none of `names`, the packages that the command installs."""
     known = sorted(set(map(canonicalize_name, names)))
     for name in (name for name in given if name not in known):
         nearest = difflib.get_close_matches(name, known, n=3, cutoff=0)
@@ -91,7 +97,7 @@ def require_known(given: Mapping[str, Changes], names: Iterable[str]) -> None:
 
 
 def changes_for(names: Iterable[str], given: Mapping[str, Changes]) -> Changes:
-    """Joins what was given under any of one package's names."""
+    """Merges the changes that were given under any of one package's names."""
     known, joined = set(map(canonicalize_name, names)), Changes()
     for name in (name for name in given if name in known):
         joined |= given[name]

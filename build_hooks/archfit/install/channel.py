@@ -1,4 +1,7 @@
-"""Runs a module of `child/` in another interpreter, and answers its questions while it runs."""
+"""Runs a module of `child/` in another interpreter, and answers its requests while it runs.
+
+A request is a topic and keyword arguments, as JSON. `Topics` maps each topic to its handler.
+"""
 
 import fcntl
 import json
@@ -30,13 +33,16 @@ class Channel:
         os.close(self.descriptor)
 
     def command(self, python: str | Path, module: str) -> list[str | Path]:
-        """The child must inherit `descriptor`."""
+        """Returns the command that runs `module` of `child/`. It must inherit `descriptor`."""
         return [python, Path(__file__).with_name("child"), module, str(self.descriptor)]
 
     def serve(
         self, child: "subprocess.Popen[bytes]", topics: Topics, seconds: float = math.inf
     ) -> int | None:
-        """The child's exit status, or None if its time ran out. Answering takes none of it."""
+        """Answers the child until it exits. Returns its exit status, or None after `seconds`.
+
+        The time spent in the handlers does not count.
+        """
         deadline = time.monotonic() + seconds
         while child.poll() is None:
             if time.monotonic() > deadline:

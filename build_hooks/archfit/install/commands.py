@@ -1,4 +1,4 @@
-"""What `archfit install` and `archfit wheel` do."""
+"""Runs `archfit install`, `archfit install --rebuild` and `archfit wheel`."""
 
 import contextlib
 import os
@@ -29,25 +29,31 @@ _REVIEWING = "planning and judging packages"
 
 @dataclass(frozen=True)
 class Request:
-    arguments: Sequence[str]  # pip's own, which archfit does not read
+    """Holds the arguments of one command. The last four fields are for a rebuild."""
+
+    arguments: Sequence[str]  # pip's arguments, which archfit passes on unread
     given: Given  # settings, and options of archfit projects
     as_is: Sequence[str] = ()
     reinstall: bool = False
     changes: Mapping[str, Changes] = field(default_factory=dict)  # --patch and --env, by name
-    uses_sources: bool = True  # those of [tool.uv.sources]
-    config: Mapping[str, Any] = field(default_factory=dict)  # a rebuild's --config-settings
-    places: Mapping[str, list[str]] | None = None  # and its indexes and links
-    own_places: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)  # or its own
-    expected: str | None = None  # and the package that its source must still be
+    uses_sources: bool = True  # whether to follow [tool.uv.sources]
+    config: Mapping[str, Any] = field(default_factory=dict)  # --config-settings for the backend
+    places: Mapping[str, list[str]] | None = None  # the recorded indexes and --find-links
+    # A package's own index from [tool.uv.sources] is here, under the package's name.
+    own_places: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)
+    expected: str | None = None  # the name that the source's package must still have
 
 
 def _with_display(answer: Callable[..., object]) -> Callable[..., object]:
-    """pip prints nothing while it waits for an answer, so the display can have the terminal."""
+    """Wraps a handler to show archfit's live display, since pip is silent while it waits."""
     return phase(_REVIEWING)(display()(answer))
 
 
 def run_pip(command: str, request: Request, environ: Mapping[str, str] = os.environ) -> None:
-    """`command` is install or wheel. pip installs nothing until every build has succeeded."""
+    """Runs pip's `install` or `wheel` command, with archfit doing the builds.
+
+    pip installs nothing until every build has succeeded.
+    """
     options = {key: value for key, value in request.given.items() if key not in FIELDS}
     started, before, ACTIVITY.packages = time.monotonic(), ACTIVITY.seconds(), {}
     with (
@@ -116,13 +122,14 @@ def _failure(command: str, refused: Mapping[str, str], builds: Builds) -> Archfi
 
 
 def _after_installing(before: Node, builds: Builds, resolution: Resolution) -> None:
-    """Notes where each extension came from, and warns of those that do not fit.
+    """Writes a receipt for each new extension, and warns of the packages that do not fit.
 
-    That is no error, since an image may be built for other GPUs than its builder has.
+    A mismatch is not an error, since an image may be built for other GPUs than its builder has.
     """
-    node = before.with_variables({})  # pip may have added torch
+    node = before.with_variables({})  # Probe again, because pip may have installed torch.
     gpus = before.asked_gpus
-    with contextlib.suppress(ArchfitError):  # naming the targets is the way around a broken driver
+    # A broken driver must not fail here: naming the targets is the way to build without one.
+    with contextlib.suppress(ArchfitError):
         gpus = tuple(gpu.target for gpu in before.machine.driver.gpus) or gpus
     installed = node.installed()
     checker = FitChecker(node.machine, gpus, installed)
@@ -197,6 +204,7 @@ def rebuild(name: str, request: Request) -> None:
 
 
 def _explain_variables(name: str, receipt: Receipt, added: Changes) -> None:
+    """Says which of today's variables a rebuild ignores, and which secret ones it takes."""
     for variable, value in receipt.variables.items():
         if os.environ.get(variable, value) != value:
             say(

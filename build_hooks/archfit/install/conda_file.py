@@ -9,7 +9,7 @@ _FORM = "write it as conda does: a dependencies: list, with a pip: list among it
 
 
 def _entries(node: Any, path: str) -> list[Any]:
-    """Returns the items of a list. A key with nothing after it has none."""
+    """Returns the items of a YAML list. A key with no value counts as an empty list."""
     if node.id == "sequence" or node.tag.endswith(":null"):
         return list(node.value) if node.id == "sequence" else []
     raise ArchfitError(f"line {node.start_mark.line + 1} of {path} should begin a list", _FORM)
@@ -21,7 +21,7 @@ def _keys(node: Any) -> dict[str, Any]:
 
 
 def _parse(path: str, text: str) -> Any:
-    """Returns YAML's nodes, which keep each entry's spelling and line."""
+    """Parses YAML into nodes, which keep each entry's exact text and line number."""
     try:
         import yaml
     except ImportError as error:
@@ -33,7 +33,10 @@ def _parse(path: str, text: str) -> Any:
 
 
 def pip_lines_of(path: str, text: str) -> str:
-    """Each entry keeps its line number, so that pip's messages point to the right place."""
+    """Returns the `pip:` list of a conda environment file, as the text of a requirements file.
+
+    Each entry keeps its line number, so that pip's messages point to the right place.
+    """
     top = _keys(_parse(path, text))
     if "dependencies" not in top:
         raise ArchfitError(f"{path} is no conda environment file: it has no dependencies", _FORM)

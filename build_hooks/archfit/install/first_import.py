@@ -1,4 +1,4 @@
-"""Compiles at the install what a package would compile at its first import."""
+"""Compiles during the install what a package would compile at its first import."""
 
 import functools
 from dataclasses import replace
@@ -24,7 +24,8 @@ class FirstImports:
         self._builds, self._staging = builds, staging
         self._jit_use_of = functools.cache(self._inspect)
         self._with_binaries: dict[Path, Path] = {}
-        self.compiled_nothing: set[str] = set()  # their imports were seen not to compile
+        # These packages seemed to compile at import, but did not when they were imported.
+        self.compiled_nothing: set[str] = set()
 
     def _inspect(self, name: str, wheel: Path) -> JitUse:
         builds = self._builds
@@ -41,7 +42,10 @@ class FirstImports:
         return found
 
     def prefers_sdist(self, package: ResolvedPackage) -> bool:
-        """Such an sdist often compiles ahead of time. If not, its wheel comes back here."""
+        """Returns whether to take the sdist in place of a wheel that compiles at import.
+
+        Such an sdist often compiles ahead of time. If not, `with_binaries` handles its wheel.
+        """
         if not (package.ready_wheel and package.has_sdist and self._staging.will_have("torch")):
             return False
         if modules := self._jit_use_of(package.name, Path(package.ready_wheel)).at_import:
@@ -49,15 +53,17 @@ class FirstImports:
         return bool(modules)
 
     def with_binaries(self, package: ResolvedPackage, wheel: Path) -> Path:
-        """Returns a wheel with the binaries that this one's imports ask for, if there are any."""
+        """Returns a copy of the wheel with what its imports compile, or else the wheel itself."""
         if wheel in self._with_binaries:
             return self._with_binaries[wheel]
-        self._with_binaries[wheel] = wheel  # its dependencies may depend on it in turn
+        # This ends the recursion if its dependencies depend on it in turn.
+        self._with_binaries[wheel] = wheel
         name, modules = package.name, self._jit_use_of(package.name, wheel).at_import
         pip_options = self._builds.node.pip.options
         if modules and not self._staging.will_have("torch"):
             say(f"warning: {name} compiles as it is imported, and with no torch it cannot be now")
-        elif modules and {name, ":all:"} & {*pip_options.only_binary}:  # it keeps code from running
+        # With --only-binary, the package's code must not run during the install.
+        elif modules and {name, ":all:"} & {*pip_options.only_binary}:
             say(f"warning: {name} compiles as it is imported, which --only-binary leaves to then")
         elif modules and pip_options.dry_run:
             say(f"{name}: would compile what {', '.join(modules)} asks for as it is imported")
@@ -68,7 +74,13 @@ class FirstImports:
         return self._with_binaries[wheel]
 
     def _compile_or_explain(self, package: ResolvedPackage, wheel: Path) -> Path:
-        """The package's dependencies are unknown to pip under --no-deps, and so come second."""
+        """Runs `_compile`, and retries while a missing module can be supplied.
+
+        Modules come first from the command's other packages, and then from the wheel's declared
+        dependencies, which pip does not resolve under --no-deps. If the compile still fails, that
+        is an error for a package that the user named, on a node that can build. Otherwise it warns,
+        and returns the wheel unchanged.
+        """
         with_declared = False
         while True:
             try:
@@ -87,7 +99,7 @@ class FirstImports:
                     as_is = f"or --as-is {package.name} leaves the compiling to its first import"
                     raise ArchfitError(error.problem, f"{error.fix}; {as_is}") from error
                 say(f"warning: {package.name} is installed UNCOMPILED, as pip would: {error}")
-                return wheel  # what depends on it may never import those modules
+                return wheel  # The packages that depend on it may never import those modules.
             finally:
                 self._builds.release_claim(str(wheel))
 

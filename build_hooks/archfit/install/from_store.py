@@ -1,7 +1,7 @@
-"""Lets a node take a package from the store although it could not, or would not, make that build.
+"""Lets a node take a build from the store that it cannot make, or would make for other targets.
 
-It runs the package's script as every node does, with stand-ins for the tools that it lacks, and
-with the stored build's targets if its own GPUs are among them.
+The node runs the package's script as usual, with stand-ins for the tools that it lacks, and with
+the stored build's targets if its own GPUs are among them.
 """
 
 import functools
@@ -21,7 +21,7 @@ from archfit.support.activity import phase
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
-# A node that can compile keeps a file with this suffix alive, so that the others know to wait.
+# A node that can compile keeps refreshing a file with this suffix, so that the others wait for it.
 CLAIM_SUFFIX = ".building"
 _START_SECONDS = 20.0
 
@@ -42,6 +42,7 @@ def _has_toolkit(node: Node) -> bool:
 
 
 def can_build(node: Node) -> bool:
+    """Returns whether the node has a compiler, and has or can fetch any toolkit that it needs."""
     return _has_compiler(node) and bool(
         not node.asked_targets.value
         or _has_toolkit(node)
@@ -50,7 +51,7 @@ def can_build(node: Node) -> bool:
 
 
 def _mismatch(node: Node, entry: Entry) -> str | None:
-    """Tells apart, without running the script, the builds that cannot be this node's."""
+    """Returns why a stored build cannot serve this node, as far as is known without the script."""
     known = {"Python": node.user.abi}
     if node.machine.torch and entry.recipe["torch"]:
         known["torch"] = str(node.machine.torch)
@@ -65,6 +66,7 @@ def _mismatch(node: Node, entry: Entry) -> str | None:
 
 
 def _overrides_for(node: Node, entry: Entry) -> dict[str, Any]:
+    """Returns the compiler, toolkit and targets that the node must take from a stored build."""
     overrides: dict[str, Any] = {}
     if not _has_compiler(node):
         overrides["compiler"] = entry.toolchain
@@ -78,6 +80,7 @@ def _overrides_for(node: Node, entry: Entry) -> dict[str, Any]:
 
 
 def _with_overrides(node: Node, overrides: dict[str, Any]) -> Node:
+    """Returns a copy of the node with stand-ins for those tools, and with those targets."""
     folder = node.new_folder()
     variables, settings = {STAND_INS: str(folder)}, {}
     if "compiler" in overrides:
@@ -91,7 +94,10 @@ def _with_overrides(node: Node, overrides: dict[str, Any]) -> Node:
 
 
 def nodes_to_try(node: Node, name: str, folder: PackageFolder) -> Iterator[Node]:
-    """Yields the node in each state that may find a stored build, and last the node as it is."""
+    """Yields a variant of the node for each stored build that may match, and last the node itself.
+
+    A node that cannot compile first waits for other nodes to add their builds.
+    """
     deadline, claim_on = time.monotonic() + _START_SECONDS, functools.cache(folder.claim)
     seen: list[Entry] = []
     may_wait = not (can_build(node) or node.pip.options.dry_run)

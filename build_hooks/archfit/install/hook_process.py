@@ -1,4 +1,4 @@
-"""A process that calls one hook of a build backend. It can start before its task is known."""
+"""Runs a build backend's hook in a process, which can start before the hook is known."""
 
 import contextlib
 import subprocess
@@ -12,12 +12,12 @@ from archfit.support.processes import Lifeline, kill_group, watched
 
 @dataclass(frozen=True)
 class Launch:
-    """All that decides how `child/hooks.py` starts."""
+    """Holds all that decides how `child/hooks.py` starts, so equal ones can share a process."""
 
     python: Path
     source: Path
     variables: Mapping[str, str]
-    packages: frozenset[str]  # the names in its environment's own site-packages
+    packages: frozenset[str]  # the entries in the build environment's own site-packages
     log: Path
     streams_stderr: bool
 
@@ -44,7 +44,7 @@ class HookProcess:
         return self._child.poll() is None
 
     def serve(self, topics: Topics, seconds: float) -> int | None:
-        """Returns its exit status, or None if its time ran out."""
+        """Answers the process until it exits. Returns its exit status, or None on a timeout."""
         with contextlib.closing(self):
             return self._channel.serve(self._child, topics, seconds)
 
@@ -55,7 +55,7 @@ class HookProcess:
 
 
 class HookProcesses:
-    """Importing torch takes seconds, so one process may do that ahead of its hook."""
+    """Starts hook processes, one of them ahead of time, because importing torch takes seconds."""
 
     def __init__(self) -> None:
         self._ahead: HookProcess | None = None
@@ -64,6 +64,7 @@ class HookProcesses:
         self._ahead = self._ahead or HookProcess(launch, "early_hooks")
 
     def start(self, launch: Launch) -> HookProcess:
+        """Returns the process that was started ahead if it matches `launch`, or else a new one."""
         ahead = self._ahead
         if ahead and ahead.launch.python == launch.python:
             self._ahead = None

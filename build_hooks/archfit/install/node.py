@@ -1,4 +1,4 @@
-"""The machine and environment of one `archfit install`. Each part is probed when first needed."""
+"""Describes the machine and environment of one `archfit install`, probing each part on demand."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ from archfit.support.processes import Lifeline, remove_when_cut
 
 
 class MissingModuleError(ArchfitError):
-    """A build script imports a module that is not there."""
+    """Reports that a build script imports a module that is not installed."""
 
     def __init__(self, problem: str, fix: str, module: str) -> None:
         super().__init__(problem, fix)
@@ -45,19 +45,22 @@ class MissingModuleError(ArchfitError):
 
 
 class _UserMachine(Machine):
-    """The interpreter may be another Python than archfit's own."""
+    """Probes the machine for the user's interpreter, which may not be the one that runs archfit."""
 
     def __init__(self, settings: Settings, environ: Mapping[str, str], user: Environment) -> None:
         super().__init__(settings, environ, Project(Path.cwd()))
         self.environment, self.tools = user, BuildTools(user.abi, user.include, None)
 
     def add_site(self, folder: Path) -> None:
+        """Adds a site-packages folder to those that are searched for toolkits."""
         if folder not in self._site_dirs:
             self._site_dirs.append(folder)
             vars(self).pop("toolkits", None)
 
 
 class Node:
+    """Holds what the builds of one command share: the settings, the machine, pip and the plans."""
+
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], scratch: Path, given: Given
     ) -> None:
@@ -72,13 +75,12 @@ class Node:
         self.pip = Pip(self.user, bool(settings.python), scratch)
         self.hooks = HookProcesses()
         self._plans: dict[tuple[bool, bool], Plan] = {}
-        self.pending_wheels: dict[
-            str, Path
-        ] = {}  # the ready wheels that pip is about to install, by name
+        # These are the prebuilt wheels that pip is about to install, by package name.
+        self.pending_wheels: dict[str, Path] = {}
         self._fetched: dict[tuple[str, ...], Path] = {}
 
     def changed(self, variables: Mapping[str, str], **settings: str) -> "Node":
-        """Returns this node as it would be with these variables and settings."""
+        """Returns a copy of this node with these variables and settings."""
         origins = {key: key for key, field in FIELDS.items() if field.name in settings}
         other = copy.copy(self)
         other.settings = replace(self.settings, origins={**self.settings.origins, **origins})
@@ -90,7 +92,7 @@ class Node:
         return other
 
     def with_variables(self, variables: Mapping[str, str]) -> "Node":
-        """Returns a node that is probed anew, as if the command had been run with these too."""
+        """Returns a newly probed node, as if the command had been run with these variables too."""
         environ = {**self.environ, **variables}
         settings = resolve_settings(Project(Path.cwd()), self._given, environ, Path.cwd())
         other = Node(
@@ -108,7 +110,7 @@ class Node:
 
     @cached_property
     def _common_lock(self) -> Lock | None:
-        """What a lock fixes for every package: its options and tuning belong to one project."""
+        """Returns the lock without its CUTLASS, options and tuning, which belong to one project."""
         if self.lock is None:
             return None
         here = self.machine.torch.identity if self.machine.torch else None
@@ -118,14 +120,14 @@ class Node:
 
     @cached_property
     def inputs(self) -> Inputs:
-        """One plan serves every package."""
+        """Returns the planner's inputs for a placeholder project that stands for every package."""
         config = Config(torch="", extensions=(ANY_CUDA_EXTENSION,))
         project = Project(self.scratch, "these packages", config)
         return Inputs(project, self.settings, self.machine, self._common_lock)
 
     @cached_property
     def asked_targets(self) -> Decision[tuple[Target, ...]]:
-        """The targets that the settings or the GPUs name, if any do. It needs no toolkit."""
+        """Returns the targets that the settings, the lock or the GPUs name. It needs no toolkit."""
         settings, lock = self.settings, self.lock
         if settings.cuda == "off" or (lock and not lock.targets):
             return Decision(())
@@ -150,9 +152,10 @@ class Node:
     def plan(
         self, has_cuda_sources: bool, announces: bool = True, needs_torch: bool = True
     ) -> Plan:
-        """A package with no CUDA source can do without a target.
+        """Returns the plan for a package, after fetching a toolkit if one is needed.
 
-        One that needs no torch still gets the toolkit and the libraries that suit the installed.
+        A package with no CUDA source needs no target. One that does not need torch still gets a
+        toolkit and libraries that match the installed torch, if that has CUDA.
         """
         if needs_torch:
             self.require_torch()
@@ -173,7 +176,10 @@ class Node:
         return self._plans[key]
 
     def fetch_toolkit(self, wheels: Sequence[str]) -> Path:
-        """Its root. It gets an environment of its own: beside torch, pip would leave parts out."""
+        """Installs NVIDIA's toolkit wheels, and returns the toolkit's root.
+
+        They get an isolated environment, because pip would skip those that torch has installed.
+        """
         if tuple(wheels) not in self._fetched:
             say(f"fetching a CUDA toolkit: {' '.join(wheels)}")
             environment = BuildEnvironment(self.new_folder(), self.user, self.pip, False)
@@ -187,6 +193,7 @@ class Node:
 def open_node(
     given: Given, environ: Mapping[str, str] = os.environ, with_lock: bool = True
 ) -> Iterator[Node]:
+    """Yields a node whose scratch folder is removed at the end, even if archfit is killed."""
     known = {key: value for key, value in given.items() if key in FIELDS}
     settings = resolve_settings(Project(Path.cwd()), known, environ, Path.cwd())
     settings = settings if with_lock else replace(settings, lock=None)

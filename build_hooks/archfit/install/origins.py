@@ -1,4 +1,4 @@
-"""Follows `[tool.uv.sources]` through one command, and keeps each package to its own index."""
+"""Applies `[tool.uv.sources]` across one command, and holds each package to a single index."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -20,7 +20,7 @@ class Origins:
     def find(
         self, owner: str, project: UvProject, name: str, extras: Collection[str] = ()
     ) -> Origin | None:
-        """Returns where the project called `owner` takes this dependency from, if it says."""
+        """Returns where the project `owner` takes the dependency `name` from, or None."""
         pip_options = self._pip.options
         origin = project.origin_of(name, extras, pip_options.markers) if self._is_on else None
         if origin is None:
@@ -42,7 +42,10 @@ class Origins:
         return origin
 
     def for_building(self, owner: str, project: UvProject, requires: Iterable[str]) -> list[str]:
-        """uv applies the table to build requirements too. The installed torch meets its own."""
+        """Returns the build requirements, with the URLs that `[tool.uv.sources]` gives them.
+
+        uv does the same. torch is left alone, because the installed one is used.
+        """
         found = []
         for text in requires:
             needed = parse_requirement(text)

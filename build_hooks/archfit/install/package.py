@@ -1,4 +1,4 @@
-"""One source tree on its way to a wheel."""
+"""Takes one source tree to its metadata and its wheel, trying one builder after another."""
 
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,13 +17,14 @@ T = TypeVar("T")
 
 class Package:
     def __init__(self, builders: Iterator[Builder]) -> None:
-        """All but the last of `builders` can only take binaries from the store."""
+        """`builders` are tried in order. Those with stand-in tools can only use the store."""
         self._builders, self.builder = builders, next(builders)
         self._prepared: Builder | None = None
-        self.name = self.builder.name  # until its metadata tells
-        self.modules: set[str] = set()  # the top-level ones that its metadata lists
+        self.name = self.builder.name  # a guess, until `metadata` has run
+        self.modules: set[str] = set()  # the top-level modules that its metadata lists
 
     def _attempt(self, step: Callable[[Builder], T]) -> T:
+        """Runs `step`, and moves to the next builder if one with stand-ins cannot finish it."""
         while True:
             builder = self.builder
             try:
@@ -43,7 +44,7 @@ class Package:
             self.builder = next(self._builders)
 
     def metadata(self, directory: Path) -> str:
-        """Writes the .dist-info folder there, and returns its name."""
+        """Writes the .dist-info folder into `directory`, and returns its name."""
         folder = self._attempt(lambda builder: builder.metadata(directory))
         folder = folder or self._metadata_from_wheel(directory)
         written = Distribution.at(directory / folder)

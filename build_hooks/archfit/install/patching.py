@@ -16,12 +16,12 @@ _HEADER = re.compile(r"^(?:---|\+\+\+) \"?(?!/dev/null)([^\t\n\"]+)", re.M)
 
 @dataclass(frozen=True)
 class Patch:
-    name: str  # of its file
+    name: str  # the name of the patch file
     text: str
 
 
 def read_patch(path: Path) -> Patch:
-    """It may be a pipe. Bytes that are not UTF-8 stay as they are, to match the source's."""
+    """Reads a patch from a file or a pipe. Bytes that are not UTF-8 are kept, to match sources."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -35,7 +35,10 @@ def read_patch(path: Path) -> Patch:
 
 
 def _folders_to_strip(paths: list[Path], root: Path) -> int:
-    """A patch may be made at the top of a repository, for a package in one of its folders."""
+    """Returns the `-p` level at which the most of a patch's paths exist under `root`.
+
+    A patch may have been made at the top of a repository, for a package in one of its folders.
+    """
 
     def count_found(level: int) -> int:
         return sum(root.joinpath(*path.parts[level:]).is_file() for path in paths)
@@ -50,7 +53,7 @@ def _folders_to_strip(paths: list[Path], root: Path) -> int:
 
 def _command(patch_file: Path, level: int, environ: Mapping[str, str]) -> list[str | Path]:
     if git := shutil.which("git", path=environ.get("PATH")):
-        # Inside a repository, git would skip in silence the paths that lie outside this folder.
+        # Inside a repository, git would silently skip the paths that lie outside this folder.
         alone = f"--git-dir={os.devnull}"
         return [git, alone, "apply", "--whitespace=nowarn", f"-p{level}", patch_file]
     if patch := shutil.which("patch", path=environ.get("PATH")):
@@ -60,7 +63,10 @@ def _command(patch_file: Path, level: int, environ: Mapping[str, str]) -> list[s
 
 
 def apply_patch(patch: Patch, root: Path, scratch: Path, environ: Mapping[str, str]) -> None:
-    """`root` is a copy, whose links may lead to the user's files. Neither tool follows those."""
+    """Applies a patch to `root`, which is a copy of the source.
+
+    Links in the copy may lead to the user's own files, but neither git nor patch follows them.
+    """
     paths = [Path(path) for path in _HEADER.findall(patch.text)]
     level = _folders_to_strip(paths, root)
     for file in {root.joinpath(*path.parts[level:]) for path in paths}:

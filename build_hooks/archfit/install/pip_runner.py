@@ -33,7 +33,7 @@ _OWN_FLAGS = tuple(
 )
 _FOR_ANOTHER_PYTHON = "archfit builds for the interpreter that --python names, on this machine"
 _AS_CONFIG_SETTING = "write it as --config-settings=--build-option=OPTION"
-# By the name of pip's value for it: the flag, and what to do instead.
+# These options are refused. Each key is pip's name for one, and each value is its flag and the fix.
 _REFUSED = {
     "platforms": ("--platform", _FOR_ANOTHER_PYTHON),
     "python_version": ("--python-version", _FOR_ANOTHER_PYTHON),
@@ -48,14 +48,14 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class PipOptions:
-    """What pip made of its configuration, its variables, its arguments and the user's files."""
+    """Holds pip's options, from its configuration, variables, arguments and requirements files."""
 
-    pickled: str | None = None  # all of it, for the pip that fetches a build's tools
-    places: Mapping[str, list[str]] | None = None  # its indexes and --find-links
-    configured: Sequence[str] = ()  # those of them that its configuration names
+    pickled: str | None = None  # all the options, for the pip that fetches build requirements
+    places: Mapping[str, list[str]] | None = None  # the URLs of the "indexes" and the "links"
+    configured: Sequence[str] = ()  # the URLs that come from pip's configuration
     is_isolated: bool = True
     only_binary: Sequence[str] = ()
-    markers: Mapping[str, str] = field(default_factory=dict)  # its interpreter, as markers see it
+    markers: Mapping[str, str] = field(default_factory=dict)  # the values of environment markers
     dry_run: bool | None = None
     wheel_dir: str | None = None  # only `pip wheel` has one
     target_dir: str | None = None
@@ -66,7 +66,7 @@ class PipOptions:
 
 
 def pip_folder() -> Path:
-    """The folder that holds archfit's own pip, which runs in any interpreter."""
+    """Returns the folder that holds archfit's own pip, which can run in any interpreter."""
     # An ordinary search would make setuptools think that it runs in pip, and drop its distutils.
     spec = PathFinder.find_spec("pip")
     folder = Path(spec.origin).parents[1] if spec and spec.origin else None
@@ -77,13 +77,14 @@ def pip_folder() -> Path:
 
 
 def _inherited_descriptors() -> Iterator[int]:
-    """A shell passes `-r <(...)` as one of these."""
+    """Yields the open descriptors to pass on to pip. A shell gives `-r <(...)` as one of them."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             yield from [descriptor] if os.get_inheritable(descriptor) else []
 
 
 def _raise_usage_error(text: str, flags: list[str]) -> None:
+    """Raises archfit's version of pip's usage error `text`. `flags` are those that pip knows."""
     flag = re.match(r"no such option: (\S+)", text)
     for name, fix in _REFUSED.values():
         if flag and flag[1] == name:
@@ -95,11 +96,12 @@ def _raise_usage_error(text: str, flags: list[str]) -> None:
 
 class Pip:
     def __init__(self, environment: Environment, is_named: bool, scratch: Path) -> None:
-        """`is_named`: the user chose the environment, and so overrides pip's own `python`."""
+        """`is_named` means that the user chose the environment, which overrides pip's `python`."""
         self._environment, self._is_named, self._scratch = environment, is_named, scratch
-        self.options = PipOptions()  # those of the user's command, once pip has read them
-        self.fetch_topics: Topics = {}  # how archfit builds the tools that have no wheel
-        self.own_places: dict[str, Mapping[str, list[str]]] = {}  # a package's only index
+        self.options = PipOptions()  # the options of the user's command, once pip has read them
+        self.fetch_topics: Topics = {}  # the handlers that build requirements with no wheel
+        # A package that is named here may come only from the index that is given for it.
+        self.own_places: dict[str, Mapping[str, list[str]]] = {}
 
     def for_environment(self, environment: Environment) -> "Pip":
         other = copy.copy(self)
@@ -115,7 +117,7 @@ class Pip:
             )
 
     def _torch_pins(self) -> dict[str, str]:
-        """torch, and the libraries that it needs at one release, directly or through others."""
+        """Returns version pins for the installed torch, and for the packages that it pins."""
         installed = distributions_in(*self._environment.path)
 
         def is_pin(needed: Requirement) -> bool:
@@ -152,10 +154,11 @@ class Pip:
             try:
                 return channel.serve(pip, {**topics, "usage_error": _raise_usage_error})
             except KeyboardInterrupt:
-                pip.send_signal(signal.SIGINT)  # it may be installing, and must roll back
+                pip.send_signal(signal.SIGINT)  # pip may be installing, and must roll back.
                 raise
             except BaseException:
-                pip.kill()  # it is waiting for an answer, and would bury the cause
+                # pip is waiting for an answer, and its own traceback would hide the cause.
+                pip.kill()
                 raise
 
     def run(
@@ -165,7 +168,10 @@ class Pip:
         places: Mapping[str, list[str]] | None,
         topics: Topics,
     ) -> bool:
-        """Returns whether it succeeded. `places` replace the configured indexes and links."""
+        """Runs the user's pip command, and returns whether it succeeded.
+
+        `places`, if given, replace the configured indexes and --find-links.
+        """
         pins, installed = self._torch_pins(), distributions_in(*self._environment.path)
         task = {
             "command": command,
@@ -195,7 +201,7 @@ class Pip:
         keeps_torch: bool,
         takes_any_wheel: bool,
     ) -> None:
-        """Installs into a build's own environment, from where the user's command would."""
+        """Installs into a build environment, with the indexes and options of the user's command."""
         requirements, pins = list(requirements), self._torch_pins() if keeps_torch else {}
         task = {
             "command": "install",

@@ -1,4 +1,4 @@
-"""Decides what of an install goes into its receipt, for a rebuild to repeat."""
+"""Decides what goes into an install's receipt, so that a rebuild can repeat the install."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from archfit.support.secrets import may_be_secret, without_secrets
 
 # A rebuild keeps these settings. The others describe the machine, or are in the build's record.
 _KEPT_SETTINGS = re.compile(r"tune.*|local-version|cutlass-dir")
-# These say where a command runs, or are the plan's to set.
+# These variables are not recorded: they describe the machine or the shell, or the plan sets them.
 _MACHINE_VARIABLES = re.compile(
     r"PATH|HOME|USER|PWD|LANG|LC_\w+|TERM|SHELL|TMP(DIR)?|TEMP|LD_LIBRARY_PATH|CONDA_\w+"
     r"|VIRTUAL_ENV|CUDA_(HOME|PATH|VISIBLE_DEVICES)|PYTHON[A-Z]*|TORCH_CUDA_ARCH_LIST|MAX_JOBS"
@@ -28,12 +28,17 @@ _MACHINE_VARIABLES = re.compile(
 
 
 def _variables_of(builder: Builder, environ: Mapping[str, str]) -> dict[str, str | None]:
-    """A script may also hand the whole environment to a program, so those that it names count."""
+    """Returns the variables that may have affected a build, with None for those that are unset.
+
+    Besides those that the script was seen to read, any that its build files mention count, because
+    a script may pass its whole environment to another program.
+    """
     named = {word for word in builder.original.words_in_scripts() if word.isupper()}
     prefixes = tuple(word for word in named if word.endswith("_") and word.strip("_"))
     is_set = {name for name in environ if name in named or name.startswith(prefixes)}
     is_set |= {*builder.variables_read, *COMPILER_VARIABLES} & set(environ)
-    # A compiler that is named only later may be what a new torch needs.
+    # An unset compiler variable is not recorded: a new torch may need one to be set for the
+    # rebuild.
     even_if_unset = {*builder.variables_read, *FLAG_VARIABLES} - {*COMPILER_VARIABLES}
     names = (
         name for name in sorted(is_set | even_if_unset) if not _MACHINE_VARIABLES.fullmatch(name)

@@ -1,4 +1,4 @@
-"""Judges what pip has resolved, and what was built of it, before anything is installed."""
+"""Checks the packages that pip resolved and the wheels built for them, before any is installed."""
 
 import csv
 import re
@@ -36,7 +36,10 @@ def _places_of(node: Node, package: ResolvedPackage) -> dict[str, list[str]]:
 
 
 def places_to_record(node: Node, package: ResolvedPackage) -> dict[str, list[str]]:
-    """pip's configuration will supply the logins that it supplies now."""
+    """Returns the package's indexes and links, with variables in place of their secrets.
+
+    A login from pip's configuration is dropped, since a rebuild gets it from there again.
+    """
     pip_options, invented = node.pip.options, dict[str, str]()
     return {
         key: [
@@ -48,7 +51,7 @@ def places_to_record(node: Node, package: ResolvedPackage) -> dict[str, list[str
 
 
 def places_digest(node: Node, package: ResolvedPackage) -> str:
-    """The same whoever logs in."""
+    """Returns a hash of the package's indexes and links that ignores their logins."""
     places = package.own_places or node.pip.options.places or {}
     urls = (url for each in places.values() for url in each)
     return digest_bytes(ascii(sorted({re.sub(r"//[^/]*@", "//", url) for url in urls})).encode())
@@ -60,12 +63,13 @@ class Resolution:
         self._installed = node.installed()
         self._reviewed: set[tuple[str, str | None]] = set()
         self.packages: list[ResolvedPackage] = []
-        self.unfit_wheels: dict[str, str] = {}  # why, until pip has found a replacement
-        self.checksums: dict[str, str] = {}  # of the sdists
+        self.unfit_wheels: dict[str, str] = {}  # why each was refused, until pip finds another
+        self.checksums: dict[str, str] = {}  # the hashes of the sdists
         self.staging = Staging(builds, self._wheel_of)
         self.first_imports = FirstImports(builds, self.staging)
 
     def _why_not_keep(self, package: ResolvedPackage) -> str | None:
+        """Returns why the installed copy of a package must be replaced, or None if it can stay."""
         node, installed = self._node, self._installed[package.name]
         record, verdict = record_of(installed, node.user) or {}, self._checker.verdict_on(installed)
         left_cuda_out = "cuda" in record.get("settings", ()) and record.get("lacks_kernels", True)
@@ -76,7 +80,11 @@ class Resolution:
         return verdict.reason if verdict and verdict.is_misfit and not is_as_is_wheel else None
 
     def _require_same_origin(self, package: ResolvedPackage, reason: str) -> None:
-        """pip would keep what is installed, so archfit must not swap it for a stranger's."""
+        """Raises unless the replacement of an installed package is known to be the same package.
+
+        Plain pip would keep the installed one, and on another index its name may be someone else's.
+        Also warns of recorded variables and -C keys that the new build may lack.
+        """
         name, installed, node = package.name, self._installed[package.name], self._node
         receipt, rebuild = receipt_of(installed), f"archfit install --rebuild {name}"
         is_from_these = (
@@ -103,7 +111,10 @@ class Resolution:
                 say(f"warning: {name} was built with {other}; {rebuild} keeps that")
 
     def _why_not_install(self, name: str, wheel: str | Path, is_ready: bool) -> str | None:
-        """A wheel is judged as it will be once it is installed."""
+        """Returns why a wheel would not fit once installed, or None if it would.
+
+        `is_ready` is true for a prebuilt wheel, and false for one that was just built.
+        """
         if name in self._builds.as_is or self._checker.is_part_of_torch(name):
             return None
         folder = self._node.new_folder()
@@ -111,10 +122,11 @@ class Resolution:
             names = list(filter(_FILES_TO_CHECK.search, archive.namelist()))
             archive.extractall(folder, names)
         info = next(folder.glob("*.dist-info"))
-        with (info / "RECORD").open("w", newline="") as listing:  # pip does not rely on the wheel's
+        # The wheel's own RECORD may be wrong, as pip does not rely on it.
+        with (info / "RECORD").open("w", newline="") as listing:
             csv.writer(listing).writerows([name] for name in names)
         unpacked = Distribution.at(info)
-        # What archfit has just compiled was judged as it was built.
+        # What archfit has just compiled was checked during its build.
         is_checked = not is_ready and record_of(unpacked, self._node.user)
         verdict = None if is_checked else self._checker.verdict_on(unpacked)
         shutil.rmtree(folder)
@@ -124,7 +136,7 @@ class Resolution:
         )
 
     def _lacks_changes(self, package: ResolvedPackage) -> bool:
-        """Only a build from the source can take a patch or a variable."""
+        """Returns whether the package must be built from source to get its --patch or --env."""
         name, changes = package.name, self._builds.changes_of(package.name)
         if not changes or package.source:
             return False
@@ -153,6 +165,7 @@ class Resolution:
             )
 
     def _must_replace(self, package: ResolvedPackage) -> bool:
+        """Returns whether pip must find another file than the one that it chose or kept."""
         name = package.name
         if package.is_named and not package.is_new and name in self._installed:
             if self._reinstall:
@@ -171,7 +184,10 @@ class Resolution:
         return self.first_imports.prefers_sdist(package)
 
     def review(self, packages: list[Mapping[str, Any]]) -> list[str]:
-        """Returns the names for which pip must find another file of the same release."""
+        """Checks a result of pip's resolver.
+
+        Returns the names for which pip must find another file of the same release.
+        """
         self._builds.require_seen(packages)
         self.packages, self.unfit_wheels = [ResolvedPackage(**package) for package in packages], {}
         wheels = (package.ready_wheel for package in self.packages if package.ready_wheel)
@@ -190,15 +206,16 @@ class Resolution:
         return [package.name for package in new if self._must_replace(package)]
 
     def accept(self) -> dict[str, Path]:
-        """pip has its result. Returns the wheels to install in place of those that it fetched."""
+        """Checks pip's final result. Returns the wheels to install in place of those it fetched."""
         builds, new = self._builds, [package for package in self.packages if package.is_new]
         builds.require_nothing_missing()
         wanted = {builds.packages[package.source].builder.name for package in new if package.source}
-        # pip may have read sources that it then did without.
+        # Drop from the display the sources that pip read and then did not choose.
         ACTIVITY.packages = {
             n: s for n, s in ACTIVITY.packages.items() if n in wanted or s == BUILT
         }
-        if not self.staging.deferred:  # a dry run has not seen those
+        # A dry run has not read the deferred sources, which may take the options and changes.
+        if not self.staging.deferred:
             builds.require_options_used()
             names = (builds.aliases.get(p.name, [p.name]) for p in self.packages)
             require_known(builds.changes, (name for each in names for name in each))
@@ -212,12 +229,16 @@ class Resolution:
         return {name: wheel for name, (wheel, own) in wheels.items() if str(wheel) != own}
 
     def _wheel_of(self, package: ResolvedPackage) -> Path:
+        """Returns the package's final wheel, including anything that its imports would compile."""
         wheel = self._built_or_ready(package)
         is_of_torch = self._checker.is_part_of_torch(package.name)
         return wheel if is_of_torch else self.first_imports.with_binaries(package, wheel)
 
     def _built_or_ready(self, package: ResolvedPackage) -> Path:
-        """A script may import a module only once it builds."""
+        """Returns the package's prebuilt wheel, or builds one.
+
+        A script may import a module only when it builds. If so, the module is staged for a retry.
+        """
         while package.source:
             try:
                 return self._builds.wheel_of(package.source)
@@ -228,7 +249,10 @@ class Resolution:
         return Path(str(package.archive))
 
     def build(self, source: str, directory: str, **_: object) -> str:
-        """A source may hold ready binaries too."""
+        """Answers pip's build hook: puts the wheel into `directory`, and returns its name.
+
+        The wheel is checked like a prebuilt one, because a source may ship prebuilt binaries.
+        """
         package = next(package for package in self.packages if package.source == source)
         name, wheel = package.name, Path(shutil.copy(self._wheel_of(package), directory)).name
         is_as_is = (

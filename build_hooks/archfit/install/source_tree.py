@@ -1,4 +1,4 @@
-"""A package's source: what kind it is, what it holds, and a copy to build in."""
+"""Inspects a package's source without running it, and copies it for a build."""
 
 import fnmatch
 import os
@@ -35,7 +35,7 @@ class BuildSystem:
 
 
 def _copy_or_link(source: str, destination: str) -> None:
-    """A large file, such as a checkpoint, is seldom read by a build and hardly ever written."""
+    """Copies a file, or links to it if it is large, since builds hardly ever write to those."""
     if os.path.getsize(source) > _LARGEST_TO_COPY:
         os.symlink(source, destination)
     else:
@@ -44,7 +44,7 @@ def _copy_or_link(source: str, destination: str) -> None:
 
 class SourceTree:
     def __init__(self, root: Path, skipped: Collection[Path]) -> None:
-        """`skipped` are folders of archfit's own, which may lie inside it."""
+        """`skipped` are archfit's own folders, such as its cache, which may lie inside `root`."""
         self.root, self._skipped = root, skipped
 
     @cached_property
@@ -60,11 +60,11 @@ class SourceTree:
 
     @cached_property
     def name(self) -> str:
-        """As far as it can be told without running anything."""
+        """Returns the package's name as its files give it, or else the name of its folder."""
         info = self.root / "PKG-INFO"
         listed = re.search(rb"^Name: (\S+)", info.read_bytes(), re.M) if info.is_file() else None
         declared = self.pyproject.get("project", {}).get("name")
-        folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # as pip names a checkout
+        folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # pip adds this suffix to a checkout
         listed = listed or re.search(
             rb"setup\(\s*name\s*=\s*['\"]([\w.-]+)['\"]", self.setup_script
         )
@@ -72,7 +72,7 @@ class SourceTree:
         return str(declared or (listed[1].decode(errors="replace") if listed else folder))
 
     def may_be_named(self, name: str) -> bool:
-        """Whether its build files hold this canonical name anywhere."""
+        """Returns whether this canonical name occurs anywhere in the package's build files."""
         files = (self.root / file for file in ("setup.py", "setup.cfg", "pyproject.toml"))
         texts = (file.read_text("latin-1") for file in files if file.is_file())
         words = (word for text in texts for word in re.findall(r"\w[\w.-]*", text))
@@ -80,7 +80,7 @@ class SourceTree:
 
     @property
     def modules(self) -> set[str]:
-        """The top-level modules that it seems to hold."""
+        """Returns the top-level modules that the tree seems to hold."""
         patterns = ("*.py", "*/__init__.py")
         tops = (self.root, self.root / "src", self.root / "python")
         files = (f.relative_to(top) for top in tops for each in patterns for f in top.glob(each))
@@ -97,7 +97,7 @@ class SourceTree:
 
     @property
     def may_compile(self) -> bool:
-        """Some backends only pack files, unless a build script extends them."""
+        """Returns False if the backend only packs files, and no build script extends it."""
         backend = self.build_system.build_backend.partition(".")[0]
         return backend not in _PACKING_BACKENDS or any(self.root.glob("*build*.py"))
 
@@ -109,14 +109,14 @@ class SourceTree:
         return any(_USES_TORCH_BUILDER.search(module.read_bytes()) for module in modules)
 
     def words_in_scripts(self) -> set[str]:
-        """Those of the build scripts in its root, among which are the variables that they read."""
+        """Returns every word in the top-level build scripts, which includes their variables."""
         files = (f for f in self._files if f.parent == self.root and _SCRIPT.fullmatch(f.name))
         texts = (file.read_text("latin-1") for file in files if file.is_file())
         return {word for text in texts for word in re.findall(r"\w+", text)}
 
     @cached_property
     def _cmake_text(self) -> bytes:
-        """Returns that of the lists nearest to the root. Deeper ones are often other projects'."""
+        """Returns the text of the topmost CMakeLists.txt files. Deeper ones are often vendored."""
         lists = [file for file in self._files if file.name == "CMakeLists.txt" and file.is_file()]
         depth = min((len(file.parts) for file in lists), default=0)
         return b"\n".join(file.read_bytes() for file in lists if len(file.parts) == depth)
@@ -137,7 +137,7 @@ class SourceTree:
 
     @cached_property
     def uses_torch(self) -> bool:
-        """Whether its build does."""
+        """Returns whether the package needs torch to build."""
         requires_it = any(
             re.match(r"\s*torch(?![\w.-])", r, re.I) for r in self.build_system.requires
         )
@@ -148,7 +148,10 @@ class SourceTree:
 
     @property
     def may_use_cuda(self) -> bool:
-        """Whether its build may. A plain setup.py may only be packing its CUDA sources."""
+        """Returns whether the build may compile CUDA code.
+
+        A setup.py must mention nvcc to count, since it may ship its CUDA sources only as data.
+        """
         if self._builds_with_cmake:
             return self.has_cuda_sources or bool(_FINDS_CUDA.search(self._cmake_text))
         return self.has_kernel_sources and b"nvcc" in self.setup_script
@@ -161,7 +164,8 @@ class SourceTree:
         patterns = list(_LEFTOVERS)
         if Path(folder) == self.root / "build":
             patterns += _BUILD_OUTPUTS
-        if not (self.root / "PKG-INFO").exists():  # an sdist's lists the data files to install
+        # An sdist's egg-info stays, because it lists the data files to install.
+        if not (self.root / "PKG-INFO").exists():
             patterns.append("*.egg-info")
         left_out = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
         return left_out | {name for name in names if self._is_not_source(Path(folder, name))}
@@ -184,7 +188,10 @@ class SourceTree:
         return sorted(self._walk())
 
     def copy_under(self, top: Path) -> "SourceTree":
-        """Scripts write into their folder. From the copy, `../` still leads to the same files."""
+        """Copies the tree to a new folder under `top`, because scripts write into their own.
+
+        Links are placed around the copy, so that `../` still leads to the same files.
+        """
         top.mkdir()
         root = mirror_around(self.root, top)
         # CMake refuses a build folder that has moved.

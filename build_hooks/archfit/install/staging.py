@@ -1,6 +1,7 @@
 """Lets a build import the other packages of the same command, before any of them is installed.
 
-They go into a temporary environment that later builds see in front of the user's.
+Those are staged: installed in a temporary environment that later builds see before the user's. A
+source whose script lacks a module is deferred until pip has resolved the other packages.
 """
 
 import os
@@ -23,11 +24,14 @@ class Staging:
         self._builds, self._wheel_of = builds, wheel_of
         self._known: dict[str, ResolvedPackage] = {}
         self._staged: dict[str, ResolvedPackage] = {}
-        self._tried: set[tuple[str, str | None]] = set()  # a source's name, and a module
-        self.deferred: list[PackageBuildError] = []  # why each source was put off
+        self._tried: set[tuple[str, str | None]] = set()  # pairs of a source and a missing module
+        self.deferred: list[PackageBuildError] = []  # the error of each deferred source
 
     def add_resolved(self, packages: Iterable[ResolvedPackage]) -> None:
-        """Earlier results stay: a wheel's dependencies may be what its sdist's script imports."""
+        """Adds a result of pip's resolver to the packages that can be staged.
+
+        Earlier results stay, because a wheel's dependencies may be what its sdist's script imports.
+        """
         self._known |= {package.name: package for package in packages}
 
     def will_have(self, name: str) -> bool:
@@ -37,12 +41,15 @@ class Staging:
         return bool(error.missing_module) and (error.name, error.missing_module) not in self._tried
 
     def defer(self, error: PackageBuildError) -> bool:
-        """Returns whether the source can wait until pip has resolved the rest."""
+        """Defers the failed source if staging a module may fix it, and returns whether it did."""
         self.deferred += [error] if self._is_worth_staging(error) else []
         return self._is_worth_staging(error)
 
     def stage_for_deferred(self) -> list[str] | None:
-        """Returns constraints to resolve again with, or None if a dry run can get no further."""
+        """Stages what the deferred sources lack, and returns constraints for the next resolution.
+
+        Returns None if a dry run can get no further. Raises if no package has any of the modules.
+        """
         found = {
             error: self._packages_for(str(error.missing_module), error.name)
             for error in self.deferred
@@ -65,11 +72,11 @@ class Staging:
         self.deferred = []
         for error in ready:
             self.stage_missing_module(error, error.name)
-        # What is built against a torch holds the install to that one.
+        # Packages will be built against the staged torch, so pip must install that version.
         return [f"torch=={self._staged['torch'].version}"] if "torch" in self._staged else []
 
     def stage_missing_module(self, error: PackageBuildError, importer: str) -> bool:
-        """Returns whether the build is worth another try."""
+        """Stages the module that a build lacked, and returns whether to try the build again."""
         packages = (
             self._packages_for(str(error.missing_module), importer)
             if self._is_worth_staging(error)
@@ -94,7 +101,7 @@ class Staging:
         return bool(installed and listed_files(installed, pattern))
 
     def _packages_for(self, module: str, importer: str) -> list[ResolvedPackage]:
-        """Returns what must be there for `needing` to import the module, or nothing."""
+        """Returns the packages that provide `module` to `importer`, with their dependencies."""
         importer = canonicalize_name(importer)
         others = (package for package in self._known.values() if package.name != importer)
         return self.with_dependencies(
@@ -102,6 +109,7 @@ class Staging:
         )
 
     def with_dependencies(self, names: Iterable[str], importer: str) -> list[ResolvedPackage]:
+        """Returns the named packages and all their dependencies, other than `importer`."""
         found = [name for name in names if name in self._known and name != importer]
         for name in found:
             needs = (need for need in self._known[name].needs if need in self._known)
@@ -109,7 +117,7 @@ class Staging:
         return [self._known[name] for name in found]
 
     def _exceeds_dry_run(self, packages: Iterable[ResolvedPackage]) -> bool:
-        """A dry run builds no source, and does not download torch."""
+        """Returns whether this is a dry run, and staging would build a source or download torch."""
         new = (package for package in packages if package.is_new)
         is_dry_run = bool(self._builds.node.pip.options.dry_run)
         return is_dry_run and any(p.name == "torch" or not p.ready_wheel for p in new)
@@ -124,7 +132,8 @@ class Staging:
         node = self._builds.node
         environment = BuildEnvironment(node.new_folder(), node.user, node.pip, True)
         environment.require(wanted, importer)
-        (environment.site / "borrowed.pth").unlink()  # the builds borrow for themselves
+        # Each build's own environment adds the user's packages.
+        (environment.site / "borrowed.pth").unlink()
         folders = filter(None, [str(environment.site), node.environ.get("PYTHONPATH")])
         self._builds.node = node.with_variables({"PYTHONPATH": os.pathsep.join(folders)})
         self._staged |= {package.name: package for package in new}

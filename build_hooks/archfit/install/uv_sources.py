@@ -1,4 +1,4 @@
-"""`[tool.uv.sources]`: where a project says that its dependencies come from."""
+"""Reads `[tool.uv.sources]`, which says where a project's dependencies come from."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _FIX = "correct it, or pass --no-sources to ignore the table"
 
 @dataclass(frozen=True)
 class Origin:
-    """It has either a `url` or the `places` of the one index that may be asked."""
+    """Says where a dependency comes from: a `url`, or the one index in `places`."""
 
     url: str | None = None
     editable: bool = False
@@ -33,13 +33,13 @@ class Origin:
 
 @dataclass(frozen=True)
 class Checkout:
-    """The temporary clone that pip made of a git requirement."""
+    """Describes the temporary clone that pip made of a git requirement."""
 
     root: Path
     url: str
 
     def url_of(self, folder: Path) -> str:
-        """Names the same commit, so that a rebuild finds the folder after the clone is gone."""
+        """Returns a git URL for `folder` at this commit, which outlives the clone for rebuilds."""
         parts, inner = urlsplit(self.url), folder.relative_to(self.root)
         commit = run(["git", "rev-parse", "HEAD"], os.environ, cwd=self.root).stdout.strip()
         url = f"{parts.scheme}://{parts.netloc}{parts.path.rsplit('@', 1)[0]}@{commit}"
@@ -58,6 +58,7 @@ def _pyproject(folder: Path) -> dict[str, Any]:
 
 
 def _members(folder: Path, pyproject: Mapping[str, Any]) -> set[Path]:
+    """Returns the folders of the workspace's members, including the workspace's own."""
     workspace = _table(pyproject, "tool", "uv", "workspace")
 
     def matching(key: str) -> set[Path]:
@@ -72,12 +73,12 @@ class UvProject:
     def __init__(
         self, root: Path, pyproject: dict[str, Any], checkout: Checkout | None = None
     ) -> None:
-        """`pyproject` may be that of a patched copy."""
+        """`pyproject` is the parsed pyproject.toml, which may come from a patched copy."""
         self._root, self._pyproject, self._checkout = root.resolve(), pyproject, checkout
 
     @cached_property
     def _tables(self) -> dict[Path, dict[str, Any]]:
-        """The project's pyproject.toml, and then that of its workspace, by their folders."""
+        """Returns the project's pyproject.toml and then its workspace's, by their folders."""
         own = {self._root: self._pyproject}
         if "project" not in self._pyproject or _table(self._pyproject, "tool", "uv", "workspace"):
             return own
@@ -92,7 +93,10 @@ class UvProject:
     def origin_of(
         self, name: str, extras: Collection[str], markers: Mapping[str, str]
     ) -> Origin | None:
-        """`extras` are those asked of the project, and `markers` describe the interpreter."""
+        """Returns where the dependency `name` comes from, or None if the table does not say.
+
+        `extras` are the project's requested extras, and `markers` describe the interpreter.
+        """
         for folder, pyproject in self._tables.items():
             sources = _table(pyproject, "tool", "uv", "sources")
             for key in (key for key in sources if canonicalize_name(key) == name):
@@ -145,6 +149,7 @@ class UvProject:
 
 
 def _with_login(url: str, index: str) -> str:
+    """Adds the login from uv's variables for this index to a URL that has none."""
     prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', index.upper())}"
     user, password = (os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD"))
     if not (user or password) or "@" in urlsplit(url).netloc:
@@ -155,7 +160,10 @@ def _with_login(url: str, index: str) -> str:
 def _applicable_entry(
     source: object, extras: Collection[str], markers: Mapping[str, str]
 ) -> dict[str, Any] | None:
-    """One that is for an extra goes before one that is for the project itself."""
+    """Validates one dependency's entries, and returns the first that applies, if any.
+
+    An entry for a requested extra takes precedence over one for the project itself.
+    """
     entries: list[Any] = source if isinstance(source, list) else [source]
     for entry in entries:
         if not isinstance(entry, dict) or sum(bool(entry.get(kind)) for kind in _KINDS) != 1:

@@ -1,1 +1,1 @@
-"""One builder for each kind of source tree. They share the methods of `plain.Builder`."""
+"""Holds a builder for each kind of source tree. All are subclasses of `plain.Builder`."""

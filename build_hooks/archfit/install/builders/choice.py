@@ -12,7 +12,10 @@ from archfit.support.errors import ArchfitError
 
 
 def _has_plan(tree: SourceTree, node: Node) -> bool:
-    """A package that does without torch may well do without CUDA, and without a compiler."""
+    """Returns whether a build can be planned for a package that does not use torch.
+
+    If not, it only warns: such a package may well build without CUDA, or without a compiler.
+    """
     try:
         return bool(node.plan(has_cuda_sources=False, needs_torch=False))
     except ArchfitError as error:
@@ -26,7 +29,7 @@ def builder_for(tree: SourceTree, node: Node, is_as_is: bool) -> type[Builder]:
     if is_project(tree.root):
         return ProjectBuilder
     system = tree.build_system
-    # A backend of the package's own, beside a setup.py, wraps setuptools' own.
+    # An in-tree backend beside a setup.py is taken to wrap setuptools' backend.
     wraps_setuptools = bool(system.backend_path and tree.setup_script)
     if tree.uses_torch and ("setuptools" in system.build_backend or wraps_setuptools):
         return ScriptBuilder

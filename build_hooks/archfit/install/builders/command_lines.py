@@ -1,4 +1,4 @@
-"""Takes apart a compiler's command line that a package's own build system wrote."""
+"""Parses a compiler's command line that a package's own build system wrote."""
 
 import itertools
 import shlex
@@ -22,6 +22,7 @@ class CompileCommand:
 
 
 def _expanded(words: Sequence[str], folder: Path) -> Iterator[str]:
+    """Yields the words, with each `@FILE` or `--options-file FILE` replaced by its content."""
     for flag in parse(words, "-optf|--options-file"):
         file = flag.value if flag.name else flag.words[0].partition("@")[2]
         if file and (flag.name or flag.words[0][0] == "@"):
@@ -31,7 +32,10 @@ def _expanded(words: Sequence[str], folder: Path) -> Iterator[str]:
 
 
 def read_command(words: Sequence[str], folder: Path) -> CompileCommand | None:
-    """Returns None unless it compiles one source to one object. It ran in `folder`."""
+    """Parses a command that runs in `folder`.
+
+    Returns None unless the command compiles exactly one source to one object.
+    """
     words = list(_expanded(words, folder))
     tool = tuple(itertools.takewhile(lambda word: not word.startswith("-"), words))
     outputs, flags = split(words[len(tool) :], "-o")

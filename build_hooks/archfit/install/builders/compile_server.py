@@ -1,4 +1,7 @@
-"""Compiles what CMake hands to `child/launcher.py`: for the planned targets, through the cache."""
+"""Runs the compiles that CMake sends through `child/launcher.py`, using archfit's cache.
+
+Each CUDA source is compiled for the planned targets, whichever GPUs CMake named.
+"""
 
 import contextlib
 import json
@@ -36,13 +39,13 @@ from archfit.support.processes import Lifeline
 _KINDS: dict[str, Kind] = {"C": "c", "CXX": "c++", "CUDA": "cuda"}
 _TRY_COMPILE_FOLDER = re.compile(r"/CMakeFiles/(CMakeTmp|CMakeScratch)\b")
 _NOT_FOR_THE_CACHE = re.compile(r"(c|c\+\+)-header|-fmodule.*|-ptx|--ptx|-cubin|-fatbin|-optix-ir")
-# CMake links such device code itself, for the GPUs that it has named.
+# CMake links relocatable device code itself, for the GPUs that it named, so those flags must stay.
 _RELOCATABLE = re.compile(r"--?(rdc|relocatable-device-code)(=true)?|-dlto|.*\blto_\d.*")
 
 
 class CompileServer:
     def __init__(self, runner: Runner, folders: Mapping[str, Path], report: Progress) -> None:
-        """`folders` differ from build to build, so compilers know them by these names."""
+        """`folders` have new paths in each build, so compilers see them under their keys."""
         self.runner, self._plan, self._report = runner, runner.plan, report
         self.failure: ArchfitError | None = None
         self.repairs: set[str] = set()
@@ -56,12 +59,14 @@ class CompileServer:
             self._name_folder(folder, name)
 
     def _name_folder(self, folder: Path, name: str = "") -> None:
+        """Gives the folder a fixed name in the view, the tree of links where compilers run."""
         with self._lock:
             if folder not in self._folders:
                 self._folders[folder] = f"{OUTSIDE}-{name or f'cmake{len(self._folders)}'}"
                 self.runner.view.add(self._folders[folder], folder)
 
     def _in_view(self, path: Path) -> str:
+        """Returns the path's name in the view, or the path itself if it has none."""
         names = dict(self._folders)
         for spelling in (path, Path(os.path.realpath(path))):
             if (name := in_view(self._plan, spelling)) != str(spelling):
@@ -73,6 +78,7 @@ class CompileServer:
         return str(path)
 
     def _for_targets(self, flags: list[str]) -> list[str]:
+        """Returns nvcc's flags, with the architectures narrowed to the planned targets."""
         if self._plan.toolkit is None:
             raise ArchfitError(
                 "it compiles CUDA sources, but this build has no CUDA",
@@ -119,6 +125,7 @@ class CompileServer:
                 self.seconds[step.label] = time.monotonic() - own[1]
 
     def _perform(self, step: Step, environ: Mapping[str, str]) -> Outcome:
+        """Runs one compile in a free slot. If it runs out of memory, it is repeated alone."""
         with self.runner.context(environ) as own:
             context = replace(own, lifeline=self._lifeline)
             with self._slots, self._shown_running(step):
@@ -135,7 +142,10 @@ class CompileServer:
     def _compile(
         self, language: str, command: list[str], folder: str, environ: dict[str, str]
     ) -> dict[str, Any] | None:
-        """Returns None for a command that the launcher must run as it is."""
+        """Compiles one command for the launcher, and returns its exit status and output.
+
+        Returns None if the launcher must run the command unchanged.
+        """
         parts = read_command(command, Path(folder))
         is_trial = _TRY_COMPILE_FOLDER.search(folder)
         if not parts or is_trial or any(map(_NOT_FOR_THE_CACHE.fullmatch, parts.flags)):
@@ -151,7 +161,8 @@ class CompileServer:
             self._report(None if outcome.reused else outcome.step.label)
         shutil.copy(self.runner.real_path(outcome.step.output), Path(folder, parts.output))
         if parts.dependency_file:
-            # The stamp goes with this run. So a later one asks again, and the cache decides.
+            # The stamp is deleted after this run, so a later build calls the launcher again and
+            # archfit's cache decides what is stale.
             target, stamp = (str(p).replace(" ", "\\ ") for p in (parts.output, self._stamp))
             Path(folder, parts.dependency_file).write_text(f"{target}: {stamp}\n")
         return {"status": 0, "printed": outcome.printed}
@@ -166,7 +177,10 @@ class CompileServer:
 
     @contextlib.contextmanager
     def serving(self, private: Path) -> Iterator[dict[str, str]]:
-        """Yields the variables that lead CMake here. Only this user can enter `private`."""
+        """Listens on a socket, and yields the variables that make CMake send its compiles there.
+
+        The socket is made in `private`, a folder that only this user may enter.
+        """
         answer = self._answer
 
         class Handler(socketserver.StreamRequestHandler):
@@ -198,7 +212,7 @@ class CompileServer:
 def open_compile_server(
     plan: Plan, release: str, folders: Mapping[str, Path]
 ) -> Iterator[CompileServer]:
-    """Shares the objects through the store, if there is one."""
+    """Yields a server for one package, whose objects are shared through the store, if any."""
     name = plan.project.name
     with contextlib.ExitStack() as stack:
         runner, shared = stack.enter_context(open_runner(plan, needs_headers=False)), None

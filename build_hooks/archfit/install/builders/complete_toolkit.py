@@ -1,7 +1,7 @@
-"""Gathers a toolkit in the layout of NVIDIA's installer, for builds that look into it themselves.
+"""Assembles a toolkit in the layout of NVIDIA's installer, for builds that search it themselves.
 
-NVIDIA's wheels spread it over several folders, some of which came with torch, and have neither
-`libcublas.so` nor a stub of the driver. CMake finds nothing in that.
+NVIDIA's wheels spread the toolkit over several folders, some of which came with torch, and have
+neither `libcublas.so` nor a stub of the driver. CMake cannot use that layout.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from archfit.planning.plan import Plan
 from archfit.probes.toolkit import Toolkit
 from archfit.support.files import digest_of
 
-# conda keeps them beside every other program of the environment.
+# These are the toolkit's programs. conda keeps them in one folder with every other program.
 _PROGRAM = re.compile(
     r"(__)?nv\w+(\.profile)?|cu(dafe\+\+|objdump|\+\+filt)|ptxas|fatbinary|bin2c|crt"
 )
@@ -25,7 +25,10 @@ _FILES_OF_A_COMPLETE_TOOLKIT = ("libcudart.so", "libcublas.so", "stubs/libcuda.s
 
 
 def _link_all(files: Iterable[Path], folder: Path) -> None:
-    """The first of a name wins. Each library also gets the name that linkers look for."""
+    """Makes a link in `folder` to each file. If several have one name, the first wins.
+
+    A library such as `libcublas.so.13` also gets a link without its version, for the linker.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
         for name in (file.name, re.sub(r"\.so(\.\d+)+$", ".so", file.name)):
@@ -38,7 +41,7 @@ def _files_in(folders: Iterable[Path]) -> list[Path]:
 
 
 def _gather(plan: Plan, parts: Mapping[str, list[Path]], root: Path) -> None:
-    """It appears whole or not at all, since another build may be making the same."""
+    """Creates the toolkit at `root` atomically, since another build may be creating it too."""
     root.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
         new = Path(scratch, "toolkit")
@@ -51,9 +54,9 @@ def _gather(plan: Plan, parts: Mapping[str, list[Path]], root: Path) -> None:
 
 
 def complete_toolkit(plan: Plan, scratch: Path) -> Toolkit | None:
-    """Returns the plan's own if that is whole, and otherwise one of links.
+    """Returns the plan's toolkit if it is complete, and otherwise one made of symbolic links.
 
-    A build folder that is kept remembers the path, so it lies in the cache where that can be.
+    The links go in the cache if possible, because a build folder that is kept remembers their path.
     """
     toolkit, torch = plan.toolkit, plan.torch
     if not (toolkit and toolkit.include_dirs) or all(
@@ -62,7 +65,7 @@ def complete_toolkit(plan: Plan, scratch: Path) -> Toolkit | None:
     ):
         return toolkit
     headers = [toolkit.include_dirs[0], *(torch.nvidia_include_dirs if torch else ())]
-    # torch's come first, as they are the ones that it loads.
+    # torch's libraries come first, because they are the ones that it loads at run time.
     libraries = [*(torch.nvidia_library_dirs if torch else ()), *toolkit.library_dirs]
     parts = {
         ".": list(toolkit.root.glob("nvvm")),

@@ -29,6 +29,8 @@ _LTO = {"-dlto", "--dlink-time-opt"}
 
 @dataclass(frozen=True)
 class CapturedExtension:
+    """Describes an extension that a setup.py declared, as `child/capture.py` reports it."""
+
     name: str
     sources: list[str]
     for_torch: bool
@@ -39,10 +41,12 @@ class CapturedExtension:
     dlink_flags: list[str] | None = None
     link_flags: list[str] = field(default_factory=list)
     compiles_c_as_cxx: bool = False
-    # Where the script writes the commands itself: each source's, and the folder that it runs in.
+    # If the script writes the compile commands itself, this has each source's command and its
+    # working directory.
     commands: dict[str, tuple[list[str], str]] = field(default_factory=dict)
 
     def own_flags(self, source: str) -> list[str]:
+        """Returns the flags in the command that the script wrote for this source."""
         words, folder = self.commands[source]
         if not (command := read_command(words, Path(folder))):
             raise ArchfitError(
@@ -57,7 +61,11 @@ class CapturedExtension:
 
 
 def selection_for(captured: CapturedExtension, plan: Plan, arch_list: str) -> Selection:
-    """`arch_list` is the variable as the script left it: another way to name GPUs."""
+    """Chooses the GPU architectures to compile an extension for.
+
+    `arch_list` is TORCH_CUDA_ARCH_LIST as the script left it. If the script changed it, it stands
+    for the package's architectures where the nvcc flags name none.
+    """
     if not captured.cuda_sources:
         return Selection(())
     if plan.toolkit is None:
@@ -81,14 +89,14 @@ def _with_codes(
     codes: Sequence[Code],
     rename: Callable[[str], str],
 ) -> tuple[list[str], list[str]]:
-    """The flags to compile with, and those of the device link."""
+    """Returns nvcc's compile flags and device link flags, with `codes` as the architectures."""
     compiling = without_threads(split_codes(flags)[1])
-    if set(compiling) & _LTO:  # beside -gencode, nvcc wants it said there
+    if set(compiling) & _LTO:  # Together with -gencode, nvcc takes LTO only as `code=lto_NN`.
         compiling = [flag for flag in compiling if flag not in _LTO]
         codes = [replace(code, kind="lto") if code.kind == "sm" else code for code in codes]
     linking = split_codes(captured.dlink_flags or ())[1]
     if not any(code.kind == "lto" for code in codes):
-        # torch always adds it, and with NVIDIA's wheels nvlink cannot find its optimizer.
+        # torch always adds -dlto, and with NVIDIA's wheels nvlink cannot find its optimizer.
         linking = [flag for flag in linking if flag not in _LTO]
     linked = {replace(code, kind="sm") if code.kind == "lto" else code for code in codes}
     linking = [f"-L{rename(flag[2:])}" if flag[:2] == "-L" else flag for flag in linking]
@@ -99,13 +107,19 @@ def _with_codes(
 def _without_debug_information(
     python_flags: Sequence[str], environ: Mapping[str, str]
 ) -> list[str]:
-    """Python's own -g was meant for Python. It slows each compile, and fills the wheel."""
+    """Removes the -g that comes from Python's own build flags, unless CFLAGS has it too.
+
+    It would slow each compile and enlarge the wheel.
+    """
     asked = shlex.split(environ.get("CFLAGS", ""))
     return [flag for flag in python_flags if flag != "-g" or flag in asked]
 
 
 def stable_names(root: Path, scratch: Path) -> Callable[[str], str]:
-    """Gives a path the spelling that is the same in every build: `scratch` is a new folder."""
+    """Returns a function that spells a path in the same way in every build.
+
+    `scratch` is a new folder in each build, so paths under it or `root` become relative to `root`.
+    """
 
     def rename(path: str) -> str:
         if not os.path.isabs(path):
@@ -124,7 +138,10 @@ def to_extension(
     rename: Callable[[str], str],
     environ: Mapping[str, str],
 ) -> Extension:
-    """`threads` is how many targets of one source may be compiled at once."""
+    """Converts a captured extension into archfit's own description of one.
+
+    `threads` is how many targets of one source may be compiled at once.
+    """
     for source in captured.sources:
         if not source.endswith(COMPILED_SUFFIXES):
             raise ArchfitError(

@@ -1,4 +1,4 @@
-"""Keeps, of the GPUs that a package's nvcc flags name, those that the targets need."""
+"""Narrows the architectures in a package's nvcc flags to those that the targets need."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,10 +15,10 @@ _MOST_SPECIFIC_LAST = ("", "f", "a")
 
 @dataclass(frozen=True, order=True)
 class Code:
-    """One output of nvcc."""
+    """Describes one output of nvcc, as in `-gencode=arch=compute_80,code=sm_86`."""
 
-    source: Target  # the architecture that the source is compiled as
-    kind: str  # sm, compute for PTX, or lto
+    source: Target  # the virtual architecture, which the source is compiled as
+    kind: str  # "sm" for machine code, "compute" for PTX, or "lto"
     target: Target
 
     @property
@@ -33,10 +33,13 @@ class Code:
 
 @dataclass(frozen=True)
 class Selection:
+    """Holds the outputs of nvcc that were chosen for an extension."""
+
     codes: tuple[Code, ...]
-    added: tuple[Target, ...] = ()  # built for, although the package names only other GPUs
-    unserved: tuple[Target, ...] = ()  # the package's code is for particular other GPUs
-    by_source: Mapping[str, tuple[Code, ...]] = field(default_factory=dict)  # where they differ
+    added: tuple[Target, ...] = ()  # targets to build for that the package's flags do not cover
+    unserved: tuple[Target, ...] = ()  # targets left out, as the code is only for other GPUs
+    # Each source has its own outputs here if the script gives each its own flags.
+    by_source: Mapping[str, tuple[Code, ...]] = field(default_factory=dict)
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -48,7 +51,10 @@ def _names(text: str) -> list[tuple[str, Target]]:
 
 
 def _codes(architecture: str, outputs: str) -> Iterator[Code]:
-    """`native` and `all` name nothing, and so leave the choice to the targets."""
+    """Yields the outputs for the values of an `-arch` and `-code` pair.
+
+    `native` and `all` yield nothing, which leaves the choice to the targets.
+    """
     for kind, source in _names(architecture)[:1]:
         usual = [(kind, source), ("compute", source)]  # what -arch alone stands for
         yield from (Code(source, *output) for output in _names(outputs) or dict.fromkeys(usual))
@@ -57,7 +63,7 @@ def _codes(architecture: str, outputs: str) -> Iterator[Code]:
 
 
 def split_codes(nvcc_flags: Sequence[str]) -> tuple[list[Code], list[str]]:
-    """The code that the flags ask for, and the other flags."""
+    """Returns the outputs that nvcc's flags ask for, and the remaining flags."""
     codes: list[Code] = []
     others: list[str] = []
     architecture, outputs = "", ""
@@ -79,7 +85,10 @@ def codes_for(targets: Sequence[Target]) -> list[Code]:
 
 
 def _closest(codes: Sequence[Code], target: Target) -> list[Code]:
-    """Of those that run on the target. Machine code goes before PTX."""
+    """Returns the best of the outputs that run on the target.
+
+    Machine code beats PTX, and after that the newest and most specific architecture wins.
+    """
 
     def rank(code: Code) -> tuple[bool, int, int]:
         specific = _MOST_SPECIFIC_LAST.index(code.target.suffix)
@@ -90,12 +99,13 @@ def _closest(codes: Sequence[Code], target: Target) -> list[Code]:
 
 
 def _codes_for_target(codes: Sequence[Code], target: Target) -> list[Code]:
+    """Returns the outputs to build for one target, or none if nothing in `codes` runs on it."""
     kept = _closest(codes, target)
-    if kept and kept[0].kind == "compute":  # compile now what the driver would at each start
+    if kept and kept[0].kind == "compute":  # Compile the PTX now, to spare the driver's JIT.
         real = replace(target.plain, suffix=kept[0].target.suffix)
         kept = [Code(kept[0].source, "sm", real)]
     if kept and target.ptx:
-        # Later GPUs cannot run the PTX of an `a` or `f` architecture, so a plain one goes first.
+        # Later GPUs cannot run the PTX of an `a` or `f` architecture, so prefer a plain one.
         plain = [c.source for c in codes if not c.source.suffix and c.source <= target.plain]
         source = kept[0].source
         source = max(plain, default=source) if source.suffix else source
@@ -106,7 +116,10 @@ def _codes_for_target(codes: Sequence[Code], target: Target) -> list[Code]:
 def select_codes(
     offered: Sequence[Code], targets: Sequence[Target], capabilities: Collection[int]
 ) -> Selection:
-    """`capabilities` are those that the toolkit can compile for."""
+    """Chooses outputs for the targets, given those that the package's flags ask for.
+
+    `capabilities` are the compute capabilities that the toolkit can compile for.
+    """
     usable = [code for code in offered if code.source.number in capabilities]
     is_for_particular_gpus = bool(offered) and all(code.source.suffix for code in offered)
     kept: list[Code] = []
@@ -118,7 +131,7 @@ def select_codes(
             unserved.append(target)
         else:
             added.append(target)
-    # With nothing for these targets the module is still built, as the package may import it.
+    # Even if it serves no target, the module is built, because the package may import it.
     kept = [*kept, *codes_for(added)] or usable[:1]
     return Selection(tuple(sorted(set(kept))), tuple(added if offered else ()), tuple(unserved))
 
@@ -126,7 +139,11 @@ def select_codes(
 def select_for_each(
     offered: Mapping[str, Sequence[Code]], targets: Sequence[Target], capabilities: Collection[int]
 ) -> Selection:
-    """For sources with flags of their own. A target that one serves is added to no other."""
+    """Chooses outputs for each source of an extension whose sources have their own flags.
+
+    A target that one source already covers is not added to the others, unless the toolkit supports
+    none of their own architectures.
+    """
     served = {t for t in targets for codes in offered.values() if _codes_for_target(codes, t)}
     chosen = {}
     for source, codes in offered.items():

@@ -1,4 +1,4 @@
-"""Compiles what a wheel's modules ask of torch's JIT, and adds the binaries to a copy of it."""
+"""Compiles what a wheel's modules pass to torch's JIT, and adds it to a copy of the wheel."""
 
 import re
 import zipfile
@@ -13,6 +13,7 @@ from archfit.packaging_.wheel_file import record_line
 
 
 def unpacked(wheel: Path, name: str, folder: Path) -> SourceTree:
+    """Unpacks a wheel under `folder`, and returns it as a source tree with no setup.py."""
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / name)
     tree = SourceTree(folder / name, ())
@@ -29,17 +30,17 @@ class JitBuilder(ScriptBuilder):
     backend = "_archfit_child.jit_imports"
 
     def __init__(self, tree: SourceTree, node: Node, wheel: Path, modules: Sequence[str]) -> None:
-        """`tree` is the wheel, unpacked."""
+        """`tree` is the unpacked wheel, and `modules` are those that compile at import."""
         super().__init__(tree, node, False, {})
         self._wheel, self._modules = wheel, modules
         self._hook = "_archfit_jit_" + re.sub(r"\W", "_", self.name)
         self.has_binaries = False
 
     def prepare(self) -> None:
-        """It has no script, and so nothing to ask for."""
+        """Does nothing, because a wheel has no build requirements."""
 
     def call(self, hook: str, *arguments: Any) -> str:
-        """Stands in for a backend's build_wheel, the only hook that is called."""
+        """Acts as a backend's `build_wheel`, the only hook that is called on this builder."""
         failures = super().call("import_modules", self._modules, self._hook)
         for module, error in failures.items():
             self.say_once(f"warning: importing {module} failed, so it may ask for more: {error}")
@@ -57,7 +58,10 @@ class JitBuilder(ScriptBuilder):
 
 
 def _with_files(wheel: Path, added: dict[str, bytes], tag: str, directory: Path) -> Path:
-    """With binaries, the wheel is for one Python and platform, and `tag` says so."""
+    """Writes a copy of the wheel with the `added` files into `directory`, and returns its path.
+
+    If any are added, the copy gets `tag`, since binaries tie it to one Python and platform.
+    """
     path = directory / (f"{wheel.name.rsplit('-', 3)[0]}-{tag}.whl" if added else wheel.name)
     listing, lines = "", b""
     with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(path, "w") as new:

@@ -1,4 +1,4 @@
-"""Judges the binaries that a package's own build system has linked."""
+"""Checks the binaries that a package's own build system has linked."""
 
 import re
 import zipfile
@@ -21,26 +21,36 @@ from archfit.support.files import digest_file
 
 @dataclass(frozen=True)
 class Binaries:
-    digests: dict[str, str] = field(default_factory=dict)  # by name
+    """Describes a build's binaries for its record."""
+
+    # Each binary's hash is under its file name, or its extension's name if archfit linked it.
+    digests: dict[str, str] = field(default_factory=dict)
     targets: tuple[Target, ...] = ()
     use_torch: bool = False
 
 
 def libraries_of(wheel: Path, folder: Path, checkout: Path | None, since: float) -> list[Path]:
-    """Unpacks the wheel's into `folder`. An editable build may leave others in its checkout."""
+    """Returns a build's shared libraries, after unpacking those of the wheel into `folder`.
+
+    For an editable build, those that were written to `checkout` after the time `since` count too.
+    """
     with zipfile.ZipFile(wheel) as archive:
         names = (name for name in archive.namelist() if re.search(LIBRARY, name))
         unpacked = [Path(archive.extract(name, folder)) for name in names]
     files = importable_files(checkout) if checkout else ()
     in_place = [file for file in files if re.search(LIBRARY, file.name)]
     made = [*unpacked, *(file for file in in_place if file.stat().st_ctime >= since)]
-    return made or in_place  # its build system may have found them up to date
+    return made or in_place  # If none is new, the build system may have found them up to date.
 
 
 def check_binaries(
     plan: Plan, files: Collection[Path], scratch: Path, name: str, since: float
 ) -> Binaries:
-    """Raises if they serve no target, or do not load. Those for neither torch nor a GPU pass."""
+    """Raises if the binaries have no code for any target, or if one of them does not load.
+
+    Libraries that use neither torch nor a GPU are not loaded. The result has the hashes of only the
+    files that were written after the time `since`.
+    """
     files = sorted(filter(is_intact, files))
     codes = {file: device_targets(file) for file in files}
     for_torch = list(filter(links_to_torch, files))
@@ -65,5 +75,5 @@ def check_binaries(
     loading = replace(plan, project=Project(Path("/")), torch=plan.torch if for_torch else None)
     for notice in check_loading(loading, binaries, scratch):
         say(notice)
-    made = (file for file in files if file.stat().st_ctime >= since)  # only those are recorded
+    made = (file for file in files if file.stat().st_ctime >= since)
     return Binaries({file.name: digest_file(file) for file in made}, targets, bool(for_torch))

@@ -21,26 +21,26 @@ from archfit.support.processes import describe_exit
 from archfit.support.secrets import masked
 
 _LINES_SHOWN = 12
-# After one of these, the last lines only tell that a tool has failed.
+# A line that matches is the real error. The log's last lines would only say that a tool failed.
 _CAUSE = re.compile(r"^CMake Error|\d\)?: (fatal )?error:|\bld: (?!warning)|^nvcc fatal")
 
 
 class Builder:
-    """For an ordinary package. Subclasses build those that must fit the machine."""
+    """Builds an ordinary package. Subclasses build those that depend on torch or the GPUs."""
 
-    is_machine_specific = False  # then it is built in a copy
-    sees_torch = False  # and the user's other packages
-    streams_stderr = False  # as they come, and not after a failure
-    backend: str | None = None  # to call in place of the package's own
+    is_machine_specific = False  # if true, the build runs in a copy of the source
+    sees_torch = False  # if true, the build can import torch and the user's other packages
+    streams_stderr = False  # if true, stderr goes to the terminal and not to the log
+    backend: str | None = None  # a backend to call in place of the package's own
 
     def __init__(
         self, original: SourceTree, node: Node, editable: bool, config: Mapping[str, Any]
     ) -> None:
-        """`config` is for its backend: its --config-settings."""
+        """`config` holds the --config-settings for the package's backend."""
         self.original, self.node, self.editable, self.config = original, node, editable, config
         self.name = original.name
         self.variables_read: set[str] = set()
-        self.missing: list[ArchfitError] = []  # what a dry run has found that a build would lack
+        self.missing: list[ArchfitError] = []  # what a real build would lack, as found by a dry run
         self.folder = node.new_folder()
         self.logs = self.folder / "logs"  # kept if the build fails
         self.logs.mkdir()
@@ -50,6 +50,7 @@ class Builder:
 
     @cached_property
     def tree(self) -> SourceTree:
+        """Returns the tree to build in: the original, or a copy of it."""
         if (self.editable and not self.node.pip.options.dry_run) or not self.is_machine_specific:
             return self.original
         return self.original.copy_under(self.folder / "source")
@@ -70,7 +71,7 @@ class Builder:
         return list(self.original.build_system.requires)
 
     def prepare(self) -> None:
-        """Provides what the backend asks for, once it has seen the source."""
+        """Installs the extra build requirements that the backend asks for."""
         wanted = self.call(f"get_requires_for_build_{self.kind}")
         self.environment.require(wanted or (), self.name)
 
@@ -78,13 +79,18 @@ class Builder:
         return dict(self.node.environ)
 
     def planned_machine(self) -> dict[str, Any] | None:
+        """Returns the toolkit and GPUs that torch should report, or None to leave torch alone."""
         return None
 
     def topics(self) -> Topics:
+        """Returns the handlers for the requests that the hook's process may send."""
         return {}
 
     def metadata(self, directory: Path) -> str | None:
-        """The name of the .dist-info folder; None if the backend can only build."""
+        """Writes the .dist-info folder into `directory`, and returns its name.
+
+        Returns None if the backend has no hook for that, so the wheel must be built instead.
+        """
         hook = f"prepare_metadata_for_build_{self.kind}"
         name: str | None = self.call(hook, directory)
         return name
@@ -97,6 +103,7 @@ class Builder:
         return directory / str(name)
 
     def call(self, hook: str, *arguments: object) -> Any:
+        """Calls a hook of the backend in a new process, and returns its result."""
         log = self._log
         with self.keeping_logs():
             while True:
@@ -109,15 +116,15 @@ class Builder:
                     raise self.failure(status, printed, log)
 
     def recovers_from(self, printed: str) -> bool:
-        """Returns whether it has changed something, so that the hook is worth calling again."""
+        """Tries to repair a failed hook from its output. Returns whether to call it again."""
         return False
 
     def running(self) -> AbstractContextManager[Mapping[str, str]]:
-        """Is open while a hook runs, and gives it more variables."""
+        """Returns a context that is open while a hook runs, and yields extra variables for it."""
         return nullcontext({})
 
     def while_running(self, hook: str) -> None:
-        """Is called once the hook's process has started."""
+        """Lets a subclass start other work as soon as the hook's process has started."""
 
     def _run(self, hook: str, arguments: Sequence[object]) -> tuple[int | None, list[Any]]:
         system, results = self.original.build_system, []
@@ -150,6 +157,7 @@ class Builder:
         return self.environment.launch(self.tree.root, variables, self._log, self.streams_stderr)
 
     def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
+        """Returns the error for a failed hook. A `status` of None means that it timed out."""
         if status is None:
             return ArchfitError(
                 f"its setup.py did not finish within {self.seconds:g} s\n  full log: {log}",
@@ -167,6 +175,10 @@ class Builder:
 
     @contextmanager
     def keeping_logs(self) -> Iterator[None]:
+        """Saves the logs if an error names them, since the scratch folder will be deleted.
+
+        Secrets are masked in the copies, and the error is changed to name the copies.
+        """
         try:
             yield
         except ArchfitError as error:
@@ -176,5 +188,5 @@ class Builder:
             for log in self.logs.rglob("*.log"):
                 Path(kept, log.name).write_text(masked(log.read_text(errors="replace")))
             problem = re.sub(rf"{re.escape(str(self.logs))}\S*(?=/\w+\.log)", kept, error.problem)
-            error.problem = problem  # and it keeps its class
+            error.problem = problem  # The error is changed in place, to keep its class.
             raise

@@ -51,15 +51,17 @@ _WHEELS_OF_TOOLS = {"cmake": "cmake", "make": "ninja"}
 class _BuilderWithPlan(Builder):
     @cached_property
     def plan(self) -> Plan:
-        # In a package that does without torch, CUDA is most often one of several choices.
+        # In a package that does not use torch, CUDA is usually optional.
         uses_torch = self.original.uses_torch
         return self.node.plan(self.original.has_cuda_sources and uses_torch, needs_torch=uses_torch)
 
     @cached_property
     def complete_toolkit_plan(self) -> Plan:
+        """Returns the plan, with its toolkit in the layout of NVIDIA's installer."""
         return replace(self.plan, toolkit=complete_toolkit(self.plan, self.node.scratch))
 
     def with_all_tools(self) -> dict[str, str]:
+        """Returns the environment for a build that runs the compilers itself."""
         plan, complete = self.plan, self.complete_toolkit_plan.toolkit
         variables = with_all_tools(self.node.environ, self.complete_toolkit_plan)
         if plan.toolkit and complete and complete != plan.toolkit:
@@ -73,7 +75,7 @@ class _BuilderWithPlan(Builder):
 
 
 class AsIsBuilder(_BuilderWithPlan):
-    """Passes the plan on, and leaves all else to the package."""
+    """Names the planned tools and targets in variables, and lets the package build itself."""
 
     sees_torch = True
 
@@ -82,7 +84,7 @@ class AsIsBuilder(_BuilderWithPlan):
         if node.asked_targets.value and tree.may_compile and (tree.uses_torch or tree.may_use_cuda):
             try:
                 return self.with_all_tools()
-            except ArchfitError:  # it may download its binaries, and need no tool
+            except ArchfitError:  # The package may download its binaries, and need no tools.
                 if node.settings.origin("cuda-home") == "cuda-home":
                     raise
         given = for_jobs(node.settings.jobs) if node.settings.jobs else {}
@@ -93,14 +95,14 @@ class AsIsBuilder(_BuilderWithPlan):
 
 
 class PlannedBuilder(_BuilderWithPlan):
-    """CMake's compiles come back to archfit. Whatever has made the binaries, they are judged."""
+    """Runs CMake's compiles through archfit, and checks the binaries whatever built them."""
 
     is_machine_specific = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sees_torch = self.original.uses_torch
-        self.runs_compilers = True  # by itself, or through CMake
+        self.runs_compilers = True  # the package's build runs them, directly or through CMake
         self.repairs: set[str] = set()
         self._compile_server: CompileServer | None = None
         self._release, self._said, self._dependencies = "", set[str](), set[str]()
@@ -137,6 +139,7 @@ class PlannedBuilder(_BuilderWithPlan):
         return self._release or None
 
     def dependency_files(self) -> tuple[Path, ...]:
+        """Returns the binary wheels and installed libraries of the package's dependencies."""
         pending, installed = self.node.pending_wheels, self.node.installed()
         wheels = [pending[name] for name in sorted(self._dependencies & pending.keys())]
         present = (installed[name] for name in sorted(self._dependencies & installed.keys()))
@@ -146,7 +149,10 @@ class PlannedBuilder(_BuilderWithPlan):
         )
 
     def recovers_from(self, printed: str) -> bool:
-        """Repairs the script's environment, or the sources after a link that CMake has run."""
+        """Applies known repairs after a failed hook, and returns whether any was new.
+
+        They change the script's environment, or the sources if a link that CMake ran has failed.
+        """
         cures = cures_for(SCRIPT, printed) if self.plan.settings.repairs else []
         new = [cure for cure in cures if cure.name not in self.repairs]
         for cure in new:
@@ -164,7 +170,7 @@ class PlannedBuilder(_BuilderWithPlan):
         return bool(new)
 
     def compile_failure(self, printed: str) -> ArchfitError | None:
-        """Returns the failure of a compile that archfit has run, if that has ended the build."""
+        """Returns the error of a compile that archfit ran, if that is what ended the build."""
         return self._compile_server.failure if self._compile_server else None
 
     def failure(self, status: int | None, printed: str, log: Path) -> ArchfitError:
@@ -172,7 +178,8 @@ class PlannedBuilder(_BuilderWithPlan):
             error, is_on = super().failure(status, printed, log), self.plan.settings.repairs
             advice = (advice_for(kind, printed, is_on) for kind in (SCRIPT, "link", "cuda"))
             error.fix = next(filter(None, advice), error.fix)
-        if _SOMETHING_IS_ABSENT.search(error.problem):  # else the build may do without them
+        # The build may not need an empty submodule, so mention one only if a file is missing.
+        if _SOMETHING_IS_ABSENT.search(error.problem):
             causes = (f"{cause.problem}: {cause.fix}" for cause in self.empty_submodules())
             error.fix = "\n  and: ".join(filter(None, [*causes, error.fix]))
         return error
@@ -186,7 +193,7 @@ class PlannedBuilder(_BuilderWithPlan):
 
     @contextlib.contextmanager
     def _intercepting_cmake(self) -> Iterator[None]:
-        self.seconds = math.inf  # the compiles are part of the script's time now
+        self.seconds = math.inf  # The script's run includes the compiles, so it has no time limit.
         if self.original.has_cmake_files:
             wheels = [wheel for tool, wheel in _WHEELS_OF_TOOLS.items() if self._lacks(tool)]
             self.environment.require(wheels, self.name)
@@ -203,6 +210,7 @@ class PlannedBuilder(_BuilderWithPlan):
         self.repairs |= self._compile_server.repairs
 
     def linked_by_archfit(self) -> Binaries:
+        """Returns the binaries that archfit linked, as opposed to the package's build system."""
         return Binaries()
 
     def build(self) -> Path:

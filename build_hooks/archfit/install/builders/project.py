@@ -20,7 +20,7 @@ _TOOLKIT_WHEELS = ("cuda-toolkit", "nvidia-cuda-nvcc")
 
 class ProjectBuilder(Builder):
     is_machine_specific = sees_torch = True
-    streams_stderr = True  # its plan and progress go there
+    streams_stderr = True  # The project's archfit prints its plan and progress to stderr.
 
     def __init__(
         self,
@@ -38,7 +38,10 @@ class ProjectBuilder(Builder):
 
     @cached_property
     def _owns_lock(self) -> bool:
-        """Another project's lock fixes only the targets, torch and the toolkit."""
+        """Returns whether the lock was written for this project, so that all of it applies.
+
+        Another project's lock fixes only the targets, torch and the toolkit.
+        """
         lock = self.node.lock
         if lock is None:
             return False
@@ -49,7 +52,10 @@ class ProjectBuilder(Builder):
         return bool(names & {*lock.options, *lock.tuning})
 
     def _explicit_settings(self) -> dict[str, str]:
-        """Paths are absolute by now. Variables such as CUDA_HOME reach the backend as they are."""
+        """Returns the settings that were given as flags or as ARCHFIT_ variables.
+
+        Their paths are absolute. Other variables, such as CUDA_HOME, reach the backend unchanged.
+        """
         settings = self.node.settings
         given = {
             key: str(getattr(settings, field.name))
@@ -61,7 +67,7 @@ class ProjectBuilder(Builder):
         return given
 
     def variables(self) -> dict[str, str]:
-        """Settings go as variables, which `archfit.setup` reads under any backend."""
+        """Adds the settings as variables, which `archfit.setup` reads under any backend."""
         given = {"build-dir": str(self.logs), **self._explicit_settings(), **self.options}
         if self.node.lock and not self._owns_lock:
             del given["lock"]
@@ -79,7 +85,8 @@ class ProjectBuilder(Builder):
             self._toolkit = toolkit.root if toolkit else None
         wanted = self.call(f"get_requires_for_build_{self.kind}")
         wheels = [text for text in wanted if parse_requirement(text).name in _TOOLKIT_WHEELS]
-        if wheels and node.machine.torch:  # else they are resolved together with the new torch
+        # With no torch installed, the toolkit's wheels are resolved together with the new torch.
+        if wheels and node.machine.torch:
             self._toolkit = node.fetch_toolkit(wheels)
             wanted = [text for text in wanted if text not in wheels]
         self.environment.require(wanted, self.name)

@@ -1,4 +1,4 @@
-"""Judges the extensions that a setup.py declares: which does archfit compile, and for what?"""
+"""Decides which of a setup.py's extensions archfit compiles, and for which GPUs."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,14 +14,15 @@ from archfit.support.errors import ArchfitError
 
 class ExtensionReview:
     def __init__(self, name: str, plan: Plan, say_once: Callable[[str], None]) -> None:
-        self.compiled: dict[str, Selection] = {}  # by extension
+        self.compiled: dict[str, Selection] = {}  # by extension name
         self.has_kernels = False
-        self.runs_compilers = False  # for an extension that is not for torch's builder
+        self.runs_compilers = False  # whether the script must compile any extension itself
         self._name, self._plan, self.say_once = name, plan, say_once
         self._reviewed: list[dict[str, Any]] | None = None
         self._declared: list[str] = []
 
     def select(self, captured: CapturedExtension, arch_list: str) -> Selection:
+        """Chooses an extension's architectures, and warns if they differ from the package's own."""
         selection = selection_for(captured, self._plan, arch_list)
         if selection.added:
             self.say_once(f"its flags name no code for {join(selection.added)}; building for it")
@@ -33,7 +34,10 @@ class ExtensionReview:
         return selection
 
     def _served(self, selections: Sequence[Selection]) -> tuple[Target, ...]:
-        """What the useful extensions are compiled for. Raises if none serves any target."""
+        """Returns the architectures of the extensions that can run on at least one target.
+
+        Raises if there are CUDA extensions and none of them can.
+        """
         with_code, targets = [s for s in selections if s.codes], self._plan.targets
         useful = [selection for selection in with_code if selection.unserved != targets]
         compiled_for = tidy(t for selection in useful or with_code for t in selection.targets)
@@ -51,7 +55,10 @@ class ExtensionReview:
         arch_list: str,
         has_own_commands: bool,
     ) -> None:
-        """It runs while pip is still resolving, so a refusal comes before any long build."""
+        """Checks the declared extensions, and prints a table of them.
+
+        This runs while pip is still resolving, so an error comes before any long build.
+        """
         if self._reviewed == extensions:
             return
         self._reviewed = extensions
@@ -61,7 +68,7 @@ class ExtensionReview:
         self.runs_compilers = any(other.cuda_sources or not other.sources for other in others)
         self.has_kernels = any(extension.cuda_sources for extension in ours)
         self._declared = sorted(extension.name for extension in ours)
-        # Where the script writes its own commands, only those will tell.
+        # If the script writes its own commands, the architectures are not known until it does.
         selections = {e.name: self.select(e, arch_list) for e in ours if not has_own_commands}
         self._served(list(selections.values()))
         targets = {name: join(each.targets) or "host" for name, each in selections.items()}
@@ -73,6 +80,7 @@ class ExtensionReview:
             show_table(f"archfit: {self._name}", header, sorted(rows), sys.stderr)
 
     def require_nothing_declared(self) -> None:
+        """Raises if the script declared torch extensions, after a build that compiled none."""
         if names := ", ".join(self._declared):
             raise ArchfitError(
                 f"archfit cannot take it over: its build_ext never compiles {names}",

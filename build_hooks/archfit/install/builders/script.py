@@ -33,6 +33,7 @@ _FAILED = "archfit could not build"
 
 
 def device_of(target: Target) -> dict[str, Any]:
+    """Returns the properties that torch should report for a GPU of this target."""
     return {
         "name": f"NVIDIA GPU of compute capability {target.plain}",
         "major": target.major,
@@ -45,11 +46,12 @@ def device_of(target: Target) -> dict[str, Any]:
 class ScriptBuilder(PlannedBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.runs_compilers = self.original.script_runs_cmake  # until its extensions show more
+        # `_distribution` may set this once the extensions are known.
+        self.runs_compilers = self.original.script_runs_cmake
         self.sees_torch = True
         self.seconds = self.node.settings.script_timeout
-        self._digests: dict[str, str] = {}  # of each binary, by its extension
-        self._failures: dict[str, ArchfitError] = {}  # likewise
+        self._digests: dict[str, str] = {}  # each binary's hash, by extension name
+        self._failures: dict[str, ArchfitError] = {}  # by extension name
 
     @cached_property
     def _review(self) -> ExtensionReview:
@@ -59,14 +61,14 @@ class ScriptBuilder(PlannedBuilder):
         if not (self.plan.cuda or self.original.has_cuda_sources or self.node.asked_targets.value):
             self.say_once("its setup.py sees no GPU; if it can use one, pass --archs")
         if not self.original.build_system.build_backend.startswith("setuptools."):
-            super().prepare()  # setuptools' own backend asks through `_require`
+            super().prepare()  # setuptools' own backend asks through `_require` instead.
 
     def declared_requirements(self) -> list[str]:
         declared = list(self.original.build_system.requires)
         if b"pkg_resources" in self.original.setup_script:
-            declared.append("setuptools<81")  # the last that has it
+            declared.append("setuptools<81")  # Later releases may lack pkg_resources.
         wanted = (r for r in map(parse_requirement, declared) if r.name.lower() == "setuptools")
-        # From 71 on it brings wheel and packaging, which scripts import without saying so.
+        # setuptools 71 and later bundle wheel and packaging, which scripts import undeclared.
         is_recent = all(requirement.specifier.contains("75") for requirement in wanted)
         return [*declared, *(["setuptools>=71"] if is_recent else ["setuptools", "wheel"])]
 
@@ -89,11 +91,15 @@ class ScriptBuilder(PlannedBuilder):
         }
 
     def _require(self, requirements: list[str]) -> list[str]:
+        """Installs a script's `setup_requires`. Returns the packages whose plugins may load."""
         self.environment.require(requirements, self.name)
         return self.environment.required_closure()
 
     def _distribution(self, **details: Any) -> bool:
-        """Returns whether the script should run its build_ext now, to show what that needs."""
+        """Reviews the extensions that the script has declared.
+
+        Returns True in a dry run that should also run `build_ext`, to find what a build would lack.
+        """
         self._review.before_building(**details)
         self.runs_compilers |= self._review.runs_compilers
         can_inspect = not (self.runs_compilers or STAND_INS in self.node.environ)
@@ -138,7 +144,7 @@ class ScriptBuilder(PlannedBuilder):
     def _dry_run_compile(
         self, extensions: list[dict[str, Any]], environ: dict[str, str]
     ) -> dict[str, Any]:
-        """Stands in for `_compile` in a dry run, and answers with empty binaries."""
+        """Replaces `_compile` in a dry run: notes what is missing, and returns empty binaries."""
         plan, folder = self._plan_for(extensions, environ), self.node.new_folder()
         with open_runner(plan) as runner:
             self.missing += missing_needs(runner)
@@ -147,7 +153,11 @@ class ScriptBuilder(PlannedBuilder):
         return {"binaries": {path.name: path for path in folder.iterdir()}}
 
     def _compile(self, extensions: list[dict[str, Any]], environ: dict[str, str]) -> dict[str, Any]:
-        """Answers with the path of each binary, or with an error, which the script may catch."""
+        """Compiles extensions for the script's process.
+
+        Returns the path of each binary, or an error that is raised in the script, which may catch
+        it.
+        """
         plan, names = self._plan_for(extensions, environ), [each["name"] for each in extensions]
         try:
             with self.keeping_logs():
@@ -167,7 +177,11 @@ class ScriptBuilder(PlannedBuilder):
         return {"binaries": {name: folder / name for name in built.binaries}}
 
     def _require_inputs(self, plan: Plan) -> None:
-        """Looking costs seconds for each source, so it takes a sign that something is amiss."""
+        """Raises before any compile if a source, header or library is missing.
+
+        The search costs seconds for each source, so it runs only if a submodule is empty or a
+        source file is absent.
+        """
         sources = (plan.project.root / source.path for _, source in plan.built_sources())
         if check_submodules(plan) or not all(map(Path.is_file, sources)):
             with open_runner(plan) as runner:

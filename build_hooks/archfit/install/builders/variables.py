@@ -1,4 +1,4 @@
-"""Tells a package's own build code the plan, in the variables that such code reads."""
+"""Passes the plan to a package's build code, in the variables that such code usually reads."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _NOT_A_SWITCH = re.compile(r"PATH|HOME|CC|CXX|\w*FLAGS|MAX_JOBS|CUDA_\w+|_.*|.*[
 
 
 def unset_switches(read: Iterable[str], environ: Mapping[str, str]) -> str:
-    """Lists those of the variables that a script has read which may switch something on."""
+    """Lists the variables that a script read, that are unset, and that may enable a feature."""
     unset = set(read) - {*environ, ARCH_LIST}
     return ", ".join(sorted(name for name in unset if not _NOT_A_SWITCH.fullmatch(name)))
 
@@ -28,7 +28,7 @@ def _prepended(first: Path, environ: Mapping[str, str], name: str, default: str 
 
 
 def with_toolkit(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
-    """For a script that only decides what to compile."""
+    """Returns `environ` with the toolkit and targets, for a script that runs no compiler."""
     if (toolkit := plan.toolkit) is None:
         unwanted = (ARCH_LIST, "CUDA_HOME", "CUDA_PATH", "FORCE_CUDA")
         return {name: value for name, value in environ.items() if name not in unwanted}
@@ -50,7 +50,7 @@ def _for_cmake(target: Target) -> str:
 
 
 def with_all_tools(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
-    """For a build that runs the compilers itself."""
+    """Returns `environ` with all the planned tools, for a build that runs the compilers itself."""
     variables = with_toolkit(environ, plan) | {"CXX": shlex.join(plan.compiler.command)}
     if plan.torch and plan.torch.root:
         variables["CMAKE_PREFIX_PATH"] = _prepended(plan.torch.root, environ, "CMAKE_PREFIX_PATH")
@@ -67,9 +67,9 @@ def with_all_tools(environ: Mapping[str, str], plan: Plan) -> dict[str, str]:
 def for_libraries(
     environ: Mapping[str, str], link_folder: Path, runtime_folders: Iterable[Path]
 ) -> dict[str, str]:
-    """The linker finds CUDA's libraries in `now`, and the loader in `later`.
+    """Returns the variables that lead the linker and the loader to CUDA's libraries.
 
-    CMake writes a library's folder into the binary, unless LIBRARY_PATH names it.
+    `link_folder` goes in LIBRARY_PATH, because CMake would otherwise write it into the RPATH.
     """
     flags = shlex.join(
         [f"-Wl,-rpath-link,{link_folder}", *(f"-Wl,-rpath,{folder}" for folder in runtime_folders)]

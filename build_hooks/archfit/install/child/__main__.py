@@ -1,4 +1,4 @@
-"""Run as `python THIS_FOLDER MODULE DESCRIPTOR`: calls `main` of one of the modules beside it."""
+"""`python THIS_FOLDER MODULE DESCRIPTOR` calls `main` in one of this folder's modules."""
 
 import importlib
 import importlib.util

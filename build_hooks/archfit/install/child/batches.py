@@ -14,14 +14,19 @@ _LONGEST_WAIT = 10.0  # seconds; a script's own lock may hold the other threads 
 
 class Batches:
     def __init__(self, may_catch: bool) -> None:
-        """`may_catch`: the script may go on after a failure, so each extension gets its chance."""
-        self.binaries: dict[str, str] = {}  # their paths, by the extensions' names
-        self.expected = 1  # how many threads will each bring an extension
+        """`may_catch` means that the script may survive a failure, so each extension is tried."""
+        self.binaries: dict[str, str] = {}  # the path of each binary, by extension name
+        self.expected = 1  # how many threads are still to call `binary_of`
         self._may_catch, self._error = may_catch, ""
         self._waiting: list[dict[str, Any]] = []
         self._condition = threading.Condition()
 
     def compile(self, extensions: list[dict[str, Any]]) -> None:
+        """Has archfit compile the extensions together, and notes their binaries.
+
+        If the script may catch errors, a failed batch of several does not raise: `binary_of`
+        retries each extension alone.
+        """
         if extensions and not self._error:
             answer = ask("compile", extensions=extensions, environ=dict(os.environ))
             self.binaries.update(answer.get("binaries", {}))
@@ -33,6 +38,10 @@ class Batches:
             raise CompileError(self._error)
 
     def binary_of(self, name: str, describe: Callable[[], dict[str, Any]]) -> str:
+        """Returns the path of an extension's binary, compiling it first if necessary.
+
+        It waits for the other expected threads, so that their extensions go in the same batch.
+        """
         with self._condition:
             if name not in self.binaries:
                 self._waiting.append(described := describe())

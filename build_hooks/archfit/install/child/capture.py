@@ -1,7 +1,8 @@
-"""Takes the compiling away from setuptools and torch, and leaves them everything else.
+"""Patches setuptools so that archfit compiles the extensions, and all else runs as usual.
 
-The two methods that it replaces are the last in their chain. So the package's own `build_ext` and
-torch's `BuildExtension` run as always, and what they add to an extension's flags is there to take.
+It replaces `build_extensions` and `build_extension` in distutils' `build_ext`, which every subclass
+calls last. So the package's own `build_ext` and torch's `BuildExtension` still run, and have added
+their flags by the time an extension is captured.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ _READY_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 
 
 def own_overrides(command: type, method: str) -> list[type]:
-    """The package's classes that define this method."""
+    """Returns the package's own classes, among the command and its bases, that define `method`."""
     classes = (base for base in command.__mro__ if method in vars(base))
     return [base for base in classes if own_commands.is_package_code(base)]
 
@@ -42,7 +43,7 @@ def extra_flags(extension: Any, tool: str) -> list[str]:
 
 
 def _describe_declared(command: type, extension: Any) -> dict[str, Any]:
-    """What is known before `build_ext` runs."""
+    """Returns what is known of an extension before `build_ext` runs."""
     return {
         "name": extension.name,
         "sources": sorted(map(os.fspath, extension.sources)),
@@ -52,7 +53,10 @@ def _describe_declared(command: type, extension: Any) -> dict[str, Any]:
 
 
 def added_to_command(compiler: Any, tool: str) -> list[str]:
-    """What the package put into the command of the `compiler` or the `linker` itself."""
+    """Returns the flags that the package added directly to a distutils compiler's command.
+
+    `tool` is "compiler" or "linker".
+    """
     usual = setuptools_internals.default_compiler()
     for name in (f"{tool}_so_cxx", f"{tool}_so"):
         words = list(getattr(compiler, name, None) or ())[1:]
@@ -65,7 +69,7 @@ def added_to_command(compiler: Any, tool: str) -> list[str]:
 
 
 def _describe(command: Any, extension: Any) -> dict[str, Any]:
-    """With the flags that torch's builder would pass, in its order."""
+    """Describes an extension with the flags that torch's builder would pass, in the same order."""
     compiler, extra = command.compiler, extension.extra_compile_args
     macros = [*extension.define_macros, *((name,) for name in extension.undef_macros)]
     folders = list(map(os.fspath, [*extension.include_dirs, *compiler.include_dirs]))
@@ -96,7 +100,10 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
 
 
 def _can_start_early(command: Any, extension: Any) -> bool:
-    """Not if a step of the package's, or an extension before it, may still make what it needs."""
+    """Returns whether the extension can be compiled before setuptools reaches it.
+
+    It cannot if one of the package's steps, or an earlier extension, may still create its inputs.
+    """
     folders = [
         *extension.library_dirs,
         *(f[2:] for f in extension.extra_link_args if f[:2] == "-L"),
@@ -127,7 +134,7 @@ def _intercept_compiling() -> None:
         ours, batches = [e for e in self.extensions if is_ours(self, e)], batches_of(self)
         early = [extension for extension in ours if _can_start_early(self, extension)]
         batches.compile([_describe(self, extension) for extension in early])
-        # A script that builds in threads has said that its extensions can do without each other.
+        # A script that builds in parallel shows that its extensions are independent of each other.
         self.parallel = len(self.extensions) if self.parallel and not early else None
         batches.expected = len(ours) if self.parallel else 1
         build_all(self)
@@ -148,16 +155,18 @@ def _intercept_compiling() -> None:
 
 
 def _skip_compression(bdist_wheel: Any) -> None:
-    """archfit packs the wheel again, and compresses it then if it is to be kept."""
+    """Turns off compression: archfit repacks the wheel, and compresses it then if it is kept."""
     if getattr(bdist_wheel, "compression", None) == "deflated":
         bdist_wheel.compression = "stored"
 
 
 def _watch_distribution() -> None:
+    """Patches `Distribution` to report its extensions and its `setup_requires` to archfit."""
     run_commands = setuptools.Distribution.run_commands
 
     def report_and_run(self: Any) -> None:
-        # A package replaces this method to download a wheel, which is built for another machine.
+        # Packages override this method to download a prebuilt wheel, which may not fit this
+        # machine.
         downloaders = own_overrides(self.get_command_class("bdist_wheel"), "run")
         for command in downloaders:
             delattr(command, "run")
@@ -175,7 +184,8 @@ def _watch_distribution() -> None:
             _skip_compression(self.get_command_obj("bdist_wheel"))
         run_commands(self)
         if is_dry_run and self.ext_modules:
-            with contextlib.suppress(Exception):  # its binaries are empty, which a step may mind
+            # A dry run's binaries are empty, which may fail one of the package's steps.
+            with contextlib.suppress(Exception):
                 self.run_command("build_ext")
 
     def fetch_build_eggs(self: Any, requirements: str | Iterable[str]) -> list[object]:
@@ -193,12 +203,16 @@ def _watch_distribution() -> None:
 
 
 def _show_build_options(options: list[str]) -> None:
-    """setuptools puts them on a script's command line only when it builds the wheel."""
+    """Puts the --build-option values on the script's command line in hooks other than the wheel's.
+
+    setuptools passes them only when it builds the wheel, but a script may read them in every run.
+    """
     distribution: Any = setuptools.Distribution
     parse_command_line = distribution.parse_command_line
 
     def parse_without_them(self: Any) -> Any:
-        for option in reversed(options):  # those that the script has left are for bdist_wheel
+        # Options that the script did not consume are for bdist_wheel, and must go.
+        for option in reversed(options):
             if self.script_args[-1:] == [option]:
                 self.script_args.pop()
         return parse_command_line(self)
@@ -208,7 +222,10 @@ def _show_build_options(options: list[str]) -> None:
 
 
 def _map_folders_of_extensions() -> None:
-    """An editable install finds only listed packages, though an extension needs none around it."""
+    """Adds each extension's parent package to `packages`.
+
+    An editable install finds only listed packages, and a script need not list an extension's.
+    """
     distribution: Any = setuptools.Distribution
     run_commands = distribution.run_commands
 
@@ -227,6 +244,7 @@ def _map_folders_of_extensions() -> None:
 
 
 def take_over(hook: str, config: dict[str, Any]) -> None:
+    """Applies the patches for one hook. `config` holds its --config-settings."""
     _intercept_compiling()
     _watch_distribution()
     if hook == "build_editable":

@@ -1,4 +1,4 @@
-"""Asks the archfit that started this process. `install/channel.py` is the other end."""
+"""Sends requests to the archfit that started this process. `install/channel.py` answers them."""
 
 import json
 import os

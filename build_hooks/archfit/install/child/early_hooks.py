@@ -1,4 +1,4 @@
-"""Runs `hooks.py`, but imports torch first, while archfit has no task for it yet."""
+"""Imports torch while archfit has no task for this process yet, and then runs `hooks.py`."""
 
 import gc
 import importlib
@@ -8,10 +8,10 @@ from .channel import ask
 
 
 def main() -> None:
-    gc.disable()  # until `hooks.main` has imported the rest
+    gc.disable()  # `hooks.main` enables it again after its own imports.
     try:
         importlib.import_module(".capture", __package__)
     except Exception:
-        ask("task")  # until then, the log belongs to another process
+        ask("task")  # Wait before failing, because another process is still using the log.
         raise
     hooks.main()

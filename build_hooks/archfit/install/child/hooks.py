@@ -24,7 +24,8 @@ def main() -> None:
     plugins.allowed.update(task["plugins"])
     plugins.hide_others()
     if task["machine"] is not None:
-        gc.disable()  # collecting among torch's objects slows its import, and later the exit
+        # Collecting garbage among torch's objects would slow its import, and later the exit.
+        gc.disable()
         from . import capture, planned_machine
 
         gc.freeze()

@@ -25,7 +25,11 @@ def digest_of(path: str) -> str:
 
 
 def key_of(call: "dict[str, Any]", root: str, tops: list[str]) -> str:
-    """It leaves out the GPUs and the folders of other software, which differ between machines."""
+    """Returns the folder name for the binary of a JIT call, from a hash of its sources and flags.
+
+    `root` is where the package is installed, and `tops` are its top-level entries there. GPU
+    architectures and other software's folders are left out, since they differ between machines.
+    """
     import hashlib
     import re
 
@@ -49,6 +53,7 @@ def key_of(call: "dict[str, Any]", root: str, tops: list[str]) -> str:
 
 
 def _prebuilt_folder(call: "dict[str, Any]") -> str | None:
+    """Returns the folder of the binary that matches a JIT call, or None to let torch compile."""
     import json
     import warnings
 
@@ -81,7 +86,7 @@ def _offer_binaries(builder: object) -> None:
 
 
 class _Finder:
-    """Lets the other finders find torch's builder, and takes its calls once it has loaded."""
+    """Hooks the import of `torch.utils.cpp_extension`, to patch that module once it has loaded."""
 
     is_finding = False
 
@@ -107,6 +112,7 @@ class _Finder:
 
 
 def install() -> None:
+    """Patches torch's JIT now if it is already imported, and otherwise when it is."""
     if BUILDER in sys.modules:
         _offer_binaries(sys.modules[BUILDER])
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):

@@ -1,4 +1,4 @@
-"""Imports a package's modules, and turns what they ask of torch's JIT into ordinary extensions.
+"""Imports a package's modules, and turns their calls to torch's JIT into ordinary extensions.
 
 `capture.py` then hands those to archfit, as it does a setup.py's.
 """
@@ -25,20 +25,20 @@ _HEADER = re.compile(r"\.(hh?|cuh?|cc?|[chit](pp|xx)|tcc|in[cl]|def)")
 
 
 class _BuildError(RuntimeError):
-    """torch raises a RuntimeError when its builder fails, and packages catch that."""
+    """Reports a failed compile as a RuntimeError, which is what packages expect from torch."""
 
 
 def _words(flags: list[str] | None) -> list[str]:
-    """torch's builder joins them into a shell's command line."""
+    """Splits flags as a shell would, since torch's JIT joins them into a shell command."""
     return shlex.split(" ".join(flags or ()))
 
 
 def _build(call: dict[str, Any], package: str, root: Path) -> Path:
-    """Returns the binary. The paths among the arguments start at the current folder."""
+    """Builds the extension for one JIT call, and returns the path of its binary."""
     sources = list(map(os.path.abspath, call["sources"]))
     with_cuda = call["with_cuda"] or any(source.endswith(".cu") for source in sources)
     kind: Any = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
-    undone = ["-O0", "-UNDEBUG"]  # the JIT does not take Python's own flags
+    undone = ["-O0", "-UNDEBUG"]  # These undo Python's own flags, which the JIT does not use.
     extension = kind(
         f"{package}.{call['name']}",
         sources,
@@ -63,7 +63,10 @@ def _build(call: dict[str, Any], package: str, root: Path) -> Path:
 
 
 def _is_called_from(root: Path) -> bool:
-    """A dependency may compile too as it is imported, and has binaries of its own."""
+    """Returns whether the module that is being imported lies under `root`.
+
+    A dependency may also compile at import, but its binaries belong in its own wheel.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -71,7 +74,11 @@ def _is_called_from(root: Path) -> bool:
 
 
 def import_modules(modules: list[str], hook: str, _config: object) -> dict[str, str]:
-    """Fills the folder `hook`. Returns the error of each import that failed for another reason."""
+    """Imports the modules, and fills the folder `hook` with their binaries and `jit_hook.py`.
+
+    Returns the error of each import that failed. It raises instead if a compile fails, or if an
+    import fails and nothing was compiled.
+    """
     root, names = Path.cwd(), set[str]()
     tops = sorted(os.listdir(root))
     files = (file for file in root.rglob("*") if _HEADER.fullmatch(file.suffix) and file.is_file())

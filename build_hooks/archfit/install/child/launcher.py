@@ -1,7 +1,7 @@
 """CMake's compiler launcher: `python launcher.py LANGUAGE COMPILER ARGUMENT...`.
 
-It hands the command to the archfit that started the build. A build folder may outlive that, and
-then the command runs as it is.
+It sends the command to the archfit that started the build. If the build folder is used later
+without archfit, it runs the command unchanged.
 """
 
 import json

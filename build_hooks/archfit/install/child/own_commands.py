@@ -1,4 +1,4 @@
-"""Gets the compilers' commands from a script that writes them itself, and runs none of them."""
+"""Records the compile commands of a script that writes them itself, without running them."""
 
 import inspect
 import json
@@ -19,11 +19,15 @@ _LIBRARY_CODE = ("setuptools", "distutils", "wheel", "torch", "Cython", "setupto
 
 
 def is_package_code(code: object) -> bool:
+    """Returns whether a class or function comes from the package, and not from a build tool."""
     return code.__module__.partition(".")[0] not in _LIBRARY_CODE
 
 
 def _wraps_package_code(method: Any) -> bool:
-    """torch wraps the compiler's methods too, and may have done so last."""
+    """Returns whether a method is the package's own, or is a wrapper around one that is.
+
+    torch also wraps the compiler's methods, and may have done so after the package.
+    """
     inner = inspect.getclosurevars(method).nonlocals.values() if inspect.isfunction(method) else ()
     return any(map(is_package_code, [method, *filter(inspect.isfunction, inner)]))
 
@@ -33,7 +37,7 @@ def replaces_ninja_writer() -> bool:
 
 
 def commands_by_source(command: Any, extension: Any, macros: list[Any]) -> dict[str, Any]:
-    """Returns each source's command and its folder, or nothing if torch writes them."""
+    """Returns each source's command and working directory, or nothing if torch writes them."""
     compiler = command.compiler
     methods = (getattr(compiler, name, None) for name in COMPILING_METHODS)
     if not (replaces_ninja_writer() or any(map(_wraps_package_code, filter(None, methods)))):

@@ -25,7 +25,7 @@ from .channel import ask
 RUNNER = "pip/__pip-runner__.py"  # This script runs that copy of pip in any interpreter.
 _OTHER_DESTINATIONS = ("target_dir", "prefix_path", "root_path")
 _REPORTED = (*_OTHER_DESTINATIONS, "dry_run", "wheel_dir", "trusted_hosts", "build_constraints")
-# They say what the user installs and where, so they must not steer the fetch of a build's tools.
+# These options say what the user installs and where, so they are reset to fetch build requirements.
 _RESET_FOR_A_FETCH: dict[str, Any] = {
     **{name: [] for name in ("requirements", "editables", "dependency_groups")},
     "requirements_from_scripts": [],
@@ -37,7 +37,7 @@ _RESET_FOR_A_FETCH: dict[str, Any] = {
 
 
 class _DeferredError(Exception):
-    """A source cannot tell its metadata until another package is there. It carries a name."""
+    """Says that a source needs another package to give its metadata. The text is its name."""
 
 
 def _pip(name: str) -> Any:
@@ -53,12 +53,13 @@ def _canonical(name: str) -> str:
 
 
 def _replace(owner: object, name: str, replacement: object) -> None:
-    """Fails on a pip that lacks the name, where adding it would change nothing."""
+    """Sets an attribute that must exist, so that a pip which has renamed it fails loudly."""
     getattr(owner, name)
     setattr(owner, name, replacement)
 
 
 def _call_hook(caller: Any, hook: str, arguments: dict[str, Any]) -> Any:
+    """Replaces pip's call to a build backend with a request to archfit."""
     if hook == "_supported_features":
         return ["build_editable"]
     answer = ask(
@@ -78,6 +79,7 @@ def _constraint(text: str) -> Any:
 
 
 def _places(options: Any) -> dict[str, list[str]]:
+    """Returns where pip looks for packages: its indexes and its --find-links."""
     indexes = [] if options.no_index else [options.index_url, *options.extra_index_urls]
     links = [os.path.abspath(p) if os.path.exists(p) else p for p in options.find_links]
     return {"indexes": indexes, "links": links}
@@ -89,7 +91,10 @@ def _set_places(options: Any, indexes: list[str], links: list[str]) -> None:
 
 
 def _read_conda_files() -> None:
-    """conda runs pip in the folder of the environment file, so its paths start there."""
+    """Patches pip to accept a conda environment file as a requirements file.
+
+    Relative paths start at the file's folder, because conda runs pip there.
+    """
     files, commands = _pip("req.req_file"), _pip("cli.req_command")
     get_content, parse, suffixes = (
         files.get_file_content,
@@ -123,7 +128,7 @@ def _read_conda_files() -> None:
 
 
 def _accept_local_labels() -> None:
-    """A script may label its version with the toolkit, as in 1.0+cu130.
+    """Patches pip to accept an sdist whose script adds a local label, as in 1.0+cu130.
 
     pip would discard that sdist, and then each older one, for differing from its file's name.
     """
@@ -140,7 +145,7 @@ def _accept_local_labels() -> None:
 
 
 def _keep_to_own_indexes(finder: Any, own_places: dict[str, Any], make_finder: Any) -> None:
-    """A package that is named in `own_places` gets a finder that knows no other place."""
+    """Makes `finder` look for each package in `own_places` only on that package's own index."""
     finder_for = functools.cache(lambda name: make_finder(own_places[name]))
 
     def route(method: str, usual: Any, project_name: str, *args: Any, **more: Any) -> Any:
@@ -153,11 +158,12 @@ def _keep_to_own_indexes(finder: Any, own_places: dict[str, Any], make_finder: A
 
 
 class _RequirementFactory:
-    """Makes the resolver's requirements, less those on a source that archfit has put off."""
+    """Wraps pip's factory of requirements, to leave out the sources that archfit has deferred."""
 
     def __init__(self, factory: Any) -> None:
-        self.deferred: set[Any] = set()  # names and links
-        self.sourced: set[tuple[Any, str]] = set()  # a project's link, and a dependency's name
+        self.deferred: set[Any] = set()  # the names and links of the deferred sources
+        # Each pair is a project's link and a dependency that its [tool.uv.sources] redirects.
+        self.sourced: set[tuple[Any, str]] = set()
         self._factory, self._make_candidate = factory, factory._make_candidate_from_link
         _replace(factory, "_make_candidate_from_link", self._candidate)
         if make := getattr(factory, "_make_requirements_from_install_req", None):
@@ -178,7 +184,8 @@ class _RequirementFactory:
 
     def _defer(self, *keys: Any) -> None:
         self.deferred.update(filter(None, keys))
-        self._factory.preparer.build_tracker.cleanup()  # else pip takes it to be still building
+        # Otherwise pip would think that the source is still being built.
+        self._factory.preparer.build_tracker.cleanup()
 
     def make(self, wanted: Any, requested_extras: Any = ()) -> list[Any]:
         name = wanted.name and _canonical(wanted.name)
@@ -203,7 +210,7 @@ def _from_uv_sources(
 ) -> list[Any]:
     """Returns the dependencies that local and git projects take from a path or a URL.
 
-    They become roots, and go first, so that no index is ever asked for those names.
+    The caller puts them first among the root requirements, so no index is asked for those names.
     """
     constructors, added, seen = _pip("req.constructors"), [], set()
     direct = [r for r in roots if r.link and not r.constraint and r.match_markers()]
@@ -245,7 +252,7 @@ def _from_uv_sources(
 
 
 class _SatisfiedSummary:
-    """Gives one line to the installed dependencies, of which torch alone has some thirty."""
+    """Merges pip's "already satisfied" lines for dependencies into one. torch alone has thirty."""
 
     def __init__(self) -> None:
         self._logger, self._names = _pip("operations.prepare").logger, set[str]()
@@ -265,7 +272,7 @@ class _SatisfiedSummary:
 
 
 class _ResolveLoop:
-    """Resolves again until archfit accepts what pip would keep and what it would install."""
+    """Wraps pip's resolver, and reruns it until archfit accepts all that pip keeps or installs."""
 
     def __init__(
         self, resolver: Any, task: dict[str, Any], options: Any, ignores_installed: bool
@@ -286,27 +293,35 @@ class _ResolveLoop:
 
     @staticmethod
     def _forget_torch_pin(installed: Any) -> None:
-        """After a torch upgrade the package needs a rebuild, and not another release."""
+        """Hides from pip the torch requirement of an installed package that archfit built.
+
+        After a torch upgrade the package needs a rebuild, and not another release.
+        """
         listed = installed.iter_dependencies
         installed.iter_dependencies = lambda *a, **k: (
             r for r in listed(*a, **k) if r.name != "torch"
         )
 
     def _must_inspect(self, name: str, wheel: Any, chosen: dict[str, Any]) -> bool:
-        """A dry run downloads only these wheels."""
-        if self._requirements.deferred:  # any of them may hold the missing module
+        """Returns whether a dry run must download this wheel for archfit to inspect."""
+        # Any wheel may hold the module that a deferred source lacks.
+        if self._requirements.deferred:
             return self._has_torch or "torch" not in chosen
         is_pure = wheel.link.filename.endswith("-none-any.whl")
         return self._has_torch and (not is_pure or "torch" in self._needs(name))
 
     def _needs(self, name: str) -> list[str]:
+        """Returns the names of the package's direct dependencies in the resolver's result."""
         result = self._resolver._result
         nodes = (node for node, each in result.mapping.items() if each.project_name == name)
         children = (child for node in nodes for child in result.graph.iter_children(node))
         return sorted({child.partition("[")[0] for child in children} - {name})
 
     def _has_sdist(self, candidate: Any, own: Any) -> bool:
-        """With hashes, only an sdist whose hash is listed counts."""
+        """Returns whether pip could take an sdist of the same release in place of this wheel.
+
+        If the requirement lists hashes, the sdist's must be among them.
+        """
         hashes = own.hashes(trust_internet=False)
         return not own.original_link and any(
             other.version == candidate.version
@@ -346,14 +361,14 @@ class _ResolveLoop:
         }
 
     def _resolve_without_deferred(self, roots: list[Any], more: dict[str, Any]) -> Any:
-        """Leaves out the sources that archfit puts off on the way."""
+        """Runs pip's resolver, and starts it again whenever archfit defers a source."""
         seen = {k: v for k, v in self._installed.items() if k not in self._hidden}
         _replace(self._factory, "_installed_dists", seen)
         added = []
         if not (self._task["fetch"] or self._options.ignore_dependencies):
             added = _from_uv_sources(roots, self._requirements, self._task["kept"])
             self._task["own_places"].update(ask("own_places"))
-        # Those with a link go first: pip asks an index for any name that it cannot yet place.
+        # Requirements with a link go first, or pip would ask an index for their names.
         roots = sorted([*added, *roots], key=lambda root: not (added and root.link))
         while True:
             with contextlib.suppress(_DeferredError):
@@ -390,12 +405,14 @@ class _ResolveLoop:
 
 
 def _patch_command(command: Any, task: dict[str, Any]) -> None:
+    """Patches how pip's command reads its options and requirements, and makes its resolver."""
     parser, get_requirements = command.parser, command.get_requirements
     make_resolver, configured = command.make_resolver, _places(parser.get_default_values())
 
     def parse_args(arguments: list[str]) -> tuple[Any, list[str]]:
         options = parser.get_default_values()
-        if places := task["places"]:  # the configuration may hold their passwords
+        # A rebuild's URLs may lack logins that pip's configuration has.
+        if places := task["places"]:
             urls = (*configured["indexes"], *configured["links"])
             known = {_pip("utils.misc").remove_auth_from_url(url): url for url in urls}
             _set_places(options, **{k: [known.get(u, u) for u in v] for k, v in places.items()})
@@ -408,13 +425,14 @@ def _patch_command(command: Any, task: dict[str, Any]) -> None:
         options.disable_pip_version_check, options.python = True, None
         if "legacy-resolver" in options.deprecated_features_enabled:
             ask("parsed", given=["legacy_resolver"])
-        if getattr(options, "dry_run", False):  # else `-e git+...` is cloned into the environment
+        # Otherwise `-e git+...` would be cloned into the environment.
+        if getattr(options, "dry_run", False):
             options.src_dir = os.path.join(os.environ["TMPDIR"], "src")
         return options, requirements
 
     def requirements_of(arguments: list[str], options: Any, finder: Any, session: Any) -> Any:
         found = get_requirements(arguments, options, finder, session)
-        # Requirements files may have added to these.
+        # Requirements files may have changed these options.
         _set_places(options, list(finder.index_urls), finder.find_links)
         options.trusted_hosts = list(finder.trusted_hosts)
         options.prefer_binary = finder.prefer_binary
@@ -459,8 +477,11 @@ def _patch_command(command: Any, task: dict[str, Any]) -> None:
 
 
 def _prepare_fetch(options: Any, pickled: str | None, takes_any_wheel: bool) -> None:
-    """Takes the user's options, and as in pip's own builds, only the constraints for builds."""
-    constraints = options.constraints  # older pips apply those of the configuration
+    """Changes `options` to those of the user's command, adapted to fetch build requirements.
+
+    As in pip's own isolated builds, build constraints apply and the command's -c files do not.
+    """
+    constraints = options.constraints  # Older pips apply the configured constraints to builds too.
     vars(options).update(pickle.loads(base64.b64decode(pickled)) if pickled else {})
     vars(options).update(_RESET_FOR_A_FETCH)
     for_builds = getattr(options, "build_constraints", None)
@@ -474,7 +495,7 @@ def _prepare_fetch(options: Any, pickled: str | None, takes_any_wheel: bool) -> 
 
 
 def _mask_urls_in_messages() -> None:
-    """pip hides a URL's login, but not a token in its path or its query."""
+    """Masks secrets in the URLs that pip prints. pip hides a login, but not a token elsewhere."""
     secrets = runpy.run_path(str(Path(__file__).parents[2] / "support" / "secrets.py"))
     masked, formatter = secrets["with_urls_masked"], _pip("utils.logging").IndentingFormatter
     plain_format, plain_write = formatter.format, sys.stderr.write
@@ -485,7 +506,7 @@ def _mask_urls_in_messages() -> None:
 
 def main() -> None:
     task = ask("task")
-    # archfit's own pip, whichever the environment has.
+    # Import archfit's own pip, whether or not the environment has another.
     spec = PathFinder.find_spec("pip", [task["pip"]])
     assert spec and spec.loader, "archfit has found it there"
     spec.loader.exec_module(sys.modules.setdefault("pip", importlib.util.module_from_spec(spec)))

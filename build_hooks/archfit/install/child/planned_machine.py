@@ -1,4 +1,4 @@
-"""Makes torch answer for the machine that the build is for, whichever one it runs on."""
+"""Makes torch report the GPUs and toolkit that the build is for, and not those of this machine."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ class _Properties(SimpleNamespace):
 
 
 def show_to_torch(machine: dict[str, Any]) -> None:
-    """There is one device for each target."""
+    """Patches `torch.cuda` to report one GPU for each target, and sets torch's CUDA_HOME."""
     devices = [_Properties(**device) for device in machine["devices"]]
 
     def properties(device: Any = None) -> _Properties:
@@ -42,6 +42,7 @@ def show_to_torch(machine: dict[str, Any]) -> None:
     )
     vars(cpp_extension).update(
         CUDA_HOME=machine["cuda_home"],
-        is_ninja_available=lambda: True,  # none is needed, and its absence would change the flags
+        # ninja is not needed, but torch would pass other flags without it.
+        is_ninja_available=lambda: True,
     )
-    disable(cpp_extension, CUDA_VERSION_CHECKS)  # archfit tries the toolchain instead.
+    disable(cpp_extension, CUDA_VERSION_CHECKS)  # archfit checks the toolchain itself.

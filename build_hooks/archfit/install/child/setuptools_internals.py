@@ -1,4 +1,4 @@
-"""The private interfaces of setuptools and its distutils that archfit uses around a setup.py."""
+"""Holds the private interfaces of setuptools and distutils that archfit uses around a setup.py."""
 
 import contextlib
 import importlib

@@ -41,6 +41,8 @@ _SETUP_METHODS = ("__init__", "initialize_options", "finalize_options")
 
 
 class _BranchRecorder(ast.NodeTransformer):
+    """Wraps the test of each `if` in a call that records which way it went."""
+
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
         self.generic_visit(node)
         place = [ast.Constant(node.test.lineno), ast.Constant(node.test.col_offset)]
@@ -65,7 +67,7 @@ def _jsonable(value: Any) -> Any:
 
 
 def _for_every_extension(compiler: Any) -> dict[str, list[Any]]:
-    """What the script or setup.cfg gave to `build_ext` or its compiler, less Python's own."""
+    """Returns what the script or setup.cfg set on `build_ext` or its compiler, beyond defaults."""
     untouched = base_build_ext(setuptools.Distribution())
     untouched.ensure_finalized()
     pythons = [*untouched.include_dirs, *untouched.library_dirs]
@@ -97,7 +99,7 @@ def _describe(command: Any, extension: Any) -> dict[str, Any]:
 
 
 def _split_scm(settings: Any) -> tuple[Any, list[str]]:
-    """What TOML can hold of `use_scm_version`, and the names of the rest."""
+    """Returns the part of `use_scm_version` that TOML can hold, and the names of the rest."""
     settings = settings() if callable(settings) else settings
     if not isinstance(settings, dict):
         return _jsonable(settings), []
@@ -106,14 +108,15 @@ def _split_scm(settings: Any) -> tuple[Any, list[str]]:
 
 
 def _other_options(options: dict[str, Any]) -> list[str]:
-    """Of `setup(options=...)`, those that do not reach the table."""
+    """Names the entries of `setup(options=...)` that `[tool.archfit]` cannot express."""
     pairs = ((name, key) for name in options if name != "build_ext" for key in options[name])
     return [f"{name}'s {key}" for name, key in pairs if key != "py_limited_api"]
 
 
 def _overridden_methods(name: str, command: type) -> Iterator[str]:
-    """The methods of a command that the package replaces, less those that only set it up."""
-    skipped = _SETUP_METHODS if name == "build_ext" else ()  # the table holds what those set
+    """Yields the methods of a setuptools command that the package overrides."""
+    # What these methods set is captured with the extensions.
+    skipped = _SETUP_METHODS if name == "build_ext" else ()
     for method in (method for method in dir(command) if method not in skipped):
         own = capture.own_overrides(command, method)
         replaces = sum(method in vars(base) for base in command.__mro__) > len(own)
@@ -122,6 +125,8 @@ def _overridden_methods(name: str, command: type) -> Iterator[str]:
 
 
 class _Run:
+    """Runs setup.py once in a forked process, reports what it did to archfit, and exits."""
+
     def __init__(self) -> None:
         self._watcher, self._environ = ScriptWatcher(), dict(os.environ)
         self._branches: set[tuple[int, int, bool]] = set()
@@ -145,7 +150,7 @@ class _Run:
         os._exit(0)
 
     def _report(self, distribution: Any) -> NoReturn:
-        """The package's `build_ext` and torch's add their flags first, as in a build."""
+        """Reports the distribution once the package's `build_ext` and torch's have added flags."""
         distribution.set_defaults()
         commands = {name: distribution.get_command_class(name) for name in distribution.cmdclass}
         wheel_options = distribution.get_option_dict("bdist_wheel")
@@ -214,6 +219,7 @@ def _apply_scenario(
 
 
 def survey(config_settings: object = None) -> None:
+    """Acts as the backend's hook: runs each scenario that archfit sends, until none is left."""
     while (scenario := ask("next")) is not None:
         if (child := os.fork()) == 0:
             try:

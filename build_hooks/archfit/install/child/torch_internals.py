@@ -1,4 +1,4 @@
-"""The private interfaces of `torch.utils.cpp_extension`, which each function takes as `builder`.
+"""Holds the uses of `torch.utils.cpp_extension`'s private interfaces. `builder` is that module.
 
 A package that compiles at first import gets a copy of this file, beside that of `jit_hook.py`.
 """

@@ -1,4 +1,7 @@
-"""Notes what a package's build code looks at. No stored result depends on these notes."""
+"""Records the variables, modules, files and programs that a package's build code uses.
+
+The key of a cached or stored build never depends on these records.
+"""
 
 import builtins
 import functools
@@ -9,15 +12,11 @@ import sys
 from types import FrameType
 from typing import Any
 
-# What these read is not the package's choice.
+# Reads by these tools are ignored, because they are not the package's own.
 _TOOLS = {"_archfit_child", "archfit", "torch", "setuptools", "distutils", "_distutils_hack"}
 _TOOLS |= {"pkg_resources", "wheel", "packaging", "jinja2", "ninja", "pip", "pybind11"}
-_PASS_THROUGH_MODULES = {
-    __name__,
-    "os",
-    "collections.abc",
-    "posixpath",
-}  # they act for their caller
+# A read from one of these modules is attributed to its caller.
+_PASS_THROUGH_MODULES = {__name__, "os", "collections.abc", "posixpath"}
 _EVENTS = {
     **dict.fromkeys(("open", "os.listdir", "os.scandir"), "files"),
     **dict.fromkeys(("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"), "globs"),
@@ -44,11 +43,12 @@ def _is_called_by_package() -> bool:
 
 
 class VariableWatcher:
-    """Notes the variables that are read by name, so that a rebuild can set them again."""
+    """Records the variables that the package reads by name, so that a rebuild can set them."""
 
     def __init__(self) -> None:
         self.variables: set[str] = set()
-        self._listed: list[str] = []  # a copy of the environment is about to read these in turn
+        # Copying the environment lists its names and then reads each. Those reads do not count.
+        self._listed: list[str] = []
         environ: Any = type(os.environ)
         get, iterate = environ.__getitem__, environ.__iter__
 
@@ -68,7 +68,7 @@ class VariableWatcher:
 
 
 class ScriptWatcher(VariableWatcher):
-    """For `archfit init`, which names what the table cannot follow."""
+    """Also records modules, files and programs, for `archfit init` to warn about."""
 
     def __init__(self) -> None:
         super().__init__()
