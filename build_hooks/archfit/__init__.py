@@ -1,4 +1,4 @@
-"""Fits a PyTorch CUDA extension to the machine it is installed on."""
+"""Builds a PyTorch CUDA extension for the GPUs, torch and toolkit of the user's machine."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = ["ArchfitError", "Extension", "Flags", "Source", "facts", "setup", "tune"]
 
-# Loaded on demand: tuning workers import this package where its dependencies may be absent.
+# The public names are imported on first use, because tuning workers import this package in
+# environments that may lack its dependencies.
 _HOMES = {
     "ArchfitError": "support.errors",
     "Extension": "config.declarations",

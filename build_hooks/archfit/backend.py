@@ -1,6 +1,6 @@
-"""The PEP 517 and PEP 660 backend: setuptools', with archfit attached and `-C` settings read.
+"""The PEP 517 and PEP 660 build backend. It wraps setuptools' backend and reads `-C` settings.
 
-It is imported on Windows and macOS too, so what needs Linux is imported only once a build starts.
+Windows and macOS import this module too, so Linux-only code is imported only once a build starts.
 """
 
 import os
@@ -30,7 +30,8 @@ _SETUPTOOLS_KEYS = (
     "verbose",
     "quiet",
 )
-_NO_SCRIPT = "no-such-setup.py"  # in place of a missing script, setuptools calls `setup()` itself
+# When the script is missing, setuptools calls `setup()` itself. This name makes it skip setup.py.
+_NO_SCRIPT = "no-such-setup.py"
 
 
 def _ours(config_settings: ConfigSettings) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def _own_builder(config_settings: ConfigSettings) -> OwnBuilder | None:
 
 
 def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) -> str:
+    """Runs one of setuptools' hooks, with archfit building the extensions."""
     given, skips_script = _ours(config_settings), read_table(Path.cwd()).hands_over_setup_py
     backend = backend_running(_NO_SCRIPT) if skips_script else build_meta
     with in_force(given, os.environ), attached(given, for_wheel=hook != "build_sdist"):
@@ -55,6 +57,7 @@ def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) ->
 
 
 def _call(hook: str, directory: str, config_settings: ConfigSettings) -> str:
+    """Runs a hook with archfit, or with the project's own script on an unsupported platform."""
     with reported():
         if builder := _own_builder(config_settings):
             with in_force(_ours(config_settings), os.environ), builder.in_charge():
@@ -108,7 +111,7 @@ def build_editable(
 
 
 def build_sdist(sdist_directory: str, config_settings: ConfigSettings = None) -> str:
-    """One sdist serves every platform, so it is never handed over."""
+    """Builds the sdist, always with archfit, since one sdist serves every platform."""
     with reported():
         require_submodules(read_table(Path.cwd()))
         return _with_archfit("build_sdist", sdist_directory, config_settings)

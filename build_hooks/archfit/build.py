@@ -1,4 +1,4 @@
-"""The one way through: plan, tune, render, record, compile, load."""
+"""Runs the steps that every build goes through: plan, tune, render, compile, link and check."""
 
 import contextlib
 import functools
@@ -58,6 +58,7 @@ def build(inputs: Inputs) -> Built:
 
 
 def carry_out(plan: Plan) -> Built:
+    """Builds a plan, or takes its binaries from the wheel store if that holds them."""
     with display(), open_runner(plan, needs_headers=STAND_INS not in plan.environ) as runner:
         if store := plan.settings.wheel_store:
             return SharedBuild(runner, store).take_or_build(_build)
@@ -74,7 +75,7 @@ def _build(runner: Runner, team: Team) -> Built:
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
         check_prerequisites(plan)
         read_ahead(plan)
-        if plan.jobs > 1:  # with one, there may be no memory to spare
+        if plan.jobs > 1:  # with one job, there may be no spare memory to import torch early
             loader.start()
         check_what_cannot_wait(runner)
         stubs = runner.stub_driver()
@@ -82,7 +83,7 @@ def _build(runner: Runner, team: Team) -> Built:
             apply_review(runner, slots)
             measured = set() if plan.settings.tune == "off" else _tune(runner, slots)
             runner.render(runner.plan, units_of(runner.plan))
-            record_text(runner.plan)  # its mistakes show before the long compiles
+            record_text(runner.plan)  # raises any error in the record before the long compiles
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
             compiled, links = _compile_as_nvcc_allows(runner, units, team)
             with phase(_CHECKING):
@@ -109,7 +110,7 @@ def _build(runner: Runner, team: Team) -> Built:
 
 @contextlib.contextmanager
 def _blaming_the_toolchain(runner: Runner) -> Iterator[None]:
-    """After a step fails, a trial that fails too has the real cause."""
+    """Runs a trial build after a step fails, and raises the trial's error if that fails too."""
     try:
         yield
     except ArchfitError:
@@ -120,13 +121,16 @@ def _blaming_the_toolchain(runner: Runner) -> Iterator[None]:
 
 
 def _failed_by_toolchain(runner: Runner) -> Step | None:
-    """The step that stopped the build, unless its own code or a lack of room explains that."""
+    """Returns the step that stopped the build, if the toolchain may be the cause.
+
+    Returns None if the error is in the project's own code, or if disk or memory ran out.
+    """
     failed = runner.failed
     return failed.step if failed and not (lacked_room(failed) or is_in_own_code(failed)) else None
 
 
 def check_prerequisites(plan: Plan) -> None:
-    """What would otherwise fail only after the long compiles."""
+    """Checks the limited API's requirements, which would otherwise fail only after compiling."""
     for extension in {extension.name: extension for extension, _ in plan.built_sources()}.values():
         if extension.py_limited_api:
             require_capable_python(extension.py_limited_api)
@@ -135,7 +139,7 @@ def check_prerequisites(plan: Plan) -> None:
 
 @phase("tuning")
 def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
-    """Gives the runner the tuned plan. Returns the digests of the winners' libraries."""
+    """Tunes, replaces `runner.plan` with the result, and returns the winning libraries' digests."""
     report = tune_plan(runner, slots)
     say(report.summary())
     refuse_stale(report.still_stale, runner.plan.settings)
@@ -147,9 +151,9 @@ def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
 def _compile_as_nvcc_allows(
     runner: Runner, units: list[Unit], team: Team
 ) -> tuple[list[Outcome], list[Linked]]:
-    """Starts again without the option that hides source paths, if a trial shows nvcc refusing it.
+    """Compiles and links, retrying without the option that hides source paths if nvcc rejects it.
 
-    That trial takes a second or two, so it waits until a source has failed.
+    The trial that tests this option takes a second or two, so it runs only after a CUDA step fails.
     """
     try:
         return _compile_and_link(runner, units, team)
@@ -168,7 +172,10 @@ def _compile_as_nvcc_allows(
 def _compile_and_link(
     runner: Runner, units: list[Unit], team: Team
 ) -> tuple[list[Outcome], list[Linked]]:
-    """A late failure may call for a repair of sources that have been compiled without it."""
+    """Compiles and links, repeating until every source is compiled with the repairs it needs.
+
+    A later failure can call for a repair to sources that were already compiled without it.
+    """
     steps = list(map(runner.step_for, units))
     done: dict[str, Outcome] = {}
 
@@ -203,6 +210,7 @@ def _link(runner: Runner, units: list[Unit], steps: list[Step]) -> list[Linked]:
 def _check(
     runner: Runner, links: list[Linked], stubs: Mapping[str, Library], loader: Loader
 ) -> list[Binary]:
+    """Checks each linked binary's use of the stable ABIs, its symbols, and that it loads."""
     plan, binaries = runner.plan, []
     for extension, outcome in links:
         binaries.append(Binary(extension, runner.real_path(outcome.step.output)))
@@ -215,7 +223,8 @@ def _check(
 
 
 def _write_compile_commands(runner: Runner, steps: list[Step]) -> None:
-    shown = functools.cache(lambda word: masked(runner.view.reveal(word)))  # most words repeat
+    # This is cached because most arguments are the same in every command.
+    shown = functools.cache(lambda word: masked(runner.view.reveal(word)))
     entries = [
         {
             "directory": str(runner.plan.project.root),

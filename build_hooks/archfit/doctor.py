@@ -1,4 +1,7 @@
-"""`archfit doctor`: every probe and conflict, and a trial build. A failure is one more finding."""
+"""`archfit doctor`: reports what the machine has and what conflicts, and runs a trial build.
+
+A probe that fails is listed as a problem, and the other probes still run.
+"""
 
 import os
 import shutil
@@ -38,17 +41,20 @@ T = TypeVar("T")
 
 @dataclass
 class Diagnosis:
+    """What doctor found. `facts` is for the JSON output, and `rows` is for the printed table."""
+
     facts: dict[str, Any] = field(default_factory=dict)
     rows: list[tuple[str, str]] = field(default_factory=list)
     problems: list[ArchfitError] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    untried: list[str] = field(default_factory=list)  # what could still fail in a build
+    untried: list[str] = field(default_factory=list)  # unchecked, so a build could fail on these
 
     def add(self, error: ArchfitError | None) -> None:
         if error and str(error) not in map(str, self.problems):
             self.problems.append(error)
 
     def attempt(self, probe: Callable[[], T]) -> T | None:
+        """Returns the probe's result, or records its error as a problem and returns None."""
         try:
             return probe()
         except ArchfitError as error:
@@ -83,7 +89,7 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     with in_force(given, os.environ):
         project = diagnosis.attempt(lambda: load_project(root) if is_project(root) else None)
     inputs = diagnosis.attempt(lambda: gather(project or Project(root.resolve()), given))
-    if inputs is None:  # a bad setting; the machine is still worth a look
+    if inputs is None:  # a setting is invalid, so examine the machine with the defaults
         inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None
     _examine(diagnosis, inputs)
     if project:
@@ -101,6 +107,7 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
 
 
 def _plan_for_any_extension(diagnosis: Diagnosis, inputs: Inputs) -> Plan:
+    """Plans a placeholder CUDA extension, so that the toolchain can be tried without a project."""
     machine = inputs.machine
     if machine.torch is None:
         diagnosis.untried.append(
@@ -117,7 +124,10 @@ def _plan_for_any_extension(diagnosis: Diagnosis, inputs: Inputs) -> Plan:
 
 
 def _examine_ptx(diagnosis: Diagnosis, inputs: Inputs, plan: Plan) -> None:
-    """A driver runs the machine code of any toolkit of its major version, but no newer PTX."""
+    """Reports PTX that the driver is too old to compile.
+
+    A driver runs machine code from any toolkit of its major version, but not PTX from a newer one.
+    """
     driver, toolkit = diagnosis.attempt(lambda: inputs.machine.driver), plan.toolkit
     if not (driver and driver.version and toolkit):
         return
@@ -135,6 +145,7 @@ def _examine_ptx(diagnosis: Diagnosis, inputs: Inputs, plan: Plan) -> None:
 
 
 def _build_trial(plan: Plan, with_torch: bool, with_project: bool) -> list[str]:
+    """Builds and loads the trial extension. Returns the load check's warnings."""
     with open_runner(plan) as runner:
         check_prerequisites(plan)
         check_toolchain(runner)
@@ -145,7 +156,7 @@ def _build_trial(plan: Plan, with_torch: bool, with_project: bool) -> list[str]:
 
 
 def _try_building(diagnosis: Diagnosis, plan: Plan, is_projects: bool) -> None:
-    """Compiles, links and loads a trial extension, with all of the plan that is installed."""
+    """Compiles, links and loads a trial extension, using the planned tools that are installed."""
     if plan.missing:
         diagnosis.untried.append(f"{', '.join(plan.missing)}, which a build would fetch")
     torch = plan.torch if plan.torch and plan.torch.root else None
@@ -154,7 +165,8 @@ def _try_building(diagnosis: Diagnosis, plan: Plan, is_projects: bool) -> None:
     folder = Path(tempfile.mkdtemp(prefix="archfit-doctor-"))
     plan = replace(plan, torch=torch, missing=(), build_dir=folder / "build")
     unproven = diagnosis.attempt(lambda: _build_trial(plan, with_torch, with_project))
-    if not any(str(folder) in error.problem for error in diagnosis.problems):  # for its log
+    # The folder is kept if an error message points to the log in it.
+    if not any(str(folder) in error.problem for error in diagnosis.problems):
         shutil.rmtree(folder)
     if unproven is None:
         return
@@ -165,11 +177,13 @@ def _try_building(diagnosis: Diagnosis, plan: Plan, is_projects: bool) -> None:
 
 
 def _without_settings() -> dict[str, str]:
+    """Returns the environment without the variables that hold archfit's settings."""
     variables = {v for key, f in FIELDS.items() for v in (variable_of(key), *f.metadata["also"])}
     return {name: value for name, value in os.environ.items() if name not in variables}
 
 
 def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
+    """Adds the driver, GPUs, torch, toolkits, compilers and limits to the diagnosis."""
     machine, facts, rows = inputs.machine, diagnosis.facts, diagnosis.rows
 
     facts["archfit"] = VERSION

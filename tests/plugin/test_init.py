@@ -1,4 +1,4 @@
-"""`archfit init`, and the two ways in which its result gets archfit."""
+"""Tests `archfit init`, and both ways for its result to get archfit: a copy and a pinned URL."""
 
 import email
 import json
@@ -41,7 +41,7 @@ def files_of(root):
 
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
-    """The project after `init --write`, its files before, and what the command said."""
+    """Returns the project after `init --write`, its files before that, and the command's output."""
     root = tmp_path_factory.mktemp("moved") / "the project"
     write_files(copy_sources(REPOSITORY / "tests/fixtures/to_move", root), FILES)
     before = files_of(root)

@@ -1,4 +1,4 @@
-"""`archfit init` in a maintainer's checkout: a clone of the result must be whole."""
+"""Tests `archfit init` in a git checkout, where a clone of the result must be able to build."""
 
 import os
 import sys
@@ -69,7 +69,7 @@ FILES = {
 
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
-    """The project, its pyproject.toml, and what the command said."""
+    """Returns the project after `init --write`, its pyproject.toml, and the command's output."""
     root = committed(write_files(tmp_path_factory.mktemp("moved"), FILES))
     printed = archfit("init", "--write", cwd=root)
     return root, read_toml(root / "pyproject.toml"), printed

@@ -1,4 +1,4 @@
-"""The table that `archfit init` writes builds what the script built, or a note says otherwise."""
+"""Tests that `archfit init`'s result builds what setup.py built, or that a note says otherwise."""
 
 import sys
 import tarfile
@@ -72,7 +72,7 @@ FILES = {
 
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
-    """The project, its table, and what the command said."""
+    """Returns the project after `init --write`, its `[tool.archfit]`, and the command's output."""
     root = write_files(tmp_path_factory.mktemp("moved"), FILES)
     printed = archfit("init", "--write", cwd=root)
     return root, read_toml(root / "pyproject.toml")["tool"]["archfit"], printed

@@ -13,6 +13,7 @@ from archfit.support.errors import ArchfitError, reported, unknown
 
 
 def _project_options(words: list[str]) -> dict[str, Any]:
+    """Parses the arguments that argparse left over as a project's `--KEY VALUE` options."""
     options, remaining = {}, iter(words)
     for word in remaining:
         key, has_value, attached = word.removeprefix("--").partition("=")
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(sys.argv[1:] if argv is None else argv, "-C|--config-settings?")
     words = [f"--config-settings={f.value}" if f.name else f.words[0] for f in flags]
     args, rest = make_parser().parse_known_args(words)
-    # Unwinding ends the workers and compilers; a scheduler's SIGTERM would not.
+    # Treat a job scheduler's SIGTERM as Ctrl-C, so that the cleanup code stops workers and
+    # compilers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with reported():

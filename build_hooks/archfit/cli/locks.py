@@ -1,4 +1,4 @@
-"""The commands that write a lock."""
+"""The commands that write a lock file. Their docstrings are their `--help` texts."""
 
 import argparse
 from dataclasses import replace
@@ -18,13 +18,15 @@ from archfit.support.errors import ArchfitError
 
 
 def _named_by_project(inputs: Inputs) -> Path | None:
+    """Returns the lock file that pyproject.toml names, unless another setting overrides it."""
     return inputs.settings.lock if inputs.settings.origin("lock") == PYPROJECT else None
 
 
 def _to_write_lock(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
+    """Returns the inputs and the output path for a command that writes a lock."""
     inputs = gather(args.project, given, with_lock=False)
     out = args.out or _named_by_project(inputs) or args.project / LOCK_FILE
-    require_lock_or_nothing(out, args.force)  # now, not after an hour of measuring
+    require_lock_or_nothing(out, args.force)  # fail before an hour of tuning, not after it
     return to_rewrite_lock(inputs, out, args.force), out
 
 
@@ -68,7 +70,7 @@ def lock(args: argparse.Namespace, given: Given) -> None:
 
 
 def _lock_of_machine(given: Given, updated: Path | None) -> Lock:
-    """It keeps the targets of the lock that is `updated`."""
+    """Returns a lock that belongs to no project, keeping the targets of the lock being updated."""
     from archfit.install.node import open_node
 
     kept = {}

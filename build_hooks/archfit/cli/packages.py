@@ -1,4 +1,7 @@
-"""The commands for other people's packages, and for the store that shares their builds."""
+"""The commands that install and check other people's packages, and manage the wheel store.
+
+The commands' docstrings are their `--help` texts.
+"""
 
 import argparse
 import datetime
@@ -21,13 +24,14 @@ from archfit.support.secrets import watch_for
 if TYPE_CHECKING:
     from archfit.install.commands import Request
 
-# Keys such as --build-option and cmake.args are a backend's, and so are setuptools' own.
+# Matches the `-C` keys that are meant for another build backend, such as --build-option,
+# cmake.args and setuptools' editable-mode.
 _FOR_A_BACKEND = re.compile(r"-.*|.*\..*|editable[-_]mode|verbose|quiet")
 _DAY = 86_400
 
 
 def _request(args: argparse.Namespace, given: Given) -> tuple["Request", dict[str, Any]]:
-    """Also returns the --config-settings that are no setting of archfit's."""
+    """Returns the install request, and the `-C` values whose keys are not archfit's settings."""
     from archfit.install.changes import parse_changes
     from archfit.install.commands import Request
 

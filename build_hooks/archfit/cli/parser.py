@@ -1,4 +1,4 @@
-"""The arguments of every command."""
+"""Defines the arguments of every command."""
 
 import argparse
 from collections.abc import Callable

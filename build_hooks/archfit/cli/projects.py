@@ -1,4 +1,7 @@
-"""The commands that look at a project or at the machine, and build nothing."""
+"""The commands that inspect or convert a project, or inspect the machine.
+
+The commands' docstrings are their `--help` texts.
+"""
 
 import argparse
 import importlib.util
@@ -25,12 +28,13 @@ from archfit.support.errors import ArchfitError, missing_extra, unknown
 
 
 def inputs_anywhere(args: argparse.Namespace, given: Given) -> Inputs:
-    """For commands that need no project, but heed its settings where there is one."""
+    """Returns the inputs for a command that needs no project, with a project's settings if any."""
     project = args.project if is_project(args.project) else Project(args.project)
     return gather(project, given, with_lock=False)
 
 
 def reviewed_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
+    """Returns the plan, after checking that the lock's tuning choices are still valid."""
     made = make_plan(inputs, enforce_lock)
     if not (made.tuning or made.stale):
         return made
@@ -102,7 +106,8 @@ def render(args: argparse.Namespace, given: Given) -> None:
 
 def requirements(args: argparse.Namespace, given: Given) -> None:
     """print what a build would ask for, to fill a wheelhouse or to equip a node"""
-    inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))  # `tune` comes later
+    # The project's lock may not exist yet, since `archfit tune` needs these requirements first.
+    inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))
     print(*inputs.project.build_requires, *build_requirements(inputs, args.all), sep="\n")
 
 

@@ -1,4 +1,4 @@
-"""What `archfit init` does."""
+"""Runs `archfit init`: surveys setup.py, then checks and prints or writes the new file."""
 
 import os
 from collections.abc import Mapping
@@ -26,10 +26,11 @@ from archfit.support.files import write_atomically
 from archfit.support.setuptools_internals import validate_pyproject
 
 _PYPROJECT = "pyproject.toml"
-_USUAL_GPU = "9.0"  # fixed, so that every machine writes the same table
+_USUAL_GPU = "9.0"  # fixed, so that the result does not depend on this machine's GPU
 
 
 def _require_script(tree: SourceTree) -> None:
+    """Raises unless the project has a setup.py to convert, and is not converted already."""
     convert(dict[str, Any], tree.pyproject.get("project", {}), "project")
     tools = convert(dict[str, dict[str, Any]], tree.pyproject.get("tool", {}), "tool")
     if tools.get("archfit", {}).get("extensions"):
@@ -53,7 +54,7 @@ def _require_free(root: Path, *names: str | Path) -> None:
 
 
 def _new_names(root: Path, files: Mapping[str, Content]) -> dict[str, str]:
-    """For the files that are there."""
+    """Returns a backup name for setup.py, and for each existing file that `files` would replace."""
     moved = {"setup.py": OLD_SCRIPT}
     moved |= {name: f"{name}.orig" for name in files if os.path.lexists(root / name)}
     _require_free(root, *moved.values())
@@ -61,7 +62,7 @@ def _new_names(root: Path, files: Mapping[str, Content]) -> dict[str, str]:
 
 
 def _write(root: Path, files: Mapping[str, Content]) -> list[str]:
-    """Returns what became of the files that were there."""
+    """Writes `files`, after renaming those that exist. Returns a message for each rename."""
     moved = _new_names(root, files)
     for name, data in files.items():
         if name in moved:
@@ -76,7 +77,7 @@ def _write(root: Path, files: Mapping[str, Content]) -> list[str]:
 
 
 def _rehearse(surveyor: Surveyor, files: Mapping[str, Content], given: Given) -> None:
-    """Plans the result in another copy, so that no project is left half moved."""
+    """Writes and plans the result in a copy, so that a failure leaves the project unchanged."""
     _new_names(surveyor.original.root, files)
     root = surveyor.original.copy_under(surveyor.folder / "rehearsal").root
     _write(root, files)
@@ -107,7 +108,8 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
     if not for_cuda:
         given = {"cuda": "off", **given}
     with open_node(given, with_lock=False) as node:
-        Builds(node, {})  # it builds those of the script's requirements that have no wheel
+        # This attaches itself to `node`, to build any requirement of setup.py that has no wheel.
+        Builds(node, {})
         torch = node.machine.torch
         if for_cuda and torch and not torch.cuda:
             raise ArchfitError(

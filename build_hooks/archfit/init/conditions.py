@@ -1,4 +1,4 @@
-"""Says, as the table would, on which machines a script has an extension or an entry of one."""
+"""Derives the `when` and `archs` conditions of an extension, source or flag from a survey."""
 
 import itertools
 import re
@@ -9,13 +9,18 @@ from archfit.config.validation import RESERVED_NAMES
 from archfit.init.runs import Run
 from archfit.init.survey import Axis
 
-GPUS = "archs"  # in a condition, the one key that does not go under `when`
+GPUS = "archs"  # the only key of a condition that is not written under `when`
 Condition = dict[str, Any]
-Presence = Callable[[Run], bool | None]  # None: this run says nothing about it
+# Tells whether an item (an extension, source or flag) is in a run, or None if the run cannot tell.
+Presence = Callable[[Run], bool | None]
 
 
 def ranges_where(holds: Mapping[str, bool]) -> list[str]:
-    """`holds` has rising versions as its keys. A range that reaches an end stays open there."""
+    """Returns the version ranges in which `holds` is true, such as [">=12.4,<13.2"].
+
+    The keys of `holds` are versions in rising order. A range that includes the first or the last
+    version has no bound on that side.
+    """
     starts = [(key, next(same)) for key, same in itertools.groupby(holds, holds.__getitem__)]
     ranges = []
     for index, (is_in, start) in enumerate(starts):
@@ -26,7 +31,7 @@ def ranges_where(holds: Mapping[str, bool]) -> list[str]:
 
 
 def option_names(variables: Iterable[str], project: str) -> dict[str, str]:
-    """DEMO_WITH_FP8 is the option with-fp8."""
+    """Returns a unique option name for each variable: DEMO_WITH_FP8 in demo becomes with-fp8."""
     names: dict[str, str] = {}
     prefix = re.sub(r"[\W_]+", "-", project.lower()) + "-"
     for variable in variables:
@@ -40,7 +45,10 @@ def option_names(variables: Iterable[str], project: str) -> dict[str, str]:
 
 
 def _on_axis(axis: Axis, presence: Presence, options: Mapping[str, str]) -> Condition | None:
-    """Empty if it is there for every value, and None if for none."""
+    """Returns the condition on this axis under which an item is present.
+
+    The result is {} if the item is present for every value, and None if it is present for none.
+    """
     found = {value: presence(run) for value, run in axis.runs.items() if not run.failed}
     holds = {value: is_there for value, is_there in found.items() if is_there is not None}
     if len(set(holds.values())) < 2:
@@ -56,8 +64,8 @@ def _on_axis(axis: Axis, presence: Presence, options: Mapping[str, str]) -> Cond
 def conditions_for(
     presence: Presence, usual: Run, axes: Iterable[Axis], options: Mapping[str, str]
 ) -> list[Condition]:
-    """Any one of them is enough."""
+    """Returns the conditions under which an item is present. Any one of them is enough."""
     found = [c for axis in axes if (c := _on_axis(axis, presence, options)) is not None]
-    if presence(usual):  # each change that takes it away must be absent
+    if presence(usual):  # it is there by default, so the conditions of all axes must hold together
         return [{key: value for condition in found for key, value in condition.items()}]
     return [{}] if {} in found else found

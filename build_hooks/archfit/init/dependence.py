@@ -1,4 +1,4 @@
-"""How a project gets archfit, which is on no index: from a pinned URL, or from its own copy."""
+"""Lets a project build with archfit, which is on no index, through a pinned URL or a copy."""
 
 import re
 from importlib import metadata
@@ -23,7 +23,7 @@ NEEDS_OF_A_COPY = (
 
 
 def installed_from_git() -> str | None:
-    """The URL, with its commit, of the archfit that is running, unless it is a local one."""
+    """Returns the git URL and commit of this archfit, if it came from a remote repository."""
     for installed in metadata.distributions(name="archfit"):
         is_running = Path(str(installed.locate_file("archfit"))).resolve() == _PLUGIN
         line = (direct_source(installed) or [""])[-1] if is_running else ""
@@ -33,7 +33,7 @@ def installed_from_git() -> str | None:
 
 
 def build_system(url: str | None) -> dict[str, Any]:
-    """Without a URL, it names the copy."""
+    """Returns the `[build-system]` table, which uses the project's copy if `url` is None."""
     backend = {"build-backend": "archfit.backend"}
     if url is None:
         return {"requires": NEEDS_OF_A_COPY, **backend, "backend-path": [str(COPY.parent)]}
@@ -50,5 +50,6 @@ def build_system(url: str | None) -> dict[str, Any]:
 
 
 def files_of_a_copy() -> dict[str, bytes]:
+    """Returns the content of each of archfit's files, by its path in the project."""
     files = (path for path in sorted(_PLUGIN.rglob("*")) if "__pycache__" not in path.parts)
     return {str(COPY / p.relative_to(_PLUGIN)): p.read_bytes() for p in files if p.is_file()}

@@ -1,4 +1,4 @@
-"""The files that a script writes into its project. After the move, no build writes them again."""
+"""Finds the files that setup.py generates. They must be saved, since no later build runs it."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from archfit.config.validation import COMPILED_SUFFIXES, HEADER_SUFFIXES
 from archfit.init.runs import Run, Surveyor
 from archfit.support.processes import run
 
-Content = bytes | Path  # a path is the target of a symbolic link
+Content = bytes | Path  # a Path is the target of a symbolic link
 
 _OF_TOOLS = re.compile(r"__pycache__|\.git|\.eggs|.*\.egg-info")
 _CODE = (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
@@ -21,13 +21,16 @@ def _is_file_or_link(path: Path) -> bool:
 
 
 def files_in(root: Path) -> dict[Path, int]:
-    """Links too, and the time at which each was written."""
+    """Returns the modification time of every file and symbolic link under `root`."""
     found = (Path(top, name) for top, folders, files in os.walk(root) for name in folders + files)
     return {p: p.lstat().st_mtime_ns for p in filter(_is_file_or_link, found)}
 
 
 def _content(path: Path, top: Path) -> Content:
-    """A link to something under `top` is made relative, so that it can move with the project."""
+    """Returns a file's bytes, or a link's target.
+
+    A target under `top` is made relative, so that the link can move with the project.
+    """
     if not path.is_symlink():
         return path.read_bytes()
     target = path.readlink()
@@ -35,13 +38,18 @@ def _content(path: Path, top: Path) -> Content:
 
 
 def _of_setuptools_scm(surveyor: Surveyor, usual: Run) -> list[object]:
-    """Its settings, which name the file that it will go on writing in every build."""
+    """Returns the values of setuptools_scm's settings, which name the file that it writes."""
     table = surveyor.original.pyproject.get("tool", {}).get("setuptools_scm")
     both = (usual.metadata["use_scm_version"], table)
     return [value for given in both if isinstance(given, dict) for value in given.values()]
 
 
 def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) -> dict[str, Content]:
+    """Returns the files that setup.py created or changed since `before`, by relative path.
+
+    It omits tools' own files, submodules, and anything under build/ that no compile or import may
+    read.
+    """
     root, of_scm = surveyor.tree.root, _of_setuptools_scm(surveyor, usual)
     named = {Path(path) for module in usual.modules.values() for path in module.paths} - {Path()}
 
@@ -57,7 +65,7 @@ def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) ->
 
 
 def new_to(root: Path, written: Mapping[str, Content]) -> dict[str, Content]:
-    """Less what an earlier build has left there."""
+    """Returns the generated files that `root` does not already have with the same content."""
     return {
         name: new
         for name, new in written.items()
@@ -66,7 +74,7 @@ def new_to(root: Path, written: Mapping[str, Content]) -> dict[str, Content]:
 
 
 def ignored_by_git(root: Path, needed: Iterable[str]) -> list[str]:
-    """The files and folders that a clone would lack. Outside a repository there are none."""
+    """Returns the git-ignored files and folders that hold any of the `needed` paths."""
     listing = [
         "git",
         "ls-files",

@@ -1,4 +1,4 @@
-"""Writes `[project]` and `[tool.setuptools]` from what a script passed to `setup()`."""
+"""Builds `[project]` and `[tool.setuptools]` from the arguments that setup.py gave `setup()`."""
 
 import configparser
 import email.utils
@@ -33,6 +33,7 @@ def _people(names: str | None, emails: str | None) -> list[Table]:
 
 
 def _readme(root: Path, text: str | None, content_type: str | None) -> str | Table | None:
+    """Returns the `readme` value: a file that has the long description, or else the text itself."""
     if not (text or "").strip():
         return None
     files = (
@@ -72,7 +73,10 @@ def top_packages(metadata: Mapping[str, Any]) -> list[str]:
 def version_attribute(
     root: Path, metadata: Mapping[str, Any], generated: Container[str]
 ) -> str | None:
-    """Where the code states this version too, so that it need not stand in two places."""
+    """Returns the dotted name of a `__version__` that equals the project's version, if any.
+
+    pyproject.toml can then refer to it, so that the version is stated in one place.
+    """
     stated = re.compile(
         rf"""^__version__(: *str)? *= *["']{re.escape(metadata["version"])}["'] *(#|$)""", re.M
     )
@@ -86,7 +90,7 @@ def version_attribute(
 
 
 def file_holding(value: str | list[str] | None, root: Path, read: Sequence[str]) -> str | None:
-    """Of the files that the script read, the one whose lines it passed on. It stays in charge."""
+    """Returns the file among `read` whose lines equal `value`, for pyproject.toml to refer to."""
     for name in read if value else ():
         if _lines((root / name).read_text("utf-8", "replace")) == _lines(value):
             return name
@@ -98,7 +102,7 @@ def is_torch(line: str) -> bool:
 
 
 def requirements(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each with its extra, which is empty for those of the package itself."""
+    """Yields (extra, requirement) pairs. The extra is "" for a dependency that is in no extra."""
     yield from (("", line) for line in _lines(metadata["install_requires"]))
     for section, lines in (metadata["extras_require"] or {}).items():
         extra, _, marker = section.partition(":")
@@ -109,13 +113,13 @@ def requirements(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _license_files(metadata: Mapping[str, Any]) -> list[str]:
-    """Empty where setuptools would find them all by itself."""
+    """Returns the license files, or [] if setuptools would find them all by itself."""
     files = metadata["license_files"] or []
     return [] if all(map(_FOUND_AS_LICENSE.fullmatch, files)) else files
 
 
 def project_table(root: Path, metadata: Mapping[str, Any]) -> Table:
-    """Less the version and the dependencies."""
+    """Returns the keys of `[project]`, except the name, version and dependencies."""
     points = _entry_points(metadata["entry_points"])
     extras: dict[str, list[str]] = {k: [] for k in metadata["extras_require"] or () if ":" not in k}
     for extra, line in requirements(metadata):
@@ -144,7 +148,10 @@ def project_table(root: Path, metadata: Mapping[str, Any]) -> Table:
 
 
 def _packages(root: Path, metadata: Mapping[str, Any]) -> list[str] | Table:
-    """A rule, so that a package that is added later is found, if the rule gives the same today."""
+    """Returns a `find` rule if it gives the same packages as setup.py, or else their list.
+
+    A rule is preferred because it also finds subpackages that are added later.
+    """
     listed, folders = sorted(metadata["packages"] or ()), metadata["package_dir"] or {}
     patterns = [pattern for top in top_packages(metadata) for pattern in (top, f"{top}.*")]
     where = folders.get("", ".")
@@ -164,12 +171,12 @@ def setuptools_table(root: Path, metadata: Mapping[str, Any]) -> Table:
         folder, files = (".", [entry]) if isinstance(entry, str) else entry
         data_files.setdefault(folder or ".", []).extend(files)
     return {
-        # pyproject.toml has the opposite default.
+        # This defaults to false in setup.py, but to true in pyproject.toml.
         "include-package-data": None if metadata["include_package_data"] else False,
         "py-modules": metadata["py_modules"],
         "script-files": metadata["scripts"],
         "platforms": metadata["platforms"],
-        # [project] takes them only beside an SPDX expression.
+        # [project] accepts license-files only together with an SPDX license expression.
         "license-files": None if metadata["license_expression"] else _license_files(metadata),
         "package-dir": metadata["package_dir"],
         "packages": _packages(root, metadata),

@@ -1,4 +1,4 @@
-"""Turns one extension of a script into entries of the table, less what archfit supplies itself."""
+"""Converts one extension of a setup.py to `[tool.archfit]` entries, without what archfit adds."""
 
 import collections
 import os
@@ -32,24 +32,26 @@ class Entry:
 
     key: str
     words: tuple[str, ...]
-    repeat: int = 0  # tells equal ones apart, since a repeat may undo a flag between them
+    repeat: int = 0  # earlier equal entries; a repeat matters, as in -DX -UX -DX
 
 
 @dataclass(frozen=True)
 class Module:
+    """One extension, as one run of setup.py declared it."""
+
     entries: tuple[Entry, ...]
-    keys: Mapping[str, Any]  # those of the table that hold one value
+    keys: Mapping[str, Any]  # the single-valued keys, such as dlink and py-limited-api
     for_torch: bool
     links_cuda: bool
     stable_abi: str | None
-    codes: tuple[Code, ...] = field(compare=False)  # archfit names the GPUs itself
+    codes: tuple[Code, ...] = field(compare=False)  # -gencode flags, which archfit replaces
     compiles_c_as_cxx: bool = False
     depends: tuple[str, ...] = field(default=(), compare=False)
     optional: bool = field(default=False, compare=False)
 
     @property
     def paths(self) -> Iterator[str]:
-        """Every file and folder that it names."""
+        """Yields every file and folder that the extension names."""
         for entry in self.entries:
             yield from entry.words if entry.key in _OF_PATHS else header_folders(entry.words)
 
@@ -64,12 +66,19 @@ class Module:
 
 @dataclass(frozen=True)
 class Places:
-    root: Path  # of the copy that the script ran in
-    top: Path  # which mirrors the folders around it
-    supplied: Sequence[Path]  # torch, the toolkit and Python
-    original: Path
+    """Rewrites the paths that setup.py used in the temporary copy, for use in the real project."""
+
+    root: Path  # the copy of the project that setup.py ran in
+    top: Path  # the folder above that copy, which mirrors the project's parent folders
+    supplied: Sequence[Path]  # the folders of torch, the toolkit and Python, which archfit adds
+    original: Path  # the real project
 
     def rename(self, text: str) -> str:
+        """Returns the path to write: relative if it is in or near the project, and else absolute.
+
+        A path inside torch, the toolkit or Python becomes `_SUPPLIED_FOLDER`, so that it can be
+        dropped.
+        """
         path = Path(os.path.normpath(self.root / text))
         spellings = (path, path.resolve())
         if any(p.is_relative_to(folder) for p in spellings for folder in self.supplied):
@@ -78,14 +87,15 @@ class Places:
         return os.path.relpath(path, self.root) if is_near else str(path)
 
     def in_flag(self, flag: tuple[str, ...]) -> tuple[str, ...]:
-        """For any other flag that holds a path of the project."""
+        """Rewrites the project's paths inside a flag whose meaning is not known."""
         root = str(self.root)
-        if _USED_AT_RUN_TIME.match(" ".join(flag)):  # a relative path would start anywhere
+        if _USED_AT_RUN_TIME.match(" ".join(flag)):  # the working directory is unknown at run time
             return tuple(word.replace(root, str(self.original)) for word in flag)
         return tuple(word.replace(f"{root}/", "").replace(root, ".") for word in flag)
 
 
 def _with_arguments(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """Groups command-line words into flags, each with its argument if it has one."""
     flags: list[tuple[str, ...]] = []
     for word in words:
         awaits = flags and len(flags[-1]) == 1 and flags[-1][0].startswith("-")
@@ -97,8 +107,9 @@ def _with_arguments(words: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def _own_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
+    """Returns the compiler flags that the project must keep, without those that archfit adds."""
     dialect, year, others = split_standard(with_header_paths(words, places.rename))
-    if dialect != "c" or year > TORCH_FREE_STANDARD:  # else the standard follows torch
+    if dialect != "c" or year > TORCH_FREE_STANDARD:  # else archfit picks the standard
         others.insert(0, f"-std={dialect}++{year}")
     flags = list(map(places.in_flag, _with_arguments(others)))
     if {flag for flag in flags if re.fullmatch(r"-O\w*", flag[0])} == {("-O3",)}:
@@ -119,6 +130,7 @@ def _own_link_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...
 
 
 def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]:
+    """Yields an entry for each flag, numbering the repeats. A repeated path is dropped."""
     for key, flags in lists.items():
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         for words in flags:
@@ -128,7 +140,10 @@ def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]
 
 
 def _limited_api(raw: Mapping[str, Any], flags: Sequence[str], wheel_tag: str) -> str | None:
-    """The wheel's tag is the promise that users were given, so it comes first."""
+    """Returns the oldest Python of the limited API, or None if the extension does not use it.
+
+    The wheel's tag takes precedence over the Py_LIMITED_API macro, since users rely on the tag.
+    """
     minors = [int(minor, 16) for minor in _LIMITED_API.findall(" ".join(flags))]
     if not (raw["py_limited_api"] or minors):
         return None
@@ -136,7 +151,7 @@ def _limited_api(raw: Mapping[str, Any], flags: Sequence[str], wheel_tag: str) -
 
 
 def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Module:
-    """`raw` is what `child/survey.py` described."""
+    """Converts `raw`, an extension as `install/child/survey.py` describes it, to a Module."""
 
     def paths(name: str) -> list[tuple[str, ...]]:
         renamed = map(places.rename, raw[name])

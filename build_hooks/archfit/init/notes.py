@@ -1,4 +1,4 @@
-"""What a script does that the table does not, for its maintainer to judge."""
+"""Writes notes for the maintainer on what setup.py does and the new pyproject.toml does not."""
 
 import ast
 import os
@@ -20,9 +20,10 @@ from archfit.support.files import MAX_TEXT_BYTES
 
 _OTHER_PLATFORM = re.compile(r"(?<![a-z])(hip|rocm|win32|windows|darwin|macos|msvc)", re.I)
 _ANY_PLATFORM = re.compile(r"\bos\.name|sys\.platform|\.system\(")
-_CPU = re.compile(r"machine|processor|x86|amd64|aarch64|arm64", re.I)  # Linux has several
+# A test of the CPU is not about another platform, since Linux runs on several CPUs.
+_CPU = re.compile(r"machine|processor|x86|amd64|aarch64|arm64", re.I)
 _ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
-# What has gone into the new file, or has no meaning any more.
+# These arguments of setup() need no note: they are converted, or are obsolete.
 _ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
 _ARGUMENTS |= {"zip_safe", "tests_require", "test_suite"}
 _MOST_NAMED = 10
@@ -30,7 +31,7 @@ _BUILD_TOOLS = {"setuptools", "distutils", "pkg_resources", "wheel", "packaging"
 
 
 def _is_about_platform(test: ast.expr) -> bool:
-    """About that alone: `is_linux and has_library` is about a feature of Linux builds."""
+    """Returns whether a test is only about the platform. `is_linux and has_library` is not."""
     if isinstance(test, ast.UnaryOp):
         return _is_about_platform(test.operand)
     if isinstance(test, ast.BoolOp):
@@ -42,6 +43,7 @@ def _is_about_platform(test: ast.expr) -> bool:
 
 
 def _branches(survey: Survey) -> Iterator[str]:
+    """Yields notes on the `if` tests in setup.py that had the same result in every run."""
     seen: dict[tuple[int, int], set[bool]] = {}
     for run in survey.runs:
         for line, column, held in run.seen.get("branches", ()):
@@ -71,6 +73,7 @@ def _branches(survey: Survey) -> Iterator[str]:
 
 
 def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
+    """Yields notes on what else setup.py does, such as custom commands and generated files."""
     seen, backend = survey.usual.seen, tree.build_system.build_backend
     if not backend.startswith(("setuptools.", "archfit.")):
         yield f"its build backend, {backend}, no longer runs"
@@ -99,6 +102,7 @@ def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
 
 
 def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
+    """Yields notes on metadata that setup.py computes, and that becomes a constant."""
     fixed = tomlkit.parse(written).unwrap()["project"].get("version")
     is_from_script = "version" in survey.usual.seen["arguments"]
     if fixed and is_from_script and fixed.encode() not in survey.code[0]:
@@ -115,7 +119,7 @@ def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str
 
 
 def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
-    """Finds the flags whose values stand in a file that the script opened, wherever that lies."""
+    """Yields a note for each flag whose value appears in a file that setup.py opened."""
     modules = (module for each in forms.values() for module in each)
     flags = {word for m in modules for e in m.entries for word in e.words if "=" in word}
     files = (f for f in survey.seen("files") if f.is_file() and f.stat().st_size < MAX_TEXT_BYTES)
@@ -129,7 +133,11 @@ def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterat
 
 
 def _following_versions(axis: Axis) -> Iterator[str]:
-    """What is new in the last release, if the one before it had something all its own too."""
+    """Yields notes on flags that seem to be computed from the torch or toolkit version.
+
+    These are the entries that are new in the last release, if the release before it also had an
+    entry that neither of its neighbours has.
+    """
     runs = {value: run for value, run in axis.runs.items() if not run.failed}
     entries = [{e for m in run.modules.values() for e in m.entries} for run in runs.values()]
     if len(entries) > 2 and entries[-2] - entries[-3] - entries[-1]:
@@ -141,6 +149,7 @@ def _following_versions(axis: Axis) -> Iterator[str]:
 
 
 def _variation(survey: Survey) -> Iterator[str]:
+    """Yields notes on differences between the runs that no condition or option expresses."""
     if survey.without_gpu and survey.without_gpu.failed:
         yield f"fallback-archs is a guess, since without a GPU it stops: {survey.without_gpu.error}"
     for reason, variables in survey.unexplained.items():
@@ -160,6 +169,7 @@ def _variation(survey: Survey) -> Iterator[str]:
 
 
 def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
+    """Yields notes on absolute paths, and on extension arguments that archfit does not follow."""
     for name, module in ((key, form) for key in forms for form in forms[key]):
         for word in (word for entry in module.entries for word in entry.words):
             for path in _ABSOLUTE_PATH.findall(word):
@@ -175,7 +185,7 @@ def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
 def notes_on(
     tree: SourceTree, survey: Survey, forms: Mapping[str, Sequence[Module]], written: str
 ) -> list[str]:
-    """`written` is the new pyproject.toml."""
+    """Returns the notes on a conversion. `written` is the text of the new pyproject.toml."""
     notes = [
         *_of_modules(forms),
         *_side_effects(tree, survey),

@@ -1,4 +1,4 @@
-"""Keeps track of the order of flags, where a later one overrides an earlier one."""
+"""Preserves the order of flags that override each other, such as -O0 and -O2."""
 
 import itertools
 import json
@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from archfit.init.modules import Entry, Module
 
-Groups = dict[str, dict[str, list[Entry]]]  # by condition, as JSON, and then by key
+Groups = dict[str, dict[str, list[Entry]]]  # entries by condition (as JSON), then by TOML key
 
 ALWAYS = json.dumps({})
-# Each leaves what two flags about the same thing have in common.
+# Each substitution strips a flag's value or negation, leaving what the flag controls.
 _TO_SUBJECT = ((r"-[DU] ?(\w+).*", r"-D\1"), (r"-O\w*", "-O"), (r"no-|=[^-].*", ""))
 
 
 def _subject(entry: Entry) -> tuple[str, str]:
+    """Returns what a flag controls, so that -DX and -UX, or -O0 and -O2, give the same result."""
     text = "" if entry.key.endswith("-dirs") else " ".join(entry.words)
     for pattern, replacement in _TO_SUBJECT:
         text = re.sub(pattern, replacement, text)
@@ -22,6 +23,7 @@ def _subject(entry: Entry) -> tuple[str, str]:
 
 
 def _are_rivals(one: Entry, other: Entry) -> bool:
+    """Returns whether two different entries control the same thing, so that their order matters."""
     return one.words != other.words and _subject(one) == _subject(other)
 
 
@@ -30,7 +32,7 @@ def _in_order(groups: Groups) -> list[Entry]:
 
 
 def swapped(groups: Groups, forms: Sequence[Module]) -> list[tuple[str, str]]:
-    """The rivals that the script has in one order, and these groups in the other."""
+    """Returns the pairs of conflicting flags whose order in `groups` differs from setup.py's."""
     places = {entry: index for index, entry in enumerate(_in_order(groups))}
 
     def pairs(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
@@ -43,7 +45,11 @@ def swapped(groups: Groups, forms: Sequence[Module]) -> list[tuple[str, str]]:
 
 
 def take_shared(of_extensions: Sequence[Groups]) -> Groups:
-    """Removes from each what all of them start with. It then comes before all their other flags."""
+    """Removes the leading flags that all extensions share from their groups, and returns them.
+
+    Shared flags come before each extension's own, so a conditional flag is not moved if it
+    conflicts with any other.
+    """
 
     def may_move(entry: Entry, condition: str) -> bool:
         others = (other for groups in of_extensions for other in _in_order(groups))

@@ -1,4 +1,4 @@
-"""Puts together the new pyproject.toml."""
+"""Assembles the new pyproject.toml."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -30,13 +30,17 @@ _SCM = re.compile(r"setuptools[-_.]scm\b", re.I)
 
 
 def _clauses_on_torch(metadata: Mapping[str, Any]) -> set[str]:
+    """Returns the version clauses that `install_requires` puts on torch, such as {">=2.5"}."""
     lines = (line for extra, line in requirements(metadata) if not extra and is_torch(line))
     in_force = (r for r in map(Requirement, lines) if not r.marker or r.marker.evaluate())
     return {str(clause) for requirement in in_force for clause in requirement.specifier}
 
 
 def _torch_range(survey: Survey, accepted: str) -> str:
-    """What the script computes from the installed torch is dropped: archfit pins the wheel."""
+    """Returns the range of torch versions that the project supports.
+
+    A clause that changes with the installed torch is dropped, since archfit pins the wheel itself.
+    """
     runs = (run for axis in survey.axes if axis.kind == "torch" for run in axis.runs.values())
     fixed = set.intersection(*(_clauses_on_torch(run.metadata) for run in runs if not run.failed))
     kept = sorted({*fixed, *map(str, SpecifierSet(accepted))}, reverse=True)
@@ -45,13 +49,14 @@ def _torch_range(survey: Survey, accepted: str) -> str:
 
 
 def _package(metadata: Mapping[str, Any], extensions: list[str]) -> str | None:
+    """Returns the top-level package that gets `_archfit.py`."""
     tops = top_packages(metadata)
     names = [metadata["name"].replace("-", "_"), *(name.partition(".")[0] for name in extensions)]
     return next((name for name in (*names, *tops) if name in tops), None)
 
 
 def _from_config(tree: SourceTree, survey: Survey) -> Table:
-    """What setup.cfg takes from files and attributes, unless something else gives that value."""
+    """Returns setup.cfg's `file:` and `attr:` values that nothing else overrides."""
     origins = origins_in_config(tree.root)
     arguments, project = survey.usual.seen["arguments"], tree.pyproject.get("project", {})
     found = {
@@ -65,12 +70,15 @@ def _from_config(tree: SourceTree, survey: Survey) -> Table:
 
 
 def _with_scripts(keys: set[str]) -> set[str]:
-    """One file gives all three kinds of entry points."""
+    """Adds scripts and gui-scripts if `keys` has entry-points, since one file gives all three."""
     return keys | ({"scripts", "gui-scripts"} if "entry-points" in keys else set())
 
 
 def _for_the_table(dependencies: list[str]) -> Iterator[str]:
-    """The key `torch` holds torch's range, but not its extras."""
+    """Yields the dependencies without torch's version range, which goes in the `torch` key.
+
+    torch stays in the list only if it has extras, which that key cannot hold.
+    """
     for line in dependencies:
         if not is_torch(line):
             yield line
@@ -80,7 +88,7 @@ def _for_the_table(dependencies: list[str]) -> Iterator[str]:
 
 
 def _version(root: Path, old: Mapping[str, Any], survey: Survey) -> tuple[Table, Table]:
-    """What goes into [project], and what under [tool]."""
+    """Returns the keys that give the version: those for `[project]`, and those for `[tool]`."""
     tools, metadata = old.get("tool", {}), survey.usual.metadata
     if "version" in old.get("project", {}):
         return {}, {}
@@ -102,11 +110,13 @@ def pyproject_text(
     document: Any = tomlkit.parse(path.read_text("utf-8") if path.is_file() else "")
     dependencies = [line for extra, line in requirements(metadata) if not extra]
     for_script = [*tree.build_system.requires, *(metadata["setup_requires"] or ())]
-    for_script += {"wheel"} & set(survey.usual.seen["reads"]["modules"])  # pip once gave it unasked
+    # Old versions of pip installed wheel for every build, so a script may use it undeclared.
+    for_script += {"wheel"} & set(survey.usual.seen["reads"]["modules"])
     of_files = _from_config(tree, survey)
     version, tools = ({}, {}) if "version" in of_files else _version(tree.root, old, survey)
 
-    # Keys that setuptools reads from files stay dynamic; archfit now gives the dependencies.
+    # Keys that setuptools reads from files stay dynamic. The dependencies become dynamic too,
+    # because archfit supplies them.
     document.get("project", {}).pop("dependencies", None)
     from_files = set(old.get("tool", {}).get("setuptools", {}).get("dynamic", ()))
     listing = file_holding(metadata["install_requires"], tree.root, survey.read)

@@ -1,4 +1,4 @@
-"""Runs a setup.py in several scenarios, in a copy of its project. `child/survey.py` does each."""
+"""Runs setup.py on simulated machines, in a copy of the project, through `child/survey.py`."""
 
 import os
 import shlex
@@ -24,7 +24,7 @@ _DIED = {"error": "its process ended before it called setup()"}
 
 @dataclass(frozen=True)
 class Scenario:
-    """How a machine differs from this one."""
+    """A simulated machine, described by how it differs from this one."""
 
     without_cuda: bool = False
     without_gpu: bool = False
@@ -36,16 +36,17 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Run:
-    """Two are equal if they would build the same."""
+    """The result of running setup.py once. Two runs are equal if they would build the same."""
 
     modules: Mapping[str, Module]
     metadata: Mapping[str, Any]
     failed: bool
     error: str = field(default="", compare=False)
-    seen: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what else it did
+    seen: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the child's full report
 
 
-Questions = Generator[Scenario, Run, T]  # yields each machine to try, and is sent the result
+# Such a generator yields each scenario to try, and is sent the resulting run.
+Questions = Generator[Scenario, Run, T]
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:
@@ -57,6 +58,8 @@ def _replaced(value: Any, old: str, new: str) -> Any:
 
 
 class Surveyor(ScriptBuilder):
+    """Runs a project's setup.py in one scenario after another, without compiling."""
+
     backend = "_archfit_child.survey"
 
     @cached_property
@@ -64,7 +67,11 @@ class Surveyor(ScriptBuilder):
         return self.node.plan(has_cuda_sources=True, announces=False)
 
     def answer(self, questions: Questions[T]) -> T:
-        """The child asks for work, so the questions are a generator and not calls."""
+        """Runs setup.py for each scenario that the generator yields, and returns its result.
+
+        The child process drives the loop by asking for its next scenario, so the caller cannot use
+        plain calls.
+        """
         self.runs: list[Run] = []
         results: list[T] = []
         told: list[dict[str, Any]] = []
@@ -92,7 +99,7 @@ class Surveyor(ScriptBuilder):
         return {"require": self._require, **self._topics}
 
     def _toolkit_claiming(self, release: str, real: Path) -> Path:
-        """The real one, but for the version that its nvcc prints."""
+        """Returns a mirror of the toolkit `real`, whose `nvcc --version` reports `release`."""
         root = self.node.new_folder()
         for entry in (*real.iterdir(), *(real / "bin").iterdir()):
             if entry.name not in ("bin", "nvcc"):
@@ -108,6 +115,7 @@ class Surveyor(ScriptBuilder):
         return root
 
     def _for_child(self, scenario: Scenario) -> dict[str, Any]:
+        """Returns the scenario as the variables, devices and versions that the child applies."""
         torch, toolkit, machine = self.plan.torch, self.plan.toolkit, self.planned_machine()
         assert torch, "a script's plan has a torch"
         variables: dict[str, str | None] = dict(scenario.variables)
@@ -132,6 +140,7 @@ class Surveyor(ScriptBuilder):
         }
 
     def _read(self, scenario: Mapping[str, Any], told: Mapping[str, Any]) -> Run:
+        """Converts the child's report on one scenario to a Run."""
         if "error" in told:
             return Run({}, {}, True, told["error"], told)
         torch = self.plan.torch
@@ -152,7 +161,7 @@ class Surveyor(ScriptBuilder):
                 return Run({}, {}, True, error.problem, told)
             modules = {name: replace(m, codes=m.codes or codes) for name, m in modules.items()}
         sources = {source for module in modules.values() for source in module.sources}
-        if self.runs:  # only what the first run generates is kept
+        if self.runs:  # only the first run's generated files are saved, so others would be missing
             known = {
                 source for module in self.runs[0].modules.values() for source in module.sources
             }

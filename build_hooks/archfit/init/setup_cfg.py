@@ -1,10 +1,10 @@
-"""The values that setup.cfg takes from elsewhere, with `attr:` or `file:`."""
+"""Reads the values that setup.cfg takes from elsewhere, with `attr:` or `file:`."""
 
 import configparser
 from pathlib import Path
 from typing import Any
 
-# The key in pyproject.toml of each that can go on doing so there.
+# Maps setup.cfg's keys to their names in `[tool.setuptools.dynamic]`.
 DYNAMIC_KEYS = {
     "version": "version",
     "description": "description",
@@ -15,7 +15,7 @@ DYNAMIC_KEYS = {
 
 
 def origins_in_config(root: Path) -> dict[str, dict[str, Any]]:
-    """By key, each spelled as `[tool.setuptools.dynamic]` takes it."""
+    """Returns each `attr:` or `file:` value by key, in the form of `[tool.setuptools.dynamic]`."""
     parser = configparser.ConfigParser(interpolation=None)
     parser.read(root / "setup.cfg", "utf-8")
     origins: dict[str, dict[str, Any]] = {}

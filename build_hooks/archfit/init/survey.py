@@ -1,4 +1,4 @@
-"""Finds what a script's extensions depend on, by changing one thing at a time and running it."""
+"""Finds what setup.py's extensions depend on, by running it with one thing changed at a time."""
 
 import os
 import re
@@ -17,10 +17,11 @@ from archfit.support.versions import major_minor
 OLDEST_TORCH = (2, 4)
 _TOOLKITS = {11: range(9), 12: (*range(7), 8, 9), 13: range(6)}
 _GPUS = ("7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
-# archfit reads these itself.
+# These variables need no option, because an archfit build reads them too.
 _HONOURED = {variable for setting in FIELDS.values() for variable in setting.metadata["also"]}
 _HONOURED |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
-_OF_SETUPTOOLS_SCM = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")  # it stays, and still reads them
+# setuptools_scm stays in the build, and goes on reading the variables with these prefixes.
+_OF_SETUPTOOLS_SCM = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")
 _IS_SET = "it is set here, and the table holds what that value gives"
 
 
@@ -28,26 +29,29 @@ _IS_SET = "it is set here, and the table holds what that value gives"
 class Axis:
     """One thing that was changed, and the run for each of its values, in order."""
 
-    kind: str  # cuda, toolkit, torch, gpu or switch
+    kind: str  # cuda, toolkit, torch, gpu, or switch (an on/off environment variable)
     runs: Mapping[Any, Run]
-    variable: str = ""  # of a switch
-    default: bool = False
+    variable: str = ""  # a switch's name
+    default: bool = False  # a switch's state when it is unset
 
 
 @dataclass
 class Survey:
-    usual: Run  # on this machine
-    runs: Sequence[Run]  # every one
+    """Everything that the runs of setup.py revealed."""
+
+    usual: Run  # the first run, with nothing changed
+    runs: Sequence[Run]  # all the runs
     generated: dict[str, Content]  # the files that the script wrote, by path
-    code: Sequence[bytes]  # of the script, and of the modules beside it that it imports
+    code: Sequence[bytes]  # the source of setup.py, then of the project's modules that it imports
     read: Sequence[str]  # the project's other files that it opened
-    root: Path  # of the copy that it ran in
+    root: Path  # the copy of the project that it ran in
     axes: list[Axis] = field(default_factory=list)
     without_gpu: Run | None = None  # shows the GPUs that the script builds for by default
-    unexplained: dict[str, list[str]] = field(default_factory=dict)  # variables, by the reason
+    # The environment variables that did not become options, grouped by the reason.
+    unexplained: dict[str, list[str]] = field(default_factory=dict)
 
     def seen(self, kind: str) -> list[Path]:
-        """The files and folders that any run read, or the patterns that it expanded."""
+        """Returns the paths that any run read (kind "files") or globbed (kind "globs")."""
         return sorted(
             {Path(p) for run in self.runs for p in run.seen.get("reads", {}).get(kind, ())}
         )
@@ -56,7 +60,10 @@ class Survey:
 def _along(
     values: Sequence[str], known: Mapping[str, Run], scenario_of: Callable[[str], Scenario]
 ) -> Questions[dict[str, Run]]:
-    """Bisects: what lies between two equal runs is taken to be equal too."""
+    """Returns a run for each of the ordered `values`, running as few of them as it can.
+
+    It bisects, and assumes that the values between two equal runs give that same run.
+    """
     runs = dict(known)
     for end in (values[0], values[-1]):
         if end not in runs:
@@ -73,11 +80,13 @@ def _along(
 
 
 def _releases(known: Sequence[tuple[int, int]], here: str) -> tuple[list[str], str]:
+    """Returns the known releases and the installed one in order, and the installed one, as X.Y."""
     listed = sorted({*known, major_minor(here)})
     return ["{}.{}".format(*release) for release in listed], "{}.{}".format(*major_minor(here))
 
 
 def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
+    """Varies torch, the toolkit, the GPU and the presence of CUDA, and returns an axis for each."""
     torch, toolkit = surveyor.plan.torch, surveyor.plan.toolkit
     assert torch, "a script's plan has a torch"
     major, minor = major_minor(torch.version)
@@ -89,7 +98,7 @@ def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
     runs = yield from _along(values, {here: usual}, lambda value: Scenario(toolkit=value))
     axes.append(Axis("toolkit", runs))
     on_gpus = {}
-    for gpu in _GPUS:  # not by bisecting: much code is for one generation alone
+    for gpu in _GPUS:  # bisecting would miss code that is for a single GPU generation
         on_gpus[gpu] = yield Scenario(gpu=gpu)
     without = yield Scenario(without_cuda=True)
     if any(module.links_cuda for module in without.modules.values()):
@@ -98,6 +107,7 @@ def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
 
 
 def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
+    """Runs setup.py unchanged, then on each simulated machine, then with each variable it reads."""
     root = surveyor.tree.root
     before = files_in(root)
     usual = yield Scenario()
@@ -128,7 +138,7 @@ def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
         if variable.startswith(_OF_SETUPTOOLS_SCM):
             continue
         quoted = re.compile(rb"""['"]%b['"]""" % re.escape(os.fsencode(variable)))
-        is_own = any(map(quoted.search, code))  # else a library reads it
+        is_own = any(map(quoted.search, code))  # if not, only a library reads the variable
         if variable in surveyor.node.environ:
             if is_own:
                 survey.unexplained.setdefault(_IS_SET, []).append(variable)

@@ -1,4 +1,4 @@
-"""Finds out whether an environment variable turns something on and off, and its default."""
+"""Finds whether an environment variable is an on/off switch for setup.py, and its default."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,11 @@ from archfit.config.options import SPELLINGS
 from archfit.init.runs import Questions, Run, Scenario
 
 NO_EFFECT = "no value that was tried changes an extension"
-_TELLTALE = "73571"  # a value that shows up if the script passes its variable on
+_TELLTALE = "73571"  # easy to recognize if setup.py copies a variable's value into the build
 
 
 def _defaults_of(variable: str, nodes: Sequence[ast.AST]) -> Iterator[str]:
-    """From calls like `os.getenv(variable, default)`."""
+    """Yields the defaults that the code gives, in calls like `os.getenv(variable, default)`."""
     for call in (node for node in nodes if isinstance(node, ast.Call) and len(node.args) == 2):
         name, default = (getattr(argument, "value", None) for argument in call.args)
         if name == variable and isinstance(default, str | int):
@@ -21,7 +21,7 @@ def _defaults_of(variable: str, nodes: Sequence[ast.AST]) -> Iterator[str]:
 def as_switch(
     variable: str, usual: Run, code: Sequence[bytes]
 ) -> Questions[tuple[bool, Run] | str]:
-    """Its default and the run with the opposite value; or else why it is no switch."""
+    """Returns a switch's default and the run with the opposite value, or why it is not a switch."""
     telltale = yield Scenario(variables={variable: _TELLTALE})
     if _TELLTALE in repr((telltale.modules, telltale.metadata)):
         return "its text goes into the build"
@@ -48,6 +48,7 @@ def as_switch(
         default.lower() not in plain for default in _defaults_of(variable, nodes)
     ):
         return "it has more values than on and off"
-    # A script that compares with "ON" takes "1" for off, so a change alone does not show the way.
+    # A script that compares with "ON" treats "1" as off. If values of both kinds change the build,
+    # the default is on only if a true value, and no false one, left the build unchanged.
     default = True not in changes or (False in changes and keeps == {True})
     return default, changes[not default]

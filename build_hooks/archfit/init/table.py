@@ -1,4 +1,4 @@
-"""Writes `[tool.archfit]` from a survey."""
+"""Builds the `[tool.archfit]` table from a survey of setup.py."""
 
 import functools
 import glob
@@ -33,12 +33,13 @@ _FEWEST_FOR_A_GLOB = 4
 
 
 def _as_keys(condition: Condition) -> Table:
+    """Splits a condition into the `when` and `archs` keys."""
     when = {key: value for key, value in condition.items() if key != GPUS}
     return {key: value for key, value in {"when": when, GPUS: condition.get(GPUS)}.items() if value}
 
 
 def _needs_no_cuda_condition(entry: Entry) -> bool:
-    """A build without CUDA leaves these out by itself."""
+    """Returns whether a build without CUDA already leaves this entry out."""
     is_library = entry.key == "libraries" and is_cuda_library(entry.words[0])
     is_kernel = entry.key == "sources" and entry.words[0].endswith(".cu")
     return is_library or is_kernel or entry.key == "nvcc-flags"
@@ -54,8 +55,10 @@ def _as_groups(groups: Groups) -> list[Table]:
 
 
 class TableWriter:
+    """Converts a survey's extensions to table keys, and collects notes on what does not convert."""
+
     def __init__(self, survey: Survey, root: Path, capabilities: frozenset[int]) -> None:
-        """`capabilities` are those that the toolkit here can compile for."""
+        """`capabilities` are the compute capabilities that the installed toolkit supports."""
         self.notes: list[str] = []
         self._in_conditions: set[str] = set()
         self._survey, self._root, self._capabilities = survey, root, capabilities
@@ -63,7 +66,7 @@ class TableWriter:
         variables = (axis.variable for axis in self._switches)
         self._options = option_names(variables, survey.usual.metadata["name"] or "")
         runs = [survey.usual, *(run for axis in survey.axes for run in axis.runs.values())]
-        self.forms: dict[str, list[Module]] = {}  # each extension in every run that has it
+        self.forms: dict[str, list[Module]] = {}  # by name, one for each run that has it
         for run in runs:
             for name, module in run.modules.items():
                 self.forms.setdefault(name, []).append(module)
@@ -79,6 +82,8 @@ class TableWriter:
         return {name: forms[0] for name, forms in self.forms.items()}
 
     def _conditions(self, name: str, entry: Entry | None) -> list[Condition]:
+        """Returns the conditions for an extension's entry, or for the extension itself if None."""
+
         def presence(run: Run) -> bool | None:
             if entry is None:
                 return name in run.modules
@@ -91,7 +96,11 @@ class TableWriter:
         return found
 
     def _one_condition(self, name: str, entry: Entry | None) -> Condition:
-        """Of several switches that each bring it, the narrowest is its own."""
+        """Returns a single condition for an extension or source, and notes any that it drops.
+
+        If several switches each turn the item on, it picks the one that builds the fewest
+        extensions.
+        """
 
         def breadth(condition: Condition) -> int:
             axes = (a for a in self._switches if self._options[a.variable] in condition)
@@ -106,6 +115,8 @@ class TableWriter:
         return first
 
     def _sources(self, name: str, entries: Sequence[Entry], with_archs: bool) -> list[str | Table]:
+        """Returns an extension's `sources`, with a glob where all its matches have equal keys."""
+
         def conditions(entry: Entry) -> Table:
             found = self._one_condition(name, entry)
             if with_archs and entry.words[0].endswith(".cu"):
@@ -116,7 +127,7 @@ class TableWriter:
         keys = {e.words[0]: {**plain, **conditions(e)} for e in entries}
         survey, sources = self._survey, dict[str, Table]()
         patterns = [os.path.relpath(pattern, survey.root) for pattern in survey.seen("globs")]
-        # A glob lists folders too.
+        # Expanding a glob also lists its folders, so those do not count as listed by setup.py.
         globbed = {
             Path(f) for p in survey.seen("globs") for f in glob.glob(str(p.parent), recursive=True)
         }
@@ -144,6 +155,7 @@ class TableWriter:
 
     @cached_property
     def _oldest_gpu(self) -> str:
+        """The oldest GPU that setup.py accepts or compiles for, or "" if it sets no limit."""
         oldest = self.accepted("gpu").removeprefix(">=")
         with_kernels = [forms for forms in self.forms.values() if forms[0].has_kernels]
         if oldest or not with_kernels or not all(forms[0].codes for forms in with_kernels):
@@ -152,7 +164,10 @@ class TableWriter:
         return str(min(code.target for code in codes).plain)
 
     def _archs(self, name: str, ranges: list[str]) -> list[str]:
-        """Code for `9.0a` or `12.0f` must be compiled as that, so those come first."""
+        """Returns an extension's `archs`: `ranges`, adjusted to setup.py's -gencode flags.
+
+        Targets such as `9.0a` and `12.0f` come first, because their code needs exactly that target.
+        """
         spelled = {code.source for form in self.forms[name] for code in form.codes}
         specific = [str(target) for target in sorted(spelled, reverse=True) if target.suffix]
         plain = [target for target in spelled if not target.suffix]
@@ -163,7 +178,7 @@ class TableWriter:
         return [*specific, *((ranges or [f">={min(plain)}"]) if plain else ())]
 
     def _single_keys(self, name: str) -> Table:
-        """They take no condition, so the first run that can have one decides."""
+        """Returns the keys that cannot have a condition, as the first applicable run set them."""
         keys = {}
         for key in dict.fromkeys(key for form in self.forms[name] for key in form.keys):
             forms = (form for form in self.forms[name] if form.has_kernels or key != "dlink")
@@ -173,10 +188,12 @@ class TableWriter:
         return keys
 
     def _extension(self, name: str) -> tuple[Table, Groups]:
+        """Returns an extension's table without its flags, and its flags grouped by condition."""
         forms, condition = self.forms[name], self._one_condition(name, None)
         if all(form.links_cuda for form in forms):
             condition = {"cuda": True, **condition}
-        # An extension with archs needs CUDA. One that can do without has them on its kernels.
+        # `archs` on an extension makes it need CUDA. So an extension that also builds without CUDA
+        # gets `archs` on its .cu sources instead.
         needs_cuda = bool(condition.get("cuda") or condition.get(GPUS))
         if needs_cuda:
             condition[GPUS] = self._archs(name, condition.get(GPUS, []))
@@ -197,7 +214,11 @@ class TableWriter:
         return {"name": name, **_as_keys(condition), "sources": sources, **keys}, groups
 
     def accepted(self, kind: str) -> str:
-        """The one range of toolkits, torches or GPUs outside which the script stops."""
+        """Returns the range of torch, toolkit or GPU versions for which setup.py runs.
+
+        It returns "" if there is no limit, and also adds a note if one range cannot express the
+        limit.
+        """
         for axis in (axis for axis in self._survey.axes if axis.kind == kind):
             ranges = ranges_where({value: not run.failed for value, run in axis.runs.items()})
             if len(ranges) == 1 and (kind != "gpu" or "<" not in ranges[0]):
@@ -207,11 +228,11 @@ class TableWriter:
         return ""
 
     def _default_gpus(self) -> list[str]:
-        """Those that the script builds for where it sees none; or else those of the first run."""
+        """Returns the targets that setup.py picks when it sees no GPU, or else the first run's."""
         runs = (run for run in (self._survey.without_gpu, self._survey.usual) if run)
         listed = ([c for module in run.modules.values() for c in module.codes] for run in runs)
         in_archs = {c.source for forms in self.forms.values() for f in forms for c in f.codes}
-        # An extension's archs turn plain ones into its own `a` and `f` forms.
+        # The `a` or `f` suffix is dropped if an extension's `archs` has it and so restores it.
         targets = tidy(
             replace(code.as_target, suffix="") if code.source in in_archs else code.as_target
             for code in next(filter(None, listed), ())
@@ -245,11 +266,11 @@ class TableWriter:
         return options
 
     def paths(self) -> Iterator[str]:
-        """Every file and folder that an extension names."""
+        """Yields every file and folder that an extension names."""
         return (path for forms in self.forms.values() for form in forms for path in form.paths)
 
     def keys(self) -> Table:
-        """Those that follow from the extensions. An empty value is left out later."""
+        """Returns the keys that follow from the extensions. `add_missing` drops the empty ones."""
         made = [self._extension(name) for name in sorted(self.forms)]
         shared = take_shared([groups for _, groups in made])
         extensions = []

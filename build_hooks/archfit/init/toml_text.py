@@ -58,7 +58,10 @@ def _table(values: Mapping[str, Any], name: str) -> Any:
 
 @contextmanager
 def _above_last_comments(table: Any) -> Iterator[None]:
-    """tomlkit counts the comments above the next table as the end of this one."""
+    """Makes keys that are added in this block go above the table's trailing comments.
+
+    Those comments usually describe the next table, but tomlkit counts them as part of this one.
+    """
     body = table.value.body if isinstance(table, tomlkit.items.Table) else []
     last: list[Any] = []
     while body and isinstance(body[-1][1], tomlkit.items.Comment | tomlkit.items.Whitespace):
@@ -68,7 +71,7 @@ def _above_last_comments(table: Any) -> Iterator[None]:
 
 
 def add_missing(table: MutableMapping[str, Any], values: Mapping[str, Any], name: str = "") -> None:
-    """What the file says already stays. Empty values are left out."""
+    """Adds the keys that `table` lacks, and keeps those it has. Most empty values are left out."""
     keeps_empty = name in ("optional-dependencies", "tool", "package-dir")
     for key, value in values.items():
         is_empty = value is None or value in ("", [], {})

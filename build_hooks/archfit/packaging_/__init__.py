@@ -1,1 +1,1 @@
-"""The setuptools glue. The underscore keeps it apart from the `packaging` library."""
+"""Connects archfit to setuptools. The underscore avoids a clash with the `packaging` library."""

@@ -1,4 +1,4 @@
-"""The `build_ext` command: archfit builds its extensions, and the project's own class the rest."""
+"""The `build_ext` command. archfit builds its own extensions, and the base class any others."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -24,6 +24,7 @@ def _refuse_to_overwrite(records: Iterable[str]) -> None:
 
 
 def build_ext_for(inputs: Inputs, base: Any) -> type:
+    """Returns a subclass of the `build_ext` class `base` that builds archfit's extensions too."""
     config = inputs.project.config
     ours = {extension.name: extension for extension in config.extensions}
 
@@ -53,7 +54,7 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
                 remove_rivals(ours[name], file := Path(self.get_ext_fullpath(name)))
                 if name in left_out:
                     file.unlink(missing_ok=True)
-            for name in ours:  # MANIFEST.in may have brought an editable install's along
+            for name in ours:  # MANIFEST.in may have copied an editable install's binaries
                 remove_builds_of(name, Path(self.build_lib))
             self.extensions[:] = [e for e in self.extensions if e.name not in left_out]
             super().run()
@@ -75,12 +76,15 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
             return str(super().get_ext_filename(fullname))
 
         def get_ext_fullpath(self, ext_name: str) -> str:
-            """setuptools would name the file by the last part, which two extensions may share."""
+            """Returns the path of an extension's file, with the suffix chosen for its full name.
+
+            setuptools chooses by the last part of the name, which two extensions may share.
+            """
             path = Path(super().get_ext_fullpath(ext_name))
             return str(path.with_name(Path(self.get_ext_filename(ext_name)).name))
 
         def _record_mapping(self) -> dict[str, str]:
-            """From its place in the wheel to its place beside the sources."""
+            """Maps the path of `_archfit.py` in the wheel to its path beside the sources."""
             if config.package is None:
                 return {}
             sources = self.get_finalized_command("build_py").get_package_dir(config.package)

@@ -1,4 +1,4 @@
-"""Adds the table's dependencies to those that setuptools has read."""
+"""Adds the dependencies in `[tool.archfit]` to those that setuptools has read."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,6 @@ from archfit.support.setuptools_internals import set_install_requires
 
 
 def add_requirements(distribution: Any, requirements: Iterable[str]) -> None:
-    """setup.cfg or a script may name the same ones."""
+    """Adds to `install_requires`, skipping any that setup.cfg or setup.py already lists."""
     both = map(Requirement, (*distribution.install_requires, *requirements))
     set_install_requires(distribution, list(map(str, dict.fromkeys(both))))

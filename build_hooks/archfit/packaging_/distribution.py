@@ -33,7 +33,7 @@ _MAKING_A_WHEEL = {"bdist_wheel", "editable_wheel"}
 
 
 def setup(**arguments: Any) -> Any:
-    """`setuptools.setup` for a setup.py that is run directly, or by another backend."""
+    """Replaces `setuptools.setup` in a setup.py, even one run directly or by another backend."""
     if is_intercepted():
         return setuptools.setup(**arguments)
     with reported():
@@ -46,10 +46,10 @@ def setup(**arguments: Any) -> Any:
 
 @contextmanager
 def attached(given: Given, for_wheel: bool) -> Iterator[None]:
-    """Within it, `setuptools.setup` builds the current directory's project with archfit."""
+    """In this block, `setuptools.setup` builds the current directory's project with archfit."""
     inputs = gather(Path.cwd(), given)
     require_installable(inputs.project.root)
-    # A new directory each time: what another build wrote would end up in the wheel.
+    # Each build gets a new directory, or files from another build would end up in the wheel.
     with tempfile.TemporaryDirectory(prefix="archfit-") as own_folder:
 
         def setup_with_archfit(**arguments: Any) -> Any:
@@ -66,7 +66,7 @@ def attached(given: Given, for_wheel: bool) -> Iterator[None]:
 
 
 def _copy_file_lists(root: Path, egg_base: Path) -> None:
-    """In an unpacked sdist, setuptools learns from this list which data files to install."""
+    """Copies an unpacked sdist's SOURCES.txt, which tells setuptools what data files to install."""
     if (root / "PKG-INFO").is_file():
         for listing in (
             *root.glob("*.egg-info/SOURCES.txt"),
@@ -76,7 +76,7 @@ def _copy_file_lists(root: Path, egg_base: Path) -> None:
 
 
 def _sdist_without_builds(base: Any, extensions: Sequence[Extension]) -> type:
-    """An editable install leaves its record and its binaries beside the sources."""
+    """Returns an `sdist` command that omits an editable install's binaries and `_archfit.py`."""
 
     def is_built(file: Path) -> bool:
         return file.name == RECORD_FILE or any(is_build_of(e.name, file) for e in extensions)
@@ -89,6 +89,7 @@ def _sdist_without_builds(base: Any, extensions: Sequence[Extension]) -> type:
 
 
 def _would_be_doubled(inputs: Inputs) -> bool:
+    """Returns whether requiring torch would install a second copy, and tells the user if so."""
     environment = inputs.machine.environment
     if is_unseen := would_install_another_torch(inputs.machine.installer, environment):
         say(
@@ -99,6 +100,7 @@ def _would_be_doubled(inputs: Inputs) -> bool:
 
 
 def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) -> dict[str, Any]:
+    """Returns the arguments of `setup()`, plus archfit's commands, extensions and metadata."""
     project, label = inputs.project, inputs.settings.local_version if for_wheel else None
     torch = None
     if for_wheel and (project.dynamic_dependencies or label):
@@ -130,7 +132,7 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
     ours = [setuptools.Extension(extension.name, []) for extension in project.config.extensions]
     added = {"distclass": Distribution, "ext_modules": [*others, *ours]}
     if project.dynamic_dependencies and "install_requires" not in arguments:
-        added["install_requires"] = []  # tells setuptools that someone supplies them
+        added["install_requires"] = []  # tells setuptools that the dynamic field has a source
     if not {"packages", "py_modules", "package_dir"} & set(arguments):
         added |= discover(project)
     return {**arguments, **added}

@@ -1,4 +1,4 @@
-"""Leaves a build on ROCm, Windows or macOS to the project's own script. Nothing is planned."""
+"""Hands a build on ROCm, Windows or macOS over to the project's own script, with no planning."""
 
 import os
 import site
@@ -33,20 +33,25 @@ def not_served(platform: str, fix: str) -> ArchfitError:
 
 @dataclass(frozen=True)
 class OwnBuilder:
+    """The project's script that builds in archfit's place on an unsupported platform."""
+
     project: Project
     platform: str
     script: str
-    torch: Path | None  # the user's
+    torch: Path | None  # the folder of the user's torch
 
     def requirements(self) -> list[str]:
-        """An index would give a torch for another platform, so the user's stands in for it."""
+        """Returns the script's build requirements, without torch if the user has one.
+
+        The torch on an index might be for another platform, such as CUDA instead of ROCm.
+        """
         hand_over = self.project.config.hand_over
         listed = hand_over.requires if hand_over else ()
         return [text for text in listed if not (self.torch and Requirement(text).name == "torch")]
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
-        """Within it, `setuptools.setup` is the usual one, and `import torch` finds the user's."""
+        """Lets setuptools build without archfit in this block, and with the user's torch."""
         say(f"this is {self.platform}, so {self.script} builds {self.project.name} by itself")
         if self.torch and package_directory("torch") != self.torch.resolve():
             _put_before_any_other_torch(self.torch.parent)
@@ -72,7 +77,8 @@ class OwnBuilder:
             return original_setup(**arguments)
         from_table = runtime_dependencies(self.project, None)
         if (config := self.project.config).hand_over and arguments.get("install_requires"):
-            # The table's are those of a CUDA build, and no marker can leave one out on ROCm.
+            # The script's list replaces the one in [tool.archfit], which is for a CUDA build:
+            # no environment marker can leave a dependency out on ROCm.
             from_table = [line for line in from_table if line not in config.dependencies]
         base: Any = arguments.get("distclass", setuptools.Distribution)
 
@@ -85,7 +91,11 @@ class OwnBuilder:
 
 
 def _put_before_any_other_torch(packages: Path) -> None:
-    """The user's other packages come last, so that the build environment's are not hidden."""
+    """Makes the user's torch importable, and raises if another torch would hide it.
+
+    The user's site-packages goes last on `sys.path`, so that it hides nothing in the build
+    environment.
+    """
     site.addsitedir(str(packages))
     if package_directory("torch") != (packages / "torch").resolve():
         raise ArchfitError(
@@ -95,14 +105,16 @@ def _put_before_any_other_torch(packages: Path) -> None:
 
 
 def own_builder(root: Path, given: Given) -> OwnBuilder | None:
-    """None where archfit is the one to build."""
+    """Returns the project's script that builds on this platform, or None if archfit builds."""
     project = read_table(root)
     hand_over, script = project.config.hand_over, root / "setup.py"
-    # Then the script decides: it declares archfit's extensions only where archfit can build them.
+    # If [tool.archfit] has no extensions and no hand-over, setup.py decides for itself. It is
+    # expected to declare archfit's extensions only on platforms where archfit can build them.
     is_up_to_script = not (hand_over or project.config.extensions) and script.is_file()
     if sys.platform == LINUX and not (hand_over or is_up_to_script):
-        return None  # planning refuses a ROCm torch
-    # Of the settings only `python` matters, and the others may be meant for that builder.
+        return None  # if torch is a ROCm build, the planner reports that
+    # Only the `python` setting matters here. The others may be meant for the project's script, and
+    # may have values that archfit rejects.
     environ = {k: v for k, v in os.environ.items() if k not in ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS")}
     python = {key: value for key, value in given.items() if key == "python"}
     machine = gather(project, python, environ, with_lock=False).machine

@@ -1,4 +1,4 @@
-"""Keeps a wheel's abi3 tag and its modules in agreement, whichever of the two asks for it."""
+"""Keeps a wheel's abi3 tag consistent with its extensions, whichever asks for the limited API."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ _LIMITED = "abi3"
 
 
 def _release_of(python_tag: str) -> str:
-    """3.10 from cp310. Of several tags, as in cp39.cp310, the oldest."""
+    """Returns the oldest Python release in a tag: "3.10" for cp310, and "3.9" for cp39.cp310."""
     minors = [tag.removeprefix("cp3") for tag in python_tag.split(".")]
     if not all(minor.isdecimal() and int(minor) >= 2 for minor in minors):
         raise ArchfitError(
@@ -22,6 +22,7 @@ def _release_of(python_tag: str) -> str:
 
 
 def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
+    """Returns a `bdist_wheel` that tags the wheel abi3 if every extension uses the limited API."""
     declared = {e.name: e.py_limited_api for e in extensions if e.py_limited_api}
 
     class bdist_wheel(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
@@ -31,8 +32,9 @@ def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
                 for oldest in (*declared.values(), *asked):
                     require_capable_python(oldest)
             python, abi, platform = super().get_tag()
-            # Of a module that setuptools builds, only bdist_wheel's option can name the release.
-            # Ours come from the table, since the build takes those it leaves out off the list.
+            # An extension that setuptools builds names no Python release, so a wheel with one is
+            # tagged abi3 only by bdist_wheel's option. archfit's extensions are added because
+            # build_ext removes from `ext_modules` those that it leaves out.
             names = {module.name for module in (*extensions, *self.distribution.ext_modules)}
             if abi != _LIMITED and names == declared.keys():
                 newest = max(declared.values(), key=major_minor)
@@ -43,7 +45,11 @@ def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
 
 
 def as_tagged(extensions: tuple[Extension, ...], command: Any) -> tuple[Extension, ...]:
-    """The extensions as the wheel's tag promises them, even if a project's own class made it."""
+    """Returns the extensions with `py_limited_api` set if the wheel is tagged abi3.
+
+    It raises if an extension cannot meet the tag. The tag comes from the `bdist_wheel` command, so
+    that a project's own subclass is respected.
+    """
     python, abi, _ = command.get_finalized_command("bdist_wheel").get_tag()
     if abi != _LIMITED:
         return extensions

@@ -1,4 +1,4 @@
-"""The name of an extension's file, and the files of earlier builds that could load in its place."""
+"""Names an extension's file, and removes earlier builds that could load in its place."""
 
 import re
 import sysconfig
@@ -10,14 +10,14 @@ _FOR_ANY_PYTHON = (".abi3.so", ".so")
 
 
 def own_suffix(extension: Extension) -> str | None:
-    """None: setuptools' usual one, which names this Python."""
+    """Returns the file's suffix, or None for setuptools' usual one, which names this Python."""
     if not extension.abi_suffix:
         return ".so"
     return ".abi3.so" if extension.py_limited_api else None
 
 
 def is_build_of(name: str, file: Path) -> bool:
-    """Whether the path ends with this extension's file, for any Python."""
+    """Returns whether `file` is a binary of the extension `name`, built for any Python."""
     return bool(re.search(rf"(^|/){re.escape(name.replace('.', '/'))}(\.[\w-]+)?\.so$", str(file)))
 
 
@@ -28,7 +28,11 @@ def remove_builds_of(name: str, root: Path) -> None:
 
 
 def remove_rivals(extension: Extension, path: Path) -> None:
-    """Another Python's build stays, unless it would hide one that serves that Python too."""
+    """Removes the other builds of this extension that Python could import instead of `path`.
+
+    A build for another Python stays, unless the new one uses the limited API and would be hidden by
+    it in that Python.
+    """
     name = extension.name.rpartition(".")[2]
     suffixes = (*_FOR_ANY_PYTHON, sysconfig.get_config_var("EXT_SUFFIX"))
     for file in path.parent.glob(f"{name}.*so"):

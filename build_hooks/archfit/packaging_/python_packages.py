@@ -1,4 +1,4 @@
-"""Finds the Python code of a flat layout, where csrc and templates confuse setuptools."""
+"""Finds the Python packages of a flat layout, where csrc/ and templates/ confuse setuptools."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ NAME_THE_PACKAGES = (
 
 
 def discover(project: Project) -> dict[str, Any]:
-    """Arguments for `setup()`; none where setuptools knows or can tell by itself."""
+    """Returns `packages` and `py_modules` for `setup()`, or {} if setuptools needs no help."""
     root, config = project.root, project.config
-    legacy = root / "setup.cfg"  # every sdist has one, with no options in it
+    legacy = root / "setup.cfg"  # every sdist has one, so only its [options] count
     if project.lists_packages or (legacy.is_file() and b"[options" in legacy.read_bytes()):
         return {}
     names = [config.package, project.name.replace("-", "_"), *(e.name for e in config.extensions)]

@@ -1,4 +1,4 @@
-"""Takes the time of the build and the builder's umask out of a wheel."""
+"""Makes a wheel reproducible, by removing the build's timestamps and umask from it."""
 
 import base64
 import hashlib
@@ -29,7 +29,7 @@ def record_line(name: str, data: bytes) -> bytes:
 def normalize_wheel(
     path: Path, for_dist_info: Mapping[str, bytes] | None = None, compresses: bool = True
 ) -> None:
-    """`for_dist_info` holds files to add to that folder."""
+    """Rewrites a wheel with fixed times and modes, adding `for_dist_info` to its .dist-info."""
     partial = path.with_suffix(PARTIAL_SUFFIX)
     try:
         with zipfile.ZipFile(path) as old, zipfile.ZipFile(partial, "w") as new:
