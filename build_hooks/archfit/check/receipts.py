@@ -73,7 +73,7 @@ class Receipt:
             raise ArchfitError(
                 f"{name} was installed with {' and '.join(missing)}, which may be secret "
                 "and was not recorded",
-                "give it again, with the same command",
+                "supply what is missing, and run this command again",
             )
 
     def places_with(self, environ: Mapping[str, str]) -> dict[str, list[str]]:

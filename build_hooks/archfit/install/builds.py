@@ -166,7 +166,7 @@ class Builds:
             except MissingModuleError:
                 raise
             except ArchfitError as error:
-                say(f"if that is {guess}, it fails with those too: {error.problem}")
+                say(f"it also fails with the --patch and --env of {guess}: {error.problem}")
             else:
                 if canonicalize_name(package.name) == guess:
                     return package, info
@@ -182,7 +182,7 @@ class Builds:
                 return guessed
             if self.changes and not applied and not isinstance(error, MissingModuleError):
                 name = self._calls[source].tree.name
-                say(f"no --patch or --env was applied to {name}; to reach it, use that name")
+                say(f"no --patch or --env was applied to {name}; to apply one, name it {name}")
             raise
         wanted = changes_for({*names, package.name}, self.changes)
         return (package, info) if wanted == applied else self._describe(source, wanted)
@@ -278,7 +278,9 @@ class Builds:
             for need in package.builder.missing
         )
         if lines:
-            raise ArchfitError("\n  ".join(["the builds would fail:", *lines]), "supply those")
+            raise ArchfitError(
+                "\n  ".join(["the builds would fail:", *lines]), "supply what is missing"
+            )
 
     def require_options_used(self) -> None:
         """Raises for a -C key that no package took, or only warns if nothing was built.

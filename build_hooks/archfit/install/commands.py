@@ -163,7 +163,7 @@ def rebuild(name: str, request: Request) -> None:
         arguments = source_arguments(installed, bool(verdict and verdict.needs_another_release))
         if arguments is None:
             raise ArchfitError(
-                f"nothing says where the source of {name} came from, or it is gone",
+                f"the source that {name} came from is unknown, or it is gone",
                 "name it yourself: archfit install --reinstall REQUIREMENT",
             )
         receipt = receipt_of(installed) or Receipt()
@@ -209,8 +209,8 @@ def _explain_variables(name: str, receipt: Receipt, added: Changes) -> None:
         if os.environ.get(variable, value) != value:
             say(
                 f"ignoring today's {variable}, since {name} was built "
-                f"{'without it' if value is None else 'with another'}; "
-                "archfit install --reinstall REQUIREMENT takes it"
+                f"{'without it' if value is None else 'with another value'}; "
+                "archfit install --reinstall REQUIREMENT uses today's"
             )
     own = (variable for variable, value in receipt.own_variables.items() if value is None)
     for variable in sorted({*receipt.secret_variables, *own} - {*added.variables}):

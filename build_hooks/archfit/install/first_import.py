@@ -61,10 +61,16 @@ class FirstImports:
         name, modules = package.name, self._jit_use_of(package.name, wheel).at_import
         pip_options = self._builds.node.pip.options
         if modules and not self._staging.will_have("torch"):
-            say(f"warning: {name} compiles as it is imported, and with no torch it cannot be now")
+            say(
+                f"warning: {name} will compile at its first import; "
+                "add torch to this command to compile it now"
+            )
         # With --only-binary, the package's code must not run during the install.
         elif modules and {name, ":all:"} & {*pip_options.only_binary}:
-            say(f"warning: {name} compiles as it is imported, which --only-binary leaves to then")
+            say(
+                f"warning: {name} will compile at its first import, "
+                "because --only-binary forbids compiling it now"
+            )
         elif modules and pip_options.dry_run:
             say(f"{name}: would compile what {', '.join(modules)} asks for as it is imported")
         elif modules:
@@ -121,7 +127,7 @@ class FirstImports:
         built, builder, pip_options = package.wheel, package.builder, node.pip.options
         assert isinstance(builder, JitBuilder), "it was given no other kind"
         if not builder.has_binaries:
-            say(f"{name}: its imports have left nothing to install in compiled form")
+            say(f"{name}: importing it compiled nothing, so no binaries are added")
             self.compiled_nothing |= (
                 {name} if builder.plan.cuda or not tree.has_cuda_sources else set()
             )

@@ -39,7 +39,7 @@ class Package:
                     raise
                 reason = error.problem
             if tool := asked_for_more(builder.node.environ):
-                reason = f"its build runs {tool} itself, and the store cannot know to what end"
+                reason = f"its build runs {tool} itself, so a stored build cannot be used"
             say(f"{builder.name}: {reason}")
             self.builder = next(self._builders)
 

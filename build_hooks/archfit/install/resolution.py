@@ -99,11 +99,13 @@ class Resolution:
             raise ArchfitError(
                 f"{name} is installed, but {reason}. Nothing shows that it came from this "
                 "command's indexes, where that name may be another package's",
-                f"{own}--reinstall takes it from them",
+                f"{own}--reinstall takes it from these indexes",
             )
         if receipt:
             others = [
-                f"another {n}" for n, v in receipt.variables.items() if node.environ.get(n) != v
+                f"another value of {n}"
+                for n, v in receipt.variables.items()
+                if node.environ.get(n) != v
             ]
             others += [n for n in receipt.secret_variables if n not in node.environ]
             others += [f"-C {key}" for key in (*receipt.config, *receipt.secret_config)]

@@ -43,7 +43,10 @@ class JitBuilder(ScriptBuilder):
         """Acts as a backend's `build_wheel`, the only hook that is called on this builder."""
         failures = super().call("import_modules", self._modules, self._hook)
         for module, error in failures.items():
-            self.say_once(f"warning: importing {module} failed, so it may ask for more: {error}")
+            self.say_once(
+                f"warning: importing {module} failed, so some of its extensions "
+                f"may not be compiled: {error}"
+            )
         root = self.tree.root
         files = sorted(filter(Path.is_file, (root / self._hook).rglob("*")))
         added = {str(file.relative_to(root)): file.read_bytes() for file in files}

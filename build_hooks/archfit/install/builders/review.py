@@ -74,7 +74,7 @@ class ExtensionReview:
         targets = {name: join(each.targets) or "host" for name, each in selections.items()}
         for command in skipped:
             self.say_once(f"skipping {command}.run, where packages download a prebuilt wheel")
-        rows = [(e.name, str(len(e.sources)), targets.get(e.name, "each its own")) for e in ours]
+        rows = [(e.name, str(len(e.sources)), targets.get(e.name, "set per source")) for e in ours]
         if rows:
             header = ("extension", "sources", "for")
             show_table(f"archfit: {self._name}", header, sorted(rows), sys.stderr)
