@@ -1,11 +1,13 @@
-"""archfit-ops is built once, by a plain `pip install .`, and shared by these tests."""
+"""archfit-ops is built once, by the README's first command, and shared by these tests."""
 
 import importlib
+import shlex
 import sys
 from types import SimpleNamespace
 
 import pytest
 
+from support.readme import snippets
 from support.shell import REPOSITORY, Environment, copy_sources
 
 
@@ -15,7 +17,9 @@ def install(request, tmp_path_factory):
         pytest.skip("--installed builds nothing")
     root = tmp_path_factory.mktemp("install")
     checkout, environment = copy_sources(REPOSITORY, root / "checkout"), Environment(root / "env")
-    printed = environment.pip("install", "-v", ".", cwd=checkout)
+    program, *arguments = shlex.split(snippets("archfit", "sh")[0].splitlines()[0], comments=True)
+    assert program == "pip"
+    printed = environment.pip(*arguments, cwd=checkout)
     return SimpleNamespace(checkout=checkout, environment=environment, printed=printed)
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from archfit.tuner.ray_slots import WorkerActor
 from support.shell import REPOSITORY, archfit, start, wait_until
 from support.tunables import doubling_project, logged, on_fake_gpus
+
+pytest.importorskip("ray")
 
 # These variables keep Ray on the loopback address.
 LOCAL_ONLY = {
@@ -103,6 +104,8 @@ def test_another_failed_upload_is_not_blamed_on_size(tmp_path, address):
 
 
 def test_a_neighbour_node_may_replace_the_projects_copy(tmp_path, monkeypatch):
+    from archfit.tuner.ray_slots import WorkerActor
+
     copy = tmp_path / "copy"
     monkeypatch.chdir(doubling_project(copy))
     shutil.rmtree(copy)

@@ -111,7 +111,7 @@ def test_uv_build_with_a_label(project, bare, env):
 
 
 def test_a_page_of_wheels_for_each_torch_keeps_the_users(project, bare, env, tmp_path):
-    """The recipe in docs/environments.md."""
+    """The recipe in docs/extensions/wheels.md."""
     for version in ("2.11.0+cu130", OURS):
         fakes.install_torch(bare.site, version)
         build(project, python=bare.python, local_version="auto")
