@@ -79,7 +79,7 @@ class Diagnosis:
         for error in self.problems:
             print(f"problem: {error}")
         if not self.problems:
-            print("what could be tried works" if self.untried else "no problems found")
+            print("the checks that could run passed" if self.untried else "no problems found")
 
 
 def diagnose(root: Path, given: Given) -> Diagnosis:
@@ -111,7 +111,7 @@ def _plan_for_any_extension(diagnosis: Diagnosis, inputs: Inputs) -> Plan:
     machine = inputs.machine
     if machine.torch is None:
         diagnosis.untried.append(
-            f"torch's headers and libraries: {machine.environment.python} has no torch"
+            f"torch's headers and libraries, since {machine.environment.python} has no torch"
         )
     sources = (Source("any.cpp"), Source("any.cu"))
     config = Config(

@@ -103,17 +103,17 @@ def test_it_says_what_it_could_not_carry_over(moved):
     assert all(line.startswith("archfit: ") for line in printed.splitlines()), printed
     notes = [line.partition("not carried over: ")[2] for line in printed.splitlines()]
     assert list(filter(None, notes)) == [
-        "its build step Build.build_extensions no longer runs; "
-        "the table holds the flags that it adds",
-        "it writes src/mover/stamp.py, which no build will write again",
-        "fallback-archs is a guess, since without a GPU it stops: line 42: RuntimeError: "
+        "the custom build step Build.build_extensions no longer runs; "
+        "the flags that it adds were kept",
+        "setup.py generates src/mover/stamp.py, which builds will not regenerate",
+        "fallback-archs is a guess, since setup.py fails without a GPU: line 42: RuntimeError: "
         "the script asks for GPU 0; this build has no such target",
-        "EXTRA_FLAGS got no option: its text goes into the build",
+        "no option replaces $EXTRA_FLAGS: setup.py copies its value into the build",
         "line 26: the branch `if os.path.exists('vendor/blas')` was never taken",
         "the branches for other platforms (line 28) were not taken; "
-        "ROCm, Windows and macOS still build with the script",
+        "ROCm, Windows and macOS still build with the old script",
     ]
-    assert "# - EXTRA_FLAGS got no option" in (root / "pyproject.toml").read_text()
+    assert "# - no option replaces $EXTRA_FLAGS" in (root / "pyproject.toml").read_text()
 
 
 def test_the_plan_shows_extensions_what_is_left_out_and_commands(moved):
@@ -171,7 +171,7 @@ def test_a_project_table_is_kept_and_printing_changes_nothing(tmp_path):
     command = f'"$0" -m archfit init --archfit-url {url} > ../new.toml'
     said = run("sh", "-c", command, sys.executable, cwd=tmp_path / "p", env={"PYTHONPATH": PLUGIN})
     assert files_of(tmp_path / "p") == before
-    assert "the extension other is missing from the table: archfit cannot compile b.rs" in said
+    assert "the extension other was not converted: archfit cannot compile b.rs" in said
     assert "the version loses its label +abc" in said
     new = read_toml(tmp_path / "new.toml")
     assert new["build-system"]["requires"] == [f"archfit @ {url}#subdirectory=build_hooks"]
@@ -194,7 +194,7 @@ def test_a_project_table_is_kept_and_printing_changes_nothing(tmp_path):
         ({"a.txt": ""}, (), "has no setup.py"),
         ({"setup.py": "#", "setup_legacy.py": ""}, (), "setup_legacy.py is in the way"),
         ({"setup.py": "#", "build_hooks/archfit/a": ""}, (), "archfit is in the way"),
-        ({"setup.py": "#"}, ("--archfit-url", "archfit"), "which is no URL"),
+        ({"setup.py": "#"}, ("--archfit-url", "archfit"), "which is not a URL"),
         ({"setup.py": "#", "pyproject.toml": "tool = 3"}, (), "tool is 3"),
         ({"setup.py": "import setuptools; setuptools.setup()"}, (), "the project has no name"),
         ({"setup.py": "\nimport absent"}, (), "line 2: ModuleNotFoundError"),

@@ -82,7 +82,7 @@ def test_no_path_leads_into_an_imagined_toolkit(moved):
     assert os.path.isfile(f"{toolkit}/bin/nvcc")
     assert extension["link-flags"] == [f"-Wl,-rpath,{toolkit}/lib64"]
     assert not [group for group in extension["flags"] if "toolkit" in group["when"]]
-    assert f"{toolkit}/lib64 is a path of this machine" in printed
+    assert f"the absolute path {toolkit}/lib64 may not exist" in printed
 
 
 def test_the_scripts_default_gpus_and_torchs_extras_stay(moved):
@@ -96,18 +96,18 @@ def test_what_the_script_wrote_is_saved_and_what_git_ignores_is_named(moved):
     assert (root / "csrc/operators.def").read_text() == "ADD"
     assert os.readlink(root / "demo/include") == "../third"
     assert new["project"]["version"] == "1.0" and not (root / "demo/version.py.orig").exists()
-    assert "it writes csrc/operators.def, demo/include, demo/version.py, which" in printed
+    assert "setup.py generates csrc/operators.def, demo/include, demo/version.py, which" in printed
     assert "git ignores build_hooks/, demo/version.py, which a clone needs" in printed
 
 
 @pytest.mark.parametrize(
     "note",
     [
-        "its build backend, backend, no longer runs",
-        "its build step Modules.find_package_modules no longer runs",
+        "the old build backend, backend, no longer runs",
+        "the custom build step Modules.find_package_modules no longer runs",
         "demo._C was optional",
-        "it computes the version, which is now fixed at 1.0",
-        "TORCH=16 follows the version of torch",
+        "setup.py computes the version, which is now hard-coded as 1.0",
+        "TORCH=16 depends on the torch version",
         "os.path.isdir('verbs')` was never taken",
     ],
 )
@@ -138,7 +138,7 @@ def test_what_setup_cfg_takes_from_files_still_comes_from_them(tmp_path):
     }
     root = write_files(tmp_path / "project", files)
     printed = archfit("init", "--write", cwd=root)
-    assert "it reads all.txt; the table holds what that says today" in printed
+    assert "reads all.txt; later edits to that file will not be picked up" in printed
     write_files(root, {"demo/__init__.py": "RELEASE = '2.0'", "NEWS.md": "New"})
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-x", "-o", tmp_path, cwd=root)
     with tarfile.open(tmp_path / "demo-2.0.tar.gz") as archive:

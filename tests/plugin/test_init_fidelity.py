@@ -84,8 +84,9 @@ def test_only_switches_become_options_and_each_keeps_its_direction(moved):
     defaults = {name: option["default"] for name, option in table["options"].items()}
     assert defaults == {"debug": False, "fast": True, "trace": False}
     assert {"when": {"fast": True}, "define-macros": ["FAST"]} in table["extensions"][0]["flags"]
-    assert "DEMO_MODE got no option: it has more values than on and off" in printed
-    assert "DEMO_ABI3 got no option" in printed and "py-limited-api" not in table["extensions"][0]
+    assert "no option replaces $DEMO_MODE: it has more values than on and off" in printed
+    assert "no option replaces $DEMO_ABI3" in printed
+    assert "py-limited-api" not in table["extensions"][0]
 
 
 def test_flags_keep_their_arguments_their_repeats_and_their_order(moved):
@@ -102,7 +103,7 @@ def test_flags_keep_their_arguments_their_repeats_and_their_order(moved):
     assert {"when": {"debug": True}, "cxx-flags": ["-O0"]} in both["flags"]
     assert both["define-macros"] == [f'KERNELS="{root}/kernels"', "EXACT", "FROM_CFG=1"]
     assert "in demo._hopper, -O0 now comes after -O1" in printed
-    assert f"{root}/kernels is a path of this machine" in printed
+    assert f"the absolute path {root}/kernels may not exist" in printed
     assert "platform.machine() == 'riscv64'` was never taken" in printed
 
 

@@ -148,7 +148,9 @@ def test_a_leftover_script_points_to_init(tmp_path, users):
     both = with_kernel(tmp_path / "both", "", {"setup.py": LEFTOVER})
     assert "setup.py still uses torch's" in "".join(fakes.plan(both, {"archs": "9.0"}).notices)
     printed = call(both, "build_wheel", "linux", users, status=2)
-    assert "both setup.py and the table declare demo._C" in printed and "archfit init" in printed
+    assert (
+        "both setup.py and pyproject.toml declare demo._C" in printed and "archfit init" in printed
+    )
 
     (both / "setup.py").write_text("import sys; sys.modules['torch'] = None; import torch")
     printed = call(both, "build_wheel", "linux", users, status=2)

@@ -31,7 +31,7 @@ def _to_write_lock(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path
 
 
 def tune(args: argparse.Namespace, given: Given) -> None:
-    """measure the candidates, print the table and write the lock"""
+    """time a project's kernel variants on the GPU, and save the fastest in a lock file"""
     from archfit.tuner.api import tune_project
 
     inputs, out = _to_write_lock(args, given)
@@ -42,7 +42,7 @@ def tune(args: argparse.Namespace, given: Given) -> None:
 
 
 def lock(args: argparse.Namespace, given: Given) -> None:
-    """write the lock without tuning, merge locks, or move one to this torch and toolkit"""
+    """write, merge or update a lock file, which pins a build's GPUs, torch and toolkit"""
     if not args.merge and (args.no_project or (args.update and not is_project(args.project))):
         old = (
             (inputs_anywhere(args, given).settings.lock or Path(LOCK_FILE)) if args.update else None

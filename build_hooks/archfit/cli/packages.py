@@ -63,7 +63,7 @@ def _require_something(args: argparse.Namespace) -> None:
 
 
 def install(args: argparse.Namespace, given: Given) -> None:
-    """build anyone's CUDA packages for this machine, unchanged, and install them"""
+    """install packages with pip, compiling their CUDA extensions for this machine"""
     from archfit.install.changes import require_known
     from archfit.install.commands import rebuild, run_pip
 
@@ -78,7 +78,7 @@ def install(args: argparse.Namespace, given: Given) -> None:
 
 
 def wheel(args: argparse.Namespace, given: Given) -> None:
-    """build as install does, and write the wheels to a directory"""
+    """build packages as `archfit install` does, but save the wheels and install nothing"""
     from archfit.install.commands import run_pip
 
     _require_something(args)
@@ -87,7 +87,7 @@ def wheel(args: argparse.Namespace, given: Given) -> None:
 
 
 def check(args: argparse.Namespace, given: Given) -> int:
-    """list the installed extensions that no longer fit this torch or these GPUs"""
+    """list the installed extensions that were built for another torch or other GPUs"""
     from archfit.check.report import check as report
     from archfit.install.node import open_node
 
@@ -98,7 +98,7 @@ def check(args: argparse.Namespace, given: Given) -> int:
 
 
 def store(args: argparse.Namespace, given: Given) -> int:
-    """list the builds in the wheel store, or remove those that are no longer used"""
+    """list or prune the wheel store, a directory of builds that machines share"""
     from archfit.store.entries import all_entries, prune
 
     root = resolve_settings(Project(Path.cwd()), given, os.environ, Path.cwd()).wheel_store

@@ -44,7 +44,7 @@ def reviewed_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
 
 
 def init(args: argparse.Namespace, given: Given) -> None:
-    """print, or write, the pyproject.toml that replaces a project's setup.py"""
+    """convert a project's setup.py to a pyproject.toml that builds with archfit"""
     if importlib.util.find_spec("tomlkit") is None:
         raise missing_extra("archfit init", "tomlkit", "cli")
     from archfit.init import command
@@ -55,12 +55,12 @@ def init(args: argparse.Namespace, given: Given) -> None:
 
 
 def schema(args: argparse.Namespace, given: Given) -> None:
-    """print a JSON schema of [tool.archfit], for editors"""
+    """print the JSON schema of [tool.archfit], for editors"""
     print(json.dumps(pyproject_schema(), indent=2))
 
 
 def doctor(args: argparse.Namespace, given: Given) -> int:
-    """report GPUs, driver, torch, toolkits, compilers and limits, and try a small build"""
+    """check the GPUs, driver, torch, CUDA toolkits and compilers, and try a small build"""
     from archfit.doctor import diagnose
 
     diagnosis = diagnose(args.project, given)
@@ -72,7 +72,7 @@ def doctor(args: argparse.Namespace, given: Given) -> int:
 
 
 def plan(args: argparse.Namespace, given: Given) -> None:
-    """show every decision, and what is built and left out; compiles nothing"""
+    """show which GPUs, tools and sources a project's build would use, without building it"""
     from archfit.build import check_prerequisites
     from archfit.compiling.preview import commands_of
 
@@ -94,25 +94,25 @@ def plan(args: argparse.Namespace, given: Given) -> None:
 
 
 def render(args: argparse.Namespace, given: Given) -> None:
-    """write the rendered files; with --torch-version and --archs it needs no torch or toolkit"""
+    """render a project's templates to a directory, without building it"""
     inputs = gather(args.project, given)
     blueprint = make_blueprint(inputs) if inputs.settings.torch_version else reviewed_plan(inputs)
     if inputs.settings.torch_version and blueprint.tuning:
-        say("with torch-version no compiler runs, so the lock's headers are not checked")
+        say("the lock is not checked for changed headers, since --torch-version runs no compiler")
     for notice in blueprint.notices:
         say(notice)
     print(*write_rendered(args.out, Renderer(blueprint).texts(units_of(blueprint))), sep="\n")
 
 
 def requirements(args: argparse.Namespace, given: Given) -> None:
-    """print what a build would ask for, to fill a wheelhouse or to equip a node"""
+    """print the packages that a project's build needs, for example for an offline build"""
     # The project's lock may not exist yet, since `archfit tune` needs these requirements first.
     inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))
     print(*inputs.project.build_requires, *build_requirements(inputs, args.all), sep="\n")
 
 
 def cache(args: argparse.Namespace, given: Given) -> None:
-    """show or empty the object and tuning cache"""
+    """show the size of the cache of compiled objects and tuning results, or empty it"""
     inputs = inputs_anywhere(args, given)
     kept = Cache(inputs.machine.cache_dir)
     if args.action == "clean":

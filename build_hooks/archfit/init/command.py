@@ -36,7 +36,7 @@ def _require_script(tree: SourceTree) -> None:
     if tools.get("archfit", {}).get("extensions"):
         raise ArchfitError(
             f"{tree.root / _PYPROJECT} has archfit's extensions already",
-            "archfit plan shows them; to start again, take them out and restore setup.py",
+            "`archfit plan` shows them; to convert again, remove them and restore setup.py",
         )
     if not tree.setup_script:
         raise ArchfitError(
@@ -91,7 +91,9 @@ def _rehearse(surveyor: Surveyor, files: Mapping[str, Content], given: Given) ->
         ) from error
     except ArchfitError as error:
         problem = error.problem.replace(str(root), str(surveyor.original.root))
-        raise ArchfitError(f"the result would not plan: {problem}", error.fix) from error
+        raise ArchfitError(
+            f"the new pyproject.toml would not build: {problem}", error.fix
+        ) from error
 
 
 def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> None:
@@ -103,7 +105,7 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
     _require_free(tree.root, OLD_SCRIPT, *([dependence.COPY] if needs_copy else []))
     for_cuda = tree.has_cuda_sources or b"CUDAExtension" in tree.setup_script
     if for_cuda and given.get("cuda") == "off":
-        say("warning: with --cuda off, the table will lack all that the script builds for CUDA")
+        say("warning: with --cuda off, the result will lack what setup.py builds for CUDA")
         for_cuda = False
     if not for_cuda:
         given = {"cuda": "off", **given}
@@ -119,7 +121,7 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
         surveyor = Surveyor(tree, node, editable=False, config={})
         plan = surveyor.plan
         assert plan.torch, "a script's plan has a torch"
-        say(f"running setup.py with torch {plan.torch}, then for other machines; nothing is built")
+        say(f"running setup.py with torch {plan.torch}, then on simulated machines")
         survey = take_survey(surveyor)
         capabilities = plan.toolkit.capabilities if plan.toolkit else frozenset()
         writer = TableWriter(survey, tree.root, capabilities)
@@ -131,7 +133,9 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
         text = pyproject_text(tree, survey, writer, plan.torch, build_system)
         notes = [*writer.notes, *notes_on(tree, survey, writer.forms, text)]
         if notes:
-            text += "\n" + as_comments(f"Not carried over from {OLD_SCRIPT}:", notes)
+            text += "\n" + as_comments(
+                f"Not carried over from setup.py (renamed to {OLD_SCRIPT}):", notes
+            )
         files = {**new_to(tree.root, survey.generated), _PYPROJECT: text.encode()}
         _rehearse(surveyor, files, given)
 

@@ -39,7 +39,7 @@ def build_system(url: str | None) -> dict[str, Any]:
         return {"requires": NEEDS_OF_A_COPY, **backend, "backend-path": [str(COPY.parent)]}
     if not re.fullmatch(r"[\w+]+://\S+", url):
         raise ArchfitError(
-            f"--archfit-url is {url!r}, which is no URL",
+            f"--archfit-url is {url!r}, which is not a URL",
             "give git+https://HOST/REPOSITORY@COMMIT, or the URL of a wheel",
         )
     if url.startswith("git+") and "@" not in urlsplit(url).path:

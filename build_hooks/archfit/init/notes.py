@@ -27,6 +27,7 @@ _ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
 _ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
 _ARGUMENTS |= {"zip_safe", "tests_require", "test_suite"}
 _MOST_NAMED = 10
+_AS_ON_THIS_MACHINE = "the outcome on this machine is now hard-coded"
 _BUILD_TOOLS = {"setuptools", "distutils", "pkg_resources", "wheel", "packaging", "__future__"}
 
 
@@ -63,12 +64,12 @@ def _branches(survey: Survey) -> Iterator[str]:
         elif False in results:
             yield f"line {node.test.lineno}: the branch `if {test:.120}` was never taken"
         else:
-            rest = "its else was never taken" if node.orelse else "the table assumes so"
-            yield f"line {node.test.lineno}: `{test:.120}` always held, and {rest}"
+            rest = "its else was never taken" if node.orelse else "the result assumes that it is"
+            yield f"line {node.test.lineno}: `{test:.120}` was always true, and {rest}"
     if for_others:
         yield (
             f"the branches for other platforms (line {', '.join(dict.fromkeys(for_others))}) were "
-            "not taken; ROCm, Windows and macOS still build with the script"
+            "not taken; ROCm, Windows and macOS still build with the old script"
         )
 
 
@@ -76,29 +77,30 @@ def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
     """Yields notes on what else setup.py does, such as custom commands and generated files."""
     seen, backend = survey.usual.seen, tree.build_system.build_backend
     if not backend.startswith(("setuptools.", "archfit.")):
-        yield f"its build backend, {backend}, no longer runs"
+        yield f"the old build backend, {backend}, no longer runs"
     for step in seen["own_steps"]:
         adds_flags = step.endswith(".build_extensions")
-        kept = "; the table holds the flags that it adds" if adds_flags else ""
-        yield f"its build step {step} no longer runs{kept}"
+        kept = "; the flags that it adds were kept" if adds_flags else ""
+        yield f"the custom build step {step} no longer runs{kept}"
     if others := sorted(set(seen["arguments"]) - _ARGUMENTS - set(survey.usual.metadata)):
-        yield f"setup() is also given {', '.join(others)}"
+        yield f"these arguments of setup() were not converted: {', '.join(others)}"
     if seen["helpers"]:
         helpers = ", ".join(sorted(seen["helpers"]))
-        yield f"it imports {helpers}, whose branches are not listed here"
+        yield f"setup.py imports {helpers}, whose untaken branches are not listed here"
     own = {Path(helper).parts[0].removesuffix(".py") for helper in seen["helpers"]}
     if modules := sorted(set(seen["reads"]["modules"]) - _BUILD_TOOLS - own):
-        yield f"it looks for {', '.join(modules)}; the table holds what came of that here"
+        yield f"setup.py imports or looks for {', '.join(modules)}; {_AS_ON_THIS_MACHINE}"
     programs = {os.path.basename(word.split()[0]) for word in seen["reads"]["programs"] if word}
     if programs := programs - {"nvcc"}:
-        yield f"it runs {', '.join(sorted(programs))}; the table holds what came of that here"
+        yield f"setup.py runs {', '.join(sorted(programs))}; {_AS_ON_THIS_MACHINE}"
     if exported := sorted(set(seen["exported"]) - {ARCH_LIST, "MAX_JOBS", "PLAT"}):
-        yield f"it sets {', '.join(exported)} for the compilers, and the table does not"
+        yield f"setup.py sets {', '.join(exported)} in the environment, and the new build does not"
     if SpecifierSet(survey.usual.metadata["python_requires"] or "").contains("3.9.0"):
-        yield "building from source now takes Python 3.10 or later"
+        yield "building from source now needs Python 3.10 or later"
     if names := list(survey.generated):
         more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-        yield f"it writes {', '.join(names[:_MOST_NAMED])}{more}, which no build will write again"
+        listed = ", ".join(names[:_MOST_NAMED])
+        yield f"setup.py generates {listed}{more}, which builds will not regenerate"
 
 
 def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
@@ -106,16 +108,16 @@ def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str
     fixed = tomlkit.parse(written).unwrap()["project"].get("version")
     is_from_script = "version" in survey.usual.seen["arguments"]
     if fixed and is_from_script and fixed.encode() not in survey.code[0]:
-        yield f"it computes the version, which is now fixed at {fixed}"
+        yield f"setup.py computes the version, which is now hard-coded as {fixed}"
     if fixed and (label := survey.usual.metadata["version"].partition("+")[2]):
-        yield f"the version loses its label +{label}; the setting local-version gives one"
+        yield f"the version loses its label +{label}; the setting local-version can add one"
     if any(is_torch(line) and ";" in line for _, line in requirements(survey.usual.metadata)):
-        yield "torch's range depends on markers; the table holds the one for this machine"
+        yield "torch's version range depends on environment markers; only this machine's was kept"
     of_config = (
         name for origin in origins_in_config(tree.root).values() for name in origin.get("file", ())
     )
     for name in (name for name in (*survey.read, *of_config) if f'"{name}"' not in written):
-        yield f"it reads {name}; the table holds what that says today"
+        yield f"the old build reads {name}; later edits to that file will not be picked up"
 
 
 def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
@@ -129,7 +131,7 @@ def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterat
         for flag in sorted(
             flag for flag in flags if flag.rpartition("=")[2].strip("\\\"'") in words
         ):
-            yield f"{flag} may come from {name}, and is now fixed"
+            yield f"{flag} may come from {name}, and is now hard-coded"
 
 
 def _following_versions(axis: Axis) -> Iterator[str]:
@@ -143,17 +145,20 @@ def _following_versions(axis: Axis) -> Iterator[str]:
     if len(entries) > 2 and entries[-2] - entries[-3] - entries[-1]:
         for text in sorted(" ".join(entry.words) for entry in entries[-1] - entries[-2]):
             yield (
-                f"{text} follows the version of {axis.kind}: the table has one for each release "
-                f"up to {[*runs][-1]}, with no patch level; let a template compute it"
+                f"{text} depends on the {axis.kind} version; pyproject.toml lists a value for each "
+                f"release up to {[*runs][-1]}, ignoring patch levels, so compute it in a template"
             )
 
 
 def _variation(survey: Survey) -> Iterator[str]:
     """Yields notes on differences between the runs that no condition or option expresses."""
     if survey.without_gpu and survey.without_gpu.failed:
-        yield f"fallback-archs is a guess, since without a GPU it stops: {survey.without_gpu.error}"
+        yield (
+            "fallback-archs is a guess, since setup.py fails without a GPU: "
+            f"{survey.without_gpu.error}"
+        )
     for reason, variables in survey.unexplained.items():
-        yield f"{', '.join(variables)} got no option: {reason}"
+        yield f"no option replaces {', '.join(f'${name}' for name in variables)}: {reason}"
     for axis in survey.axes:
         if axis.kind in VERSIONED:
             yield from _following_versions(axis)
@@ -165,7 +170,7 @@ def _variation(survey: Survey) -> Iterator[str]:
         }
         if changed:
             keys = ", ".join(sorted(changed))
-            yield f"{keys} changes with {axis.variable or axis.kind}, and is now fixed"
+            yield f"setup.py varies {keys} with {axis.variable or axis.kind}; the result does not"
 
 
 def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
@@ -173,11 +178,11 @@ def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
     for name, module in ((key, form) for key in forms for form in forms[key]):
         for word in (word for entry in module.entries for word in entry.words):
             for path in _ABSOLUTE_PATH.findall(word):
-                yield f"{path} is a path of this machine"
+                yield f"the absolute path {path} may not exist on other machines"
         if module.optional:
             yield f"{name} was optional, and now a failure to build it stops the install"
         if module.depends:
-            yield f"{name} has depends: list in MANIFEST.in those that no #include names outright"
+            yield f"{name} has `depends`; add to MANIFEST.in any of them that no #include names"
         if module.compiles_c_as_cxx and any(source.endswith(".c") for source in module.sources):
             yield f"torch compiled the .c files of {name} as C++, and archfit compiles them as C"
 

@@ -22,7 +22,7 @@ _HONOURED = {variable for setting in FIELDS.values() for variable in setting.met
 _HONOURED |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
 # setuptools_scm stays in the build, and goes on reading the variables with these prefixes.
 _OF_SETUPTOOLS_SCM = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")
-_IS_SET = "it is set here, and the table holds what that value gives"
+_IS_SET = "it is set in this shell, so the effect of its current value is hard-coded"
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
             f"setup.py does not run here: {usual.error}",
             f"install {missing[1]} first"
             if missing
-            else "make it run here; --archs names another GPU",
+            else "fix that error; if setup.py rejects the GPU, name another with --archs",
         )
     if not usual.metadata["name"]:
         raise ArchfitError("the project has no name", 'give setup() one: name="..."')

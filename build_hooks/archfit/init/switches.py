@@ -24,7 +24,7 @@ def as_switch(
     """Returns a switch's default and the run with the opposite value, or why it is not a switch."""
     telltale = yield Scenario(variables={variable: _TELLTALE})
     if _TELLTALE in repr((telltale.modules, telltale.metadata)):
-        return "its text goes into the build"
+        return "setup.py copies its value into the build"
     nodes = [node for text in code for node in ast.walk(ast.parse(text))]
     texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
     why_not = NO_EFFECT
@@ -34,12 +34,12 @@ def as_switch(
         for value in sorted({spellings[0], *(t for t in texts if t.lower() in spellings)}):
             run = yield Scenario(variables={variable: value})
             if run.failed:
-                why_not = f"with the value {value} the script fails: {run.error}"
+                why_not = f"with the value {value} setup.py fails: {run.error}"
             elif run.modules != usual.modules:
                 changes.setdefault(state, run)
             else:
                 keeps.add(state)
-                why_not = why_not if run.metadata == usual.metadata else "it changes the metadata"
+                why_not = why_not if run.metadata == usual.metadata else "it changes only metadata"
     if not changes:
         return why_not
     others = [run.modules for run in (*changes.values(), telltale) if not run.failed]

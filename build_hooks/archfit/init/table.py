@@ -74,7 +74,7 @@ class TableWriter:
             others = [s for s in forms[0].sources if not s.endswith(COMPILED_SUFFIXES)]
             if others or not forms[0].sources:
                 why = f"archfit cannot compile {others[0]}" if others else "another tool builds it"
-                self.notes.append(f"the extension {name} is missing from the table: {why}")
+                self.notes.append(f"the extension {name} was not converted: {why}")
                 del self.forms[name]
 
     @property
@@ -110,7 +110,7 @@ class TableWriter:
         if others:
             self.notes.append(
                 f"{entry.words[0] if entry else name} is built when {json.dumps(first)}; "
-                f"the script also built it when {' or '.join(map(json.dumps, others))}"
+                f"setup.py also built it when {' or '.join(map(json.dumps, others))}"
             )
         return first
 
@@ -147,9 +147,7 @@ class TableWriter:
             sources[kept] = own
             if kept not in scripts and (scripts or (survey.root / path).parent in listed):
                 where = scripts[0] if scripts else f"{PurePath(path).parent}/"
-                note = (
-                    f"it looks for sources in {where}; the table lists those that {name} has today"
-                )
+                note = f"setup.py looks for sources in {where}; add new ones to {name} by hand"
                 self.notes += [note] if note not in self.notes else []
         return [{"path": path, **own} if own else path for path, own in sources.items()]
 
@@ -184,7 +182,7 @@ class TableWriter:
             forms = (form for form in self.forms[name] if form.has_kernels or key != "dlink")
             keys[key], *others = dict.fromkeys(form.keys.get(key) for form in forms)
             if others:
-                self.notes.append(f"{key} of {name} varies in the script, and is now fixed")
+                self.notes.append(f"{key} of {name} varies in setup.py, and is now a constant")
         return keys
 
     def _extension(self, name: str) -> tuple[Table, Groups]:
@@ -204,8 +202,8 @@ class TableWriter:
                 groups.setdefault(json.dumps(found), {}).setdefault(entry.key, []).append(entry)
         if any(GPUS in json.loads(found) for found in groups):
             self.notes.append(
-                f"the flags of {name} depend on the GPU, and a build for several gets the groups "
-                "of them all; device_config.h or a source's archs can tell them apart"
+                f"the flags of {name} depend on the GPU, and a build for several GPUs gets all of "
+                "their flags; use device_config.h or a source's archs to tell the GPUs apart"
             )
         for first, second in swapped(groups, forms):
             self.notes.append(f"in {name}, {first} now comes after {second}, and not before it")
@@ -224,7 +222,7 @@ class TableWriter:
             if len(ranges) == 1 and (kind != "gpu" or "<" not in ranges[0]):
                 return ranges[0]
             refused = ", ".join(value for value, run in axis.runs.items() if run.failed)
-            self.notes.append(f"the script stops for {kind} {refused}, and the table does not")
+            self.notes.append(f"setup.py fails for {kind} {refused}, which the new build accepts")
         return ""
 
     def _default_gpus(self) -> list[str]:
@@ -262,7 +260,9 @@ class TableWriter:
             if (name := self._options[axis.variable]) in self._in_conditions:
                 options[name] = {"default": axis.default, "env": axis.variable}
             else:
-                self.notes.append(f"{axis.variable} got no option: no condition can say its effect")
+                self.notes.append(
+                    f"no option replaces ${axis.variable}: a condition cannot express its effect"
+                )
         return options
 
     def paths(self) -> Iterator[str]:
@@ -280,9 +280,9 @@ class TableWriter:
         folders = {f for path in set(self.paths()) for f in submodules_around(self._root / path)}
         stable = {module.stable_abi for module in self.modules.values() if module.for_torch}
         if len(stable) > 1:
-            self.notes.append("only some extensions use torch's stable ABI, so the table has none")
+            self.notes.append("the extensions differ in torch-stable-abi, so it is left unset")
         elif any(len({form.stable_abi for form in forms}) > 1 for forms in self.forms.values()):
-            self.notes.append("torch-stable-abi varies in the script, and is now fixed")
+            self.notes.append("torch-stable-abi varies in setup.py, and is now a constant")
         return {
             "torch-stable-abi": stable.pop() if len(stable) == 1 else None,
             **self._gpu_keys(),

@@ -127,7 +127,7 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
 
     others = [m for m in arguments.get("ext_modules") or () if not isinstance(m, Extension)]
     if twice := {m.name for m in others} & {e.name for e in project.config.extensions}:
-        raise ArchfitError(f"both setup.py and the table declare {min(twice)}", LEFTOVER_FIX)
+        raise ArchfitError(f"both setup.py and pyproject.toml declare {min(twice)}", LEFTOVER_FIX)
     # Placeholders tell setuptools that the wheel is binary, and where each module goes.
     ours = [setuptools.Extension(extension.name, []) for extension in project.config.extensions]
     added = {"distclass": Distribution, "ext_modules": [*others, *ours]}

@@ -65,6 +65,6 @@ def as_tagged(extensions: tuple[Extension, ...], command: Any) -> tuple[Extensio
         if (own := extension.py_limited_api) and major_minor(own) > major_minor(oldest):
             raise ArchfitError(
                 f"the wheel is tagged {python}-abi3, but {extension.name} needs Python {own}",
-                "drop bdist_wheel's py-limited-api: the extensions' own then give the tag",
+                "remove bdist_wheel's py-limited-api, so that the extensions decide the tag",
             )
     return tuple(replace(e, py_limited_api=e.py_limited_api or oldest) for e in extensions)
