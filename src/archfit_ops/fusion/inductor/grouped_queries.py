@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import functional
 
 from archfit_ops._compat.inductor import CustomGraphPass
@@ -20,7 +21,12 @@ _CANNOT_WRITE = (operator.getitem, operator.mul, "expand", "reshape", "contiguou
 
 
 def _shape(node: Any) -> tuple[Any, ...]:
-    return tuple(getattr(getattr(node, "meta", {}).get("example_value"), "shape", ()))
+    """Returns the node's shape, with an int for each size that the graph's guards have fixed.
+
+    torch 2.11 leaves such a size as a symbol.
+    """
+    shape = getattr(getattr(node, "meta", {}).get("example_value"), "shape", ())
+    return tuple(int(size) if is_concrete_int(size) else size for size in shape)
 
 
 def _is_method(node: Any, name: str) -> bool:
