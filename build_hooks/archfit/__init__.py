@@ -17,7 +17,7 @@ __all__ = ["ArchfitError", "Extension", "Flags", "Source", "facts", "setup", "tu
 
 # The public names are imported on first use, because tuning workers import this package in
 # environments that may lack its dependencies.
-_HOMES = {
+_MODULE_OF = {
     "ArchfitError": "support.errors",
     "Extension": "config.declarations",
     "Flags": "config.declarations",
@@ -29,6 +29,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'archfit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"archfit.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"archfit.{_MODULE_OF[name]}"), name)

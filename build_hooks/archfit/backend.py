@@ -11,7 +11,7 @@ from typing import Any
 from setuptools import build_meta
 
 from archfit.config.loading import LEFTOVER_FIX, read_table
-from archfit.packaging_.distribution import attached
+from archfit.packaging_.distribution import archfit_attached
 from archfit.packaging_.hand_over import OwnBuilder, own_builder
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.inputs import gather, in_force
@@ -34,19 +34,22 @@ _SETUPTOOLS_KEYS = (
 _NO_SCRIPT = "no-such-setup.py"
 
 
-def _ours(config_settings: ConfigSettings) -> dict[str, Any]:
+def _archfit_settings(config_settings: ConfigSettings) -> dict[str, Any]:
     return {k: v for k, v in (config_settings or {}).items() if k not in _SETUPTOOLS_KEYS}
 
 
 def _own_builder(config_settings: ConfigSettings) -> OwnBuilder | None:
-    return own_builder(Path.cwd(), _ours(config_settings))
+    return own_builder(Path.cwd(), _archfit_settings(config_settings))
 
 
 def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) -> str:
     """Runs one of setuptools' hooks, with archfit building the extensions."""
-    given, skips_script = _ours(config_settings), read_table(Path.cwd()).hands_over_setup_py
+    given, skips_script = (
+        _archfit_settings(config_settings),
+        read_table(Path.cwd()).hands_over_setup_py,
+    )
     backend = backend_running(_NO_SCRIPT) if skips_script else build_meta
-    with in_force(given, os.environ), attached(given, for_wheel=hook != "build_sdist"):
+    with in_force(given, os.environ), archfit_attached(given, for_wheel=hook != "build_sdist"):
         try:
             return str(getattr(backend, hook)(directory, config_settings))
         except ModuleNotFoundError as error:
@@ -60,7 +63,7 @@ def _call(hook: str, directory: str, config_settings: ConfigSettings) -> str:
     """Runs a hook with archfit, or with the project's own script on an unsupported platform."""
     with reported():
         if builder := _own_builder(config_settings):
-            with in_force(_ours(config_settings), os.environ), builder.in_charge():
+            with in_force(_archfit_settings(config_settings), os.environ), builder.activated():
                 backend = backend_running(builder.script)
                 return str(getattr(backend, hook)(directory, config_settings))
         name = _with_archfit(hook, directory, config_settings)
@@ -73,7 +76,7 @@ def get_requires_for_build_wheel(config_settings: ConfigSettings = None) -> list
     with reported():
         if builder := _own_builder(config_settings):
             return builder.requirements()
-        inputs = gather(Path.cwd(), _ours(config_settings))
+        inputs = gather(Path.cwd(), _archfit_settings(config_settings))
         require_label_to_fit_sdist(inputs)
         return build_requirements(inputs)
 

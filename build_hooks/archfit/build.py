@@ -69,7 +69,7 @@ def _build(runner: Runner, team: Team) -> Built:
     plan, started, before = runner.plan, time.monotonic(), ACTIVITY.seconds()
     with (
         phase("preparing the build"),
-        _blaming_the_toolchain(runner),
+        _checking_toolchain_on_failure(runner),
         Loader(plan, runner.real_path(OBJECTS)) as loader,
     ):
         runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
@@ -85,7 +85,7 @@ def _build(runner: Runner, team: Team) -> Built:
             runner.render(runner.plan, units_of(runner.plan))
             record_text(runner.plan)  # raises any error in the record before the long compiles
             units = [unit for unit in units_of(runner.plan) if unit.is_compiled]
-            compiled, links = _compile_as_nvcc_allows(runner, units, team)
+            compiled, links = _compile_with_path_fallback(runner, units, team)
             with phase(_CHECKING):
                 verify_as_shipped(runner, list(zip(units, compiled, strict=True)), slots, measured)
         linked = _check(runner, links, stubs, loader)
@@ -109,18 +109,18 @@ def _build(runner: Runner, team: Team) -> Built:
 
 
 @contextlib.contextmanager
-def _blaming_the_toolchain(runner: Runner) -> Iterator[None]:
+def _checking_toolchain_on_failure(runner: Runner) -> Iterator[None]:
     """Runs a trial build after a step fails, and raises the trial's error if that fails too."""
     try:
         yield
     except ArchfitError:
-        if step := _failed_by_toolchain(runner):
+        if step := _possible_toolchain_failure(runner):
             sees_torch = any(f"{OUTSIDE}/torch" in flag for flag in step.flags)
             build_whole_trial(runner, sees_torch, with_cuda=step.kind == "cuda")
         raise
 
 
-def _failed_by_toolchain(runner: Runner) -> Step | None:
+def _possible_toolchain_failure(runner: Runner) -> Step | None:
     """Returns the step that stopped the build, if the toolchain may be the cause.
 
     Returns None if the error is in the project's own code, or if disk or memory ran out.
@@ -148,7 +148,7 @@ def _tune(runner: Runner, slots: Sequence[Slot]) -> set[str]:
 
 
 @phase("compiling")
-def _compile_as_nvcc_allows(
+def _compile_with_path_fallback(
     runner: Runner, units: list[Unit], team: Team
 ) -> tuple[list[Outcome], list[Linked]]:
     """Compiles and links, retrying without the option that hides source paths if nvcc rejects it.
@@ -158,7 +158,7 @@ def _compile_as_nvcc_allows(
     try:
         return _compile_and_link(runner, units, team)
     except ArchfitError:
-        step = _failed_by_toolchain(runner)
+        step = _possible_toolchain_failure(runner)
         if not (step and step.kind in ("cuda", "device link") and runner.hides_source_path):
             raise
         failed, runner.failed = runner.failed, None
@@ -184,9 +184,9 @@ def _compile_and_link(
         return [step for step in steps if made.get(step.output) != runner.lessons.applied_to(step)]
 
     while True:
-        while some := waiting():
+        while pending := waiting():
             _write_compile_commands(runner, list(map(runner.lessons.applied_to, steps)))
-            done |= {each.step.output: each for each in runner.run(some, "compiled", team)}
+            done |= {each.step.output: each for each in runner.run(pending, "compiled", team)}
         compiled = [done[step.output] for step in steps]
         _write_compile_commands(runner, [outcome.step for outcome in compiled])
         try:

@@ -98,7 +98,7 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
         plan = diagnosis.attempt(lambda: review_without_building(make_plan(inputs)))
         diagnosis.notices += plan.notices if plan else ()
     else:
-        plan = diagnosis.attempt(lambda: _plan_for_any_extension(diagnosis, inputs))
+        plan = diagnosis.attempt(lambda: _plan_placeholder(diagnosis, inputs))
     if plan:
         _examine_ptx(diagnosis, inputs, plan)
         _try_building(diagnosis, plan, bool(project))
@@ -106,7 +106,7 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     return diagnosis
 
 
-def _plan_for_any_extension(diagnosis: Diagnosis, inputs: Inputs) -> Plan:
+def _plan_placeholder(diagnosis: Diagnosis, inputs: Inputs) -> Plan:
     """Plans a placeholder CUDA extension, so that the toolchain can be tried without a project."""
     machine = inputs.machine
     if machine.torch is None:
@@ -149,30 +149,32 @@ def _build_trial(plan: Plan, with_torch: bool, with_project: bool) -> list[str]:
     with open_runner(plan) as runner:
         check_prerequisites(plan)
         check_toolchain(runner)
-        unproven = check_loading(plan, [build_whole_trial(runner, with_torch, bool(plan.toolkit))])
+        load_warnings = check_loading(
+            plan, [build_whole_trial(runner, with_torch, bool(plan.toolkit))]
+        )
         if with_project and (missing := next(missing_needs(runner), None)):
             raise missing
-    return unproven
+    return load_warnings
 
 
-def _try_building(diagnosis: Diagnosis, plan: Plan, is_projects: bool) -> None:
+def _try_building(diagnosis: Diagnosis, plan: Plan, has_project: bool) -> None:
     """Compiles, links and loads a trial extension, using the planned tools that are installed."""
     if plan.missing:
         diagnosis.untried.append(f"{', '.join(plan.missing)}, which a build would fetch")
     torch = plan.torch if plan.torch and plan.torch.root else None
     with_torch = bool(torch) and any(source.torch for _, source in plan.built_sources())
-    with_project = is_projects and not plan.missing
+    with_project = has_project and not plan.missing
     folder = Path(tempfile.mkdtemp(prefix="archfit-doctor-"))
     plan = replace(plan, torch=torch, missing=(), build_dir=folder / "build")
-    unproven = diagnosis.attempt(lambda: _build_trial(plan, with_torch, with_project))
+    load_warnings = diagnosis.attempt(lambda: _build_trial(plan, with_torch, with_project))
     # The folder is kept if an error message points to the log in it.
     if not any(str(folder) in error.problem for error in diagnosis.problems):
         shutil.rmtree(folder)
-    if unproven is None:
+    if load_warnings is None:
         return
-    diagnosis.untried += [notice.removeprefix("warning: ") for notice in unproven]
+    diagnosis.untried += [notice.removeprefix("warning: ") for notice in load_warnings]
     diagnosis.rows.append(
-        ("trial", "compiled and linked" if unproven else "compiled, linked and loaded")
+        ("trial", "compiled and linked" if load_warnings else "compiled, linked and loaded")
     )
 
 

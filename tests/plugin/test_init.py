@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from archfit.init.dependence import NEEDS_OF_A_COPY, build_system
+from archfit.init.archfit_source import COPY_REQUIREMENTS, build_system
 from archfit.support.files import read_toml
 from support import fakes
 from support.packages import committed
@@ -40,7 +40,7 @@ def files_of(root):
 
 
 @pytest.fixture(scope="module")
-def moved(tmp_path_factory):
+def converted(tmp_path_factory):
     """Returns the project after `init --write`, its files before that, and the command's output."""
     root = tmp_path_factory.mktemp("moved") / "the project"
     write_files(copy_sources(REPOSITORY / "tests/fixtures/to_move", root), FILES)
@@ -48,8 +48,8 @@ def moved(tmp_path_factory):
     return root, before, archfit("init", "--write", cwd=root)
 
 
-def test_no_file_is_lost(moved):
-    root, before, _ = moved
+def test_no_file_is_lost(converted):
+    root, before, _ = converted
     renamed = {"setup.py": "setup_legacy.py", "pyproject.toml": "pyproject.toml.orig"}
     assert {name: files_of(root)[renamed.get(name, name)] for name in before} == before
     text = (root / "pyproject.toml").read_text()
@@ -58,8 +58,8 @@ def test_no_file_is_lost(moved):
     assert "has archfit's extensions already" in archfit("init", "--write", cwd=root, status=2)
 
 
-def test_the_scripts_branches_become_conditions(moved):
-    assert read_toml(moved[0] / "pyproject.toml")["tool"]["archfit"] == {
+def test_the_scripts_branches_become_conditions(converted):
+    assert read_toml(converted[0] / "pyproject.toml")["tool"]["archfit"] == {
         "package": "mover",
         "torch": ">=2.5",
         "tested-torch": ["2.14.1"],
@@ -98,8 +98,8 @@ def test_the_scripts_branches_become_conditions(moved):
     }
 
 
-def test_it_says_what_it_could_not_carry_over(moved):
-    root, _, printed = moved
+def test_it_says_what_it_could_not_carry_over(converted):
+    root, _, printed = converted
     assert all(line.startswith("archfit: ") for line in printed.splitlines()), printed
     notes = [line.partition("not carried over: ")[2] for line in printed.splitlines()]
     assert list(filter(None, notes)) == [
@@ -116,18 +116,18 @@ def test_it_says_what_it_could_not_carry_over(moved):
     assert "# - no option replaces $EXTRA_FLAGS" in (root / "pyproject.toml").read_text()
 
 
-def test_the_plan_shows_extensions_what_is_left_out_and_commands(moved):
-    printed = archfit("plan", "--archs", "8.0", "--commands", cwd=moved[0])
+def test_the_plan_shows_extensions_what_is_left_out_and_commands(converted):
+    printed = archfit("plan", "--archs", "8.0", "--commands", cwd=converted[0])
     lines = [" ".join(line.split()) for line in printed.splitlines()]
     assert {"mover._C 2 8.0", "mover._hopper 0 left out"} <= set(lines)
     assert "mover._hopper csrc/kernel.cu it is for 9.0a, not for 8.0" in lines
     assert "code=sm_80" in lines[lines.index("# csrc/kernel.cu for 8.0") + 1]
-    assert not (moved[0] / "build").exists()
+    assert not (converted[0] / "build").exists()
 
 
 @pytest.mark.slow
-def test_its_sdist_holds_the_copy_and_installs_with_the_same_metadata(moved, tmp_path, offline):
-    project = shutil.copytree(moved[0], tmp_path / "project")
+def test_its_sdist_holds_the_copy_and_installs_with_the_same_metadata(converted, tmp_path, offline):
+    project = shutil.copytree(converted[0], tmp_path / "project")
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-x", cwd=project)
     with tarfile.open(sdist := project / "dist" / "mover-1.2.tar.gz") as archive:
         assert "mover-1.2/setup_legacy.py" in archive.getnames()
@@ -208,7 +208,7 @@ def test_a_refusal_changes_nothing(tmp_path, files, arguments, message):
 
 def test_a_copy_needs_what_this_repository_builds_with():
     requires = read_toml(REPOSITORY / "pyproject.toml")["build-system"]["requires"]
-    assert set(NEEDS_OF_A_COPY) == set(requires)
+    assert set(COPY_REQUIREMENTS) == set(requires)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_the_git_url_of_this_archfit_is_used_unless_it_is_local(tmp_path, reposi
     origin = {"url": repository, "vcs_info": {"vcs": "git", "commit_id": "0123abc"}}
     info = {"METADATA": "Name: archfit\nVersion: 1\n", "direct_url.json": json.dumps(origin)}
     write_files(tmp_path / "archfit-1.dist-info", info)
-    code = "from archfit.init import dependence as d; print(d.installed_from_git())"
+    code = "from archfit.init import archfit_source as d; print(d.installed_from_git())"
     printed = run(sys.executable, "-c", code, cwd=tmp_path).strip()
     assert printed == (f"git+{repository}@0123abc" if is_used else "None")
 

@@ -68,15 +68,15 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def moved(tmp_path_factory):
+def converted(tmp_path_factory):
     """Returns the project after `init --write`, its pyproject.toml, and the command's output."""
     root = committed(write_files(tmp_path_factory.mktemp("moved"), FILES))
     printed = archfit("init", "--write", cwd=root)
     return root, read_toml(root / "pyproject.toml"), printed
 
 
-def test_no_path_leads_into_an_imagined_toolkit(moved):
-    _, new, printed = moved
+def test_no_path_leads_into_a_simulated_toolkit(converted):
+    _, new, printed = converted
     (extension,) = new["tool"]["archfit"]["extensions"]
     toolkit = os.path.dirname(extension["include-dirs"][1])
     assert os.path.isfile(f"{toolkit}/bin/nvcc")
@@ -85,14 +85,14 @@ def test_no_path_leads_into_an_imagined_toolkit(moved):
     assert f"the absolute path {toolkit}/lib64 may not exist" in printed
 
 
-def test_the_scripts_default_gpus_and_torchs_extras_stay(moved):
-    table = moved[1]["tool"]["archfit"]
+def test_the_scripts_default_gpus_and_torchs_extras_stay(converted):
+    table = converted[1]["tool"]["archfit"]
     assert table["fallback-archs"] == ["7.5", "8.6+PTX", "9.0a"]
     assert (table["torch"], table["dependencies"]) == (">=2.5", ["torch[opt-einsum]"])
 
 
-def test_what_the_script_wrote_is_saved_and_what_git_ignores_is_named(moved):
-    root, new, printed = moved
+def test_what_the_script_wrote_is_saved_and_what_git_ignores_is_named(converted):
+    root, new, printed = converted
     assert (root / "csrc/operators.def").read_text() == "ADD"
     assert os.readlink(root / "demo/include") == "../third"
     assert new["project"]["version"] == "1.0" and not (root / "demo/version.py.orig").exists()
@@ -111,8 +111,8 @@ def test_what_the_script_wrote_is_saved_and_what_git_ignores_is_named(moved):
         "os.path.isdir('verbs')` was never taken",
     ],
 )
-def test_what_is_lost_has_a_note(moved, note):
-    assert note in moved[2] and "Modules.public" not in moved[2]
+def test_what_is_lost_has_a_note(converted, note):
+    assert note in converted[2] and "Modules.public" not in converted[2]
 
 
 def test_what_setup_cfg_takes_from_files_still_comes_from_them(tmp_path):

@@ -71,7 +71,7 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def moved(tmp_path_factory):
+def converted(tmp_path_factory):
     """Returns the project after `init --write`, its `[tool.archfit]`, and the command's output."""
     root = write_files(tmp_path_factory.mktemp("moved"), FILES)
     printed = archfit("init", "--write", cwd=root)
@@ -79,8 +79,8 @@ def moved(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_only_switches_become_options_and_each_keeps_its_direction(moved):
-    _, table, printed = moved
+def test_only_switches_become_options_and_each_keeps_its_direction(converted):
+    _, table, printed = converted
     defaults = {name: option["default"] for name, option in table["options"].items()}
     assert defaults == {"debug": False, "fast": True, "trace": False}
     assert {"when": {"fast": True}, "define-macros": ["FAST"]} in table["extensions"][0]["flags"]
@@ -89,8 +89,8 @@ def test_only_switches_become_options_and_each_keeps_its_direction(moved):
     assert "py-limited-api" not in table["extensions"][0]
 
 
-def test_flags_keep_their_arguments_their_repeats_and_their_order(moved):
-    root, table, printed = moved
+def test_flags_keep_their_arguments_their_repeats_and_their_order(converted):
+    root, table, printed = converted
     both = table["extensions"][0]
     assert table["flags"] == [
         {
@@ -107,14 +107,14 @@ def test_flags_keep_their_arguments_their_repeats_and_their_order(moved):
     assert "platform.machine() == 'riscv64'` was never taken" in printed
 
 
-def test_each_extension_keeps_its_own_gpus_and_its_build_without_cuda(moved):
-    both, hopper = moved[1]["extensions"]
+def test_each_extension_keeps_its_own_gpus_and_its_build_without_cuda(converted):
+    both, hopper = converted[1]["extensions"]
     assert both["sources"] == ["a.cpp", {"path": "k.cu", "archs": ["9.0a", ">=8.0"]}]
     assert "archs" not in both and (hopper["name"], hopper["archs"]) == ("demo._hopper", [">=9.0"])
 
 
-def test_files_that_held_metadata_stay_in_charge(moved, tmp_path):
-    root, table, _ = moved
+def test_metadata_is_still_read_from_its_files(converted, tmp_path):
+    root, table, _ = converted
     assert table["torch"] == ">=2.14.1"
     write_files(root, {"VERSION": "2.0\n", "requirements.txt": "numpy\n"})
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-x", "-o", tmp_path, cwd=root)

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from archfit.cli.projects import inputs_anywhere, reviewed_plan
+from archfit.cli.projects import inputs_with_optional_project, reviewed_plan
 from archfit.config.loading import is_project
 from archfit.config.lock import Lock, read_lock
 from archfit.config.lock_merging import merge_locks
@@ -17,15 +17,15 @@ from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError
 
 
-def _named_by_project(inputs: Inputs) -> Path | None:
+def _lock_in_pyproject(inputs: Inputs) -> Path | None:
     """Returns the lock file that pyproject.toml names, unless another setting overrides it."""
     return inputs.settings.lock if inputs.settings.origin("lock") == PYPROJECT else None
 
 
-def _to_write_lock(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
+def _inputs_and_output(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
     """Returns the inputs and the output path for a command that writes a lock."""
     inputs = gather(args.project, given, with_lock=False)
-    out = args.out or _named_by_project(inputs) or args.project / LOCK_FILE
+    out = args.out or _lock_in_pyproject(inputs) or args.project / LOCK_FILE
     require_lock_or_nothing(out, args.force)  # fail before an hour of tuning, not after it
     return to_rewrite_lock(inputs, out, args.force), out
 
@@ -34,7 +34,7 @@ def tune(args: argparse.Namespace, given: Given) -> None:
     """time a project's kernel variants on the GPU, and save the fastest in a lock file"""
     from archfit.tuner.api import tune_project
 
-    inputs, out = _to_write_lock(args, given)
+    inputs, out = _inputs_and_output(args, given)
     report = tune_project(inputs, args.ray)
     show_table("archfit tune", *report.table(everything=args.all))
     say(report.summary())
@@ -45,13 +45,17 @@ def lock(args: argparse.Namespace, given: Given) -> None:
     """write, merge or update a lock file, which pins a build's GPUs, torch and toolkit"""
     if not args.merge and (args.no_project or (args.update and not is_project(args.project))):
         old = (
-            (inputs_anywhere(args, given).settings.lock or Path(LOCK_FILE)) if args.update else None
+            (inputs_with_optional_project(args, given).settings.lock or Path(LOCK_FILE))
+            if args.update
+            else None
         )
         out = args.out or old or Path(LOCK_FILE)
         write_lock(out, _lock_of_machine(given, old), args.force)
     elif args.merge:
         out = (
-            args.out or _named_by_project(inputs_anywhere(args, given)) or args.project / LOCK_FILE
+            args.out
+            or _lock_in_pyproject(inputs_with_optional_project(args, given))
+            or args.project / LOCK_FILE
         )
         write_lock(out, merge_locks(args.merge), args.force)
     else:
@@ -61,11 +65,13 @@ def lock(args: argparse.Namespace, given: Given) -> None:
             inputs = replace(gather(inputs.project, {**given, "lock": path}), rewrites_lock=True)
             out = args.out or path
         else:
-            inputs, out = _to_write_lock(args, given)
-        made = reviewed_plan(inputs, enforce_lock=not args.update)
-        made.require_installed()
-        announce(made)
-        write_lock(out, lock_of(made), args.force, [stale.table for stale in made.stale])
+            inputs, out = _inputs_and_output(args, given)
+        build_plan = reviewed_plan(inputs, enforce_lock=not args.update)
+        build_plan.require_installed()
+        announce(build_plan)
+        write_lock(
+            out, lock_of(build_plan), args.force, [stale.table for stale in build_plan.stale]
+        )
     say(f"wrote {out}")
 
 

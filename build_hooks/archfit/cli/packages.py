@@ -57,7 +57,7 @@ def _request(args: argparse.Namespace, given: Given) -> tuple["Request", dict[st
     return request, {key: values if values[1:] else values[0] for key, values in config.items()}
 
 
-def _require_something(args: argparse.Namespace) -> None:
+def _require_arguments(args: argparse.Namespace) -> None:
     if not args.for_pip:
         raise ArchfitError("no requirement is named", "name a package, a path, a URL or -r FILE")
 
@@ -73,7 +73,7 @@ def install(args: argparse.Namespace, given: Given) -> None:
     for name in args.rebuild:
         rebuild(name, replace(request, arguments=args.for_pip, config=config))
     if not args.rebuild:
-        _require_something(args)
+        _require_arguments(args)
         run_pip("install", request)
 
 
@@ -81,7 +81,7 @@ def wheel(args: argparse.Namespace, given: Given) -> None:
     """build packages as `archfit install` does, but save the wheels and install nothing"""
     from archfit.install.commands import run_pip
 
-    _require_something(args)
+    _require_arguments(args)
     args.for_pip.insert(0, "--no-deps")
     run_pip("wheel", _request(args, given)[0])
 
@@ -92,8 +92,8 @@ def check(args: argparse.Namespace, given: Given) -> int:
     from archfit.install.node import open_node
 
     with open_node(given) as node:
-        is_told = given.get("archs") or given.get("lock")
-        visible = () if is_told else tidy(gpu.target for gpu in node.machine.driver.gpus)
+        has_named_gpus = given.get("archs") or given.get("lock")
+        visible = () if has_named_gpus else tidy(gpu.target for gpu in node.machine.driver.gpus)
         return 0 if report(node.machine, visible or node.asked_gpus) else 1
 
 

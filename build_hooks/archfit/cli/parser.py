@@ -101,13 +101,13 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="DAYS",
         help="for prune: remove the builds that have not been used for this many days",
     )
-    moving = add(init)
-    moving.add_argument(
+    converting = add(init)
+    converting.add_argument(
         "--write",
         action="store_true",
         help="save the result instead of printing it, and keep the old files under new names",
     )
-    source = moving.add_mutually_exclusive_group()
+    source = converting.add_mutually_exclusive_group()
     source.add_argument(
         "--archfit-url",
         metavar="URL",

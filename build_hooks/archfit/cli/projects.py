@@ -27,7 +27,7 @@ from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError, missing_extra, unknown
 
 
-def inputs_anywhere(args: argparse.Namespace, given: Given) -> Inputs:
+def inputs_with_optional_project(args: argparse.Namespace, given: Given) -> Inputs:
     """Returns the inputs for a command that needs no project, with a project's settings if any."""
     project = args.project if is_project(args.project) else Project(args.project)
     return gather(project, given, with_lock=False)
@@ -35,12 +35,12 @@ def inputs_anywhere(args: argparse.Namespace, given: Given) -> Inputs:
 
 def reviewed_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
     """Returns the plan, after checking that the lock's tuning choices are still valid."""
-    made = make_plan(inputs, enforce_lock)
-    if not (made.tuning or made.stale):
-        return made
+    build_plan = make_plan(inputs, enforce_lock)
+    if not (build_plan.tuning or build_plan.stale):
+        return build_plan
     from archfit.tuner.lock_review import review_without_building
 
-    return review_without_building(made, enforce_lock)
+    return review_without_building(build_plan, enforce_lock)
 
 
 def init(args: argparse.Namespace, given: Given) -> None:
@@ -76,19 +76,25 @@ def plan(args: argparse.Namespace, given: Given) -> None:
     from archfit.build import check_prerequisites
     from archfit.compiling.preview import commands_of
 
-    made = reviewed_plan(gather(args.project, given))
+    build_plan = reviewed_plan(gather(args.project, given))
     require_installable(args.project)
-    commands = commands_of(made) if args.commands else []
+    commands = commands_of(build_plan) if args.commands else []
     try:
-        check_prerequisites(made)
+        check_prerequisites(build_plan)
     except ArchfitError as error:  # the rest of the plan is still worth seeing
-        made = replace(made, notices=(*made.notices, f"warning: the build would stop: {error}"))
+        build_plan = replace(
+            build_plan, notices=(*build_plan.notices, f"warning: the build would stop: {error}")
+        )
     if args.json:
         listed = [{"for": label, "arguments": words} for label, words in commands]
-        print(json.dumps(as_json(made) | ({"commands": listed} if args.commands else {}), indent=2))
+        print(
+            json.dumps(
+                as_json(build_plan) | ({"commands": listed} if args.commands else {}), indent=2
+            )
+        )
         return
-    announce(made, sys.stdout)
-    show_extensions(made)
+    announce(build_plan, sys.stdout)
+    show_extensions(build_plan)
     for label, words in commands:
         print(f"\n# {' '.join(label.split())}\n{shlex.join(words)}")
 
@@ -113,7 +119,7 @@ def requirements(args: argparse.Namespace, given: Given) -> None:
 
 def cache(args: argparse.Namespace, given: Given) -> None:
     """show the size of the cache of compiled objects and tuning results, or empty it"""
-    inputs = inputs_anywhere(args, given)
+    inputs = inputs_with_optional_project(args, given)
     kept = Cache(inputs.machine.cache_dir)
     if args.action == "clean":
         say(f"freed {kept.trim(0) / 1e6:.1f} MB in {kept.directory}")

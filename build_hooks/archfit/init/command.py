@@ -7,8 +7,8 @@ from typing import Any
 
 from archfit.config.from_table import convert
 from archfit.config.settings import Given
-from archfit.init import dependence
-from archfit.init.generated import Content, ignored_by_git, new_to
+from archfit.init import archfit_source
+from archfit.init.generated import Content, changed_files, ignored_by_git
 from archfit.init.notes import notes_on
 from archfit.init.pyproject import OLD_SCRIPT, pyproject_text
 from archfit.init.runs import Surveyor
@@ -26,7 +26,7 @@ from archfit.support.files import write_atomically
 from archfit.support.setuptools_internals import validate_pyproject
 
 _PYPROJECT = "pyproject.toml"
-_USUAL_GPU = "9.0"  # fixed, so that the result does not depend on this machine's GPU
+_DEFAULT_GPU = "9.0"  # fixed, so that the result does not depend on this machine's GPU
 
 
 def _require_script(tree: SourceTree) -> None:
@@ -53,7 +53,7 @@ def _require_free(root: Path, *names: str | Path) -> None:
             )
 
 
-def _new_names(root: Path, files: Mapping[str, Content]) -> dict[str, str]:
+def _backup_names(root: Path, files: Mapping[str, Content]) -> dict[str, str]:
     """Returns a backup name for setup.py, and for each existing file that `files` would replace."""
     moved = {"setup.py": OLD_SCRIPT}
     moved |= {name: f"{name}.orig" for name in files if os.path.lexists(root / name)}
@@ -63,7 +63,7 @@ def _new_names(root: Path, files: Mapping[str, Content]) -> dict[str, str]:
 
 def _write(root: Path, files: Mapping[str, Content]) -> list[str]:
     """Writes `files`, after renaming those that exist. Returns a message for each rename."""
-    moved = _new_names(root, files)
+    moved = _backup_names(root, files)
     for name, data in files.items():
         if name in moved:
             (root / name).rename(root / moved[name])
@@ -76,10 +76,10 @@ def _write(root: Path, files: Mapping[str, Content]) -> list[str]:
     return [f"the old {name} is now {new}" for name, new in moved.items()]
 
 
-def _rehearse(surveyor: Surveyor, files: Mapping[str, Content], given: Given) -> None:
+def _check_in_copy(surveyor: Surveyor, files: Mapping[str, Content], given: Given) -> None:
     """Writes and plans the result in a copy, so that a failure leaves the project unchanged."""
-    _new_names(surveyor.original.root, files)
-    root = surveyor.original.copy_under(surveyor.folder / "rehearsal").root
+    _backup_names(surveyor.original.root, files)
+    root = surveyor.original.copy_under(surveyor.folder / "check").root
     _write(root, files)
     try:
         validate_pyproject(root / _PYPROJECT)
@@ -97,12 +97,12 @@ def _rehearse(surveyor: Surveyor, files: Mapping[str, Content], given: Given) ->
 
 
 def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> None:
-    tree, given = SourceTree(root.resolve(), ()), {"archs": _USUAL_GPU, **given}
+    tree, given = SourceTree(root.resolve(), ()), {"archs": _DEFAULT_GPU, **given}
     _require_script(tree)
-    url = url or (None if copy else dependence.installed_from_git())
-    build_system = dependence.build_system(url)
+    url = url or (None if copy else archfit_source.installed_from_git())
+    build_system = archfit_source.build_system(url)
     needs_copy = url is None and tree.build_system.build_backend != "archfit.backend"
-    _require_free(tree.root, OLD_SCRIPT, *([dependence.COPY] if needs_copy else []))
+    _require_free(tree.root, OLD_SCRIPT, *([archfit_source.COPY] if needs_copy else []))
     for_cuda = tree.has_cuda_sources or b"CUDAExtension" in tree.setup_script
     if for_cuda and given.get("cuda") == "off":
         say("warning: with --cuda off, the result will lack what setup.py builds for CUDA")
@@ -131,24 +131,24 @@ def init(root: Path, given: Given, write: bool, url: str | None, copy: bool) -> 
                 "if a variable or a file turns its extensions on, provide that and run this again",
             )
         text = pyproject_text(tree, survey, writer, plan.torch, build_system)
-        notes = [*writer.notes, *notes_on(tree, survey, writer.forms, text)]
+        notes = [*writer.notes, *notes_on(tree, survey, writer.variants, text)]
         if notes:
             text += "\n" + as_comments(
                 f"Not carried over from setup.py (renamed to {OLD_SCRIPT}):", notes
             )
-        files = {**new_to(tree.root, survey.generated), _PYPROJECT: text.encode()}
-        _rehearse(surveyor, files, given)
+        files = {**changed_files(tree.root, survey.generated), _PYPROJECT: text.encode()}
+        _check_in_copy(surveyor, files, given)
 
     for note in notes:
         say(f"not carried over: {note}")
     if not write:
         print(text, end="")
-        copying = f", copies archfit to {dependence.COPY}" if needs_copy else ""
+        copying = f", copies archfit to {archfit_source.COPY}" if needs_copy else ""
         say(f"--write saves this{copying}, and renames setup.py to {OLD_SCRIPT}")
         return
-    files |= dependence.files_of_a_copy() if needs_copy else {}
+    files |= archfit_source.files_to_copy() if needs_copy else {}
     moved = _write(tree.root, files)
-    copied = [f"{dependence.COPY} is the project's copy of archfit"] if needs_copy else []
+    copied = [f"{archfit_source.COPY} is the project's copy of archfit"] if needs_copy else []
     say("; ".join([f"wrote {tree.root / _PYPROJECT}", *moved, *copied]))
     needed = (*files, *survey.generated, *writer.paths(), OLD_SCRIPT)
     if ignored := ignored_by_git(tree.root, needed):

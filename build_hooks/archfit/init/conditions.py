@@ -62,10 +62,11 @@ def _on_axis(axis: Axis, presence: Presence, options: Mapping[str, str]) -> Cond
 
 
 def conditions_for(
-    presence: Presence, usual: Run, axes: Iterable[Axis], options: Mapping[str, str]
+    presence: Presence, baseline: Run, axes: Iterable[Axis], options: Mapping[str, str]
 ) -> list[Condition]:
     """Returns the conditions under which an item is present. Any one of them is enough."""
     found = [c for axis in axes if (c := _on_axis(axis, presence, options)) is not None]
-    if presence(usual):  # it is there by default, so the conditions of all axes must hold together
+    # If the item is there by default, the conditions of all axes must hold together.
+    if presence(baseline):
         return [{key: value for condition in found for key, value in condition.items()}]
     return [{}] if {} in found else found

@@ -12,7 +12,7 @@ from archfit.support.processes import run
 
 Content = bytes | Path  # a Path is the target of a symbolic link
 
-_OF_TOOLS = re.compile(r"__pycache__|\.git|\.eggs|.*\.egg-info")
+_TOOL_FILES = re.compile(r"__pycache__|\.git|\.eggs|.*\.egg-info")
 _CODE = (".py", *COMPILED_SUFFIXES, *HEADER_SUFFIXES)
 
 
@@ -37,25 +37,27 @@ def _content(path: Path, top: Path) -> Content:
     return Path(os.path.relpath(target, path.parent)) if target.is_relative_to(top) else target
 
 
-def _of_setuptools_scm(surveyor: Surveyor, usual: Run) -> list[object]:
+def _scm_settings(surveyor: Surveyor, baseline: Run) -> list[object]:
     """Returns the values of setuptools_scm's settings, which name the file that it writes."""
     table = surveyor.original.pyproject.get("tool", {}).get("setuptools_scm")
-    both = (usual.metadata["use_scm_version"], table)
+    both = (baseline.metadata["use_scm_version"], table)
     return [value for given in both if isinstance(given, dict) for value in given.values()]
 
 
-def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) -> dict[str, Content]:
+def written_since(
+    before: Mapping[Path, int], surveyor: Surveyor, baseline: Run
+) -> dict[str, Content]:
     """Returns the files that setup.py created or changed since `before`, by relative path.
 
     It omits tools' own files, submodules, and anything under build/ that no compile or import may
     read.
     """
-    root, of_scm = surveyor.tree.root, _of_setuptools_scm(surveyor, usual)
-    named = {Path(path) for module in usual.modules.values() for path in module.paths} - {Path()}
+    root, scm_settings = surveyor.tree.root, _scm_settings(surveyor, baseline)
+    named = {Path(path) for module in baseline.modules.values() for path in module.paths} - {Path()}
 
     def is_kept(name: Path) -> bool:
-        is_of_a_tool = str(name) in of_scm or any(map(_OF_TOOLS.fullmatch, name.parts))
-        if is_of_a_tool or submodules_around(root / name):
+        is_tool_file = str(name) in scm_settings or any(map(_TOOL_FILES.fullmatch, name.parts))
+        if is_tool_file or submodules_around(root / name):
             return False
         may_be_read = name.suffix in _CODE or any(map(name.is_relative_to, named))
         return may_be_read or name.parts[0] != "build"
@@ -64,7 +66,7 @@ def written_since(before: Mapping[Path, int], surveyor: Surveyor, usual: Run) ->
     return {str(name): _content(root / name, surveyor.folder) for name in filter(is_kept, names)}
 
 
-def new_to(root: Path, written: Mapping[str, Content]) -> dict[str, Content]:
+def changed_files(root: Path, written: Mapping[str, Content]) -> dict[str, Content]:
     """Returns the generated files that `root` does not already have with the same content."""
     return {
         name: new

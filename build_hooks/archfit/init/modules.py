@@ -12,7 +12,7 @@ from archfit.config.flags import header_folders, with_header_paths, without_thre
 from archfit.install.builders.gencode import Code, split_codes
 from archfit.planning.standard import TORCH_FREE_STANDARD, split_standard
 
-_OF_TORCH = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
+_TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
 _SUPPLIED = re.compile(
     r"--?expt-relaxed-constexpr|-fPIC|(-Xcompiler|--compiler-options)[= ]'?-fPIC'?"
     r"|-D ?(TORCH_API_INCLUDE_EXTENSION_H|TORCH_EXTENSION_NAME|_GLIBCXX_USE_CXX11_ABI"
@@ -23,7 +23,7 @@ _TARGET_VERSION = re.compile(r"-D ?TORCH_TARGET_VERSION=0x(\w\w)(\w\w)0{12}\w*")
 _LIMITED_API = re.compile(r"Py_LIMITED_API=0x03(\w\w)")
 _SUPPLIED_FOLDER = "<supplied>"
 _USED_AT_RUN_TIME = re.compile(r"-D|.*-rpath(?!-link)")
-_OF_PATHS = ("sources", "include-dirs", "library-dirs")
+_PATH_KEYS = ("sources", "include-dirs", "library-dirs")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Module:
     def paths(self) -> Iterator[str]:
         """Yields every file and folder that the extension names."""
         for entry in self.entries:
-            yield from entry.words if entry.key in _OF_PATHS else header_folders(entry.words)
+            yield from entry.words if entry.key in _PATH_KEYS else header_folders(entry.words)
 
     @property
     def sources(self) -> list[str]:
@@ -65,7 +65,7 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Places:
+class PathRewriter:
     """Rewrites the paths that setup.py used in the temporary copy, for use in the real project."""
 
     root: Path  # the copy of the project that setup.py ran in
@@ -106,12 +106,12 @@ def _with_arguments(words: Sequence[str]) -> list[tuple[str, ...]]:
     return flags
 
 
-def _own_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
+def _own_flags(words: Sequence[str], rewriter: PathRewriter) -> list[tuple[str, ...]]:
     """Returns the compiler flags that the project must keep, without those that archfit adds."""
-    dialect, year, others = split_standard(with_header_paths(words, places.rename))
+    dialect, year, others = split_standard(with_header_paths(words, rewriter.rename))
     if dialect != "c" or year > TORCH_FREE_STANDARD:  # else archfit picks the standard
         others.insert(0, f"-std={dialect}++{year}")
-    flags = list(map(places.in_flag, _with_arguments(others)))
+    flags = list(map(rewriter.in_flag, _with_arguments(others)))
     if {flag for flag in flags if re.fullmatch(r"-O\w*", flag[0])} == {("-O3",)}:
         flags = [flag for flag in flags if flag != ("-O3",)]
     return [
@@ -122,11 +122,11 @@ def _own_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
     ]
 
 
-def _own_link_flags(words: Sequence[str], places: Places) -> list[tuple[str, ...]]:
+def _own_link_flags(words: Sequence[str], rewriter: PathRewriter) -> list[tuple[str, ...]]:
     def is_supplied(text: str) -> bool:
-        return text.startswith("-L") and places.rename(text[2:]) == _SUPPLIED_FOLDER
+        return text.startswith("-L") and rewriter.rename(text[2:]) == _SUPPLIED_FOLDER
 
-    return [places.in_flag(f) for f in _with_arguments(words) if not is_supplied("".join(f))]
+    return [rewriter.in_flag(f) for f in _with_arguments(words) if not is_supplied("".join(f))]
 
 
 def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]:
@@ -134,7 +134,7 @@ def _numbered(lists: Mapping[str, Sequence[tuple[str, ...]]]) -> Iterator[Entry]
     for key, flags in lists.items():
         counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         for words in flags:
-            if not (counts[words] and key in _OF_PATHS):
+            if not (counts[words] and key in _PATH_KEYS):
                 yield Entry(key, words, counts[words])
             counts[words] += 1
 
@@ -150,11 +150,11 @@ def _limited_api(raw: Mapping[str, Any], flags: Sequence[str], wheel_tag: str) -
     return f"3.{wheel_tag.removeprefix('cp3') if wheel_tag else next(iter(minors), 10)}"
 
 
-def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Module:
+def read_module(raw: Mapping[str, Any], rewriter: PathRewriter, wheel_tag: str) -> Module:
     """Converts `raw`, an extension as `install/child/survey.py` describes it, to a Module."""
 
     def paths(name: str) -> list[tuple[str, ...]]:
-        renamed = map(places.rename, raw[name])
+        renamed = map(rewriter.rename, raw[name])
         return [(path,) for path in renamed if path != _SUPPLIED_FOLDER]
 
     has_kernels = any(source.endswith(".cu") for source in raw["sources"])
@@ -165,14 +165,14 @@ def read_module(raw: Mapping[str, Any], places: Places, wheel_tag: str) -> Modul
     ]
     flags = [*(f"-D{macro}" for macro in macros), *raw["cxx_flags"], *nvcc]
     link = [*raw["extra_objects"], *(f"-Wl,-rpath,{d}" for d in raw["runtime_library_dirs"])]
-    supplied = (*_OF_TORCH, *(["cudart"] if has_kernels else []))
+    supplied = (*_TORCH_LIBRARIES, *(["cudart"] if has_kernels else []))
     lists: dict[str, list[tuple[str, ...]]] = {
         "sources": paths("sources"),
         "include-dirs": paths("include_dirs"),
-        "define-macros": [(word[2:],) for (word,) in _own_flags(flags[: len(macros)], places)],
-        "cxx-flags": _own_flags([*undefining, *raw["cxx_flags"]], places),
-        "nvcc-flags": _own_flags([*undefining, *nvcc], places) if has_kernels else [],
-        "link-flags": _own_link_flags([*link, *raw["extra_link_args"]], places),
+        "define-macros": [(word[2:],) for (word,) in _own_flags(flags[: len(macros)], rewriter)],
+        "cxx-flags": _own_flags([*undefining, *raw["cxx_flags"]], rewriter),
+        "nvcc-flags": _own_flags([*undefining, *nvcc], rewriter) if has_kernels else [],
+        "link-flags": _own_link_flags([*link, *raw["extra_link_args"]], rewriter),
         "libraries": [(name,) for name in raw["libraries"] if name not in supplied],
         "library-dirs": paths("library_dirs"),
     }

@@ -26,7 +26,7 @@ _ABSOLUTE_PATH = re.compile(r"""(?:^|^-\w|[=,"'])(/[^,"']+)""")
 # These arguments of setup() need no note: they are converted, or are obsolete.
 _ARGUMENTS = {"ext_modules", "ext_package", "cmdclass", "options", "license_file"}
 _ARGUMENTS |= {"zip_safe", "tests_require", "test_suite"}
-_MOST_NAMED = 10
+_MAX_LISTED = 10
 _AS_ON_THIS_MACHINE = "the outcome on this machine is now hard-coded"
 _BUILD_TOOLS = {"setuptools", "distutils", "pkg_resources", "wheel", "packaging", "__future__"}
 
@@ -43,7 +43,7 @@ def _is_about_platform(test: ast.expr) -> bool:
     )
 
 
-def _branches(survey: Survey) -> Iterator[str]:
+def _branch_notes(survey: Survey) -> Iterator[str]:
     """Yields notes on the `if` tests in setup.py that had the same result in every run."""
     seen: dict[tuple[int, int], set[bool]] = {}
     for run in survey.runs:
@@ -73,16 +73,16 @@ def _branches(survey: Survey) -> Iterator[str]:
         )
 
 
-def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
+def _side_effect_notes(tree: SourceTree, survey: Survey) -> Iterator[str]:
     """Yields notes on what else setup.py does, such as custom commands and generated files."""
-    seen, backend = survey.usual.seen, tree.build_system.build_backend
+    seen, backend = survey.baseline.seen, tree.build_system.build_backend
     if not backend.startswith(("setuptools.", "archfit.")):
         yield f"the old build backend, {backend}, no longer runs"
     for step in seen["own_steps"]:
         adds_flags = step.endswith(".build_extensions")
         kept = "; the flags that it adds were kept" if adds_flags else ""
         yield f"the custom build step {step} no longer runs{kept}"
-    if others := sorted(set(seen["arguments"]) - _ARGUMENTS - set(survey.usual.metadata)):
+    if others := sorted(set(seen["arguments"]) - _ARGUMENTS - set(survey.baseline.metadata)):
         yield f"these arguments of setup() were not converted: {', '.join(others)}"
     if seen["helpers"]:
         helpers = ", ".join(sorted(seen["helpers"]))
@@ -95,34 +95,34 @@ def _side_effects(tree: SourceTree, survey: Survey) -> Iterator[str]:
         yield f"setup.py runs {', '.join(sorted(programs))}; {_AS_ON_THIS_MACHINE}"
     if exported := sorted(set(seen["exported"]) - {ARCH_LIST, "MAX_JOBS", "PLAT"}):
         yield f"setup.py sets {', '.join(exported)} in the environment, and the new build does not"
-    if SpecifierSet(survey.usual.metadata["python_requires"] or "").contains("3.9.0"):
+    if SpecifierSet(survey.baseline.metadata["python_requires"] or "").contains("3.9.0"):
         yield "building from source now needs Python 3.10 or later"
     if names := list(survey.generated):
-        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-        listed = ", ".join(names[:_MOST_NAMED])
+        more = f" and {len(names) - _MAX_LISTED} more" if names[_MAX_LISTED:] else ""
+        listed = ", ".join(names[:_MAX_LISTED])
         yield f"setup.py generates {listed}{more}, which builds will not regenerate"
 
 
-def _of_metadata(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
+def _metadata_notes(tree: SourceTree, survey: Survey, written: str) -> Iterator[str]:
     """Yields notes on metadata that setup.py computes, and that becomes a constant."""
     fixed = tomlkit.parse(written).unwrap()["project"].get("version")
-    is_from_script = "version" in survey.usual.seen["arguments"]
+    is_from_script = "version" in survey.baseline.seen["arguments"]
     if fixed and is_from_script and fixed.encode() not in survey.code[0]:
         yield f"setup.py computes the version, which is now hard-coded as {fixed}"
-    if fixed and (label := survey.usual.metadata["version"].partition("+")[2]):
+    if fixed and (label := survey.baseline.metadata["version"].partition("+")[2]):
         yield f"the version loses its label +{label}; the setting local-version can add one"
-    if any(is_torch(line) and ";" in line for _, line in requirements(survey.usual.metadata)):
+    if any(is_torch(line) and ";" in line for _, line in requirements(survey.baseline.metadata)):
         yield "torch's version range depends on environment markers; only this machine's was kept"
-    of_config = (
+    config_files = (
         name for origin in origins_in_config(tree.root).values() for name in origin.get("file", ())
     )
-    for name in (name for name in (*survey.read, *of_config) if f'"{name}"' not in written):
+    for name in (name for name in (*survey.read, *config_files) if f'"{name}"' not in written):
         yield f"the old build reads {name}; later edits to that file will not be picked up"
 
 
-def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
+def _file_value_notes(survey: Survey, variants: Mapping[str, Sequence[Module]]) -> Iterator[str]:
     """Yields a note for each flag whose value appears in a file that setup.py opened."""
-    modules = (module for each in forms.values() for module in each)
+    modules = (module for each in variants.values() for module in each)
     flags = {word for m in modules for e in m.entries for word in e.words if "=" in word}
     files = (f for f in survey.seen("files") if f.is_file() and f.stat().st_size < MAX_TEXT_BYTES)
     for file in (file for file in files if file != survey.root / "setup.py"):
@@ -134,7 +134,7 @@ def _from_files(survey: Survey, forms: Mapping[str, Sequence[Module]]) -> Iterat
             yield f"{flag} may come from {name}, and is now hard-coded"
 
 
-def _following_versions(axis: Axis) -> Iterator[str]:
+def _version_notes(axis: Axis) -> Iterator[str]:
     """Yields notes on flags that seem to be computed from the torch or toolkit version.
 
     These are the entries that are new in the last release, if the release before it also had an
@@ -150,32 +150,32 @@ def _following_versions(axis: Axis) -> Iterator[str]:
             )
 
 
-def _variation(survey: Survey) -> Iterator[str]:
+def _variation_notes(survey: Survey) -> Iterator[str]:
     """Yields notes on differences between the runs that no condition or option expresses."""
     if survey.without_gpu and survey.without_gpu.failed:
         yield (
             "fallback-archs is a guess, since setup.py fails without a GPU: "
             f"{survey.without_gpu.error}"
         )
-    for reason, variables in survey.unexplained.items():
+    for reason, variables in survey.unconverted.items():
         yield f"no option replaces {', '.join(f'${name}' for name in variables)}: {reason}"
     for axis in survey.axes:
         if axis.kind in VERSIONED:
-            yield from _following_versions(axis)
+            yield from _version_notes(axis)
         changed = {
             key
             for run in axis.runs.values()
             for key, value in run.metadata.items()
-            if value != survey.usual.metadata[key]
+            if value != survey.baseline.metadata[key]
         }
         if changed:
             keys = ", ".join(sorted(changed))
             yield f"setup.py varies {keys} with {axis.variable or axis.kind}; the result does not"
 
 
-def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
+def _extension_notes(variants: Mapping[str, Sequence[Module]]) -> Iterator[str]:
     """Yields notes on absolute paths, and on extension arguments that archfit does not follow."""
-    for name, module in ((key, form) for key in forms for form in forms[key]):
+    for name, module in ((key, variant) for key in variants for variant in variants[key]):
         for word in (word for entry in module.entries for word in entry.words):
             for path in _ABSOLUTE_PATH.findall(word):
                 yield f"the absolute path {path} may not exist on other machines"
@@ -188,13 +188,13 @@ def _of_modules(forms: Mapping[str, Sequence[Module]]) -> Iterator[str]:
 
 
 def notes_on(
-    tree: SourceTree, survey: Survey, forms: Mapping[str, Sequence[Module]], written: str
+    tree: SourceTree, survey: Survey, variants: Mapping[str, Sequence[Module]], written: str
 ) -> list[str]:
     """Returns the notes on a conversion. `written` is the text of the new pyproject.toml."""
     notes = [
-        *_of_modules(forms),
-        *_side_effects(tree, survey),
-        *_of_metadata(tree, survey, written),
-        *_from_files(survey, forms),
+        *_extension_notes(variants),
+        *_side_effect_notes(tree, survey),
+        *_metadata_notes(tree, survey, written),
+        *_file_value_notes(survey, variants),
     ]
-    return list(dict.fromkeys([*notes, *_variation(survey), *_branches(survey)]))
+    return list(dict.fromkeys([*notes, *_variation_notes(survey), *_branch_notes(survey)]))

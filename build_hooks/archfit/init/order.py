@@ -22,7 +22,7 @@ def _subject(entry: Entry) -> tuple[str, str]:
     return entry.key, text
 
 
-def _are_rivals(one: Entry, other: Entry) -> bool:
+def _conflict(one: Entry, other: Entry) -> bool:
     """Returns whether two different entries control the same thing, so that their order matters."""
     return one.words != other.words and _subject(one) == _subject(other)
 
@@ -31,20 +31,20 @@ def _in_order(groups: Groups) -> list[Entry]:
     return [entry for lists in groups.values() for entries in lists.values() for entry in entries]
 
 
-def swapped(groups: Groups, forms: Sequence[Module]) -> list[tuple[str, str]]:
+def reordered_flags(groups: Groups, variants: Sequence[Module]) -> list[tuple[str, str]]:
     """Returns the pairs of conflicting flags whose order in `groups` differs from setup.py's."""
     places = {entry: index for index, entry in enumerate(_in_order(groups))}
 
     def pairs(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
         for first, second in itertools.combinations(filter(places.__contains__, entries), 2):
-            if places[first] > places[second] and _are_rivals(first, second):
+            if places[first] > places[second] and _conflict(first, second):
                 yield " ".join(first.words), " ".join(second.words)
 
-    distinct = dict.fromkeys(form.entries for form in forms)
+    distinct = dict.fromkeys(variant.entries for variant in variants)
     return list(dict.fromkeys(pair for entries in distinct for pair in pairs(entries)))
 
 
-def take_shared(of_extensions: Sequence[Groups]) -> Groups:
+def take_shared(per_extension: Sequence[Groups]) -> Groups:
     """Removes the leading flags that all extensions share from their groups, and returns them.
 
     Shared flags come before each extension's own, so a conditional flag is not moved if it
@@ -52,13 +52,13 @@ def take_shared(of_extensions: Sequence[Groups]) -> Groups:
     """
 
     def may_move(entry: Entry, condition: str) -> bool:
-        others = (other for groups in of_extensions for other in _in_order(groups))
-        return condition == ALWAYS or not any(_are_rivals(entry, other) for other in others)
+        others = (other for groups in per_extension for other in _in_order(groups))
+        return condition == ALWAYS or not any(_conflict(entry, other) for other in others)
 
     shared: Groups = {}
-    for condition, lists in of_extensions[0].items() if len(of_extensions) > 1 else ():
+    for condition, lists in per_extension[0].items() if len(per_extension) > 1 else ():
         for key, first in lists.items():
-            all_lists = [groups.get(condition, {}).get(key, []) for groups in of_extensions]
+            all_lists = [groups.get(condition, {}).get(key, []) for groups in per_extension]
             while first and all(entries[:1] == first[:1] for entries in all_lists):
                 if not may_move(first[0], condition):
                     break

@@ -58,13 +58,13 @@ def _package(metadata: Mapping[str, Any], extensions: list[str]) -> str | None:
 def _from_config(tree: SourceTree, survey: Survey) -> Table:
     """Returns setup.cfg's `file:` and `attr:` values that nothing else overrides."""
     origins = origins_in_config(tree.root)
-    arguments, project = survey.usual.seen["arguments"], tree.pyproject.get("project", {})
+    arguments, project = survey.baseline.seen["arguments"], tree.pyproject.get("project", {})
     found = {
         key: origins[name]
         for name, key in DYNAMIC_KEYS.items()
         if name in origins and name not in arguments and key not in project
     }
-    if "readme" in found and (kind := survey.usual.metadata["long_description_content_type"]):
+    if "readme" in found and (kind := survey.baseline.metadata["long_description_content_type"]):
         found["readme"]["content-type"] = kind
     return found
 
@@ -74,7 +74,7 @@ def _with_scripts(keys: set[str]) -> set[str]:
     return keys | ({"scripts", "gui-scripts"} if "entry-points" in keys else set())
 
 
-def _for_the_table(dependencies: list[str]) -> Iterator[str]:
+def _without_torch_range(dependencies: list[str]) -> Iterator[str]:
     """Yields the dependencies without torch's version range, which goes in the `torch` key.
 
     torch stays in the list only if it has extras, which that key cannot hold.
@@ -89,7 +89,7 @@ def _for_the_table(dependencies: list[str]) -> Iterator[str]:
 
 def _version(root: Path, old: Mapping[str, Any], survey: Survey) -> tuple[Table, Table]:
     """Returns the keys that give the version: those for `[project]`, and those for `[tool]`."""
-    tools, metadata = old.get("tool", {}), survey.usual.metadata
+    tools, metadata = old.get("tool", {}), survey.baseline.metadata
     if "version" in old.get("project", {}):
         return {}, {}
     if "setuptools_scm" in tools or "version" in tools.get("setuptools", {}).get("dynamic", {}):
@@ -106,14 +106,14 @@ def _version(root: Path, old: Mapping[str, Any], survey: Survey) -> tuple[Table,
 def pyproject_text(
     tree: SourceTree, survey: Survey, writer: TableWriter, torch: Torch, build_system: Table
 ) -> str:
-    path, old, metadata = tree.root / "pyproject.toml", tree.pyproject, survey.usual.metadata
+    path, old, metadata = tree.root / "pyproject.toml", tree.pyproject, survey.baseline.metadata
     document: Any = tomlkit.parse(path.read_text("utf-8") if path.is_file() else "")
     dependencies = [line for extra, line in requirements(metadata) if not extra]
     for_script = [*tree.build_system.requires, *(metadata["setup_requires"] or ())]
     # Old versions of pip installed wheel for every build, so a script may use it undeclared.
-    for_script += {"wheel"} & set(survey.usual.seen["reads"]["modules"])
-    of_files = _from_config(tree, survey)
-    version, tools = ({}, {}) if "version" in of_files else _version(tree.root, old, survey)
+    for_script += {"wheel"} & set(survey.baseline.seen["reads"]["modules"])
+    dynamic_sources = _from_config(tree, survey)
+    version, tools = ({}, {}) if "version" in dynamic_sources else _version(tree.root, old, survey)
 
     # Keys that setuptools reads from files stay dynamic. The dependencies become dynamic too,
     # because archfit supplies them.
@@ -121,13 +121,13 @@ def pyproject_text(
     from_files = set(old.get("tool", {}).get("setuptools", {}).get("dynamic", ()))
     listing = file_holding(metadata["install_requires"], tree.root, survey.read)
     if listing and len(dependencies) == len(metadata["install_requires"]):
-        of_files["dependencies"] = {"file": listing}
+        dynamic_sources["dependencies"] = {"file": listing}
         dependencies = []
     elif "dependencies" in from_files:
         dependencies = []
-    tools.setdefault("setuptools", {}).setdefault("dynamic", {}).update(of_files)
+    tools.setdefault("setuptools", {}).setdefault("dynamic", {}).update(dynamic_sources)
     still_dynamic = _with_scripts(from_files) & set(old.get("project", {}).get("dynamic", ()))
-    still_dynamic |= _with_scripts(set(of_files)) - set(old.get("project", ()))
+    still_dynamic |= _with_scripts(set(dynamic_sources)) - set(old.get("project", ()))
     dynamic = sorted({*still_dynamic, *version.pop("dynamic", ()), "dependencies"})
     project = {"name": metadata["name"], **version, "dynamic": dynamic}
     project |= {k: v for k, v in project_table(tree.root, metadata).items() if k not in dynamic}
@@ -145,7 +145,7 @@ def pyproject_text(
         "package": _package(metadata, list(writer.modules)),
         "torch": _torch_range(survey, writer.accepted("torch")),
         "tested-torch": [torch.identity.version],
-        "dependencies": list(_for_the_table(dependencies)),
+        "dependencies": list(_without_torch_range(dependencies)),
         **{
             key: keys.pop(key)
             for key in list(keys)

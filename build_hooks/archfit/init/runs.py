@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from archfit.gpu.targets import parse_target, parse_targets
-from archfit.init.modules import Module, Places, read_module
+from archfit.init.modules import Module, PathRewriter, read_module
 from archfit.install.builders.gencode import codes_for
 from archfit.install.builders.script import ScriptBuilder, device_of
 from archfit.install.builders.variables import ARCH_LIST
@@ -46,7 +46,7 @@ class Run:
 
 
 # Such a generator yields each scenario to try, and is sent the resulting run.
-Questions = Generator[Scenario, Run, T]
+ScenarioGenerator = Generator[Scenario, Run, T]
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:
@@ -66,7 +66,7 @@ class Surveyor(ScriptBuilder):
     def plan(self) -> Plan:
         return self.node.plan(has_cuda_sources=True, announces=False)
 
-    def answer(self, questions: Questions[T]) -> T:
+    def run_scenarios(self, scenarios: ScenarioGenerator[T]) -> T:
         """Runs setup.py for each scenario that the generator yields, and returns its result.
 
         The child process drives the loop by asking for its next scenario, so the caller cannot use
@@ -74,23 +74,23 @@ class Surveyor(ScriptBuilder):
         """
         self.runs: list[Run] = []
         results: list[T] = []
-        told: list[dict[str, Any]] = []
+        reports: list[dict[str, Any]] = []
         current: dict[str, Any] | None = None
 
         def next_machine() -> dict[str, Any] | None:
             nonlocal current
             try:
                 if current is not None:
-                    self.runs.append(self._read(current, told.pop() if told else _DIED))
+                    self.runs.append(self._read(current, reports.pop() if reports else _DIED))
                 current = self._for_child(
-                    questions.send(self.runs[-1]) if current else next(questions)
+                    scenarios.send(self.runs[-1]) if current else next(scenarios)
                 )
             except StopIteration as end:
                 results.append(end.value)
                 return None
             return current
 
-        self._topics = {"next": next_machine, "ran": lambda **found: told.append(found)}
+        self._topics = {"next": next_machine, "ran": lambda **found: reports.append(found)}
         self.seconds = self.node.settings.script_timeout
         self.call("survey")
         return results[0]
@@ -98,7 +98,7 @@ class Surveyor(ScriptBuilder):
     def topics(self) -> Topics:
         return {"require": self._require, **self._topics}
 
-    def _toolkit_claiming(self, release: str, real: Path) -> Path:
+    def _toolkit_with_version(self, release: str, real: Path) -> Path:
         """Returns a mirror of the toolkit `real`, whose `nvcc --version` reports `release`."""
         root = self.node.new_folder()
         for entry in (*real.iterdir(), *(real / "bin").iterdir()):
@@ -126,7 +126,7 @@ class Surveyor(ScriptBuilder):
             machine["devices"] = []
             variables |= {ARCH_LIST: None, "FORCE_CUDA": "1"}
         if scenario.toolkit and toolkit:
-            home = machine["cuda_home"] = self._toolkit_claiming(scenario.toolkit, toolkit.root)
+            home = machine["cuda_home"] = self._toolkit_with_version(scenario.toolkit, toolkit.root)
             path = f"{home / 'bin'}{os.pathsep}{self.variables()['PATH']}"
             variables |= {"CUDA_HOME": str(home), "CUDA_PATH": str(home), "PATH": path}
         if scenario.gpu:
@@ -139,26 +139,28 @@ class Surveyor(ScriptBuilder):
             "cuda": None if scenario.without_cuda else scenario.toolkit or torch.cuda,
         }
 
-    def _read(self, scenario: Mapping[str, Any], told: Mapping[str, Any]) -> Run:
+    def _read(self, scenario: Mapping[str, Any], report: Mapping[str, Any]) -> Run:
         """Converts the child's report on one scenario to a Run."""
-        if "error" in told:
-            return Run({}, {}, True, told["error"], told)
+        if "error" in report:
+            return Run({}, {}, True, report["error"], report)
         torch = self.plan.torch
         assert torch and torch.root, "a script's plan has an installed torch"
         supplied = [torch.root, self.plan.tools.python_include, *torch.include_dirs]
         supplied += [*torch.nvidia_include_dirs, *torch.nvidia_library_dirs]
-        extensions, toolkit = told["extensions"], self.plan.toolkit
+        extensions, toolkit = report["extensions"], self.plan.toolkit
         if toolkit and (home := scenario["machine"]["cuda_home"]):
             supplied += [toolkit.root / name for name in ("include", "lib", "lib64", "targets")]
             extensions = _replaced(extensions, str(home), str(toolkit.root))
-        places = Places(self.tree.root, self.folder / "source", supplied, self.original.root)
-        tag = told["metadata"]["py_limited_api"]
-        modules = {raw["name"]: read_module(raw, places, tag) for raw in extensions}
-        if listed := told["exported"].get(ARCH_LIST, "").replace("native", ""):
+        rewriter = PathRewriter(
+            self.tree.root, self.folder / "source", supplied, self.original.root
+        )
+        tag = report["metadata"]["py_limited_api"]
+        modules = {raw["name"]: read_module(raw, rewriter, tag) for raw in extensions}
+        if listed := report["exported"].get(ARCH_LIST, "").replace("native", ""):
             try:
                 codes = tuple(codes_for(parse_targets(listed, f"the script's {ARCH_LIST}")))
             except ArchfitError as error:
-                return Run({}, {}, True, error.problem, told)
+                return Run({}, {}, True, error.problem, report)
             modules = {name: replace(m, codes=m.codes or codes) for name, m in modules.items()}
         sources = {source for module in modules.values() for source in module.sources}
         if self.runs:  # only the first run's generated files are saved, so others would be missing
@@ -167,5 +169,5 @@ class Surveyor(ScriptBuilder):
             }
             for source in sorted(sources - known):
                 if not (self.original.root / source).is_file():
-                    return Run({}, {}, True, f"{source} is not in the project", told)
-        return Run(modules, told["metadata"], False, "", told)
+                    return Run({}, {}, True, f"{source} is not in the project", report)
+        return Run(modules, report["metadata"], False, "", report)

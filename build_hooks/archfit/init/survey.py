@@ -9,7 +9,7 @@ from typing import Any
 
 from archfit.config.settings import FIELDS
 from archfit.init.generated import Content, files_in, written_since
-from archfit.init.runs import Questions, Run, Scenario, Surveyor
+from archfit.init.runs import Run, Scenario, ScenarioGenerator, Surveyor
 from archfit.init.switches import NO_EFFECT, as_switch
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import major_minor
@@ -18,11 +18,13 @@ OLDEST_TORCH = (2, 4)
 _TOOLKITS = {11: range(9), 12: (*range(7), 8, 9), 13: range(6)}
 _GPUS = ("7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 # These variables need no option, because an archfit build reads them too.
-_HONOURED = {variable for setting in FIELDS.values() for variable in setting.metadata["also"]}
-_HONOURED |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
+_READ_BY_ARCHFIT = {
+    variable for setting in FIELDS.values() for variable in setting.metadata["also"]
+}
+_READ_BY_ARCHFIT |= {"CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PATH", "HOME"}
 # setuptools_scm stays in the build, and goes on reading the variables with these prefixes.
-_OF_SETUPTOOLS_SCM = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")
-_IS_SET = "it is set in this shell, so the effect of its current value is hard-coded"
+_SCM_PREFIXES = ("SETUPTOOLS_SCM_", "VCS_VERSIONING_")
+_ALREADY_SET = "it is set in this shell, so the effect of its current value is hard-coded"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Axis:
 class Survey:
     """Everything that the runs of setup.py revealed."""
 
-    usual: Run  # the first run, with nothing changed
+    baseline: Run  # the first run, with nothing changed
     runs: Sequence[Run]  # all the runs
     generated: dict[str, Content]  # the files that the script wrote, by path
     code: Sequence[bytes]  # the source of setup.py, then of the project's modules that it imports
@@ -48,7 +50,7 @@ class Survey:
     axes: list[Axis] = field(default_factory=list)
     without_gpu: Run | None = None  # shows the GPUs that the script builds for by default
     # The environment variables that did not become options, grouped by the reason.
-    unexplained: dict[str, list[str]] = field(default_factory=dict)
+    unconverted: dict[str, list[str]] = field(default_factory=dict)
 
     def seen(self, kind: str) -> list[Path]:
         """Returns the paths that any run read (kind "files") or globbed (kind "globs")."""
@@ -57,9 +59,9 @@ class Survey:
         )
 
 
-def _along(
+def _bisect(
     values: Sequence[str], known: Mapping[str, Run], scenario_of: Callable[[str], Scenario]
-) -> Questions[dict[str, Run]]:
+) -> ScenarioGenerator[dict[str, Run]]:
     """Returns a run for each of the ordered `values`, running as few of them as it can.
 
     It bisects, and assumes that the values between two equal runs give that same run.
@@ -85,17 +87,19 @@ def _releases(known: Sequence[tuple[int, int]], here: str) -> tuple[list[str], s
     return ["{}.{}".format(*release) for release in listed], "{}.{}".format(*major_minor(here))
 
 
-def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
+def _vary_machine(surveyor: Surveyor, baseline: Run) -> ScenarioGenerator[list[Axis]]:
     """Varies torch, the toolkit, the GPU and the presence of CUDA, and returns an axis for each."""
     torch, toolkit = surveyor.plan.torch, surveyor.plan.toolkit
     assert torch, "a script's plan has a torch"
     major, minor = major_minor(torch.version)
     values, here = _releases([(major, m) for m in range(OLDEST_TORCH[1], minor + 3)], torch.version)
-    axes = [Axis("torch", (yield from _along(values, {here: usual}, lambda v: Scenario(torch=v))))]
+    axes = [
+        Axis("torch", (yield from _bisect(values, {here: baseline}, lambda v: Scenario(torch=v))))
+    ]
     if toolkit is None:
         return axes
     values, here = _releases([(a, b) for a in _TOOLKITS for b in _TOOLKITS[a]], toolkit.version)
-    runs = yield from _along(values, {here: usual}, lambda value: Scenario(toolkit=value))
+    runs = yield from _bisect(values, {here: baseline}, lambda value: Scenario(toolkit=value))
     axes.append(Axis("toolkit", runs))
     on_gpus = {}
     for gpu in _GPUS:  # bisecting would miss code that is for a single GPU generation
@@ -103,53 +107,53 @@ def _machines(surveyor: Surveyor, usual: Run) -> Questions[list[Axis]]:
     without = yield Scenario(without_cuda=True)
     if any(module.links_cuda for module in without.modules.values()):
         without = Run({}, {}, True, "it needs CUDA", without.seen)
-    return [Axis("cuda", {False: without, True: usual}), *axes, Axis("gpu", on_gpus)]
+    return [Axis("cuda", {False: without, True: baseline}), *axes, Axis("gpu", on_gpus)]
 
 
-def _ask_all(surveyor: Surveyor) -> Questions[Survey]:
+def _survey_scenarios(surveyor: Surveyor) -> ScenarioGenerator[Survey]:
     """Runs setup.py unchanged, then on each simulated machine, then with each variable it reads."""
     root = surveyor.tree.root
     before = files_in(root)
-    usual = yield Scenario()
-    if usual.failed:
-        missing = re.search(r"No module named '(\w+)", usual.error)
+    baseline = yield Scenario()
+    if baseline.failed:
+        missing = re.search(r"No module named '(\w+)", baseline.error)
         raise ArchfitError(
-            f"setup.py does not run here: {usual.error}",
+            f"setup.py does not run here: {baseline.error}",
             f"install {missing[1]} first"
             if missing
             else "fix that error; if setup.py rejects the GPU, name another with --archs",
         )
-    if not usual.metadata["name"]:
+    if not baseline.metadata["name"]:
         raise ArchfitError("the project has no name", 'give setup() one: name="..."')
-    helpers = (root / name for name in usual.seen["helpers"] if name.endswith(".py"))
+    helpers = (root / name for name in baseline.seen["helpers"] if name.endswith(".py"))
     code = [surveyor.original.setup_script, *(path.read_bytes() for path in helpers)]
-    opened = [p for p in map(Path, usual.seen["reads"]["files"]) if p in before and p.is_file()]
+    opened = [p for p in map(Path, baseline.seen["reads"]["files"]) if p in before and p.is_file()]
     files = [str(path.relative_to(root)) for path in opened if path.suffix not in (".py", ".pyc")]
-    generated = written_since(before, surveyor, usual)
+    generated = written_since(before, surveyor, baseline)
     read_files = [name for name in files if name not in generated]
-    survey = Survey(usual, surveyor.runs, generated, code, read_files, root)
-    survey.axes += yield from _machines(surveyor, usual)
+    survey = Survey(baseline, surveyor.runs, generated, code, read_files, root)
+    survey.axes += yield from _vary_machine(surveyor, baseline)
     if surveyor.plan.toolkit:
         survey.without_gpu = yield Scenario(without_gpu=True)
     read = {
         name for run in surveyor.runs for name in run.seen.get("reads", {}).get("variables", ())
     }
-    for variable in sorted(read - _HONOURED - set(usual.seen["exported"])):
-        if variable.startswith(_OF_SETUPTOOLS_SCM):
+    for variable in sorted(read - _READ_BY_ARCHFIT - set(baseline.seen["exported"])):
+        if variable.startswith(_SCM_PREFIXES):
             continue
         quoted = re.compile(rb"""['"]%b['"]""" % re.escape(os.fsencode(variable)))
         is_own = any(map(quoted.search, code))  # if not, only a library reads the variable
         if variable in surveyor.node.environ:
             if is_own:
-                survey.unexplained.setdefault(_IS_SET, []).append(variable)
-        elif isinstance(found := (yield from as_switch(variable, usual, code)), tuple):
+                survey.unconverted.setdefault(_ALREADY_SET, []).append(variable)
+        elif isinstance(found := (yield from as_switch(variable, baseline, code)), tuple):
             default, other = found
-            runs = {default: usual, not default: other}
+            runs = {default: baseline, not default: other}
             survey.axes.append(Axis("switch", runs, variable, default))
         elif is_own or found != NO_EFFECT:
-            survey.unexplained.setdefault(found, []).append(variable)
+            survey.unconverted.setdefault(found, []).append(variable)
     return survey
 
 
 def take_survey(surveyor: Surveyor) -> Survey:
-    return surveyor.answer(_ask_all(surveyor))
+    return surveyor.run_scenarios(_survey_scenarios(surveyor))

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from archfit.config.options import SPELLINGS
-from archfit.init.runs import Questions, Run, Scenario
+from archfit.init.runs import Run, Scenario, ScenarioGenerator
 
 NO_EFFECT = "no value that was tried changes an extension"
-_TELLTALE = "73571"  # easy to recognize if setup.py copies a variable's value into the build
+_MARKER = "73571"  # easy to recognize if setup.py copies a variable's value into the build
 
 
 def _defaults_of(variable: str, nodes: Sequence[ast.AST]) -> Iterator[str]:
@@ -19,11 +19,11 @@ def _defaults_of(variable: str, nodes: Sequence[ast.AST]) -> Iterator[str]:
 
 
 def as_switch(
-    variable: str, usual: Run, code: Sequence[bytes]
-) -> Questions[tuple[bool, Run] | str]:
+    variable: str, baseline: Run, code: Sequence[bytes]
+) -> ScenarioGenerator[tuple[bool, Run] | str]:
     """Returns a switch's default and the run with the opposite value, or why it is not a switch."""
-    telltale = yield Scenario(variables={variable: _TELLTALE})
-    if _TELLTALE in repr((telltale.modules, telltale.metadata)):
+    marked = yield Scenario(variables={variable: _MARKER})
+    if _MARKER in repr((marked.modules, marked.metadata)):
         return "setup.py copies its value into the build"
     nodes = [node for text in code for node in ast.walk(ast.parse(text))]
     texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
@@ -35,16 +35,18 @@ def as_switch(
             run = yield Scenario(variables={variable: value})
             if run.failed:
                 why_not = f"with the value {value} setup.py fails: {run.error}"
-            elif run.modules != usual.modules:
+            elif run.modules != baseline.modules:
                 changes.setdefault(state, run)
             else:
                 keeps.add(state)
-                why_not = why_not if run.metadata == usual.metadata else "it changes only metadata"
+                why_not = (
+                    why_not if run.metadata == baseline.metadata else "it changes only metadata"
+                )
     if not changes:
         return why_not
-    others = [run.modules for run in (*changes.values(), telltale) if not run.failed]
+    others = [run.modules for run in (*changes.values(), marked) if not run.failed]
     plain = ("", *SPELLINGS[True], *SPELLINGS[False])
-    if any(modules not in (usual.modules, others[0]) for modules in others) or any(
+    if any(modules not in (baseline.modules, others[0]) for modules in others) or any(
         default.lower() not in plain for default in _defaults_of(variable, nodes)
     ):
         return "it has more values than on and off"

@@ -22,14 +22,14 @@ from archfit.init.conditions import (
     ranges_where,
 )
 from archfit.init.modules import Entry, Module
-from archfit.init.order import ALWAYS, Groups, swapped, take_shared
+from archfit.init.order import ALWAYS, Groups, reordered_flags, take_shared
 from archfit.init.runs import Run
 from archfit.init.survey import Survey
 
 Table = dict[str, Any]
 
-_USUAL_FALLBACK = ["8.0+PTX"]
-_FEWEST_FOR_A_GLOB = 4
+_DEFAULT_FALLBACK = ["8.0+PTX"]
+_MIN_FILES_FOR_GLOB = 4
 
 
 def _as_keys(condition: Condition) -> Table:
@@ -64,22 +64,22 @@ class TableWriter:
         self._survey, self._root, self._capabilities = survey, root, capabilities
         self._switches = [axis for axis in survey.axes if axis.kind == "switch"]
         variables = (axis.variable for axis in self._switches)
-        self._options = option_names(variables, survey.usual.metadata["name"] or "")
-        runs = [survey.usual, *(run for axis in survey.axes for run in axis.runs.values())]
-        self.forms: dict[str, list[Module]] = {}  # by name, one for each run that has it
+        self._options = option_names(variables, survey.baseline.metadata["name"] or "")
+        runs = [survey.baseline, *(run for axis in survey.axes for run in axis.runs.values())]
+        self.variants: dict[str, list[Module]] = {}  # by name, one for each run that has it
         for run in runs:
             for name, module in run.modules.items():
-                self.forms.setdefault(name, []).append(module)
-        for name, forms in list(self.forms.items()):
-            others = [s for s in forms[0].sources if not s.endswith(COMPILED_SUFFIXES)]
-            if others or not forms[0].sources:
+                self.variants.setdefault(name, []).append(module)
+        for name, variants in list(self.variants.items()):
+            others = [s for s in variants[0].sources if not s.endswith(COMPILED_SUFFIXES)]
+            if others or not variants[0].sources:
                 why = f"archfit cannot compile {others[0]}" if others else "another tool builds it"
                 self.notes.append(f"the extension {name} was not converted: {why}")
-                del self.forms[name]
+                del self.variants[name]
 
     @property
     def modules(self) -> dict[str, Module]:
-        return {name: forms[0] for name, forms in self.forms.items()}
+        return {name: variants[0] for name, variants in self.variants.items()}
 
     def _conditions(self, name: str, entry: Entry | None) -> list[Condition]:
         """Returns the conditions for an extension's entry, or for the extension itself if None."""
@@ -89,7 +89,7 @@ class TableWriter:
                 return name in run.modules
             return entry in run.modules[name].entries if name in run.modules else None
 
-        found = conditions_for(presence, self._survey.usual, self._survey.axes, self._options)
+        found = conditions_for(presence, self._survey.baseline, self._survey.axes, self._options)
         if entry and _needs_no_cuda_condition(entry):
             found = [{k: v for k, v in c.items() if (k, v) != ("cuda", True)} for c in found]
         self._in_conditions.update(*found)
@@ -123,7 +123,7 @@ class TableWriter:
                 found = {**found, GPUS: self._archs(name, found.get(GPUS, []))}
             return _as_keys(found)
 
-        plain = {} if self.forms[name][0].for_torch else {"torch": False}
+        plain = {} if self.variants[name][0].for_torch else {"torch": False}
         keys = {e.words[0]: {**plain, **conditions(e)} for e in entries}
         survey, sources = self._survey, dict[str, Table]()
         patterns = [os.path.relpath(pattern, survey.root) for pattern in survey.seen("globs")]
@@ -141,7 +141,7 @@ class TableWriter:
         for path, own in keys.items():
             scripts = [pattern for pattern in patterns if path in matches(pattern)]
             beside = os.path.join(glob.escape(os.path.dirname(path)), f"*{PurePath(path).suffix}")
-            is_many = path in matches(beside) and len(matches(beside)) >= _FEWEST_FOR_A_GLOB
+            is_many = path in matches(beside) and len(matches(beside)) >= _MIN_FILES_FOR_GLOB
             tried = [*scripts, *([beside] if is_many else [])]
             kept = next((p for p in tried if all(keys.get(m) == own for m in matches(p))), path)
             sources[kept] = own
@@ -155,10 +155,12 @@ class TableWriter:
     def _oldest_gpu(self) -> str:
         """The oldest GPU that setup.py accepts or compiles for, or "" if it sets no limit."""
         oldest = self.accepted("gpu").removeprefix(">=")
-        with_kernels = [forms for forms in self.forms.values() if forms[0].has_kernels]
-        if oldest or not with_kernels or not all(forms[0].codes for forms in with_kernels):
+        with_kernels = [variants for variants in self.variants.values() if variants[0].has_kernels]
+        if oldest or not with_kernels or not all(variants[0].codes for variants in with_kernels):
             return oldest
-        codes = (code for forms in with_kernels for form in forms for code in form.codes)
+        codes = (
+            code for variants in with_kernels for variant in variants for code in variant.codes
+        )
         return str(min(code.target for code in codes).plain)
 
     def _archs(self, name: str, ranges: list[str]) -> list[str]:
@@ -166,10 +168,10 @@ class TableWriter:
 
         Targets such as `9.0a` and `12.0f` come first, because their code needs exactly that target.
         """
-        spelled = {code.source for form in self.forms[name] for code in form.codes}
+        spelled = {code.source for variant in self.variants[name] for code in variant.codes}
         specific = [str(target) for target in sorted(spelled, reverse=True) if target.suffix]
         plain = [target for target in spelled if not target.suffix]
-        if not all(form.codes for form in self.forms[name] if form.has_kernels):
+        if not all(variant.codes for variant in self.variants[name] if variant.has_kernels):
             return [*specific, *(ranges or [">=5.0"])] if specific else ranges
         if not specific and (not plain or str(min(plain)) == self._oldest_gpu):
             return ranges
@@ -178,24 +180,26 @@ class TableWriter:
     def _single_keys(self, name: str) -> Table:
         """Returns the keys that cannot have a condition, as the first applicable run set them."""
         keys = {}
-        for key in dict.fromkeys(key for form in self.forms[name] for key in form.keys):
-            forms = (form for form in self.forms[name] if form.has_kernels or key != "dlink")
-            keys[key], *others = dict.fromkeys(form.keys.get(key) for form in forms)
+        for key in dict.fromkeys(key for variant in self.variants[name] for key in variant.keys):
+            variants = (
+                variant for variant in self.variants[name] if variant.has_kernels or key != "dlink"
+            )
+            keys[key], *others = dict.fromkeys(variant.keys.get(key) for variant in variants)
             if others:
                 self.notes.append(f"{key} of {name} varies in setup.py, and is now a constant")
         return keys
 
     def _extension(self, name: str) -> tuple[Table, Groups]:
         """Returns an extension's table without its flags, and its flags grouped by condition."""
-        forms, condition = self.forms[name], self._one_condition(name, None)
-        if all(form.links_cuda for form in forms):
+        variants, condition = self.variants[name], self._one_condition(name, None)
+        if all(variant.links_cuda for variant in variants):
             condition = {"cuda": True, **condition}
         # `archs` on an extension makes it need CUDA. So an extension that also builds without CUDA
         # gets `archs` on its .cu sources instead.
         needs_cuda = bool(condition.get("cuda") or condition.get(GPUS))
         if needs_cuda:
             condition[GPUS] = self._archs(name, condition.get(GPUS, []))
-        entries = list(dict.fromkeys(entry for form in forms for entry in form.entries))
+        entries = list(dict.fromkeys(entry for variant in variants for entry in variant.entries))
         groups: Groups = {ALWAYS: {}}
         for entry in (entry for entry in entries if entry.key != "sources"):
             for found in self._conditions(name, entry):
@@ -205,7 +209,7 @@ class TableWriter:
                 f"the flags of {name} depend on the GPU, and a build for several GPUs gets all of "
                 "their flags; use device_config.h or a source's archs to tell the GPUs apart"
             )
-        for first, second in swapped(groups, forms):
+        for first, second in reordered_flags(groups, variants):
             self.notes.append(f"in {name}, {first} now comes after {second}, and not before it")
         files = [entry for entry in entries if entry.key == "sources"]
         sources, keys = self._sources(name, files, not needs_cuda), self._single_keys(name)
@@ -227,9 +231,11 @@ class TableWriter:
 
     def _default_gpus(self) -> list[str]:
         """Returns the targets that setup.py picks when it sees no GPU, or else the first run's."""
-        runs = (run for run in (self._survey.without_gpu, self._survey.usual) if run)
+        runs = (run for run in (self._survey.without_gpu, self._survey.baseline) if run)
         listed = ([c for module in run.modules.values() for c in module.codes] for run in runs)
-        in_archs = {c.source for forms in self.forms.values() for f in forms for c in f.codes}
+        in_archs = {
+            c.source for variants in self.variants.values() for v in variants for c in v.codes
+        }
         # The `a` or `f` suffix is dropped if an extension's `archs` has it and so restores it.
         targets = tidy(
             replace(code.as_target, suffix="") if code.source in in_archs else code.as_target
@@ -240,17 +246,19 @@ class TableWriter:
         return [str(target) for target in known if float(str(target.plain)) >= oldest]
 
     def _gpu_keys(self) -> Table:
-        if not any(form.links_cuda for forms in self.forms.values() for form in forms):
+        if not any(
+            variant.links_cuda for variants in self.variants.values() for variant in variants
+        ):
             return {}
         oldest, fallback = self._oldest_gpu, self._default_gpus()
-        is_newer = oldest and float(oldest) > float(_USUAL_FALLBACK[0].removesuffix("+PTX"))
+        is_newer = oldest and float(oldest) > float(_DEFAULT_FALLBACK[0].removesuffix("+PTX"))
         cannot_do_without = any(
             a.kind == "cuda" and a.runs[False].failed for a in self._survey.axes
         )
         return {
             "toolkit": self.accepted("toolkit"),
             "min-arch": oldest,
-            "fallback-archs": fallback or ([f"{oldest}+PTX"] if is_newer else _USUAL_FALLBACK),
+            "fallback-archs": fallback or ([f"{oldest}+PTX"] if is_newer else _DEFAULT_FALLBACK),
             "cuda": "on" if cannot_do_without else None,
         }
 
@@ -267,21 +275,29 @@ class TableWriter:
 
     def paths(self) -> Iterator[str]:
         """Yields every file and folder that an extension names."""
-        return (path for forms in self.forms.values() for form in forms for path in form.paths)
+        return (
+            path
+            for variants in self.variants.values()
+            for variant in variants
+            for path in variant.paths
+        )
 
     def keys(self) -> Table:
         """Returns the keys that follow from the extensions. `add_missing` drops the empty ones."""
-        made = [self._extension(name) for name in sorted(self.forms)]
-        shared = take_shared([groups for _, groups in made])
+        converted = [self._extension(name) for name in sorted(self.variants)]
+        shared = take_shared([groups for _, groups in converted])
         extensions = []
-        for table, groups in made:
+        for table, groups in converted:
             always = _words(groups.pop(ALWAYS))
             extensions.append({**table, **always, "flags": _as_groups(groups)})
         folders = {f for path in set(self.paths()) for f in submodules_around(self._root / path)}
         stable = {module.stable_abi for module in self.modules.values() if module.for_torch}
         if len(stable) > 1:
             self.notes.append("the extensions differ in torch-stable-abi, so it is left unset")
-        elif any(len({form.stable_abi for form in forms}) > 1 for forms in self.forms.values()):
+        elif any(
+            len({variant.stable_abi for variant in variants}) > 1
+            for variants in self.variants.values()
+        ):
             self.notes.append("torch-stable-abi varies in setup.py, and is now a constant")
         return {
             "torch-stable-abi": stable.pop() if len(stable) == 1 else None,

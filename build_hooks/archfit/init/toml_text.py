@@ -19,7 +19,7 @@ _INLINE_TABLES = (
     "description",
     "classifiers",
 )
-_OF_INLINE_TABLES = ("options",)
+_PARENTS_OF_INLINE_TABLES = ("options",)
 _MEANINGFUL_WHEN_EMPTY = ("packages",)
 _SHARED_TABLES = ("build-system", "project", "tool", "setuptools", "dynamic", "archfit")
 
@@ -36,13 +36,17 @@ def _inline(value: Any) -> Any:
     return value
 
 
-def _item(key: str, value: Any, is_in: str) -> Any:
-    if key in _ARRAYS_OF_TABLES and is_in in ("archfit", "extensions"):
+def _item(key: str, value: Any, parent_key: str) -> Any:
+    if key in _ARRAYS_OF_TABLES and parent_key in ("archfit", "extensions"):
         tables = tomlkit.aot()
         for entry in value:
             tables.append(_table(entry, key))
         return tables
-    if isinstance(value, Mapping) and key not in _INLINE_TABLES and is_in not in _OF_INLINE_TABLES:
+    if (
+        isinstance(value, Mapping)
+        and key not in _INLINE_TABLES
+        and parent_key not in _PARENTS_OF_INLINE_TABLES
+    ):
         return _table(value, key)
     item = _inline(value)
     if isinstance(value, list | tuple) and len(key) + len(item.as_string()) + 3 > _WIDTH:

@@ -5,9 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.packaging_.limited_wheel import as_tagged
-from archfit.packaging_.module_files import own_suffix, remove_builds_of, remove_rivals
-from archfit.packaging_.python_packages import NAME_THE_PACKAGES
+from archfit.packaging_.limited_wheel import matching_wheel_tag
+from archfit.packaging_.module_files import (
+    custom_suffix,
+    remove_builds_of,
+    remove_conflicting_builds,
+)
+from archfit.packaging_.python_packages import LIST_PACKAGES_FIX
 from archfit.planning.inputs import Inputs
 from archfit.planning.source_files import source_files
 from archfit.rendering.record import RECORD_FILE
@@ -36,11 +40,11 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
                 if config.package and config.package not in (self.distribution.packages or ()):
                     raise ArchfitError(
                         f"the package {config.package} is not among those that setuptools found",
-                        f"correct tool.archfit.package, or {NAME_THE_PACKAGES}",
+                        f"correct tool.archfit.package, or {LIST_PACKAGES_FIX}",
                     )
                 if self.inplace:
                     _refuse_to_overwrite(self._record_mapping().values())
-                tagged = as_tagged(config.extensions, self) if ours else ()
+                tagged = matching_wheel_tag(config.extensions, self) if ours else ()
                 ours.update({extension.name: extension for extension in tagged})
                 named = replace(
                     inputs.project,
@@ -51,7 +55,7 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
             self._binaries = built.binaries
             left_out = set(ours) - set(built.binaries)
             for name in ours if self.inplace else ():
-                remove_rivals(ours[name], file := Path(self.get_ext_fullpath(name)))
+                remove_conflicting_builds(ours[name], file := Path(self.get_ext_fullpath(name)))
                 if name in left_out:
                     file.unlink(missing_ok=True)
             for name in ours:  # MANIFEST.in may have copied an editable install's binaries
@@ -65,13 +69,13 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
         def build_extension(self, extension: Any) -> None:
             if extension.name in ours:
                 path = Path(self.get_ext_fullpath(extension.name))
-                remove_rivals(ours[extension.name], path)
+                remove_conflicting_builds(ours[extension.name], path)
                 write_atomically(path, self._binaries[extension.name], 0o755)
             else:
                 super().build_extension(extension)
 
         def get_ext_filename(self, fullname: str) -> str:
-            if fullname in ours and (suffix := own_suffix(ours[fullname])):
+            if fullname in ours and (suffix := custom_suffix(ours[fullname])):
                 return str(Path(*fullname.split("."))) + suffix
             return str(super().get_ext_filename(fullname))
 

@@ -15,7 +15,7 @@ from archfit.config.settings import Given
 from archfit.config.setup_script import intercepted, is_intercepted, original_setup
 from archfit.packaging_.build_ext import build_ext_for
 from archfit.packaging_.dependencies import add_requirements
-from archfit.packaging_.hand_over import not_served, own_builder
+from archfit.packaging_.hand_over import own_builder, unsupported_platform
 from archfit.packaging_.limited_wheel import bdist_wheel_for
 from archfit.packaging_.module_files import is_build_of
 from archfit.packaging_.python_packages import discover
@@ -39,13 +39,15 @@ def setup(**arguments: Any) -> Any:
     with reported():
         builder = own_builder(Path.cwd(), {})
         if builder and builder.script != "setup.py":
-            raise not_served(builder.platform, f"install it with pip, or run {builder.script}")
-        with builder.in_charge() if builder else attached({}, for_wheel=True):
+            raise unsupported_platform(
+                builder.platform, f"install it with pip, or run {builder.script}"
+            )
+        with builder.activated() if builder else archfit_attached({}, for_wheel=True):
             return setuptools.setup(**arguments)
 
 
 @contextmanager
-def attached(given: Given, for_wheel: bool) -> Iterator[None]:
+def archfit_attached(given: Given, for_wheel: bool) -> Iterator[None]:
     """In this block, `setuptools.setup` builds the current directory's project with archfit."""
     inputs = gather(Path.cwd(), given)
     require_installable(inputs.project.root)
@@ -88,7 +90,7 @@ def _sdist_without_builds(base: Any, extensions: Sequence[Extension]) -> type:
     return sdist
 
 
-def _would_be_doubled(inputs: Inputs) -> bool:
+def _would_duplicate_torch(inputs: Inputs) -> bool:
     """Returns whether requiring torch would install a second copy, and tells the user if so."""
     environment = inputs.machine.environment
     if is_unseen := would_install_another_torch(inputs.machine.installer, environment):
@@ -105,7 +107,7 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
     torch = None
     if for_wheel and (project.dynamic_dependencies or label):
         torch = choose_torch(inputs).value
-    names_torch = not (torch and project.dynamic_dependencies and _would_be_doubled(inputs))
+    names_torch = not (torch and project.dynamic_dependencies and _would_duplicate_torch(inputs))
     base: Any = arguments.get("distclass", setuptools.Distribution)
 
     class Distribution(base):  # type: ignore[misc]
@@ -122,8 +124,8 @@ def _with_archfit(inputs: Inputs, arguments: dict[str, Any], for_wheel: bool) ->
             if project.dynamic_dependencies:
                 add_requirements(self, runtime_dependencies(project, torch, names_torch))
             if label and (text := local_label(label, torch, project.config.torch_stable_abi)):
-                joint = "." if "+" in self.metadata.version else "+"
-                self.metadata.version = str(parse_version(self.metadata.version + joint + text))
+                separator = "." if "+" in self.metadata.version else "+"
+                self.metadata.version = str(parse_version(self.metadata.version + separator + text))
 
     others = [m for m in arguments.get("ext_modules") or () if not isinstance(m, Extension)]
     if twice := {m.name for m in others} & {e.name for e in project.config.extensions}:

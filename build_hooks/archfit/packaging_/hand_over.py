@@ -26,7 +26,7 @@ from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
 
-def not_served(platform: str, fix: str) -> ArchfitError:
+def unsupported_platform(platform: str, fix: str) -> ArchfitError:
     problem = f"archfit builds on Linux with a torch for CUDA or the CPU, and this is {platform}"
     return ArchfitError(problem, fix)
 
@@ -50,11 +50,11 @@ class OwnBuilder:
         return [text for text in listed if not (self.torch and Requirement(text).name == "torch")]
 
     @contextmanager
-    def in_charge(self) -> Iterator[None]:
+    def activated(self) -> Iterator[None]:
         """Lets setuptools build without archfit in this block, and with the user's torch."""
         say(f"this is {self.platform}, so {self.script} builds {self.project.name} by itself")
         if self.torch and package_directory("torch") != self.torch.resolve():
-            _put_before_any_other_torch(self.torch.parent)
+            _expose_users_torch(self.torch.parent)
         try:
             with intercepted(self._setup):
                 yield
@@ -68,7 +68,7 @@ class OwnBuilder:
     def _setup(self, **arguments: Any) -> Any:
         for module in arguments.get("ext_modules") or ():
             if isinstance(module, Extension):
-                raise not_served(
+                raise unsupported_platform(
                     self.platform,
                     f"let {self.script} declare {module.name} for archfit only if "
                     'archfit.facts().platform == "linux"',
@@ -90,7 +90,7 @@ class OwnBuilder:
         return original_setup(**{"install_requires": [], **arguments, "distclass": Distribution})
 
 
-def _put_before_any_other_torch(packages: Path) -> None:
+def _expose_users_torch(packages: Path) -> None:
     """Makes the user's torch importable, and raises if another torch would hide it.
 
     The user's site-packages goes last on `sys.path`, so that it hides nothing in the build
@@ -110,8 +110,8 @@ def own_builder(root: Path, given: Given) -> OwnBuilder | None:
     hand_over, script = project.config.hand_over, root / "setup.py"
     # If [tool.archfit] has no extensions and no hand-over, setup.py decides for itself. It is
     # expected to declare archfit's extensions only on platforms where archfit can build them.
-    is_up_to_script = not (hand_over or project.config.extensions) and script.is_file()
-    if sys.platform == LINUX and not (hand_over or is_up_to_script):
+    script_decides = not (hand_over or project.config.extensions) and script.is_file()
+    if sys.platform == LINUX and not (hand_over or script_decides):
         return None  # if torch is a ROCm build, the planner reports that
     # Only the `python` setting matters here. The others may be meant for the project's script, and
     # may have values that archfit rejects.
@@ -125,9 +125,9 @@ def own_builder(root: Path, given: Given) -> OwnBuilder | None:
         for key in given.keys() - python.keys():
             say(f"warning: archfit does not pass -C {key} on to {hand_over.script}")
         return OwnBuilder(project, platform, hand_over.script, users_torch(platform, machine))
-    if is_up_to_script:
+    if script_decides:
         return OwnBuilder(project, platform, script.name, users_torch(platform, machine))
-    raise not_served(
+    raise unsupported_platform(
         platform,
         f"{'install a CUDA build of torch' if platform == 'rocm' else 'build on Linux'}; "
         "a project can name its own builder for this platform in [tool.archfit.hand-over]",

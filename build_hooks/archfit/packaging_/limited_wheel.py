@@ -8,7 +8,7 @@ from archfit.config.declarations import Extension
 from archfit.support.errors import ArchfitError, reported
 from archfit.support.versions import major_minor
 
-_LIMITED = "abi3"
+_ABI3 = "abi3"
 
 
 def _release_of(python_tag: str) -> str:
@@ -36,22 +36,22 @@ def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
             # tagged abi3 only by bdist_wheel's option. archfit's extensions are added because
             # build_ext removes from `ext_modules` those that it leaves out.
             names = {module.name for module in (*extensions, *self.distribution.ext_modules)}
-            if abi != _LIMITED and names == declared.keys():
+            if abi != _ABI3 and names == declared.keys():
                 newest = max(declared.values(), key=major_minor)
-                return "cp" + newest.replace(".", ""), _LIMITED, platform
+                return "cp" + newest.replace(".", ""), _ABI3, platform
             return python, abi, platform
 
     return bdist_wheel
 
 
-def as_tagged(extensions: tuple[Extension, ...], command: Any) -> tuple[Extension, ...]:
+def matching_wheel_tag(extensions: tuple[Extension, ...], command: Any) -> tuple[Extension, ...]:
     """Returns the extensions with `py_limited_api` set if the wheel is tagged abi3.
 
     It raises if an extension cannot meet the tag. The tag comes from the `bdist_wheel` command, so
     that a project's own subclass is respected.
     """
     python, abi, _ = command.get_finalized_command("bdist_wheel").get_tag()
-    if abi != _LIMITED:
+    if abi != _ABI3:
         return extensions
     oldest, ours = _release_of(python), {extension.name for extension in extensions}
     require_capable_python(oldest)

@@ -9,7 +9,7 @@ from archfit.config.declarations import Extension
 _FOR_ANY_PYTHON = (".abi3.so", ".so")
 
 
-def own_suffix(extension: Extension) -> str | None:
+def custom_suffix(extension: Extension) -> str | None:
     """Returns the file's suffix, or None for setuptools' usual one, which names this Python."""
     if not extension.abi_suffix:
         return ".so"
@@ -27,7 +27,7 @@ def remove_builds_of(name: str, root: Path) -> None:
             file.unlink()
 
 
-def remove_rivals(extension: Extension, path: Path) -> None:
+def remove_conflicting_builds(extension: Extension, path: Path) -> None:
     """Removes the other builds of this extension that Python could import instead of `path`.
 
     A build for another Python stays, unless the new one uses the limited API and would be hidden by

@@ -9,7 +9,7 @@ from archfit.planning.source_files import tuning_modules
 from archfit.support.errors import ArchfitError
 from archfit.support.setuptools_internals import NOT_PACKAGES
 
-NAME_THE_PACKAGES = (
+LIST_PACKAGES_FIX = (
     "say where the Python code is, with packages or package-dir in [tool.setuptools]"
 )
 
@@ -35,7 +35,7 @@ def discover(project: Project) -> dict[str, Any]:
     ]
     if others:
         raise ArchfitError(
-            f"cannot tell whether {', '.join(others)} belongs in the wheel", NAME_THE_PACKAGES
+            f"cannot tell whether {', '.join(others)} belongs in the wheel", LIST_PACKAGES_FIX
         )
     patterns = [pattern for top in folders for pattern in (top, f"{top}.*")]
     packages = setuptools.find_namespace_packages(str(root), include=patterns) if folders else []

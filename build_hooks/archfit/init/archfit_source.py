@@ -13,7 +13,7 @@ from archfit.support.errors import ArchfitError
 COPY = Path("build_hooks", "archfit")
 _PLUGIN = Path(__file__).resolve().parents[1]
 # archfit's own dependencies, which a project with a copy of it must list itself.
-NEEDS_OF_A_COPY = (
+COPY_REQUIREMENTS = (
     "setuptools>=70.1",
     "jinja2>=3.1",
     "packaging>=23",
@@ -36,7 +36,7 @@ def build_system(url: str | None) -> dict[str, Any]:
     """Returns the `[build-system]` table, which uses the project's copy if `url` is None."""
     backend = {"build-backend": "archfit.backend"}
     if url is None:
-        return {"requires": NEEDS_OF_A_COPY, **backend, "backend-path": [str(COPY.parent)]}
+        return {"requires": COPY_REQUIREMENTS, **backend, "backend-path": [str(COPY.parent)]}
     if not re.fullmatch(r"[\w+]+://\S+", url):
         raise ArchfitError(
             f"--archfit-url is {url!r}, which is not a URL",
@@ -49,7 +49,7 @@ def build_system(url: str | None) -> dict[str, Any]:
     return {"requires": [f"archfit @ {url}"], **backend}
 
 
-def files_of_a_copy() -> dict[str, bytes]:
+def files_to_copy() -> dict[str, bytes]:
     """Returns the content of each of archfit's files, by its path in the project."""
     files = (path for path in sorted(_PLUGIN.rglob("*")) if "__pycache__" not in path.parts)
     return {str(COPY / p.relative_to(_PLUGIN)): p.read_bytes() for p in files if p.is_file()}
