@@ -1,6 +1,6 @@
 """Reads the known repairs, and matches them to errors.
 
-Each repair is a TOML file in `known/`, as docs/packages/repairs.md describes.
+Each repair is a TOML file in `known/`, as CONTRIBUTING.md describes.
 """
 
 import functools
