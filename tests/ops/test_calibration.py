@@ -384,7 +384,7 @@ def test_compiles_to_one_graph_and_exports(ao, device):
     for count in (2, 5):
         x = images(count, device=device)
         torch.testing.assert_close(compiled(x), model(x))
-    assert_same(torch.export.export(model, (x,)).module()(x), model(x))
+    assert_same(torch.export.export(model, (x,), strict=False).module()(x), model(x))
 
 
 def test_copies_and_pickles(ao):

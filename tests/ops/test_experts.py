@@ -8,14 +8,15 @@ import pickle
 import warnings
 
 import pytest
-import safetensors.torch as safetensors
 import torch
-import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM as CausalLM
 
 from support.references import assert_same, relative_error
 from support.small_models import GatedBlock, logits, tokens
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+CausalLM = transformers.AutoModelForCausalLM
 
 # Between them: two namings of the files, a shared expert, transposed weights with biases and a
 # gate of their own, and files that keep the experts stacked.
@@ -211,6 +212,7 @@ def test_experts_that_no_engine_could_read_are_not_exported(ao, hf, tmp_path):
 
 
 def test_lora_leaves_them_in_int8_unless_it_adapts_them(ao):
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(ao.freeze(mixture()), LoraConfig(target_modules=["q_proj"]))
@@ -222,6 +224,7 @@ def test_lora_leaves_them_in_int8_unless_it_adapts_them(ao):
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
 @pytest.mark.parametrize("targets", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])
 def test_lora_adapts_the_same_weights_before_and_after_freezing(ao, family, targets):
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     def adapted(model):

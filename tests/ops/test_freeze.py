@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from support.copies import pickled
 from support.references import assert_same, relative_error
 from support.small_models import image_model, images
+from support.torch_features import STRICT_EXPORT, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* parameters are in int8 layers")
 
@@ -216,6 +217,8 @@ WRITES = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", WRITES)
 def test_writing_to_the_weight_is_refused(ao, write, mode):
+    if write == "integers" and torch.__version__ < "2.5":
+        pytest.skip("this torch assigns a buffer without calling register_buffer")
     layer = ao.freeze(nn.Linear(8, 8))
     expected = layer(ONES)
     with (
@@ -226,6 +229,13 @@ def test_writing_to_the_weight_is_refused(ao, write, mode):
     ):
         WRITES[write](layer)
     assert_same(layer(ONES), expected)
+
+
+def test_a_weight_that_was_forced_in_is_refused_at_the_next_call(ao):
+    layer = ao.freeze(nn.Linear(8, 8))
+    layer._buffers["weight"] = ONES.char()  # as an assignment does in torch 2.4
+    with pytest.raises(RuntimeError, match=r"frozen.*Change the float model"):
+        layer(ONES)
 
 
 @pytest.mark.parametrize(
@@ -270,7 +280,7 @@ def test_compiles_with_every_size_dynamic(ao, device):
     assert relative_error(actual, expected) < 0.01
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=STRICT_EXPORT)])
 def test_exports_with_int8_weights(ao, device, strict):
     model, x = ao.freeze(image_model().to(device), include="0"), images(device)
     shapes = [{0: torch.export.Dim("batch", min=2, max=64)}]
@@ -295,7 +305,9 @@ class Residual(nn.Module):
 @pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
 @pytest.mark.parametrize("verb", ["freeze", "convert"])
 @pytest.mark.parametrize("is_conv", [False, True])
-@pytest.mark.parametrize("how", ["export", "strict export", "decomposed", "trace"])
+@pytest.mark.parametrize(
+    "how", ["export", pytest.param("strict export", marks=STRICT_EXPORT), "decomposed", "trace"]
+)
 def test_a_recorded_graph_has_the_whole_gradient_or_raises(ao, verb, is_conv, how):
     model = Residual(nn.Conv2d(16, 16, 1) if is_conv else nn.Linear(16, 16))
     model = getattr(ao, verb)(model, include="layer")
@@ -307,7 +319,7 @@ def test_a_recorded_graph_has_the_whole_gradient_or_raises(ao, verb, is_conv, ho
     for with_gradients in (False, True):
         with torch.set_grad_enabled(with_gradients):
             if how == "trace":
-                graph = torch.jit.trace(model, x.clone(), check_trace=False)
+                graph = torchscript().trace(model, x.clone(), check_trace=False)
             else:
                 program = torch.export.export(model, (x.detach(),), strict=how == "strict export")
                 graph = (program.run_decompositions() if how == "decomposed" else program).module()

@@ -297,6 +297,16 @@ def cell_of(text, folder):
     return names["Cell"]()
 
 
+@pytest.fixture
+def usual_recursion_limit():
+    """Inductor raises the limit for the whole process, and a deeper function would then fuse."""
+    earlier = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    yield
+    sys.setrecursionlimit(earlier)
+
+
+@pytest.mark.usefixtures("usual_recursion_limit")
 @pytest.mark.parametrize(("branches", "fuses"), [(0, True), (400, False)])
 def test_a_notebooks_cell_fuses_unless_it_nests_too_deeply(ao, tmp_path, branches, fuses):
     lines = ["import torch", "class Cell(Layers):", "  def forward(self, x):", "# at the margin"]

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from support.fusion import assert_agree, both, operators_in, spoil
+from support.torch_features import torchscript
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +79,7 @@ def test_a_layer_whose_mlp_was_removed(ao):
 def test_a_part_with_no_int8_layer_can_be_scripted(ao):
     head = nn.Sequential(nn.LayerNorm(64), nn.Tanh()).bfloat16()
     ao.freeze(nn.Sequential(nn.Linear(64, 64), head), include="0")
-    assert torch.jit.script(head)(x := tokens()).equal(head(x))
+    assert torchscript().script(head)(x := tokens()).equal(head(x))
 
 
 class Mlp(nn.Module):

@@ -16,6 +16,7 @@ from support.copies import pickled
 from support.fusion import assert_agree, both, operators_in, spoil
 from support.references import assert_same, relative_error
 from support.small_models import logits, tokens, transformers_model
+from support.torch_features import torchscript
 
 DECODER = {"norm_quantize": 4, "sibling_linears": 4, "activation_quantize": 2, "linear": 2}
 DECODER |= {"quantize_linear": 2}
@@ -295,12 +296,17 @@ def test_a_method_that_is_patched_on_its_class_runs(ao, monkeypatch, family, mod
 
 @pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript
 @torch.no_grad()
-def test_scripted_children_tracing_and_vmap(ao):
+def test_scripted_children_and_tracing(ao):
     model, x = Three(), torch.randn(5, 32).bfloat16()
-    model.scripted = torch.jit.script(nn.Tanh())
+    model.scripted = torchscript().script(nn.Tanh())
     ao.convert(copy.deepcopy(model))
     fused, unfused = both(ao, model)
-    assert_same(torch.jit.trace(fused, x)(x), unfused(x))
+    assert_same(torchscript().trace(fused, x)(x), unfused(x))
+
+
+@torch.no_grad()
+def test_vmap(ao):
+    (fused, unfused), x = both(ao, Three()), torch.randn(5, 32).bfloat16()
     assert_same(torch.vmap(fused)(x[None])[0], unfused(x))
 
 
@@ -319,6 +325,7 @@ def test_convert_fuses_only_norms_and_gives_back_those_it_skips(ao):
 
 
 def test_adapters_gradients_and_autocast(ao, device):
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     results = []
@@ -502,6 +509,7 @@ def test_siblings_share_nothing_across_a_norm_that_is_switched_to_something_else
 
 class EveryPattern(nn.Module):
     def __init__(self):
+        pytest.importorskip("transformers")
         from transformers.activations import NewGELUActivation
         from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
         from transformers.models.llama.modeling_llama import LlamaRMSNorm

@@ -19,6 +19,7 @@ from torch import fx, nn
 
 from support.images import ResidualNet, with_trained_norms
 from support.references import assert_same, relative_error
+from support.torch_features import STRICT_EXPORT, torchscript
 
 SETTINGS = {}
 GAIN = 1.0
@@ -530,7 +531,10 @@ def test_a_cuda_graph_outlives_its_calibration(ao):
 
 
 @pytest.mark.filterwarnings("ignore:No complete tensor found")
-@pytest.mark.parametrize(("kind", "strict"), [(Whole, False), (Whole, True), (Split, False)])
+@pytest.mark.parametrize(
+    ("kind", "strict"),
+    [(Whole, False), pytest.param(Whole, True, marks=STRICT_EXPORT), (Split, False)],
+)
 def test_an_exported_program_gives_nan_while_its_weights_differ(ao, device, kind, strict):
     x = torch.randn(2, 8, 9, 9, device=device)
     model = calibrated(ao, kind().to(device), x)
@@ -550,7 +554,7 @@ def test_an_exported_program_gives_nan_while_its_weights_differ(ao, device, kind
 def test_a_torchscript_trace_gives_nan_while_the_weights_differ(ao, kind):
     x = torch.randn(2, 8, 9, 9)
     model = copy.deepcopy(calibrated(ao, kind(), x))  # the trace makes its first call
-    traced = torch.jit.trace(model, x)
+    traced = torchscript().trace(model, x)
     assert_same(traced(x), model(x))
     traced(x * 10)
     assert ao.conversion_report(model).out_of_range
@@ -562,7 +566,7 @@ def test_a_torchscript_trace_gives_nan_while_the_weights_differ(ao, kind):
 def test_an_exported_program_runs_with_gradients_on(ao):
     x = torch.randn(2, 8, 9, 9)
     model = calibrated(ao, Split(), x)
-    for program in (exported(model, x), torch.export.export(model, (x,)).module()):
+    for program in (exported(model, x), torch.export.export(model, (x,), strict=False).module()):
         with torch.enable_grad():
             result = program(x.clone().requires_grad_())
             with pytest.raises(RuntimeError, match="has no gradient"):
@@ -598,8 +602,10 @@ class Labels(Whole):
 def test_a_graph_that_cannot_give_nan_raises(ao, how):
     x = torch.randn(2, 8, 9, 9)
     model = calibrated(ao, Labels(), x)
-    is_trace = how == "trace"
-    graph = torch.jit.trace(model, x) if is_trace else torch.export.export(model, (x,)).module()
+    if how == "trace":
+        graph = torchscript().trace(model, x)
+    else:
+        graph = torch.export.export(model, (x,), strict=False).module()
     assert_same(graph(x)[1], model(x)[1])
     dict(graph.named_parameters())["norm.weight"].mul_(8)
     with pytest.raises(RuntimeError, match="calibrate again"):
@@ -616,7 +622,7 @@ def test_a_sample_with_nan_gets_the_float_models_labels(ao):
 
 
 @pytest.mark.filterwarnings("ignore:No complete tensor found", "ignore:.*times the range")
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=STRICT_EXPORT)])
 def test_a_record_stays_with_its_model(ao, strict):
     x = torch.randn(2, 8, 9, 9)
     model = calibrated(ao, Outer(), x)
@@ -624,7 +630,8 @@ def test_a_record_stays_with_its_model(ao, strict):
     assert not ao.conversion_report(copy.deepcopy(model)).out_of_range
     copy.copy(model), ao.freeze(model)
     torch.export.save(torch.export.export(model, (x,), strict=strict), file := io.BytesIO())
-    with torch.inference_mode():
+    # torch 2.4 exports the record's update as a `copy_`, which an inference tensor refuses.
+    with torch.inference_mode(torch.__version__ >= "2.11"):
         program = torch.export.load(io.BytesIO(file.getvalue())).module()
     program(x * 3)
     for each, peak in ((model, 10), (program, 3)):
@@ -663,7 +670,7 @@ def test_a_fused_optimizers_step_is_noticed_whenever_it_comes(ao):
     assert_same(model(x), plain(model, x))
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=STRICT_EXPORT)])
 def test_an_export_goes_by_the_present_weights(ao, strict):
     x = torch.randn(2, 8, 9, 9)
     model = calibrated(ao, nn.Sequential(nn.BatchNorm2d(8), Outer()), x)
@@ -677,7 +684,7 @@ def test_an_export_goes_by_the_present_weights(ao, strict):
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_a_torchscript_child_is_called_as_it_is(ao, how):
     x, child = torch.randn(2, 8, 9, 9), nn.GroupNorm(2, 8)
-    child = torch.jit.script(child) if how == "script" else torch.jit.trace(child, x)
+    child = torchscript().script(child) if how == "script" else torchscript().trace(child, x)
     original = nn.Sequential(nn.Conv2d(8, 8, 1), child, Outer()).eval()
     assert relative_error(calibrated(ao, original, x)(x), original(x)) < 0.03
 
@@ -884,6 +891,7 @@ def test_inductors_cache_is_not_used_after_our_pass_has_changed(ao, tmp_path, mo
         assert len(runs) == count
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its options cannot hold a function")
 def test_a_users_own_pass_runs_beside_ours(ao, monkeypatch):
     rewrites, runs = importlib.import_module("archfit_ops.fusion.inductor.rewrites"), []
     monkeypatch.setattr(rewrites, "fuse_quantizers", lambda graph: runs.append("ours"))

@@ -11,6 +11,7 @@ from support.images import Block
 from support.references import assert_same
 from support.shell import REPOSITORY, run
 from support.small_models import GatedBlock
+from support.torch_features import torchscript
 
 FIXTURES = REPOSITORY / "tests" / "fixtures"
 # Each of these folders was written by that commit, and `answers.pt` has what its models computed.
@@ -100,7 +101,7 @@ def test_a_pickle_with_every_kind_of_layer(ao, name):
 @torch.no_grad()
 def test_a_trace_of_an_old_calibration_checks_its_weights(ao):
     saved = torch.load(FIXTURES / "calibrated-format-1.pt", weights_only=False)
-    traced = torch.jit.trace(saved["model"], saved["input"])
+    traced = torchscript().trace(saved["model"], saved["input"])
     assert_same(traced(saved["input"]), saved["output"])
     saved["model"][0].bias.mul_(8)
     assert traced(saved["input"]).isnan().all()
@@ -153,6 +154,13 @@ def test_a_folder_of_format_1(ao, name):
     for model in models:
         torch.testing.assert_close(model(x).logits, expected, rtol=0, atol=2e-3)
         assert bool(ao.conversion_report(model).static) == (name == "resnet")
+
+
+def test_a_default_list_of_ops(ao, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(SECOND / "config"))
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU())
+    report = ao.conversion_report(ao.convert(model, include="*"))
+    assert report.converted == {"0": "nn.Linear", "2": "nn.ReLU"}
 
 
 def test_format_1_left_every_subclass_in_float(ao):

@@ -1,5 +1,6 @@
 """Small models with random weights, for the tests of the int8 layers."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -15,8 +16,7 @@ def images(device="cpu"):
 
 def transformers_model(family, **changes):
     """It needs transformers, but no download."""
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     shared = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     shared |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     grouped = {"intermediate_size": 160, "num_key_value_heads": 2}
