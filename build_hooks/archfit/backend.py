@@ -14,10 +14,10 @@ from archfit.config.loading import LEFTOVER_FIX, read_table
 from archfit.packaging_.distribution import archfit_attached
 from archfit.packaging_.hand_over import OwnBuilder, own_builder
 from archfit.packaging_.wheel_file import normalize_wheel
-from archfit.planning.inputs import gather, in_force
+from archfit.planning.inputs import active_settings, gather_inputs
 from archfit.planning.requirements import build_requirements, require_label_to_fit_sdist
 from archfit.planning.submodules import require_submodules
-from archfit.support.errors import ArchfitError, reported
+from archfit.support.errors import ArchfitError, reporting_errors
 from archfit.support.setuptools_internals import backend_running
 
 ConfigSettings = Mapping[str, Any] | None
@@ -49,7 +49,10 @@ def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) ->
         read_table(Path.cwd()).hands_over_setup_py,
     )
     backend = backend_running(_NO_SCRIPT) if skips_script else build_meta
-    with in_force(given, os.environ), archfit_attached(given, for_wheel=hook != "build_sdist"):
+    with (
+        active_settings(given, os.environ),
+        archfit_attached(given, for_wheel=hook != "build_sdist"),
+    ):
         try:
             return str(getattr(backend, hook)(directory, config_settings))
         except ModuleNotFoundError as error:
@@ -61,9 +64,12 @@ def _with_archfit(hook: str, directory: str, config_settings: ConfigSettings) ->
 
 def _call(hook: str, directory: str, config_settings: ConfigSettings) -> str:
     """Runs a hook with archfit, or with the project's own script on an unsupported platform."""
-    with reported():
+    with reporting_errors():
         if builder := _own_builder(config_settings):
-            with in_force(_archfit_settings(config_settings), os.environ), builder.activated():
+            with (
+                active_settings(_archfit_settings(config_settings), os.environ),
+                builder.activated(),
+            ):
                 backend = backend_running(builder.script)
                 return str(getattr(backend, hook)(directory, config_settings))
         name = _with_archfit(hook, directory, config_settings)
@@ -73,10 +79,10 @@ def _call(hook: str, directory: str, config_settings: ConfigSettings) -> str:
 
 
 def get_requires_for_build_wheel(config_settings: ConfigSettings = None) -> list[str]:
-    with reported():
+    with reporting_errors():
         if builder := _own_builder(config_settings):
             return builder.requirements()
-        inputs = gather(Path.cwd(), _archfit_settings(config_settings))
+        inputs = gather_inputs(Path.cwd(), _archfit_settings(config_settings))
         require_label_to_fit_sdist(inputs)
         return build_requirements(inputs)
 
@@ -115,6 +121,6 @@ def build_editable(
 
 def build_sdist(sdist_directory: str, config_settings: ConfigSettings = None) -> str:
     """Builds the sdist, always with archfit, since one sdist serves every platform."""
-    with reported():
+    with reporting_errors():
         require_submodules(read_table(Path.cwd()))
         return _with_archfit("build_sdist", sdist_directory, config_settings)

@@ -7,21 +7,21 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from archfit.compiling.diagnostics import is_in_own_code, lacked_room
+from archfit.compiling.diagnostics import is_in_own_code, ran_out_of_resources
 from archfit.compiling.link_jobs import link_jobs
 from archfit.compiling.linking import check_symbols, link_with_runtime
 from archfit.compiling.read_ahead import read_ahead
-from archfit.compiling.repairs.lessons import names_of
+from archfit.compiling.repairs.tracker import repair_names
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.schedule import Team
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.limited_api import stable_symbols
 from archfit.compiling.verify.load_check import Binary, Loader
-from archfit.compiling.verify.promises import check_promises, cuda_needs
+from archfit.compiling.verify.promises import check_declared_abis, cuda_needs
 from archfit.compiling.verify.toolchain_check import (
     build_whole_trial,
+    check_before_compiling,
     check_toolchain,
-    check_what_cannot_wait,
 )
 from archfit.compiling.view import OBJECTS, OUTSIDE
 from archfit.config.binary_interface import require_capable_python
@@ -30,14 +30,14 @@ from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
 from archfit.planning.planner import make_plan
 from archfit.planning.replay import refuse_stale
-from archfit.planning.summary import announce, rows_of
+from archfit.planning.summary import plan_rows, show_plan
 from archfit.planning.units import Unit, units_of
 from archfit.probes.libraries import Library
 from archfit.rendering.record import record_text
-from archfit.store.sharing import Built, SharedBuild
+from archfit.store.sharing import BuildResult, SharedBuild
 from archfit.store.stand_ins import STAND_INS
 from archfit.support.activity import ACTIVITY, phase
-from archfit.support.console import display, plain_table, say, say_the_longest
+from archfit.support.console import display, plain_table, say, say_slowest_sources
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_if_changed
 from archfit.support.secrets import masked
@@ -51,13 +51,13 @@ Linked = tuple[Extension, Outcome]
 _CHECKING = "checking the binaries"
 
 
-def build(inputs: Inputs) -> Built:
+def build(inputs: Inputs) -> BuildResult:
     plan = make_plan(inputs)
-    announce(plan)
+    show_plan(plan)
     return carry_out(plan)
 
 
-def carry_out(plan: Plan) -> Built:
+def carry_out(plan: Plan) -> BuildResult:
     """Builds a plan, or takes its binaries from the wheel store if that holds them."""
     with display(), open_runner(plan, needs_headers=STAND_INS not in plan.environ) as runner:
         if store := plan.settings.wheel_store:
@@ -65,19 +65,19 @@ def carry_out(plan: Plan) -> Built:
         return _build(runner, Team())
 
 
-def _build(runner: Runner, team: Team) -> Built:
+def _build(runner: Runner, team: Team) -> BuildResult:
     plan, started, before = runner.plan, time.monotonic(), ACTIVITY.seconds()
     with (
         phase("preparing the build"),
         _checking_toolchain_on_failure(runner),
         Loader(plan, runner.real_path(OBJECTS)) as loader,
     ):
-        runner.note(plain_table(("decision", "value", "from"), rows_of(plan)))
+        runner.note(plain_table(("decision", "value", "from"), plan_rows(plan)))
         check_prerequisites(plan)
         read_ahead(plan)
         if plan.jobs > 1:  # with one job, there may be no spare memory to import torch early
             loader.start()
-        check_what_cannot_wait(runner)
+        check_before_compiling(runner)
         stubs = runner.stub_driver()
         with local_slots(plan) as slots:
             apply_review(runner, slots)
@@ -93,7 +93,7 @@ def _build(runner: Runner, team: Team) -> Built:
         steps = (outcome.step for outcome in (*compiled, *(outcome for _, outcome in links)))
         repairs = {step.output: list(step.repairs) for step in steps if step.repairs}
         needs = cuda_needs(linked) if plan.project.config.torch_stable_abi else None
-        record = record_text(runner.plan, needs, names_of(repairs))
+        record = record_text(runner.plan, needs, repair_names(repairs))
     for extension in plan.project.config.extensions:
         if extension.name not in binaries:
             say(f"{extension.name} is left out: nothing in it matches this build")
@@ -104,8 +104,8 @@ def _build(runner: Runner, team: Team) -> Built:
     )
     say(f"its time: {ACTIVITY.spent_since(before)}")
     timed = (outcome.step for outcome in compiled if outcome.step.output in runner.seconds)
-    say_the_longest({step.label: runner.seconds[step.output] for step in timed})
-    return Built(binaries, record, repairs)
+    say_slowest_sources({step.label: runner.seconds[step.output] for step in timed})
+    return BuildResult(binaries, record, repairs)
 
 
 @contextlib.contextmanager
@@ -126,7 +126,11 @@ def _possible_toolchain_failure(runner: Runner) -> Step | None:
     Returns None if the error is in the project's own code, or if disk or memory ran out.
     """
     failed = runner.failed
-    return failed.step if failed and not (lacked_room(failed) or is_in_own_code(failed)) else None
+    return (
+        failed.step
+        if failed and not (ran_out_of_resources(failed) or is_in_own_code(failed))
+        else None
+    )
 
 
 def check_prerequisites(plan: Plan) -> None:
@@ -181,11 +185,15 @@ def _compile_and_link(
 
     def waiting() -> list[Step]:
         made = {output: outcome.step for output, outcome in done.items()}
-        return [step for step in steps if made.get(step.output) != runner.lessons.applied_to(step)]
+        return [
+            step
+            for step in steps
+            if made.get(step.output) != runner.repair_tracker.applied_to(step)
+        ]
 
     while True:
         while pending := waiting():
-            _write_compile_commands(runner, list(map(runner.lessons.applied_to, steps)))
+            _write_compile_commands(runner, list(map(runner.repair_tracker.applied_to, steps)))
             done |= {each.step.output: each for each in runner.run(pending, "compiled", team)}
         compiled = [done[step.output] for step in steps]
         _write_compile_commands(runner, [outcome.step for outcome in compiled])
@@ -214,7 +222,7 @@ def _check(
     plan, binaries = runner.plan, []
     for extension, outcome in links:
         binaries.append(Binary(extension, runner.real_path(outcome.step.output)))
-        check_promises(plan, binaries[-1])
+        check_declared_abis(plan, binaries[-1])
         check_symbols(plan, extension, binaries[-1].path.read_bytes(), outcome.printed)
     with_stubs = replace(plan, cuda_libraries={**plan.cuda_libraries, **stubs})
     for notice in loader.check(with_stubs, binaries):

@@ -26,10 +26,10 @@ from archfit.config.settings import FIELDS, Given, variable_of
 from archfit.gpu.compatibility import reach_of_any
 from archfit.planning.choose_toolkit import choose_toolkit, toolkit_conflict
 from archfit.planning.choose_torch import driver_conflict
-from archfit.planning.inputs import Inputs, gather, in_force
+from archfit.planning.inputs import Inputs, active_settings, gather_inputs
 from archfit.planning.plan import Plan
 from archfit.planning.planner import make_plan
-from archfit.planning.requirements import unowned_requirement
+from archfit.planning.requirements import index_requirement_warning
 from archfit.support.console import show_table
 from archfit.support.errors import ArchfitError
 from archfit.support.release import VERSION
@@ -86,15 +86,15 @@ def diagnose(root: Path, given: Given) -> Diagnosis:
     diagnosis = Diagnosis()
     if not root.is_dir():
         raise ArchfitError(f"{root} is not a directory", "correct --project")
-    with in_force(given, os.environ):
+    with active_settings(given, os.environ):
         project = diagnosis.attempt(lambda: load_project(root) if is_project(root) else None)
-    inputs = diagnosis.attempt(lambda: gather(project or Project(root.resolve()), given))
+    inputs = diagnosis.attempt(lambda: gather_inputs(project or Project(root.resolve()), given))
     if inputs is None:  # a setting is invalid, so examine the machine with the defaults
-        inputs, project = gather(Project(root.resolve()), {}, _without_settings()), None
+        inputs, project = gather_inputs(Project(root.resolve()), {}, _without_settings()), None
     _examine(diagnosis, inputs)
     if project:
         diagnosis.attempt(lambda: require_installable(root))
-        diagnosis.notices += filter(None, [unowned_requirement(project)])
+        diagnosis.notices += filter(None, [index_requirement_warning(project)])
         plan = diagnosis.attempt(lambda: review_without_building(make_plan(inputs)))
         diagnosis.notices += plan.notices if plan else ()
     else:
@@ -197,7 +197,7 @@ def _examine(diagnosis: Diagnosis, inputs: Inputs) -> None:
     facts["gpus"] = [{"name": gpu.name, "capability": str(gpu.target)} for gpu in gpus]
     rows.append(("driver", f"for CUDA up to {facts['driver']}" if facts["driver"] else "none"))
     rows += [(f"GPU {gpu.index}", str(gpu)) for gpu in gpus]
-    rows += [("GPU", f"none: {driver.absence}")] if driver and not gpus else []
+    rows += [("GPU", f"none: {driver.why_no_gpu}")] if driver and not gpus else []
 
     torch = diagnosis.attempt(lambda: machine.torch)
     facts["torch"] = torch and {

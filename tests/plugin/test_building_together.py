@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from archfit.build import build as build_here
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.store import team
 from support.builds import build, build_command, compiled, evaluate, script, wheel_of
 from support.projects import answer_project, write_files
@@ -97,5 +97,5 @@ def test_neither_a_silent_node_nor_damage_nor_another_compiler_holds_a_node_up(
         write_files(path.parent, {path.name: "damaged"})
     project = answer_project(tmp_path / "late", files=WARNS)
     given = {key.replace("_", "-"): str(value) for key, value in settings_of(project).items()}
-    assert list(build_here(gather(project, given)).binaries) == ["demo._C"]
+    assert list(build_here(gather_inputs(project, given)).binaries) == ["demo._C"]
     assert compiled(capsys.readouterr().err) == SOURCES

@@ -4,7 +4,7 @@ import ctypes
 
 from archfit.compiling.runner import open_runner
 from archfit.planning.candidates import on_each_target
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.planning.planner import make_plan
 from archfit.tuner.libraries import compile_candidates
 from support.builds import binary_of, build
@@ -61,7 +61,7 @@ def test_a_tunables_candidates_get_a_link_of_their_own(tmp_path):
     project = on_fake_gpus(doubling_project(tmp_path, kinds=["slow"]))
     with (project / "pyproject.toml").open("a") as file:
         file.write(extension('{ path = "double.cu.j2", for-each = "double" }', "dlink = true"))
-    plan = make_plan(gather(project, {"archs": "9.0"}))
+    plan = make_plan(gather_inputs(project, {"archs": "9.0"}))
     (on_target,) = on_each_target(plan.project.config, "double", plan.targets)
     with open_runner(plan) as runner:
         libraries, failures = compile_candidates(runner, [(on_target, on_target.candidates())])

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import pytest
 
-from archfit.compiling.repairs.catalogue import advice_for, catalogue, cures_for, matching_entries
-from archfit.compiling.repairs.lessons import with_repairs
+from archfit.compiling.repairs.catalogue import advice_for, catalogue, matching_entries, repairs_for
 from archfit.compiling.repairs.missing import missing_names, short_name
+from archfit.compiling.repairs.tracker import with_repairs
 from archfit.compiling.step import Step
 from archfit.compiling.view import REPAIRS, REPAIRS_IN_VIEW
 from archfit.probes.toolkit import find_toolkits
@@ -79,7 +79,7 @@ def repaired(step):
     """Returns the step with the repairs that it needs to compile, found as a build finds them."""
     tried = step
     while (result := check_syntax(tried))[0]:
-        new = {cure.name for cure in cures_for(step.kind, result[1])} - set(tried.repairs)
+        new = {cure.name for cure in repairs_for(step.kind, result[1])} - set(tried.repairs)
         assert new, result[1]
         tried = with_repairs(step, {*tried.repairs, *new})
     return tried
@@ -125,7 +125,7 @@ def linked(source, folder):
         status, printed = attempt(
             *with_repairs(link, (cure.name for cure in cures if "link" in cure.kinds)).command
         )
-        cures = cures or cures_for("link", printed)
+        cures = cures or repairs_for("link", printed)
     assert status == 0, printed
     if "main(" in text:
         succeed(link.output)
@@ -238,7 +238,9 @@ def test_an_incomplete_standard_type_calls_for_its_header(suffix, tmp_path):
     source = tmp_path / f"incomplete{suffix}"
     source.write_text("#include <iosfwd>\nvoid write() { std::ostringstream text; }\n")
     printed = check_syntax(step_for(source))[1]
-    assert [cure.name for cure in cures_for("c++", printed)] == ["standard-header:sstream"], printed
+    assert [cure.name for cure in repairs_for("c++", printed)] == ["standard-header:sstream"], (
+        printed
+    )
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import pytest
 from archfit.compiling.cache import lean_compile
 from archfit.compiling.cache.pruner import STUB_MARK
 from archfit.compiling.runner import open_runner
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.planning.planner import make_plan
 from archfit.planning.units import units_of
 from archfit.support.errors import ArchfitError
@@ -139,7 +139,7 @@ def compile_with(tmp_path, monkeypatch):
         project = write_project(tmp_path / "demo", table + tables, files)
         given = {key.replace("_", "-"): value for key, value in settings.items()}
         given = {"archs": "8.0", "cache-dir": tmp_path / "cache", **given}
-        inputs = gather(project, given, os.environ)
+        inputs = gather_inputs(project, given, os.environ)
         vars(inputs.machine)["torch"] = torch
         with open_runner(make_plan(inputs)) as runner:
             outcomes = runner.run(list(map(runner.step_for, units_of(runner.plan))), None)

@@ -9,7 +9,7 @@ import pytest
 
 import archfit
 from archfit.check.binaries import device_targets
-from archfit.gpu.targets import join, tidy
+from archfit.gpu.targets import join, normalize_targets
 from support.builds import binary_of, build, compiled, evaluate
 from support.packages import BARE, Node, pure_wheel, torch_package, valued_package
 from support.projects import answer_project, extension, write_files, write_project
@@ -110,7 +110,7 @@ torchs._write_ninja_file = write
     printed = node.archfit("install", source, "--archs", "8.0")
     assert "compiled k_80.cu for 8.0\n" in printed
     assert "will not run" not in printed and node.answer("each") == 5
-    assert join(tidy(device_targets(next(node.site.glob("each/*.so"))))) == "8.0, 9.0a"
+    assert join(normalize_targets(device_targets(next(node.site.glob("each/*.so"))))) == "8.0, 9.0a"
 
 
 def test_a_wrapper_inside_torchs_holds_and_may_look_at_its_objects(tmp_path, node):

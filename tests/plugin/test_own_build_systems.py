@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from archfit.check.binaries import device_targets
-from archfit.gpu.targets import join, tidy
+from archfit.gpu.targets import join, normalize_targets
 from support.packages import Node, quick_package
 from support.projects import write_files
 from support.shell import REPOSITORY, run
@@ -78,7 +78,7 @@ def test_cmake_gets_a_whole_toolkit_the_targets_repairs_and_the_store(tmp_path):
     printed = first.archfit("install", source, *common)
     assert "repairing k.cu with standard-header:cfloat" in printed
     library = first.site / "blas" / "libblas.so"
-    assert join(tidy(device_targets(library))) == "9.0"
+    assert join(normalize_targets(device_targets(library))) == "9.0"
     assert not re.search("/archfit-|/toolkits/", run("readelf", "-d", library))
     assert first.evaluate(f"import ctypes; print(ctypes.CDLL({str(library)!r}).answer())") == "13"
     record = record_of(first, "blas")

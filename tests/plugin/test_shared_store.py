@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from archfit.build import build as build_here
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.store.entries import PackageFolder
 from support.builds import build, compiled, evaluate, script
 from support.packages import BARE, Node
@@ -45,7 +45,9 @@ def test_a_full_store_costs_a_warning(tmp_path, monkeypatch, capsys):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("zipfile.ZipFile.writestr", full)
-    built = build_here(gather(answer_project(tmp_path / "p"), {"wheel-store": tmp_path / "store"}))
+    built = build_here(
+        gather_inputs(answer_project(tmp_path / "p"), {"wheel-store": tmp_path / "store"})
+    )
     assert f"cannot add demo to {tmp_path}/store/v2/demo: No space" in capsys.readouterr().err
     assert list(built.binaries) == ["demo._C"] and not list(tmp_path.glob("store/v2/demo/*"))
 

@@ -10,8 +10,8 @@ import pytest
 
 from archfit.check.installed import build_of
 from archfit.compiling.verify.load_check import Binary
-from archfit.compiling.verify.promises import check_promises, cuda_needs
-from archfit.planning.inputs import gather
+from archfit.compiling.verify.promises import check_declared_abis, cuda_needs
+from archfit.planning.inputs import gather_inputs
 from archfit.planning.planner import make_plan
 from archfit.rendering.record import CudaNeeds
 from archfit.support.errors import ArchfitError
@@ -123,13 +123,13 @@ def check(tmp_path):
     """Checks a library that uses these symbols. With no link to torch, it takes a moment."""
 
     def check(*symbols, table=STABLE, extra="", flags=()):
-        plan = make_plan(gather(module_project(tmp_path, extra, table), {}))
+        plan = make_plan(gather_inputs(module_project(tmp_path, extra, table), {}))
         defined = "".join(f'extern char s{i} __asm__("{s}");' for i, s in enumerate(symbols))
         used = "".join(f"&s{i}, " for i in range(len(symbols)))
         write_files(tmp_path, {"user.c": f"{defined} void* used[] = {{{used}}};"})
         run("gcc", "-shared", "-fPIC", "user.c", *flags, "-o", "user.so", cwd=tmp_path)
         binary = Binary(plan.project.config.extensions[0], tmp_path / "user.so")
-        check_promises(plan, binary)
+        check_declared_abis(plan, binary)
         return cuda_needs([binary])
 
     return check

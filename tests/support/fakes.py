@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.planning.planner import make_plan
 from archfit.probes.compiler import Compiler
 from archfit.probes.cutlass import Cutlass
@@ -40,7 +40,7 @@ def driver(*capabilities, version="13.0"):
 
 def inputs(root, given=None, environ=None, **probes):
     """A machine with torch 2.14.1, CUDA 13.0 and no GPU, except as `probes` say."""
-    made = gather(root, given or {}, environ or {})
+    made = gather_inputs(root, given or {}, environ or {})
     usual = {
         "driver": driver(),
         "environment": Environment("python", {}, "the build environment"),

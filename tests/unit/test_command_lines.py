@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from archfit.gpu.compatibility import reach_of_any
-from archfit.gpu.targets import join, parse_targets, tidy
+from archfit.gpu.targets import join, normalize_targets, parse_targets
 from archfit.install.builders.command_lines import read_command
 from archfit.install.builders.gencode import codes_for, select_for_each
 
@@ -45,7 +45,7 @@ def chosen_for(offered, targets):
 )
 def test_a_target_that_one_source_serves_is_added_to_no_other(targets, built):
     each = chosen_for(["8.0", "9.0a", "8.0 9.0a"], targets).by_source.values()
-    assert [join(tidy(code.as_target for code in codes)) for codes in each] == built
+    assert [join(normalize_targets(code.as_target for code in codes)) for codes in each] == built
 
 
 NAMED = st.lists(st.sampled_from(["7.0", "8.0", "8.6+PTX", "9.0a", "10.0a"]), min_size=1).map(

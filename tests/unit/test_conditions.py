@@ -6,7 +6,7 @@ import pytest
 
 from archfit.compiling.preview import commands_of
 from archfit.config.loading import load_project
-from archfit.planning.planner import make_blueprint
+from archfit.planning.planner import make_render_plan
 from archfit.planning.requirements import build_requirements
 from archfit.planning.source_files import source_files
 from archfit.planning.summary import as_json
@@ -156,13 +156,13 @@ def test_templates_see_the_toolkit(tmp_path):
     files = {"t.cpp.j2": f"{{% if toolkit %}}{text}{{% endif %}}"}
     project = project_with(tmp_path, '"k.cu", "t.cpp.j2"', files=files)
 
-    def rendered(blueprint):
-        return Renderer(blueprint).texts(units_of(blueprint))["t.cpp"]
+    def rendered(render_plan):
+        return Renderer(render_plan).texts(units_of(render_plan))["t.cpp"]
 
     assert rendered(fakes.plan(project, **CUDA_12)) == "12.4.131 12 False"
     assert rendered(fakes.plan(project, {"cuda": "off"})) == ""
     elsewhere = fakes.inputs(project, {"torch-version": "2.11.0"})
-    assert rendered(make_blueprint(elsewhere)) == "13.0 13 True"
+    assert rendered(make_render_plan(elsewhere)) == "13.0 13 True"
 
 
 GITMODULES = {".gitmodules": '[submodule "x"]\n\tpath = third party/x\n\turl = ../x\n'}

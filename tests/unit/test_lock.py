@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from archfit.config.loading import load_project
-from archfit.config.lock import Choice, Measured, read_lock
+from archfit.config.lock import Choice, TuningTable, read_lock
 from archfit.config.lock_merging import merge_locks
 from archfit.config.lock_writing import write_lock
 from archfit.gpu.targets import join
@@ -48,7 +48,7 @@ def project(tmp_path):
 
 def tuned(project, target="9.0", tile=96, device="H100", name="archfit.lock"):
     plan = fakes.plan(project, {"archs": target, "flavour": "spicy"})
-    measured = Measured(
+    measured = TuningTable(
         device,
         source_hash(plan.project, "scale", plan.options),
         (Choice({"size": 8}, {"tile": tile}),),
@@ -258,7 +258,7 @@ def test_a_choice_that_the_project_no_longer_allows_is_stale(project, edit, old,
 
 def test_whatever_is_written_can_be_read(project):
     params = {f"parameter_{i}": i for i in range(10)}
-    table = Measured("H100", "0", tuple(Choice({"size": n + 1}, params) for n in range(1000)))
+    table = TuningTable("H100", "0", tuple(Choice({"size": n + 1}, params) for n in range(1000)))
     tuning = {name: dict.fromkeys("123456", table) for name in "abc"}
     large = replace(read_lock(FORMAT_1), tuning=tuning)
     write_lock(project / "large", large)

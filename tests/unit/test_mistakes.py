@@ -183,5 +183,7 @@ def test_any_value_anywhere_in_pyproject_works_or_is_refused(tmp_path, monkeypat
         document = copy.deepcopy(clean)
         functools.reduce(operator.getitem, path, document)[key] = odd
         monkeypatch.setattr("archfit.config.loading.read_toml", lambda _, d=document: d)
-        with contextlib.suppress(ArchfitError, OSError):  # what `reported` turns into status 2
+        with contextlib.suppress(
+            ArchfitError, OSError
+        ):  # what `reporting_errors` turns into status 2
             exec(use(tmp_path), {})

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from archfit.compiling.cache.preprocessed import take_listing
+from archfit.compiling.cache.preprocessed import take_depfile
 from archfit.config.declarations import Config, Option
 from archfit.config.project import Project
 from archfit.config.settings import KEYS, resolve_settings, variable_of
@@ -82,4 +82,4 @@ def test_a_compilers_list_of_files(tmp_path_factory, names, separator):
     path = tmp_path_factory.getbasetemp() / "listing"
     path.write_text(separator.join(["object:", *escaped]) + "\n\nphony.h:\n")
     context = SimpleNamespace(view=SimpleNamespace(path=str))
-    assert take_listing(context, str(path)) == set(names)
+    assert take_depfile(context, str(path)) == set(names)

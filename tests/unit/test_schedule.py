@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from archfit.compiling.repairs.lessons import RepairTracker
+from archfit.compiling.repairs.tracker import RepairTracker
 from archfit.compiling.schedule import Schedule, Team, seconds_left, weight_of
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import View

@@ -9,7 +9,7 @@ from archfit.compiling.linking import library_flags
 from archfit.config.declarations import Extension
 from archfit.planning.planner import make_plan
 from archfit.planning.requirements import build_requirements
-from archfit.planning.summary import rows_of
+from archfit.planning.summary import plan_rows
 from archfit.planning.units import units_of
 from archfit.probes import toolkit as toolkit_probe
 from archfit.probes.compiler import Compiler
@@ -208,7 +208,7 @@ def test_what_names_nvccs_host_compiler(project, edit, tmp_path, winner):
         else:
             environ[name] = f"-ccbin={compiler}" if "FLAGS" in name else str(compiler)
     plan = fakes.plan(project, HOPPER, environ)
-    assert ("nvcc's compiler", "gcc 12.1.0", f"{winner}: {tmp_path / winner}") in rows_of(plan)
+    assert ("nvcc's compiler", "gcc 12.1.0", f"{winner}: {tmp_path / winner}") in plan_rows(plan)
     command = " ".join(compile_step(plan, units_of(plan)[-1]).command)
     assert re.findall(r"-ccbin[= ](\S+)", command) == [str(tmp_path / winner)]
 

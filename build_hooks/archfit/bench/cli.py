@@ -9,7 +9,7 @@ from archfit.bench.comparison import SavedRuns, compare, regressions, removed_re
 from archfit.bench.measure import Mode, gradients_for, machine, measure_case
 from archfit.bench.suite import Result, Setup, Suite
 from archfit.support.console import progress, say, show_table
-from archfit.support.errors import ArchfitError, reported, unknown
+from archfit.support.errors import ArchfitError, reporting_errors, unknown
 
 
 def _names(text: str) -> list[str]:
@@ -75,7 +75,7 @@ def main(suites: Sequence[Suite], argv: Sequence[str] | None = None) -> None:
 
     Exits with status 1 on a regression, and 2 on a usage error or with nothing to compare.
     """
-    with reported():
+    with reporting_errors():
         _run(suites, _parser().parse_args(argv))
 
 

@@ -13,7 +13,7 @@ from packaging.version import Version
 from archfit.check.installed import came_from_an_index, direct_source, distributions_in, record_of
 from archfit.check.receipts import receipt_of
 from archfit.check.verdicts import FitChecker, Verdict
-from archfit.gpu.targets import Target, parse_targets, tidy
+from archfit.gpu.targets import Target, normalize_targets, parse_targets
 from archfit.probes.environments import Environment
 from archfit.probes.machine import Machine
 from archfit.support.console import say, show_table
@@ -73,7 +73,7 @@ def _install_command(
     command += ["install", *(["--python", user.python] if user.python != sys.executable else [])]
     records = filter(None, (record_of(distribution, user) for distribution in misfits))
     kept = (name for r in records if "archs" in r["settings"] or not gpus for name in r["targets"])
-    if targets := tidy([*gpus, *parse_targets(" ".join(set(kept)), "a record")]):
+    if targets := normalize_targets([*gpus, *parse_targets(" ".join(set(kept)), "a record")]):
         command += ["--archs", ",".join(map(str, targets))]
     return f"  {shlex.join([*command, *words])}"
 
@@ -129,7 +129,7 @@ def check(machine: Machine, gpus: Sequence[Target]) -> bool:
         d: v for _, d in sorted(installed.items()) if (v := judge.verdict_on(d)) and v.reason
     }
     if not gpus:
-        say(f"{machine.driver.absence}, so only torch is compared; --archs names GPUs")
+        say(f"{machine.driver.why_no_gpu}, so only torch is compared; --archs names GPUs")
     if not verdicts:
         print(f"Every installed extension fits{'' if gpus else ' this torch'}.")
     for is_known, title in ((False, "Not known:"), (True, "These no longer fit:")):

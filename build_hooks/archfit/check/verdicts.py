@@ -29,7 +29,7 @@ from archfit.check.installed import (
 )
 from archfit.check.receipts import receipt_of
 from archfit.gpu.compatibility import reach_of_any
-from archfit.gpu.targets import Target, join, parse_targets, tidy
+from archfit.gpu.targets import Target, join, normalize_targets, parse_targets
 from archfit.probes.machine import Machine
 from archfit.probes.torch import describe_recorded
 from archfit.rendering.stable_rule import unmet_need
@@ -160,8 +160,10 @@ class FitChecker:
         torch = self._machine.torch
         cuda = (record.get("toolkit") or {}).get("version") or (torch.cuda if torch else None)
         reach = reach_of_any(targets, cuda)
-        missed = tidy(gpu for gpu in self._gpus if not (targets and gpu.number in reach))
-        built_for = join(tidy(targets)) or "no GPU"
+        missed = normalize_targets(
+            gpu for gpu in self._gpus if not (targets and gpu.number in reach)
+        )
+        built_for = join(normalize_targets(targets)) or "no GPU"
         return Verdict(f"built for {built_for}, not for {join(missed)}" if missed else "")
 
     def _by_first_import(self, distribution: Distribution) -> Verdict | None:

@@ -9,7 +9,7 @@ from archfit.cli.parser import make_parser
 from archfit.config.flags import parse
 from archfit.config.settings import FIELDS
 from archfit.support.console import say
-from archfit.support.errors import ArchfitError, reported, unknown
+from archfit.support.errors import ArchfitError, reporting_errors, unknown
 
 
 def _project_options(words: list[str]) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # compilers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with reported():
+        with reporting_errors():
             given = {key: value for key in FIELDS if (value := getattr(args, key))}
             if "project" in args:
                 given |= _project_options(rest)

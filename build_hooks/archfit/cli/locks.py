@@ -10,9 +10,9 @@ from archfit.config.lock import Lock, read_lock
 from archfit.config.lock_merging import merge_locks
 from archfit.config.lock_writing import LOCK_FILE, require_lock_or_nothing, write_lock
 from archfit.config.settings import PYPROJECT, Given
-from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
+from archfit.planning.inputs import Inputs, gather_inputs, to_rewrite_lock
 from archfit.planning.replay import lock_of
-from archfit.planning.summary import announce
+from archfit.planning.summary import show_plan
 from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError
 
@@ -24,7 +24,7 @@ def _lock_in_pyproject(inputs: Inputs) -> Path | None:
 
 def _inputs_and_output(args: argparse.Namespace, given: Given) -> tuple[Inputs, Path]:
     """Returns the inputs and the output path for a command that writes a lock."""
-    inputs = gather(args.project, given, with_lock=False)
+    inputs = gather_inputs(args.project, given, with_lock=False)
     out = args.out or _lock_in_pyproject(inputs) or args.project / LOCK_FILE
     require_lock_or_nothing(out, args.force)  # fail before an hour of tuning, not after it
     return to_rewrite_lock(inputs, out, args.force), out
@@ -60,15 +60,17 @@ def lock(args: argparse.Namespace, given: Given) -> None:
         write_lock(out, merge_locks(args.merge), args.force)
     else:
         if args.update:
-            inputs = gather(args.project, given, with_lock=False)
+            inputs = gather_inputs(args.project, given, with_lock=False)
             path = inputs.settings.lock or args.project / LOCK_FILE
-            inputs = replace(gather(inputs.project, {**given, "lock": path}), rewrites_lock=True)
+            inputs = replace(
+                gather_inputs(inputs.project, {**given, "lock": path}), rewrites_lock=True
+            )
             out = args.out or path
         else:
             inputs, out = _inputs_and_output(args, given)
         build_plan = reviewed_plan(inputs, enforce_lock=not args.update)
         build_plan.require_installed()
-        announce(build_plan)
+        show_plan(build_plan)
         write_lock(
             out, lock_of(build_plan), args.force, [stale.table for stale in build_plan.stale]
         )

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, resolve_settings
-from archfit.gpu.targets import tidy
+from archfit.gpu.targets import normalize_targets
 from archfit.support.console import say, show_table
 from archfit.support.errors import ArchfitError
 from archfit.support.secrets import watch_for
@@ -93,7 +93,11 @@ def check(args: argparse.Namespace, given: Given) -> int:
 
     with open_node(given) as node:
         has_named_gpus = given.get("archs") or given.get("lock")
-        visible = () if has_named_gpus else tidy(gpu.target for gpu in node.machine.driver.gpus)
+        visible = (
+            ()
+            if has_named_gpus
+            else normalize_targets(gpu.target for gpu in node.machine.driver.gpus)
+        )
         return 0 if report(node.machine, visible or node.asked_gpus) else 1
 
 

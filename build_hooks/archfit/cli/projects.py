@@ -15,11 +15,11 @@ from archfit.config.json_schema import pyproject_schema
 from archfit.config.loading import is_project, require_installable
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given
-from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
+from archfit.planning.inputs import Inputs, gather_inputs, to_rewrite_lock
 from archfit.planning.plan import Plan
-from archfit.planning.planner import make_blueprint, make_plan
+from archfit.planning.planner import make_plan, make_render_plan
 from archfit.planning.requirements import build_requirements
-from archfit.planning.summary import announce, as_json, show_extensions
+from archfit.planning.summary import as_json, show_extensions, show_plan
 from archfit.planning.units import units_of
 from archfit.rendering.renderer import Renderer
 from archfit.rendering.user_folder import write_rendered
@@ -30,7 +30,7 @@ from archfit.support.errors import ArchfitError, missing_extra, unknown
 def inputs_with_optional_project(args: argparse.Namespace, given: Given) -> Inputs:
     """Returns the inputs for a command that needs no project, with a project's settings if any."""
     project = args.project if is_project(args.project) else Project(args.project)
-    return gather(project, given, with_lock=False)
+    return gather_inputs(project, given, with_lock=False)
 
 
 def reviewed_plan(inputs: Inputs, enforce_lock: bool = True) -> Plan:
@@ -76,7 +76,7 @@ def plan(args: argparse.Namespace, given: Given) -> None:
     from archfit.build import check_prerequisites
     from archfit.compiling.preview import commands_of
 
-    build_plan = reviewed_plan(gather(args.project, given))
+    build_plan = reviewed_plan(gather_inputs(args.project, given))
     require_installable(args.project)
     commands = commands_of(build_plan) if args.commands else []
     try:
@@ -93,7 +93,7 @@ def plan(args: argparse.Namespace, given: Given) -> None:
             )
         )
         return
-    announce(build_plan, sys.stdout)
+    show_plan(build_plan, sys.stdout)
     show_extensions(build_plan)
     for label, words in commands:
         print(f"\n# {' '.join(label.split())}\n{shlex.join(words)}")
@@ -101,19 +101,21 @@ def plan(args: argparse.Namespace, given: Given) -> None:
 
 def render(args: argparse.Namespace, given: Given) -> None:
     """render a project's templates to a directory, without building it"""
-    inputs = gather(args.project, given)
-    blueprint = make_blueprint(inputs) if inputs.settings.torch_version else reviewed_plan(inputs)
-    if inputs.settings.torch_version and blueprint.tuning:
+    inputs = gather_inputs(args.project, given)
+    render_plan = (
+        make_render_plan(inputs) if inputs.settings.torch_version else reviewed_plan(inputs)
+    )
+    if inputs.settings.torch_version and render_plan.tuning:
         say("the lock is not checked for changed headers, since --torch-version runs no compiler")
-    for notice in blueprint.notices:
+    for notice in render_plan.notices:
         say(notice)
-    print(*write_rendered(args.out, Renderer(blueprint).texts(units_of(blueprint))), sep="\n")
+    print(*write_rendered(args.out, Renderer(render_plan).texts(units_of(render_plan))), sep="\n")
 
 
 def requirements(args: argparse.Namespace, given: Given) -> None:
     """print the packages that a project's build needs, for example for an offline build"""
     # The project's lock may not exist yet, since `archfit tune` needs these requirements first.
-    inputs = to_rewrite_lock(gather(args.project, given, with_lock=False))
+    inputs = to_rewrite_lock(gather_inputs(args.project, given, with_lock=False))
     print(*inputs.project.build_requires, *build_requirements(inputs, args.all), sep="\n")
 
 

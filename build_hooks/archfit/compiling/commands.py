@@ -274,7 +274,7 @@ def compile_step(plan: Plan, unit: Unit, hide_source_path: bool = True) -> Step:
     )
 
 
-def given_step(
+def cmake_step(
     plan: Plan, kind: Kind, command: Sequence[str], source: str, name: str, hide_source_path: bool
 ) -> Step:
     """Returns the step for a compile command that CMake wrote.

@@ -12,7 +12,7 @@ from archfit.compiling.view import in_view
 from archfit.config.declarations import Extension
 from archfit.config.flags import parse, possible_files, split_host_compiler
 from archfit.config.project import uses_cuda
-from archfit.gpu.targets import gencode_flags, parse_target, tidy
+from archfit.gpu.targets import gencode_flags, normalize_targets, parse_target
 from archfit.planning.plan import Plan
 
 _RELOCATABLE, _LTO = "-rdc=true", "-dlto"
@@ -84,10 +84,10 @@ def _declared_flags(plan: Plan, extension: Extension, relocatable: Sequence[Step
     that are compatible with its target.
     """
     codes = [m for step in relocatable for m in map(_CODE.fullmatch, step.flags) if m]
-    targets = tidy(parse_target(code[1], "a device link") for code in codes)
+    targets = normalize_targets(parse_target(code[1], "a device link") for code in codes)
     targets = targets or plan.project.config.select(extension.archs, plan.targets)
     # PTX stays in the objects, and the driver links it when it has to.
-    flags = gencode_flags(tidy(replace(target, ptx=False) for target in targets))
+    flags = gencode_flags(normalize_targets(replace(target, ptx=False) for target in targets))
     flags += [_LTO] if any(code[2] == "lto" for code in codes) else []
     flags += dict.fromkeys(flag for step in relocatable for flag in _link_options(step.flags))
     return ["-dlink", "-Xcompiler=-fPIC", *flags, *_library_flags(plan, extension)]

@@ -73,7 +73,7 @@ def is_in_own_code(outcome: Outcome) -> bool:
     return bool(re.match(r"\w[^:(]*(:\d+:\d+|\(\d+\)): ", first_error(outcome.printed)))
 
 
-def lacked_room(outcome: Outcome) -> bool:
+def ran_out_of_resources(outcome: Outcome) -> bool:
     """Returns whether a step ran out of disk or memory, which is no fault of source or compiler."""
     is_full = re.search("No space left|Disk quota exceeded", outcome.printed)
     return bool(is_full) or ran_out_of_memory(outcome)

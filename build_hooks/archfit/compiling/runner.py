@@ -24,17 +24,22 @@ from archfit.compiling.cache.observed import Observed
 from archfit.compiling.cache.pruner import building_pruner_for
 from archfit.compiling.commands import compile_step
 from archfit.compiling.device_link import link_device_code
-from archfit.compiling.diagnostics import first_error, fix_for, lacked_room, ran_out_of_memory
+from archfit.compiling.diagnostics import (
+    first_error,
+    fix_for,
+    ran_out_of_memory,
+    ran_out_of_resources,
+)
 from archfit.compiling.driver_stub import make_driver_stub
 from archfit.compiling.linking import DRIVER_STUB, library_flags
 from archfit.compiling.repairs.catalogue import advice_for
-from archfit.compiling.repairs.lessons import RepairTracker
+from archfit.compiling.repairs.tracker import RepairTracker
 from archfit.compiling.schedule import Schedule, Team, weight_of
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import OBJECTS, RENDERED, View, open_view
 from archfit.config.project import uses_cuda
-from archfit.planning.blueprint import Blueprint
 from archfit.planning.plan import Plan
+from archfit.planning.render_plan import RenderPlan
 from archfit.planning.units import Unit
 from archfit.probes.compiler import NVCC_VARIABLES
 from archfit.probes.libraries import DRIVER, Library
@@ -42,7 +47,7 @@ from archfit.rendering.renderer import Renderer
 from archfit.support.console import progress, say
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
-from archfit.support.processes import Finished, Lifeline
+from archfit.support.processes import Lifeline, ProcessResult
 from archfit.support.secrets import masked
 
 T = TypeVar("T")
@@ -76,16 +81,16 @@ class Runner:
         self.hides_source_path = True  # the toolchain check clears this if nvcc cannot do it
         self.failed: Outcome | None = None  # the failure that made `run` raise
         self.observed = Observed()
-        self.lessons = RepairTracker(view, plan.settings.repairs)
-        self._query_results: dict[object, Finished] = {}
+        self.repair_tracker = RepairTracker(view, plan.settings.repairs)
+        self._query_results: dict[object, ProcessResult] = {}
 
     def real_path(self, name: str) -> Path:
         """Returns the real path of a name in the view."""
         return self.plan.project.root / self.view.reveal(name)
 
-    def render(self, blueprint: Blueprint, units: Iterable[Unit]) -> None:
+    def render(self, render_plan: RenderPlan, units: Iterable[Unit]) -> None:
         """Renders the templates, and deletes other rendered files, which could hide a header."""
-        written = Renderer(blueprint).render(units, self.rendered)
+        written = Renderer(render_plan).render(units, self.rendered)
         for other in set(self.rendered.iterdir()) - set(written):
             other.unlink()
 
@@ -139,7 +144,7 @@ class Runner:
                 self._query_results,
                 lifeline,
                 self.observed,
-                self.lessons.can_repair,
+                self.repair_tracker.can_repair,
             )
 
     @contextlib.contextmanager
@@ -161,15 +166,15 @@ class Runner:
     def perform_repairing(self, context: Context, step: Step) -> Outcome:
         """Runs a step, and retries while its own or another step's failure changes its repairs."""
         failures: dict[tuple[str, ...], Outcome] = {}
-        while (repaired := self.lessons.applied_to(step)).repairs not in failures:
-            if not (outcome := _perform(context, repaired)).status or lacked_room(outcome):
+        while (repaired := self.repair_tracker.applied_to(step)).repairs not in failures:
+            if not (outcome := _perform(context, repaired)).status or ran_out_of_resources(outcome):
                 return outcome
             failures[repaired.repairs] = outcome
-            if self.lessons.can_repair(outcome):
+            if self.repair_tracker.can_repair(outcome):
                 self.note(
                     f"# before its repair, {step.label} gave:\n{first_error(outcome.printed)}"
                 )
-            self.lessons.learn(outcome)
+            self.repair_tracker.learn(outcome)
         return failures[repaired.repairs]
 
     def run(
@@ -197,10 +202,10 @@ class Runner:
         """
         work = self.perform_repairing if is_final else _perform
         done: dict[str, Outcome] = {}
-        weights = {step.output: weight_of(step, self.lessons, self.view) for step in steps}
+        weights = {step.output: weight_of(step, self.repair_tracker, self.view) for step in steps}
         given = {step.output: step for step in steps}
         with progress(verb, len(steps)) as report:
-            report.guesses_the_end = False
+            report.estimates_end = False
             schedule = Schedule(self.plan, weights, team or Team(), report.batch)
             waiting, jobs = schedule.with_spare_cores(steps), len(steps)
             while waiting:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from archfit.compiling.cache.context import Context
-from archfit.compiling.repairs.lessons import RepairTracker
+from archfit.compiling.repairs.tracker import RepairTracker
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import View
 from archfit.planning.plan import Plan
@@ -30,14 +30,14 @@ class Team:
     def __init__(self) -> None:
         self.taken: list[str] = []  # the outputs that came from other nodes
 
-    def look(self, waiting: Sequence[Step]) -> None:
+    def refresh(self, waiting: Sequence[Step]) -> None:
         """Refreshes what is known about other nodes' work on the waiting steps."""
 
-    def is_made(self, step: Step) -> bool:
+    def is_finished_elsewhere(self, step: Step) -> bool:
         """Returns whether another node has finished the step, so that the cache should have it."""
         return False
 
-    def is_elsewhere(self, step: Step) -> bool:
+    def is_running_elsewhere(self, step: Step) -> bool:
         """Returns whether another node is working on the step."""
         return False
 
@@ -97,9 +97,9 @@ class Schedule:
         """
         team, new, made, duplicates = self._team, list[Step](), list[Step](), list[Step]()
         begun = {step.inputs for step, _ in self._running.values()}
-        begun |= {step.inputs for step in waiting if team.is_elsewhere(step)}
+        begun |= {step.inputs for step in waiting if team.is_running_elsewhere(step)}
         for step in waiting:
-            if team.is_made(step):
+            if team.is_finished_elsewhere(step):
                 made.append(step)
             else:
                 (duplicates if step.inputs in begun and step.kind != "cuda" else new).append(step)
@@ -121,12 +121,14 @@ class Schedule:
         """Updates the progress display with the running steps and the estimated end."""
         shown, weights, now = self._shown, self._weights, time.monotonic()
         shown.running = tuple((step.label, began) for step, began in self._running.values())
-        shown.elsewhere = sum(map(self._team.is_elsewhere, waiting))
+        shown.elsewhere = sum(map(self._team.is_running_elsewhere, waiting))
         if timed := sum(weights[output] for output in self.seconds):
             pace = sum(self.seconds.values()) / timed
             begun = self._running.values()
             running = [max(weights[s.output] * pace - (now - began), 0) for s, began in begun]
-            others = [weights[s.output] * pace for s in waiting if not self._team.is_made(s)]
+            others = [
+                weights[s.output] * pace for s in waiting if not self._team.is_finished_elsewhere(s)
+            ]
             shown.ends_at = now + seconds_left(running, others, len(running) + shown.elsewhere)
 
     def outcomes(
@@ -142,7 +144,7 @@ class Schedule:
         with ThreadPoolExecutor(most) as pool:
             try:
                 while waiting or self._running:
-                    self._team.look(waiting)
+                    self._team.refresh(waiting)
                     for step in self._to_start(waiting, most):
                         waiting.remove(step)
                         future = pool.submit(self._team.perform, work, context, step)

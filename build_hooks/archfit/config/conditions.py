@@ -11,7 +11,7 @@ VERSIONED = ("toolkit", "torch")  # A condition on one of these is a range of ve
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class ConditionContext:
     """The values that `when` conditions are tested against in one build."""
 
     options: Mapping[str, Any]

@@ -7,7 +7,7 @@ from functools import reduce
 from pathlib import Path
 
 from archfit.config.declarations import Extension, Source
-from archfit.config.submodules import empty_submodule_around, not_checked_out
+from archfit.config.submodules import empty_submodule_containing, not_checked_out
 from archfit.support.errors import ArchfitError
 
 
@@ -18,7 +18,7 @@ def _files_of(root: Path, source: Source) -> list[str]:
     else:
         matches = glob.glob(source.path, root_dir=root, recursive=True)
         found = sorted(filter(Path.is_file, (root / match for match in matches)))
-    if not found and (submodule := empty_submodule_around(root / source.path)):
+    if not found and (submodule := empty_submodule_containing(root / source.path)):
         raise not_checked_out(root, submodule)
     if not found:
         raise ArchfitError(

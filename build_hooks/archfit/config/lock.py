@@ -49,7 +49,7 @@ class Verified:
 
 
 @dataclass(frozen=True)
-class Measured:
+class TuningTable:
     """The tuning table of one tunable on one target: the winning parameters for each case."""
 
     device: str  # the GPU or CPU model
@@ -68,7 +68,7 @@ class Measured:
         return [choice.case for choice in self.choices if choice.timed]
 
 
-Tuning = dict[str, dict[str, Measured]]  # by tunable, then by capability or HOST
+Tuning = dict[str, dict[str, TuningTable]]  # by tunable, then by capability or HOST
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from archfit.config.lock import Lock, Measured, differences, read_lock
-from archfit.gpu.targets import tidy
+from archfit.config.lock import Lock, TuningTable, differences, read_lock
+from archfit.gpu.targets import normalize_targets
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
 
-def _sources_differ(first: Measured, second: Measured) -> bool:
+def _sources_differ(first: TuningTable, second: TuningTable) -> bool:
     """Returns whether two tables show that they were measured on different sources.
 
     Tables of different formats cannot be compared. That is safe, since a build checks each table
@@ -46,6 +46,6 @@ def merge_locks(paths: Sequence[Path]) -> Lock:
                 "tune every node from one checkout with the same options, and bring the locks to "
                 "one torch and toolkit with `archfit lock --update --lock FILE`",
             )
-        targets = tidy(merged.parsed_targets + other.parsed_targets)
+        targets = normalize_targets(merged.parsed_targets + other.parsed_targets)
         merged = replace(merged, targets=tuple(map(str, targets)), tuning=tuning)
     return merged

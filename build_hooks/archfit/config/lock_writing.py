@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from archfit.config.lock import Lock, Measured, lock_text, parse_lock
+from archfit.config.lock import Lock, TuningTable, lock_text, parse_lock
 from archfit.gpu.targets import parse_targets
 from archfit.support.errors import ArchfitError
 from archfit.support.files import (
@@ -42,7 +42,7 @@ def require_lock_or_nothing(path: Path, force: bool) -> str:
     return text
 
 
-def _losses(old: Lock, new: Lock, stale: Collection[Measured]) -> Iterator[tuple[str, str]]:
+def _losses(old: Lock, new: Lock, stale: Collection[TuningTable]) -> Iterator[tuple[str, str]]:
     """Yields each tuning result that `old` has and `new` lacks, with advice on keeping it."""
     for name, tables in old.tuning.items():
         for key, before in tables.items():
@@ -67,7 +67,9 @@ def _losses(old: Lock, new: Lock, stale: Collection[Measured]) -> Iterator[tuple
                 )
 
 
-def _refuse_to_lose_tuning(path: Path, text: str, lock: Lock, stale: Collection[Measured]) -> None:
+def _refuse_to_lose_tuning(
+    path: Path, text: str, lock: Lock, stale: Collection[TuningTable]
+) -> None:
     try:
         losses = dict(_losses(parse_lock(text, path), lock, stale))
     except ArchfitError:
@@ -83,7 +85,7 @@ def _refuse_to_lose_tuning(path: Path, text: str, lock: Lock, stale: Collection[
 
 
 def write_lock(
-    path: Path, lock: Lock, force: bool = False, stale: Collection[Measured] = ()
+    path: Path, lock: Lock, force: bool = False, stale: Collection[TuningTable] = ()
 ) -> None:
     """Writes the lock. Without `force`, it raises rather than drop any table but a `stale` one."""
     old_text = require_lock_or_nothing(path, force)

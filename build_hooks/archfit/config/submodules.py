@@ -15,7 +15,7 @@ def _listed_in(folder: Path) -> list[Path]:
     return [folder / name for name in re.findall(r'^\s*path\s*=\s*"?(.+?)"?\s*$', text, re.M)]
 
 
-def submodules_around(path: Path) -> list[Path]:
+def submodules_containing(path: Path) -> list[Path]:
     """Returns the submodules that contain this path.
 
     Every parent folder is searched, since a project may be in a subfolder of its repository.
@@ -29,8 +29,8 @@ def is_empty(folder: Path) -> bool:
     return not (folder.is_dir() and set(os.listdir(folder)) - {".git"})
 
 
-def empty_submodule_around(path: Path) -> Path | None:
-    return next(filter(is_empty, submodules_around(path)), None)
+def empty_submodule_containing(path: Path) -> Path | None:
+    return next(filter(is_empty, submodules_containing(path)), None)
 
 
 def empty_submodules_for(root: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from archfit.gpu.compatibility import reach_of
-from archfit.gpu.targets import Target, parse_target, tidy
+from archfit.gpu.targets import Target, normalize_targets, parse_target
 
 _COMPARISONS = {
     ">=": operator.ge,
@@ -25,7 +25,7 @@ def select(patterns: Sequence[str], targets: Iterable[Target]) -> tuple[Target, 
         matches = list(filter(None, (_match(pattern, target) for pattern in patterns)))
         # Later GPUs cannot run an `a` or `f` target, so PTX is kept too if a pattern allows it.
         found += [*matches[:1], *(match for match in matches if match.ptx)]
-    return tidy(found)
+    return normalize_targets(found)
 
 
 def _match(pattern: str, target: Target) -> Target | None:

@@ -87,7 +87,7 @@ def parse_targets(text: str, where: str) -> tuple[Target, ...]:
         for token in split_list(text, where)
         for part in _NAMED.get(token.lower(), token).split()
     )
-    targets = tidy(parse_target(token, where) for token in tokens)
+    targets = normalize_targets(parse_target(token, where) for token in tokens)
     if len(targets) > MAX_TARGETS:
         raise ArchfitError(
             f"{where} names {len(targets)} targets; the limit is {MAX_TARGETS}",
@@ -96,7 +96,7 @@ def parse_targets(text: str, where: str) -> tuple[Target, ...]:
     return targets
 
 
-def tidy(targets: Iterable[Target]) -> tuple[Target, ...]:
+def normalize_targets(targets: Iterable[Target]) -> tuple[Target, ...]:
     """Sorts targets and drops repeats, including a target that is also listed with +PTX."""
     distinct = set(targets)
     return tuple(sorted(t for t in distinct if t.ptx or replace(t, ptx=True) not in distinct))

@@ -18,7 +18,7 @@ from archfit.init.toml_text import as_comments
 from archfit.install.builds import Builds
 from archfit.install.node import open_node
 from archfit.install.source_tree import SourceTree
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.planning.planner import make_plan
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
@@ -83,7 +83,7 @@ def _check_in_copy(surveyor: Surveyor, files: Mapping[str, Content], given: Give
     _write(root, files)
     try:
         validate_pyproject(root / _PYPROJECT)
-        make_plan(gather(root, given))
+        make_plan(gather_inputs(root, given))
     except ValueError as error:
         raise ArchfitError(
             f"setuptools refuses the script's metadata in pyproject.toml: {error}",

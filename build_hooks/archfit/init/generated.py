@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from archfit.config.submodules import submodules_around
+from archfit.config.submodules import submodules_containing
 from archfit.config.validation import COMPILED_SUFFIXES, HEADER_SUFFIXES
 from archfit.init.runs import Run, Surveyor
 from archfit.support.processes import run
@@ -57,7 +57,7 @@ def written_since(
 
     def is_kept(name: Path) -> bool:
         is_tool_file = str(name) in scm_settings or any(map(_TOOL_FILES.fullmatch, name.parts))
-        if is_tool_file or submodules_around(root / name):
+        if is_tool_file or submodules_containing(root / name):
             return False
         may_be_read = name.suffix in _CODE or any(map(name.is_relative_to, named))
         return may_be_read or name.parts[0] != "build"

@@ -11,9 +11,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from archfit.config.project import is_cuda_library
-from archfit.config.submodules import submodules_around
+from archfit.config.submodules import submodules_containing
 from archfit.config.validation import COMPILED_SUFFIXES
-from archfit.gpu.targets import tidy
+from archfit.gpu.targets import normalize_targets
 from archfit.init.conditions import (
     GPUS,
     Condition,
@@ -237,7 +237,7 @@ class TableWriter:
             c.source for variants in self.variants.values() for v in variants for c in v.codes
         }
         # The `a` or `f` suffix is dropped if an extension's `archs` has it and so restores it.
-        targets = tidy(
+        targets = normalize_targets(
             replace(code.as_target, suffix="") if code.source in in_archs else code.as_target
             for code in next(filter(None, listed), ())
         )
@@ -290,7 +290,9 @@ class TableWriter:
         for table, groups in converted:
             always = _words(groups.pop(ALWAYS))
             extensions.append({**table, **always, "flags": _as_groups(groups)})
-        folders = {f for path in set(self.paths()) for f in submodules_around(self._root / path)}
+        folders = {
+            f for path in set(self.paths()) for f in submodules_containing(self._root / path)
+        }
         stable = {module.stable_abi for module in self.modules.values() if module.for_torch}
         if len(stable) > 1:
             self.notes.append("the extensions differ in torch-stable-abi, so it is left unset")

@@ -25,7 +25,7 @@ from archfit.install.source_tree import SourceTree
 from archfit.install.uv_sources import Checkout, UvProject
 from archfit.store.claim import Claim
 from archfit.store.entries import PackageFolder
-from archfit.support.activity import ACTIVITY, BUILDING, BUILT, READING, WAITING_ITS_TURN
+from archfit.support.activity import ACTIVITY, BUILDING, BUILT, QUEUED, READING
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError, unknown
 
@@ -213,7 +213,7 @@ class Builds:
         try:
             with (
                 naming_package(tree.name),
-                ACTIVITY.working_on(tree.name, READING, WAITING_ITS_TURN),
+                ACTIVITY.working_on(tree.name, READING, QUEUED),
             ):
                 package, info = self._describe_with_changes(source, names)
         except PackageBuildError:

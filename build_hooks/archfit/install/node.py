@@ -16,7 +16,7 @@ from archfit.config.declarations import ANY_CUDA_EXTENSION, Config
 from archfit.config.lock import Lock, read_lock
 from archfit.config.project import Project
 from archfit.config.settings import FIELDS, Given, Settings, resolve_settings
-from archfit.gpu.targets import Target, tidy
+from archfit.gpu.targets import Target, normalize_targets
 from archfit.install.build_environment import BuildEnvironment
 from archfit.install.hook_process import HookProcesses
 from archfit.install.pip_runner import Pip
@@ -27,7 +27,7 @@ from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
 from archfit.planning.planner import make_plan
 from archfit.planning.requirements import build_requirements
-from archfit.planning.summary import announce
+from archfit.planning.summary import show_plan
 from archfit.probes.environments import Environment, named_environment
 from archfit.probes.machine import BuildTools, Machine
 from archfit.store.stand_ins import STAND_INS
@@ -139,7 +139,7 @@ class Node:
 
     @property
     def asked_gpus(self) -> tuple[Target, ...]:
-        return tidy(target.plain for target in self.asked_targets.value)
+        return normalize_targets(target.plain for target in self.asked_targets.value)
 
     def require_torch(self) -> None:
         if self.machine.torch is None:
@@ -172,7 +172,7 @@ class Node:
                 self.fetch_toolkit(wheels)
             self._plans[key] = make_plan(inputs)
             if announces and STAND_INS not in self.environ:
-                announce(self._plans[key])
+                show_plan(self._plans[key])
         return self._plans[key]
 
     def fetch_toolkit(self, wheels: Sequence[str]) -> Path:

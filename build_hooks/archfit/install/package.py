@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from archfit.install.builders.plain import Builder
-from archfit.store.stand_ins import STAND_INS, asked_for_more
+from archfit.store.stand_ins import STAND_INS, misused_stand_in
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 
@@ -32,13 +32,13 @@ class Package:
                     builder.prepare()
                     self._prepared = builder
                 result = step(builder)
-                if not asked_for_more(builder.node.environ):
+                if not misused_stand_in(builder.node.environ):
                     return result
             except ArchfitError as error:
                 if STAND_INS not in builder.node.environ:
                     raise
                 reason = error.problem
-            if tool := asked_for_more(builder.node.environ):
+            if tool := misused_stand_in(builder.node.environ):
                 reason = f"its build runs {tool} itself, so a stored build cannot be used"
             say(f"{builder.name}: {reason}")
             self.builder = next(self._builders)

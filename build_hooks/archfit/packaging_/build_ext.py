@@ -15,7 +15,7 @@ from archfit.packaging_.python_packages import LIST_PACKAGES_FIX
 from archfit.planning.inputs import Inputs
 from archfit.planning.source_files import source_files
 from archfit.rendering.record import RECORD_FILE
-from archfit.support.errors import ArchfitError, reported
+from archfit.support.errors import ArchfitError, reporting_errors
 from archfit.support.files import write_atomically
 
 
@@ -36,7 +36,7 @@ def build_ext_for(inputs: Inputs, base: Any) -> type:
         def run(self) -> None:
             from archfit.build import build
 
-            with reported():
+            with reporting_errors():
                 if config.package and config.package not in (self.distribution.packages or ()):
                     raise ArchfitError(
                         f"the package {config.package} is not among those that setuptools found",

@@ -20,12 +20,12 @@ from archfit.packaging_.limited_wheel import bdist_wheel_for
 from archfit.packaging_.module_files import is_build_of
 from archfit.packaging_.python_packages import discover
 from archfit.planning.choose_torch import choose_torch
-from archfit.planning.inputs import Inputs, gather
+from archfit.planning.inputs import Inputs, gather_inputs
 from archfit.planning.requirements import local_label, runtime_dependencies
 from archfit.probes.environments import would_install_another_torch
 from archfit.rendering.record import RECORD_FILE
 from archfit.support.console import say
-from archfit.support.errors import ArchfitError, reported
+from archfit.support.errors import ArchfitError, reporting_errors
 from archfit.support.files import write_atomically
 from archfit.support.versions import parse_version
 
@@ -36,7 +36,7 @@ def setup(**arguments: Any) -> Any:
     """Replaces `setuptools.setup` in a setup.py, even one run directly or by another backend."""
     if is_intercepted():
         return setuptools.setup(**arguments)
-    with reported():
+    with reporting_errors():
         builder = own_builder(Path.cwd(), {})
         if builder and builder.script != "setup.py":
             raise unsupported_platform(
@@ -49,7 +49,7 @@ def setup(**arguments: Any) -> Any:
 @contextmanager
 def archfit_attached(given: Given, for_wheel: bool) -> Iterator[None]:
     """In this block, `setuptools.setup` builds the current directory's project with archfit."""
-    inputs = gather(Path.cwd(), given)
+    inputs = gather_inputs(Path.cwd(), given)
     require_installable(inputs.project.root)
     # Each build gets a new directory, or files from another build would end up in the wheel.
     with tempfile.TemporaryDirectory(prefix="archfit-") as own_folder:

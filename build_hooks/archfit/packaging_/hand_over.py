@@ -18,7 +18,7 @@ from archfit.config.project import Project
 from archfit.config.settings import Given
 from archfit.config.setup_script import intercepted, original_setup
 from archfit.packaging_.dependencies import add_requirements
-from archfit.planning.inputs import gather
+from archfit.planning.inputs import gather_inputs
 from archfit.planning.requirements import runtime_dependencies
 from archfit.probes.environments import package_directory
 from archfit.probes.platform import LINUX, platform_of, users_torch
@@ -117,7 +117,7 @@ def own_builder(root: Path, given: Given) -> OwnBuilder | None:
     # may have values that archfit rejects.
     environ = {k: v for k, v in os.environ.items() if k not in ("TORCH_CUDA_ARCH_LIST", "MAX_JOBS")}
     python = {key: value for key, value in given.items() if key == "python"}
-    machine = gather(project, python, environ, with_lock=False).machine
+    machine = gather_inputs(project, python, environ, with_lock=False).machine
     platform = platform_of(project, machine)
     if platform == LINUX:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from archfit.config.binary_interface import require_capable_python
 from archfit.config.declarations import Extension
-from archfit.support.errors import ArchfitError, reported
+from archfit.support.errors import ArchfitError, reporting_errors
 from archfit.support.versions import major_minor
 
 _ABI3 = "abi3"
@@ -27,7 +27,7 @@ def bdist_wheel_for(extensions: tuple[Extension, ...], base: Any) -> type:
 
     class bdist_wheel(base):  # type: ignore[misc]  # noqa: N801 - setuptools reads the name
         def get_tag(self) -> tuple[str, str, str]:
-            with reported():
+            with reporting_errors():
                 asked = [_release_of(self.py_limited_api)] if self.py_limited_api else []
                 for oldest in (*declared.values(), *asked):
                     require_capable_python(oldest)

@@ -5,7 +5,14 @@ from dataclasses import replace
 from archfit.config.settings import PYPROJECT
 from archfit.gpu.compatibility import TEGRA, reach_of
 from archfit.gpu.hardware import hardware_of
-from archfit.gpu.targets import Target, join, parse_target, parse_targets, split_list, tidy
+from archfit.gpu.targets import (
+    Target,
+    join,
+    normalize_targets,
+    parse_target,
+    parse_targets,
+    split_list,
+)
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.probes.toolkit import Toolkit
@@ -44,7 +51,7 @@ def choose_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
         for target in kept
         if not hardware_of(target).known
     )
-    return Decision(tidy(kept), origin, (*wanted.notices, *left_out, *cautious))
+    return Decision(normalize_targets(kept), origin, (*wanted.notices, *left_out, *cautious))
 
 
 def _requested_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
@@ -59,15 +66,14 @@ def _requested_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
         return named
     if inputs.machine.driver.gpus:
         return _visible_targets(inputs, toolkit)
-    absence, fallback = inputs.machine.driver.absence, inputs.project.config.fallback_archs
+    why_no_gpu, fallback = inputs.machine.driver.why_no_gpu, inputs.project.config.fallback_archs
     if not fallback:
         raise ArchfitError(
-            f"nothing names a target: {absence}, and the project has no fallback-archs",
+            f"nothing names a target: {why_no_gpu}, and the project has no fallback-archs",
             "name targets, as in -C archs=9.0 or TORCH_CUDA_ARCH_LIST=9.0",
         )
-    notice = (
-        f"{absence}, so building for the fallback list; naming one target (-C archs=9.0) is quicker"
-    )
+    notice = f"{why_no_gpu}, so building for the fallback list; naming one target "
+        "(-C archs=9.0) is quicker"
     return Decision(
         parse_targets(" ".join(fallback), "fallback-archs"), "fallback-archs", (notice,)
     )
@@ -82,7 +88,7 @@ def _named_targets(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: s
     if "native" in words:
         if not inputs.machine.driver.gpus:
             raise ArchfitError(
-                f"{origin} says native, but {inputs.machine.driver.absence}",
+                f"{origin} says native, but {inputs.machine.driver.why_no_gpu}",
                 "name the targets instead, as in 9.0",
             )
         visible = _visible_targets(inputs, toolkit)
@@ -94,7 +100,9 @@ def _named_targets(inputs: Inputs, toolkit: Toolkit | None, text: str, origin: s
             )
         offered = (Target(*divmod(number, 10)) for number in toolkit.capabilities)
         targets += [target for target in offered if not _refusal(inputs, toolkit, target)]
-    return Decision(tidy(targets), origin if origin == "TORCH_CUDA_ARCH_LIST" else "archs", notices)
+    return Decision(
+        normalize_targets(targets), origin if origin == "TORCH_CUDA_ARCH_LIST" else "archs", notices
+    )
 
 
 def _require_subset_of_lock(named: tuple[Target, ...], locked: tuple[Target, ...]) -> None:
@@ -124,7 +132,7 @@ def _visible_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
             target = nearest
             notices.append(f"nvcc {toolkit.version} predates {gpu}; building {target} for it")
         targets.append(target)
-    return Decision(tidy(targets), "gpus", tuple(notices))
+    return Decision(normalize_targets(targets), "gpus", tuple(notices))
 
 
 def _refusal(inputs: Inputs, toolkit: Toolkit | None, target: Target) -> ArchfitError | None:

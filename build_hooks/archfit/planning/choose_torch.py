@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from archfit.config.binary_interface import torch_range
-from archfit.config.conditions import Circumstances
+from archfit.config.conditions import ConditionContext
 from archfit.config.project import uses_cuda
-from archfit.planning.blueprint import choose_options
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
+from archfit.planning.render_plan import choose_options
 from archfit.probes.torch import Torch, expected_torch
 from archfit.support.errors import ArchfitError
 from archfit.support.versions import major_minor, parse_version, satisfies
@@ -87,7 +87,7 @@ def _without_cuda(reason: str) -> Decision[bool]:
 
 
 def _options_turn_cuda_off(inputs: Inputs) -> bool:
-    allows = Circumstances(choose_options(inputs).value, True, None, None).options_allow
+    allows = ConditionContext(choose_options(inputs).value, True, None, None).options_allow
     for_cuda = list(filter(uses_cuda, inputs.project.config.extensions))
     left = (
         replace(extension, sources=tuple(s for s in extension.sources if allows(s.when)))

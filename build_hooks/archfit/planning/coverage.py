@@ -15,7 +15,7 @@ Pairs = list[tuple[Extension, Source]]
 
 def _enabled_cuda_sources(plan: Plan, declared: Sequence[Extension]) -> Pairs:
     """Returns the CUDA extensions' sources, except those that the user's options turn off."""
-    allows = plan.circumstances.options_allow
+    allows = plan.condition_context.options_allow
     return [
         (extension, source)
         for extension in declared

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from archfit.config.declarations import Case
-from archfit.config.lock import Choice, Measured
+from archfit.config.lock import Choice, TuningTable
 from archfit.gpu.compatibility import Reach, reach_of_any
 from archfit.gpu.hardware import hardware_of
 from archfit.gpu.targets import Target
-from archfit.planning.blueprint import Blueprint
 from archfit.planning.candidates import Candidate, TunableOnTarget, on_each_target
+from archfit.planning.render_plan import RenderPlan
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _shared_memory_of(gpu: int) -> int:
 
 
 def _table(
-    blueprint: Blueprint,
+    render_plan: RenderPlan,
     on_target: TunableOnTarget,
     choices: Iterable[Choice],
     measured_on: str | None = None,
@@ -64,7 +64,7 @@ def _table(
         for choice in choices
     ]
     rows.sort(key=lambda row: tuple(row.case.values()))
-    return Table(on_target, tuple(rows), measured_on, blueprint.toolkit_version)
+    return Table(on_target, tuple(rows), measured_on, render_plan.toolkit_version)
 
 
 def _misses_later_gpus(table: Table) -> bool:
@@ -76,34 +76,34 @@ def _misses_later_gpus(table: Table) -> bool:
     )
 
 
-def tables_of(blueprint: Blueprint, name: str) -> list[Table]:
+def tables_of(render_plan: RenderPlan, name: str) -> list[Table]:
     """Returns a tunable's dispatch table for each target.
 
     A target gets a second table, of portable defaults, if it also covers GPUs that cannot run the
     first table's kernels.
     """
-    if name not in blueprint.active_tunables():
+    if name not in render_plan.active_tunables():
         return []
     tables = []
-    for on_target in on_each_target(blueprint.project.config, name, blueprint.targets):
-        measured = blueprint.tuning.get(name, {}).get(on_target.key)
+    for on_target in on_each_target(render_plan.project.config, name, render_plan.targets):
+        measured = render_plan.tuning.get(name, {}).get(on_target.key)
         table = (
-            _table(blueprint, on_target, measured.choices, measured.device)
+            _table(render_plan, on_target, measured.choices, measured.device)
             if measured
-            else _table(blueprint, on_target, on_target.defaults())
+            else _table(render_plan, on_target, on_target.defaults())
         )
         tables.append(table)
         if _misses_later_gpus(table) and (portable := on_target.defaults(portable=True)):
-            fallback = _table(blueprint, on_target, portable)
+            fallback = _table(render_plan, on_target, portable)
             tables += [fallback] if fallback.reach.gpus - table.reach.gpus else []
     return tables
 
 
-def tuned_tables(blueprint: Blueprint) -> list[tuple[TunableOnTarget, Measured]]:
+def tuned_tables(render_plan: RenderPlan) -> list[tuple[TunableOnTarget, TuningTable]]:
     """Returns the measured tables of this build's tunables and targets."""
     return [
         (on_target, measured)
-        for name in blueprint.active_tunables()
-        for on_target in on_each_target(blueprint.project.config, name, blueprint.targets)
-        if (measured := blueprint.tuning.get(name, {}).get(on_target.key))
+        for name in render_plan.active_tunables()
+        for on_target in on_each_target(render_plan.project.config, name, render_plan.targets)
+        if (measured := render_plan.tuning.get(name, {}).get(on_target.key))
     ]

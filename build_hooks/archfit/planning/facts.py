@@ -12,11 +12,11 @@ from archfit.config.loading import read_table
 from archfit.config.lock import read_lock
 from archfit.config.settings import resolve_settings
 from archfit.gpu.targets import Target
-from archfit.planning.blueprint import choose_options
 from archfit.planning.choose_targets import choose_targets
 from archfit.planning.choose_toolkit import choose_toolkit, expected_toolkit
 from archfit.planning.choose_torch import choose_cuda, choose_torch
-from archfit.planning.inputs import IN_FORCE, Inputs
+from archfit.planning.inputs import ACTIVE_SETTINGS, Inputs
+from archfit.planning.render_plan import choose_options
 from archfit.planning.views import target_views, toolkit_view, torch_view
 from archfit.probes.machine import Machine
 from archfit.probes.platform import LINUX, platform_of
@@ -84,7 +84,7 @@ class Facts:
 
 def facts() -> Facts:
     """Returns the facts for the project in the current directory, where a setup.py runs."""
-    given, environ, directory = IN_FORCE.get(({}, os.environ, Path.cwd()))
+    given, environ, directory = ACTIVE_SETTINGS.get(({}, os.environ, Path.cwd()))
     project = read_table(Path.cwd())
     settings = resolve_settings(project, given, environ, directory)
     machine = Machine(settings, environ, project)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from archfit.config.project import Project
-from archfit.planning.source_files import home_of, included_files
+from archfit.planning.source_files import included_files, tunable_source
 from archfit.support.files import digest_of, digest_source
 
 
 def source_hash(project: Project, name: str, options: Mapping[str, Any]) -> str:
-    extension, source = home_of(project, name)
+    extension, source = tunable_source(project, name)
     files = included_files(project, extension, [source.path])
     flags = extension.nvcc_flags if project.config.tunables[name].on_gpu else extension.cxx_flags
     reads_options = any(f.suffix == ".j2" and b"options" in f.read_bytes() for f in files)

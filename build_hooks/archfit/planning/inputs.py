@@ -25,20 +25,20 @@ class Inputs:
 
 
 # While a setup.py runs, `archfit.facts()` finds the user's settings, environment and cwd here.
-IN_FORCE: ContextVar[tuple[Given, Mapping[str, str], Path]] = ContextVar("settings in force")
+ACTIVE_SETTINGS: ContextVar[tuple[Given, Mapping[str, str], Path]] = ContextVar("settings")
 
 
 @contextlib.contextmanager
-def in_force(given: Given, environ: Mapping[str, str]) -> Iterator[None]:
+def active_settings(given: Given, environ: Mapping[str, str]) -> Iterator[None]:
     """Makes these settings visible to `archfit.facts()` for the duration of the block."""
-    token = IN_FORCE.set((given, environ, Path.cwd()))
+    token = ACTIVE_SETTINGS.set((given, environ, Path.cwd()))
     try:
         yield
     finally:
-        IN_FORCE.reset(token)
+        ACTIVE_SETTINGS.reset(token)
 
 
-def gather(
+def gather_inputs(
     project: Project | Path,
     given: Given,
     environ: Mapping[str, str] | None = None,
@@ -46,7 +46,7 @@ def gather(
 ) -> Inputs:
     environ = os.environ if environ is None else environ
     if not isinstance(project, Project):
-        with in_force(given, environ):
+        with active_settings(given, environ):
             project = load_project(project)
     settings = resolve_settings(project, given, environ, Path.cwd())
     lock = read_lock(settings.lock) if settings.lock and with_lock else None

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from archfit.config.flags import compilers_in_one_nvcc
-from archfit.config.lock import Measured
+from archfit.config.lock import TuningTable
 from archfit.config.settings import Settings
-from archfit.planning.blueprint import Blueprint
+from archfit.planning.render_plan import RenderPlan
 from archfit.planning.standard import least_standard
 from archfit.planning.units import WITH_TORCH_AND_CUDA_GB, Unit, memory_of, units_of
-from archfit.probes.compiler import AmbientFlags, Compiler
+from archfit.probes.compiler import Compiler, EnvironmentFlags
 from archfit.probes.cutlass import Cutlass
 from archfit.probes.environments import Environment
 from archfit.probes.gpus import Gpu
@@ -34,12 +34,12 @@ def _how_many_fit(sizes: Iterable[float], room: float, most: int) -> int:
 
 
 @dataclass(frozen=True)
-class Stale:
+class StaleTable:
     """A tuning table in the lock that does not match the project, and so must not be built."""
 
     name: str
     key: str  # the capability, or "host"
-    table: Measured
+    table: TuningTable
     reason: str
     is_gone: bool = False  # the project does not tune it, so it cannot be measured again
 
@@ -48,8 +48,8 @@ class Stale:
 
 
 @dataclass(frozen=True)
-class Plan(Blueprint):
-    stale: tuple[Stale, ...]  # the lock's tables that were left out of `tuning`
+class Plan(RenderPlan):
+    stale: tuple[StaleTable, ...]  # the lock's tables that were left out of `tuning`
     settings: Settings
     origins: Mapping[str, str]  # what decided each of torch, cuda, targets and toolkit
     toolkit: Toolkit | None
@@ -59,7 +59,7 @@ class Plan(Blueprint):
     cuda_host_compiler: Compiler
     glibc: tuple[int, int] | None  # as nvcc's host compiler sees it
     launcher: tuple[str, ...]
-    flags: AmbientFlags
+    flags: EnvironmentFlags
     tools: BuildTools
     limits: Limits
     gpus: tuple[Gpu, ...]  # empty unless a decision needed the driver

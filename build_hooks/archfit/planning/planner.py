@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from archfit.config.conditions import Circumstances
+from archfit.config.conditions import ConditionContext
 from archfit.config.declarations import Flags
 from archfit.config.loading import LEFTOVER_FIX
 from archfit.config.project import Project
 from archfit.gpu.targets import Target
-from archfit.planning.blueprint import Blueprint, choose_options
 from archfit.planning.choose_compiler import too_old
 from archfit.planning.choose_targets import choose_targets, toolkit_refusal
 from archfit.planning.choose_toolkit import choose_toolkit, expected_toolkit, toolkit_wheels
@@ -18,6 +17,7 @@ from archfit.planning.coverage import check_coverage
 from archfit.planning.decision import Decision
 from archfit.planning.inputs import Inputs
 from archfit.planning.plan import Plan
+from archfit.planning.render_plan import RenderPlan, choose_options
 from archfit.planning.replay import check_against_lock, locked_tuning, refuse_stale
 from archfit.planning.requirements import cutlass_wheel
 from archfit.planning.standard import split_standard
@@ -142,11 +142,13 @@ def _with_flags(
     targets: tuple[Target, ...],
     toolkit: str | None,
 ) -> Inputs:
-    circumstances = Circumstances(options, bool(targets), toolkit, torch.version if torch else None)
+    condition_context = ConditionContext(
+        options, bool(targets), toolkit, torch.version if torch else None
+    )
 
     def holds(group: Flags) -> bool:
         has_target = not group.archs or inputs.project.config.select(group.archs, targets)
-        return bool(has_target) and not circumstances.why_not(group.when)
+        return bool(has_target) and not condition_context.why_not(group.when)
 
     return replace(inputs, project=inputs.project.with_flags(holds))
 
@@ -180,7 +182,7 @@ def _require_capable_tools(plan: Plan) -> None:
                 raise ArchfitError(problem, refusal.fix)
 
 
-def make_blueprint(inputs: Inputs) -> Blueprint:
+def make_render_plan(inputs: Inputs) -> RenderPlan:
     """Plans only what rendering needs, with no probe of a compiler or a toolkit.
 
     It assumes the torch that `torch-version` names, installed or not, and the toolkit that fits it.
@@ -194,7 +196,7 @@ def make_blueprint(inputs: Inputs) -> Blueprint:
     inputs = _with_flags(inputs, options.value, torch.value, targets.value, expected)
     tuning, stale = locked_tuning(inputs, targets.value, options.value)
     refuse_stale(stale, inputs.settings)
-    return Blueprint(
+    return RenderPlan(
         inputs.project,
         options.value,
         torch.value,

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from archfit.config.lock import HOST, Lock, Measured, Tuning, differences
+from archfit.config.lock import HOST, Lock, Tuning, TuningTable, differences
 from archfit.config.project import Project
 from archfit.config.settings import Settings
 from archfit.gpu.targets import Target
 from archfit.planning.candidates import TunableOnTarget, on_each_target
 from archfit.planning.format_1 import source_hash
 from archfit.planning.inputs import Inputs
-from archfit.planning.plan import Plan, Stale
+from archfit.planning.plan import Plan, StaleTable
 from archfit.support.errors import ArchfitError
 
 
@@ -36,7 +36,7 @@ def lock_of(plan: Plan) -> Lock:
 
 
 def _why_stale(
-    project: Project, options: Mapping[str, Any], on_target: TunableOnTarget, table: Measured
+    project: Project, options: Mapping[str, Any], on_target: TunableOnTarget, table: TuningTable
 ) -> str | None:
     """Returns why a table is stale, as far as that shows without a compiler, or None.
 
@@ -52,7 +52,7 @@ def _why_stale(
 
 def locked_tuning(
     inputs: Inputs, targets: tuple[Target, ...], options: Mapping[str, Any]
-) -> tuple[Tuning, tuple[Stale, ...]]:
+) -> tuple[Tuning, tuple[StaleTable, ...]]:
     """Returns the lock's tables for these targets: the valid ones, then the stale ones."""
     config, stale = inputs.project.config, []
     tuning: Tuning = {}
@@ -66,16 +66,16 @@ def locked_tuning(
                 config, name, targets
             ):
                 stale.append(
-                    Stale(name, key, table, "the project no longer tunes it", is_gone=True)
+                    StaleTable(name, key, table, "the project no longer tunes it", is_gone=True)
                 )
             elif reason := _why_stale(inputs.project, options, on_target, table):
-                stale.append(Stale(name, key, table, reason))
+                stale.append(StaleTable(name, key, table, reason))
             else:
                 tuning.setdefault(name, {})[key] = table
     return tuning, tuple(stale)
 
 
-def refuse_stale(stale: Sequence[Stale], settings: Settings) -> None:
+def refuse_stale(stale: Sequence[StaleTable], settings: Settings) -> None:
     if stale:
         lock = shlex.quote(str(settings.lock))
         problem = "the lock is stale; it was tuned with other kernel sources or declarations:"

@@ -60,7 +60,7 @@ def build_requirements(inputs: Inputs, everything: bool = False) -> list[str]:
     return needed
 
 
-def unowned_requirement(project: Project) -> str | None:
+def index_requirement_warning(project: Project) -> str | None:
     """Returns a warning if the project requires archfit from an index: anyone could supply it."""
     if not project.builds_with("archfit"):
         return None

@@ -16,7 +16,7 @@ _INCLUDE = re.compile(r"""#\s*include\s*["<]([^">\n]+)[">]""")
 _JINJA_INCLUDE = re.compile(r"""\{%-?\s*(?:include|extends|import|from)\s+["']([^"']+)["']""")
 
 
-def home_of(project: Project, name: str) -> tuple[Extension, Source]:
+def tunable_source(project: Project, name: str) -> tuple[Extension, Source]:
     """Returns the extension and source whose flags compile a tunable's candidates."""
     template = project.config.tunables[name].template
     listed = [
@@ -94,7 +94,7 @@ def source_files(project: Project) -> list[str]:
             if any(map(folder.is_relative_to, submodules)):  # an sdist cannot fetch submodules
                 files |= _files_under(folder)
     for name in project.config.tunables:
-        extension, source = home_of(project, name)
+        extension, source = tunable_source(project, name)
         files |= {
             *included_files(project, extension, [source.path]),
             *tuning_modules(project, name),

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, TextIO
 
-from archfit.gpu.targets import join, tidy
+from archfit.gpu.targets import join, normalize_targets
 from archfit.planning.plan import Plan
 from archfit.planning.units import units_of
 from archfit.probes.compiler import Compiler
@@ -70,7 +70,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def rows_of(plan: Plan) -> list[tuple[str, str, str]]:
+def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
     settings, origins, limits = plan.settings, plan.origins, plan.limits
     gpus = ", ".join(dict.fromkeys(gpu.name for gpu in plan.gpus))
     targets_from = gpus if origins["targets"] == "gpus" else origins["targets"]
@@ -105,9 +105,9 @@ def rows_of(plan: Plan) -> list[tuple[str, str, str]]:
     return rows
 
 
-def announce(plan: Plan, stream: TextIO | None = None) -> None:
+def show_plan(plan: Plan, stream: TextIO | None = None) -> None:
     title = f"archfit: plan for {plan.project.name}"
-    show_table(title, ("decision", "value", "from"), rows_of(plan), stream or sys.stderr)
+    show_table(title, ("decision", "value", "from"), plan_rows(plan), stream or sys.stderr)
     for notice in plan.notices:
         say(notice)
 
@@ -116,7 +116,9 @@ def show_extensions(plan: Plan) -> None:
     units, rows = [unit for unit in units_of(plan) if unit.is_compiled], []
     for extension in plan.project.config.extensions:
         own = [unit for unit in units if unit.extension.name == extension.name]
-        targets = tidy(target for unit in own if unit.suffix == ".cu" for target in unit.targets)
+        targets = normalize_targets(
+            target for unit in own if unit.suffix == ".cu" for target in unit.targets
+        )
         rows.append(
             (extension.name, str(len(own)), join(targets) or ("host" if own else "left out"))
         )

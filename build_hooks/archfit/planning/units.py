@@ -10,9 +10,9 @@ from archfit.config.declarations import Extension, Source, suffix_of
 from archfit.config.flag_groups import with_flags_of
 from archfit.config.validation import COMPILED_SUFFIXES
 from archfit.gpu.targets import Target
-from archfit.planning.blueprint import Blueprint
 from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
 from archfit.planning.dispatch import tables_of
+from archfit.planning.render_plan import RenderPlan
 from archfit.support.files import digest_of
 
 CUTLASS_GB = 5.6  # the memory to compile a source with CUTLASS's Hopper kernels
@@ -56,19 +56,19 @@ def candidate_unit(
     return Unit(extension, source, group[0].archs, tag, context)
 
 
-def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Iterator[Unit]:
-    targets, name = blueprint.targets_of(extension, source), source.for_each
+def _expand(render_plan: RenderPlan, extension: Extension, source: Source) -> Iterator[Unit]:
+    targets, name = render_plan.targets_of(extension, source), source.for_each
     if name is None:
         yield Unit(extension, source, targets)
-    elif name in blueprint.options:
-        entries = list({digest_of(entry): entry for entry in blueprint.options[name]}.values())
+    elif name in render_plan.options:
+        entries = list({digest_of(entry): entry for entry in render_plan.options[name]}.values())
         size = source.group or 1
         for items in (entries[i : i + size] for i in range(0, len(entries), size)):
             context = {"items": items, **({} if source.group else {"item": items[0]})}
             yield Unit(extension, source, targets, digest_of(items)[:10], context)
     else:
         for _, same_target in itertools.groupby(
-            tables_of(blueprint, name), lambda t: t.on_target.key
+            tables_of(render_plan, name), lambda t: t.on_target.key
         ):
             tables = list(same_target)
             on_target = tables[0].on_target
@@ -79,27 +79,27 @@ def _expand(blueprint: Blueprint, extension: Extension, source: Source) -> Itera
                 yield candidate_unit(extension, source, on_target, group)
 
 
-def units_of(blueprint: Blueprint) -> list[Unit]:
+def units_of(render_plan: RenderPlan) -> list[Unit]:
     """Returns the build's units. An entry that two lists give to one template is compiled once."""
     units = {
         (extension.name, source.path, unit.tag): unit
-        for extension, source in blueprint.built_sources()
-        for unit in _expand(blueprint, with_flags_of(source, extension), source)
+        for extension, source in render_plan.built_sources()
+        for unit in _expand(render_plan, with_flags_of(source, extension), source)
     }
     return list(units.values())
 
 
-def rendered_headers(blueprint: Blueprint) -> list[Unit]:
-    return [unit for unit in units_of(blueprint) if not unit.is_compiled]
+def rendered_headers(render_plan: RenderPlan) -> list[Unit]:
+    return [unit for unit in units_of(render_plan) if not unit.is_compiled]
 
 
-def memory_of(blueprint: Blueprint, unit: Unit, is_lean: bool) -> float:
+def memory_of(render_plan: RenderPlan, unit: Unit, is_lean: bool) -> float:
     """Returns the GB that compiling a unit takes: as declared, or else typical of its kind."""
     if unit.source.memory:
         return unit.source.memory
-    with_torch = bool(blueprint.torch) and unit.source.torch
+    with_torch = bool(render_plan.torch) and unit.source.torch
     if unit.suffix != ".cu":
         return (1.1 if is_lean else 1.8) if with_torch else 0.5
-    if blueprint.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
+    if render_plan.project.config.cutlass is not None and any(t.number >= 90 for t in unit.targets):
         return CUTLASS_GB
     return (1.6 if is_lean else WITH_TORCH_AND_CUDA_GB) if with_torch else 1.0

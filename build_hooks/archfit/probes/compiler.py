@@ -55,7 +55,7 @@ def _first_flag(words: Sequence[str]) -> int:
 
 
 @dataclass(frozen=True)
-class AmbientFlags:
+class EnvironmentFlags:
     """The flags from environment variables such as CXXFLAGS and NVCC_APPEND_FLAGS."""
 
     c: tuple[str, ...] = ()
@@ -76,9 +76,9 @@ def _words_of(environ: Mapping[str, str], *variables: str) -> tuple[str, ...]:
     return tuple(word for v in variables for word in split_words(environ.get(v, ""), v))
 
 
-def probe_flags(environ: Mapping[str, str]) -> AmbientFlags:
+def probe_flags(environ: Mapping[str, str]) -> EnvironmentFlags:
     """Returns the environment's flags, without nvcc's -ccbin, which `named_for_nvcc` reads."""
-    return AmbientFlags(
+    return EnvironmentFlags(
         _words_of(environ, "CPPFLAGS", "CFLAGS"),
         _words_of(environ, "CPPFLAGS", "CXXFLAGS"),
         split_host_compiler(_words_of(environ, "NVCC_PREPEND_FLAGS"))[1],

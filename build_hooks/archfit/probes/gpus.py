@@ -50,12 +50,12 @@ class Gpu:
 class Driver:
     gpus: tuple[Gpu, ...] = ()
     version: str | None = None  # the newest CUDA that it supports
-    absence: str = ""  # why there is no GPU
+    why_no_gpu: str = ""
 
 
 def probe_driver(environ: Mapping[str, str], timeout: float) -> Driver:
     if environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return Driver(absence="CUDA_VISIBLE_DEVICES is empty")
+        return Driver(why_no_gpu="CUDA_VISIBLE_DEVICES is empty")
     script = Path(__file__).with_name("driver_query.py")
     finished = run([sys.executable, "-I", "-S", script], environ, timeout)
     if finished.failure:
@@ -63,7 +63,7 @@ def probe_driver(environ: Mapping[str, str], timeout: float) -> Driver:
         raise ArchfitError(problem, _REPAIR + _OR_NAME_TARGETS)
     answer = json.loads(finished.stdout.splitlines()[-1])
     if not answer["loaded"]:
-        return Driver(absence="no CUDA driver is installed")
+        return Driver(why_no_gpu="no CUDA driver is installed")
     version, status = cuda_release(answer["version"]), answer.get("status")
     if status and status not in _NO_GPU:
         meaning, fix = _MEANINGS.get(status, ("", _REPAIR))

@@ -12,8 +12,8 @@ from pathlib import Path
 from archfit.config.project import Project
 from archfit.config.settings import Settings
 from archfit.probes.compiler import (
-    AmbientFlags,
     Compiler,
+    EnvironmentFlags,
     named_for_nvcc,
     probe_compiler,
     probe_flags,
@@ -111,7 +111,7 @@ class Machine:
             return None
 
     @cached_property
-    def flags(self) -> AmbientFlags:
+    def flags(self) -> EnvironmentFlags:
         return probe_flags(self.environ)
 
     @cached_property

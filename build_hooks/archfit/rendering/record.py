@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from archfit.gpu.compatibility import reach_of
-from archfit.gpu.targets import Target, tidy
+from archfit.gpu.targets import Target, normalize_targets
 from archfit.planning.candidates import evaluate
 from archfit.planning.dispatch import Table
 from archfit.planning.plan import Plan
@@ -84,7 +84,7 @@ def _stable_abi(plan: Plan, oldest: str, needs: CudaNeeds | None) -> dict[str, A
     }
 
 
-def facts_of(plan: Plan, compiled_for: Iterable[Target]) -> dict[str, Any]:
+def common_record_fields(plan: Plan, compiled_for: Iterable[Target]) -> dict[str, Any]:
     """Returns the fields that `_archfit.py` and another package's `archfit.json` both have."""
     return {
         "targets": list(map(str, plan.targets)),
@@ -102,12 +102,14 @@ def record_text(plan: Plan, needs: CudaNeeds | None = None, repairs: Sequence[st
     """
     renderer, units = Renderer(plan), [unit for unit in units_of(plan) if unit.is_compiled]
     context = renderer.context
-    of_kernels = tidy(t for unit in units if unit.suffix == ".cu" for t in unit.targets)
+    of_kernels = normalize_targets(
+        t for unit in units if unit.suffix == ".cu" for t in unit.targets
+    )
     compiled_for = of_kernels or plan.targets
     build: dict[str, Any] = {
         "project": plan.project.name,
         "cuda": plan.cuda,
-        **facts_of(plan, compiled_for),
+        **common_record_fields(plan, compiled_for),
         "targets_from": plan.origins["targets"],
         "cutlass": plan.cutlass and {"version": plan.cutlass.version},
         "compiler": plan.compiler.version,

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import jinja2
 
 from archfit.gpu.targets import Target
-from archfit.planning.blueprint import Blueprint
 from archfit.planning.dispatch import tables_of
+from archfit.planning.render_plan import RenderPlan
 from archfit.planning.source_files import DEVICE_CONFIG_TEMPLATE
 from archfit.planning.units import Unit
 from archfit.planning.views import target_view, target_views, toolkit_view, torch_view
@@ -47,8 +47,8 @@ def _fail(problem: str, fix: str = "") -> NoReturn:
 
 
 class Renderer:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, render_plan: RenderPlan) -> None:
+        self._render_plan = render_plan
         self._jinja = jinja2.Environment(
             loader=jinja2.FunctionLoader(self._load),
             undefined=jinja2.StrictUndefined,
@@ -60,11 +60,11 @@ class Renderer:
 
     def _load(self, name: str) -> tuple[str, str, None] | None:
         own = _OWN_TEMPLATES / name.removeprefix("archfit/")
-        path = own if name.startswith("archfit/") else self._blueprint.project.root / name
+        path = own if name.startswith("archfit/") else self._render_plan.project.root / name
         return (read_text(path), str(path), None) if path.is_file() else None
 
     def _view(self, target: Target) -> SimpleNamespace:
-        return target_view(self._blueprint.project.config, self._blueprint.targets, target)
+        return target_view(self._render_plan.project.config, self._render_plan.targets, target)
 
     @cached_property
     def _device_context(self) -> dict[str, Any]:
@@ -72,28 +72,28 @@ class Renderer:
 
         They are few, since any change in that header recompiles every kernel.
         """
-        toolkit = self._blueprint.expected_toolkit
+        toolkit = self._render_plan.expected_toolkit
         return {
-            "targets": target_views(self._blueprint.project.config, self._blueprint.targets),
+            "targets": target_views(self._render_plan.project.config, self._render_plan.targets),
             "toolkit": toolkit and toolkit_view(toolkit),
-            "cuda": self._blueprint.cuda,
-            "options": self._blueprint.options,
+            "cuda": self._render_plan.cuda,
+            "options": self._render_plan.options,
             "fail": _fail,
         }
 
     @cached_property
     def context(self) -> dict[str, Any]:
-        blueprint, torch = self._blueprint, self._blueprint.torch
-        built = blueprint.built_sources()
+        render_plan, torch = self._render_plan, self._render_plan.torch
+        built = render_plan.built_sources()
         return {
             **self._device_context,
-            "archs": list(map(str, blueprint.targets)),
+            "archs": list(map(str, render_plan.targets)),
             "torch": torch and torch_view(torch),
             "extensions": list(dict.fromkeys(extension.name for extension, _ in built)),
             "sources": [source.path for _, source in built],
-            "tunables": blueprint.project.config.tunables,
+            "tunables": render_plan.project.config.tunables,
             "tuning": {
-                name: tables_of(blueprint, name) for name in blueprint.project.config.tunables
+                name: tables_of(render_plan, name) for name in render_plan.project.config.tunables
             },
         }
 
@@ -124,7 +124,7 @@ class Renderer:
 
     def texts(self, units: Iterable[Unit]) -> dict[str, str]:
         """Returns the text of device_config.h and of each template unit, by file name."""
-        is_extended = (self._blueprint.project.root / DEVICE_CONFIG_TEMPLATE).is_file()
+        is_extended = (self._render_plan.project.root / DEVICE_CONFIG_TEMPLATE).is_file()
         header = DEVICE_CONFIG_TEMPLATE if is_extended else _OWN_DEVICE_CONFIG
         texts = {DEVICE_CONFIG: self.text_of(header, self._device_context)}
         for unit in units:

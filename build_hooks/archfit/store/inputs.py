@@ -17,7 +17,7 @@ from typing import Any
 from archfit.compiling.cache.cached_link import identify_link
 from archfit.compiling.cache.context import CannotKeyError
 from archfit.compiling.cache.identity import Identity
-from archfit.compiling.repairs.lessons import with_repairs
+from archfit.compiling.repairs.tracker import with_repairs
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Step
 from archfit.compiling.view import BUILD, OUTSIDE, RENDERED

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.compiling.repairs.lessons import names_of
+from archfit.compiling.repairs.tracker import repair_names
 from archfit.compiling.runner import Runner
 from archfit.compiling.schedule import Team
 from archfit.compiling.verify.load_check import Binary, check_loading
@@ -34,13 +34,13 @@ _INPUTS, _RECORD = "inputs.json", "record.py"
 
 
 @dataclass(frozen=True)
-class Built:
+class BuildResult:
     binaries: dict[str, bytes]  # by extension name; only those that were built
     record: str
     repairs: dict[str, list[str]]  # the repairs applied, by the step's output
 
 
-Build = Callable[[Runner, Team], Built]
+Build = Callable[[Runner, Team], BuildResult]
 
 
 class SharedBuild:
@@ -51,7 +51,7 @@ class SharedBuild:
         self._key = digest_of(self._recipe)[:16]
         self._rejections: dict[Path, str] = {}
 
-    def _load(self, entry: Entry, repairs: dict[str, list[str]]) -> Built:
+    def _load(self, entry: Entry, repairs: dict[str, list[str]]) -> BuildResult:
         """Returns an entry's build. Raises ArchfitError unless its binaries load on this node."""
         binaries = {name: entry.read(f"{name}.so") for name in entry.extensions}
         on_disk = []
@@ -62,9 +62,9 @@ class SharedBuild:
                 on_disk.append(Binary(extension, path))
         for notice in check_loading(self._plan, on_disk):
             say(notice)
-        return Built(binaries, entry.read(_RECORD).decode(), repairs)
+        return BuildResult(binaries, entry.read(_RECORD).decode(), repairs)
 
-    def _use_or_reject(self, entry: Entry) -> Built | str:
+    def _use_or_reject(self, entry: Entry) -> BuildResult | str:
         """Returns an entry's build, or the reason why this node cannot use it."""
         names = {extension.name for extension in self._plan.project.config.extensions}
         if names and entry.extensions and names.isdisjoint(entry.extensions):
@@ -80,16 +80,18 @@ class SharedBuild:
             return _DAMAGED
 
     @phase("looking in the store")
-    def _find(self) -> Built | None:
+    def _find(self) -> BuildResult | None:
         """Returns the first usable stored build, and notes why each one before it is rejected."""
         files = self._folder.files()
         for entry in self._folder.entries():
             if entry.path not in self._rejections and not self._plan.settings.retune:
-                if isinstance(result := self._use_or_reject(entry), Built):
+                if isinstance(result := self._use_or_reject(entry), BuildResult):
                     entry.mark_used()
                     say(f"{self._name}: took {', '.join(result.binaries) or 'it'} from the store")
                     if result.repairs:
-                        say(f"{self._name}: repaired with {', '.join(names_of(result.repairs))}")
+                        say(
+                            f"{self._name}: repaired with {', '.join(repair_names(result.repairs))}"
+                        )
                     return result
                 self._rejections[entry.path] = result
         unread = "is ignored, since retune is on" if self._plan.settings.retune else _DAMAGED
@@ -103,7 +105,7 @@ class SharedBuild:
         return [f"a stored build {r}" for r in reasons if r != _UNRELATED][:_MAX_REASONS]
 
     @phase("adding to the store")
-    def _publish(self, built: Built) -> None:
+    def _publish(self, built: BuildResult) -> None:
         try:
             inputs = {**self._inputs.describe(), "repairs": built.repairs}
             if doubts := self._runner.observed.doubts:
@@ -147,7 +149,7 @@ class SharedBuild:
     def _has_new_entries(self) -> bool:
         return not self._rejections.keys() >= set(self._folder.files())
 
-    def _was_just_added(self, built: Built) -> bool:
+    def _was_just_added(self, built: BuildResult) -> bool:
         """Returns whether another node has stored the same binaries since this one looked."""
         for entry in self._folder.entries():
             if entry.path not in self._rejections and entry.recipe == self._recipe:
@@ -156,7 +158,7 @@ class SharedBuild:
                         return True
         return False
 
-    def _build(self, build: Build, team: Team) -> Built | None:
+    def _build(self, build: Build, team: Team) -> BuildResult | None:
         """Runs the build, or returns None if another node has added one since this one looked."""
         if self._has_new_entries():
             return None
@@ -164,7 +166,7 @@ class SharedBuild:
             say(f"{self._name}: {reason}")
         return build(self._runner, team)
 
-    def _build_together(self, build: Build) -> Built | None:
+    def _build_together(self, build: Build) -> BuildResult | None:
         """Divides the sources with other nodes. The first node to finish stores the build."""
         with self._team() as team:
             if built := self._build(build, team):
@@ -174,14 +176,14 @@ class SharedBuild:
                         self._publish(built)
         return built
 
-    def _build_or_wait(self, build: Build) -> Built | None:
+    def _build_or_wait(self, build: Build) -> BuildResult | None:
         """Builds on one node while the others wait: two that tuned could pick other winners."""
         with self._holding_claim("building it", self._has_new_entries):
             if built := self._build(build, Team()):
                 self._publish(built)
         return built
 
-    def take_or_build(self, build: Build) -> Built:
+    def take_or_build(self, build: Build) -> BuildResult:
         make = self._build_together if self._plan.settings.tune == "off" else self._build_or_wait
         while not (built := self._find()):
             if STAND_INS in self._plan.environ:

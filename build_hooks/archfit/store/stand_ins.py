@@ -90,7 +90,7 @@ def place_toolkit(toolchain: Mapping[str, Any], version: str, folder: Path) -> P
     return root
 
 
-def asked_for_more(environ: Mapping[str, str]) -> str | None:
+def misused_stand_in(environ: Mapping[str, str]) -> str | None:
     """Returns the name of a stand-in that got a command which it cannot answer, if any did.
 
     The build then needs the real tool, so its result must be discarded even if it succeeded.

@@ -61,7 +61,7 @@ class StoreTeam(Team):
         if step.output not in self._stems:
             runner = self._runner
             sources = [runner.digests.of(runner.view.path(name)) for name in step.inputs]
-            command = runner.lessons.applied_to(step).command
+            command = runner.repair_tracker.applied_to(step).command
             self._stems[step.output] = f"{self._key}-{digest_of(command, sources)[:24]}"
         return self._stems[step.output]
 
@@ -76,25 +76,28 @@ class StoreTeam(Team):
             unpack(self._folder.path / f"{stem}{_FINISHED}", self._runner.cache)
         self._announce()
 
-    def look(self, waiting: Sequence[Step]) -> None:
+    def refresh(self, waiting: Sequence[Step]) -> None:
         stems = set(map(self._stem_of, waiting)) - self._finished
         self._listed = set(self._folder.names("")) if stems else set()
         for stem in stems:
             if f"{stem}{_FINISHED}" in self._listed:
                 self._fetch(stem)
 
-    def is_made(self, step: Step) -> bool:
+    def is_finished_elsewhere(self, step: Step) -> bool:
         return self._stem_of(step) in self._finished
 
-    def is_elsewhere(self, step: Step) -> bool:
-        return not self.is_made(step) and f"{self._stem_of(step)}{_CLAIMED}" in self._listed
+    def is_running_elsewhere(self, step: Step) -> bool:
+        return (
+            not self.is_finished_elsewhere(step)
+            and f"{self._stem_of(step)}{_CLAIMED}" in self._listed
+        )
 
     def take(self, step: Step) -> bool:
         stem, now = self._stem_of(step), time.monotonic()
         if stem in self._finished:
             return True
         if (
-            self.is_elsewhere(step)
+            self.is_running_elsewhere(step)
             and now < self._asked_at.setdefault(stem, now) + _ASK_AGAIN_AFTER
         ):
             return False

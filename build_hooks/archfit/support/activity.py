@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-READING, WAITING_ITS_TURN, BUILDING, BUILT = "reading", "to build", "building", "built"
+READING, QUEUED, BUILDING, BUILT = "reading", "to build", "building", "built"
 _SHORTEST_PHASE_SHOWN = 0.05  # seconds
 
 

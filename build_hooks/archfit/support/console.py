@@ -57,7 +57,7 @@ def say(message: str) -> None:
         print(f"archfit: {masked(message)}", file=sys.stderr, flush=True)
 
 
-def say_the_longest(seconds: Mapping[str, float]) -> None:
+def say_slowest_sources(seconds: Mapping[str, float]) -> None:
     """Prints the sources that took longest. `seconds` maps each source's label to its time."""
     if labels := sorted(seconds, key=lambda label: -seconds[label])[:_MOST_SOURCES_SHOWN]:
         say("longest: " + "; ".join(f"{seconds[label]:.1f} s {label}" for label in labels))
@@ -103,12 +103,12 @@ class Progress:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self._began = batch, time.monotonic()
-        self.guesses_the_end = True  # set it to False to supply a better `batch.ends_at`
+        self.estimates_end = True  # set it to False to supply a better `batch.ends_at`
 
     def __call__(self, item: str | None) -> None:
         batch = self.batch
         batch.done += 1
-        if batch.total and self.guesses_the_end:
+        if batch.total and self.estimates_end:
             spent = time.monotonic() - self._began
             batch.ends_at = self._began + spent * batch.total / batch.done
         if batch.verb and item is not None and not _is_terminal(sys.stderr):

@@ -47,7 +47,7 @@ def missing_extra(feature: str, requirement: str, extra: str) -> ArchfitError:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def reporting_errors() -> Iterator[None]:
     """Turns an ArchfitError or OSError into a message and exit status 2, without a traceback."""
     try:
         yield

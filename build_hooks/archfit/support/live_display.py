@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from archfit.support.activity import BUILDING, BUILT, READING, WAITING_ITS_TURN, Activity, Batch
+from archfit.support.activity import BUILDING, BUILT, QUEUED, READING, Activity, Batch
 from archfit.support.secrets import masked
 
 _MOST_RUNNING_SHOWN = 8
@@ -25,7 +25,7 @@ def _line(text: str, style: str = "") -> Text:
 
 
 def _packages(states: dict[str, str]) -> Iterator[Text]:
-    for state in (BUILT, READING, BUILDING, WAITING_ITS_TURN):
+    for state in (BUILT, READING, BUILDING, QUEUED):
         if names := [name for name in states if states[name] == state]:
             count = f"{len(names)} of {len(states)}: " if state == BUILT else ""
             style = "" if state in (READING, BUILDING) else "dim"

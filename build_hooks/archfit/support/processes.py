@@ -45,7 +45,7 @@ class Lifeline:
 
 
 @dataclass(frozen=True)
-class Finished:
+class ProcessResult:
     stdout: str = ""
     stderr: str = ""
     failure: str = ""  # empty on success; else completes "the program ..."
@@ -82,7 +82,7 @@ def run(
     timeout: float | None = 60,
     cwd: str | Path = "/",
     lifeline: Lifeline | None = None,
-) -> Finished:
+) -> ProcessResult:
     """Runs a command and captures its output. A failure or timeout is returned, not raised."""
     with contextlib.nullcontext(lifeline) if lifeline else Lifeline() as line:
         try:
@@ -99,16 +99,16 @@ def run(
             )
         except OSError as error:
             failure = f"could not be started ({error.strerror})"
-            return Finished("", f"error: {command[0]} {failure}", failure, 1)
+            return ProcessResult("", f"error: {command[0]} {failure}", failure, 1)
         try:
             stdout, stderr = child.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            return Finished(failure=f"gave no answer within {timeout:g} s", status=1)
+            return ProcessResult(failure=f"gave no answer within {timeout:g} s", status=1)
         finally:
             if child.returncode is None:
                 kill_group(child)
     status = child.returncode
-    return Finished(stdout, stderr, describe_exit(status) if status else "", status)
+    return ProcessResult(stdout, stderr, describe_exit(status) if status else "", status)
 
 
 def remove_when_cut(directory: Path, lifeline: Lifeline) -> "subprocess.Popen[bytes]":

@@ -10,10 +10,10 @@ from archfit.compiling.runner import open_runner
 from archfit.compiling.verify.toolchain_check import check_toolchain
 from archfit.config.from_table import key_of
 from archfit.config.loading import load_project
-from archfit.planning.inputs import Inputs, gather, to_rewrite_lock
+from archfit.planning.inputs import Inputs, gather_inputs, to_rewrite_lock
 from archfit.planning.planner import make_plan
 from archfit.planning.replay import refuse_stale
-from archfit.planning.summary import announce
+from archfit.planning.summary import show_plan
 from archfit.probes.gpus import Driver
 from archfit.support.errors import ArchfitError
 from archfit.tuner.lock_review import apply_review
@@ -37,7 +37,7 @@ def tune(
     loaded = load_project(Path(project))
     options = loaded.config.options
     given = {name if name in options else key_of(name): value for name, value in settings.items()}
-    return tune_project(to_rewrite_lock(gather(loaded, given, with_lock=False)), ray, cases)
+    return tune_project(to_rewrite_lock(gather_inputs(loaded, given, with_lock=False)), ray, cases)
 
 
 def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = None) -> Report:
@@ -62,9 +62,9 @@ def tune_project(inputs: Inputs, ray: str | None, cases: ExtraCases | None = Non
 
             slots = stack.enter_context(cluster_slots(ray, inputs.project))
             gpus = tuple(slot.gpu for slot in slots if slot.gpu)
-            inputs.machine.driver = Driver(gpus, absence="the Ray cluster has no GPU")
+            inputs.machine.driver = Driver(gpus, why_no_gpu="the Ray cluster has no GPU")
         plan = make_plan(inputs)
-        announce(plan)
+        show_plan(plan)
         runner = stack.enter_context(open_runner(plan))
         check_toolchain(runner)
         slots = stack.enter_context(local_slots(plan)) if slots is None else slots

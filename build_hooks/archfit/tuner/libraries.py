@@ -13,7 +13,7 @@ from archfit.compiling.runner import Runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import OBJECTS
 from archfit.planning.candidates import Candidate, TunableOnTarget, in_groups
-from archfit.planning.source_files import home_of
+from archfit.planning.source_files import tunable_source
 from archfit.planning.units import Unit, candidate_unit, rendered_headers
 from archfit.support.files import digest_of
 from archfit.tuner.results import COMPILE_FAILED, Trial, Trials
@@ -88,7 +88,7 @@ def link_libraries(runner: Runner, pairs: Sequence[tuple[Unit, Outcome]]) -> lis
 
 def compile_groups(runner: Runner, groups: Sequence[Group]) -> list[Library | str]:
     plan = runner.plan
-    units = [candidate_unit(*home_of(plan.project, t.name), t, group) for t, group in groups]
+    units = [candidate_unit(*tunable_source(plan.project, t.name), t, group) for t, group in groups]
     runner.render(plan, [*rendered_headers(plan), *units])
     compiled = runner.attempt(list(map(runner.step_for, units)), "compiled candidates in")
     return link_libraries(runner, list(zip(units, compiled, strict=True)))

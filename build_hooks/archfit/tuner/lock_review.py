@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from archfit.compiling.runner import Runner, open_runner
-from archfit.config.lock import Measured, Verified
+from archfit.config.lock import TuningTable, Verified
 from archfit.planning.candidates import TunableOnTarget
 from archfit.planning.dispatch import tuned_tables
-from archfit.planning.plan import Plan, Stale
+from archfit.planning.plan import Plan, StaleTable
 from archfit.planning.replay import refuse_stale
 from archfit.support.console import describe, say
 from archfit.support.errors import ArchfitError
@@ -37,7 +37,7 @@ def _why_unverified(verified: Verified | None, wanted: Verified) -> str | None:
     return f"the check {describe(new[0])} is new" if new else None
 
 
-def _current_table(runner: Runner, on_target: TunableOnTarget, table: Measured) -> Measured:
+def _current_table(runner: Runner, on_target: TunableOnTarget, table: TuningTable) -> TuningTable:
     """Returns a table with the same choices and the hashes of the current sources."""
     try:
         return table_for(runner, on_target, table.device, table.choices)
@@ -48,7 +48,7 @@ def _current_table(runner: Runner, on_target: TunableOnTarget, table: Measured) 
 
 
 def _run_checks(
-    runner: Runner, on_target: TunableOnTarget, table: Measured, slots: Sequence[Slot]
+    runner: Runner, on_target: TunableOnTarget, table: TuningTable, slots: Sequence[Slot]
 ) -> None:
     if not slots:
         raise CannotCheckError("no GPU of that target is in use")
@@ -60,8 +60,8 @@ def _run_checks(
 
 
 def _review(
-    runner: Runner, on_target: TunableOnTarget, table: Measured, slots: Sequence[Slot]
-) -> tuple[Measured, str | None]:
+    runner: Runner, on_target: TunableOnTarget, table: TuningTable, slots: Sequence[Slot]
+) -> tuple[TuningTable, str | None]:
     """Returns the table, updated if it was checked again, and any notice for the user.
 
     Raises `_StaleError` if the table is out of date.
@@ -104,7 +104,7 @@ def _reviewed(runner: Runner, slots: Sequence[Slot]) -> Plan:
             notices += [f"{name} on {key}: {notice}"] if notice else []
         except _StaleError as reason:
             del tuning[name][key]
-            stale.append(Stale(name, key, table, str(reason)))
+            stale.append(StaleTable(name, key, table, str(reason)))
     kept = {name: tables for name, tables in tuning.items() if tables}
     return replace(plan, tuning=kept, stale=tuple(stale), notices=tuple(notices))
 

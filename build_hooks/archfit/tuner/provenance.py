@@ -15,10 +15,10 @@ from archfit.compiling.runner import Runner
 from archfit.compiling.view import OUTSIDE, RENDERED, SHARED_TORCH_HEADERS
 from archfit.config.declarations import Tunable
 from archfit.config.flags import response_files, with_header_paths
-from archfit.config.lock import Choice, Measured, Verified
-from archfit.gpu.targets import tidy
+from archfit.config.lock import Choice, TuningTable, Verified
+from archfit.gpu.targets import normalize_targets
 from archfit.planning.candidates import TunableOnTarget, in_groups
-from archfit.planning.source_files import home_of
+from archfit.planning.source_files import tunable_source
 from archfit.planning.units import Unit, candidate_unit, rendered_headers
 from archfit.rendering.renderer import DEVICE_CONFIG, Renderer
 from archfit.support.files import digest_of, digest_source
@@ -73,18 +73,20 @@ def _file_hashes(runner: Runner, names: Iterable[str]) -> dict[str, str]:
 
 def table_for(
     runner: Runner, on_target: TunableOnTarget, device: str, choices: Sequence[Choice]
-) -> Measured:
+) -> TuningTable:
     """Returns a lock's table for these choices, with the hashes of the current sources."""
-    table, tunable = Measured(device, "", tuple(choices)), on_target.tunable
+    table, tunable = TuningTable(device, "", tuple(choices)), on_target.tunable
     # The target is hashed as if it were built alone, so that merging locks or picking some of their
     # targets changes nothing.
-    alone = replace(on_target, targets=tidy(replace(t, ptx=False) for t in on_target.targets))
+    alone = replace(
+        on_target, targets=normalize_targets(replace(t, ptx=False) for t in on_target.targets)
+    )
     plan = replace(
         runner.plan,
         targets=alone.targets or runner.plan.targets,
         tuning={alone.name: {alone.key: table}},
     )
-    extension, source = home_of(plan.project, alone.name)
+    extension, source = tunable_source(plan.project, alone.name)
 
     def units(group: int) -> list[Unit]:
         groups = in_groups(map(alone.candidate, table.winners), group)
@@ -108,7 +110,7 @@ def table_for(
     )
 
 
-def what_changed(locked: Measured, now: Measured) -> str | None:
+def what_changed(locked: TuningTable, now: TuningTable) -> str | None:
     """Returns a phrase that says which sources differ between two tables, or None."""
     before, after = locked.files or {}, now.files or {}
     # Files are compared by base name and content, since a library's headers may be inside the

@@ -9,7 +9,7 @@ from typing import Any
 
 from archfit.config.lock import Tuning
 from archfit.config.lock_writing import write_lock
-from archfit.planning.plan import Plan, Stale
+from archfit.planning.plan import Plan, StaleTable
 from archfit.planning.replay import lock_of
 from archfit.support.console import Rows, describe, plain_table, say
 from archfit.tuner.results import OK, TargetResult, Trial
@@ -23,7 +23,7 @@ class Report:
     seconds: float
 
     @property
-    def still_stale(self) -> list[Stale]:
+    def still_stale(self) -> list[StaleTable]:
         """The lock's stale tables that this run neither replaced nor dropped."""
         stale = (old for old in self.plan.stale if not old.is_gone)
         return [old for old in stale if old.key not in self.tuning.get(old.name, {})]

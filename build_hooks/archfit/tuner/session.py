@@ -8,7 +8,7 @@ from dataclasses import replace
 from archfit.compiling.runner import Runner
 from archfit.config.declarations import Case
 from archfit.config.from_table import convert
-from archfit.config.lock import Choice, Measured
+from archfit.config.lock import Choice, TuningTable
 from archfit.config.validation import check_cases
 from archfit.planning.candidates import TunableOnTarget, on_each_target
 from archfit.planning.plan import Plan
@@ -81,19 +81,19 @@ def tune_plan(
 
 def _verified_table(
     runner: Runner, on_target: TunableOnTarget, device: str, choices: Sequence[Choice]
-) -> Measured:
+) -> TuningTable:
     table = table_for(runner, on_target, device, choices)
     return replace(table, verified=required_checks(on_target.tunable))
 
 
-def _cached_table(runner: Runner, on_target: TunableOnTarget) -> Measured | None:
+def _cached_table(runner: Runner, on_target: TunableOnTarget) -> TuningTable | None:
     found = MeasurementCache(runner, on_target).last_winners()
     return _verified_table(runner, on_target, *found) if found else None
 
 
 def _record_winners(
     runner: Runner, cache: MeasurementCache, result: TargetResult, libraries: Libraries
-) -> tuple[TargetResult, Measured]:
+) -> tuple[TargetResult, TuningTable]:
     """Caches a result's winners, and returns the result and its table for the lock.
 
     Raises unless the current sources compile to the binaries that were measured.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Outcome
-from archfit.config.lock import Measured
+from archfit.config.lock import TuningTable
 from archfit.planning.candidates import TunableOnTarget
 from archfit.planning.dispatch import tuned_tables
 from archfit.planning.units import Unit
@@ -26,7 +26,7 @@ class CannotCheckError(Exception):
 
 
 def first_failure(
-    runner: Runner, on_target: TunableOnTarget, table: Measured, libraries: Libraries, slot: Slot
+    runner: Runner, on_target: TunableOnTarget, table: TuningTable, libraries: Libraries, slot: Slot
 ) -> str | None:
     """Runs the winners on every check and on the cases they won, and returns the first failure.
 

@@ -13,7 +13,7 @@ from archfit.compiling.cache.observed import Observed
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import View
 from archfit.support.files import write_atomically
-from archfit.support.processes import Finished, Lifeline, run
+from archfit.support.processes import Lifeline, ProcessResult, run
 
 _FAILED = "failed-"
 
@@ -45,13 +45,15 @@ class Context:
     launcher: tuple[str, ...]
     cache: Cache
     digests: FileDigests
-    query_results: dict[object, Finished]  # memoized queries of tools, such as `gcc -###`
+    query_results: dict[object, ProcessResult]  # memoized queries of tools, such as `gcc -###`
     lifeline: Lifeline
     observed: Observed
     can_repair: Callable[[Outcome], bool]  # whether a failure is repairable, and so worth caching
     needs_expanding: dict[str, bool] = field(default_factory=dict)  # by a header's digest
 
-    def run(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Finished:
+    def run(
+        self, command: Sequence[str], variables: Mapping[str, str] | None = None
+    ) -> ProcessResult:
         environ = {**self.environ, **(variables or {})}
         return run(command, environ, None, self.view.directory, self.lifeline)
 

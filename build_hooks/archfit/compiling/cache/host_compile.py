@@ -10,10 +10,10 @@ from dataclasses import replace
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity
 from archfit.compiling.cache.lean_compile import compile_lean_host, decide_pruning
-from archfit.compiling.cache.preprocessed import Preprocessed, depfile_flags, take_listing
+from archfit.compiling.cache.preprocessed import Preprocessed, depfile_flags, take_depfile
 from archfit.compiling.cache.snapshot import DIRECTIVES_ONLY, Snapshot
 from archfit.compiling.step import Outcome, Step
-from archfit.support.processes import Finished
+from archfit.support.processes import ProcessResult
 
 
 def _depfile_of(step: Step) -> str:
@@ -21,7 +21,7 @@ def _depfile_of(step: Step) -> str:
     return f"{step.scratch}/input.d"
 
 
-def _preprocess(context: Context, step: Step, *flags: str) -> Finished:
+def _preprocess(context: Context, step: Step, *flags: str) -> ProcessResult:
     flags = (*step.flags, *depfile_flags(_depfile_of(step)), *flags)
     return context.run([*step.tool, *flags, *step.inputs, "-o", f"{step.scratch}/input.ii"])
 
@@ -30,7 +30,7 @@ def host_headers(context: Context, step: Step) -> set[str] | Outcome:
     """Returns the files that the source reads, or the preprocessor's failure."""
     if (done := _preprocess(context, step, "-E")).status:
         return Outcome(step, done.status, done.stderr)
-    return take_listing(context, _depfile_of(step))
+    return take_depfile(context, _depfile_of(step))
 
 
 def host_snapshot(context: Context, step: Step) -> Snapshot:
@@ -40,7 +40,7 @@ def host_snapshot(context: Context, step: Step) -> Snapshot:
             continue
         text = Preprocessed(context, [f"{step.scratch}/input.ii"])
         snapshot = Snapshot(
-            context, step, text, take_listing(context, _depfile_of(step)), done.stderr
+            context, step, text, take_depfile(context, _depfile_of(step)), done.stderr
         )
         if not quick:
             text.require_self_contained()
@@ -72,7 +72,7 @@ def compile_host(context: Context, step: Step) -> Outcome:
             identity.require_unchanged()
             if not snapshot.is_unchanged():
                 raise CannotKeyError("a header, or a folder of them, changed while it compiled")
-            if take_listing(context, _depfile_of(step)) != snapshot.files:
+            if take_depfile(context, _depfile_of(step)) != snapshot.files:
                 raise CannotKeyError("the compiler read other files than -E did, such as a .gch")
             context.publish(outcome, identity.key, snapshot.digest)
         elif snapshot.is_unchanged():

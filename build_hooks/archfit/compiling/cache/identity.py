@@ -15,7 +15,7 @@ from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.file_digests import Watch, stamp_of
 from archfit.config.flags import possible_files
 from archfit.support.files import digest_of
-from archfit.support.processes import Finished
+from archfit.support.processes import ProcessResult
 
 # Increase this when keys or entries change their meaning: other releases share the cache.
 _KEY_LAYOUT = 2
@@ -114,7 +114,7 @@ def _query(
     query_key: object,
     command: Sequence[str],
     variables: Mapping[str, str] | None = None,
-) -> Finished:
+) -> ProcessResult:
     """Runs a command, or returns the result memoized under the key `query_key`."""
     if query_key not in context.query_results:
         context.query_results[query_key] = context.run(command, variables)

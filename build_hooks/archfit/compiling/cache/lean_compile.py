@@ -15,10 +15,10 @@ from archfit.compiling.cache.identity import Identity
 from archfit.compiling.cache.nvcc_stages import Stages
 from archfit.compiling.cache.preprocessed import Preprocessed
 from archfit.compiling.cache.pruner import STUB_MARK, prune, pruner_digest
-from archfit.compiling.diagnostics import first_error, lacked_room
+from archfit.compiling.diagnostics import first_error, ran_out_of_resources
 from archfit.compiling.step import Outcome, Pruning, Step
 from archfit.config.flags import without_preprocessor_flags
-from archfit.support.processes import Finished
+from archfit.support.processes import ProcessResult
 
 # A source with fewer of torch's headers is not worth pruning. ATen/ATen.h includes over 5,000.
 FEWEST_HEADERS = 100
@@ -54,7 +54,7 @@ def decide_pruning(identity: Identity, step: Step, headers: Collection[str]) -> 
     return replace(pruning, may_stub="-flto" not in arguments)
 
 
-def _outcome(step: Step, *stages: Finished) -> Outcome:
+def _outcome(step: Step, *stages: ProcessResult) -> Outcome:
     return Outcome(step, stages[-1].status, "".join(done.stdout + done.stderr for done in stages))
 
 
@@ -74,7 +74,7 @@ def _with_fallback(context: Context, step: Step, attempt: Callable[[Pruning], Ou
     if not pruned.status:
         return replace(pruned, printed=f"# {how}\n{pruned.printed}")
     # Do not fall back: a wheel's bytes must not depend on the free memory or disk space.
-    if lacked_room(pruned):
+    if ran_out_of_resources(pruned):
         return pruned
     if (outcome := context.compile(step)).status:
         return outcome

@@ -11,10 +11,10 @@ from string import Template
 
 from archfit.compiling.cache.context import CannotKeyError, Context
 from archfit.compiling.cache.identity import Identity, split_command
-from archfit.compiling.cache.preprocessed import Preprocessed, depfile_flags, take_listing
+from archfit.compiling.cache.preprocessed import Preprocessed, depfile_flags, take_depfile
 from archfit.compiling.step import Step
 from archfit.config.flags import without_threads
-from archfit.support.processes import Finished
+from archfit.support.processes import ProcessResult
 
 Command = tuple[str, list[str]]  # as a shell line, and as words
 
@@ -75,7 +75,7 @@ class Stages:
     def preprocessed_files(self) -> list[str]:
         return [words[-1] for _, words in self.preprocessing]
 
-    def preprocess(self, context: Context, *flags: str) -> Finished:
+    def preprocess(self, context: Context, *flags: str) -> ProcessResult:
         """Runs the preprocessor commands with extra flags, and has each write a dependency file."""
         commands = []
         for line, words in self.preprocessing:
@@ -83,11 +83,11 @@ class Stages:
             commands.append((line.replace(" -E ", f" -E {more} ", 1), words))
         return self.run(context, commands)
 
-    def run(self, context: Context, commands: list[Command]) -> Finished:
+    def run(self, context: Context, commands: list[Command]) -> ProcessResult:
         """Runs the commands up to the first failure, each program in parallel for all targets."""
         return self._run_rounds(context, _rounds_of(commands))
 
-    def compile(self, context: Context, commands: list[Command]) -> Finished:
+    def compile(self, context: Context, commands: list[Command]) -> ProcessResult:
         """Runs the commands, with the host's and the targets' front ends in parallel if possible.
 
         The front ends share only the module id, which normally one writes while the others wait.
@@ -107,8 +107,8 @@ class Stages:
         rest = self.run(context, [command for command in commands if command not in done])
         return replace(rest, stderr=first.stderr + rest.stderr)
 
-    def _run_rounds(self, context: Context, rounds: Iterable[list[Command]]) -> Finished:
-        def run(command: Command) -> Finished:
+    def _run_rounds(self, context: Context, rounds: Iterable[list[Command]]) -> ProcessResult:
+        def run(command: Command) -> ProcessResult:
             return context.run(["/bin/sh", "-c", command[0]], self.variables)
 
         printed, status = "", 0
@@ -118,12 +118,12 @@ class Stages:
                     printed, status = printed + done.stdout + done.stderr, status or done.status
                 if status:
                     break
-        return Finished(stderr=printed, status=status)
+        return ProcessResult(stderr=printed, status=status)
 
     def take_depfiles(self, context: Context) -> set[str]:
         """Reads and deletes the dependency files, and returns the files that they list."""
         return {
-            file for name in self.preprocessed_files for file in take_listing(context, f"{name}.d")
+            file for name in self.preprocessed_files for file in take_depfile(context, f"{name}.d")
         }
 
     def take_preprocessed(self, context: Context) -> Preprocessed:

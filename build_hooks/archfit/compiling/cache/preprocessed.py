@@ -53,7 +53,7 @@ def depfile_flags(name: str) -> tuple[str, ...]:
     return "-MD", "-MF", name, "-MT", "object"
 
 
-def take_listing(context: Context, name: str) -> set[str]:
+def take_depfile(context: Context, name: str) -> set[str]:
     """Returns the paths in a dependency file, and deletes it so that no stale copy is read."""
     path = Path(context.view.path(name))
     if not path.exists():

@@ -15,7 +15,7 @@ from archfit.compiling.cache.identity import Identity
 from archfit.compiling.step import Pruning, Step
 from archfit.compiling.view import LINE_INFO_ROOT, OBJECTS
 from archfit.support.files import digest_bytes, digest_of
-from archfit.support.processes import Finished
+from archfit.support.processes import ProcessResult
 
 STUB_MARK = ".archfit_stub"  # the assembler rejects this if the object needs a stubbed body
 
@@ -68,7 +68,7 @@ def building_pruner_for(context: Context, step: Step) -> Iterator[None]:
 
 def prune(
     context: Context, pruning: Pruning, headers: Collection[str], files: Sequence[str]
-) -> Finished:
+) -> ProcessResult:
     """Prunes the preprocessed `files` in place, and keeps each original as FILE.full.
 
     `headers` are the files that the source includes.

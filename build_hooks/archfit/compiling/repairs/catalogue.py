@@ -83,7 +83,7 @@ def matching_entries(kind: str, printed: str) -> list[Repair]:
     ]
 
 
-def cures_for(kind: str, printed: str) -> list[Repair]:
+def repairs_for(kind: str, printed: str) -> list[Repair]:
     """Returns the matching entries that repair the failure, not those that only give advice."""
     return [repair for repair in matching_entries(kind, printed) if not repair.fix]
 

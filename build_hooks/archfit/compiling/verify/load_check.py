@@ -20,7 +20,7 @@ from archfit.planning.plan import Plan
 from archfit.probes.libraries import DRIVER
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
-from archfit.support.processes import Finished, Lifeline, describe_exit, run
+from archfit.support.processes import Lifeline, ProcessResult, describe_exit, run
 
 _SECONDS = 600  # importing torch from a cluster's file system can take minutes
 _DRIVER_FILE = "libcuda.so.1"
@@ -111,7 +111,7 @@ class Loader:
     def __init__(self, plan: Plan, scratch: Path) -> None:
         self._listing = scratch / "load-check.json"  # the list is too long for a command line
         self._plan, self._lifeline, self._pool = plan, Lifeline(), ThreadPoolExecutor(1)
-        self._child: Future[Finished] | None = None
+        self._child: Future[ProcessResult] | None = None
 
     def __enter__(self) -> "Loader":
         return self
@@ -132,7 +132,7 @@ class Loader:
         command = [str(plan.environment.python), "-W", "ignore", *script]
         self._child = self._pool.submit(run, command, variables, None, lifeline=self._lifeline)
 
-    def _load(self, plan: Plan, binaries: Sequence[Binary]) -> Finished:
+    def _load(self, plan: Plan, binaries: Sequence[Binary]) -> ProcessResult:
         if self._child and self._child.done():  # it died while waiting, perhaps out of memory
             self._child = None
         self.start()
@@ -143,7 +143,7 @@ class Loader:
         ]
         write_atomically(self._listing, json.dumps(listed).encode())
         if wait([self._child], _SECONDS).not_done:
-            return Finished(failure=f"gave no answer within {_SECONDS} s", status=1)
+            return ProcessResult(failure=f"gave no answer within {_SECONDS} s", status=1)
         return self._child.result()
 
     def check(self, plan: Plan, binaries: Sequence[Binary]) -> list[str]:

@@ -27,10 +27,12 @@ def _absent_headers(runner: Runner, steps: Sequence[Step]) -> Iterator[tuple[str
     while steps:
         by_output = {step.output: step for step in steps}
         known, steps = set(absent), []
-        for failure in runner.preprocess(list(map(runner.lessons.applied_to, by_output.values()))):
+        for failure in runner.preprocess(
+            list(map(runner.repair_tracker.applied_to, by_output.values()))
+        ):
             headers = missing_headers(failure.printed)
-            if runner.lessons.can_repair(failure):
-                runner.lessons.learn(failure)
+            if runner.repair_tracker.can_repair(failure):
+                runner.repair_tracker.learn(failure)
             elif not headers or headers[0] in known:
                 if not known:  # otherwise a placeholder may have caused the error
                     yield "", failure

@@ -15,7 +15,7 @@ _CUDA_LIBRARY = re.compile(r"lib(cu(dart|blas|dnn|fft|rand|solver|sparse)|nvrtc|
 _CUDA_FUNCTION = re.compile(r"(cu(da|blas|dnn|fft|rand|solver|sparse)|nvrtc|nccl)[A-Z]")
 
 
-def check_promises(plan: Plan, binary: Binary) -> None:
+def check_declared_abis(plan: Plan, binary: Binary) -> None:
     """Raises if the binary uses more than `torch-stable-abi` or `py-limited-api` allows."""
     extension, oldest_torch = binary.extension, plan.project.config.torch_stable_abi
     if not (oldest_torch or extension.py_limited_api):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from archfit.compiling.commands import device_links
-from archfit.compiling.diagnostics import lacked_room
+from archfit.compiling.diagnostics import ran_out_of_resources
 from archfit.compiling.linking import link_with_runtime
 from archfit.compiling.runner import Runner
 from archfit.compiling.step import Outcome, Step
@@ -61,7 +61,7 @@ def _cause(plan: Plan, outcome: Outcome) -> ArchfitError:
 
 def _failure(runner: Runner, outcome: Outcome) -> ArchfitError:
     reported = runner.failure(outcome)
-    if lacked_room(outcome):
+    if ran_out_of_resources(outcome):
         return reported
     cause = _cause(runner.plan, outcome)
     return ArchfitError(f"{cause.problem}\n  {reported.problem}", cause.fix)
@@ -114,7 +114,7 @@ def _link_objects(runner: Runner, objects: Sequence[Step], with_torch: bool) -> 
     return linked
 
 
-def check_what_cannot_wait(runner: Runner) -> None:
+def check_before_compiling(runner: Runner) -> None:
     """Runs the trials that a CUDA build needs before it starts compiling.
 
     That is usually only the linker's: a broken compiler fails at once, but a broken linker only

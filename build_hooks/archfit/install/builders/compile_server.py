@@ -18,21 +18,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from archfit.compiling.commands import Kind, given_step
+from archfit.compiling.commands import Kind, cmake_step
 from archfit.compiling.diagnostics import ran_out_of_memory
 from archfit.compiling.runner import Runner, open_runner
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.toolchain_check import check_toolchain
 from archfit.compiling.view import OUTSIDE, in_view
 from archfit.config.flags import with_header_paths, without_threads
-from archfit.gpu.targets import Target, join, tidy
+from archfit.gpu.targets import Target, join, normalize_targets
 from archfit.install.builders.command_lines import CompileCommand, read_command
 from archfit.install.builders.gencode import select_codes, split_codes
 from archfit.install.child import launcher
 from archfit.planning.plan import Plan
 from archfit.store.entries import PackageFolder
 from archfit.store.objects import SharedObjects
-from archfit.support.console import Progress, progress, say, say_the_longest
+from archfit.support.console import Progress, progress, say, say_slowest_sources
 from archfit.support.errors import ArchfitError
 from archfit.support.processes import Lifeline
 
@@ -92,7 +92,7 @@ class CompileServer:
             return flags
         offered, others = split_codes(without_threads(flags))
         selection = select_codes(offered, self._plan.targets, self._plan.toolkit.capabilities)
-        if added := tidy(set(selection.added) - self._added):
+        if added := normalize_targets(set(selection.added) - self._added):
             self._added.update(added)
             say(f"CMake names no code for {join(added)} in some sources; building them for it")
         return [*others, *(code.flag for code in selection.codes)]
@@ -107,7 +107,7 @@ class CompileServer:
         program, *others = command.tool
         words = [self._in_view(Path(program)) if kind == "cuda" else program, *others, *flags]
         source, output = (self._in_view(folder / name) for name in (command.source, command.output))
-        step = given_step(self._plan, kind, words, source, output, self.runner.hides_source_path)
+        step = cmake_step(self._plan, kind, words, source, output, self.runner.hides_source_path)
         return replace(
             step, label=source.partition("/")[2] if source.startswith(OUTSIDE) else source
         )
@@ -224,6 +224,6 @@ def open_compile_server(
             yield (server := CompileServer(runner, folders, report))
         if server.sources:
             say(f"{name}: {server.reused} of {server.sources} objects came from the cache")
-            say_the_longest(server.seconds)
+            say_slowest_sources(server.seconds)
             if shared:
                 shared.add(runner.cache)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from archfit.config.flags import parse
 from archfit.gpu.compatibility import reach_of
-from archfit.gpu.targets import Target, gencode_flags, parse_target, tidy
+from archfit.gpu.targets import Target, gencode_flags, normalize_targets, parse_target
 
 _OPTIONS = "-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code"
 _NAME = re.compile(r"(sm|compute|lto)_(\d+[af]?)")
@@ -43,7 +43,7 @@ class Selection:
 
     @property
     def targets(self) -> tuple[Target, ...]:
-        return tidy(code.as_target for code in self.codes)
+        return normalize_targets(code.as_target for code in self.codes)
 
 
 def _names(text: str) -> list[tuple[str, Target]]:
@@ -153,7 +153,7 @@ def select_for_each(
     codes = sorted({code for each in chosen.values() for code in each.codes})
     return Selection(
         tuple(codes),
-        tidy(target for each in chosen.values() for target in each.added),
+        normalize_targets(target for each in chosen.values() for target in each.added),
         tuple(target for target in targets if not _codes_for_target(codes, target)),
         {source: each.codes for source, each in chosen.items()},
     )

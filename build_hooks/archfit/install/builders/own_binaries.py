@@ -12,7 +12,7 @@ from archfit.compiling.verify.load_check import Binary, check_loading
 from archfit.config.declarations import Extension
 from archfit.config.project import Project
 from archfit.gpu.compatibility import reach_of_any
-from archfit.gpu.targets import Target, join, tidy
+from archfit.gpu.targets import Target, join, normalize_targets
 from archfit.planning.plan import Plan
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
@@ -54,7 +54,7 @@ def check_binaries(
     files = sorted(filter(is_intact, files))
     codes = {file: device_targets(file) for file in files}
     for_torch = list(filter(links_to_torch, files))
-    targets = tidy(target for each in codes.values() for target in each)
+    targets = normalize_targets(target for each in codes.values() for target in each)
     reach = reach_of_any(targets, plan.toolkit_version)
     if missed := tuple(target for target in plan.targets if target.number not in reach):
         problem = f"its kernels were compiled for {join(targets)}, not for {join(missed)}"

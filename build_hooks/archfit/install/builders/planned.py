@@ -16,12 +16,12 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from archfit.check.installed import RECORD_IN_DIST_INFO, files_of, requirements_of
-from archfit.compiling.repairs.catalogue import SCRIPT, advice_for, cures_for
+from archfit.compiling.repairs.catalogue import SCRIPT, advice_for, repairs_for
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.verify.dependencies import SHARED_LIBRARY
 from archfit.config.project import Project
 from archfit.config.submodules import empty_submodules_for, not_checked_out
-from archfit.gpu.targets import tidy
+from archfit.gpu.targets import normalize_targets
 from archfit.install.builders.compile_server import CompileServer, open_compile_server
 from archfit.install.builders.complete_toolkit import complete_toolkit
 from archfit.install.builders.own_binaries import Binaries, check_binaries, libraries_of
@@ -37,7 +37,7 @@ from archfit.install.builders.variables import (
 )
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
-from archfit.rendering.record import facts_of
+from archfit.rendering.record import common_record_fields
 from archfit.support.console import say
 from archfit.support.errors import ArchfitError
 from archfit.support.release import VERSION
@@ -153,7 +153,7 @@ class PlannedBuilder(_BuilderWithPlan):
 
         They change the script's environment, or the sources if a link that CMake ran has failed.
         """
-        cures = cures_for(SCRIPT, printed) if self.plan.settings.repairs else []
+        cures = repairs_for(SCRIPT, printed) if self.plan.settings.repairs else []
         new = [cure for cure in cures if cure.name not in self.repairs]
         for cure in new:
             say(f"repairing the build of {self.name} with {cure.name}: {cure.cause}")
@@ -166,7 +166,7 @@ class PlannedBuilder(_BuilderWithPlan):
             and not self._compile_server.failure
         ):
             link = Outcome(Step(self.name, "link", (), (), (), ""), 1, printed)
-            return self._compile_server.runner.lessons.learn(link) or bool(new)
+            return self._compile_server.runner.repair_tracker.learn(link) or bool(new)
         return bool(new)
 
     def compile_failure(self, printed: str) -> ArchfitError | None:
@@ -224,11 +224,11 @@ class PlannedBuilder(_BuilderWithPlan):
                 plan, libraries_of(wheel, folder, checkout, started), folder, self.name, started
             )
         ours = self.linked_by_archfit()
-        if not (targets := tidy([*ours.targets, *own.targets])):
+        if not (targets := normalize_targets([*ours.targets, *own.targets])):
             self.warn_of_no_kernels()
         record = {
             "archfit": VERSION,
-            **facts_of(self.plan, targets),
+            **common_record_fields(self.plan, targets),
             **({} if ours.use_torch or own.use_torch else {"torch": None}),
             "lacks_kernels": self.original.has_cuda_sources and not self.plan.cuda,
             "binaries": own.digests | ours.digests,

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from archfit.gpu.targets import Target, join, tidy
+from archfit.gpu.targets import Target, join, normalize_targets
 from archfit.install.builders.extensions import CapturedExtension, selection_for
 from archfit.install.builders.gencode import Selection
 from archfit.planning.plan import Plan
@@ -40,7 +40,9 @@ class ExtensionReview:
         """
         with_code, targets = [s for s in selections if s.codes], self._plan.targets
         useful = [selection for selection in with_code if selection.unserved != targets]
-        compiled_for = tidy(t for selection in useful or with_code for t in selection.targets)
+        compiled_for = normalize_targets(
+            t for selection in useful or with_code for t in selection.targets
+        )
         if with_code and not useful:
             raise ArchfitError(
                 f"its kernels are written for {join(compiled_for)}, not for {join(targets)}",

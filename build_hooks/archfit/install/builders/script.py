@@ -8,13 +8,13 @@ from typing import Any
 
 from archfit.build import carry_out
 from archfit.compiling.read_ahead import read_ahead
-from archfit.compiling.repairs.lessons import names_of
+from archfit.compiling.repairs.tracker import repair_names
 from archfit.compiling.runner import open_runner
 from archfit.compiling.verify.needs import missing_needs
 from archfit.config.declarations import Config, Extension
 from archfit.config.project import Project
 from archfit.gpu.hardware import hardware_of
-from archfit.gpu.targets import Target, tidy
+from archfit.gpu.targets import Target, normalize_targets
 from archfit.install.build_environment import parse_requirement
 from archfit.install.builders.extensions import CapturedExtension, stable_names, to_extension
 from archfit.install.builders.own_binaries import Binaries
@@ -74,7 +74,7 @@ class ScriptBuilder(PlannedBuilder):
 
     def planned_machine(self) -> dict[str, Any]:
         toolkit = (self.complete_toolkit_plan if self.runs_compilers else self.plan).toolkit
-        targets = tidy(target.plain for target in self.plan.targets)
+        targets = normalize_targets(target.plain for target in self.plan.targets)
         return {"cuda_home": toolkit and toolkit.root, "devices": list(map(device_of, targets))}
 
     def while_running(self, hook: str) -> None:
@@ -169,7 +169,7 @@ class ScriptBuilder(PlannedBuilder):
             self._failures |= dict.fromkeys(names, error)
             self._last_failure = error
             return {"error": f"{_FAILED} {', '.join(names)}"}
-        self.repairs.update(names_of(built.repairs))
+        self.repairs.update(repair_names(built.repairs))
         folder = self.node.new_folder()
         for name, binary in built.binaries.items():
             write_atomically(folder / name, binary, 0o755)

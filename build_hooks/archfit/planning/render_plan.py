@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from archfit.config.conditions import Circumstances
+from archfit.config.conditions import ConditionContext
 from archfit.config.declarations import Extension, Source, suffix_of
 from archfit.config.lock import Tuning
 from archfit.config.options import check_option
@@ -17,7 +17,7 @@ from archfit.support.errors import ArchfitError
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class RenderPlan:
     project: Project  # its extensions already include the groups of flags that apply
     options: Mapping[str, Any]
     torch: Torch | None
@@ -42,12 +42,12 @@ class Blueprint:
         return select(source.archs, select(extension.archs, self.targets))
 
     @property
-    def circumstances(self) -> Circumstances:
+    def condition_context(self) -> ConditionContext:
         torch = self.torch.version if self.torch else None
-        return Circumstances(self.options, self.cuda, self.expected_toolkit, torch)
+        return ConditionContext(self.options, self.cuda, self.expected_toolkit, torch)
 
     def why_left_out(self, extension: Extension, source: Source) -> str | None:
-        why_not = self.circumstances.why_not
+        why_not = self.condition_context.why_not
         if reason := why_not(extension.when) or why_not(source.when):
             return reason
         needs_target = extension.archs or source.archs or suffix_of(source.path) == ".cu"

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from archfit.compiling.repairs.catalogue import Repair, catalogue, cures_for
+from archfit.compiling.repairs.catalogue import Repair, catalogue, repairs_for
 from archfit.compiling.step import Outcome, Step
 from archfit.compiling.view import OUTSIDE, REPAIRS_IN_VIEW, View
 from archfit.config.flags import header_folders
@@ -39,7 +39,7 @@ def with_repairs(step: Step, names: Iterable[str]) -> Step:
     return replace(step, flags=flags, repairs=tuple(repair.name for repair in repairs))
 
 
-def names_of(repairs: Mapping[str, Iterable[str]]) -> list[str]:
+def repair_names(repairs: Mapping[str, Iterable[str]]) -> list[str]:
     """Returns the sorted names of all repairs, given those of each step by its output."""
     return sorted({name for names in repairs.values() for name in names})
 
@@ -55,7 +55,7 @@ class RepairTracker:
 
     def can_repair(self, outcome: Outcome) -> bool:
         """Returns whether the failure calls for a repair that its step does not have yet."""
-        cures = cures_for(outcome.step.kind, outcome.printed) if self._is_on else []
+        cures = repairs_for(outcome.step.kind, outcome.printed) if self._is_on else []
         return any(cure.name not in outcome.step.repairs for cure in cures)
 
     def learn(self, failure: Outcome) -> bool:
@@ -64,7 +64,7 @@ class RepairTracker:
         with self._lock:
             if not self.can_repair(failure):
                 self._guessed_wrong.add(step.output)
-            for repair in cures_for(step.kind, failure.printed) if self._is_on else ():
+            for repair in repairs_for(step.kind, failure.printed) if self._is_on else ():
                 if repair not in self._failed_without:
                     say(f"repairing {step.label} with {repair.name}: {repair.cause}")
                 self._failed_without[repair].add(step.output)
