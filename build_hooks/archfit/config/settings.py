@@ -78,35 +78,48 @@ def _setting(
 @dataclass(frozen=True)
 class Settings:
     archs: str | None = _setting("GPUs to build for", also=("TORCH_CUDA_ARCH_LIST",))
-    tune: str = _setting("off, quick or full", _one_of("off", "quick", "full"), "off")
+    tune: str = _setting(
+        "how much to tune: off, quick or full", _one_of("off", "quick", "full"), "off"
+    )
     lock: Path | None = _setting("a lock file to replay", None)
-    cuda: str = _setting("auto, on or off", _cuda, "auto", ("FORCE_CUDA",))
+    cuda: str = _setting(
+        "whether to build CUDA sources: auto, on or off", _cuda, "auto", ("FORCE_CUDA",)
+    )
     cuda_home: str | None = _setting(
-        "the toolkit; pip means NVIDIA's compiler wheels", also=("CUDA_HOME", "CUDA_PATH")
+        "the CUDA toolkit's folder, or pip for NVIDIA's compiler wheels",
+        also=("CUDA_HOME", "CUDA_PATH"),
     )
     cutlass_dir: Path | None = _setting(
         "CUTLASS headers, instead of the nvidia-cutlass wheel", None, also=("CUTLASS_DIR",)
     )
     python: str | None = _setting("the interpreter whose torch to build against")
     torch_version: str | None = _setting(
-        "the torch to fetch where none is installed; else the lock's, else the newest tested",
+        "the torch to fetch if none is installed; by default the lock's, else the newest tested",
         _version,
     )
-    local_version: str | None = _setting("auto or text: a +local label for the wheel", _label)
+    local_version: str | None = _setting(
+        "a +local label for the wheel: text, or auto to name its torch and CUDA", _label
+    )
     jobs: int | None = _setting(
-        "compilers at once; else what CPU and memory limits allow", _number(int), also=("MAX_JOBS",)
+        "how many compilers run at once; by default what the CPU and memory limits allow",
+        _number(int),
+        also=("MAX_JOBS",),
     )
     launcher: str | None = _setting("a compiler launcher, such as ccache or sccache")
     repairs: bool = _setting(
-        "off: leave old sources to fail on new torch or CUDA", parse_bool, True
+        "repair old sources that fail on a new torch or CUDA", parse_bool, True
     )
     lean_headers: bool = _setting(
-        "off: compile all of torch's headers, which only takes longer", parse_bool, True
+        "compile faster by pruning unused parts of torch's headers", parse_bool, True
     )
-    load_check: bool = _setting("off: do not prove that the new binaries load", parse_bool, True)
-    build_dir: Path | None = _setting("where archfit/ holds objects and log; else build", None)
-    cache_dir: Path | None = _setting("object and tuning cache; else ~/.cache/archfit", None)
-    cache_size: float = _setting("the cache's bound in GB", _number(float), 5.0)
+    load_check: bool = _setting("check that the new binaries load", parse_bool, True)
+    build_dir: Path | None = _setting(
+        "objects and the log go in its subfolder archfit/; by default build", None
+    )
+    cache_dir: Path | None = _setting(
+        "the object and tuning cache; by default ~/.cache/archfit", None
+    )
+    cache_size: float = _setting("the cache's size limit in GB", _number(float), 5.0)
     wheel_store: Path | None = _setting("a directory of finished builds that machines share", None)
     script_timeout: float = _setting(
         "seconds that another project's setup.py may take, compiling aside",
@@ -118,9 +131,11 @@ class Settings:
     )
     tune_cases: Path | None = _setting("a TOML file of more shapes to tune for", None)
     tune_budget: float = _setting("seconds of timing for one GPU model", _number(float), 600.0)
-    tune_samples: int | None = _setting("try this many candidates, not all", _number(int))
+    tune_samples: int | None = _setting(
+        "try a random sample of this many candidates, not all", _number(int)
+    )
     tune_seed: int = _setting("the seed of that sample", _number(int, zero=True), 0)
-    retune: bool = _setting("on: measure again what the cache or the lock holds", parse_bool, False)
+    retune: bool = _setting("measure again what the cache or the lock holds", parse_bool, False)
 
     options: Mapping[str, Any] = field(default_factory=dict)  # only those that were set
     origins: Mapping[str, str] = field(default_factory=dict)  # where each key was set
