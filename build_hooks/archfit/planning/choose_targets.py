@@ -72,8 +72,10 @@ def _requested_targets(inputs: Inputs, toolkit: Toolkit | None) -> Targets:
             f"nothing names a target: {why_no_gpu}, and the project has no fallback-archs",
             "name targets, as in -C archs=9.0 or TORCH_CUDA_ARCH_LIST=9.0",
         )
-    notice = f"{why_no_gpu}, so building for the fallback list; naming one target "
+    notice = (
+        f"{why_no_gpu}, so building for the fallback list; naming one target "
         "(-C archs=9.0) is quicker"
+    )
     return Decision(
         parse_targets(" ".join(fallback), "fallback-archs"), "fallback-archs", (notice,)
     )
