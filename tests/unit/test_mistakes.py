@@ -143,6 +143,13 @@ def test_in_setup_py_with_the_switch_for_the_traceback(refused, tmp_path, monkey
     assert "Traceback" in refused("plan")
 
 
+@pytest.mark.parametrize("key", ["targets", "repairs"])
+def test_a_project_cannot_hide_a_key_of_the_record(tmp_path, key):
+    edit_project(write_project(tmp_path, TABLE, FILES), "record.x", f"record.{key}")
+    with pytest.raises(ArchfitError, match="archfit's own key"):
+        record_text(fakes.plan(tmp_path))
+
+
 def test_the_record_names_the_release_that_wrote_it(tmp_path):
     exec(record_text(fakes.plan(write_project(tmp_path, TABLE, FILES))), names := {})
     assert names["ARCHFIT_VERSION"] == archfit.__version__

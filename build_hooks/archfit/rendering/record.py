@@ -120,11 +120,11 @@ def record_text(plan: Plan, needs: CudaNeeds | None = None, repairs: Sequence[st
     if oldest := plan.project.config.torch_stable_abi:
         build |= _stable_abi(plan, oldest, needs)
     for key, expression in plan.project.config.record.items():
-        if key in build:
+        if key in build or key == "repairs":
             raise ArchfitError(f"tool.archfit.record.{key} is archfit's own key", "rename it")
         build[key] = _literal(evaluate(expression, context), key)
     if repairs:
-        build.setdefault("repairs", list(repairs))
+        build["repairs"] = list(repairs)
     reaches = [reach_of(target, plan.toolkit_version) for target in compiled_for]
     values = {
         "version": VERSION,
