@@ -13,7 +13,7 @@ from archfit.support.files import read_toml
 from support import fakes
 from support.packages import committed
 from support.projects import edit_project, stand_in_project, write_files
-from support.shell import PLUGIN, REPOSITORY, Environment, archfit, copy_sources, run
+from support.shell import PLUGIN, REPOSITORY, TORCH, Environment, archfit, copy_sources, run
 
 MODULE = (REPOSITORY / "tests/fixtures/answer.cpp").read_text()
 FILES = {
@@ -62,7 +62,7 @@ def test_the_scripts_branches_become_conditions(converted):
     assert read_toml(converted[0] / "pyproject.toml")["tool"]["archfit"] == {
         "package": "mover",
         "torch": ">=2.5",
-        "tested-torch": ["2.14.1"],
+        "tested-torch": [TORCH],
         "dependencies": ['jinja2; python_version >= "3"'],
         "toolkit": ">=11.8",
         "min-arch": "8.0",
@@ -84,7 +84,7 @@ def test_the_scripts_branches_become_conditions(converted):
                     {"when": {"torch": ">=2.9"}, "define-macros": ["NEW_TORCH"]},
                     {"when": {"with-ones": True}, "define-macros": ["ONES=2"]},
                     {"when": {"cuda": True}, "define-macros": ["WITH_CUDA"]},
-                    {"when": {"toolkit": ">=12.4,<13.2"}, "nvcc-flags": ["-Xptxas", "-O2"]},
+                    {"when": {"toolkit": ">=12.4,<12.6"}, "nvcc-flags": ["-Xptxas", "-O2"]},
                     {"when": {"debug": True}, "cxx-flags": ["-g"]},
                 ],
             },
@@ -145,7 +145,7 @@ def test_its_sdist_holds_the_copy_and_installs_with_the_same_metadata(converted,
     ]
     assert metadata.get_payload().strip() == FILES["README.rst"].strip()
     assert metadata.get_all("Provides-Extra") == ["all", "none"]
-    assert "torch==2.14.1" in metadata.get_all("Requires-Dist")
+    assert f"torch=={TORCH}" in metadata.get_all("Requires-Dist")
     points = (info / "entry_points.txt").read_text()
     assert "mover = mover:main" in points and "[mover.plugins]\na = mover:ANSWER" in points
 

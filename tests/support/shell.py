@@ -8,10 +8,12 @@ import sys
 import sysconfig
 import time
 import venv
+from importlib.metadata import version
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 PLUGIN = REPOSITORY / "build_hooks"
+TORCH = version("torch").partition("+")[0]  # the release that the tests run with
 STEERING_VARIABLES = (
     "TORCH_CUDA_ARCH_LIST",
     "FORCE_CUDA",

@@ -59,32 +59,21 @@ class Survey:
         )
 
 
-def _bisect(
-    values: Sequence[str], known: Mapping[str, Run], scenario_of: Callable[[str], Scenario]
+def _vary_release(
+    known: Sequence[tuple[int, int]],
+    installed: str,
+    baseline: Run,
+    scenario_of: Callable[[str], Scenario],
 ) -> ScenarioGenerator[dict[str, Run]]:
-    """Returns a run for each of the ordered `values`, running as few of them as it can.
+    """Returns a run for each known release and the installed one, in order, by X.Y.
 
-    It bisects, and assumes that the values between two equal runs give that same run.
+    It runs them all, since a workaround may be for a few releases between two that need none.
     """
-    runs = dict(known)
-    for end in (values[0], values[-1]):
-        if end not in runs:
-            runs[end] = yield scenario_of(end)
-    while len(runs) < len(values):
-        start = next(index for index, value in enumerate(values) if value not in runs)
-        stop = next(index for index in range(start, len(values)) if values[index] in runs)
-        if runs[values[start - 1]] == runs[values[stop]]:
-            runs |= dict.fromkeys(values[start:stop], runs[values[stop]])
-        else:
-            middle = values[(start + stop) // 2]
-            runs[middle] = yield scenario_of(middle)
-    return {value: runs[value] for value in values}
-
-
-def _releases(known: Sequence[tuple[int, int]], here: str) -> tuple[list[str], str]:
-    """Returns the known releases and the installed one in order, and the installed one, as X.Y."""
-    listed = sorted({*known, major_minor(here)})
-    return ["{}.{}".format(*release) for release in listed], "{}.{}".format(*major_minor(here))
+    runs = {}
+    for release in sorted({*known, major_minor(installed)}):
+        name = "{}.{}".format(*release)
+        runs[name] = baseline if release == major_minor(installed) else (yield scenario_of(name))
+    return runs
 
 
 def _vary_machine(surveyor: Surveyor, baseline: Run) -> ScenarioGenerator[list[Axis]]:
@@ -92,17 +81,16 @@ def _vary_machine(surveyor: Surveyor, baseline: Run) -> ScenarioGenerator[list[A
     torch, toolkit = surveyor.plan.torch, surveyor.plan.toolkit
     assert torch, "a script's plan has a torch"
     major, minor = major_minor(torch.version)
-    values, here = _releases([(major, m) for m in range(OLDEST_TORCH[1], minor + 3)], torch.version)
-    axes = [
-        Axis("torch", (yield from _bisect(values, {here: baseline}, lambda v: Scenario(torch=v))))
-    ]
+    known = [(major, each) for each in range(OLDEST_TORCH[1], minor + 3)]
+    runs = yield from _vary_release(known, torch.version, baseline, lambda v: Scenario(torch=v))
+    axes = [Axis("torch", runs)]
     if toolkit is None:
         return axes
-    values, here = _releases([(a, b) for a in _TOOLKITS for b in _TOOLKITS[a]], toolkit.version)
-    runs = yield from _bisect(values, {here: baseline}, lambda value: Scenario(toolkit=value))
+    known = [(a, b) for a in _TOOLKITS for b in _TOOLKITS[a]]
+    runs = yield from _vary_release(known, toolkit.version, baseline, lambda v: Scenario(toolkit=v))
     axes.append(Axis("toolkit", runs))
     on_gpus = {}
-    for gpu in _GPUS:  # bisecting would miss code that is for a single GPU generation
+    for gpu in _GPUS:
         on_gpus[gpu] = yield Scenario(gpu=gpu)
     without = yield Scenario(without_cuda=True)
     if any(module.links_cuda for module in without.modules.values()):
