@@ -11,7 +11,7 @@ import pytest
 from support import fakes, machine_code
 from support.packages import Node, committed, pack, pure_wheel, valued_package
 from support.projects import stand_in_project, write_files
-from support.shell import PLUGIN, REPOSITORY, run
+from support.shell import PLUGIN, REPOSITORY, TORCH, run
 
 TOKEN = "t0ps3cr3t"
 SWITCHED = "value = 1 + 10 * int(os.getenv('FP8', 0)) + 100 * ('--more' in sys.argv)"
@@ -118,7 +118,7 @@ def test_a_wheel_for_another_cuda_is_refused(tmp_path):
 
 
 def test_a_wheel_for_an_old_torch_gives_way_to_the_release_for_this_one(tmp_path):
-    for version, torch in (("1", "2.4.1"), ("2", "2.14.1"), ("3", "2.15.0")):
+    for version, torch in (("1", "2.4.1"), ("2", TORCH), ("3", "2.99.0")):
         binary_wheel(tmp_path / "index", "vision", version, "libtorch.so", [f"torch=={torch}"])
     node = Node(tmp_path / "node", tmp_path / "index")
     node.pip("install", "--no-deps", "vision==1", env=node.variables)
@@ -221,6 +221,7 @@ def test_what_cannot_be_judged_is_not_said_to_fit(node, tmp_path):
 
 
 def test_a_record_of_the_first_release_is_read(node):
+    fakes.install_torch(node.site, "2.14.1+cu130")  # the torch that the record names
     info = write_files(
         node.site / "old-1.dist-info", {"METADATA": "Name: old\nVersion: 1", "RECORD": ""}
     )

@@ -90,7 +90,7 @@ def test_a_c_library_too_new_for_the_toolkit_is_not_blamed_on_gcc(tmp_path):
     headers = write_files(tmp_path / "libc", {"math.h": as_in_glibc_2_42})
     project, env = cuda_project(tmp_path / "p"), {"CPATH": headers, "CUDA_HOME": "pip"}
     (problem,) = problems_of(project, env)
-    assert "glibc, is too new for CUDA 13.0" in problem["problem"] and "13.2" in problem["fix"]
+    assert "glibc, is too new for CUDA 13." in problem["problem"] and "13.2" in problem["fix"]
     assert said_by_both(problem, build(project, env, status=2))
 
 

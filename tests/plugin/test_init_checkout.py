@@ -9,7 +9,7 @@ import pytest
 from archfit.support.files import read_toml
 from support.packages import committed
 from support.projects import write_files
-from support.shell import archfit, run
+from support.shell import TORCH, archfit, run
 
 SCRIPT = """
     import os, sys, torch
@@ -107,7 +107,7 @@ def test_what_the_script_wrote_is_saved_and_what_git_ignores_is_named(converted)
         "the custom build step Modules.find_package_modules no longer runs",
         "demo._C was optional",
         "setup.py computes the version, which is now hard-coded as 1.0",
-        "TORCH=16 depends on the torch version",
+        f"TORCH={int(TORCH.split('.')[1]) + 2} depends on the torch version",
         "os.path.isdir('verbs')` was never taken",
     ],
 )

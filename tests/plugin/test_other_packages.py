@@ -19,7 +19,7 @@ from support import fakes, machine_code
 from support.builds import compiled
 from support.packages import BARE, HABITS, Node, committed, pack, pure_wheel, torch_package
 from support.projects import answer_project, write_files
-from support.shell import PLUGIN, archfit, run
+from support.shell import PLUGIN, TORCH, archfit, run
 
 ANSWER = "import habits._C as c; print(c.ANSWER)"
 KERNEL = '__global__ void k() {}\nextern "C" void* PyInit_k() { return nullptr; }'
@@ -90,7 +90,8 @@ def _comparable(words, root):
         words = [f"-I{name}" if word == f"-I{folder}" else word for word in words]
     text = " ".join(shlex.quote(word.strip("'")) for word in words[1:])
     decided = (
-        r"-std=\S+|-g|-gencode[ =]\S+|--threads \d|-I\S*(environment|node|venv-dev)/include"
+        r"-std=\S+|-g|-gencode[ =]\S+|--threads \d|-I\S*(environment|node)/include"
+        rf"|-I{re.escape(os.path.realpath(sys.prefix))}/include"
         r"|-(o|MF|isystem|ccbin|Xcudafe|-dependency-output) \S+|-MM?D|--generate-dependencies\S+"
         r"|-c|\S+\.(cu|cpp|c)"
         r"|--keep\S*|--frandom-seed=\d+|\S*-fno-canonical-system-headers"
@@ -182,11 +183,11 @@ class BuildExtension(BuildExtension):
 
 
 def test_a_lock_holds_every_kind_of_package_to_its_torch(node, first, wheelhouse, tmp_path):
-    (tmp_path / "old.lock").write_text(first.lock.read_text().replace("2.14.1", "2.11.0"))
+    (tmp_path / "old.lock").write_text(first.lock.read_text().replace(TORCH, "2.11.0"))
     for source in ("habits", answer_project(tmp_path / "demo")):
         arguments = (source, "-f", wheelhouse, "--lock", tmp_path / "old.lock")
         printed = node.archfit("install", *arguments, status=2)
-        assert re.search(r"torch: 2.11.0 .* in the lock, 2.14.1 .* here", printed)
+        assert re.search(rf"torch: 2.11.0 .* in the lock, {TORCH} .* here", printed)
     archfit(*shlex.split(printed.rpartition(": archfit ")[2]), cwd=tmp_path)
     assert (tmp_path / "old.lock").read_text() == first.lock.read_text()
 
@@ -234,8 +235,8 @@ def test_check_gives_the_command_that_rebuilds_for_a_new_gpu(node, bare, fake_dr
     assert machine_code.embedded(node.site / "habits" / "_C.so") == {"sm_90a", "sm_120"}
     assert "fits" in node.archfit("check", env=moved)
 
-    fakes.install_torch(node.site, "2.15.0+cu130")
-    assert "built for torch 2.14.1" in node.archfit("check", env=moved, status=1)
+    fakes.install_torch(node.site, "2.99.0+cu130")
+    assert f"built for torch {TORCH}" in node.archfit("check", env=moved, status=1)
 
 
 def test_check_reads_binaries_that_archfit_did_not_build(node, fake_driver, tmp_path):
