@@ -205,6 +205,23 @@ def _is_old_torch_exporting() -> bool:
 vars(_is_old_torch_exporting)["_dynamo_marked_constant"] = True
 
 
+def is_in_func_transform() -> bool:
+    """Whether the caller runs inside a transform of `torch.func`, such as `vmap` or `grad`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+vars(is_in_func_transform)["_dynamo_marked_constant"] = True
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether autograd or a transform tracks a tensor, which `vmap`'s wrapper would hide."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()  # Dynamo cannot tell, so the transform must run eagerly.
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
 def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 

@@ -4,7 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archfit_ops._compat.torch import padding_of_each_side, without_python_wrapper
+from archfit_ops._compat.torch import (
+    is_in_func_transform,
+    padding_of_each_side,
+    without_python_wrapper,
+)
 from archfit_ops.layers.forms import Form
 from archfit_ops.layers.frozen import FrozenForm, int8_weight
 from archfit_ops.layers.gradients import (
@@ -127,7 +131,7 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
     x, padding = padded(layer, input)
     geometry = (layer.stride, padding, layer.dilation)
     in_one_call = _USES_OWN_QUANTIZER and not torch.compiler.is_compiling()  # for less host time
-    if in_one_call and w_scale is None and x is input:
+    if in_one_call and w_scale is None and x is input and not is_in_func_transform():
         y: Tensor = _conv2d_layer(x, *_handed_over(layer, x), weight, bias, *geometry, dtype)
         return y
     if needs_gradient(x, weight, bias):

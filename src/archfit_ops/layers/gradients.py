@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from archfit_ops._compat.torch import is_exporting, is_in_forward_mode, is_in_jit_trace
+from archfit_ops._compat.torch import (
+    is_differentiated,
+    is_exporting,
+    is_in_forward_mode,
+    is_in_func_transform,
+    is_in_jit_trace,
+)
 from archfit_ops.operators.checks import FLOAT_DTYPES
 from archfit_ops.operators.exported import no_gradient
 
@@ -36,10 +42,21 @@ def with_gradient(function: type[torch.autograd.Function], *arguments: Any) -> T
     return result
 
 
+def _refuse_to_differentiate(*tensors: Tensor | None) -> None:
+    """Inside `torch.func`, `requires_grad` can be false although a gradient is wanted."""
+    if any(is_differentiated(tensor) for tensor in tensors if tensor is not None):
+        raise RuntimeError(
+            "int8 layers have no gradient inside torch.func's grad, vjp, jacrev or vmap; use "
+            "backward() outside them, torch.no_grad(), or leave the layers in float with skip=..."
+        )
+
+
 def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
     """Whether to run an autograd.Function. An exported program would drop its backward pass."""
     if not torch.is_grad_enabled() or is_exporting():
         return False
+    if is_in_func_transform():
+        _refuse_to_differentiate(x, weight, bias)
     return (
         x.requires_grad
         or (weight is not None and weight.requires_grad)
@@ -73,7 +90,8 @@ def refuse_unsupported(*tensors: Tensor | None) -> None:
 
 def saves_input(layer: nn.Module, x: Tensor, *parameters: Tensor | None) -> bool:
     """Whether a norm or ReLU should save its input in compact form. It may be given any dtype."""
-    return layer.training and x.dtype in FLOAT_DTYPES and needs_gradient(x, *parameters)
+    is_possible = layer.training and x.dtype in FLOAT_DTYPES and not is_in_func_transform()
+    return is_possible and needs_gradient(x, *parameters)
 
 
 def wanted_gradients(ctx: Any, count: int) -> list[bool]:

@@ -18,6 +18,7 @@ from archfit_ops._compat.torch import (
     has_global_hooks,
     is_exporting,
     is_in_forward_mode,
+    is_in_func_transform,
     is_in_jit_trace,
     is_replica,
     on_real_tensors,
@@ -139,7 +140,8 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     program: Any = program_of(module)
     is_serving = _is_serving(module)
     may_run = is_serving and isinstance(program, Program) and is_image(args, kwargs)
-    may_run = may_run and not (torch.is_grad_enabled() and args[0].requires_grad)
+    if may_run and torch.is_grad_enabled():
+        may_run = not (args[0].requires_grad or is_in_func_transform())
     # The parts' scales also depend on the layers between them.
     watches_parts = is_serving and getattr(module, _HAS_PARTS, False)
     if torch.compiler.is_compiling():
