@@ -140,6 +140,13 @@ def test_an_exported_program(ao, release, name):
     assert_same(torch.export.load(release / f"{name}.pt2").module()(x), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="a later torch exported it")
+@torch.no_grad()
+def test_an_exported_frozen_model_without_calibration(ao):
+    x, expected = torch.load(SECOND / "frozen-program-answer.pt", weights_only=True).values()
+    assert_same(torch.export.load(SECOND / "frozen.pt2").module()(x), expected)
+
+
 @pytest.mark.parametrize("name", ["llama", "llama-unrotated", "gpt2", "resnet"])
 @torch.no_grad()
 def test_a_folder_of_format_1(ao, name):
