@@ -220,7 +220,8 @@ def test_what_cannot_be_judged_is_not_said_to_fit(node, tmp_path):
     assert "Not known:" in printed and "which torch" in printed and "fits" not in printed
 
 
-def test_a_record_of_the_first_release_is_read(node):
+def test_a_record_of_the_first_release_is_read(tmp_path):
+    node = Node(tmp_path / "node", tmp_path, borrow=False)
     fakes.install_torch(node.site, "2.14.1+cu130")  # the torch that the record names
     info = write_files(
         node.site / "old-1.dist-info", {"METADATA": "Name: old\nVersion: 1", "RECORD": ""}
