@@ -1,4 +1,5 @@
-// Divides the output's columns into tiles, of one width or of two.
+// Divides the output's columns into tiles, of one width or of two. Two widths even out the last
+// wave as Stream-K would, but need no workspace.
 #pragma once
 
 #include "kernels/hopper/tiling.cuh"

@@ -20,7 +20,8 @@ struct NoFinish {
   }
 };
 
-// Applies an activation, and then adds a residual.
+// Applies an activation, and then adds a residual. It has kernels of its own, so that plain matmuls
+// carry none of its code.
 class ActivateAndAdd {
  public:
   static constexpr bool kFuses = true;
