@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from archfit_ops._compat.torch import child_dict, forward_pre_hooks
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
-from archfit_ops.fusion.eager.rewriting import Rewritten, rewritten
+from archfit_ops.fusion.eager.rewriting import RewrittenForward, rewritten
 from archfit_ops.fusion.eager.source import Call, CallSequence
 from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
@@ -46,7 +46,7 @@ class Siblings:
     """Frozen Linears that take the same input. The first to be called computes for all."""
 
     names: tuple[str, ...]
-    bystanders: tuple[str, ...]  # the other children that run before the last of them
+    in_between: tuple[str, ...]  # the other children that run before the last of them
     is_first: bool  # nothing else runs before them
 
     @property
@@ -58,10 +58,10 @@ class Siblings:
         layers: list[Any] = list(map(modules.get, self.names))
         all_children = list(modules.values())
         for layer in layers:
-            is_free = children.is_frozen_linear(layer) and all_children.count(layer) == 1
-            if not is_free or layer.rotate != layers[0].rotate:
+            is_fusable = children.is_frozen_linear(layer) and all_children.count(layer) == 1
+            if not is_fusable or layer.rotate != layers[0].rotate:
                 return {}
-        for other in map(modules.get, self.bystanders):
+        for other in map(modules.get, self.in_between):
             if not (_cannot_write(other) and is_unobserved(other)):
                 return {}
         ready: dict[nn.Module, tuple[Tensor, Tensor]] = {}
@@ -82,12 +82,12 @@ class Siblings:
         return steps
 
     def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
-        blocked = f"one of its {', '.join(self.names)} {children.IN_THE_WAY}"
+        blocked = f"one of its {', '.join(self.names)} {children.CANNOT_FUSE}"
         yield None if self.steps(modules) else blocked
 
 
 @dataclass(frozen=True)
-class Handover:
+class QuantizingNorm:
     """A norm, and the child that runs next and starts by quantizing its input."""
 
     norm: str
@@ -97,17 +97,17 @@ class Handover:
         """The layer that the norm may quantize for now, if there is one."""
         norm, reader = modules.get(self.norm), modules.get(self.reader)
         linear = _first_linear(reader)
-        is_free = (
+        is_fusable = (
             norm_rule_of(norm)
             and is_unobserved(norm)
             and children.is_frozen_linear(linear)
             and _starts_unobserved(reader)
         )
-        return linear if is_free else None
+        return linear if is_fusable else None
 
     def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
         if self.linear(modules) is None:
-            yield f"its {self.norm} or {self.reader} {children.IN_THE_WAY}"
+            yield f"its {self.norm} or {self.reader} {children.CANNOT_FUSE}"
         else:
             yield rule_of(modules[self.norm]).obstacle(modules[self.norm])
 
@@ -125,8 +125,8 @@ def _first_linear(module: Any) -> Any:
 @dataclass(frozen=True)
 class BlockRule:
     siblings: tuple[Siblings, ...]
-    handovers: tuple[Handover, ...]
-    rewritten: Rewritten | None
+    quantizing_norms: tuple[QuantizingNorm, ...]
+    rewritten: RewrittenForward | None
 
     @property
     def first_linear(self) -> str | None:
@@ -140,7 +140,7 @@ class BlockRule:
     def description(self) -> str:
         parts = {
             "layers that share a quantization": self.shares,
-            "a norm that quantizes": self.handovers,
+            "a norm that quantizes": self.quantizing_norms,
             "activations that join their matmuls": self.rewritten,
         }
         return " and ".join(text for text, has in parts.items() if has) or "a norm quantizes for it"
@@ -151,7 +151,7 @@ class BlockRule:
         groups = [group for group in self.siblings if group.shares]
         parts: list[Any] = [
             *groups,
-            *self.handovers,
+            *self.quantizing_norms,
             *(self.rewritten.sites if self.rewritten else ()),
         ]
         return children.first_obstacle(
@@ -168,8 +168,8 @@ class BlockRule:
         steps: dict[nn.Module, Step] = {}
         for group in self.siblings:
             steps |= group.steps(modules)
-        for handover in self.handovers:
-            readers[modules.get(handover.norm)] = handover.linear(modules)
+        for pair in self.quantizing_norms:
+            readers[modules.get(pair.norm)] = pair.linear(modules)
         if self.rewritten:
             original = self.rewritten.instead_of(original)
         outer = scope.steps, scope.quantizing_for
@@ -203,12 +203,16 @@ def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | 
     """The module's children must have their own rules already."""
     modules = child_dict(module)
     siblings = tuple(group for sequence in sequences for group in _siblings_in(sequence, modules))
-    handovers = tuple(
-        Handover(before.child, after.child)
+    quantizing_norms = tuple(
+        QuantizingNorm(before.child, after.child)
         for sequence in sequences
         for before, after in itertools.pairwise(sequence.calls)
         if norm_rule_of(modules.get(before.child)) and _first_linear(modules.get(after.child))
     )
     sharing = {name for group in siblings if group.shares for name in group.names}
     copy = rewritten(module, sharing)
-    return BlockRule(siblings, handovers, copy) if siblings or handovers or copy else None
+    return (
+        BlockRule(siblings, quantizing_norms, copy)
+        if siblings or quantizing_norms or copy
+        else None
+    )

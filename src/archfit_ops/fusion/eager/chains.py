@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from archfit_ops._compat.torch import buffer_dict, child_dict
 from archfit_ops.fusion.eager import children
-from archfit_ops.fusion.eager.children import multiply, multiply_all, project, quantized
+from archfit_ops.fusion.eager.children import multiply, multiply_all, quantized, run_linear
 from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
@@ -24,7 +24,7 @@ _norm = ops.norm.default
 Chain = Callable[..., Tensor | None]
 
 
-def activate_and_project(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
+def activate_and_multiply(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
     return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
 
 
@@ -41,20 +41,20 @@ def gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | N
     if not _fits(down) or first.rotate != up.rotate or _width(first) != _width(up):
         return None
     gates, values = multiply_all([first, up], *quantized(x, first), x)
-    return activate_and_project(down, gates, values, act)
+    return activate_and_multiply(down, gates, values, act)
 
 
 def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
-    gates, values = project(first, x).chunk(2, dim=-1)
-    return activate_and_project(down, gates, values, act)
+    gates, values = run_linear(first, x).chunk(2, dim=-1)
+    return activate_and_multiply(down, gates, values, act)
 
 
 def plain_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
     if not _fits(down):
         return None
-    return activate_and_project(down, project(first, x), None, act)
+    return activate_and_multiply(down, run_linear(first, x), None, act)
 
 
 def activated(x: Tensor, first: Any, act: str) -> Tensor:
@@ -68,7 +68,7 @@ def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Te
     is_like_product = other.dtype == x.dtype and other.shape == (*x.shape[:-1], _width(first))
     if not (is_like_product and children.fits_norm(other, weight, bias)):
         return None
-    product = project(first, x)
+    product = run_linear(first, x)
     y: Tensor = _norm(product, other, weight, bias, norm.eps, "layer")
     return y
 
@@ -97,8 +97,8 @@ def _in_role(role: str, child: Any) -> Any:
         return children.fusable_activation(child)
     if role == "norm":
         is_plain = type(child) is nn.LayerNorm and is_unpatched(nn.LayerNorm)
-        is_free = is_plain and is_unobserved(child) and not children.is_left_alone(child)
-        return child if is_free else None
+        is_fusable = is_plain and is_unobserved(child) and not children.is_excluded(child)
+        return child if is_fusable else None
     return child if children.is_frozen_linear(child) else None
 
 
@@ -107,7 +107,7 @@ class ChainRule:
     chain: Chain
     inputs: int
     roles: tuple[tuple[str, str], ...]  # each with its child's name
-    idle: frozenset[str]  # children that the chain leaves out, such as dropout
+    no_ops: frozenset[str]  # children that the chain leaves out, such as dropout
 
     @property
     def description(self) -> str:
@@ -117,14 +117,12 @@ class ChainRule:
         """Says why a call in inference would take the separate operators now, if it would."""
         modules = child_dict(module)
         blocked = [name for role, name in self.roles if _in_role(role, modules.get(name)) is None]
-        blocked += [name for name in self.idle if not children.passes_through(modules.get(name))]
+        blocked += [name for name in self.no_ops if not children.is_no_op(modules.get(name))]
         if blocked:
-            return f"its {blocked[0]} {children.IN_THE_WAY}"
+            return f"its {blocked[0]} {children.CANNOT_FUSE}"
         first, down = modules[self.first_linear], modules.get(dict(self.roles).get("down", ""))
         width = _width(first) if down is None else down.weight_int8.shape[1]
-        return children.obstacle_in_rows(
-            first.float_dtype, None if self.chain is activated else width
-        )
+        return children.row_obstacle(first.float_dtype, None if self.chain is activated else width)
 
     @property
     def first_linear(self) -> str:
@@ -139,10 +137,10 @@ class ChainRule:
         if len(args) != self.inputs:
             return None
         for x in args:
-            if not children.is_ordinary(x) or x.dtype not in HALF_DTYPES:
+            if not children.is_plain_tensor(x) or x.dtype not in HALF_DTYPES:
                 return None
-        for name in self.idle:
-            if not children.passes_through(modules.get(name)):
+        for name in self.no_ops:
+            if not children.is_no_op(modules.get(name)):
                 return None
         parts = {}
         for role, name in self.roles:
@@ -161,11 +159,11 @@ def _names_by_role(template: str, formula: str) -> dict[str, str] | None:
     return dict(sorted(pairs)) if is_one_to_one else None
 
 
-def chain_rule(module: nn.Module, formula: str | None, idle: frozenset[str]) -> ChainRule | None:
+def chain_rule(module: nn.Module, formula: str | None, no_ops: frozenset[str]) -> ChainRule | None:
     for template, chain in _CHAINS.items():
         names = _names_by_role(template, formula or "")
         if names and form_of(child_dict(module).get(names["first"])) in FROZEN_LINEARS:
             act = child_dict(module).get(names.get("act", ""))
             if "act" not in names or children.fusable_activation(act):
-                return ChainRule(chain, 1 + ("other" in template), tuple(names.items()), idle)
+                return ChainRule(chain, 1 + ("other" in template), tuple(names.items()), no_ops)
     return None

@@ -14,9 +14,9 @@ from archfit_ops.operators.fakes import HALF_DTYPES, MAX_FUSED_ROW, can_fuse_row
 from archfit_ops.operators.functional import quantize_int8
 from archfit_ops.operators.registration import ops
 
-LEFT_ALONE = "_archfit_left_alone"  # on a module that the caller kept from being fused: how
-IN_THE_WAY = "is in float, in training or in skip, or has a hook or an adapter"
-IDLE_IN_INFERENCE = (nn.Dropout, nn.Identity)
+EXCLUDED = "_archfit_left_alone"  # on a module that the caller kept from being fused: how
+CANNOT_FUSE = "is in float, in training or in skip, or has a hook or an adapter"
+NO_OPS_IN_INFERENCE = (nn.Dropout, nn.Identity)
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _linear = ops.linear.default
 _sibling_linears = ops.sibling_linears.default
@@ -26,19 +26,19 @@ def is_frozen_linear(module: Any) -> bool:
     return form_of(module) in FROZEN_LINEARS and is_unobserved(module)
 
 
-def is_left_alone(module: Any) -> bool:
-    return LEFT_ALONE in getattr(module, "__dict__", ())
+def is_excluded(module: Any) -> bool:
+    return EXCLUDED in getattr(module, "__dict__", ())
 
 
 def fusable_activation(act: Any, options: Mapping[str, Any] = {}) -> str | None:
     kind = activation_in_call(act, options)
-    return kind if kind and not is_left_alone(act) else None
+    return kind if kind and not is_excluded(act) else None
 
 
-def passes_through(module: Any) -> bool:
-    is_idle = type(module) is nn.Dropout and not (module.training and module.p > 0)
-    is_idle = is_idle or type(module) is nn.Identity
-    return is_idle and is_unobserved(module) and is_unpatched(type(module))
+def is_no_op(module: Any) -> bool:
+    does_nothing = type(module) is nn.Dropout and not (module.training and module.p > 0)
+    does_nothing = does_nothing or type(module) is nn.Identity
+    return does_nothing and is_unobserved(module) and is_unpatched(type(module))
 
 
 def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:
@@ -52,7 +52,7 @@ def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:
     return True
 
 
-def obstacle_in_rows(dtype: torch.dtype, width: int | None) -> str | None:
+def row_obstacle(dtype: torch.dtype, width: int | None) -> str | None:
     if dtype not in HALF_DTYPES:
         return f"it is {dtype}, and fused norms and activations need float16 or bfloat16"
     if width is not None and not can_fuse_width(width):
@@ -66,7 +66,7 @@ def first_obstacle(of_each_step: Iterable[str | None]) -> str | None:
     return f"{first}; its other steps are fused" if first and not all(problems) else first
 
 
-def is_ordinary(x: Any) -> bool:
+def is_plain_tensor(x: Any) -> bool:
     """A tensor that the operators have kernels for."""
     return type(x) is Tensor and (x.is_cuda or x.is_cpu) and not x.is_nested
 
@@ -79,7 +79,7 @@ def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
     return quantize_int8(x, "row", rotate=layer.rotate)
 
 
-def project(layer: Any, x: Tensor) -> Tensor:
+def run_linear(layer: Any, x: Tensor) -> Tensor:
     """What calling a frozen Linear gives."""
     return (
         multiply(layer, *quantized(x, layer), x) if scope.handed_over else multiply_alone(layer, x)

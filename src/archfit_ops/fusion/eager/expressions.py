@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from archfit_ops.fusion.eager.sites import Layer, Site
+from archfit_ops.fusion.eager.sites import LinearReference, Site
 from archfit_ops.layers.activations import UNPATCHED_FUNCTIONS, activation_in_call
 
 # The function gets `fused_calls` as one more argument, so the user's globals stay as they are.
@@ -19,7 +19,7 @@ _GOES_ON_AFTER_AN_ERROR = {"Try", "TryStar", "With"}
 
 
 @dataclass(frozen=True)
-class Parts:
+class FusableNames:
     """The names of a module's attributes. They only choose what to replace: each call checks."""
 
     linears: frozenset[str]
@@ -67,12 +67,12 @@ def _fused_call(name: str, activated: Any, *others: Any) -> ast.Call:
 
 
 class Replacer(ast.NodeTransformer):
-    def __init__(self, forward: Any, parts: Parts) -> None:
-        self._code, self._globals, self._parts = forward.__code__, forward.__globals__, parts
-        self._variables: dict[str, Layer] = {}  # those that hold a container's layers
+    def __init__(self, forward: Any, fusable: FusableNames) -> None:
+        self._code, self._globals, self._fusable = forward.__code__, forward.__globals__, fusable
+        self._variables: dict[str, LinearReference] = {}  # those that hold a container's layers
         self.sites: list[Site] = []
 
-    def _layer_in(self, call: Any) -> Layer | None:
+    def _layer_in(self, call: Any) -> LinearReference | None:
         if not _only_argument(call) or call.keywords:
             return None
         match call.func:
@@ -81,12 +81,16 @@ class Replacer(ast.NodeTransformer):
             case ast.Subscript(_, ast.Name() | ast.Constant() | ast.UnaryOp(_, ast.Constant())):
                 return self._part_of_container(call.func)
         name = _attribute_of_self(call.func)
-        return Layer(name) if name and name in self._parts.linears else None
+        return LinearReference(name) if name and name in self._fusable.linears else None
 
-    def _part_of_container(self, node: ast.AST) -> Layer | None:
+    def _part_of_container(self, node: ast.AST) -> LinearReference | None:
         held, key = (node.value, node.slice) if isinstance(node, ast.Subscript) else (node, None)
         name = _attribute_of_self(held)
-        return Layer(name, _key_in(key)) if name and name in self._parts.containers else None
+        return (
+            LinearReference(name, _key_in(key))
+            if name and name in self._fusable.containers
+            else None
+        )
 
     def _global(self, node: ast.expr) -> object:
         """What a name such as `F.relu` stands for. A patch may end, and each call looks for one."""
@@ -101,7 +105,7 @@ class Replacer(ast.NodeTransformer):
         if not _only_argument(call):
             return False
         options = {k.arg: k.value.value for k in call.keywords if isinstance(k.value, ast.Constant)}
-        is_own = _attribute_of_self(call.func) in self._parts.activations
+        is_own = _attribute_of_self(call.func) in self._fusable.activations
         is_known = is_own or activation_in_call(self._global(call.func), options)
         return bool(is_known) and len(options) == len(call.keywords)
 

@@ -27,13 +27,13 @@ def _fusable_activation(layer: Any) -> str | None:
     if FEED_FORWARD_METHOD in vars(layer) or not (
         children.is_frozen_linear(modules.get("linear1"))
         and children.is_frozen_linear(modules.get("linear2"))
-        and children.passes_through(modules.get("dropout"))
+        and children.is_no_op(modules.get("dropout"))
     ):
         return None
     return children.fusable_activation(act)
 
 
-class _StandIn:
+class _LayerProxy:
     """Takes the layer's place as `self` in torch's `forward`, with another method for the MLP."""
 
     def __init__(self, layer: nn.Module, feed_forward: Any) -> None:
@@ -52,11 +52,11 @@ class FeedForwardRule:
 
     def obstacle(self, layer: Any) -> str | None:
         if not _fusable_activation(layer):
-            return f"its MLP is replaced or unknown, or a part of it {children.IN_THE_WAY}"
-        return children.obstacle_in_rows(layer.linear1.float_dtype, layer.linear1.out_features)
+            return f"its MLP is replaced or unknown, or a part of it {children.CANNOT_FUSE}"
+        return children.row_obstacle(layer.linear1.float_dtype, layer.linear1.out_features)
 
     def _feed_forward(self, layer: Any, x: Tensor) -> Any:
-        is_half = children.is_ordinary(x) and x.dtype in HALF_DTYPES
+        is_half = children.is_plain_tensor(x) and x.dtype in HALF_DTYPES
         act = _fusable_activation(layer) if is_half and may_fuse() else None
         if act and (y := plain_mlp(x, layer.linear1, act, layer.linear2)) is not None:
             return getattr(layer, self.last)(y)
@@ -65,8 +65,8 @@ class FeedForwardRule:
     def __call__(self, layer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not may_fuse():
             return original(layer, *args, **kwargs)
-        stand_in = _StandIn(layer, functools.partial(self._feed_forward, layer))
-        return original(stand_in, *args, **kwargs)
+        proxy = _LayerProxy(layer, functools.partial(self._feed_forward, layer))
+        return original(proxy, *args, **kwargs)
 
 
 def feed_forward_rule(layer: nn.Module) -> FeedForwardRule | None:

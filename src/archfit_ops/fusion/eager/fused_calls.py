@@ -11,7 +11,7 @@ from archfit_ops.operators.fakes import HALF_DTYPES
 
 def activation_for(act: Any, first: Any, x: Any, /, *others: Any, **options: Any) -> str | None:
     """Returns the activation's name, if nobody could tell that the parts were not called."""
-    if not (children.is_ordinary(x) and x.dtype in HALF_DTYPES and x.dim() > 0):
+    if not (children.is_plain_tensor(x) and x.dtype in HALF_DTYPES and x.dim() > 0):
         return None
     for layer in first, *others:
         if not (isinstance(layer, nn.Module) and children.is_frozen_linear(layer)):

@@ -11,10 +11,10 @@ from archfit_ops._compat.torch import child_dict
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import RULE, BlockRule, block_rule, rule_of
 from archfit_ops.fusion.eager.chains import chain_rule
-from archfit_ops.fusion.eager.children import IDLE_IN_INFERENCE, LEFT_ALONE
+from archfit_ops.fusion.eager.children import EXCLUDED, NO_OPS_IN_INFERENCE
 from archfit_ops.fusion.eager.feed_forward import feed_forward_rule
 from archfit_ops.fusion.eager.norms import TORCH_NORMS, layer_norm_rule, norm_rule
-from archfit_ops.fusion.eager.patches import patch_rule
+from archfit_ops.fusion.eager.patch_embedding import patch_rule
 from archfit_ops.fusion.eager.sequences import sequence_rule
 from archfit_ops.fusion.eager.training import training_rule
 from archfit_ops.layers.forms import Form, can_take_form, form_of, runs_own_forward, set_form
@@ -26,7 +26,7 @@ from archfit_ops.models.selection import RAW_INPUT
 
 _HELPERS = "_archfit_helpers"
 # A class's methods are part of each key, since they may be patched.
-_formula = functools.cache(lambda cls, methods, idle: source.formula(cls, idle))
+_formula = functools.cache(lambda cls, methods, no_ops: source.formula(cls, no_ops))
 _norm_rule = functools.cache(lambda cls, methods: norm_rule(cls))
 _layer_norm_rule = functools.cache(lambda cls, methods: layer_norm_rule(cls))
 _call_sequences = functools.cache(lambda cls, methods: source.call_sequences(cls))
@@ -65,17 +65,17 @@ def _rule_for(module: nn.Module, cls: Any) -> Any:
     if isinstance(module, nn.LayerNorm) and (rule := _layer_norm_rule(cls, _methods(cls))):
         return rule
     modules = child_dict(module).items()
-    idle = frozenset(name for name, child in modules if type(child) in IDLE_IN_INFERENCE)
+    no_ops = frozenset(name for name, child in modules if type(child) in NO_OPS_IN_INFERENCE)
     return (
         _norm_rule(cls, _methods(cls))
-        or chain_rule(module, _formula(cls, _methods(cls), idle), idle)
+        or chain_rule(module, _formula(cls, _methods(cls), no_ops), no_ops)
         or (block_rule(module, _call_sequences(cls, _methods(cls))) if modules else None)
     )
 
 
 def _may_fuse(module: nn.Module) -> bool:
-    is_free = form_of(module) in (None, FUSED) and runs_own_forward(module)
-    return is_free and can_take_form(type(module))
+    is_fusable = form_of(module) in (None, FUSED) and runs_own_forward(module)
+    return is_fusable and can_take_form(type(module))
 
 
 def fuse_module(module: nn.Module) -> None:
@@ -101,7 +101,9 @@ def _unfuse_module(module: nn.Module) -> None:
 def _gains_nothing_alone(module: nn.Module) -> bool:
     """A single Linear has nobody to share with."""
     rule = rule_of(module)
-    return isinstance(rule, BlockRule) and not (rule.shares or rule.handovers or rule.rewritten)
+    return isinstance(rule, BlockRule) and not (
+        rule.shares or rule.quantizing_norms or rule.rewritten
+    )
 
 
 def _needless_norms(model: nn.Module) -> set[nn.Module]:
@@ -123,15 +125,15 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
         if module in skipped:
             unfuse(module, "skipped")
         else:
-            vars(module).pop(LEFT_ALONE, None)
+            vars(module).pop(EXCLUDED, None)
             modules.append(module)
     needless = _needless_norms(model)
     for module in reversed(modules):  # a parent's rule depends on its children's
         (_unfuse_module if module in needless else fuse_module)(module)
     readers = {
-        module.get_submodule(handover.reader)
+        module.get_submodule(pair.reader)
         for module in modules
-        for handover in getattr(rule_of(module), "handovers", ())
+        for pair in getattr(rule_of(module), "quantizing_norms", ())
     }
     for module in modules:
         if module not in readers and _gains_nothing_alone(module):
@@ -141,10 +143,10 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
 def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
     """Fuses a library's own RMS norms, which gain in training too."""
     for module in model.modules():
-        is_torchs = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
+        is_from_torch = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
         if module in skipped:
             unfuse(module, "skipped")
-        elif not (child_dict(module) or is_torchs):
+        elif not (child_dict(module) or is_from_torch):
             fuse(module)
 
 
@@ -157,4 +159,4 @@ def fuse_batch_norms(model: nn.Module) -> None:
 def unfuse(model: nn.Module, reason: str) -> None:
     for module in model.modules():
         _unfuse_module(module)
-        vars(module)[LEFT_ALONE] = reason
+        vars(module)[EXCLUDED] = reason

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archfit_ops.fusion.eager import source
-from archfit_ops.fusion.eager.children import fits_norm, is_ordinary, obstacle_in_rows
+from archfit_ops.fusion.eager.children import fits_norm, is_plain_tensor, row_obstacle
 from archfit_ops.layers.bypassing import may_fuse, patched_function
 from archfit_ops.layers.forms import is_unpatched
 from archfit_ops.layers.linear import parameter
@@ -57,7 +57,7 @@ class NormRule:
         weight = parameter(module, "weight")
         if weight is None or weight.dim() != 1:
             return "it has no weight with one value for each column"
-        return obstacle_in_rows(weight.dtype, len(weight))
+        return row_obstacle(weight.dtype, len(weight))
 
     def arguments(self, module: Any, x: Any) -> tuple[Any, ...] | None:
         """The operators' weight, bias, eps and kind, if they can stand in for the module."""
@@ -65,7 +65,7 @@ class NormRule:
             return None
         weight, eps = parameter(module, "weight"), getattr(module, self.eps_name)
         bias = parameter(module, "bias") if self.kind == "layer" else None
-        if not (is_ordinary(x) and fits_norm(x, weight, bias)):
+        if not (is_plain_tensor(x) and fits_norm(x, weight, bias)):
             return None
         # An RMS norm's separate steps keep the order of x's dimensions, which a view may need.
         gives_contiguous = self.kind == "layer" or x.is_contiguous()

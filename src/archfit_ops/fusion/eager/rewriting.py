@@ -11,7 +11,7 @@ from torch import nn
 
 from archfit_ops._compat.torch import CHILDREN_ATTRIBUTE, child_dict
 from archfit_ops.fusion.eager import children, fused_calls
-from archfit_ops.fusion.eager.expressions import ARGUMENT, Parts, Replacer
+from archfit_ops.fusion.eager.expressions import ARGUMENT, FusableNames, Replacer
 from archfit_ops.fusion.eager.sites import CONTAINERS, Site
 from archfit_ops.layers.activations import activation_in_call
 from archfit_ops.layers.forms import form_of
@@ -29,7 +29,7 @@ def _linears_in(child: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Rewritten:
+class RewrittenForward:
     original: CodeType
     code: CodeType
     sites: tuple[Site, ...]
@@ -46,16 +46,16 @@ class Rewritten:
 
 
 @functools.cache
-def _rewritten(forward: Any, original: CodeType, parts: Parts) -> Rewritten | None:
-    found, replacer = definition(forward), Replacer(forward, parts)
+def _rewritten(forward: Any, original: CodeType, fusable: FusableNames) -> RewrittenForward | None:
+    found, replacer = definition(forward), Replacer(forward, fusable)
     if not found or hasattr(forward, "__wrapped__") or _READ_ALL_VARIABLES & {*original.co_names}:
         return None
     replacer.replace_in(deepcopy(found))  # a trial, since compiling takes much longer
-    code = replacer.sites and edited_code(forward, Replacer(forward, parts).replace_in)
-    return Rewritten(original, code, tuple(replacer.sites)) if code else None
+    code = replacer.sites and edited_code(forward, Replacer(forward, fusable).replace_in)
+    return RewrittenForward(original, code, tuple(replacer.sites)) if code else None
 
 
-def rewritten(module: nn.Module, siblings: Container[str]) -> Rewritten | None:
+def rewritten(module: nn.Module, siblings: Container[str]) -> RewrittenForward | None:
     """It leaves out `siblings`, whose results are computed ahead and must be collected."""
     modules: dict[str, Any] = child_dict(module)
     layers = {name for name in modules if _linears_in(modules[name]) and name not in siblings}
@@ -68,6 +68,6 @@ def rewritten(module: nn.Module, siblings: Container[str]) -> Rewritten | None:
         for name, value in vars(module).items()
         if type(value) in (FunctionType, BuiltinFunctionType) and activation_in_call(value, {})
     }
-    parts = Parts(*map(frozenset, (layers - containers, containers, activations)))
+    fusable = FusableNames(*map(frozenset, (layers - containers, containers, activations)))
     forward = type(module).forward
-    return _rewritten(forward, forward.__code__, parts)
+    return _rewritten(forward, forward.__code__, fusable)

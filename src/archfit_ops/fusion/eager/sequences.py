@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from archfit_ops._compat.torch import child_dict
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.blocks import norm_rule_of
-from archfit_ops.fusion.eager.chains import activate_and_project
-from archfit_ops.fusion.eager.children import IDLE_IN_INFERENCE, fusable_activation
+from archfit_ops.fusion.eager.chains import activate_and_multiply
+from archfit_ops.fusion.eager.children import NO_OPS_IN_INFERENCE, fusable_activation
 from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
@@ -29,7 +29,7 @@ def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
     """Whether nobody could tell that the layers from `start` to `end` were not called."""
     if end >= len(layers) or not children.is_frozen_linear(layers[end]):
         return False
-    if not all(map(children.passes_through, layers[start + 1 : end])):
+    if not all(map(children.is_no_op, layers[start + 1 : end])):
         return False
     first, before = layers[start], layers[start - 1] if start else None
     if not fusable_activation(first):
@@ -44,9 +44,9 @@ def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
 
 def _obstacle(layers: Sequence[Any], start: int, end: int) -> str | None:
     if not _can_be_bypassed(layers, start, end):
-        return f"one of its layers {start} to {end} {children.IN_THE_WAY}"
+        return f"one of its layers {start} to {end} {children.CANNOT_FUSE}"
     linear, rule = layers[end], norm_rule_of(layers[start])
-    in_rows = children.obstacle_in_rows(linear.float_dtype, linear.weight_int8.shape[1])
+    in_rows = children.row_obstacle(linear.float_dtype, linear.weight_int8.shape[1])
     problem = in_rows or (rule and rule.obstacle(layers[start]))
     return f"for its layer {start}, {problem}" if problem else None
 
@@ -56,8 +56,8 @@ def _fused(first: Any, linear: Any, x: Any) -> Tensor | None:
     if rule := norm_rule_of(first):
         quantized = rule.quantized(first, linear, x)
         return quantized and children.multiply(linear, *quantized, x)
-    if (act := fusable_activation(first)) and children.is_ordinary(x) and can_fuse_rows(x):
-        return activate_and_project(linear, x, None, act)
+    if (act := fusable_activation(first)) and children.is_plain_tensor(x) and can_fuse_rows(x):
+        return activate_and_multiply(linear, x, None, act)
     return None
 
 
@@ -77,12 +77,12 @@ class SequenceRule:
         if len(args) != 1 or kwargs or not may_fuse():
             return original(module, *args, **kwargs)
         layers, x, place = list(child_dict(module).values()), args[0], 0
-        if layers and children.is_frozen_linear(layers[0]) and children.is_ordinary(x):
-            x, place = children.project(layers[0], x), 1  # a norm may have quantized for it
+        if layers and children.is_frozen_linear(layers[0]) and children.is_plain_tensor(x):
+            x, place = children.run_linear(layers[0], x), 1  # a norm may have quantized for it
         while place < len(layers):
             end = self.ends.get(place)
-            is_free = end and _can_be_bypassed(layers, place, end)
-            if end and is_free and (y := _fused(layers[place], layers[end], x)) is not None:
+            is_fusable = end and _can_be_bypassed(layers, place, end)
+            if end and is_fusable and (y := _fused(layers[place], layers[end], x)) is not None:
                 x, place = y, end + 1
                 del y  # or it would stay in memory through the later layers
             else:
@@ -95,7 +95,7 @@ def sequence_rule(module: nn.Module) -> SequenceRule | None:
     if not is_plain_sequential(type(module)):
         return None
     layers = list(child_dict(module).values())
-    active = [place for place, layer in enumerate(layers) if type(layer) not in IDLE_IN_INFERENCE]
+    active = [place for place, layer in enumerate(layers) if type(layer) not in NO_OPS_IN_INFERENCE]
     ends = {
         start: end
         for start, end in itertools.pairwise(active)

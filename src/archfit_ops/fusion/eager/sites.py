@@ -13,7 +13,7 @@ from archfit_ops.layers.linear import FROZEN_LINEARS
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Layer(NamedTuple):
+class LinearReference(NamedTuple):
     """A Linear by its attribute, or those that a key or a slice picks from a container."""
 
     name: str
@@ -39,20 +39,20 @@ def _is_linear(module: Any) -> bool:
 
 
 class Site(NamedTuple):
-    layers: tuple[Layer, ...]  # in running order
+    layers: tuple[LinearReference, ...]  # in running order
     activation: str | None  # if it is an attribute of the module
 
     def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
         """Yields each obstacle, and None if the expression fuses for some of its Linears."""
         if self.activation in modules and not children.fusable_activation(modules[self.activation]):
-            yield f"its {self.activation} {children.IN_THE_WAY}"
+            yield f"its {self.activation} {children.CANNOT_FUSE}"
             return
         candidates = [layer.candidates(modules) for layer in self.layers]
         for found in candidates:
             blocked = [path for path in found if not children.is_frozen_linear(found[path])]
-            yield from (f"its {path} {children.IN_THE_WAY}" for path in blocked)
+            yield from (f"its {path} {children.CANNOT_FUSE}" for path in blocked)
             if len(blocked) == len(found):
                 return
         for last in filter(children.is_frozen_linear, candidates[-1].values()):
             width = last.weight_int8.shape[1] if len(self.layers) > 1 else None
-            yield children.obstacle_in_rows(last.float_dtype, width)
+            yield children.row_obstacle(last.float_dtype, width)

@@ -4,7 +4,7 @@ from torch import nn
 
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import rule_of
-from archfit_ops.fusion.eager.children import LEFT_ALONE, is_left_alone
+from archfit_ops.fusion.eager.children import EXCLUDED, is_excluded
 from archfit_ops.layers.bypassing import obstacle_everywhere
 from archfit_ops.layers.forms import can_take_form, form_of, runs_own_forward
 from archfit_ops.layers.linear import FROZEN_LINEARS
@@ -25,7 +25,7 @@ def survey_fusion(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _why_it_has_no_rule(module: nn.Module) -> str:
-    if reason := vars(module).get(LEFT_ALONE):
+    if reason := vars(module).get(EXCLUDED):
         return str(reason)
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return "a container, which only torch.compile fuses"
@@ -33,7 +33,7 @@ def _why_it_has_no_rule(module: nn.Module) -> str:
         return "its forward method has been replaced"
     if not can_take_form(type(module)) or not source.is_readable(type(module)):
         return "the source of its forward is missing, or was edited after its import"
-    if any(map(is_left_alone, module.children())):
+    if any(map(is_excluded, module.children())):
         return "a part of it is in skip"
     if hasattr(type(module).forward, "__wrapped__"):
         return "its forward has a decorator, and no steps that can be merged safely under one"

@@ -20,20 +20,22 @@ from archfit_ops.layers.relu import BIT_RELU
 from archfit_ops.layers.scope import scope
 
 
-def _is_alone(module: Any, form: Form) -> bool:
+def _has_form_and_no_hook(module: Any, form: Form) -> bool:
     """Whether the module has this form, and no hook in either pass."""
     return form_of(module) is form and is_unobserved(module) and not has_backward_hooks(module)
 
 
 def _followers(modules: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
     """The next two that do anything."""
-    active = (m for m in map(modules.get, names) if not children.passes_through(m))
+    active = (m for m in map(modules.get, names) if not children.is_no_op(m))
     return [*itertools.islice(active, 2), None, None][:2]
 
 
 def _obstacle(modules: Mapping[str, Any], name: str, after: tuple[str, ...]) -> str | None:
     relu = _followers(modules, after)[0]
-    if _is_alone(modules.get(name), INT8_BATCH_NORM) and _is_alone(relu, BIT_RELU):
+    if _has_form_and_no_hook(modules.get(name), INT8_BATCH_NORM) and _has_form_and_no_hook(
+        relu, BIT_RELU
+    ):
         return None
     return f"its {name}, or the ReLU after that, has a hook or is not converted"
 
@@ -58,9 +60,11 @@ class TrainingRule:
         all_children = list(modules.values())
         for name, after in self.pipelines:
             norm, (relu, conv) = modules.get(name), _followers(modules, after)
-            is_only_use = _is_alone(norm, INT8_BATCH_NORM) and all_children.count(norm) == 1
-            if is_only_use and _is_alone(relu, BIT_RELU):
-                readers[norm] = conv if _is_alone(conv, INT8_CONV2D) else None
+            is_only_use = (
+                _has_form_and_no_hook(norm, INT8_BATCH_NORM) and all_children.count(norm) == 1
+            )
+            if is_only_use and _has_form_and_no_hook(relu, BIT_RELU):
+                readers[norm] = conv if _has_form_and_no_hook(conv, INT8_CONV2D) else None
         outer, scope.readers = scope.readers, readers
         try:
             return original(module, *args, **kwargs)

@@ -42,7 +42,7 @@ def is_like(node: Any, like: Node, shape: Any = None) -> bool:
     )
 
 
-def take_over(quantize: Node, results: list[Node]) -> None:
+def replace_results(quantize: Node, results: list[Node]) -> None:
     for reader in list(quantize.users):
         replace(reader, results[reader.args[1]])  # type: ignore[index]
 

@@ -12,7 +12,7 @@ from archfit_ops.operators.checks import FLOAT_DTYPES
 
 aten = torch.ops.aten
 # A pattern is an operator with its arguments, a constant, or a name to give to what is there.
-Found = dict[str, Any]
+Bindings = dict[str, Any]
 
 
 def _mul(a: Any, b: Any) -> Any:
@@ -70,7 +70,7 @@ def without_casts(node: Any) -> Any:
     return node
 
 
-def matches(pattern: Any, node: Any, found: Found) -> Iterator[Found]:
+def matches(pattern: Any, node: Any, found: Bindings) -> Iterator[Bindings]:
     """Each way to give the pattern's names a value, in addition to those already `found`."""
     node = without_casts(node)
     if isinstance(pattern, str):
@@ -91,7 +91,9 @@ def matches(pattern: Any, node: Any, found: Found) -> Iterator[Found]:
                 yield from _each_matches(arguments, node.args[::-1], found)
 
 
-def _each_matches(patterns: list[Any], nodes: tuple[Any, ...], found: Found) -> Iterator[Found]:
+def _each_matches(
+    patterns: list[Any], nodes: tuple[Any, ...], found: Bindings
+) -> Iterator[Bindings]:
     if not patterns and not nodes:
         yield found
     elif len(patterns) == len(nodes):

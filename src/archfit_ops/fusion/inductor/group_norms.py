@@ -10,10 +10,16 @@ import torch
 from torch.fx import Node
 
 from archfit_ops._reference import GROUP_NORM_ACTIVATIONS
-from archfit_ops.fusion.inductor.editing import call, call_for_items, is_call, is_like, take_over
+from archfit_ops.fusion.inductor.editing import (
+    call,
+    call_for_items,
+    is_call,
+    is_like,
+    replace_results,
+)
 from archfit_ops.fusion.inductor.graph_patterns import (
     PLAIN_ACTIVATIONS,
-    Found,
+    Bindings,
     matches,
     without_casts,
 )
@@ -72,7 +78,7 @@ def _role(vector: Node, steps: set[Node]) -> str | None:
     return "bias" if is_added else "weight"
 
 
-def _group_norm(result: Node, like: Node) -> Found | None:
+def _group_norm(result: Node, like: Node) -> Bindings | None:
     steps = _steps_of_group_norm(result)
     moments = [step for step in steps if step.target is aten.var_mean.correction]
     roots = [step for step in steps if step.target is aten.rsqrt.default]
@@ -93,7 +99,7 @@ def _group_norm(result: Node, like: Node) -> Found | None:
     return found if is_whole and can_fuse_group_norm(like.meta["val"], found["groups"]) else None
 
 
-def _less_shift(x: Node) -> tuple[Node, Node | None]:
+def _split_shift(x: Node) -> tuple[Node, Node | None]:
     """Takes apart an image plus a value for each sample and channel, such as a time embedding."""
     is_sum = is_call(x, aten.add.Tensor) and not x.kwargs
     orders: Any = (x.args, x.args[::-1]) if is_sum else ()
@@ -114,10 +120,10 @@ def fuse_group_norm(quantize: Node, samples: Node) -> bool:
     return False
 
 
-def _fuse(quantize: Node, found: Found, activation: str) -> None:
+def _fuse(quantize: Node, found: Bindings, activation: str) -> None:
     graph = quantize.graph
     with graph.inserting_before(quantize):
-        x, shift = _less_shift(found["x"])
+        x, shift = _split_shift(found["x"])
         if not x.meta["val"].is_contiguous(memory_format=torch.channels_last):
             # Inductor can make this copy in the kernel that computes x.
             x = call(graph, aten.clone.default, x, memory_format=torch.channels_last)
@@ -125,4 +131,4 @@ def _fuse(quantize: Node, found: Found, activation: str) -> None:
         q, scale = call_for_items(graph, ops.group_norm_quantize.default, x, shift, *terms)
         pixels = call(graph, aten.permute.default, q, [0, 2, 3, 1])
         rows = call(graph, aten.reshape.default, pixels, quantize.all_input_nodes[0].args[1])
-    take_over(quantize, [rows, scale])
+    replace_results(quantize, [rows, scale])

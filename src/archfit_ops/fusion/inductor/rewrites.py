@@ -19,10 +19,10 @@ from archfit_ops.operators.registration import ops
 
 aten = torch.ops.aten
 # More are spread over layers, as cross-attention's are, and would all be held in memory at once.
-_MOST_SIBLINGS = 4
+_MAX_SIBLINGS = 4
 
 
-def _joined_to_leading(y: Node) -> tuple[Node | None, Node]:
+def _split_concatenation(y: Node) -> tuple[Node | None, Node]:
     """Splits rows that are two tensors side by side, as a parallel attention and MLP make them."""
     is_join = is_call(y, aten.cat.default) and y.args[1:] in ((-1,), (y.meta["val"].dim() - 1,))
     parts: Any = y.args[0] if is_join else ()
@@ -33,7 +33,7 @@ def _joined_to_leading(y: Node) -> tuple[Node | None, Node]:
 
 
 def _fuse_activation(quantize: Node, y: Node, rotate: bool) -> None:
-    leading, activated = _joined_to_leading(y)
+    leading, activated = _split_concatenation(y)
     for name, pattern in ACTIVATIONS if len(y.users) == 1 else ():
         for found in matches(pattern, activated, {}):
             if all(is_like(operand, activated) for operand in found.values()):
@@ -60,7 +60,7 @@ def _join_siblings(quantized: Node) -> None:
         and all(source.op == "placeholder" for source in node.all_input_nodes[2:])
     )
     shared = {(*node.args[:2], node.args[5:]) for node in products}
-    if len(shared) > 1 or not 2 <= len(products) <= _MOST_SIBLINGS:
+    if len(shared) > 1 or not 2 <= len(products) <= _MAX_SIBLINGS:
         return
     first, graph = products[0], quantized.graph
     layers = ([node.args[i] for node in products] for i in (2, 3, 4))
@@ -76,9 +76,11 @@ def _fuse(node: Any) -> None:
     if node.kwargs or node.args[1:] not in ((), (True,)):
         return
     y, rotate = node.args[0], node.target is ops.quantize_rotated.default
-    quantize, *twins = sorted(u for u in y.users if (u.target, u.args) == (node.target, node.args))
-    for twin in twins:
-        replace(twin, quantize)
+    quantize, *duplicates = sorted(
+        u for u in y.users if (u.target, u.args) == (node.target, node.args)
+    )
+    for duplicate in duplicates:
+        replace(duplicate, quantize)
     items: dict[Any, Node] = {}
     for item in sorted(quantize.users):
         if items.setdefault(item.args[1], item) is not item:

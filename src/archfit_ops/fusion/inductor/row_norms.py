@@ -12,15 +12,15 @@ from archfit_ops.fusion.inductor.editing import (
     is_call,
     is_like,
     replace,
-    take_over,
+    replace_results,
 )
-from archfit_ops.fusion.inductor.graph_patterns import NORMS, Found, matches
+from archfit_ops.fusion.inductor.graph_patterns import NORMS, Bindings, matches
 from archfit_ops.operators.registration import ops
 
 aten = torch.ops.aten
 
 
-def _is_row_norm(found: Found, y: Node) -> bool:
+def _is_row_norm(found: Bindings, y: Node) -> bool:
     return (
         is_like(found["x"], y)
         and all(broadcasts_to(found[key], y) for key in ("weight", "bias") if key in found)
@@ -35,10 +35,10 @@ def _operands(node: Any, target: Any, like: Node) -> list[tuple[Node, Node]]:
     return [(a, b) for a, b in orders if is_like(a, like) and broadcasts_to(b, like)]
 
 
-def _as_it_was(branch: Node) -> Node:
+def _without_division_by_one(branch: Node) -> Node:
     """Looks past a division by 1, which diffusers' attention ends with."""
-    is_idle = is_call(branch, aten.div.Tensor) and branch.args[1] == 1
-    source: Any = branch.args[0] if is_idle else None
+    does_nothing = is_call(branch, aten.div.Tensor) and branch.args[1] == 1
+    source: Any = branch.args[0] if does_nothing else None
     return source if is_like(source, branch) else branch
 
 
@@ -55,7 +55,10 @@ def _add_in_norm(x: Node, total: Node) -> None:
         for factors in _operands(branch, aten.mul.Tensor, x)
         if len(branch.users) == 1
     ]
-    if ways := gated or [(_as_it_was(base), _as_it_was(branch), None) for base, branch in sums]:
+    if ways := gated or [
+        (_without_division_by_one(base), _without_division_by_one(branch), None)
+        for base, branch in sums
+    ]:
         _, _, _, *terms, _, keep = norm.args
         norm.args = (*ways[0], *terms, bool(readers), keep)
         if readers:
@@ -87,7 +90,7 @@ def fuse_norm(quantize: Node, y: Node, rotate: bool) -> bool:
         arguments = x, None, None, *terms, rotate, False, keep
         total, kept, *results = call_for_items(graph, ops.add_norm_quantize.default, *arguments)
     y.replace_all_uses_with(kept, lambda user: user is not quantize)
-    take_over(quantize, results)
+    replace_results(quantize, results)
     if x not in terms:  # as in norm(x) * x, which needs x whole
         _add_bias_in_norm(x, total.all_input_nodes[0])
         _add_in_norm(x, total)

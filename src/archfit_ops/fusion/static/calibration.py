@@ -14,9 +14,9 @@ from archfit_ops.fusion.static import ranges
 from archfit_ops.fusion.static.hooks import hooks_in
 from archfit_ops.fusion.static.input_range import SEEN
 from archfit_ops.fusion.static.program import Program, is_image, program_of
-from archfit_ops.fusion.static.regions import Region, RegionFinder, Watcher
+from archfit_ops.fusion.static.regions import ObservingInterpreter, Region, RegionFinder
 from archfit_ops.fusion.static.tracing import fingerprint
-from archfit_ops.fusion.static.weights import Weights
+from archfit_ops.fusion.static.weights import WatchedWeights
 from archfit_ops.layers.bypassing import obstacle_everywhere
 from archfit_ops.layers.forms import can_take_form
 from archfit_ops.layers.frozen import INPUT_SCALE
@@ -40,7 +40,7 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
     """`convs` has the convolutions that are frozen, or will be."""
     if obstacle := obstacle_everywhere():  # the scales might not fit once that is gone
         return Calibration({}, {}, {}, {model: f"during calibration, {obstacle}"})
-    if not can_take_form(type(model)) and (hooks := hooks_in(Weights(model).inner_modules)):
+    if not can_take_form(type(model)) and (hooks := hooks_in(WatchedWeights(model).inner_modules)):
         reason = f"{hooks[0].path} has a hook, whose removal this class could not notice"
         return Calibration({}, {}, {}, {model: reason})
     with evaluating(model):
@@ -62,8 +62,8 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
         return Calibration({}, {}, {}, {model: reason})
     scales: dict[Buffer, Tensor] = {}
     for region in finder.regions:
-        for group in {frozenset(group) for group in region.plan.scales.values()}:
-            keys = [(region.root.get_submodule(path), name) for path, name in group]
+        for shared in {frozenset(each) for each in region.plan.scales.values()}:
+            keys = [(region.root.get_submodule(path), name) for path, name in shared]
             merged = torch.stack([counts[key] for key in keys]).sum(0)
             scales |= dict.fromkeys(keys, ranges.best_scale(merged))
     fingerprints = {region.root: fingerprint(region.graph) for region in finder.regions}
@@ -136,13 +136,13 @@ def _measure(
     counts: dict[Buffer, Any] = {}
     input_ranges = {region.root: 0.0 for region in regions}
 
-    def stand_in(region: Region) -> Any:
+    def measuring_forward(region: Region) -> Any:
         readers: dict[fx.Node, list[Buffer]] = {}
-        for unit in dict.fromkeys(region.plan.units.values()):
-            for (path, name), node in unit.int8_inputs().items():
+        for group in dict.fromkeys(region.plan.groups.values()):
+            for (path, name), node in group.int8_inputs().items():
                 readers.setdefault(node, []).append((region.root.get_submodule(path), name))
 
-        def see(node: fx.Node, value: Any) -> None:
+        def observe(node: fx.Node, value: Any) -> None:
             if node.op == "placeholder" and value.numel():
                 peak = float(value.float().abs().max())
                 input_ranges[region.root] = max(input_ranges[region.root], peak)
@@ -151,13 +151,16 @@ def _measure(
                 for key in readers[node]:
                     counts[key] = counts.get(key, 0) + found
 
-        original, watcher = region.root.forward, Watcher(region.root, region.graph, see)
-        return lambda *a, **k: watcher.run(*a) if is_image(a, k) else original(*a, **k)
+        original, interpreter = (
+            region.root.forward,
+            ObservingInterpreter(region.root, region.graph, observe),
+        )
+        return lambda *a, **k: interpreter.run(*a) if is_image(a, k) else original(*a, **k)
 
     before = {region.root: vars(region.root).get("forward") for region in regions}
     try:
         for region in regions:
-            vars(region.root)["forward"] = stand_in(region)
+            vars(region.root)["forward"] = measuring_forward(region)
         for batch in inputs:
             call_with(model, batch)
     finally:

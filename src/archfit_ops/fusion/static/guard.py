@@ -7,7 +7,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from archfit_ops._compat.torch import child_dict, forward_hooks, forward_pre_hooks
-from archfit_ops.fusion.static.rehearsal import PROGRAM, StandIn, is_library_layer
+from archfit_ops.fusion.static.symbolic_run import PROGRAM, SymbolicModel, is_torch_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
 from archfit_ops.layers.bypassing import obstacle_everywhere
@@ -24,7 +24,7 @@ def _is_setting(value: object) -> bool:
 
 def _description(module: nn.Module) -> object:
     """Returns what the plan may have relied on. A rehearsal covers the modules that it enters."""
-    if not (is_library_layer(module) or type(module).__name__ == "FrozenBatchNorm2d"):
+    if not (is_torch_layer(module) or type(module).__name__ == "FrozenBatchNorm2d"):
         return None
     settings = {
         name: repr(value)
@@ -48,8 +48,8 @@ class _Snapshot:
         self.live = [part for m in self.members for part in (vars(m), child_dict(m))]
         self.live.append(child_dict(root))
         self.copies = [dict(part) for part in self.live]
-        self.of_root = {**vars(root), PROGRAM: None}
-        self.stand_in = StandIn(root, guard.opaque)
+        self.root_attributes = {**vars(root), PROGRAM: None}
+        self.symbolic = SymbolicModel(root, guard.opaque)
         self.modules = [named.get(path) for path in guard.paths[1:]]
         watched = {path: named.get(path) for path in guard.described if path not in guard.opaque}
         self.changed = [
@@ -68,7 +68,7 @@ class _Snapshot:
         try:
             return (
                 self.live == self.copies
-                and {**vars(root), PROGRAM: None} == self.of_root
+                and {**vars(root), PROGRAM: None} == self.root_attributes
                 and [type(root), *map(type, self.members)] == self.classes
                 and all(cls.forward is forward for cls, forward in self.forwards.items())
             )
@@ -84,11 +84,11 @@ class Guard:
         self.paths = list(dict.fromkeys(["", *used, *owners]))
         self.described = {path: _description(root.get_submodule(path)) for path in used if path}
         self._snapshot: _Snapshot | None = None
-        self._given_up: str | None = None
+        self._lasting_problem: str | None = None
 
     def modules_of(self, root: nn.Module) -> list[Any] | str:
         """Returns the modules that `paths` names, or else the reason not to run the graph."""
-        if problem := self._given_up or obstacle_everywhere():
+        if problem := self._lasting_problem or obstacle_everywhere():
             return problem
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current(root):
@@ -98,10 +98,10 @@ class Guard:
             path = [*snapshot.changed, *(path for path, found in hooks if found)][0]
             return f"{path} is in training mode, has a hook or was changed"
         try:
-            steps = snapshot.stand_in.rehearse()
+            steps = snapshot.symbolic.record_steps()
         except UncapturableError as error:
-            if snapshot.stand_in.has_leaked:  # cleaning up after that is too slow to repeat
-                self._given_up = str(error)
+            if snapshot.symbolic.has_leaked:  # cleaning up after that is too slow to repeat
+                self._lasting_problem = str(error)
             return str(error)
         if steps != self.steps:
             return "its forward now computes something else than when it was traced"

@@ -16,7 +16,7 @@ from archfit_ops.operators.exported import keep_largest
 
 INPUT_RANGE = "static_range"  # a captured module's buffer: the largest magnitude in its inputs
 SEEN = "static_seen"  # another, not saved: the most that a peak has been over that, and under it
-_MOST_OVER, _MOST_UNDER = 2.0, 16.0  # beyond them, values saturate or round to a few integers
+_MAX_OVER, _MAX_UNDER = 2.0, 16.0  # beyond them, values saturate or round to a few integers
 _OWNER = "_archfit_record_owner"  # the id of the table of buffers that the record was started in
 _before_export: weakref.WeakKeyDictionary[nn.Module, list[float]] = weakref.WeakKeyDictionary()
 
@@ -44,7 +44,7 @@ def keep_record_writable(module: nn.Module) -> None:
         buffer_dict(module)[SEEN] = seen.clone()
 
 
-def set_record_aside(module: nn.Module) -> None:
+def move_record_to_host(module: nn.Module) -> None:
     """An exported program takes the buffer as it is, so the peaks so far move to the host."""
     if SEEN in buffer_dict(module):
         (seen,) = real_tensors([module.get_buffer(SEEN)])
@@ -72,9 +72,9 @@ def _peaks(module: nn.Module, seen: Tensor) -> list[float]:
 def worst_ratio(module: nn.Module, seen: Tensor) -> float | None:
     """Returns the most distant peak so far over the calibration's, if it was too distant."""
     over, under = _peaks(module, seen)
-    if under > _MOST_UNDER and under > over:
+    if under > _MAX_UNDER and under > over:
         return 1 / under
-    return over if over > _MOST_OVER else None
+    return over if over > _MAX_OVER else None
 
 
 class RangeMonitor:
@@ -90,13 +90,13 @@ class RangeMonitor:
         if self._has_warned or type(seen) is not Tensor or seen.is_meta or is_being_captured(seen):
             return
         if not seen.is_cuda:
-            self.judge(module, seen)
+            self.warn_if_out_of_range(module, seen)
         elif (earlier := self._pending) is None or earlier.has_arrived():
             self._pending = HostCopy(seen)
             if earlier is not None:
-                self.judge(module, earlier.wait())
+                self.warn_if_out_of_range(module, earlier.wait())
 
-    def judge(self, module: nn.Module, seen: Tensor) -> None:
+    def warn_if_out_of_range(self, module: nn.Module, seen: Tensor) -> None:
         if not self._has_warned and (ratio := worst_ratio(module, seen)):
             self._has_warned = True
             warnings.warn(

@@ -7,7 +7,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from archfit_ops.fusion.static.rehearsal import is_library_layer
+from archfit_ops.fusion.static.symbolic_run import is_torch_layer
 from archfit_ops.fusion.static.symbols import add_assign
 from archfit_ops.layers.forms import is_unobserved, is_unpatched
 from archfit_ops.operators.checks import FLOAT_DTYPES
@@ -134,5 +134,5 @@ def makes_new_value(node: fx.Node, root: nn.Module) -> bool:
 def only_passes_nan_on(node: fx.Node, root: nn.Module) -> bool:
     """Whether its result can hold NaN only if an input is not finite."""
     if (layer := _layer(node, root)) is not None:
-        return is_library_layer(layer) and is_unobserved(layer)
+        return is_torch_layer(layer) and is_unobserved(layer)
     return getattr(node.target, "__name__", node.target) in _NEVER_MAKE_NAN

@@ -10,18 +10,18 @@ from archfit_ops.fusion.static import patterns
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE
 
 
-class Scale(NamedTuple):
+class ScaleBuffer(NamedTuple):
     """A buffer of the frozen convolution that reads an int8 value."""
 
     path: str
     name: str
 
 
-HasScale = Callable[[Scale], bool]
+HasScale = Callable[[ScaleBuffer], bool]
 
 
 @dataclass(eq=False)
-class Unit:
+class FusionGroup:
     """A convolution or a BatchNorm, and what follows it: BatchNorm, addition, activation."""
 
     nodes: list[fx.Node]
@@ -38,37 +38,41 @@ class Unit:
         users = list(self.nodes[-1].users)
         return users[0] if len(users) == 1 else None
 
-    def int8_inputs(self) -> dict[Scale, fx.Node]:
+    def int8_inputs(self) -> dict[ScaleBuffer, fx.Node]:
         if not self.is_static or self.conv is None:
             return {}
         inputs = {INPUT_SCALE: patterns.source(self.nodes[0]), RESIDUAL_SCALE: self.residual}
-        return {Scale(self.conv, name): node for name, node in inputs.items() if node is not None}
+        return {
+            ScaleBuffer(self.conv, name): node for name, node in inputs.items() if node is not None
+        }
 
 
 @dataclass
 class Plan:
-    units: dict[fx.Node, Unit]  # for each of its nodes
+    groups: dict[fx.Node, FusionGroup]  # for each of its nodes
     in_float: set[fx.Node] = field(default_factory=set)
     # The values that are needed as int8. Those that must have the same scale share one set.
-    scales: dict[fx.Node, set[Scale]] = field(default_factory=dict)
+    scales: dict[fx.Node, set[ScaleBuffer]] = field(default_factory=dict)
     moves_int8: set[fx.Node] = field(default_factory=set)  # poolings and concatenations
 
-    def need_int8(self, node: fx.Node, scales: set[Scale]) -> None:
+    def need_int8(self, node: fx.Node, scales: set[ScaleBuffer]) -> None:
         joined = scales | self.scales.setdefault(node, scales)
         joined = joined.union(*(other for other in self.scales.values() if other & joined))
         self.scales |= {value: joined for value, other in self.scales.items() if other & joined}
 
 
 def plan(graph: fx.Graph, root: nn.Module, has_scale: HasScale) -> Plan:
-    result = Plan({node: unit for unit in _units(graph, root, has_scale) for node in unit.nodes})
+    result = Plan(
+        {node: group for group in _fusion_groups(graph, root, has_scale) for node in group.nodes}
+    )
     for node in reversed(graph.nodes):  # so that all of a value's users come before it
-        if unit := result.units.get(node):
-            if node is not unit.nodes[-1]:
+        if group := result.groups.get(node):
+            if node is not group.nodes[-1]:
                 continue
-            for scale, value in unit.int8_inputs().items():
+            for scale, value in group.int8_inputs().items():
                 result.need_int8(value, {scale})
-            if not unit.is_static:
-                inputs = patterns.source(unit.nodes[0]), unit.residual
+            if not group.is_static:
+                inputs = patterns.source(group.nodes[0]), group.residual
                 result.in_float.update(value for value in inputs if value is not None)
         elif node in result.scales and node not in result.in_float and _only_moves(node, root):
             result.moves_int8.add(node)
@@ -84,31 +88,31 @@ def _only_moves(node: fx.Node, root: nn.Module) -> bool:
     return patterns.is_concatenation(node) or patterns.max_pool(node, root) is not None
 
 
-def _units(graph: fx.Graph, root: nn.Module, has_scale: HasScale) -> list[Unit]:
-    units = [
-        Unit([node], node.target, has_scale(Scale(node.target, INPUT_SCALE)))
+def _fusion_groups(graph: fx.Graph, root: nn.Module, has_scale: HasScale) -> list[FusionGroup]:
+    groups = [
+        FusionGroup([node], node.target, has_scale(ScaleBuffer(node.target, INPUT_SCALE)))
         for node in graph.nodes
         if patterns.is_convolution(node, root)
     ]
-    for unit in units:
-        if (node := unit.next) and (norm := patterns.norm(node, root)):
-            unit.norm = norm
-            unit.nodes.append(node)
-    taken = {node for unit in units for node in unit.nodes}
+    for group in groups:
+        if (node := group.next) and (norm := patterns.norm(node, root)):
+            group.norm = norm
+            group.nodes.append(node)
+    taken = {node for group in groups for node in group.nodes}
     # Of two convolutions that meet in an addition, an int8 one adds for less.
-    for unit in sorted(units, key=lambda unit: not unit.is_static):
-        may_add = not unit.is_static or has_scale(Scale(str(unit.conv), RESIDUAL_SCALE))
-        if not may_add or (node := unit.next) is None or node in taken:
+    for group in sorted(groups, key=lambda group: not group.is_static):
+        may_add = not group.is_static or has_scale(ScaleBuffer(str(group.conv), RESIDUAL_SCALE))
+        if not may_add or (node := group.next) is None or node in taken:
             continue
-        if residual := patterns.other_addend(node, unit.nodes[-1], root):
-            unit.addition, unit.residual = node, residual
-            unit.nodes.append(node)
+        if residual := patterns.other_addend(node, group.nodes[-1], root):
+            group.addition, group.residual = node, residual
+            group.nodes.append(node)
             taken.add(node)
     for node in graph.nodes:
         if node not in taken and (norm := patterns.norm(node, root)):
-            units.append(Unit([node], norm=norm))
-    for unit in units:
-        if (node := unit.next) and (activation := patterns.activation(node, root)):
-            unit.activation = activation
-            unit.nodes.append(node)
-    return units
+            groups.append(FusionGroup([node], norm=norm))
+    for group in groups:
+        if (node := group.next) and (activation := patterns.activation(node, root)):
+            group.activation = activation
+            group.nodes.append(node)
+    return groups

@@ -30,19 +30,19 @@ from archfit_ops.fusion.static.input_range import (
     RangeMonitor,
     has_measured_range,
     keep_record_writable,
+    move_record_to_host,
     record,
-    set_record_aside,
     start_record,
 )
 from archfit_ops.fusion.static.patterns import makes_new_value
-from archfit_ops.fusion.static.planning import Plan, Scale, plan
-from archfit_ops.fusion.static.rehearsal import PROGRAM
+from archfit_ops.fusion.static.planning import Plan, ScaleBuffer, plan
 from archfit_ops.fusion.static.rewriting import Rewriter
 from archfit_ops.fusion.static.streams import is_being_captured
+from archfit_ops.fusion.static.symbolic_run import PROGRAM
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import fingerprint, trace
-from archfit_ops.fusion.static.weight_check import WeightWatch, sharing_checks, spoiled_unless
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, note_weights, route_of
+from archfit_ops.fusion.static.weight_check import WeightWatch, invalidated_unless, sharing_checks
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, route_of, store_weights
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
 from archfit_ops.layers.gradients import may_get_gradients_later, without_gradient
 
@@ -50,13 +50,13 @@ FINGERPRINT = "static_fingerprint"  # a buffer: that of the graph whose scales w
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 _watches: weakref.WeakValueDictionary[str, WeightWatch] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_REFUSED = object()
+_NOT_RUN = object()
 _WATCH, _HAS_PARTS = "_archfit_watch", "_archfit_has_parts"
 
 
 class Program:
     def __init__(self, root: nn.Module) -> None:
-        def has_scale(scale: Scale) -> bool:
+        def has_scale(scale: ScaleBuffer) -> bool:
             return scale.name in buffer_dict(root.get_submodule(scale.path))
 
         traced, saved = trace(root), buffer_dict(root).get(FINGERPRINT)
@@ -70,13 +70,15 @@ class Program:
         # Without the input's range, the first value that becomes int8 is held against its scale.
         first = next((node for node in self.graph.nodes if node in self.plan.scales), None)
         self.first_scale = None if first is None else min(self.plan.scales[first])
-        ranged = None if has_measured_range(root) else first
-        rewriter = Rewriter(traced.graph, self.plan, root, self.guard.paths, ranged)
+        monitored = None if has_measured_range(root) else first
+        rewriter = Rewriter(traced.graph, self.plan, root, self.guard.paths, monitored)
         self.function = fx.GraphModule({}, rewriter.graph).forward
-        self.static = {str(unit.conv) for unit in self.plan.units.values() if unit.is_static}
+        self.static = {str(group.conv) for group in self.plan.groups.values() if group.is_static}
         self.opaque, self.in_float = traced.opaque, rewriter.in_float
         # If so, `forward` can still run afterwards in its place.
-        self.is_harmless = not traced.opaque and _leaves_inputs_alone(self.graph, self.plan, root)
+        self.has_no_side_effects = not traced.opaque and _leaves_inputs_alone(
+            self.graph, self.plan, root
+        )
         self.routes = tuple(map(route_of, self.guard.paths))
         self.key = f"program{next(_numbers)}"
         _roots[self.key] = root
@@ -94,7 +96,7 @@ class Program:
 
 def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> bool:
     return all(
-        user in planned.units or makes_new_value(user, root)
+        user in planned.groups or makes_new_value(user, root)
         for node in graph.nodes
         if node.op in ("placeholder", "get_attr")
         for user in node.users
@@ -104,7 +106,7 @@ def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> boo
 def _prepare(module: nn.Module) -> None:
     key = f"watch{next(_numbers)}"
     vars(module)[_WATCH] = _watches[key] = WeightWatch(module, key)
-    note_weights(module)
+    store_weights(module)
     try:
         vars(module)[PROGRAM] = Program(module) if MARKER in buffer_dict(module) else "it has parts"
     except UncapturableError as error:
@@ -146,25 +148,29 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     watches_parts = is_serving and getattr(module, _HAS_PARTS, False)
     if torch.compiler.is_compiling():
         # Compiled code asks these again on each call.
-        if may_run and getattr(_GRAPH_HOLDS, program.key) and getattr(_FITS, program.watch_key):
+        if (
+            may_run
+            and getattr(_GRAPH_IS_VALID, program.key)
+            and getattr(_WEIGHTS_MATCH, program.watch_key)
+        ):
             modules = [module_at(module, route) for route in program.routes]
             match = _traced_match(module)
             result, peaks = program.function(modules, args[0])
             record(module, peaks)
-            result = spoiled_unless(match, result)
+            result = invalidated_unless(match, result)
             return _without_gradients(result, args[0]) if may_get_gradients_later() else result
         # This goes first, as the guards do, since `forward` may write to a watched buffer.
         match = _traced_match(module) if watches_parts else None
-        return spoiled_unless(match, type(module).forward(module, *args, **kwargs))
+        return invalidated_unless(match, type(module).forward(module, *args, **kwargs))
     with sharing_checks():
-        if may_run and (result := _run_eagerly(program, module, args[0])) is not _REFUSED:
+        if may_run and (result := _run_eagerly(program, module, args[0])) is not _NOT_RUN:
             return result
         result = type(module).forward(module, *args, **kwargs)
         if watches_parts and is_in_jit_trace():
-            return spoiled_unless(_traced_match(module), result)
+            return invalidated_unless(_traced_match(module), result)
         if watches_parts and is_being_captured(buffer_dict(module).get(WEIGHTS)):
             check = vars(module)[_WATCH].check()
-            return result if check.problem() else spoiled_unless(check.match, result)
+            return result if check.problem() else invalidated_unless(check.match, result)
         return result
 
 
@@ -183,31 +189,33 @@ def _apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _traced_match(module: nn.Module) -> Tensor | None:
     """An exported program has no guards, and a CUDA graph's replay does not run them."""
     watch: WeightWatch = getattr(module, _WATCH)
-    if not getattr(_FITS, watch.key):  # a part may watch a layer that its model knows as a head
+    if not getattr(
+        _WEIGHTS_MATCH, watch.key
+    ):  # a part may watch a layer that its model knows as a head
         return None
     return watch.traced_match(module)
 
 
 def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
     if isinstance(modules := program.guard.modules_of(module), str):
-        return _REFUSED
+        return _NOT_RUN
     check = program.watch_of(module).check()
     # Waiting for the check would leave the GPU idle, so the graph is queued first where it can be.
-    if not (check.is_under_way() and program.is_harmless) and check.problem():
-        return _REFUSED
+    if not (check.is_pending() and program.has_no_side_effects) and check.problem():
+        return _NOT_RUN
     result, peaks = program.function(modules, x)
     if check.problem():
-        return _REFUSED
+        return _NOT_RUN
     if type(peaks) is Tensor:
         with torch.inference_mode():  # the record may have been moved or cast in that mode
             record(module, peaks)
         program.monitor.poll(module)
     if is_in_jit_trace():
-        return _without_gradients(spoiled_unless(_traced_match(module), result), x)
-    return spoiled_unless(check.match, result) if is_being_captured(x) else result
+        return _without_gradients(invalidated_unless(_traced_match(module), result), x)
+    return invalidated_unless(check.match, result) if is_being_captured(x) else result
 
 
-def _graph_holds(key: str) -> bool:
+def _graph_is_valid(key: str) -> bool:
     root = _roots.get(key)
     program = program_of(root)
     if root is None or not isinstance(program, Program):
@@ -215,18 +223,18 @@ def _graph_holds(key: str) -> bool:
     with on_real_tensors():
         program.monitor.poll(root)
         if is_exporting():
-            set_record_aside(root)
+            move_record_to_host(root)
     if program.watch_key in _watches:
         return isinstance(program.guard.modules_of(root), list)
     return program.problem_of(root) is None
 
 
-def _weights_fit(key: str) -> bool:
+def _weights_match(key: str) -> bool:
     """Compiled code asks once for each watch, however many parts have it."""
     return key not in _watches or _watches[key].check().problem() is None
 
 
-_GRAPH_HOLDS, _FITS = guarded_answers(_graph_holds), guarded_answers(_weights_fit)
+_GRAPH_IS_VALID, _WEIGHTS_MATCH = guarded_answers(_graph_is_valid), guarded_answers(_weights_match)
 CALIBRATED = Form(
     "calibrated",
     {"forward": _forward, APPLY_METHOD: _apply},

@@ -10,27 +10,27 @@ from torch import Tensor, fx, nn
 from archfit_ops._compat.accelerate import has_accelerate_hook
 from archfit_ops._compat.torch import tree_flatten, write_count
 from archfit_ops.fusion.static import patterns
-from archfit_ops.fusion.static.planning import Plan, Scale, plan
+from archfit_ops.fusion.static.planning import Plan, ScaleBuffer, plan
 from archfit_ops.fusion.static.program import is_image
-from archfit_ops.fusion.static.rehearsal import is_library_layer
+from archfit_ops.fusion.static.symbolic_run import is_torch_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import trace
 from archfit_ops.layers.forms import can_take_form, runs_own_forward
 from archfit_ops.layers.frozen import RESIDUAL_SCALE
 from archfit_ops.operators.checks import FLOAT_DTYPES
 
-_MOST_SPREAD = 4  # between the inputs of a convolution that is called several times
+_MAX_RANGE_RATIO = 4  # between the inputs of a convolution that is called several times
 
 
-class Watcher(fx.Interpreter):
-    """Runs a graph in float, and shows each node's value to `see`."""
+class ObservingInterpreter(fx.Interpreter):
+    """Runs a graph in float, and shows each node's value to `observe`."""
 
-    def __init__(self, root: nn.Module, graph: fx.Graph, see: Callable[[fx.Node, Any], None]):
+    def __init__(self, root: nn.Module, graph: fx.Graph, observe: Callable[[fx.Node, Any], None]):
         super().__init__(root, graph=graph)
-        self.see, self.extra_traceback = see, False
+        self.observe, self.extra_traceback = observe, False
 
     def run_node(self, n: fx.Node) -> Any:
-        self.see(n, value := super().run_node(n))
+        self.observe(n, value := super().run_node(n))
         return value
 
 
@@ -65,13 +65,13 @@ class RegionFinder:
             for hook in hooks:
                 hook.remove()
         for conv, ranges in largest.items():
-            if ranges and max(ranges) > _MOST_SPREAD * min(ranges):
+            if ranges and max(ranges) > _MAX_RANGE_RATIO * min(ranges):
                 self.int8.remove(conv)
                 self.reasons[conv] = "its calls' inputs differ too much in range to share a scale"
         self._search(model)
 
     def _holds_int8(self, module: nn.Module) -> bool:
-        return not is_library_layer(module) and any(m in self.int8 for m in module.modules())
+        return not is_torch_layer(module) and any(m in self.int8 for m in module.modules())
 
     def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._images.get(module) is None:
@@ -98,28 +98,28 @@ class RegionFinder:
         traced = trace(root)
         shapes = _verify(root, traced.graph, image)
         planned = self._plan(root, traced.graph, shapes)
-        if any(unit.is_static for unit in planned.units.values()):
+        if any(group.is_static for group in planned.groups.values()):
             self.regions.append(Region(root, traced.graph, planned))
         return [root.get_submodule(path) for path in traced.opaque]
 
     def _plan(self, root: nn.Module, graph: fx.Graph, shapes: dict[fx.Node, Any]) -> Plan:
         """An addition that broadcasts is left out of its convolution."""
-        refused: set[Scale] = set()
+        refused: set[ScaleBuffer] = set()
 
-        def has_scale(scale: Scale) -> bool:
+        def has_scale(scale: ScaleBuffer) -> bool:
             return root.get_submodule(scale.path) in self.int8 and scale not in refused
 
         while True:
             planned = plan(graph, root, has_scale)
-            misfits = {
-                Scale(str(unit.conv), RESIDUAL_SCALE)
-                for unit in planned.units.values()
-                if unit.is_static and unit.residual
-                if shapes.get(unit.residual) != shapes[unit.nodes[0]]
+            broadcasting = {
+                ScaleBuffer(str(group.conv), RESIDUAL_SCALE)
+                for group in planned.groups.values()
+                if group.is_static and group.residual
+                if shapes.get(group.residual) != shapes[group.nodes[0]]
             }
-            if not misfits:
+            if not broadcasting:
                 return planned
-            refused |= misfits
+            refused |= broadcasting
 
 
 def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, Any]:
@@ -128,13 +128,13 @@ def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, An
     versions: dict[fx.Node, tuple[Tensor, int]] = {}
     overwritten: set[fx.Node] = set()
 
-    def see(node: fx.Node, value: Any) -> None:
+    def observe(node: fx.Node, value: Any) -> None:
         if not overwritten.isdisjoint(node.all_input_nodes):
             raise UncapturableError("it writes to a tensor that it also reads by another name")
         for earlier, (tensor, version) in list(versions.items()):
             if write_count(tensor) != version:
                 overwritten.add(earlier)
-            if earlier not in watcher.env:
+            if earlier not in interpreter.env:
                 del versions[earlier]
         if isinstance(value, Tensor) and not value.is_inference():
             versions[node] = value, write_count(value)
@@ -143,10 +143,10 @@ def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, An
         elif patterns.is_convolution(node, root) or patterns.norm(node, root):
             raise UncapturableError(f"{node.target} gets something else than a batch of images")
 
-    watcher, inputs = Watcher(root, graph, see), (image.clone(), image.clone())
+    interpreter, inputs = ObservingInterpreter(root, graph, observe), (image.clone(), image.clone())
     expected, structure = tree_flatten((type(root).forward(root, inputs[0]), inputs[0]))
     try:
-        actual, traced_structure = tree_flatten((watcher.run(inputs[1]), inputs[1]))
+        actual, traced_structure = tree_flatten((interpreter.run(inputs[1]), inputs[1]))
     except UncapturableError:
         raise
     except Exception as error:  # a wrong trace may fail in any way

@@ -14,7 +14,7 @@ from archfit_ops.fusion.static.hooks import HOOKS, checksum, hooks_in
 from archfit_ops.fusion.static.input_range import INPUT_RANGE, SEEN
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
 from archfit_ops.fusion.static.survey import UNCAPTURED
-from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, Weights, note_weights
+from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, WatchedWeights, store_weights
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
@@ -59,8 +59,8 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
             entries[root, INPUT_RANGE] = torch.tensor(peak, device="cpu")
     _store(model, found.scales | entries)
     for module in {model, *found.input_ranges} if found.input_ranges else ():
-        note_weights(module)
-        if hooks := hooks_in(Weights(module).inner_modules):
+        store_weights(module)
+        if hooks := hooks_in(WatchedWeights(module).inner_modules):
             _register(module, HOOKS, torch.tensor(checksum(hooks), device="cpu"))
     for module, reason in found.uncaptured.items():
         vars(module)[UNCAPTURED] = reason
@@ -98,7 +98,7 @@ def after_loading(model: nn.Module, *_: Any) -> None:
     marked = [module for module in model.modules() if MARKER in buffer_dict(module)]
     if any(form_of(module) is not CALIBRATED for module in marked):
         if not any(WEIGHTS in buffer_dict(module) for module in marked):  # an earlier release's
-            note_weights(model)
+            store_weights(model)
         activate(model)
 
 

@@ -23,7 +23,7 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
         if has_record and (ratio := worst_ratio(root, seen := root.get_buffer(SEEN))):
             report.out_of_range[name] = ratio
             if isinstance(program := program_of(root), Program):
-                program.monitor.judge(root, seen)
+                program.monitor.warn_if_out_of_range(root, seen)
     for root in (module for module in names if MARKER in buffer_dict(module)):
         if not isinstance(program := program_of(root), Program):
             reasons[root] = program

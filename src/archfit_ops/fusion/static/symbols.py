@@ -28,14 +28,14 @@ class UncapturableError(Exception):
         self.path = path
 
 
-class Result:
+class StepResult:
     """Stands for a step's result among a later step's arguments."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
 
-_result = functools.cache(Result)  # so that equal recordings hold the same objects
+_result = functools.cache(StepResult)  # so that equal recordings hold the same objects
 
 
 class Tape:
@@ -45,7 +45,7 @@ class Tape:
         self.steps: list[Step] = []
         self.path = ""  # of the module that is running
         self.failure: tuple[str, str] | None = None
-        self.type_questions: dict[tuple[int, int], str] = {}
+        self.type_checks: dict[tuple[int, int], str] = {}
         self.texts: dict[str, str] = {}  # what symbols were printed as, and in which module
 
     def fail(self, reason: str) -> NoReturn:
@@ -89,13 +89,13 @@ def _place(frame: FrameType) -> tuple[int, int]:
 class Symbol:
     __slots__ = ("_result", "_tape")
 
-    def __init__(self, tape: Tape, result: Result) -> None:
+    def __init__(self, tape: Tape, result: StepResult) -> None:
         self._tape, self._result = tape, result
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for this, and would get another answer from a real value."""
-        self._tape.type_questions[_place(sys._getframe(1))] = self._tape.path
+        self._tape.type_checks[_place(sys._getframe(1))] = self._tape.path
         return Symbol
 
     @classmethod
@@ -103,7 +103,7 @@ class Symbol:
         tape = _tape_in([args, kwargs or {}])
         assert tape is not None
         # torch's own parser of arguments has just asked for their types, which is harmless.
-        tape.type_questions.pop(_place(sys._getframe(1)), None)
+        tape.type_checks.pop(_place(sys._getframe(1)), None)
         if function is TRACEABLE_ASSERT:  # its message decides nothing
             message = args[-1] if type(args[-1]) is str else ""
             tape.texts = {text: path for text, path in tape.texts.items() if text not in message}

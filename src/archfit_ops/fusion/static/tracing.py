@@ -8,11 +8,11 @@ import torch
 from torch import fx, nn
 
 from archfit_ops._compat.torch import tree_leaves
-from archfit_ops.fusion.static.rehearsal import StandIn, is_library_layer
-from archfit_ops.fusion.static.symbols import Result, Step, UncapturableError
+from archfit_ops.fusion.static.symbolic_run import SymbolicModel, is_torch_layer
+from archfit_ops.fusion.static.symbols import Step, StepResult, UncapturableError
 from archfit_ops.layers.forms import is_unobserved
 
-_IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)
+_NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout2d)
 
 
 @dataclass
@@ -26,9 +26,9 @@ def trace(module: nn.Module) -> Traced:
     """A child that cannot be traced becomes a single call. The module is not touched."""
     opaque: dict[str, str] = {}
     while True:
-        stand_in = StandIn(module, set(opaque))
+        symbolic = SymbolicModel(module, set(opaque))
         try:
-            steps = stand_in.rehearse(read_code=True)
+            steps = symbolic.record_steps(find_type_calls=True)
             graph = _graph_of(steps)
         except UncapturableError as error:
             if not error.path:
@@ -36,7 +36,7 @@ def trace(module: nn.Module) -> Traced:
             opaque[error.path] = str(error)
             continue
         called = {target for op, target, _, _ in steps if op == "call_module"}
-        opaque |= dict.fromkeys(stand_in.hooked & called, "it has a hook, or a replaced forward")
+        opaque |= dict.fromkeys(symbolic.hooked & called, "it has a hook, or a replaced forward")
         _simplify(graph, module)
         return Traced(graph, steps, opaque)
 
@@ -45,7 +45,7 @@ def _graph_of(steps: list[Step]) -> fx.Graph:
     graph, nodes = fx.Graph(), dict[int, fx.Node]()
 
     def node_of(value: Any) -> Any:
-        return nodes[value.index] if isinstance(value, Result) else value
+        return nodes[value.index] if isinstance(value, StepResult) else value
 
     for index, (op, target, args, kwargs) in enumerate(steps):
         if op not in ("enter", "called"):
@@ -78,11 +78,13 @@ def fingerprint(graph: fx.Graph) -> int:
 def _writes_to_input(node: fx.Node, root: nn.Module) -> bool:
     if node.op == "call_module":
         layer = root.get_submodule(str(node.target))
-        return is_library_layer(layer) and getattr(layer, "inplace", False)
+        return is_torch_layer(layer) and getattr(layer, "inplace", False)
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    is_torchs = node.op == "call_method" or "torch" in str(getattr(node.target, "__module__", ""))
+    is_from_torch = node.op == "call_method" or "torch" in str(
+        getattr(node.target, "__module__", "")
+    )
     in_name = str(name).endswith("_") and not str(name).endswith("__")
-    return is_torchs and (in_name or node.kwargs.get("inplace") is True)
+    return is_from_torch and (in_name or node.kwargs.get("inplace") is True)
 
 
 def _names_a_dtype(node: fx.Node) -> bool:
@@ -97,7 +99,7 @@ def _simplify(graph: fx.Graph, root: nn.Module) -> None:
         if source is None or node.op == "output":
             continue
         layer = root.get_submodule(node.target) if node.op == "call_module" else None
-        if type(layer) in _IDLE and is_unobserved(layer):
+        if type(layer) in _NO_OPS and is_unobserved(layer):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
         elif _writes_to_input(node, root):

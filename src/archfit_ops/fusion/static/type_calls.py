@@ -60,7 +60,7 @@ def _reaches_type(code: CodeType, scope: dict[str, Any], cls: type, seen: set[Co
 
 
 @contextlib.contextmanager
-def noting_type_calls(tape: Tape) -> Iterator[None]:
+def recording_type_calls(tape: Tape) -> Iterator[None]:
     """Notes a question on the tape for each function that starts meanwhile and may call `type`."""
 
     def on_call(frame: FrameType, *_: Any) -> None:
@@ -69,7 +69,7 @@ def noting_type_calls(tape: Tape) -> Iterator[None]:
         owner = type(frame.f_locals.get("self"))
         cls = owner if issubclass(owner, nn.Module) else object
         if _reaches_type(frame.f_code, frame.f_globals, cls, set()):
-            tape.type_questions[id(frame.f_code), -1] = tape.path
+            tape.type_checks[id(frame.f_code), -1] = tape.path
 
     outer = sys.gettrace()
     sys.settrace(on_call)

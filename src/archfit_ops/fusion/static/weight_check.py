@@ -23,9 +23,9 @@ from archfit_ops._compat.torch import (
     tree_map_only,
 )
 from archfit_ops.fusion.static.hooks import HOOKS, hook_problem
-from archfit_ops.fusion.static.steps import with_nan_restored
+from archfit_ops.fusion.static.runtime import with_nan_restored
 from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
-from archfit_ops.fusion.static.weights import WEIGHTS, Weights, tensors_along
+from archfit_ops.fusion.static.weights import WEIGHTS, WatchedWeights, tensors_along
 from archfit_ops.operators.exported import CHANGED, checked
 from archfit_ops.operators.registration import ops
 from archfit_ops.operators.watched_weights import are_close
@@ -53,7 +53,7 @@ def sharing_checks() -> Iterator[None]:
         _call.checks = outer
 
 
-def spoiled_unless(match: Tensor | None, result: Any) -> Any:
+def invalidated_unless(match: Tensor | None, result: Any) -> Any:
     """Makes a result unusable if the weights differ, where no other route can be taken any more."""
     if match is None:
         return result
@@ -71,7 +71,7 @@ class WeightWatch:
 
     def __init__(self, module: nn.Module, key: str) -> None:
         self.key = key
-        self._module, self._weights = weakref.ref(module), Weights(module)
+        self._module, self._weights = weakref.ref(module), WatchedWeights(module)
         hooks = buffer_dict(module).get(HOOKS)
         self._hooks = 0 if hooks is None or hooks.is_meta else int(hooks)
         self.passed: Tensor | None = None  # values that were close enough; equality is quicker
@@ -81,7 +81,7 @@ class WeightWatch:
         checks = {} if _call.checks is None else _call.checks
         if self not in checks:
             with on_real_tensors():
-                checks[self] = WeightCheck(self, *self._now_and_then())
+                checks[self] = WeightCheck(self, *self._current_and_calibrated())
         return checks[self]
 
     def hook_problem(self) -> str | None:
@@ -90,47 +90,47 @@ class WeightWatch:
     def traced_match(self, module: nn.Module) -> Tensor:
         """Makes the comparison a part of the graph that is being traced, after a `check`."""
         vectors, others = self._weights.routes
-        then = buffer_dict(module)[WEIGHTS]
+        calibrated = buffer_dict(module)[WEIGHTS]
         match: Tensor = _weights_match(
-            tensors_along(module, vectors), tensors_along(module, others), then
+            tensors_along(module, vectors), tensors_along(module, others), calibrated
         )
         return match
 
-    def _now_and_then(self) -> tuple[Tensor, Tensor]:
+    def _current_and_calibrated(self) -> tuple[Tensor, Tensor]:
         module = self._module()
         assert module is not None
         if not self._weights.is_current():
-            self._weights = Weights(module)
+            self._weights = WatchedWeights(module)
         (saved,) = real_tensors([module.get_buffer(WEIGHTS)])
-        now = self._weights.values(saved.device)
-        if is_being_captured(now):
+        current = self._weights.values(saved.device)
+        if is_being_captured(current):
             own = (tensor for key, tensor in module.named_buffers() if "static_" in key)
             _used_by_graphs.setdefault(module, set()).update(own)
-        return now, saved
+        return current, saved
 
 
 class WeightCheck:
     """One call's comparison. Making it queues the work, and `problem` waits for the answer."""
 
-    def __init__(self, watch: WeightWatch, now: Tensor, then: Tensor) -> None:
-        self._watch, self._now, self._then = watch, now, then
+    def __init__(self, watch: WeightWatch, current: Tensor, calibrated: Tensor) -> None:
+        self._watch, self._current, self._calibrated = watch, current, calibrated
         self._passed = passed = watch.passed  # held here while the GPU reads it
         self._is_equal: HostCopy | None = None
         self._is_decided, self._problem = True, CHANGED if watch.has_failed else None
-        if now.is_meta:
+        if current.is_meta:
             self._problem = "its weights have no values to check"
-        elif now.shape != then.shape:
+        elif current.shape != calibrated.shape:
             self._problem = CHANGED
         elif problem := watch.hook_problem():
             self._problem = problem
-        elif not is_being_captured(now):
+        elif not is_being_captured(current):
             self._is_decided = False
-            if passed is not None and passed.device == now.device and not watch.has_failed:
-                self._is_equal = HostCopy(now.eq(passed).all())
+            if passed is not None and passed.device == current.device and not watch.has_failed:
+                self._is_equal = HostCopy(current.eq(passed).all())
 
-    def is_under_way(self) -> bool:
+    def is_pending(self) -> bool:
         """Whether the answer will probably be good, and asking would wait for the GPU."""
-        return not self._is_decided and self._is_equal is not None and self._now.is_cuda
+        return not self._is_decided and self._is_equal is not None and self._current.is_cuda
 
     def problem(self) -> str | None:
         if not self._is_decided:
@@ -138,11 +138,11 @@ class WeightCheck:
                 is_equal = self._is_equal is not None and bool(self._is_equal.wait())
                 is_close = is_equal or bool(self.match)
             if is_close and not is_equal:
-                self._watch.passed = self._now
+                self._watch.passed = self._current
             self._watch.has_failed = not is_close
             self._is_decided, self._problem = True, None if is_close else CHANGED
         return self._problem
 
     @functools.cached_property
     def match(self) -> Tensor:
-        return are_close(self._now, self._then)
+        return are_close(self._current, self._calibrated)

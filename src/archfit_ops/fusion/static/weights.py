@@ -15,21 +15,25 @@ from archfit_ops.models.selection import heads_in
 from archfit_ops.operators.watched_weights import watched_values
 
 MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
-WEIGHTS = "static_weights"  # of those and of the calibrated model: their `Weights.values` then
-_OURS = ("static_", "weight_int8", "weight_scale", "weight_rotation")
-Place = tuple[Mapping[str, Any], str]  # a module's parameters or buffers, and a name among them
+WEIGHTS = (
+    "static_weights"  # of those and of the calibrated model: their `WatchedWeights.values` then
+)
+_INT8_BUFFER_PREFIXES = ("static_", "weight_int8", "weight_scale", "weight_rotation")
+TensorSlot = tuple[
+    Mapping[str, Any], str
+]  # a module's parameters or buffers, and a name among them
 Route = tuple[str, ...]  # the names that lead from a module to one inside it, or to a tensor
 
 
-class Weights:
+class WatchedWeights:
     """Knows where a module's tensors are, for as long as it keeps the same modules inside it."""
 
     def __init__(self, root: nn.Module) -> None:
         modules = {m: p for p, m in root.named_modules() if not isinstance(m, ScriptModule)}
         self._children = [child_dict(module) for module in modules]
-        self._children_then = list(map(dict, self._children))
-        self._vectors: list[Place] = []
-        self._others: list[Place] = []  # with those that hold None
+        self._original_children = list(map(dict, self._children))
+        self._vectors: list[TensorSlot] = []
+        self._others: list[TensorSlot] = []  # with those that hold None
         self._routes: dict[int, Route] = {}  # to the owner of each table
         heads = set(heads_in(root))  # no scale depends on these
         # The scales depend on these modules' hooks too. The root's own only make its input.
@@ -49,7 +53,7 @@ class Weights:
         for table in (parameter_dict(module), buffer_dict(module)):
             self._routes[id(table)] = route_of(path)
             for name, tensor in sorted(table.items()):
-                if name.startswith(_OURS):
+                if name.startswith(_INT8_BUFFER_PREFIXES):
                     continue
                 if tensor is None:
                     self._others.append((table, name))
@@ -60,21 +64,21 @@ class Weights:
                         self._others.append((table, name))
 
     def is_current(self) -> bool:
-        return self._children == self._children_then
+        return self._children == self._original_children
 
     def values(self, device: torch.device | str) -> Tensor:
         return watched_values(_tensors_at(self._vectors), _tensors_at(self._others), device)
 
 
 @torch.inference_mode(False)
-def note_weights(module: nn.Module) -> None:
+def store_weights(module: nn.Module) -> None:
     """Takes the present values as the calibration's, unless it has some."""
     if WEIGHTS not in buffer_dict(module):
-        values = Weights(module).values(next(module.buffers()).device).to(torch.bfloat16)
+        values = WatchedWeights(module).values(next(module.buffers()).device).to(torch.bfloat16)
         module.register_buffer(WEIGHTS, values, persistent=len(values) > 0)
 
 
-def _tensors_at(places: Sequence[Place]) -> list[Tensor]:
+def _tensors_at(places: Sequence[TensorSlot]) -> list[Tensor]:
     return real_tensors([found for table, name in places if (found := table.get(name)) is not None])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from archfit_ops.fusion.eager.children import is_ordinary
+from archfit_ops.fusion.eager.children import is_plain_tensor
 from archfit_ops.layers.bypassing import may_fuse
 from archfit_ops.layers.forms import is_unpatched
 from archfit_ops.operators.fakes import HALF_DTYPES
@@ -31,7 +31,7 @@ class PatchRule:
 
     def __call__(self, conv: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
-        if x is None or not (is_ordinary(x) and may_fuse() and self._fits(conv, x)):
+        if x is None or not (is_plain_tensor(x) and may_fuse() and self._fits(conv, x)):
             return original(conv, *args, **kwargs)
         (batch, channels), (height, width) = x.shape[:2], conv.kernel_size
         patches = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)

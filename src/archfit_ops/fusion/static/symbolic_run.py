@@ -25,26 +25,26 @@ from archfit_ops._compat.torch import (
     untraced,
 )
 from archfit_ops.fusion.static.symbols import Step, Symbol, Tape, UncapturableError
-from archfit_ops.fusion.static.type_calls import noting_type_calls
+from archfit_ops.fusion.static.type_calls import recording_type_calls
 from archfit_ops.layers.forms import is_form_method, is_hooked
 
 PROGRAM = "_archfit_program"
 _running = threading.local()
 
 
-def is_library_layer(module: nn.Module) -> bool:
+def is_torch_layer(module: nn.Module) -> bool:
     """Whether it is one of torch's, which take an image in any layout."""
-    is_torchs = type(module).__module__.startswith("torch.nn.")
-    return is_torchs and not isinstance(module, nn.Sequential)
+    is_from_torch = type(module).__module__.startswith("torch.nn.")
+    return is_from_torch and not isinstance(module, nn.Sequential)
 
 
-def _is_foreign(module: nn.Module) -> bool:
+def _is_non_convolutional(module: nn.Module) -> bool:
     """A transformer's block, say, has its own fusions, and nothing to gain here."""
     has_images = any(isinstance(m, nn.Conv2d | nn.BatchNorm2d) for m in module.modules())
     return not has_images and bool([*module.parameters(), *module.buffers()])
 
 
-class _Tensors(Mapping[str, Any]):
+class _SymbolicTensors(Mapping[str, Any]):
     """A module's parameters or buffers, which read as symbols."""
 
     def __init__(self, real: Mapping[str, Any], path: str) -> None:
@@ -70,12 +70,12 @@ def _call_leaf(path: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _enter(reference: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
-    twin, tape = reference(), _running.tape
-    attributes = twin.__dict__
+    copied, tape = reference(), _running.tape
+    attributes = copied.__dict__
     before, outer, tape.path = list(attributes.values()), tape.path, path
     tape.steps.append(("enter", path, (), {}))
     try:
-        result = type(twin).forward(twin, *args, **kwargs)
+        result = type(copied).forward(copied, *args, **kwargs)
     except UncapturableError:
         raise
     except Exception as error:  # a forward may fail on symbols in any way
@@ -90,7 +90,7 @@ def _enter(reference: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-class StandIn:
+class SymbolicModel:
     """Copies of a module and its children, in evaluation mode, whose leaves only note their calls.
 
     The copies share their lists, dicts and other objects with the real modules.
@@ -98,49 +98,54 @@ class StandIn:
 
     def __init__(self, root: nn.Module, opaque: Container[str]) -> None:
         """`opaque` has the paths of children to call without looking inside."""
-        self._opaque, self._twins = opaque, dict[int, nn.Module]()
+        self._opaque, self._copies = opaque, dict[int, nn.Module]()
         self.hooked: set[str] = set()
         self.has_leaked = False
-        self._root = self._twin(root, "")
+        self._root = self._copy(root, "")
 
-    def _twin(self, module: nn.Module, path: str) -> nn.Module:
-        if id(module) in self._twins:  # one that is registered twice goes by its first name
-            return self._twins[id(module)]
+    def _copy(self, module: nn.Module, path: str) -> nn.Module:
+        if id(module) in self._copies:  # one that is registered twice goes by its first name
+            return self._copies[id(module)]
         if path and isinstance(module, ScriptModule):  # which has no Python attributes to copy
             self.hooked.add(path)
             leaf = nn.Module()
             vars(leaf)["forward"] = functools.partial(_call_leaf, path)
             vars(leaf)[CALL_METHOD] = leaf.forward
             return leaf
-        twin = self._twins[id(module)] = object.__new__(type(module))
-        own = vars(twin)
+        copied = self._copies[id(module)] = object.__new__(type(module))
+        own = vars(copied)
         own.update((k, v) for k, v in vars(module).items() if not is_form_method(v))
         children = {
-            name: None if child is None else self._twin(child, f"{path}.{name}".removeprefix("."))
+            name: None if child is None else self._copy(child, f"{path}.{name}".removeprefix("."))
             for name, child in child_dict(module).items()
         }
         own.update(children, training=False)
         parameters, buffers = parameter_dict(module), buffer_dict(module)
-        set_contents(twin, children, _Tensors(parameters, path), _Tensors(buffers, path))
+        set_contents(
+            copied, children, _SymbolicTensors(parameters, path), _SymbolicTensors(buffers, path)
+        )
         own.pop(PROGRAM, None)
         if path and is_hooked(module):
             self.hooked.add(path)
         is_opaque = path in self._opaque or path in self.hooked
-        if path and (is_opaque or is_library_layer(module) or _is_foreign(module)):
+        if path and (is_opaque or is_torch_layer(module) or _is_non_convolutional(module)):
             own[CALL_METHOD] = own["forward"] = functools.partial(_call_leaf, path)
         else:  # the root's own hooks run around the graph
-            own[CALL_METHOD] = functools.partial(_enter, weakref.ref(twin), path)
-        return twin
+            own[CALL_METHOD] = functools.partial(_enter, weakref.ref(copied), path)
+        return copied
 
-    def rehearse(self, read_code: bool = False) -> list[Step]:
+    def record_steps(self, find_type_calls: bool = False) -> list[Step]:
         """Returns the steps for one image argument, or raises `UncapturableError`.
 
-        `read_code` also looks for calls of `type`, which is too slow to do on every call.
+        `find_type_calls` also looks for calls of `type`, which is too slow to do on every call.
         """
         outer, tape = getattr(_running, "tape", None), Tape()
         _running.tape = tape
         try:
-            with untraced(), noting_type_calls(tape) if read_code else contextlib.nullcontext():
+            with (
+                untraced(),
+                recording_type_calls(tape) if find_type_calls else contextlib.nullcontext(),
+            ):
                 call = vars(self._root)[CALL_METHOD]
                 result = call(tape.record("placeholder", "image", (), {}))
             tape.record("output", "output", (result,), {})
@@ -148,13 +153,13 @@ class StandIn:
             pass  # the tape has it, and the traceback would keep the symbols alive
         finally:
             _running.tape, result = outer, None
-        steps, failure, questions, texts = tape.steps, tape.failure, tape.type_questions, tape.texts
-        survivor = weakref.ref(tape)
+        steps, failure, checks, texts = tape.steps, tape.failure, tape.type_checks, tape.texts
+        weak_tape = weakref.ref(tape)
         del tape
-        if survivor() is not None and _remove_symbols(survivor):
+        if weak_tape() is not None and _remove_symbols(weak_tape):
             self.has_leaked = True
             failure = failure or ("its forward keeps a tensor somewhere", "")
-        for path in questions.values():
+        for path in checks.values():
             failure = failure or ("it asks for the type of a value", path)
         for path in texts.values():
             failure = failure or ("it turns a tensor or its size into text", path)
