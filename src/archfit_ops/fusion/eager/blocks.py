@@ -1,7 +1,8 @@
-"""Modules whose children can share a quantization. They still run their `forward`, or a copy of it.
+"""Fuses modules whose children can share a quantization. They run their `forward`, or a copy.
 
-Nothing is cached by a tensor's version, which misses writes through `.data` and in inference mode.
-A quantization is reused only where the source shows that nothing runs that could write.
+Nothing is cached by a tensor's version counter, which misses writes through `.data` and in
+inference mode. A quantization is reused only where the source shows that nothing could write in
+between.
 """
 
 import functools
@@ -26,7 +27,7 @@ RULE = "_archfit_rule"
 
 
 def rule_of(module: Any) -> Any:
-    """Returns what runs in place of its class's `forward`, if the module is fused."""
+    """Returns the rule that runs in place of the module's `forward`, or None if it is not fused."""
     return None if module is None else module.__dict__.get(RULE)
 
 
@@ -36,6 +37,7 @@ def norm_rule_of(module: Any) -> NormRule | None:
 
 
 def _cannot_write(module: Any) -> bool:
+    """Returns whether the module's `forward` is known not to write to any existing tensor."""
     if rule := norm_rule_of(module) or torch_norm_rule(type(module)):
         return not rule.switched_on(module)
     return form_of(module) in FROZEN_LINEARS or type(module) is nn.Identity
@@ -43,18 +45,19 @@ def _cannot_write(module: Any) -> bool:
 
 @dataclass(frozen=True)
 class Siblings:
-    """Frozen Linears that take the same input. The first to be called computes for all."""
+    """Frozen Linears that take the same input. The first one's call computes all their results."""
 
     names: tuple[str, ...]
-    in_between: tuple[str, ...]  # the other children that run before the last of them
-    is_first: bool  # nothing else runs before them
+    in_between: tuple[str, ...]  # other children that run between the first and the last
+    is_first: bool  # whether nothing else in `forward` runs before them
 
     @property
     def shares(self) -> bool:
         return len(self.names) > 1
 
     def steps(self, modules: dict[str, Any]) -> dict[nn.Module, Step]:
-        # Plain loops: on small models this is a good part of a call's host time.
+        """Returns a function to run in place of each Linear, or {} if they cannot be fused now."""
+        # Plain loops are faster than generators, and on small models this is much of the host time.
         layers: list[Any] = list(map(modules.get, self.names))
         all_children = list(modules.values())
         for layer in layers:
@@ -88,13 +91,13 @@ class Siblings:
 
 @dataclass(frozen=True)
 class QuantizingNorm:
-    """A norm, and the child that runs next and starts by quantizing its input."""
+    """A norm that quantizes its result for `reader`, the next child, which starts with a Linear."""
 
     norm: str
     reader: str
 
     def linear(self, modules: dict[str, Any]) -> Any:
-        """The layer that the norm may quantize for now, if there is one."""
+        """Returns the Linear that the norm may quantize for now, or None."""
         norm, reader = modules.get(self.norm), modules.get(self.reader)
         linear = _first_linear(reader)
         is_fusable = (
@@ -113,10 +116,12 @@ class QuantizingNorm:
 
 
 def _starts_unobserved(module: Any) -> bool:
+    """Returns whether a call reaches the module's fused `forward` with no hook running first."""
     return runs_form(module) and not forward_pre_hooks(module)
 
 
 def _first_linear(module: Any) -> Any:
+    """Returns the frozen Linear that a fused module runs before anything else, or None."""
     name = getattr(rule_of(module), "first_linear", None)
     calls_forward = type(module).__call__ is nn.Module.__call__
     return child_dict(module).get(name) if name and calls_forward else None
@@ -146,8 +151,9 @@ class BlockRule:
         return " and ".join(text for text, has in parts.items() if has) or "a norm quantizes for it"
 
     def obstacle(self, module: Any) -> str | None:
-        """Says why a call in inference would take the separate operators now, if it would."""
-        # A lone first Linear only takes what a norm has quantized. It counts if there is no more.
+        """Returns why a call in inference would run unfused now, or None."""
+        # A group of one Linear exists only to take a norm's quantized result. It is reported only
+        # if the rule has nothing else.
         groups = [group for group in self.siblings if group.shares]
         parts: list[Any] = [
             *groups,
@@ -181,6 +187,8 @@ class BlockRule:
 
 
 def _siblings_in(sequence: CallSequence, modules: dict[str, Any]) -> Iterator[Siblings]:
+    """Yields the groups of Linears that share an input, and a Linear that starts the `forward`."""
+
     def cannot_write(call: Call) -> bool:
         return _cannot_write(modules.get(call.child))
 
@@ -200,7 +208,7 @@ def _siblings_in(sequence: CallSequence, modules: dict[str, Any]) -> Iterator[Si
 
 
 def block_rule(module: nn.Module, sequences: list[CallSequence]) -> BlockRule | None:
-    """The module's children must have their own rules already."""
+    """Returns the module's rule, or None. Its children must have been fused already."""
     modules = child_dict(module)
     siblings = tuple(group for sequence in sequences for group in _siblings_in(sequence, modules))
     quantizing_norms = tuple(

@@ -1,4 +1,7 @@
-"""Modules that are one chain of children, such as an MLP. The fused form calls none of them."""
+"""Fuses modules whose `forward` is one chain of children, such as an MLP.
+
+The fused chain runs the operators directly, and calls none of the children.
+"""
 
 import re
 from collections.abc import Callable
@@ -20,11 +23,12 @@ _activation_quantize: Callable[..., tuple[Tensor, Tensor]] = ops.activation_quan
 _finished_linear = ops.finished_linear.default
 _norm = ops.norm.default
 
-# Each returns None, before doing any work, if it cannot take its arguments.
+# A chain function returns None, before doing any work, if it cannot take its arguments.
 Chain = Callable[..., Tensor | None]
 
 
 def activate_and_multiply(down: Any, x: Tensor, multiplier: Tensor | None, act: str) -> Tensor:
+    """Returns `down(act(x) * multiplier)`, activating and quantizing in one kernel."""
     return multiply(down, *_activation_quantize(x, multiplier, act, down.rotate), x)
 
 
@@ -34,6 +38,7 @@ def _width(layer: Any) -> int:
 
 
 def _fits(down: Any) -> bool:
+    """Returns whether the fused activation supports this Linear's input width."""
     return can_fuse_width(buffer_dict(down)["weight_int8"].shape[1])
 
 
@@ -45,6 +50,7 @@ def gated_mlp(x: Tensor, first: Any, up: Any, act: str, down: Any) -> Tensor | N
 
 
 def _packed_gated_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
+    """Runs a gated MLP whose first Linear gives the gates and the values as two halves."""
     if not _fits(down):
         return None
     gates, values = run_linear(first, x).chunk(2, dim=-1)
@@ -58,12 +64,14 @@ def plain_mlp(x: Tensor, first: Any, act: str, down: Any) -> Tensor | None:
 
 
 def activated(x: Tensor, first: Any, act: str) -> Tensor:
+    """Returns `act(first(x))`, from a matmul that applies the activation."""
     q, scale = quantized(x, first)
     y: Tensor = _finished_linear(q, scale, *operands(first), x.dtype, act, None)
     return y
 
 
 def _added_and_normalized(x: Tensor, other: Tensor, first: Any, norm: Any) -> Tensor | None:
+    """Returns `norm(first(x) + other)`, from a norm that adds the residual."""
     weight, bias = parameter(norm, "weight"), parameter(norm, "bias")
     is_like_product = other.dtype == x.dtype and other.shape == (*x.shape[:-1], _width(first))
     if not (is_like_product and children.fits_norm(other, weight, bias)):
@@ -92,7 +100,7 @@ _DESCRIPTIONS: dict[Chain, str] = {
 
 
 def _in_role(role: str, child: Any) -> Any:
-    """What a chain takes for this child, or None if it cannot stand in for it."""
+    """Returns the chain function's argument for this child, or None if it cannot be fused now."""
     if role == "act":
         return children.fusable_activation(child)
     if role == "norm":
@@ -106,7 +114,7 @@ def _in_role(role: str, child: Any) -> Any:
 class ChainRule:
     chain: Chain
     inputs: int
-    roles: tuple[tuple[str, str], ...]  # each with its child's name
+    roles: tuple[tuple[str, str], ...]  # pairs of a chain function's parameter and a child's name
     no_ops: frozenset[str]  # children that the chain leaves out, such as dropout
 
     @property
@@ -114,7 +122,7 @@ class ChainRule:
         return _DESCRIPTIONS[self.chain]
 
     def obstacle(self, module: Any) -> str | None:
-        """Says why a call in inference would take the separate operators now, if it would."""
+        """Returns why a call in inference would run unfused now, or None."""
         modules = child_dict(module)
         blocked = [name for role, name in self.roles if _in_role(role, modules.get(name)) is None]
         blocked += [name for name in self.no_ops if not children.is_no_op(modules.get(name))]
@@ -133,7 +141,7 @@ class ChainRule:
         return original(module, *args, **kwargs) if y is None else y
 
     def _fused(self, modules: dict[str, Any], args: tuple[Any, ...]) -> Tensor | None:
-        # Plain loops: on small models this is a good part of a call's host time.
+        # Plain loops are faster than generators, and on small models this is much of the host time.
         if len(args) != self.inputs:
             return None
         for x in args:
@@ -151,10 +159,12 @@ class ChainRule:
 
 
 def _names_by_role(template: str, formula: str) -> dict[str, str] | None:
+    """Matches a formula against a key of `_CHAINS`, and returns each role's child, or None."""
     roles = [role.lower() for role in re.findall("[A-Z]+", template)]
     found = re.fullmatch(re.sub("[A-Z]+", r"self\\.(\\w+)", re.escape(template)), formula)
     pairs = set(zip(roles, found.groups(), strict=True)) if found else set()
-    # One child for each role. A result with two roles could be changed by an in-place activation.
+    # Roles and children must match one to one. A result with two roles could be changed by an
+    # in-place activation.
     is_one_to_one = len(pairs) == len(set(roles)) == len({name for _, name in pairs})
     return dict(sorted(pairs)) if is_one_to_one else None
 

@@ -20,10 +20,13 @@ _GOES_ON_AFTER_AN_ERROR = {"Try", "TryStar", "With"}
 
 @dataclass(frozen=True)
 class FusableNames:
-    """The names of a module's attributes. They only choose what to replace: each call checks."""
+    """The names of a module's attributes that may take part in a fused expression.
+
+    They only choose what to replace. Each call checks again what the attributes hold.
+    """
 
     linears: frozenset[str]
-    containers: frozenset[str]  # of Linears
+    containers: frozenset[str]  # containers that hold frozen Linears
     activations: frozenset[str]
 
 
@@ -46,7 +49,7 @@ def _names_in(node: ast.AST) -> list[str]:
 
 
 def _key_in(node: ast.expr | None) -> int | str | slice:
-    """One that is not a constant may pick any layer."""
+    """Returns a subscript's constant key or slice, or else a slice that picks every layer."""
     with contextlib.suppress(ValueError, TypeError):
         if isinstance(node, ast.Slice):
             bounds = node.lower, node.upper, node.step
@@ -59,20 +62,24 @@ def _key_in(node: ast.expr | None) -> int | str | slice:
 
 
 def _fused_call(name: str, activated: Any, *others: Any) -> ast.Call:
+    """Returns the syntax for a call of `fused_calls.<name>` that replaces these calls."""
     first = activated.args[0]
     function = ast.Attribute(ast.Name(ARGUMENT, ast.Load()), name, ast.Load())
     callees = [call.func for call in (*others, activated, first)]
     call = ast.Call(function, [*callees, first.args[0]], activated.keywords)
-    return ast.copy_location(call, first.func)  # which is what a traceback then shows
+    return ast.copy_location(call, first.func)  # a traceback then shows the Linear's call
 
 
 class Replacer(ast.NodeTransformer):
+    """Rewrites a `forward`'s syntax tree, and lists the replaced expressions in `sites`."""
+
     def __init__(self, forward: Any, fusable: FusableNames) -> None:
         self._code, self._globals, self._fusable = forward.__code__, forward.__globals__, fusable
-        self._variables: dict[str, LinearReference] = {}  # those that hold a container's layers
+        self._variables: dict[str, LinearReference] = {}  # variables that hold a container's layers
         self.sites: list[Site] = []
 
     def _layer_in(self, call: Any) -> LinearReference | None:
+        """Returns the Linear that this expression calls, or None."""
         if not _only_argument(call) or call.keywords:
             return None
         match call.func:
@@ -93,7 +100,10 @@ class Replacer(ast.NodeTransformer):
         )
 
     def _global(self, node: ast.expr) -> object:
-        """What a name such as `F.relu` stands for. A patch may end, and each call looks for one."""
+        """Returns the object that a global name such as `F.relu` refers to, ignoring monkeypatches.
+
+        A patch may be undone later, and each fused call checks for one anyway.
+        """
         match node:
             case ast.Name(name) if name not in self._code.co_varnames:
                 return self._globals.get(name)
@@ -113,13 +123,17 @@ class Replacer(ast.NodeTransformer):
         return self._is_activation(call) and bool(self._layer_in(call.args[0]))
 
     def _is_gated(self, activated: Any, up: Any) -> bool:
+        """Returns whether the operands are `act(first(x))` and `up(x)`, for one variable `x`."""
         if not (self._is_activated_layer(activated) and self._layer_in(up)):
             return False
         x = activated.args[0].args[0]
         return isinstance(x, ast.Name) and ast.dump(x) == ast.dump(up.args[0])
 
     def _replacement(self, name: str, activated: Any, *others: Any) -> ast.Call:
-        """`others` are the calls of the other Linears, the outermost first."""
+        """Records a site and returns its fused call.
+
+        `others` are the calls of the other Linears, the outermost first.
+        """
         first = activated.args[0]
         layers = tuple(filter(None, map(self._layer_in, (first, *reversed(others)))))
         self.sites.append(Site(layers, _attribute_of_self(activated.func)))
@@ -137,11 +151,12 @@ class Replacer(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit(self, node: ast.AST) -> Any:
-        self._note_binding(node)  # again, since a variable may serve several containers in turn
+        # Bindings are noted again in order, since a variable may serve several containers in turn.
+        self._note_binding(node)
         return node if isinstance(node, _INNER_SCOPES + _COMPREHENSIONS) else super().visit(node)
 
     def _only_activates(self, first: ast.stmt, second: ast.stmt) -> bool:
-        """Whether they are `x = layer(variable)`, and `x = act(x)` or `return act(x)`."""
+        """Returns whether these are `x = layer(variable)`, then `x = act(x)` or `return act(x)`."""
         match first:
             case ast.Assign([ast.Name(x)], ast.Call(args=[ast.Name()]) as product):
                 is_private = x in self._code.co_varnames and x not in self._code.co_cellvars
@@ -158,7 +173,10 @@ class Replacer(ast.NodeTransformer):
         return is_private and activates_it and bool(self._layer_in(product))
 
     def _join_statements(self, block: list[Any]) -> None:
-        """Two become one where that will be fused, and stay as they are for the other calls."""
+        """Merges each Linear's statement with its activation's, so that the pair can be fused.
+
+        The merged statement goes under an `if`, whose `else` keeps both for calls that cannot fuse.
+        """
         for first, second in list(itertools.pairwise(block)):
             if self._only_activates(first, second):
                 joined = deepcopy(second)
@@ -170,7 +188,7 @@ class Replacer(ast.NodeTransformer):
                 block[place : place + 2] = [ast.copy_location(choice, first)]
 
     def _note_variables(self, target: ast.AST, source: ast.AST) -> None:
-        """The variables in `target` get their values from `source`."""
+        """Records which variables in `target` get a container's layers from `source`."""
         match target, source:
             case _, ast.Call(ast.Name("reversed" | "list" | "tuple"), [items]):
                 self._note_variables(target, items)
@@ -196,7 +214,9 @@ class Replacer(ast.NodeTransformer):
         nodes = list(ast.walk(function))
         for node in nodes:
             self._note_binding(node)
-        # After an error or a `return`, such code could read the Linear's own result.
+        # Statements are not merged in a function with `try` or `with`. After an error or a
+        # `return`, its code could read the Linear's own result, which the merged statement never
+        # assigns.
         if _GOES_ON_AFTER_AN_ERROR.isdisjoint(type(node).__name__ for node in nodes):
             for node in nodes:
                 if node is function or isinstance(node, ast.For | ast.While | ast.If):

@@ -1,4 +1,4 @@
-"""In torch's own transformer layers, the activation quantizes for the Linear after it."""
+"""Fuses the MLP's activation with the next Linear's quantizer in torch's transformer layers."""
 
 import functools
 import re
@@ -22,7 +22,7 @@ _FORMULA = re.compile(
 
 
 def _fusable_activation(layer: Any) -> str | None:
-    """Returns its name, if nobody could tell that the MLP's parts were not called."""
+    """Returns the name of the layer's activation if its MLP can be fused now, or else None."""
     modules, act = child_dict(layer), getattr(layer, "activation", None)
     if FEED_FORWARD_METHOD in vars(layer) or not (
         children.is_frozen_linear(modules.get("linear1"))
@@ -34,7 +34,7 @@ def _fusable_activation(layer: Any) -> str | None:
 
 
 class _LayerProxy:
-    """Takes the layer's place as `self` in torch's `forward`, with another method for the MLP."""
+    """Takes the layer's place as `self` in torch's `forward`, with the fused method for the MLP."""
 
     def __init__(self, layer: nn.Module, feed_forward: Any) -> None:
         self._layer = layer

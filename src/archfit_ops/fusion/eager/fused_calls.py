@@ -1,4 +1,7 @@
-"""What a rewritten `forward` calls. Each fuses if it can, or else makes the calls it replaced."""
+"""Defines the functions that a rewritten `forward` calls.
+
+Each one fuses if it can, and otherwise makes the calls that it replaced.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from archfit_ops.operators.fakes import HALF_DTYPES
 
 
 def activation_for(act: Any, first: Any, x: Any, /, *others: Any, **options: Any) -> str | None:
-    """Returns the activation's name, if nobody could tell that the parts were not called."""
+    """Returns the activation's name if it can be fused with these Linears on `x`, or else None."""
     if not (children.is_plain_tensor(x) and x.dtype in HALF_DTYPES and x.dim() > 0):
         return None
     for layer in first, *others:

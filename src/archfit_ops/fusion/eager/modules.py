@@ -1,4 +1,4 @@
-"""Finds a rule for each module, and makes the module's `forward` follow it."""
+"""Finds a fusion rule for each module, and runs that rule in place of the module's `forward`."""
 
 import functools
 from collections.abc import Container
@@ -25,7 +25,7 @@ from archfit_ops.models.report import reason_of
 from archfit_ops.models.selection import RAW_INPUT
 
 _HELPERS = "_archfit_helpers"
-# A class's methods are part of each key, since they may be patched.
+# A class's methods are part of each cache key, since they may be patched.
 _formula = functools.cache(lambda cls, methods, no_ops: source.formula(cls, no_ops))
 _norm_rule = functools.cache(lambda cls, methods: norm_rule(cls))
 _layer_norm_rule = functools.cache(lambda cls, methods: layer_norm_rule(cls))
@@ -34,6 +34,7 @@ _pipelines = functools.cache(lambda cls, methods: source.pipelines(cls))
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's rule, unless it is being compiled or a helper method has been replaced."""
     cls = type(module)
     if torch.compiler.is_compiling():  # a compiler gets the plain operators, and fuses them itself
         return cls.forward(module, *args, **kwargs)
@@ -79,6 +80,7 @@ def _may_fuse(module: nn.Module) -> bool:
 
 
 def fuse_module(module: nn.Module) -> None:
+    """Fuses one module if a rule fits it. Its children must have been fused already."""
     _unfuse_module(module)
     try:
         rule = _may_fuse(module) and _rule_for(module, type(module))
@@ -89,7 +91,7 @@ def fuse_module(module: nn.Module) -> None:
         vars(module).update({RULE: rule, _HELPERS: source.helpers(type(module))})
 
 
-# A copy or a pickle holds no rule. It is found again, from the source that is installed then.
+# A copy or a pickle holds no rule. Loading finds it again, from the source that is installed then.
 FUSED = Form("fused", {"forward": _forward}, [RULE, _HELPERS], fuse_module)
 
 
@@ -99,7 +101,7 @@ def _unfuse_module(module: nn.Module) -> None:
 
 
 def _gains_nothing_alone(module: nn.Module) -> bool:
-    """A single Linear has nobody to share with."""
+    """Returns whether the module's rule helps only if a norm in its parent quantizes for it."""
     rule = rule_of(module)
     return isinstance(rule, BlockRule) and not (
         rule.shares or rule.quantizing_norms or rule.rewritten
@@ -107,9 +109,10 @@ def _gains_nothing_alone(module: nn.Module) -> bool:
 
 
 def _needless_norms(model: nn.Module) -> set[nn.Module]:
-    """Those of torch's with no weight, which the kernel needs, or in a part with no int8 layer.
+    """Returns the LayerNorms and RMSNorms of torch's that are to stay unfused.
 
-    Such a part thus stays as it was, and torch.jit.script still takes it.
+    Those are the ones with no weight, which the kernel needs, and those whose parent holds no
+    frozen layer. Such a parent thus stays unchanged, and torch.jit.script still accepts it.
     """
     with_int8 = (parent for parent in model.modules() if any(map(is_frozen, parent.modules())))
     near_int8 = {child for parent in with_int8 for child in parent.children()}
@@ -118,7 +121,8 @@ def _needless_norms(model: nn.Module) -> set[nn.Module]:
 
 
 def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
-    if "nn.Linear" not in BUILT:  # whose kernels the fused norms are among
+    """Fuses every module of the model that a rule fits, and unfuses those in `skipped`."""
+    if "nn.Linear" not in BUILT:  # the fused norms are built with the Linear's kernels
         return
     modules = []
     for module in model.modules():
@@ -141,7 +145,7 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
 
 
 def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
-    """Fuses a library's own RMS norms, which gain in training too."""
+    """Fuses the RMS norms that a model defines for itself, which gain in training too."""
     for module in model.modules():
         is_from_torch = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)
         if module in skipped:
@@ -157,6 +161,7 @@ def fuse_batch_norms(model: nn.Module) -> None:
 
 
 def unfuse(model: nn.Module, reason: str) -> None:
+    """Unfuses a module and its children, and keeps `reason` on each for the report."""
     for module in model.modules():
         _unfuse_module(module)
         vars(module)[EXCLUDED] = reason

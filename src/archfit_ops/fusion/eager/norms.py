@@ -1,4 +1,4 @@
-"""Norms as one kernel, which can quantize its result for the layers that follow."""
+"""Runs a norm as one kernel, which can also quantize its result for the next Linear."""
 
 import re
 from dataclasses import dataclass
@@ -46,6 +46,7 @@ class NormRule:
     description = "a norm in one kernel"
 
     def switched_on(self, module: Any) -> str | None:
+        """Returns the name of a switch that is set on the module, or None."""
         for name in self.switches:
             if getattr(module, name, True):
                 return name
@@ -60,14 +61,14 @@ class NormRule:
         return row_obstacle(weight.dtype, len(weight))
 
     def arguments(self, module: Any, x: Any) -> tuple[Any, ...] | None:
-        """The operators' weight, bias, eps and kind, if they can stand in for the module."""
+        """Returns the fused operators' weight, bias, eps and kind, or None if they do not apply."""
         if self.switches and self.switched_on(module):
             return None
         weight, eps = parameter(module, "weight"), getattr(module, self.eps_name)
         bias = parameter(module, "bias") if self.kind == "layer" else None
         if not (is_plain_tensor(x) and fits_norm(x, weight, bias)):
             return None
-        # An RMS norm's separate steps keep the order of x's dimensions, which a view may need.
+        # An unfused RMS norm keeps the memory order of x's dimensions, which a later view may need.
         gives_contiguous = self.kind == "layer" or x.is_contiguous()
         if not gives_contiguous and list(x.stride()) != sorted(x.stride(), reverse=True):
             return None
@@ -89,12 +90,18 @@ class NormRule:
         return original(module, *args, **kwargs)
 
     def _trains_fused(self, x: Tensor) -> bool:
-        """torch's own kernel has a backward pass. Autocast would change its result's dtype."""
+        """Returns whether to use torch's fused RMS norm, which has a backward pass.
+
+        It is not used under autocast, which would change its result's dtype.
+        """
         is_plain_rms = self.kind in ("rms", "rms_rounded") and x.is_cuda
         return is_plain_rms and _TORCH_FUSES_RMS_NORM and not torch.is_autocast_enabled("cuda")
 
     def quantized(self, module: Any, reader: Any, x: Any) -> tuple[Tensor, Tensor] | None:
-        """The norm's result as that Linear takes it, with no float copy."""
+        """Returns the norm's result quantized for the Linear `reader`, without a float copy.
+
+        Returns None if the fused operator cannot be used.
+        """
         if (arguments := self.arguments(module, x)) is None:
             return None
         _, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, False)
@@ -109,7 +116,7 @@ def torch_norm_rule(cls: type) -> NormRule | None:
 
 
 def layer_norm_rule(cls: Any) -> NormRule | None:
-    """For a subclass of `nn.LayerNorm` that comes to the same call, as timm's does."""
+    """Returns a rule for a LayerNorm subclass that only calls `F.layer_norm`, as timm's does."""
     if cls is nn.LayerNorm:
         return None
     switches = source.switches(cls)
@@ -126,6 +133,7 @@ def layer_norm_rule(cls: Any) -> NormRule | None:
 
 
 def norm_rule(cls: type) -> NormRule | None:
+    """Returns a rule for one of torch's norms, or for a class with a known RMS norm formula."""
     formula = source.formula(cls, frozenset(), _TRUE_WHERE_FUSED)
     for pattern, kind in _FORMULAS.items():
         if found := re.fullmatch(pattern, formula or ""):

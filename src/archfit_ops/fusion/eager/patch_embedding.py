@@ -1,4 +1,4 @@
-"""A float convolution that cuts an image into patches, run as one matmul.
+"""Runs a float convolution that cuts an image into patches as one matmul.
 
 A vision transformer's first layer reads pixels, so it stays in float. cuDNN is slow on so few
 channels and so large a filter.
@@ -36,9 +36,10 @@ class PatchRule:
         (batch, channels), (height, width) = x.shape[:2], conv.kernel_size
         patches = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
         rows = patches.reshape(batch, *patches.shape[1:3], channels * height * width)
-        # The operator, since a patch of `F.linear` would not reach a convolution.
+        # This calls the aten operator, since a monkeypatched `F.linear` must not affect a
+        # convolution.
         y = torch.ops.aten.linear(rows, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
-        # The layout that torch would give, which a later `.view` relies on.
+        # The result takes the layout that torch would give, which a later `.view` relies on.
         return y if is_channels_last(x) or is_channels_last(conv.weight) else y.contiguous()
 
     def _fits(self, conv: Any, x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A copy of a `forward` in which activations are fused with the frozen Linears around them."""
+"""Compiles a copy of a `forward` that fuses activations with the frozen Linears around them."""
 
 import functools
 from collections.abc import Container
@@ -22,7 +22,8 @@ _READ_ALL_VARIABLES = {"locals", "vars"}
 
 
 def _linears_in(child: Any) -> list[Any]:
-    # While a pickle with a cycle loads, a container may still be empty of all attributes.
+    """Returns the frozen Linears in a container, or the child itself if it is one."""
+    # While a pickle with a cycle is loading, a container may have no attributes yet.
     is_container = isinstance(child, CONTAINERS)
     layers = vars(child).get(CHILDREN_ATTRIBUTE, {}).values() if is_container else [child]
     return [layer for layer in layers if form_of(layer) in FROZEN_LINEARS]
@@ -35,7 +36,7 @@ class RewrittenForward:
     sites: tuple[Site, ...]
 
     def instead_of(self, forward: Any) -> Any:
-        """Returns `forward` itself if it has been patched since."""
+        """Returns the rewritten function, or `forward` itself if that has been patched since."""
         if getattr(forward, "__code__", None) is not self.original:
             return forward
         copy = FunctionType(
@@ -50,13 +51,18 @@ def _rewritten(forward: Any, original: CodeType, fusable: FusableNames) -> Rewri
     found, replacer = definition(forward), Replacer(forward, fusable)
     if not found or hasattr(forward, "__wrapped__") or _READ_ALL_VARIABLES & {*original.co_names}:
         return None
-    replacer.replace_in(deepcopy(found))  # a trial, since compiling takes much longer
+    # A dry run finds out whether there is anything to replace, since compiling takes much longer.
+    replacer.replace_in(deepcopy(found))
     code = replacer.sites and edited_code(forward, Replacer(forward, fusable).replace_in)
     return RewrittenForward(original, code, tuple(replacer.sites)) if code else None
 
 
 def rewritten(module: nn.Module, siblings: Container[str]) -> RewrittenForward | None:
-    """It leaves out `siblings`, whose results are computed ahead and must be collected."""
+    """Returns the module's rewritten `forward`, or None if it has nothing to fuse.
+
+    The Linears in `siblings` are left as they are: their results are computed in advance, and only
+    their own calls collect them.
+    """
     modules: dict[str, Any] = child_dict(module)
     layers = {name for name in modules if _linears_in(modules[name]) and name not in siblings}
     if not layers:

@@ -1,4 +1,4 @@
-"""In an `nn.Sequential`, a norm or an activation quantizes for the frozen Linear after it."""
+"""Fuses a norm or an activation in an `nn.Sequential` with the next frozen Linear's quantizer."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ def is_plain_sequential(cls: Any) -> bool:
 
 
 def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
-    """Whether nobody could tell that the layers from `start` to `end` were not called."""
+    """Returns whether the layers from `start` to `end` can be fused with no visible difference."""
     if end >= len(layers) or not children.is_frozen_linear(layers[end]):
         return False
     if not all(map(children.is_no_op, layers[start + 1 : end])):
@@ -36,7 +36,8 @@ def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
         return bool(norm_rule_of(first)) and is_unobserved(first)
     if not getattr(first, "inplace", False):
         return True
-    # The fused kernel leaves its input as it is, so nobody else may hold that tensor.
+    # The fused kernel does not write to its input as an in-place activation would, so no other code
+    # may hold that tensor.
     return (
         type(before) in _MAKE_NEW_TENSORS and is_unobserved(before) and is_unpatched(type(before))
     )
@@ -52,7 +53,7 @@ def _obstacle(layers: Sequence[Any], start: int, end: int) -> str | None:
 
 
 def _fused(first: Any, linear: Any, x: Any) -> Tensor | None:
-    """Returns None, before doing any work, if the kernels cannot take `x`."""
+    """Runs a norm or an activation and its Linear, or returns None at once if `x` does not fit."""
     if rule := norm_rule_of(first):
         quantized = rule.quantized(first, linear, x)
         return quantized and children.multiply(linear, *quantized, x)
@@ -63,13 +64,13 @@ def _fused(first: Any, linear: Any, x: Any) -> Tensor | None:
 
 @dataclass(frozen=True)
 class SequenceRule:
-    ends: Mapping[int, int]  # by the place of a norm or an activation, that of its Linear
+    ends: Mapping[int, int]  # maps the index of a norm or an activation to that of its Linear
     first_linear: str | None
 
     description = "norms and activations that quantize"
 
     def obstacle(self, module: Any) -> str | None:
-        """Says why a call in inference would take separate operators now, if it would."""
+        """Returns why a call in inference would run unfused now, or None."""
         layers = list(child_dict(module).values())
         return children.first_obstacle(_obstacle(layers, *span) for span in self.ends.items())
 
@@ -91,7 +92,7 @@ class SequenceRule:
 
 
 def sequence_rule(module: nn.Module) -> SequenceRule | None:
-    """The module's children must have their own rules already."""
+    """Returns the module's rule, or None. Its children must have been fused already."""
     if not is_plain_sequential(type(module)):
         return None
     layers = list(child_dict(module).values())

@@ -1,4 +1,4 @@
-"""The expressions that a copy of a `forward` replaces, and what keeps each from fusing now."""
+"""Describes the expressions that a rewritten `forward` fuses, so that the report can check them."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class LinearReference(NamedTuple):
-    """A Linear by its attribute, or those that a key or a slice picks from a container."""
+    """Names a Linear by its attribute, or those that a key or a slice picks in a container."""
 
     name: str
     key: int | str | slice = slice(None)
 
     def candidates(self, modules: dict[str, Any]) -> dict[str, Any]:
-        """By their paths."""
+        """Returns the layers that this may refer to, by their paths."""
         held: Any = modules.get(self.name)
         if not isinstance(held, CONTAINERS):
             return {self.name: held}
@@ -34,16 +34,18 @@ class LinearReference(NamedTuple):
 
 
 def _is_linear(module: Any) -> bool:
-    inner = getattr(module, "base_layer", module)  # of a peft adapter
+    inner = getattr(module, "base_layer", module)  # a peft adapter wraps its Linear
     return isinstance(inner, nn.Linear) or form_of(inner) in FROZEN_LINEARS
 
 
 class Site(NamedTuple):
+    """One fused expression in a `forward`."""
+
     layers: tuple[LinearReference, ...]  # in running order
-    activation: str | None  # if it is an attribute of the module
+    activation: str | None  # the activation's name, if it is an attribute of the module
 
     def obstacles(self, modules: dict[str, Any]) -> Iterator[str | None]:
-        """Yields each obstacle, and None if the expression fuses for some of its Linears."""
+        """Yields each reason why the expression does not fuse, and None if some Linears do."""
         if self.activation in modules and not children.fusable_activation(modules[self.activation]):
             yield f"its {self.activation} {children.CANNOT_FUSE}"
             return

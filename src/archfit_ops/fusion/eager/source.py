@@ -1,4 +1,4 @@
-"""Reads what a `forward` does from its source, which shows every path that a trace would miss."""
+"""Analyses the source of a `forward`, which shows the branches that a trace would miss."""
 
 import ast
 import copy
@@ -12,7 +12,7 @@ from torch import nn
 from archfit_ops._compat.torch import CHILDREN_ATTRIBUTE
 from archfit_ops.models.definitions import definition
 
-# These neither write to a tensor nor run a user's code.
+# These methods and syntax nodes neither write to a tensor nor run a user's code.
 _HARMLESS_METHODS = {"view", "reshape", "transpose", "permute", "contiguous", "unflatten"}
 _HARMLESS_METHODS |= {"size", "dim", "split", "chunk", "unbind", "unsqueeze"}
 _HARMLESS_NODES = (
@@ -23,11 +23,12 @@ _HARMLESS_NODES = (
 _DEFERRED_NODES = (ast.Lambda, ast.FunctionDef, ast.Try, ast.Global, ast.Nonlocal)
 _WAYS_TO_CHILDREN = {"children", "named_children", "modules", "named_modules", CHILDREN_ATTRIBUTE}
 _WAYS_TO_CHILDREN |= {"get_submodule", "getattr", "__getattr__", "__dict__"}
-# The first renames keyword arguments, and the second notes which module is running.
+# Decorators from these modules only rename keyword arguments, or note which module is running.
 _HARMLESS_DECORATORS = ("transformers.utils.deprecation", "kernels.")
 
 
 def _definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
+    """Returns a method's syntax tree, or None if it has no source or does not start with `self`."""
     found = definition(function)
     return (
         found if found and inspect.unwrap(function).__code__.co_varnames[:1] == ("self",) else None
@@ -44,7 +45,7 @@ def _is_of_self(node: Any) -> bool:
 
 
 def _switch_of(statement: Any) -> str | None:
-    """The name in `if self.name:`."""
+    """Returns `name` if the statement is `if self.name:`, or else None."""
     is_switch = isinstance(statement, ast.If) and _is_of_self(statement.test)
     return statement.test.attr if is_switch else None
 
@@ -81,6 +82,7 @@ class _Inliner(ast.NodeTransformer):
         return result
 
     def _taken(self, statement: Any) -> list[Any]:
+        """Returns the branch that runs for an `if` on a known condition, or else the statement."""
         if isinstance(statement, ast.If) and (test := ast.unparse(statement.test)) in self.known:
             return statement.body if self.known[test] else statement.orelse
         return [statement]
@@ -90,7 +92,7 @@ class _Inliner(ast.NodeTransformer):
             for index, element in enumerate(target.elts):
                 self._assign(element, ast.Subscript(value, ast.Constant(index), ast.Load()))
             return
-        is_too_long = len(ast.unparse(value)) > 1000  # inlining can double it on each line
+        is_too_long = len(ast.unparse(value)) > 1000  # inlining can double the length on each line
         if not isinstance(target, ast.Name) or target.id in self.unused or is_too_long:
             raise _NoFormulaError
         self.values[target.id] = value
@@ -117,7 +119,7 @@ def is_readable(cls: Any) -> bool:
 
 
 def helpers(cls: Any) -> tuple[tuple[str, object], ...]:
-    """The class's methods that `forward` names. Replacing one voids what was read."""
+    """Returns the class's methods that `forward` names. Replacing one invalidates the analysis."""
     code = getattr(inspect.unwrap(cls.forward), "__code__", None)
     found = (
         (name, inspect.getattr_static(cls, name, None))
@@ -131,7 +133,7 @@ def helpers(cls: Any) -> tuple[tuple[str, object], ...]:
 
 
 def switches(cls: Any) -> tuple[str, ...]:
-    """The attributes by which `forward` chooses between two ways to work."""
+    """Returns the attributes that `forward` tests in a top-level `if self.name:`."""
     found = _definition(cls.forward)
     return tuple(filter(None, map(_switch_of, found.body if found else ())))
 
@@ -139,9 +141,10 @@ def switches(cls: Any) -> tuple[str, ...]:
 def formula(
     cls: Any, ignored: frozenset[str], known: Mapping[str, bool] = {}, method: str = "forward"
 ) -> str | None:
-    """The method as one expression of `x`, or of `x` and `other`, less the calls of `ignored`.
+    """Returns the method's source as one expression of `x`, or of `x` and `other`, or else None.
 
-    It holds while the conditions in `known` have those values.
+    Calls of the children in `ignored` are replaced by their argument. The expression holds while
+    the conditions in `known` have those values.
     """
     found = _definition(getattr(cls, method)) if hasattr(cls, method) else None
     names = ["x", "other"][: len(found.args.args) - 1] if found else []
@@ -154,22 +157,26 @@ def formula(
 
 @dataclass(frozen=True)
 class Call:
-    """Of a child that `forward` names only there."""
+    """A call of a child that `forward` names nowhere else."""
 
     child: str
-    argument: object  # equal for two calls that take the same variable, and nothing else
+    argument: object  # equal for two calls only if the same variable is their one argument
 
 
 @dataclass(frozen=True)
 class CallSequence:
-    """Calls of children with nothing between them that could write to a tensor."""
+    """Consecutive calls of children, with nothing between them that could write to a tensor."""
 
     calls: tuple[Call, ...]
-    is_first: bool  # and nothing that could comes before them
+    is_first: bool  # whether nothing that could write comes before them either
 
 
 def _events(node: ast.AST) -> Iterator[ast.Call | str | None]:
-    """In running order: calls of `self`'s attributes, names that get a value, None for the rest."""
+    """Yields what the code does, in running order.
+
+    An event is the node of a call of one of `self`'s attributes, the name of a variable that is
+    assigned, or None for anything else that might write to a tensor.
+    """
     if isinstance(node, ast.Assign):
         for part in (node.value, *node.targets):
             yield from _events(part)
@@ -190,7 +197,7 @@ def _events(node: ast.AST) -> Iterator[ast.Call | str | None]:
             node.ctx, ast.Load
         ):
             yield getattr(node, "id", None)
-    else:  # such as a branch, each of whose blocks stands alone
+    else:  # in a branch or another compound statement, each block is a separate sequence
         yield None
         for _, field in ast.iter_fields(node):
             for item in field if isinstance(field, list) else [field]:
@@ -200,7 +207,10 @@ def _events(node: ast.AST) -> Iterator[ast.Call | str | None]:
 
 
 def _names_in_other_methods(cls: Any) -> set[str]:
-    """What the methods that `forward` reaches name. They could call a child in another order."""
+    """Returns the names used by the other methods that `forward` may call.
+
+    A child among those could be called in another order than `forward`'s source shows.
+    """
     names, pending, seen = set[str](), _names_in(inspect.unwrap(cls.forward).__code__), set[str]()
     while pending:
         seen.add(name := pending.pop())
@@ -222,11 +232,12 @@ def _has_harmless_decorators(function: Any) -> bool:
 
 
 def call_sequences(cls: Any) -> list[CallSequence]:
+    """Splits the calls of children in `forward` wherever other code could write to a tensor."""
     if (found := _definition(cls.forward)) is None:
         return []
     own = (cast(ast.Attribute, node).attr for node in ast.walk(found) if _is_of_self(node))
     if any(isinstance(inspect.getattr_static(cls, name, None), property) for name in own):
-        return []  # reading one runs code
+        return []  # reading a property runs code that is not analysed
     mentions = [node.attr for node in ast.walk(found) if isinstance(node, ast.Attribute)]
     elsewhere = _names_in_other_methods(cls)
     result, calls, is_first = [], list[Call](), _has_harmless_decorators(cls.forward)
@@ -247,7 +258,7 @@ def call_sequences(cls: Any) -> list[CallSequence]:
 
 
 def _nested_calls(node: ast.AST | None) -> tuple[list[str], ast.AST | None]:
-    """For `self.b(self.a(x))`, the names a and b, and x."""
+    """Returns (["a", "b"], x) for `self.b(self.a(x))`."""
     names: list[str] = []
     while isinstance(node, ast.Call) and _is_of_self(node.func):
         if len(node.args) != 1 or node.keywords:
@@ -258,7 +269,10 @@ def _nested_calls(node: ast.AST | None) -> tuple[list[str], ast.AST | None]:
 
 
 def _runs_in(block: list[Any]) -> Iterator[list[str]]:
-    """Statements such as `x = self.a(x)`, each of which overwrites the one before's result."""
+    """Yields, after each statement, the children called so far in a run such as `x = self.a(x)`.
+
+    In a run, each statement reads the previous one's result, and overwrites it or returns.
+    """
     run: list[str] = []
     variable = None
     for statement in block:
@@ -272,8 +286,10 @@ def _runs_in(block: list[Any]) -> Iterator[list[str]]:
 
 
 def pipelines(cls: Any) -> dict[str, tuple[str, ...]]:
-    """For each child that `forward` calls in one place: the children that its result then passes
-    through, with no other use made of it on the way."""
+    """Maps each child that `forward` calls in one place to the children its result goes through.
+
+    A pipeline lasts only while nothing else uses the intermediate results.
+    """
     found = _definition(cls.forward)
     if found is None or not _has_harmless_decorators(cls.forward):
         return {}

@@ -1,4 +1,4 @@
-"""Which modules are fused now, and why the other parents of frozen Linears are not."""
+"""Reports which modules are fused, and why the other parents of frozen Linears are not."""
 
 from torch import nn
 

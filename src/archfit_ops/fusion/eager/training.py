@@ -1,4 +1,4 @@
-"""In training, a BatchNorm also does the ReLU after it, and quantizes for the next convolution."""
+"""Fuses a BatchNorm in training with the ReLU after it and the next convolution's quantizer."""
 
 import itertools
 from collections import Counter
@@ -21,12 +21,12 @@ from archfit_ops.layers.scope import scope
 
 
 def _has_form_and_no_hook(module: Any, form: Form) -> bool:
-    """Whether the module has this form, and no hook in either pass."""
+    """Returns whether the module has this form, and no forward or backward hook."""
     return form_of(module) is form and is_unobserved(module) and not has_backward_hooks(module)
 
 
 def _followers(modules: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
-    """The next two that do anything."""
+    """Returns the first two of the named children that are not no-ops, padded with None."""
     active = (m for m in map(modules.get, names) if not children.is_no_op(m))
     return [*itertools.islice(active, 2), None, None][:2]
 
@@ -43,7 +43,7 @@ def _obstacle(modules: Mapping[str, Any], name: str, after: tuple[str, ...]) -> 
 @dataclass(frozen=True)
 class TrainingRule:
     pipelines: tuple[tuple[str, tuple[str, ...]], ...]  # each BatchNorm, and the children after it
-    order: tuple[str, ...] | None  # of a Sequential's children
+    order: tuple[str, ...] | None  # the names of the children, if the module is a Sequential
 
     description = "a BatchNorm that also rectifies, in training"
 
@@ -85,7 +85,7 @@ def training_rule(
         if form_of(modules.get(name)) is INT8_BATCH_NORM
         if form_of(_followers(modules, after)[0]) is BIT_RELU
     ]
-    # A BatchNorm that is also some child's child is called from there too.
+    # A BatchNorm that is also registered deeper in the tree may be called from there too.
     uses = Counter(m for _, m in module.named_modules(remove_duplicate=False)) if found else {}
     found = [(name, after) for name, after in found if uses[modules[name]] == 1]
     return TrainingRule(tuple(found), order) if found else None

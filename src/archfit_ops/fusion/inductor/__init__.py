@@ -1,8 +1,8 @@
-"""Fusion under `torch.compile`."""
+"""Fuses the operators around int8 layers under `torch.compile`, in a pass over Inductor's graph."""
 
 import importlib
 
 
 def install() -> None:
-    """Inductor is slow to import, so it gets our pass only once our operators are traced."""
+    """Installs the pass. Inductor is slow to import, so this runs once our operators are traced."""
     importlib.import_module("archfit_ops.fusion.inductor.graph_pass").install()

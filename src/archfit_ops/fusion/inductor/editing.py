@@ -1,4 +1,4 @@
-"""Small steps for reading and changing an Inductor graph."""
+"""Provides helpers that read and edit an Inductor graph."""
 
 import operator
 from typing import Any
@@ -11,6 +11,7 @@ from archfit_ops._compat.torch import is_erased
 
 
 def call(graph: Any, target: Any, *args: Any, **options: Any) -> Node:
+    """Adds a call to the graph, with the fake value that Inductor expects in `meta["val"]`."""
     node: Node = graph.call_function(target, args, options)
     values: Any = map_arg(args, lambda argument: argument.meta["val"])
     first = values[0][0] if target is operator.getitem else values[0]
@@ -20,6 +21,7 @@ def call(graph: Any, target: Any, *args: Any, **options: Any) -> Node:
 
 
 def erase_if_unused(node: Node) -> None:
+    """Erases the node if it is pure and unused, and then likewise its inputs."""
     if node.op == "call_function" and not (node.users or is_erased(node) or node.is_impure()):
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
@@ -33,6 +35,7 @@ def replace(node: Node, new: Node) -> None:
 
 
 def is_like(node: Any, like: Node, shape: Any = None) -> bool:
+    """Returns whether the node is a tensor with `like`'s dtype, device and shape (or `shape`)."""
     value, wanted = node.meta.get("val") if isinstance(node, Node) else None, like.meta["val"]
     shape = wanted.shape if shape is None else shape
     return (
@@ -43,6 +46,7 @@ def is_like(node: Any, like: Node, shape: Any = None) -> bool:
 
 
 def replace_results(quantize: Node, results: list[Node]) -> None:
+    """Replaces each result of the quantizer with the node at the same index in `results`."""
     for reader in list(quantize.users):
         replace(reader, results[reader.args[1]])  # type: ignore[index]
 
@@ -54,7 +58,7 @@ def call_for_items(graph: Any, target: Any, *args: Any) -> list[Node]:
 
 
 def broadcasts_to(node: Any, like: Node) -> bool:
-    """Whether it has whole rows of `like`'s dtype, which repeat to fill its shape."""
+    """Returns whether the node has `like`'s dtype and row width, and broadcasts to its shape."""
     value, shape = node.meta.get("val") if isinstance(node, Node) else None, like.meta["val"].shape
     if not (isinstance(value, torch.Tensor) and 0 < value.dim() <= len(shape)):
         return False

@@ -1,4 +1,4 @@
-"""Our pass over Inductor's graphs, which is part of the key of Inductor's caches."""
+"""Installs our pass over Inductor's graphs, and makes it part of the key of Inductor's caches."""
 
 import functools
 import hashlib
@@ -20,7 +20,10 @@ from archfit_ops.operators.registration import BACKWARD_OPERATORS, FAKES, ops
 
 @functools.cache
 def source_digest() -> str:
-    """Covers our passes, and the fakes whose shapes and strides a compiled graph relies on."""
+    """Returns a hash of our passes, and of the fake kernels that compiled graphs rely on.
+
+    The fake kernels matter because they give the shapes and strides of our operators' results.
+    """
     package = Path(__file__).parents[2]
     patterns = ("fusion/inductor/*.py", "operators/*.py", "_compat/inductor.py")
     files = sorted(file for pattern in patterns for file in package.glob(pattern))
@@ -29,8 +32,10 @@ def source_digest() -> str:
 
 @functools.cache
 def _declare_operators() -> None:
-    """On meeting an operator that it does not know, torch 2.11 formats the whole graph before it
-    as a tree. That takes twice as long for each residual block.
+    """Registers our operators as Inductor fallbacks, which keeps compilation fast.
+
+    On meeting an operator that it does not know, torch 2.11 formats the whole graph before it as a
+    tree. The time for that doubles with each residual block.
     """
     for name in (*FAKES, *BACKWARD_OPERATORS, "quantize_plain", "weights_match"):
         if not schema_of(operator := getattr(ops, name).default).is_mutable:
@@ -38,7 +43,10 @@ def _declare_operators() -> None:
 
 
 def _drop_copies(graph: fx.Graph) -> None:
-    """They are there to make a backward pass raise, and by now any such pass has been traced."""
+    """Removes the `copy_without_gradient` calls on computed values.
+
+    They exist only to make a backward pass raise, and any backward pass has been traced by now.
+    """
     for node in graph.find_nodes(op="call_function", target=ops.copy_without_gradient.default):
         if isinstance(result := node.args[0], fx.Node) and result.op == "call_function":
             node.replace_all_uses_with(result)
@@ -46,7 +54,7 @@ def _drop_copies(graph: fx.Graph) -> None:
 
 
 class GraphPass(CustomGraphPass):
-    """Inductor has one place for such passes, so this also runs those that were there before."""
+    """Runs the passes that were installed before, and then ours. Inductor has only one slot."""
 
     def __init__(self, others: list[Any]) -> None:
         self.others, self.digest = others, source_digest()
@@ -59,7 +67,7 @@ class GraphPass(CustomGraphPass):
         importlib.import_module("archfit_ops.fusion.inductor.rewrites").fuse_quantizers(graph)
 
     def uuid(self) -> Any:
-        """None turns the caches off, as a pass without a key would do by itself."""
+        """Returns the cache key, or None, which turns caching off, if another pass has no key."""
         keys = [other.uuid() if hasattr(other, "uuid") else None for other in self.others]
         return None if None in keys else (self.digest, *keys)
 

@@ -11,7 +11,8 @@ from torch.fx import Node
 from archfit_ops.operators.checks import FLOAT_DTYPES
 
 aten = torch.ops.aten
-# A pattern is an operator with its arguments, a constant, or a name to give to what is there.
+# A pattern is a tuple of an operator and its arguments' patterns, a number, or a name that matches
+# anything. Bindings map each such name to what it matched.
 Bindings = dict[str, Any]
 
 
@@ -38,7 +39,7 @@ _WEIGHTED_LAYERS = [
     ("layer_offset", _mul(_LAYER, _add("weight", 1))),
     ("layer", _mul(_LAYER, "weight")),
 ]
-# A weight and a bias may be a layer's own, or come from elsewhere, as a diffusion model's do.
+# A norm's weight and bias may be its parameters, or computed values, as in a diffusion model.
 NORMS = [
     ("rms_offset", _mul(_RMS, _add("weight", 1))),
     ("rms", _mul(_RMS, "weight")),
@@ -61,7 +62,7 @@ ACTIVATIONS = PLAIN_ACTIVATIONS + [
 
 
 def without_casts(node: Any) -> Any:
-    """Inductor drops such roundings too, when it fuses."""
+    """Returns the node's value before any float casts, which Inductor also drops when it fuses."""
     while isinstance(node, Node) and node.target is torch.ops.prims.convert_element_type.default:
         source: Any = node.args[0]
         if not {node.meta["val"].dtype, source.meta["val"].dtype} <= set(FLOAT_DTYPES):
@@ -71,7 +72,7 @@ def without_casts(node: Any) -> Any:
 
 
 def matches(pattern: Any, node: Any, found: Bindings) -> Iterator[Bindings]:
-    """Each way to give the pattern's names a value, in addition to those already `found`."""
+    """Yields the bindings for each way in which the node matches, extending those in `found`."""
     node = without_casts(node)
     if isinstance(pattern, str):
         if found.get(pattern, node) == node:

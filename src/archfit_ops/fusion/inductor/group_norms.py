@@ -1,7 +1,8 @@
 """Fuses a GroupNorm and its activation into the quantizer of the convolution that follows.
 
-Each release of torch breaks a GroupNorm into other small operators. So this takes all those that
-torch marks as coming from one, and looks only at what goes into them.
+Each release of torch decomposes a GroupNorm into different operators. So this module matches no
+pattern: it collects the nodes that torch marks as coming from a GroupNorm, and looks at their
+inputs.
 """
 
 from typing import Any
@@ -53,10 +54,11 @@ def _image_in(samples: Node) -> Node | None:
 
 
 def _steps_of_group_norm(result: Node) -> set[Node]:
+    """Returns the nodes that a GroupNorm was decomposed into, given its result."""
     steps, pending = set(), [result]
     while pending:
         node = pending.pop()
-        # The mark is a copy of the operator, so only their names are equal.
+        # The metadata holds a copy of the operator, so it has to be compared by name.
         origin = str(node.meta.get("original_aten"))
         if node not in steps and origin == "aten.native_group_norm.default":
             steps.add(node)
@@ -65,7 +67,10 @@ def _steps_of_group_norm(result: Node) -> set[Node]:
 
 
 def _role(vector: Node, steps: set[Node]) -> str | None:
-    """A weight is first multiplied, and a bias is first added. One that is both has no role."""
+    """Returns "weight" if the GroupNorm multiplies by the vector, or "bias" if it adds it.
+
+    The first arithmetic on the vector decides. One that is used more than once gives None.
+    """
     users = [user for user in vector.users if user in steps]
     if len(users) != 1 or users[0].args.count(vector) != 1:
         return None
@@ -79,6 +84,7 @@ def _role(vector: Node, steps: set[Node]) -> str | None:
 
 
 def _group_norm(result: Node, like: Node) -> Bindings | None:
+    """Returns the arguments of the GroupNorm that gives `result`, or None if it cannot be fused."""
     steps = _steps_of_group_norm(result)
     moments = [step for step in steps if step.target is aten.var_mean.correction]
     roots = [step for step in steps if step.target is aten.rsqrt.default]
@@ -100,7 +106,10 @@ def _group_norm(result: Node, like: Node) -> Bindings | None:
 
 
 def _split_shift(x: Node) -> tuple[Node, Node | None]:
-    """Takes apart an image plus a value for each sample and channel, such as a time embedding."""
+    """Splits `image + shift` into its operands, or returns (x, None) if x is no such sum.
+
+    A shift has one value for each sample and channel, as a time embedding does.
+    """
     is_sum = is_call(x, aten.add.Tensor) and not x.kwargs
     orders: Any = (x.args, x.args[::-1]) if is_sum else ()
     for image, shift in orders:
@@ -110,6 +119,7 @@ def _split_shift(x: Node) -> tuple[Node, Node | None]:
 
 
 def fuse_group_norm(quantize: Node, samples: Node) -> bool:
+    """Fuses the GroupNorm that makes the quantizer's input, and returns whether there was one."""
     if (image := _image_in(samples)) is None or image.meta["val"].dtype not in HALF_DTYPES:
         return False
     for activation, pattern in _ACTIVATIONS:

@@ -1,8 +1,8 @@
-"""Lets one token's attention read the keys and values where they are, instead of repeating them.
+"""Lets one token's attention read grouped keys and values in place, instead of repeating them.
 
 With grouped-query attention and a mask, transformers copies the cache once for each query head of a
-group. Those heads can pass for several queries of one head instead. This works on Dynamo's graph,
-where attention is still one call that is the same on every device.
+group. This pass treats a group's heads as several queries of one head instead. It works on Dynamo's
+graph, where attention is still one call that is the same on every device.
 """
 
 import operator
@@ -34,7 +34,7 @@ def _is_method(node: Any, name: str) -> bool:
 
 
 def _may_reshape_in_place(node: fx.Node) -> bool:
-    """Whether torch tags the operator of that name as it does `squeeze_` and `resize_`."""
+    """Returns whether the node may change a tensor's shape in place, as `squeeze_` does."""
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
     if name.startswith("_") or not name.endswith("_") or not hasattr(torch.ops.aten, name):
         return False
@@ -47,7 +47,7 @@ def _is_fixed_at_one(size: Any) -> bool:
 
 
 def _groups_in(repeated: Any, attention: fx.Node) -> tuple[int, int] | None:
-    """For `x[:, :, None].expand(...).reshape(...)`: how many heads it repeats, and how often."""
+    """Returns (heads, repeats) if the node is `x[:, :, None].expand(...).reshape(...)`, or None."""
     if not (_is_method(repeated, "reshape") and _is_method(expanded := repeated.args[0], "expand")):
         return None
     match _shape(expanded.args[0]), _shape(expanded):
@@ -63,6 +63,7 @@ def _groups_in(repeated: Any, attention: fx.Node) -> tuple[int, int] | None:
 
 
 def _foldable_groups(attention: fx.Node) -> tuple[int, int] | None:
+    """Returns (key heads, query heads for each) if this attention can be folded, or None."""
     options = attention.kwargs
     if len(attention.args) != 3 or options.get("is_causal") or options.get("dropout_p"):
         return None
@@ -76,6 +77,7 @@ def _foldable_groups(attention: fx.Node) -> tuple[int, int] | None:
 
 
 def _fold(attention: Any, groups: tuple[int, int]) -> None:
+    """Replaces the attention with one on the unrepeated keys and values."""
     graph, method = attention.graph, attention.graph.call_method
     query, *repeated = attention.args
     with graph.inserting_before(attention):
@@ -87,7 +89,8 @@ def _fold(attention: Any, groups: tuple[int, int]) -> None:
     graph.erase_node(attention)
 
 
-@dataclass(frozen=True)  # transformers compiles again unless its copy of the config is equal
+# Instances must compare equal, or transformers sees a changed config and compiles again.
+@dataclass(frozen=True)
 class FoldQueryGroups(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         if any(map(_may_reshape_in_place, graph.nodes)):

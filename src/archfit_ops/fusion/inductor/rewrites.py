@@ -1,7 +1,7 @@
-"""Fuses each row quantizer in a compiled graph with its twins and with what makes its input, and
-launches the matmuls that read it together.
+"""Fuses each row quantizer in a compiled graph with the norm or activation that makes its input.
 
-The graph is functional by then, so no input can change between two of its readers.
+It also merges duplicate quantizers, and launches together the matmuls that share one. The graph is
+functional at this stage, so no input can change between two of its readers.
 """
 
 from typing import Any
@@ -18,12 +18,16 @@ from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
 from archfit_ops.operators.registration import ops
 
 aten = torch.ops.aten
-# More are spread over layers, as cross-attention's are, and would all be held in memory at once.
+# When more matmuls share an input they belong to different layers, as in cross-attention, and
+# launching them together would hold all their results in memory at once.
 _MAX_SIBLINGS = 4
 
 
 def _split_concatenation(y: Node) -> tuple[Node | None, Node]:
-    """Splits rows that are two tensors side by side, as a parallel attention and MLP make them."""
+    """Returns the two tensors that `y` joins along its last dimension, or else (None, y).
+
+    A block with parallel attention and MLP makes such rows.
+    """
     is_join = is_call(y, aten.cat.default) and y.args[1:] in ((-1,), (y.meta["val"].dim() - 1,))
     parts: Any = y.args[0] if is_join else ()
     fit = all(_has_fusable_rows(p) and p.meta["val"].dtype == y.meta["val"].dtype for p in parts)
@@ -51,7 +55,10 @@ def _has_fusable_rows(node: Node) -> bool:
 
 
 def _join_siblings(quantized: Node) -> None:
-    """Those whose weights are the graph's inputs, and so are ready when the first one runs."""
+    """Replaces the matmuls that read a quantizer with one `sibling_linears` call.
+
+    It takes only those whose weights are inputs of the graph, and so are ready when the first runs.
+    """
     readers = {reader for item in quantized.users for reader in item.users}
     products = sorted(
         node
@@ -91,14 +98,15 @@ def _fuse(node: Any) -> None:
     if _has_fusable_rows(y) and not fuse_norm(quantize, y, rotate):
         _fuse_activation(quantize, y, rotate)
     if not is_erased(quantize) and not y.meta["val"].is_contiguous():
-        # The quantizer would copy it, which Inductor can do in the kernel that computes it.
+        # The quantizer would copy a strided input. Inductor can instead make that copy in the
+        # kernel that computes the input.
         with y.graph.inserting_before(quantize):
             dense = call(y.graph, aten.clone.default, y, memory_format=torch.contiguous_format)
         quantize.update_arg(0, dense)
 
 
 def _merge_equal_activations(graph: Graph) -> None:
-    """Each block of a diffusion model activates the same time embedding."""
+    """Merges duplicate activations, as when each diffusion block activates the time embedding."""
     firsts: dict[Any, Node] = {}
     for node in sorted(
         graph.find_nodes(op="call_function", target=ops.activation_quantize.default)

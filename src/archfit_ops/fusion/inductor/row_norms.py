@@ -1,4 +1,4 @@
-"""Fuses a norm of rows into its quantizer, together with the addition that makes its input."""
+"""Fuses a LayerNorm or an RMS norm into its quantizer, with the addition that makes its input."""
 
 from typing import Any
 
@@ -30,20 +30,26 @@ def _is_row_norm(found: Bindings, y: Node) -> bool:
 
 
 def _operands(node: Any, target: Any, like: Node) -> list[tuple[Node, Node]]:
-    """Returns each order of the two in which the first is like `like` and the second broadcasts."""
+    """Returns the operands of a call of `target`, in each order that fits the fused kernel.
+
+    The first must have the shape of `like`, and the second must broadcast to it.
+    """
     orders = (node.args, node.args[::-1]) if is_call(node, target) and not node.kwargs else ()
     return [(a, b) for a, b in orders if is_like(a, like) and broadcasts_to(b, like)]
 
 
 def _without_division_by_one(branch: Node) -> Node:
-    """Looks past a division by 1, which diffusers' attention ends with."""
+    """Returns the node's value before a division by 1, which diffusers' attention ends with."""
     does_nothing = is_call(branch, aten.div.Tensor) and branch.args[1] == 1
     source: Any = branch.args[0] if does_nothing else None
     return source if is_like(source, branch) else branch
 
 
 def _add_in_norm(x: Node, total: Node) -> None:
-    """`total` is the norm's first result, which can then stand for `x`."""
+    """Moves the addition that makes `x` into the fused norm, with any gate that multiplies a term.
+
+    `total` is the norm's first result, the sum, which then replaces `x`.
+    """
     norm: Any = total.args[0]
     readers = [user for user in x.users if user is not norm]
     if any(reader < norm for reader in readers) or (readers and not x.meta["val"].is_contiguous()):
@@ -68,7 +74,10 @@ def _add_in_norm(x: Node, total: Node) -> None:
 
 
 def _add_bias_in_norm(x: Node, norm: Node) -> None:
-    """Inductor adds a convolution's bias in a pass of its own, unless its next kernel takes it."""
+    """Moves the bias of the convolution that makes `x` into the fused norm.
+
+    Inductor would otherwise add that bias in a separate pass.
+    """
     is_pixels = is_call(x, aten.permute.default) and x.args[1] == [0, 2, 3, 1]
     conv: Any = x.args[0] if is_pixels and len(x.users) == 1 else None
     is_alone = is_call(conv, aten.convolution.default) and len(conv.users) == 1
@@ -78,6 +87,7 @@ def _add_bias_in_norm(x: Node, norm: Node) -> None:
 
 
 def fuse_norm(quantize: Node, y: Node, rotate: bool) -> bool:
+    """Fuses the norm that makes `y` into its quantizer, and returns whether it did."""
     candidates = ((kind, found) for kind, pattern in NORMS for found in matches(pattern, y, {}))
     kind, found = next((pair for pair in candidates if _is_row_norm(pair[1], y)), ("", {}))
     keep = len(y.users) > 1
@@ -91,7 +101,7 @@ def fuse_norm(quantize: Node, y: Node, rotate: bool) -> bool:
         total, kept, *results = call_for_items(graph, ops.add_norm_quantize.default, *arguments)
     y.replace_all_uses_with(kept, lambda user: user is not quantize)
     replace_results(quantize, results)
-    if x not in terms:  # as in norm(x) * x, which needs x whole
+    if x not in terms:  # in norm(x) * x, x is also the weight and must be computed first
         _add_bias_in_norm(x, total.all_input_nodes[0])
         _add_in_norm(x, total)
     for result in (total, kept):

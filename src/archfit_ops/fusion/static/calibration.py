@@ -1,4 +1,4 @@
-"""Measures a model on the user's batches. Nothing here changes it."""
+"""Measures the scales of a model's activations on the user's batches, without changing it."""
 
 import functools
 import math
@@ -22,23 +22,28 @@ from archfit_ops.layers.forms import can_take_form
 from archfit_ops.layers.frozen import INPUT_SCALE
 from archfit_ops.models.batches import call_with, evaluating
 
-_TRIAL_SAMPLES = 8  # `sensitivity` runs them once for each layer
+_TRIAL_SAMPLES = 8  # few, since `sensitivity` runs the trial batch once for each layer
 Buffer = tuple[nn.Module, str]
 
 
 @dataclass
 class Calibration:
-    input_ranges: dict[nn.Module, float]  # for each module that was captured as a whole
-    fingerprints: dict[nn.Module, int]  # for the same
+    input_ranges: dict[nn.Module, float]  # the largest input magnitude of each captured module
+    fingerprints: dict[nn.Module, int]  # the checksum of each captured module's graph
     scales: dict[Buffer, Tensor]
     uncaptured: dict[nn.Module, str]
 
 
-@torch.inference_mode(False)  # whose tensors would not count the writes to them
+@torch.inference_mode(False)  # inference tensors have no version counter to reveal writes
 @torch.no_grad()
 def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Calibration:
-    """`convs` has the convolutions that are frozen, or will be."""
-    if obstacle := obstacle_everywhere():  # the scales might not fit once that is gone
+    """Finds the modules that can be captured as graphs, and measures their scales.
+
+    `convs` has the convolutions that are frozen, or will be.
+    """
+    # A global hook or a patched function may change the values, so the scales might not fit once it
+    # is removed.
+    if obstacle := obstacle_everywhere():
         return Calibration({}, {}, {}, {model: f"during calibration, {obstacle}"})
     if not can_take_form(type(model)) and (hooks := hooks_in(WatchedWeights(model).inner_modules)):
         reason = f"{hooks[0].path} has a hook, whose removal this class could not notice"
@@ -71,7 +76,7 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
 
 
 def _watched_buffers(model: nn.Module, regions: list[Region]) -> dict[str, object]:
-    """Returns something for each that changes when it is written, even through `.data`."""
+    """Returns a value for each watched buffer that changes on a write, even through `.data`."""
     captured = {id(buffer) for region in regions for buffer in region.root.buffers()}
     return {
         name: (b.is_inference() or write_count(b), repr(float(b.double().nansum())))
@@ -82,7 +87,7 @@ def _watched_buffers(model: nn.Module, regions: list[Region]) -> dict[str, objec
 
 
 def saturated_shares(model: nn.Module, inputs: list[Any]) -> dict[str, float]:
-    """Returns, for each convolution with a static scale, the share of its inputs beyond that."""
+    """Returns the share of clipped inputs for each convolution with a static scale."""
     names = {module: name for name, module in model.named_modules()}
     regions = [
         Region(root, program.graph, program.plan)
@@ -99,6 +104,7 @@ def saturated_shares(model: nn.Module, inputs: list[Any]) -> dict[str, float]:
 
 
 def checked_batches(batches: Iterable[Any]) -> list[Any]:
+    """Returns the non-empty calibration batches as a list, or raises if they are unusable."""
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         raise TypeError("calibration must be an iterable of inputs; for one batch, pass [batch]")
     inputs = list(batches)
@@ -117,7 +123,10 @@ def checked_batches(batches: Iterable[Any]) -> list[Any]:
 
 
 def trial_batch(inputs: list[Any]) -> Any:
-    """Returns a few samples from all over the batches, if they are images of one size."""
+    """Returns a few samples spread over the image batches that have the first one's size.
+
+    If the first batch is not a tensor of images, it is returned as it is.
+    """
     first = inputs[0]
     if not (isinstance(first, Tensor) and first.dim() == 4):
         return first

@@ -23,7 +23,10 @@ def _is_setting(value: object) -> bool:
 
 
 def _description(module: nn.Module) -> object:
-    """Returns what the plan may have relied on. A rehearsal covers the modules that it enters."""
+    """Returns the class, `forward`, form and settings of a leaf layer, which the plan relies on.
+
+    Returns None for other modules, whose behaviour the symbolic run checks.
+    """
     if not (is_torch_layer(module) or type(module).__name__ == "FrozenBatchNorm2d"):
         return None
     settings = {
@@ -35,9 +38,9 @@ def _description(module: nn.Module) -> object:
 
 
 class _Snapshot:
-    """The modules as they were at one time, and all that can be worked out from that alone.
+    """Caches the checks that depend only on the modules' attributes, until one of those changes.
 
-    It does not hold the root, which holds it.
+    It has no reference to the root module, which owns it, since that would make a cycle.
     """
 
     def __init__(self, root: nn.Module, guard: "Guard") -> None:
@@ -72,11 +75,14 @@ class _Snapshot:
                 and [type(root), *map(type, self.members)] == self.classes
                 and all(cls.forward is forward for cls, forward in self.forwards.items())
             )
-        except (RuntimeError, ValueError):  # from comparing a tensor or an array with a new one
+        # A tensor or an array has been replaced, and comparing the two gives no single bool.
+        except (RuntimeError, ValueError):
             return False
 
 
 class Guard:
+    """Compares a module's current settings, hooks and symbolic run with those of its trace."""
+
     def __init__(self, root: nn.Module, traced: Traced) -> None:
         self.steps, self.opaque = traced.steps, set(traced.opaque)
         used = [target for op, target, _, _ in traced.steps if op in ("enter", "call_module")]
@@ -100,7 +106,8 @@ class Guard:
         try:
             steps = snapshot.symbolic.record_steps()
         except UncapturableError as error:
-            if snapshot.symbolic.has_leaked:  # cleaning up after that is too slow to repeat
+            # Removing the symbols that `forward` has kept is too slow to repeat on every call.
+            if snapshot.symbolic.has_leaked:
                 self._lasting_problem = str(error)
             return str(error)
         if steps != self.steps:

@@ -1,6 +1,7 @@
-"""Notices inputs that lie far outside the calibration's, without waiting for the GPU.
+"""Warns about inputs that lie far outside the calibration's range, without waiting for the GPU.
 
-The record is a buffer, which compiled code, CUDA graphs and exported programs keep up as well.
+The extremes seen so far, called the record, are kept in a buffer, so that compiled code, CUDA
+graphs and exported programs update them too.
 """
 
 import warnings
@@ -14,20 +15,28 @@ from archfit_ops._compat.torch import buffer_dict, is_exporting, real_tensors, u
 from archfit_ops.fusion.static.streams import HostCopy, is_being_captured
 from archfit_ops.operators.exported import keep_largest
 
-INPUT_RANGE = "static_range"  # a captured module's buffer: the largest magnitude in its inputs
-SEEN = "static_seen"  # another, not saved: the most that a peak has been over that, and under it
-_MAX_OVER, _MAX_UNDER = 2.0, 16.0  # beyond them, values saturate or round to a few integers
-_OWNER = "_archfit_record_owner"  # the id of the table of buffers that the record was started in
+# This buffer of a captured module holds the largest magnitude in its calibration inputs.
+INPUT_RANGE = "static_range"
+# This buffer is the record, and is not saved. It holds the largest factors by which a batch's peak
+# has been over the calibrated range, and under it.
+SEEN = "static_seen"
+# Beyond these factors, values saturate or round to a few integers.
+_MAX_OVER, _MAX_UNDER = 2.0, 16.0
+_OWNER = "_archfit_record_owner"  # the id of the buffer dict that the record was started in
 _before_export: weakref.WeakKeyDictionary[nn.Module, list[float]] = weakref.WeakKeyDictionary()
 
 
 def has_measured_range(module: nn.Module) -> bool:
+    """Returns whether the input range comes from calibration, and was not derived from a scale."""
     return INPUT_RANGE in buffer_dict(module) and INPUT_RANGE not in unsaved_buffer_names(module)
 
 
 @torch.inference_mode(False)
 def start_record(module: nn.Module, first_scale: Tensor | None) -> None:
-    """A module goes on with its record, as does a shallow copy, which shares it."""
+    """Gives the module an empty record, unless it has one or shares one as a shallow copy.
+
+    If no input range was stored, it is derived from `first_scale`.
+    """
     if INPUT_RANGE not in buffer_dict(module) and first_scale is not None:
         module.register_buffer(INPUT_RANGE, first_scale * 127, persistent=False)
     has_record = SEEN in buffer_dict(module) and vars(module).get(_OWNER) == id(buffer_dict(module))
@@ -39,13 +48,13 @@ def start_record(module: nn.Module, first_scale: Tensor | None) -> None:
 
 @torch.inference_mode(False)
 def keep_record_writable(module: nn.Module) -> None:
-    """A cast in inference mode gives a tensor that nothing may write to outside it."""
+    """Clones a record that was cast in inference mode, which is read-only outside that mode."""
     if (seen := buffer_dict(module).get(SEEN)) is not None and seen.is_inference():
         buffer_dict(module)[SEEN] = seen.clone()
 
 
 def move_record_to_host(module: nn.Module) -> None:
-    """An exported program takes the buffer as it is, so the peaks so far move to the host."""
+    """Moves the record's values to the host, so that an exported program starts with none."""
     if SEEN in buffer_dict(module):
         (seen,) = real_tensors([module.get_buffer(SEEN)])
         if not seen.is_meta:
@@ -54,7 +63,7 @@ def move_record_to_host(module: nn.Module) -> None:
 
 
 def record(module: Any, peaks: Tensor | None) -> None:
-    """`peaks` has each sample's largest magnitude. One that is zero or not finite is ignored."""
+    """Updates the record from each sample's largest magnitude, unless zero or not finite."""
     if peaks is not None and peaks.numel() and SEEN in buffer_dict(module):
         ratio = peaks.detach().nan_to_num(0, 0).amax() / buffer_dict(module)[INPUT_RANGE]
         both = torch.stack([ratio, ratio.reciprocal()]).nan_to_num(0, 0)
@@ -65,12 +74,13 @@ def record(module: Any, peaks: Tensor | None) -> None:
 
 
 def _peaks(module: nn.Module, seen: Tensor) -> list[float]:
+    """Returns the record's two factors, including those from before an export."""
     now = [0.0, 0.0] if seen.is_meta else seen.tolist()
     return list(map(max, now, _before_export.get(module, now)))
 
 
 def worst_ratio(module: nn.Module, seen: Tensor) -> float | None:
-    """Returns the most distant peak so far over the calibration's, if it was too distant."""
+    """Returns the most extreme peak so far divided by the calibrated range, or None if in range."""
     over, under = _peaks(module, seen)
     if under > _MAX_UNDER and under > over:
         return 1 / under
@@ -78,14 +88,14 @@ def worst_ratio(module: nn.Module, seen: Tensor) -> float | None:
 
 
 class RangeMonitor:
-    """Gives one warning for a module's record."""
+    """Warns once when a module's record shows an input that is out of range."""
 
     def __init__(self) -> None:
         self._has_warned = False
         self._pending: HostCopy | None = None
 
     def poll(self, module: nn.Module) -> None:
-        """On a GPU, a later call does the warning."""
+        """Checks the record. On a GPU it starts a copy to the host, which a later call checks."""
         seen = buffer_dict(module).get(SEEN)
         if self._has_warned or type(seen) is not Tensor or seen.is_meta or is_being_captured(seen):
             return

@@ -28,11 +28,15 @@ _POOL_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "
 
 
 def _layer(node: fx.Node, root: nn.Module) -> Any:
+    """Returns the module that the node calls, or None."""
     return root.get_submodule(str(node.target)) if node.op == "call_module" else None
 
 
 def _operation(node: fx.Node, root: nn.Module) -> object:
-    """A module's class, a function or a method's name; None unless it starts with a value."""
+    """Returns the module class, function or method name that the node calls.
+
+    Returns None if its first argument is not a node, or if the module is hooked or patched.
+    """
     if not (node.op.startswith("call") and node.args and isinstance(node.args[0], fx.Node)):
         return None
     if (layer := _layer(node, root)) is None:
@@ -41,10 +45,12 @@ def _operation(node: fx.Node, root: nn.Module) -> object:
 
 
 def _definer(layer: nn.Module) -> type:
+    """Returns the class that defines the layer's `forward`."""
     return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
 
 
 def source(node: fx.Node) -> fx.Node:
+    """Returns the node's first argument."""
     assert isinstance(node.args[0], fx.Node)
     return node.args[0]
 
@@ -54,16 +60,18 @@ def is_convolution(node: fx.Node, root: nn.Module) -> bool:
 
 
 def activation(node: fx.Node, root: nn.Module) -> str | None:
+    """Returns "relu" or "relu6" if the node is that activation, or else None."""
     return _ACTIVATIONS.get(_operation(node, root))
 
 
 def _is_detectors_norm(cls: Any) -> bool:
+    """Returns whether this is the unpatched FrozenBatchNorm2d that torchvision's detectors use."""
     name = f"{cls.__module__}.{cls.__name__}" if isinstance(cls, type) else None
     return name == "torchvision.ops.misc.FrozenBatchNorm2d" and is_unpatched(cls)
 
 
 def norm(node: fx.Node, root: nn.Module) -> str | None:
-    """The path of the BatchNorm that this applies, with its running statistics."""
+    """Returns the path of the BatchNorm whose running statistics the node applies, or None."""
     operation = _operation(node, root)
     if operation is nn.BatchNorm2d or _is_detectors_norm(operation):
         path = str(node.target)
@@ -86,6 +94,7 @@ def norm(node: fx.Node, root: nn.Module) -> str | None:
 
 
 def other_addend(node: fx.Node, own: fx.Node, root: nn.Module) -> fx.Node | None:
+    """Returns what the node adds to `own`, or None if it is not an addition that can be fused."""
     if _operation(node, root) not in _ADDITIONS or len(node.args) != 2 or node.kwargs:
         return None
     other = node.args[node.args[0] is own]
@@ -96,7 +105,7 @@ def other_addend(node: fx.Node, own: fx.Node, root: nn.Module) -> fx.Node | None
 
 
 def max_pool(node: fx.Node, root: nn.Module) -> tuple[Any, ...] | None:
-    """Returns the `max_pool` operator's arguments, if the node is such a pooling."""
+    """Returns the arguments for the `max_pool` operator if the node is a max pooling, or None."""
     operation = _operation(node, root)
     given: dict[str, Any]
     if operation is nn.MaxPool2d:
@@ -117,7 +126,7 @@ def _pair(value: Any) -> tuple[int, int]:
 
 
 def is_concatenation(node: fx.Node) -> bool:
-    """Whether it joins values that are listed in the graph, along a fixed dimension."""
+    """Returns whether the node concatenates a literal list of nodes along a constant dimension."""
     if node.target not in (torch.cat, torch.concat) or not node.args:
         return False
     parts = node.args[0]
@@ -125,14 +134,14 @@ def is_concatenation(node: fx.Node) -> bool:
 
 
 def makes_new_value(node: fx.Node, root: nn.Module) -> bool:
-    """Whether it is known neither to write to its inputs nor to return a view of one."""
+    """Returns whether the node is known neither to write to an input nor to return its view."""
     if node.target is getattr:
         return node.args[1] in ("shape", "ndim", "dtype", "device")
     return _operation(node, root) in _MAKE_NEW_VALUES
 
 
 def only_passes_nan_on(node: fx.Node, root: nn.Module) -> bool:
-    """Whether its result can hold NaN only if an input is not finite."""
+    """Returns whether the node's result can hold NaN only if one of its inputs is not finite."""
     if (layer := _layer(node, root)) is not None:
         return is_torch_layer(layer) and is_unobserved(layer)
     return getattr(node.target, "__name__", node.target) in _NEVER_MAKE_NAN

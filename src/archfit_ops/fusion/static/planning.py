@@ -1,4 +1,4 @@
-"""Which nodes of a graph become one kernel, and which values are needed as int8, float or both."""
+"""Decides which nodes of a graph share a kernel, and which values are needed as int8 or float."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE
 
 
 class ScaleBuffer(NamedTuple):
-    """A buffer of the frozen convolution that reads an int8 value."""
+    """Names the buffer with an int8 value's scale, on the convolution that reads the value."""
 
     path: str
     name: str
@@ -22,11 +22,11 @@ HasScale = Callable[[ScaleBuffer], bool]
 
 @dataclass(eq=False)
 class FusionGroup:
-    """A convolution or a BatchNorm, and what follows it: BatchNorm, addition, activation."""
+    """A convolution or a BatchNorm, with the BatchNorm, addition and activation fused after it."""
 
     nodes: list[fx.Node]
     conv: str | None = None
-    is_static: bool = False  # its convolution reads int8, and so does its addition
+    is_static: bool = False  # whether its input and its residual are int8 with static scales
     norm: str | None = None
     addition: fx.Node | None = None
     residual: fx.Node | None = None
@@ -34,11 +34,12 @@ class FusionGroup:
 
     @property
     def next(self) -> fx.Node | None:
-        """The node that alone uses its result."""
+        """Returns the only node that uses the group's result, or None."""
         users = list(self.nodes[-1].users)
         return users[0] if len(users) == 1 else None
 
     def int8_inputs(self) -> dict[ScaleBuffer, fx.Node]:
+        """Returns the nodes that the group reads as int8, by the buffer that holds their scale."""
         if not self.is_static or self.conv is None:
             return {}
         inputs = {INPUT_SCALE: patterns.source(self.nodes[0]), RESIDUAL_SCALE: self.residual}
@@ -49,13 +50,16 @@ class FusionGroup:
 
 @dataclass
 class Plan:
-    groups: dict[fx.Node, FusionGroup]  # for each of its nodes
+    """A graph's fusion groups, and which values are needed in float (`in_float`) or as int8."""
+
+    groups: dict[fx.Node, FusionGroup]  # the group of each node that is in one
     in_float: set[fx.Node] = field(default_factory=set)
-    # The values that are needed as int8. Those that must have the same scale share one set.
+    # The keys are the values needed as int8. Values that must have the same scale share one set.
     scales: dict[fx.Node, set[ScaleBuffer]] = field(default_factory=dict)
-    moves_int8: set[fx.Node] = field(default_factory=set)  # poolings and concatenations
+    moves_int8: set[fx.Node] = field(default_factory=set)  # poolings and cats that run on int8
 
     def need_int8(self, node: fx.Node, scales: set[ScaleBuffer]) -> None:
+        """Marks a value as needed in int8, and merges the sets of scales that must be equal."""
         joined = scales | self.scales.setdefault(node, scales)
         joined = joined.union(*(other for other in self.scales.values() if other & joined))
         self.scales |= {value: joined for value, other in self.scales.items() if other & joined}
@@ -84,7 +88,7 @@ def plan(graph: fx.Graph, root: nn.Module, has_scale: HasScale) -> Plan:
 
 
 def _only_moves(node: fx.Node, root: nn.Module) -> bool:
-    """Whether quantizing before it gives what quantizing after it would."""
+    """Returns whether the node only selects or copies values, and so commutes with quantizing."""
     return patterns.is_concatenation(node) or patterns.max_pool(node, root) is not None
 
 
@@ -99,7 +103,7 @@ def _fusion_groups(graph: fx.Graph, root: nn.Module, has_scale: HasScale) -> lis
             group.norm = norm
             group.nodes.append(node)
     taken = {node for group in groups for node in group.nodes}
-    # Of two convolutions that meet in an addition, an int8 one adds for less.
+    # When two convolutions meet in an addition, an int8 one takes it, since that is cheaper.
     for group in sorted(groups, key=lambda group: not group.is_static):
         may_add = not group.is_static or has_scale(ScaleBuffer(str(group.conv), RESIDUAL_SCALE))
         if not may_add or (node := group.next) is None or node in taken:

@@ -1,6 +1,7 @@
-"""What a calibrated module runs in place of its `forward`, for as long as that is the same thing.
+"""Runs a calibrated module's int8 graph in place of its `forward`, while the two still agree.
 
-Only the scales are stored. The program is made again from the module's source after loading.
+The graph is not stored: it is traced again from the module's source after loading. A "part" is a
+captured submodule of a calibrated model.
 """
 
 import itertools
@@ -46,7 +47,8 @@ from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, module_at, route_
 from archfit_ops.layers.forms import Form, can_take_form, runs_own_forward, set_form
 from archfit_ops.layers.gradients import may_get_gradients_later, without_gradient
 
-FINGERPRINT = "static_fingerprint"  # a buffer: that of the graph whose scales were measured
+# This buffer holds the fingerprint of the graph that the scales were measured on.
+FINGERPRINT = "static_fingerprint"
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 _watches: weakref.WeakValueDictionary[str, WeightWatch] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -55,6 +57,8 @@ _WATCH, _HAS_PARTS = "_archfit_watch", "_archfit_has_parts"
 
 
 class Program:
+    """A captured module's graph, the int8 function made from it, and their guard."""
+
     def __init__(self, root: nn.Module) -> None:
         def has_scale(scale: ScaleBuffer) -> bool:
             return scale.name in buffer_dict(root.get_submodule(scale.path))
@@ -67,7 +71,8 @@ class Program:
             )
         self.graph, self.plan = traced.graph, plan(traced.graph, root, has_scale)
         self.guard, self.monitor = Guard(root, traced), RangeMonitor()
-        # Without the input's range, the first value that becomes int8 is held against its scale.
+        # If the input's range was not stored, the range monitor compares the first value that
+        # becomes int8 with that value's scale.
         first = next((node for node in self.graph.nodes if node in self.plan.scales), None)
         self.first_scale = None if first is None else min(self.plan.scales[first])
         monitored = None if has_measured_range(root) else first
@@ -75,17 +80,18 @@ class Program:
         self.function = fx.GraphModule({}, rewriter.graph).forward
         self.static = {str(group.conv) for group in self.plan.groups.values() if group.is_static}
         self.opaque, self.in_float = traced.opaque, rewriter.in_float
-        # If so, `forward` can still run afterwards in its place.
+        # Without side effects, the graph's result can be dropped and `forward` run instead.
         self.has_no_side_effects = not traced.opaque and _leaves_inputs_alone(
             self.graph, self.plan, root
         )
         self.routes = tuple(map(route_of, self.guard.paths))
         self.key = f"program{next(_numbers)}"
         _roots[self.key] = root
-        self.watch_key = ""  # of the outermost calibrated module, since one part feeds the next
+        # The watch is the outermost calibrated module's, since one part's result feeds the next.
+        self.watch_key = ""
 
     def watch_of(self, root: nn.Module) -> WeightWatch:
-        """A part that was copied alone, or has outlived its model, has only its own."""
+        """Returns the whole model's watch, or `root`'s if it was copied alone or outlived that."""
         return _watches.get(self.watch_key) or vars(root)[_WATCH]
 
     def problem_of(self, root: nn.Module) -> str | None:
@@ -95,6 +101,7 @@ class Program:
 
 
 def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> bool:
+    """Returns whether the graph is known not to write to its input, parameters or buffers."""
     return all(
         user in planned.groups or makes_new_value(user, root)
         for node in graph.nodes
@@ -104,6 +111,7 @@ def _leaves_inputs_alone(graph: fx.Graph, planned: Plan, root: nn.Module) -> boo
 
 
 def _prepare(module: nn.Module) -> None:
+    """Builds a calibrated module's program, weight watch and range record."""
     key = f"watch{next(_numbers)}"
     vars(module)[_WATCH] = _watches[key] = WeightWatch(module, key)
     store_weights(module)
@@ -126,11 +134,12 @@ def program_of(module: Any) -> Program | str:
 
 
 def is_image(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether these arguments are what a graph is traced for."""
+    """Returns whether the arguments are one batch of images, as a traced graph expects."""
     return len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dim() == 4
 
 
 def _is_serving(module: nn.Module) -> bool:
+    """Returns whether the module is evaluating, with no global hook or weight gradients."""
     if module.training or has_global_hooks() or is_in_forward_mode():
         return False
     return not torch.is_grad_enabled() or not (
@@ -139,6 +148,7 @@ def _is_serving(module: nn.Module) -> bool:
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's program if that is valid for this call, or else its class's `forward`."""
     program: Any = program_of(module)
     is_serving = _is_serving(module)
     may_run = is_serving and isinstance(program, Program) and is_image(args, kwargs)
@@ -147,7 +157,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # The parts' scales also depend on the layers between them.
     watches_parts = is_serving and getattr(module, _HAS_PARTS, False)
     if torch.compiler.is_compiling():
-        # Compiled code asks these again on each call.
+        # These attribute reads become guards, which compiled code evaluates on each call.
         if (
             may_run
             and getattr(_GRAPH_IS_VALID, program.key)
@@ -159,7 +169,8 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             record(module, peaks)
             result = invalidated_unless(match, result)
             return _without_gradients(result, args[0]) if may_get_gradients_later() else result
-        # This goes first, as the guards do, since `forward` may write to a watched buffer.
+        # The weights are compared before `forward` runs, as in the guards, since it may write to a
+        # watched buffer.
         match = _traced_match(module) if watches_parts else None
         return invalidated_unless(match, type(module).forward(module, *args, **kwargs))
     with sharing_checks():
@@ -181,22 +192,27 @@ def _without_gradients(result: Any, image: Tensor) -> Any:
 
 
 def _apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the method behind `.to()` and other casts, to keep the range record writable."""
     result = apply_as_usual(module, *args, **kwargs)
     keep_record_writable(module)
     return result
 
 
 def _traced_match(module: nn.Module) -> Tensor | None:
-    """An exported program has no guards, and a CUDA graph's replay does not run them."""
+    """Adds a check of the weights to the graph being traced, or returns None if they differ now.
+
+    The check must be in the graph because an exported program has no guards, and a CUDA graph's
+    replay does not run them.
+    """
     watch: WeightWatch = getattr(module, _WATCH)
-    if not getattr(
-        _WEIGHTS_MATCH, watch.key
-    ):  # a part may watch a layer that its model knows as a head
+    # A captured submodule may watch a layer that the whole model ignores as an output head.
+    if not getattr(_WEIGHTS_MATCH, watch.key):
         return None
     return watch.traced_match(module)
 
 
 def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
+    """Returns the program's result, or `_NOT_RUN` if the module's `forward` must run instead."""
     if isinstance(modules := program.guard.modules_of(module), str):
         return _NOT_RUN
     check = program.watch_of(module).check()
@@ -216,6 +232,7 @@ def _run_eagerly(program: Program, module: nn.Module, x: Tensor) -> Any:
 
 
 def _graph_is_valid(key: str) -> bool:
+    """Returns whether compiled code may run the program with this key, and polls its monitor."""
     root = _roots.get(key)
     program = program_of(root)
     if root is None or not isinstance(program, Program):
@@ -230,7 +247,10 @@ def _graph_is_valid(key: str) -> bool:
 
 
 def _weights_match(key: str) -> bool:
-    """Compiled code asks once for each watch, however many parts have it."""
+    """Returns whether the watch with this key finds its weights unchanged.
+
+    Compiled code asks once for each watch, however many parts share it.
+    """
     return key not in _watches or _watches[key].check().problem() is None
 
 
@@ -244,8 +264,10 @@ CALIBRATED = Form(
 
 
 def activate(module: nn.Module) -> None:
+    """Gives a module the calibrated `forward` and builds its program, if its class allows that."""
     set_form(module, None)
-    # Under a replaced `forward`, each part repeats the model's check. Only hooks are worth that.
+    # If `forward` has been replaced, each part repeats the whole model's check. That cost is worth
+    # paying only for a model that was calibrated with hooks.
     if can_take_form(type(module)) and (runs_own_forward(module) or HOOKS in buffer_dict(module)):
         set_form(module, CALIBRATED)
         _prepare(module)

@@ -1,4 +1,4 @@
-"""How large an activation gets, and the scale that suits that."""
+"""Builds histograms of an activation's magnitudes, and chooses a scale from them."""
 
 import torch
 from torch import Tensor

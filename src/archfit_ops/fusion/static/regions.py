@@ -1,4 +1,4 @@
-"""Finds the largest modules that a graph can stand for, and proves that on a real input."""
+"""Finds the largest modules that a graph can replace, and checks each graph on a real input."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,11 +19,13 @@ from archfit_ops.layers.forms import can_take_form, runs_own_forward
 from archfit_ops.layers.frozen import RESIDUAL_SCALE
 from archfit_ops.operators.checks import FLOAT_DTYPES
 
-_MAX_RANGE_RATIO = 4  # between the inputs of a convolution that is called several times
+# A convolution that is called several times gets no static scale if its inputs' ranges differ by
+# more than this factor.
+_MAX_RANGE_RATIO = 4
 
 
 class ObservingInterpreter(fx.Interpreter):
-    """Runs a graph in float, and shows each node's value to `observe`."""
+    """Runs a graph in float, and passes each node and its value to `observe`."""
 
     def __init__(self, root: nn.Module, graph: fx.Graph, observe: Callable[[fx.Node, Any], None]):
         super().__init__(root, graph=graph)
@@ -36,17 +38,21 @@ class ObservingInterpreter(fx.Interpreter):
 
 @dataclass
 class Region:
+    """A module that is captured as one graph."""
+
     root: nn.Module
     graph: fx.Graph
     plan: Plan
 
 
 class RegionFinder:
+    """Searches a model from the top down, and fills in `regions` and `reasons`."""
+
     def __init__(self, model: nn.Module, run: Callable[[], object], int8: Iterable[nn.Module]):
         """`run` calls the model once, and `int8` has the convolutions that will be frozen."""
         self.int8 = set(int8)
         self.regions: list[Region] = []
-        self.reasons: dict[nn.Module, str] = {}  # why a module is not a region, nor traced in one
+        self.reasons: dict[nn.Module, str] = {}  # for each module that was rejected, the reason
         self._images: dict[nn.Module, Tensor | None] = {}
         hooks = [
             module.register_forward_pre_hook(self._note_call, with_kwargs=True)
@@ -74,6 +80,7 @@ class RegionFinder:
         return not is_torch_layer(module) and any(m in self.int8 for m in module.modules())
 
     def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Keeps the first image that the module is called with, or None until there is one."""
         if self._images.get(module) is None:
             self._images[module] = args[0].clone() if is_image(args, kwargs) else None
 
@@ -90,7 +97,10 @@ class RegionFinder:
             self._search(child)
 
     def _capture(self, root: nn.Module) -> list[nn.Module]:
-        """Returns the children that it could not look inside."""
+        """Traces `root`, and adds it to the regions if it has a convolution with a static scale.
+
+        Returns the submodules that could not be traced, which are searched separately.
+        """
         if (image := self._images[root]) is None:
             raise UncapturableError("it takes other arguments than one batch of images")
         if not can_take_form(type(root)) or not runs_own_forward(root) or has_accelerate_hook(root):
@@ -103,7 +113,7 @@ class RegionFinder:
         return [root.get_submodule(path) for path in traced.opaque]
 
     def _plan(self, root: nn.Module, graph: fx.Graph, shapes: dict[fx.Node, Any]) -> Plan:
-        """An addition that broadcasts is left out of its convolution."""
+        """Plans the graph, without fusing into a convolution any addition that broadcasts."""
         refused: set[ScaleBuffer] = set()
 
         def has_scale(scale: ScaleBuffer) -> bool:
@@ -123,7 +133,10 @@ class RegionFinder:
 
 
 def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, Any]:
-    """Compares the graph with `forward`. Returns the shape of each node that is a float image."""
+    """Raises `UncapturableError` unless the graph computes the same on `image` as `forward`.
+
+    Returns the shape of each node whose value is a float image.
+    """
     shapes: dict[fx.Node, Any] = {}
     versions: dict[fx.Node, tuple[Tensor, int]] = {}
     overwritten: set[fx.Node] = set()

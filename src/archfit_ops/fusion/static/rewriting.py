@@ -1,6 +1,7 @@
 """Turns a traced graph and its plan into a function of (modules, image) that calls `runtime`.
 
-The function returns the module's result, and each sample's largest magnitude in the image.
+The function returns the module's result and the image's peaks. A peak is the largest magnitude in
+one sample.
 """
 
 import math
@@ -18,7 +19,7 @@ from archfit_ops.layers.conv import FROZEN_CONV2D, INT8_CONV2D
 from archfit_ops.layers.forms import form_of
 from archfit_ops.layers.frozen import is_frozen
 
-# These read or rearrange, and so are not worth reporting as work that is left in float.
+# These only read or rearrange values, so the report does not count them as work left in float.
 _NO_WORK = {"getitem", "getattr", "size", "dim", "reshape", "flatten", "Flatten", "permute", "eq"}
 _NO_WORK |= {"contiguous", "transpose", "unsqueeze", "squeeze", "OrderedDict"}
 _NO_WORK |= {TRACEABLE_ASSERT.__name__}
@@ -32,6 +33,11 @@ def _name_of(target: object) -> str:
 
 
 class Rewriter:
+    """Builds the function's `graph`.
+
+    `floats` and `integers` map each traced node to the new nodes for its float and int8 values.
+    """
+
     def __init__(
         self,
         traced: fx.Graph,
@@ -42,19 +48,19 @@ class Rewriter:
     ) -> None:
         """`paths` names the modules that the function will be given, in order.
 
-        It returns the peaks of `monitored`, if that is given, in place of the image's.
+        If `monitored` is given, the function returns that node's peaks instead of the image's.
         """
         self.monitored = monitored
         self.plan, self.root, self.paths = plan, root, paths
         self.graph = fx.Graph()
-        self.in_float = Counter[str]()  # what runs as it did, by name
+        self.in_float = Counter[str]()  # how often each operation is left in float, by name
         self.floats: dict[fx.Node, Any] = {}
         self.integers: dict[fx.Node, Any] = {}
         self.modules, self.image = self.graph.placeholder("modules"), self.graph.placeholder("x")
         self.channels_last = self._usual_layout()
         self.image_peaks = self.returned_peaks = self._call(runtime.peaks_of, self.image)
         self.peaks: list[fx.Node] = []
-        self.lost_nan: set[fx.Node] = set()  # the values that come from int8 ones
+        self.lost_nan: set[fx.Node] = set()  # values computed from int8, which lost any NaN
         watched = self._sources_of_nan(traced)
         feed_int8 = set(plan.scales)
         for node in reversed(traced.nodes):
@@ -88,7 +94,10 @@ class Rewriter:
         return sources
 
     def _follow_nan(self, node: fx.Node, is_after_int8: bool) -> None:
-        """Puts NaN back before a step such as argmax, whose result could not take it later."""
+        """Tracks which values may have lost a NaN in int8, and restores it where that is needed.
+
+        That is before an operation such as argmax, whose result could not be set to NaN later.
+        """
         lost = [value for value in node.all_input_nodes if value in self.lost_nan]
         name = str(node.args[1] if node.target is getattr else _name_of(node.target))
         if (group := self.plan.groups.get(node)) and group.is_static:
@@ -105,7 +114,10 @@ class Rewriter:
                 self.lost_nan.remove(value)
 
     def _keeps_nan(self, node: fx.Node) -> bool:
-        """A step that writes in place counts too, since it must not be given a copy."""
+        """Returns whether restoring NaN can wait until after this node.
+
+        It must wait after a node that writes in place, since that must not be given a copy.
+        """
         if node.op == "call_module":
             return is_torch_layer(self.root.get_submodule(str(node.target)))
         name = _name_of(node.target)
@@ -121,13 +133,17 @@ class Rewriter:
         return self._call(operator.getitem, self.modules, self.paths.index(path))
 
     def _scale(self, value: fx.Node | None) -> fx.Node | None:
+        """Returns a node that reads the value's scale, or None if it is not needed as int8."""
         if value not in self.plan.scales:
             return None
         path, name = min(self.plan.scales[value])
         return self._call(runtime.buffer, self._module(path), name)
 
     def _usual_layout(self) -> Any:
-        """Read off the largest filter, since a 1 x 1 filter has both layouts at once."""
+        """Returns a node that says whether the float model's images would be channels-last.
+
+        It looks at the largest filter, since a 1 x 1 filter has both layouts at once.
+        """
         static = [str(group.conv) for group in self.plan.groups.values() if group.is_static]
         if not static:
             return False
@@ -146,6 +162,7 @@ class Rewriter:
         return self._call(runtime.with_nan_restored, self._in_usual_layout(value), self.peaks)
 
     def _copy(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        """Adds a node that is in no fusion group, taking its inputs from `values`."""
         if node.op == "placeholder":
             return self.image
         if node.op == "output":
@@ -170,7 +187,10 @@ class Rewriter:
         return self._call(runtime.call, self._module(str(node.target)), *args, **kwargs)
 
     def _add_group(self, group: FusionGroup, node: fx.Node) -> None:
-        """Each input is read where the original read it, since a later node may overwrite it."""
+        """Adds the calls of a fusion group that belong at the position of `node`.
+
+        Each input is read where the traced graph read it, since a later node may overwrite it.
+        """
         head, result = group.nodes[0], group.nodes[-1]
         if node is head and not group.is_static:
             self.floats[head] = self._float_head(group)
@@ -201,12 +221,14 @@ class Rewriter:
             self.integers[result] = self._call(operator.getitem, both, 1)
 
     def _defers_bias(self, group: FusionGroup) -> bool:
+        """Returns whether a float convolution leaves its bias for `runtime.finish` to add."""
         is_finished = len(group.nodes) > 1 or group.nodes[0] in self.plan.scales
         if group.conv is None or not is_finished:
             return False
         return form_of(self.root.get_submodule(group.conv)) not in _INT8_CONVS
 
     def _float_head(self, group: FusionGroup) -> Any:
+        """Returns the result of the group's convolution, or the group's input if it has none."""
         x = self.floats[patterns.source(group.nodes[0])]
         if group.conv is None:
             return x

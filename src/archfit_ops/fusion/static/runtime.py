@@ -1,4 +1,7 @@
-"""The functions that a program calls. They read the layers' tensors each time, and keep none."""
+"""Defines the functions that a rewritten graph calls.
+
+They read the layers' tensors on each call, and keep none.
+"""
 
 from typing import Any
 
@@ -55,6 +58,7 @@ def conv_to_int8(
     activation: str,
     out_scale: Tensor,
 ) -> Any:
+    """Runs a convolution with its BatchNorm, residual and activation, from int8 to int8."""
     image, padding = padded(conv, q)
     after = residual, residual_scale, activation, out_scale
     # An addition may broadcast at this size although it did not at the calibration's.
@@ -71,7 +75,7 @@ def conv_to_float(conv: Any, q: Tensor, scale: Tensor) -> Any:
 
 
 def conv_without_bias(conv: Any, x: Tensor) -> Any:
-    """torch would add the bias in a pass of its own."""
+    """Runs a float convolution without its bias, which torch would add in a separate pass."""
     return conv_forward(conv, x.contiguous(memory_format=torch.channels_last), conv.weight, None)
 
 
@@ -85,6 +89,11 @@ def finish(
     out_scale: Tensor | None,
     keep: bool,
 ) -> Any:
+    """Applies a bias, BatchNorm, residual and activation to a float image.
+
+    Returns the float result, which is valid if `keep` is set, and the int8 result, which is valid
+    if `out_scale` is given.
+    """
     if residual_scale is not None and residual.shape != x.shape:
         residual, residual_scale = (residual * residual_scale).to(x.dtype), None
     if residual is not None and residual_scale is None and not _is_like(residual, x):
@@ -99,7 +108,7 @@ def _is_like(value: Any, x: Tensor) -> bool:
 
 
 def quantize(x: Tensor, scale: Tensor) -> Any:
-    x = x if x.is_floating_point() else x.float()  # such as a mask that is joined to an image
+    x = x if x.is_floating_point() else x.float()  # x may be a mask that is joined to an image
     return _finish_image(x, None, [], 0.0, None, None, "identity", scale, False)[1]
 
 
@@ -116,7 +125,7 @@ def usual_layout_is_channels_last(x: Tensor, conv: Any) -> bool:
 
 
 def in_usual_layout(values: Any, channels_last: bool) -> Any:
-    """The layout that torch would give, which a `.view` outside the graph relies on."""
+    """Returns the values in the layout that torch would give, which a later `.view` relies on."""
     if channels_last:
         return values
     return tree_map_only(Tensor, lambda x: x.contiguous() if is_channels_last(x) else x, values)
@@ -133,9 +142,10 @@ def peaks_of(x: Any) -> Tensor | None:
 
 
 def with_nan_restored(values: Any, peaks: list[Tensor | None]) -> Any:
-    """Makes a sample's results NaN if it was not finite somewhere before it became int8.
+    """Sets a sample's results to NaN if one of its peaks, taken before int8, is not finite.
 
-    Where the first dimensions differ, nothing says which results are the sample's, so all get NaN.
+    If a result and the peaks differ in their first dimension, the sample's part of the result is
+    unknown, so all of it becomes NaN.
     """
 
     def restored(y: Tensor) -> Tensor:

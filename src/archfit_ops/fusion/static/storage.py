@@ -1,4 +1,4 @@
-"""Where a calibration is kept, and how a frozen model takes one from a state dict."""
+"""Stores a calibration in a model's buffers, and loads one from a state dict."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -21,14 +21,14 @@ from archfit_ops.layers.frozen import INPUT_SCALE, RESIDUAL_SCALE, is_frozen
 from archfit_ops.models import loading
 from archfit_ops.models.loading import FRAGILE_MARKER
 
-FORMAT = 1  # the markers' value
+FORMAT = 1  # the calibration format's version, which each marker buffer holds
 _MARKERS = (MARKER, FRAGILE_MARKER)
 ENTRIES = (*_MARKERS, FINGERPRINT, HOOKS, INPUT_RANGE, WEIGHTS, INPUT_SCALE, RESIDUAL_SCALE)
 _DTYPES = dict.fromkeys((*_MARKERS, FINGERPRINT, HOOKS), torch.int32) | {WEIGHTS: torch.bfloat16}
 
 
 def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
-    """Replaces any earlier calibration."""
+    """Registers the entries as buffers, in place of any earlier calibration."""
     for module in model.modules():
         if form_of(module) is CALIBRATED:
             set_form(module, None)
@@ -43,7 +43,9 @@ def _store(model: nn.Module, entries: Mapping[Buffer, Tensor]) -> None:
 @torch.inference_mode(False)
 def _register(module: nn.Module, name: str, value: Tensor) -> None:
     device = next(itertools.chain(module.buffers(), module.parameters())).device
-    if device.type == "meta":  # loading assigns the saved buffers, but not those made from them
+    # Loading assigns the saved buffers but not those derived from them, so none may start on the
+    # meta device.
+    if device.type == "meta":
         device = value.device
     own = value.detach().to(device, _DTYPES.get(name, torch.float32), copy=True)
     module.register_buffer(name, own if name == WEIGHTS else own.reshape(()))
@@ -67,21 +69,25 @@ def store_calibration(model: nn.Module, found: Calibration, fragile: Iterable[nn
 
 
 def activate(model: nn.Module) -> None:
-    """Children go first, since a parent's program notes what they are like."""
+    """Builds the program of each calibrated module in the model.
+
+    Children go first, because a parent's guard records the state of its children.
+    """
     for module in reversed(list(model.modules())):
         if MARKER in buffer_dict(module) or WEIGHTS in buffer_dict(module):
             program.activate(module)
 
 
 def fragile_layers(model: nn.Module) -> set[nn.Module]:
+    """Returns the layers that calibration left in float for their error, and that still are."""
     marked = (module for module in model.modules() if FRAGILE_MARKER in buffer_dict(module))
     return {module for module in marked if not is_frozen(module)}
 
 
 def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> None:
-    """Gives a frozen model the calibration that is among these entries of a state dict.
+    """Gives a frozen model the calibration found among these entries of a state dict.
 
-    `after_loading` must follow, once the model has its weights.
+    Call `after_loading` once the model has its weights.
     """
     found = {}
     for path, module in model.named_modules():
@@ -94,15 +100,20 @@ def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> 
 
 
 def after_loading(model: nn.Module, *_: Any) -> None:
-    """Pickled models name this function, so it must keep its name and module."""
+    """Builds the programs of a calibration that has just been loaded.
+
+    Pickled models name this function, so it must keep its name and module.
+    """
     marked = [module for module in model.modules() if MARKER in buffer_dict(module)]
     if any(form_of(module) is not CALIBRATED for module in marked):
-        if not any(WEIGHTS in buffer_dict(module) for module in marked):  # an earlier release's
+        # A calibration from an earlier release has no stored weights, so the loaded ones are taken.
+        if not any(WEIGHTS in buffer_dict(module) for module in marked):
             store_weights(model)
         activate(model)
 
 
 def check_entries(entries: Mapping[str, Any]) -> None:
+    """Raises if a calibration entry has an unknown format or is not one positive number."""
     for key, value in entries.items():
         name = key.rpartition(".")[2]
         if name not in ENTRIES or name == WEIGHTS or value.is_meta:
@@ -119,13 +130,17 @@ def check_entries(entries: Mapping[str, Any]) -> None:
 
 
 def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Pickled models name this function, so it must keep its name and module."""
+    """Takes the calibration from a state dict, before torch loads that into the model.
+
+    Pickled models name this function, so it must keep its name and module.
+    """
     own = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
     if not any(key.rpartition(".")[2] in ENTRIES for key in own):
         _refuse_weights_without_scales(model, own, prefix)
         return
     check_entries(own)
-    loading.load_hook(model, own, prefix)  # the layers must be of the saved kinds first
+    # The layers must be frozen or float, as they were saved, before they take their scales.
+    loading.load_hook(model, own, prefix)
     adopt(model, own, prefix)
     add_hook_after_loading(model, after_loading)
 
@@ -142,5 +157,7 @@ def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], pre
 
 
 def adopt_when_loading(model: nn.Module) -> None:
+    """Makes `load_state_dict` restore a saved calibration, if the model has convolutions."""
     if any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        add_load_hook(model, load_hook, first=True)  # a bad entry must stop it before any change
+        # The hook goes first, so that a bad entry stops the loading before anything has changed.
+        add_load_hook(model, load_hook, first=True)

@@ -1,15 +1,16 @@
-"""Reading from the GPU without waiting for it, which a CUDA graph's capture does not allow."""
+"""Reads from the GPU without waiting for it, and detects CUDA graph capture, which forbids that."""
 
 import torch
 from torch import Tensor
 
 
 def is_being_captured(tensor: Tensor | None) -> bool:
+    """Returns whether the tensor is on a GPU and the current stream is capturing a CUDA graph."""
     return type(tensor) is Tensor and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class HostCopy:
-    """A tensor on its way to the host."""
+    """An asynchronous copy of a tensor to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy, self._arrival = tensor.to("cpu", non_blocking=True), None

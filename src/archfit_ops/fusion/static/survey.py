@@ -1,4 +1,4 @@
-"""Which convolutions of a calibrated model run with static scales now, and why the rest do not."""
+"""Reports which convolutions run with static scales, and why the others do not."""
 
 from torch import nn
 
@@ -10,7 +10,8 @@ from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of
 from archfit_ops.models.report import ConversionReport
 
-UNCAPTURED = "_archfit_uncaptured"  # on a module that calibration could not capture: the reason
+# This attribute holds the reason why calibration could not capture a module.
+UNCAPTURED = "_archfit_uncaptured"
 
 
 def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
@@ -18,7 +19,7 @@ def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
     names = {module: name for name, module in model.named_modules()}
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
     static = set[nn.Module]()
-    for root, name in names.items():  # an exported program has these records too
+    for root, name in names.items():  # an exported program also has the range buffers
         has_record = SEEN in buffer_dict(root)
         if has_record and (ratio := worst_ratio(root, seen := root.get_buffer(SEEN))):
             report.out_of_range[name] = ratio

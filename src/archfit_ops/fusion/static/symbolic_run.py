@@ -1,7 +1,7 @@
-"""Runs a module's own `forward` on symbols, which shows what it would compute right now.
+"""Runs a module's own `forward` on symbols, to record what it would compute at this moment.
 
-Whatever Python state that depends on, such as a global or a field of some object, is read afresh.
-So no list of such state is needed, and none could be complete.
+Each run reads afresh any Python state that `forward` depends on, such as a global or an object's
+field. So no list of such state is needed, and none could be complete.
 """
 
 import contextlib
@@ -33,19 +33,23 @@ _running = threading.local()
 
 
 def is_torch_layer(module: nn.Module) -> bool:
-    """Whether it is one of torch's, which take an image in any layout."""
+    """Returns whether the module is one of torch's own layers, which take images in any layout."""
     is_from_torch = type(module).__module__.startswith("torch.nn.")
     return is_from_torch and not isinstance(module, nn.Sequential)
 
 
 def _is_non_convolutional(module: nn.Module) -> bool:
-    """A transformer's block, say, has its own fusions, and nothing to gain here."""
+    """Returns whether the module has weights but no convolution or BatchNorm.
+
+    Such a module, a transformer block for example, has its own fusions and gains nothing from being
+    traced.
+    """
     has_images = any(isinstance(m, nn.Conv2d | nn.BatchNorm2d) for m in module.modules())
     return not has_images and bool([*module.parameters(), *module.buffers()])
 
 
 class _SymbolicTensors(Mapping[str, Any]):
-    """A module's parameters or buffers, which read as symbols."""
+    """Replaces a module's parameter or buffer dict, and returns a symbol for each tensor read."""
 
     def __init__(self, real: Mapping[str, Any], path: str) -> None:
         self.real, self.prefix = real, f"{path}." if path else ""
@@ -66,10 +70,12 @@ class _SymbolicTensors(Mapping[str, Any]):
 
 
 def _call_leaf(path: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Records a call of the module at `path`, without running its `forward`."""
     return _running.tape.record("call_module", path, args, kwargs)
 
 
 def _enter(reference: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a copied module's `forward` on symbols, and fails if that sets one of its attributes."""
     copied, tape = reference(), _running.tape
     attributes = copied.__dict__
     before, outer, tape.path = list(attributes.values()), tape.path, path
@@ -91,9 +97,9 @@ def _enter(reference: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class SymbolicModel:
-    """Copies of a module and its children, in evaluation mode, whose leaves only note their calls.
+    """A copy of a module tree, in evaluation mode, whose leaves only record their calls.
 
-    The copies share their lists, dicts and other objects with the real modules.
+    The copied modules share their lists, dicts and other objects with the real ones.
     """
 
     def __init__(self, root: nn.Module, opaque: Container[str]) -> None:
@@ -104,9 +110,9 @@ class SymbolicModel:
         self._root = self._copy(root, "")
 
     def _copy(self, module: nn.Module, path: str) -> nn.Module:
-        if id(module) in self._copies:  # one that is registered twice goes by its first name
+        if id(module) in self._copies:  # a module that is registered twice keeps its first path
             return self._copies[id(module)]
-        if path and isinstance(module, ScriptModule):  # which has no Python attributes to copy
+        if path and isinstance(module, ScriptModule):  # it has no Python attributes to copy
             self.hooked.add(path)
             leaf = nn.Module()
             vars(leaf)["forward"] = functools.partial(_call_leaf, path)
@@ -130,14 +136,15 @@ class SymbolicModel:
         is_opaque = path in self._opaque or path in self.hooked
         if path and (is_opaque or is_torch_layer(module) or _is_non_convolutional(module)):
             own[CALL_METHOD] = own["forward"] = functools.partial(_call_leaf, path)
-        else:  # the root's own hooks run around the graph
+        else:  # the root is traced even if hooked, since its hooks run around the graph
             own[CALL_METHOD] = functools.partial(_enter, weakref.ref(copied), path)
         return copied
 
     def record_steps(self, find_type_calls: bool = False) -> list[Step]:
-        """Returns the steps for one image argument, or raises `UncapturableError`.
+        """Returns the steps that `forward` takes for one image, or raises `UncapturableError`.
 
-        `find_type_calls` also looks for calls of `type`, which is too slow to do on every call.
+        `find_type_calls` also searches its bytecode for calls of `type`, which is too slow to do on
+        every call.
         """
         outer, tape = getattr(_running, "tape", None), Tape()
         _running.tape = tape
@@ -150,7 +157,7 @@ class SymbolicModel:
                 result = call(tape.record("placeholder", "image", (), {}))
             tape.record("output", "output", (result,), {})
         except UncapturableError:
-            pass  # the tape has it, and the traceback would keep the symbols alive
+            pass  # the tape has the failure, and its traceback would keep the symbols alive
         finally:
             _running.tape, result = outer, None
         steps, failure, checks, texts = tape.steps, tape.failure, tape.type_checks, tape.texts
@@ -169,7 +176,10 @@ class SymbolicModel:
 
 
 def _remove_symbols(tape: weakref.ref[Tape]) -> bool:
-    """Takes them out of the lists and dicts where `forward` left them. Says if there were any."""
+    """Removes a tape's symbols from the lists and dicts where `forward` has left them.
+
+    Returns whether any symbol was still alive.
+    """
     gc.collect()
     symbols = tuple(each for each in gc.get_referrers(tape()) if type(each) is Symbol)
     for holder in gc.get_referrers(*symbols) if symbols else ():

@@ -1,4 +1,4 @@
-"""Values that only note what is done to them, so that a `forward` can run without computing.
+"""Defines symbolic tensors, which record operations so that a `forward` runs without computing.
 
 They are like torch.fx's proxies, but cheap enough to run a whole network on every call.
 """
@@ -16,13 +16,16 @@ from torch import Tensor
 
 from archfit_ops._compat.torch import TRACEABLE_ASSERT
 
-Step = tuple[str, Any, tuple[Any, ...], dict[str, Any]]  # as an fx node's op, target, args, kwargs
+# A step is one recorded operation. It has the op, target, args and kwargs of an fx node.
+Step = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
 _CONSTANTS = (type(None), int, float, complex, str, type(...))
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 _UNPACK = dis.opmap["UNPACK_SEQUENCE"]
 
 
 class UncapturableError(Exception):
+    """Says why a module cannot be captured. `path` names the submodule at fault, if one is."""
+
     def __init__(self, reason: str, path: str = "") -> None:
         super().__init__(reason)
         self.path = path
@@ -35,24 +38,26 @@ class StepResult:
         self.index = index
 
 
-_result = functools.cache(StepResult)  # so that equal recordings hold the same objects
+# Results are interned, so that two recordings of the same steps compare equal.
+_result = functools.cache(StepResult)
 
 
 class Tape:
-    """The steps of one run. A failure stays on it even if `forward` catches the exception."""
+    """Records the steps of one run, and its first failure even if `forward` catches that."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.path = ""  # of the module that is running
+        self.path = ""  # the path of the module that is running
         self.failure: tuple[str, str] | None = None
         self.type_checks: dict[tuple[int, int], str] = {}
-        self.texts: dict[str, str] = {}  # what symbols were printed as, and in which module
+        self.texts: dict[str, str] = {}  # each text made from a symbol, and the module's path
 
     def fail(self, reason: str) -> NoReturn:
         self.failure = self.failure or (reason, self.path)
         raise UncapturableError(*self.failure)
 
     def record(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Appends a step, and returns a symbol for its result."""
         if len(args) == 1 and type(args[0]) is Symbol:  # the usual case, taken quickly
             args = (args[0]._result,)
         else:
@@ -61,7 +66,10 @@ class Tape:
         return Symbol(self, _result(len(self.steps) - 1))
 
     def _encoded(self, value: Any) -> Any:
-        """Returns a copy with no symbols in it, which later changes to a list cannot reach."""
+        """Returns a copy of a value with each symbol replaced by its `StepResult`.
+
+        Containers are copied, so that `forward` cannot change a recorded list afterwards.
+        """
         cls = type(value)
         if cls is Symbol:
             return value._result
@@ -75,7 +83,7 @@ class Tape:
             return slice(*self._encoded((value.start, value.stop, value.step)))
         if cls is dict:
             return {key: self._encoded(item) for key, item in value.items()}
-        if cls is OrderedDict:  # which torch.fx would make a plain dict
+        if cls is OrderedDict:  # torch.fx would turn it into a plain dict
             return self.record("call_function", OrderedDict, ([*value.items()],), {})._result
         if isinstance(value, Tensor):
             self.fail("it uses a tensor that is neither a parameter nor a buffer")
@@ -83,10 +91,13 @@ class Tape:
 
 
 def _place(frame: FrameType) -> tuple[int, int]:
+    """Returns a key for the instruction that a frame is running."""
     return id(frame), frame.f_lasti
 
 
 class Symbol:
+    """Stands for a tensor or another computed value, and records on its tape what is done to it."""
+
     __slots__ = ("_result", "_tape")
 
     def __init__(self, tape: Tape, result: StepResult) -> None:
@@ -94,7 +105,7 @@ class Symbol:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for this, and would get another answer from a real value."""
+        """Records a type check, since `isinstance` reads this and a tensor's class differs."""
         self._tape.type_checks[_place(sys._getframe(1))] = self._tape.path
         return Symbol
 
@@ -104,13 +115,13 @@ class Symbol:
         assert tape is not None
         # torch's own parser of arguments has just asked for their types, which is harmless.
         tape.type_checks.pop(_place(sys._getframe(1)), None)
-        if function is TRACEABLE_ASSERT:  # its message decides nothing
+        if function is TRACEABLE_ASSERT:  # text in an assertion's message cannot steer a branch
             message = args[-1] if type(args[-1]) is str else ""
             tape.texts = {text: path for text, path in tape.texts.items() if text not in message}
         return tape.record("call_function", function, args, kwargs or {})
 
     def __repr__(self) -> str:
-        """`str` comes here too. A real value would give another text, which may steer a branch."""
+        """Records that the symbol became text. A tensor's text differs, and may steer a branch."""
         text = f"<value {self._result.index} at step {len(self._tape.steps)}>"
         self._tape.texts[text] = self._tape.path
         return text
@@ -124,6 +135,7 @@ class Symbol:
         return self._tape.record("call_function", getattr, (self, name), {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Records a method call, in place of the attribute read that made this symbol."""
         tape = self._tape
         _, target, operands, _ = tape.steps[self._result.index]
         if target is not getattr:
@@ -132,7 +144,7 @@ class Symbol:
         return tape.record("call_method", operands[1], (Symbol(tape, operands[0]), *args), kwargs)
 
     def __iter__(self) -> Any:
-        """Only an assignment such as `a, b = x.chunk(2)` shows how many items there are."""
+        """Allows only unpacking, as in `a, b = x.chunk(2)`, whose bytecode gives the item count."""
         frame = sys._getframe(1)
         instruction, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
         if instruction != _UNPACK:
@@ -151,6 +163,7 @@ class Symbol:
 
 
 def _tape_in(value: Any) -> Tape | None:
+    """Returns the tape of the first symbol in a nested value, or None."""
     if type(value) is Symbol:
         return value._tape
     items = value.values() if isinstance(value, dict) else value
@@ -159,14 +172,18 @@ def _tape_in(value: Any) -> Tape | None:
 
 
 def add_assign(target: Any, value: Any) -> Any:
+    """Does `target += value`. Stored fingerprints cover its name, which must not change."""
     return assign(target, value, "iadd")
 
 
 def assign(target: Any, value: Any, operation: str) -> Any:
+    """Does an in-place operation. Stored fingerprints cover its name, which must not change."""
     return getattr(operator, operation)(target, value)
 
 
 def _define(name: str, function: Any, *extra: Any, swapped: bool = False) -> None:
+    """Gives `Symbol` the special method `name`, which records a call of `function`."""
+
     def method(*args: Any) -> Any:
         operands = args[::-1] if swapped else args
         return args[0]._tape.record("call_function", function, (*operands, *extra), {})

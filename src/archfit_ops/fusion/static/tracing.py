@@ -1,4 +1,4 @@
-"""A module's `forward` in evaluation, for one image argument, as a torch.fx graph."""
+"""Traces a module's `forward` into a torch.fx graph, in evaluation mode and for one image."""
 
 import zlib
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout2d)
 
 @dataclass
 class Traced:
+    """A traced module's graph, and the recording that it was built from."""
+
     graph: fx.Graph
-    steps: list[Step]  # as they were recorded
-    opaque: dict[str, str]  # the children that it should have looked inside, and why it could not
+    steps: list[Step]
+    opaque: dict[str, str]  # for each child that could not be traced, its path and the reason
 
 
 def trace(module: nn.Module) -> Traced:
-    """A child that cannot be traced becomes a single call. The module is not touched."""
+    """Traces a module without changing it. A child that cannot be traced becomes one call."""
     opaque: dict[str, str] = {}
     while True:
         symbolic = SymbolicModel(module, set(opaque))
@@ -42,6 +44,7 @@ def trace(module: nn.Module) -> Traced:
 
 
 def _graph_of(steps: list[Step]) -> fx.Graph:
+    """Builds the fx graph of the recorded steps."""
     graph, nodes = fx.Graph(), dict[int, fx.Node]()
 
     def node_of(value: Any) -> Any:
@@ -51,8 +54,9 @@ def _graph_of(steps: list[Step]) -> fx.Graph:
         if op not in ("enter", "called"):
             arguments = fx.node.map_aggregate((args, kwargs), node_of)
             nodes[index] = graph.create_node(op, target, *arguments)
-    # `x.dtype is torch.half` gets an answer that the symbol never hears of. A second read that
-    # goes unused, as for an assertion's message, is harmless.
+    # A symbol cannot intercept a test such as `x.dtype is torch.half`, which shows only as an
+    # attribute that is read and never used. An unused read is harmless if another read of that
+    # attribute is used, as with one for an assertion's message.
     reads = [node for node in graph.nodes if node.target is getattr]
     used = {node.args for node in reads if node.users}
     if unused := [node.args[1] for node in reads if node.args not in used]:
@@ -61,9 +65,10 @@ def _graph_of(steps: list[Step]) -> fx.Graph:
 
 
 def fingerprint(graph: fx.Graph) -> int:
-    """Returns a positive int32 that changes with the graph's operations and their numbers.
+    """Returns a positive int32 checksum of the graph's operations and their operands.
 
-    It leaves out names and flags, which may differ between releases of a library.
+    It leaves out the names of nodes and keywords, and boolean flags, which may differ between
+    releases of a library. Saved calibrations hold it, so a given graph's value must not change.
     """
     places = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
 
@@ -92,7 +97,11 @@ def _names_a_dtype(node: fx.Node) -> bool:
 
 
 def _simplify(graph: fx.Graph, root: nn.Module) -> None:
-    """Afterwards a node's value never changes, and no node relies on a layout."""
+    """Removes no-ops and turns `view` into `reshape`, so that no node relies on a memory layout.
+
+    Nodes that come after an in-place operation are made to read its result instead of its input, so
+    that each node stands for one value.
+    """
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node in position:
         source = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None

@@ -1,6 +1,7 @@
-"""Finds calls of `type` in a `forward`'s code, since a symbol never hears of `type(x) is Tensor`.
+"""Finds calls of `type` in a `forward`'s bytecode, which a symbol cannot intercept.
 
-Branches that do not run count too: one may run later, and leave the same steps on the tape.
+A test such as `type(x) is Tensor` goes another way for a symbol than for a tensor. Calls in
+branches that do not run count too, since one may run later and record the same steps.
 """
 
 import contextlib
@@ -25,13 +26,17 @@ def _is_trusted(scope: dict[str, Any]) -> bool:
 
 
 def _only_raises(rest: list[dis.Instruction]) -> bool:
+    """Returns whether these instructions reach a `raise` before any jump or return."""
     ends = (i for i in rest if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN")))
     return next(ends, rest[-1]).opname.startswith("RAISE")
 
 
 @functools.lru_cache(maxsize=1024)
 def _calls_type(code: CodeType) -> bool:
-    """`type(self)`, `type(self.setting)` and an error's message are harmless."""
+    """Returns whether the code calls `type` in a way that may steer a branch.
+
+    `type(self)`, `type(self.setting)` and a call in an error's message do not count.
+    """
     found = list(dis.get_instructions(code)) if "type" in code.co_names else []
     for index, instruction in enumerate(found):
         if instruction.opname == "LOAD_GLOBAL" and instruction.argval == "type":
@@ -44,7 +49,11 @@ def _calls_type(code: CodeType) -> bool:
 
 
 def _reaches_type(code: CodeType, scope: dict[str, Any], cls: type, seen: set[CodeType]) -> bool:
-    """Follows inner functions, and those that it names: global, or of `cls` or a global class."""
+    """Returns whether the code, or a function that it may call, calls `type`.
+
+    It follows inner functions, and the named functions that are global or that belong to `cls` or
+    to a global class or module.
+    """
     if code in seen or _is_trusted(scope):
         return False
     seen.add(code)
@@ -61,7 +70,7 @@ def _reaches_type(code: CodeType, scope: dict[str, Any], cls: type, seen: set[Co
 
 @contextlib.contextmanager
 def recording_type_calls(tape: Tape) -> Iterator[None]:
-    """Notes a question on the tape for each function that starts meanwhile and may call `type`."""
+    """Records a type check on the tape for each function that is entered and may call `type`."""
 
     def on_call(frame: FrameType, *_: Any) -> None:
         if _is_trusted(frame.f_globals):

@@ -44,7 +44,7 @@ _used_by_graphs: weakref.WeakKeyDictionary[nn.Module, set[Tensor]] = weakref.Wea
 
 @contextlib.contextmanager
 def sharing_checks() -> Iterator[None]:
-    """Lets all the captured parts of a model use the check that the first of them makes."""
+    """Lets all the captured submodules in one call of a model share one check of the weights."""
     outer = _call.checks
     _call.checks = {} if outer is None else outer
     try:
@@ -54,7 +54,10 @@ def sharing_checks() -> Iterator[None]:
 
 
 def invalidated_unless(match: Tensor | None, result: Any) -> Any:
-    """Makes a result unusable if the weights differ, where no other route can be taken any more."""
+    """Makes the result NaN, or fails an assertion, unless `match` is true on the device.
+
+    This is for exported programs, traces and CUDA graphs, which cannot fall back to `forward`.
+    """
     if match is None:
         return result
     are_floats = [y.is_floating_point() for y in tree_leaves(result) if isinstance(y, Tensor)]
@@ -67,15 +70,20 @@ def invalidated_unless(match: Tensor | None, result: Any) -> Any:
 
 
 class WeightWatch:
-    """It does not keep its module alive, since that holds it."""
+    """Checks one module's weights, and remembers the outcome between calls.
+
+    It refers to the module weakly, because the module owns it.
+    """
 
     def __init__(self, module: nn.Module, key: str) -> None:
         self.key = key
         self._module, self._weights = weakref.ref(module), WatchedWeights(module)
         hooks = buffer_dict(module).get(HOOKS)
         self._hooks = 0 if hooks is None or hooks.is_meta else int(hooks)
-        self.passed: Tensor | None = None  # values that were close enough; equality is quicker
-        self.has_failed = False  # when it was last checked
+        # These are the last values that were close enough. Testing for equality with them is
+        # quicker than testing for closeness again.
+        self.passed: Tensor | None = None
+        self.has_failed = False  # whether the last check failed
 
     def check(self) -> "WeightCheck":
         checks = {} if _call.checks is None else _call.checks
@@ -88,7 +96,7 @@ class WeightWatch:
         return hook_problem(self._weights.inner_modules, self._hooks)
 
     def traced_match(self, module: nn.Module) -> Tensor:
-        """Makes the comparison a part of the graph that is being traced, after a `check`."""
+        """Adds the comparison to the graph that is being traced. Call `check` first."""
         vectors, others = self._weights.routes
         calibrated = buffer_dict(module)[WEIGHTS]
         match: Tensor = _weights_match(
@@ -110,11 +118,11 @@ class WeightWatch:
 
 
 class WeightCheck:
-    """One call's comparison. Making it queues the work, and `problem` waits for the answer."""
+    """One call's comparison. Creating it queues the work, and `problem` waits for the answer."""
 
     def __init__(self, watch: WeightWatch, current: Tensor, calibrated: Tensor) -> None:
         self._watch, self._current, self._calibrated = watch, current, calibrated
-        self._passed = passed = watch.passed  # held here while the GPU reads it
+        self._passed = passed = watch.passed  # keeps the tensor alive while the GPU reads it
         self._is_equal: HostCopy | None = None
         self._is_decided, self._problem = True, CHANGED if watch.has_failed else None
         if current.is_meta:
@@ -129,7 +137,7 @@ class WeightCheck:
                 self._is_equal = HostCopy(current.eq(passed).all())
 
     def is_pending(self) -> bool:
-        """Whether the answer will probably be good, and asking would wait for the GPU."""
+        """Returns whether the check is queued on the GPU and likely to pass, as the last did."""
         return not self._is_decided and self._is_equal is not None and self._current.is_cuda
 
     def problem(self) -> str | None:

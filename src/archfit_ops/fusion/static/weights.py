@@ -1,6 +1,6 @@
 """Reads the float tensors that a calibration's scales depend on.
 
-The kernels would follow a changed BatchNorm, but its results could then saturate.
+The kernels would use a BatchNorm's changed values, but its results could then saturate.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,42 +14,44 @@ from archfit_ops._compat.torch import buffer_dict, child_dict, parameter_dict, r
 from archfit_ops.models.selection import heads_in
 from archfit_ops.operators.watched_weights import watched_values
 
-MARKER = "static_graph"  # the buffer of a module that was calibrated as a whole
-WEIGHTS = (
-    "static_weights"  # of those and of the calibrated model: their `WatchedWeights.values` then
-)
+MARKER = "static_graph"  # this buffer marks a module that was captured as one graph
+# This buffer holds `WatchedWeights.values` as they were at calibration. Each captured module has
+# one, and so does the whole model.
+WEIGHTS = "static_weights"
 _INT8_BUFFER_PREFIXES = ("static_", "weight_int8", "weight_scale", "weight_rotation")
-TensorSlot = tuple[
-    Mapping[str, Any], str
-]  # a module's parameters or buffers, and a name among them
+TensorSlot = tuple[Mapping[str, Any], str]  # a module's parameter or buffer dict, and a key in it
 Route = tuple[str, ...]  # the names that lead from a module to one inside it, or to a tensor
 
 
 class WatchedWeights:
-    """Knows where a module's tensors are, for as long as it keeps the same modules inside it."""
+    """Locates the tensors to watch in a module. It is valid until a submodule is replaced."""
 
     def __init__(self, root: nn.Module) -> None:
         modules = {m: p for p, m in root.named_modules() if not isinstance(m, ScriptModule)}
         self._children = [child_dict(module) for module in modules]
         self._original_children = list(map(dict, self._children))
         self._vectors: list[TensorSlot] = []
-        self._others: list[TensorSlot] = []  # with those that hold None
-        self._routes: dict[int, Route] = {}  # to the owner of each table
-        heads = set(heads_in(root))  # no scale depends on these
-        # The scales depend on these modules' hooks too. The root's own only make its input.
+        self._others: list[TensorSlot] = []  # other shapes, and slots that hold None
+        self._routes: dict[int, Route] = {}  # by a tensor dict's id, the route to its module
+        heads = set(heads_in(root))  # no scale depends on an output head
+        # The scales depend on these modules' hooks too. The root's own hooks run outside its
+        # `forward`, so they only change its input or its result.
         self.inner_modules = {m: p for p, m in root.named_modules() if p and m not in heads}
         captured = {m for each in modules if MARKER in buffer_dict(each) for m in each.modules()}
         for module, path in modules.items():
             if module not in heads:
                 self._add(module, path, module in captured or isinstance(module, nn.Conv2d))
-        # A tracer must reach the tensors through the module, where it has put its own.
+        # A tracer puts its own tensors into the module, so traced code must look them up by route.
         self.routes = tuple(
             tuple((*self._routes[id(table)], name) for table, name in places)
             for places in (self._vectors, self._others)
         )
 
     def _add(self, module: nn.Module, path: str, with_matrices: bool) -> None:
-        """Other matrices, such as a language model's beside the network, are left out."""
+        """Watches a module's float vectors, and its other float tensors if `with_matrices`.
+
+        That leaves out large weights that are outside the network, such as a language model's.
+        """
         for table in (parameter_dict(module), buffer_dict(module)):
             self._routes[id(table)] = route_of(path)
             for name, tensor in sorted(table.items()):
@@ -72,7 +74,7 @@ class WatchedWeights:
 
 @torch.inference_mode(False)
 def store_weights(module: nn.Module) -> None:
-    """Takes the present values as the calibration's, unless it has some."""
+    """Stores the module's current float values as the calibrated ones, unless it has those."""
     if WEIGHTS not in buffer_dict(module):
         values = WatchedWeights(module).values(next(module.buffers()).device).to(torch.bfloat16)
         module.register_buffer(WEIGHTS, values, persistent=len(values) > 0)
