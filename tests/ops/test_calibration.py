@@ -302,7 +302,7 @@ class Collecting(Wrapper):
         (Noisy, "neither a parameter nor a buffer"),
         (Aliasing, "reads by another name"),
         (Scoring, "reads by another name"),
-        (Choosy, "another result"),
+        (Choosy, "different results"),
         (AsksForTypes, "asks for the type"),
         (CatchesErrors, "control flow"),
         (ChecksItsDtype, "may depend on a tensor's dtype"),

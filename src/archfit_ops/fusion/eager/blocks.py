@@ -146,9 +146,10 @@ class BlockRule:
         parts = {
             "layers that share a quantization": self.shares,
             "a norm that quantizes": self.quantizing_norms,
-            "activations that join their matmuls": self.rewritten,
+            "activations fused with their matmuls": self.rewritten,
         }
-        return " and ".join(text for text, has in parts.items() if has) or "a norm quantizes for it"
+        fused = " and ".join(text for text, has in parts.items() if has)
+        return fused or "an input that the norm before it quantizes"
 
     def obstacle(self, module: Any) -> str | None:
         """Returns why a call in inference would run unfused now, or None."""

@@ -19,7 +19,7 @@ from archfit_ops.operators.registration import ops
 
 # This attribute holds the reason why the caller excluded a module from fusion.
 EXCLUDED = "_archfit_left_alone"
-CANNOT_FUSE = "is in float, in training or in skip, or has a hook or an adapter"
+CANNOT_FUSE = "is in float, in training mode or listed in skip, or has a hook or an adapter"
 NO_OPS_IN_INFERENCE = (nn.Dropout, nn.Identity)
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _linear = ops.linear.default

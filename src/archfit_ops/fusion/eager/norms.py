@@ -54,7 +54,7 @@ class NormRule:
 
     def obstacle(self, module: Any) -> str | None:
         if name := self.switched_on(module):
-            return f"its {name} is set"
+            return f"its attribute {name} is set, which changes what it computes"
         weight = parameter(module, "weight")
         if weight is None or weight.dim() != 1:
             return "it has no weight with one value for each column"

@@ -28,13 +28,13 @@ def _why_it_has_no_rule(module: nn.Module) -> str:
     if reason := vars(module).get(EXCLUDED):
         return str(reason)
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return "a container, which only torch.compile fuses"
+        return "it is a container, which only torch.compile fuses"
     if not runs_own_forward(module):
         return "its forward method has been replaced"
     if not can_take_form(type(module)) or not source.is_readable(type(module)):
         return "the source of its forward is missing, or was edited after its import"
     if any(map(is_excluded, module.children())):
-        return "a part of it is in skip"
+        return "one of its children is listed in skip"
     if hasattr(type(module).forward, "__wrapped__"):
         return "its forward has a decorator, and no steps that can be merged safely under one"
     return "its forward has no steps that can be merged safely"

@@ -45,7 +45,7 @@ class TrainingRule:
     pipelines: tuple[tuple[str, tuple[str, ...]], ...]  # each BatchNorm, and the children after it
     order: tuple[str, ...] | None  # the names of the children, if the module is a Sequential
 
-    description = "a BatchNorm that also rectifies, in training"
+    description = "a BatchNorm that also applies its ReLU, in training"
 
     def obstacle(self, module: Any) -> str | None:
         modules = child_dict(module)

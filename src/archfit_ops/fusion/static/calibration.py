@@ -46,7 +46,10 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
     if obstacle := obstacle_everywhere():
         return Calibration({}, {}, {}, {model: f"during calibration, {obstacle}"})
     if not can_take_form(type(model)) and (hooks := hooks_in(WatchedWeights(model).inner_modules)):
-        reason = f"{hooks[0].path} has a hook, whose removal this class could not notice"
+        reason = (
+            f"{hooks[0].path} has a hook, and the model's class does not allow the check for "
+            "changed hooks; remove the hook and calibrate again"
+        )
         return Calibration({}, {}, {}, {model: reason})
     with evaluating(model):
         finder = RegionFinder(

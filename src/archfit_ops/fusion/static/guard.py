@@ -111,5 +111,5 @@ class Guard:
                 self._lasting_problem = str(error)
             return str(error)
         if steps != self.steps:
-            return "its forward now computes something else than when it was traced"
+            return "its forward no longer computes what was traced; undo that, or calibrate again"
         return [root, *snapshot.modules]

@@ -66,8 +66,8 @@ class Program:
         traced, saved = trace(root), buffer_dict(root).get(FINGERPRINT)
         if saved is not None and not saved.is_meta and int(saved) != fingerprint(traced.graph):
             raise UncapturableError(
-                "its forward computes something else than when it was calibrated; "
-                "undo that and call freeze, or calibrate again"
+                "its forward computes something different than when it was calibrated; "
+                "undo the change and call freeze, or calibrate again"
             )
         self.graph, self.plan = traced.graph, plan(traced.graph, root, has_scale)
         self.guard, self.monitor = Guard(root, traced), RangeMonitor()
@@ -116,7 +116,9 @@ def _prepare(module: nn.Module) -> None:
     vars(module)[_WATCH] = _watches[key] = WeightWatch(module, key)
     store_weights(module)
     try:
-        vars(module)[PROGRAM] = Program(module) if MARKER in buffer_dict(module) else "it has parts"
+        vars(module)[PROGRAM] = (
+            Program(module) if MARKER in buffer_dict(module) else "only its parts were captured"
+        )
     except UncapturableError as error:
         vars(module)[PROGRAM] = str(error)
     first = getattr(program_of(module), "first_scale", None)

@@ -102,7 +102,7 @@ class RegionFinder:
         Returns the submodules that could not be traced, which are searched separately.
         """
         if (image := self._images[root]) is None:
-            raise UncapturableError("it takes other arguments than one batch of images")
+            raise UncapturableError("it is not called with one batch of images alone")
         if not can_take_form(type(root)) or not runs_own_forward(root) or has_accelerate_hook(root):
             raise UncapturableError("its forward method cannot be replaced")
         traced = trace(root)
@@ -154,7 +154,7 @@ def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, An
         if isinstance(value, Tensor) and value.dim() == 4 and value.dtype in FLOAT_DTYPES:
             shapes[node] = value.shape
         elif patterns.is_convolution(node, root) or patterns.norm(node, root):
-            raise UncapturableError(f"{node.target} gets something else than a batch of images")
+            raise UncapturableError(f"{node.target} gets something other than a batch of images")
 
     interpreter, inputs = ObservingInterpreter(root, graph, observe), (image.clone(), image.clone())
     expected, structure = tree_flatten((type(root).forward(root, inputs[0]), inputs[0]))
@@ -166,7 +166,7 @@ def _verify(root: nn.Module, graph: fx.Graph, image: Tensor) -> dict[fx.Node, An
         raise UncapturableError(f"its traced graph fails: {error}") from error
     same_structure = str(traced_structure).replace("immutable_", "") == str(structure)
     if not same_structure or not all(map(_agree, actual, expected)):
-        raise UncapturableError("its traced graph gives another result than its forward")
+        raise UncapturableError("its traced graph and its forward give different results")
     return shapes
 
 

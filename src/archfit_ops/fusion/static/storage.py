@@ -120,8 +120,8 @@ def check_entries(entries: Mapping[str, Any]) -> None:
             continue
         if name in _MARKERS and value.tolist() != FORMAT:
             raise RuntimeError(
-                f"cannot load {key}: it is {value.tolist()}, and this release knows {FORMAT}; "
-                "upgrade archfit-ops"
+                f"cannot load {key}: the calibration has format {value.tolist()}, and this release "
+                f"reads format {FORMAT}; upgrade archfit-ops"
             )
         if value.numel() != 1 or not 0 < float(value) < torch.inf:
             raise RuntimeError(

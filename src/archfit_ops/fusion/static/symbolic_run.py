@@ -165,7 +165,7 @@ class SymbolicModel:
         del tape
         if weak_tape() is not None and _remove_symbols(weak_tape):
             self.has_leaked = True
-            failure = failure or ("its forward keeps a tensor somewhere", "")
+            failure = failure or ("its forward keeps a tensor after it returns", "")
         for path in checks.values():
             failure = failure or ("it asks for the type of a value", path)
         for path in texts.values():

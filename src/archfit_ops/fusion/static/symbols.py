@@ -87,7 +87,7 @@ class Tape:
             return self.record("call_function", OrderedDict, ([*value.items()],), {})._result
         if isinstance(value, Tensor):
             self.fail("it uses a tensor that is neither a parameter nor a buffer")
-        return self.fail(f"it passes on a {cls.__name__}, which a graph cannot hold")
+        return self.fail(f"it passes or returns a {cls.__name__}, which a graph cannot hold")
 
 
 def _place(frame: FrameType) -> tuple[int, int]:

@@ -126,7 +126,7 @@ class WeightCheck:
         self._is_equal: HostCopy | None = None
         self._is_decided, self._problem = True, CHANGED if watch.has_failed else None
         if current.is_meta:
-            self._problem = "its weights have no values to check"
+            self._problem = "its weights are on the meta device, so they cannot be checked"
         elif current.shape != calibrated.shape:
             self._problem = CHANGED
         elif problem := watch.hook_problem():
