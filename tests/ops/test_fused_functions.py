@@ -131,9 +131,7 @@ def test_they_fuse_as_people_write_them(ao, device, make, expected):
     assert_agree(actual, unfused(x))
     for twin in copy.deepcopy(fused), pickled(fused):
         assert operators_in(lambda twin=twin: twin(x))[1] == expected
-    assert any(
-        "activations that join" in text for text in ao.conversion_report(fused).fused.values()
-    )
+    assert any("activations fused" in text for text in ao.conversion_report(fused).fused.values())
 
 
 class SlicesThatNeverRun(Layers):
