@@ -47,7 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     installing, wheels = add(install, has_project=False), add(wheel, has_project=False)
     for sub in (installing, wheels):
         sub.usage = "%(prog)s [options] [pip's options] REQUIREMENT..."
-        sub.epilog = "Any other argument goes to pip, such as -r, -e, -i, -U, -w and --dry-run."
+        sub.epilog = "Any other argument goes to pip, such as -r, -e and -i."
         sub.set_defaults(for_pip=[], config_settings=[], as_is=[], rebuild=[], patch=[], env=[])
         sub.add_argument(
             "-C",

@@ -15,6 +15,7 @@ from pathlib import Path
 
 Topics = Mapping[str, Callable[..., object]]
 
+NEXT_RUN = "next"  # A child that runs a script many times asks this before each run.
 _POLL_SECONDS = 0.02
 _FIRST_FREE_DESCRIPTOR = 10  # the shell that watches a child uses lower ones
 
@@ -41,7 +42,7 @@ class Channel:
     ) -> int | None:
         """Answers the child until it exits. Returns its exit status, or None after `seconds`.
 
-        The time spent in the handlers does not count.
+        The time spent in the handlers does not count, and each `NEXT_RUN` starts the time again.
         """
         deadline = time.monotonic() + seconds
         while child.poll() is None:
@@ -54,5 +55,6 @@ class Channel:
                 )
                 answer = topics[topic](**details)
                 self._connection.send_bytes(json.dumps(answer, default=os.fspath).encode())
-                deadline += time.monotonic() - asked
+                left = seconds if topic == NEXT_RUN else deadline - asked
+                deadline = time.monotonic() + left
         return child.returncode

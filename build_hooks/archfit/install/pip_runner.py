@@ -90,7 +90,7 @@ def _raise_usage_error(text: str, flags: list[str]) -> None:
         if flag and flag[1] == name:
             raise ArchfitError(f"cannot use {name}", fix)
     if flag:
-        raise unknown("argument", flag[1], {*flags, *_OWN_FLAGS})
+        raise unknown("argument", flag[1], {*flags, *_OWN_FLAGS} - {flag[1]})
     raise ArchfitError(f"pip refuses the arguments: {text}", "see pip install --help")
 
 
