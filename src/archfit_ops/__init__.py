@@ -1,4 +1,9 @@
-"""int8 kernels and layers for PyTorch."""
+"""int8 kernels and layers for PyTorch.
+
+Call `freeze` to serve a model or to train LoRA on it, and `convert` to train its own weights.
+`conversion_report`, `compare` and `sensitivity` check the result. `archfit_ops.hf` loads and saves
+frozen transformers and diffusers models.
+"""
 
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -20,7 +25,7 @@ from archfit_ops.operators.registration import when_traced
 from archfit_ops.reporting import conversion_report
 from archfit_ops.shapes import record_shapes
 
-__version__ = "0.2.0"  # pyproject.toml reads it from here
+__version__ = "0.2.0"  # pyproject.toml reads the version from here
 
 __all__ = [
     "build_info",

@@ -1,4 +1,4 @@
-"""`python -m archfit_ops`: what was built and whether it works; `ops` sets convert's default."""
+"""Shows how archfit-ops was built and checks that it works. `ops` sets convert's default."""
 
 import argparse
 import json
@@ -42,6 +42,7 @@ def _describe() -> None:
 
 
 def _check() -> bool:
+    """Runs the self-check on one GPU of each model, or else on the CPU. Returns True on success."""
     gpus = torch.cuda.device_count() if build_info()["cuda"] and torch.cuda.is_available() else 0
     places = {torch.cuda.get_device_name(i): torch.device("cuda", i) for i in reversed(range(gpus))}
     all_passed = True

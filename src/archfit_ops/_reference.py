@@ -1,5 +1,7 @@
-"""The operators in plain torch. They define the arithmetic: the kernels give the same bits,
-except that a fused norm or activation, or BatchNorm in training, may be one rounding step away.
+"""Implements the operators in plain torch, as the definition of their arithmetic.
+
+The kernels give the same bits, except that a fused norm or activation, or BatchNorm in training,
+may be one rounding step away.
 
 This file imports nothing from its package, so that the tuner can load it before a build.
 """
@@ -24,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 IMAGE_ACTIVATIONS = {"identity": (-math.inf, math.inf), "relu": (0, math.inf), "relu6": (0, 6)}
 NORMS = ("layer", "rms", "rms_rounded", "rms_offset", "layer_offset")
 GROUP_NORM_ACTIVATIONS = ("identity", "relu", "silu")
+# SiLU has its minimum at this input.
 _SILU_TROUGH = -1.2784645
 
 
@@ -35,7 +38,8 @@ def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_by(values: Tensor, absmax: Tensor) -> tuple[Tensor, Tensor]:
-    # A tensor, because torch may turn division by a Python number into a multiplication.
+    # The limit is a tensor because torch may turn division by a Python number into a
+    # multiplication.
     limit = torch.full_like(absmax, 127.0)
     finite = absmax.isfinite()
     usable = finite & (absmax >= SMALLEST_ABSMAX)
@@ -62,7 +66,10 @@ def dequantize_rotated(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def quantize_columns(x: Tensor, row_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Of `x.T`, rotated, after zeros fill its last block. With `row_scale`, `x` is int8."""
+    """Rotates and quantizes the rows of `x.T`, after padding them with zeros to whole blocks.
+
+    If `row_scale` is given, `x` is int8 with those scales.
+    """
     values = x if row_scale is None else dequantize(x, row_scale, torch.float32)
     return quantize_rotated(functional.pad(values.T, (0, -len(x) % ROTATION_BLOCK)))
 
@@ -80,7 +87,11 @@ def norm(
 def _normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, kind: str
 ) -> Tensor:
-    """The RMS norms differ in how they apply the weight: as torch, Llama and Gemma do."""
+    """Applies the norm `kind` over the last dimension.
+
+    The RMS norms differ in how they apply the weight: "rms" as torch does, "rms_rounded" as Llama
+    does, and "rms_offset" as Gemma does. An "offset" norm multiplies by `1 + weight`.
+    """
     x, width = x.contiguous(), x.shape[-1:]
     has_vectors = all(each is None or each.dim() == 1 for each in (weight, bias))
     if kind == "layer" and has_vectors:
@@ -108,7 +119,7 @@ def norm_quantize(
     rotate: bool,
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The norm's result (empty, unless `keep`), and its quantization."""
+    """Returns the norm's result (empty unless `keep`), and that result's integers and scales."""
     y = norm(x, residual, weight, bias, eps, kind)
     return y if keep else y.new_empty(0), *_quantize_rows(y, rotate)
 
@@ -139,6 +150,7 @@ def activation_quantize(
     rotate: bool,
     leading: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """Quantizes the rows of `activation(x) * multiplier`, with `leading` as their first columns."""
     y = ACTIVATIONS[activation](x)
     y = y if multiplier is None else y * multiplier
     return _quantize_rows(y if leading is None else torch.cat([leading, y], -1), rotate)
@@ -153,8 +165,10 @@ def group_norm_quantize(
     eps: float,
     activation: str,
 ) -> tuple[Tensor, Tensor]:
-    """Computes in float32. A sample's scale covers all that the activation gives between each
-    channel's extremes, which for SiLU may include its lowest point.
+    """Quantizes `activation(group_norm(x + shift))`, in float32, with a scale for each sample.
+
+    The scale covers every value that the activation takes between each channel's least and greatest
+    input. For SiLU, that may include the function's minimum.
     """
     values = x.float() if shift is None else x.float() + shift[:, :, None, None]
     gain, offset = (None if each is None else each.float() for each in (weight, bias))
@@ -167,7 +181,10 @@ def group_norm_quantize(
 
 
 def rotate(x: Tensor) -> Tensor:
-    """An orthogonal map of the last dimension, in float32, that spreads an outlier over a block."""
+    """Applies the block Hadamard rotation to the last dimension, in float32.
+
+    The rotation is orthogonal, and spreads an outlier over its block.
+    """
     return _blockwise(x.float() * _signed_norms(x))
 
 
@@ -176,13 +193,14 @@ def unrotate(x: Tensor) -> Tensor:
 
 
 def _runs_of_blocks(columns: int) -> list[tuple[int, int]]:
-    """(length, block size): the whole blocks, then the rest in falling powers of two."""
+    """Returns (length, block size) pairs: all whole blocks, then the rest in powers of two."""
     rest = columns % ROTATION_BLOCK
     smaller = [(size, size) for size in (32, 16, 8, 4, 2, 1) if rest & size]
     return [(columns - rest, ROTATION_BLOCK), *smaller]
 
 
 def _signed_norms(x: Tensor) -> Tensor:
+    """Returns each column's factor: a fixed sign over the square root of its block's size."""
     # Without the signs, a row's mean would pile up in the first column of every block.
     columns = torch.arange(x.shape[-1], device=x.device)
     pairs = columns & (columns >> 1)
@@ -231,6 +249,7 @@ def sibling_linears(
     biases: Sequence[Tensor | None],
     out_dtype: torch.dtype,
 ) -> list[Tensor]:
+    """Multiplies one quantized input by several layers' weights, and returns each product."""
     layers = zip(w_qs, w_scales, biases, strict=True)
     return [linear(q, scale, *layer, out_dtype) for layer in layers]
 
@@ -245,6 +264,7 @@ def finished_linear(
     activation: str,
     residual: Tensor | None,
 ) -> Tensor:
+    """Returns `activation(linear(...)) + residual`."""
     y = ACTIVATIONS[activation](linear(q, scale, w_q, w_scale, bias, out_dtype))
     return y if residual is None else y + residual
 
@@ -282,7 +302,7 @@ def sort_choices(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def mix_rows(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
-    """Sums each token's weighted rows in float32, less those whose position is not in `rows`."""
+    """Sums each token's weighted rows in float32, skipping positions that are outside `rows`."""
     sums = rows.new_zeros((len(positions), rows.shape[1]), dtype=torch.float32)
     for places, factors in zip(positions.T, weights.T, strict=True):
         is_valid = (places >= 0) & (places < len(rows))
@@ -323,7 +343,10 @@ def quantize_conv2d(
     dilation: Sequence[int],
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """An operand is int8 already if it comes with its scale. Also returns `x` as quantized here."""
+    """Quantizes and convolves. An operand that comes with its scale is int8 already.
+
+    Returns the result, then `x`'s integers and scales, which are empty if `x` was int8 already.
+    """
     left = _quantize_samples(x) if scale is None else (x, scale)
     right = _quantize_samples(weight) if w_scale is None else (weight, w_scale)
     y = conv2d(*left, *right, bias, stride, padding, dilation, out_dtype)
@@ -333,19 +356,26 @@ def quantize_conv2d(
 def _channel_terms(
     gain: Tensor, bias: Tensor | None, norm: Sequence[Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Folds a BatchNorm, as [mean, variance] or [mean, variance, weight, bias], into the two."""
+    """Returns each channel's gain and shift, with a BatchNorm folded into `gain` and `bias`.
+
+    `norm` is [], [mean, variance] or [mean, variance, weight, bias].
+    """
     shift = gain.new_full((), -0.0) if bias is None else bias.float()
     if norm:
         mean, variance, *affine = (vector.float() for vector in norm)
         weight, offset = affine or (torch.ones_like(mean), 0.0)
-        # By way of float64, since the CPU's float32 root is not always the nearest.
+        # The root is taken in float64, since the CPU's float32 root is not always correctly
+        # rounded.
         factor = weight / (variance + eps).double().sqrt().float()
         gain, shift = gain * factor, (shift - mean) * factor + offset
     return gain.reshape(-1, 1, 1), shift.reshape(-1, 1, 1)
 
 
 def _saturate(values: Tensor, activation: str, inverse_scale: Tensor) -> Tensor:
-    """`values` are in units of the scale. NaN becomes the lowest integer."""
+    """Applies the activation to `values`, which are in units of the scale, and rounds to int8.
+
+    NaN becomes the lowest integer of the activation's range.
+    """
     lowest = -127.0 if activation == "identity" else 0.0
     values = values.nan_to_num(lowest).clamp_(lowest, 127.0)
     if activation == "relu6":
@@ -369,7 +399,7 @@ def static_conv2d(
     activation: str,
     out_scale: Tensor,
 ) -> Tensor:
-    """`activation(norm(conv2d(...)) + residual * residual_scale) / out_scale`, as int8."""
+    """Returns `activation(norm(conv2d(...)) + residual * residual_scale) / out_scale` as int8."""
     sums = functional.conv2d(q.double(), w_q.double(), None, stride, padding, dilation)
     gain, shift = _channel_terms(scale * w_scale.reshape(-1), bias, norm, eps)
     inverse = out_scale.reciprocal()
@@ -390,7 +420,10 @@ def finish_image(
     out_scale: Tensor | None,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`activation(norm(x + bias) + residual)`: as float if `keep`, and as int8 if given a scale."""
+    """Returns `activation(norm(x + bias) + residual)` in float and in int8.
+
+    The float result is empty unless `keep`, and the int8 one is empty without `out_scale`.
+    """
     gain, shift = _channel_terms(x.new_ones((), dtype=torch.float32), bias, norm, eps)
     values = x.float() * gain + shift
     if residual is not None:
@@ -425,8 +458,16 @@ def batch_norm(
     rectify: bool,
     quantized: bool,
 ) -> tuple[Tensor, ...]:
-    """In training. Returns the result; the normalized input as int8; that input's scales above
-    the gains; the ReLU's bits; and the result as int8, with a scale for each sample."""
+    """Runs a BatchNorm in training mode, and then a ReLU if `rectify`.
+
+    Returns:
+        1. The result.
+        2. The normalized input as int8.
+        3. A `[2, C]` tensor with that input's scales, and the gains `weight / std`.
+        4. The ReLU's bit mask, which is empty unless `rectify`.
+        5. The result as int8, which is empty unless `quantized`.
+        6. That result's scale for each sample, which is empty unless `quantized`.
+    """
     pixels = x.permute(0, 2, 3, 1).float().contiguous()
     variance, mean = torch.var_mean(pixels, (0, 1, 2), correction=0)
     if running_mean is not None and running_var is not None:
@@ -453,7 +494,7 @@ def batch_norm_gradients(
     parameter_dtype: torch.dtype,
     input_wanted: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the input, the weight and the bias, from what `batch_norm` returned."""
+    """Returns the gradients of the input, weight and bias, from the tensors `batch_norm` saved."""
     upstream = grad.permute(0, 2, 3, 1).float()
     upstream = upstream if mask is None else relu_backward(upstream, mask)
     unit, count = normalized.permute(0, 2, 3, 1) * saved[0], grad.numel() // grad.shape[1]
@@ -464,6 +505,7 @@ def batch_norm_gradients(
 
 
 def relu(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the result, and a mask with one bit for each element that says whether it passed."""
     x = x.contiguous()
     passed = ~(x <= 0)  # NaN passes
     bits = functional.pad(passed.flatten().to(torch.uint8), (0, -x.numel() % 8)).view(-1, 8)

@@ -19,7 +19,10 @@ def _is_near(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def self_check(device: torch.device) -> Iterator[tuple[str, bool]]:
-    """Each result must equal the plain CPU code's, and be near the floating-point one."""
+    """Yields each check's name, and whether it passed on this device.
+
+    Results are compared exactly with `_reference`, and approximately with float arithmetic.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def sample(*shape: int) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:

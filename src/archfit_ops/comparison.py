@@ -1,4 +1,4 @@
-"""`compare(float_model, int8_model, batches)`: the error on the user's data, and its causes."""
+"""`compare`, which measures an int8 model's error on the user's data and finds its causes."""
 
 import itertools
 import math
@@ -20,15 +20,16 @@ from archfit_ops.models.selection import check_is_model
 from archfit_ops.reporting import conversion_report
 
 _LAYERS_SHOWN = 10
-_NOTABLE_SHARE = 0.001  # the best scale clips a few values of the calibration's own
+_NOTABLE_SHARE = 0.001  # the best scale clips a few values even of the calibration data
 
 
 @dataclass(repr=False)
 class Comparison:
-    """Each error is the relative L2 distance of an output from the float model's."""
+    """The result of `compare`. An error is the relative L2 distance from the float output."""
 
-    total: float  # of the int8 model, on all the batches
-    errors: dict[str, float]  # with that layer alone in int8, on the first batch; the worst first
+    total: float  # the int8 model's error on all the batches
+    # The error on the first batch with only the named layer in int8, the worst layer first.
+    errors: dict[str, float]
     saturated: dict[str, float]  # the share of a calibrated convolution's inputs that are clipped
     report: ConversionReport
 
@@ -43,10 +44,21 @@ class Comparison:
 
 
 def compare(float_model: nn.Module, int8_model: nn.Module, batches: Iterable[Any]) -> Comparison:
-    """Measures how far a frozen or converted model is from its float original. Print the result.
+    """Measures how far a frozen or converted model's output is from its float original's.
 
-    Batches are as for `sensitivity`, and are moved to each model's device and dtype. All of them
-    run once, and the first runs again for each int8 layer. Neither model is changed.
+    Both models run on every batch, and the first batch runs again for each int8 layer. Neither
+    model is changed.
+
+    Args:
+        float_model: The original model. `freeze` and `convert` work in place, so keep a copy.
+        int8_model: The same model after `freeze` or `convert`.
+        batches: An iterable of inputs, as for `sensitivity`. They are moved to each model's device
+            and dtype.
+
+    Returns:
+        A `Comparison`, which prints as a summary. It has the `total` error, the `errors` with each
+        layer alone in int8, the share of `saturated` inputs of each calibrated convolution, and the
+        int8 model's conversion `report`.
     """
     check_is_model(float_model, "compare")
     check_is_model(int8_model, "compare")
@@ -78,6 +90,7 @@ def _int8_products(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _layer_pairs(float_model: nn.Module, int8_model: nn.Module) -> dict[str, tuple[Any, Any]]:
+    """Maps the name of each int8 layer with a weight to (the float layer, the int8 layer)."""
     if any(_int8_products(float_model)):
         raise ValueError(
             "the first model has int8 layers. freeze and convert work in place, so keep the "
@@ -103,14 +116,15 @@ def _placed(batch: Any, model: Any) -> Any:
     device = None if like.is_meta else like.device  # accelerate moves an offloaded model's inputs
 
     def place(x: Tensor) -> Tensor:
-        is_data = x.is_floating_point() and x.dim() > 1  # a diffusion model's timesteps are not
+        # A 1-D float tensor, such as a diffusion model's timesteps, keeps its dtype.
+        is_data = x.is_floating_point() and x.dim() > 1
         return x.to(device, like.dtype if is_data else None)
 
     return map_tensors(place, batch)
 
 
 def _stand_in(layer: nn.Module) -> Any:
-    """Returns a hook that replaces a float layer's output with that of its int8 twin."""
+    """Returns a hook that replaces a float layer's output with that of the int8 `layer`."""
 
     def hook(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Any:
         args, kwargs = _placed((args, kwargs), layer)
@@ -120,7 +134,7 @@ def _stand_in(layer: nn.Module) -> Any:
 
 
 def _output(model: nn.Module, batch: Any) -> Tensor:
-    """A model that samples gets the same random numbers in every run."""
+    """Returns the model's flattened output. Every run gets the same random numbers."""
     gpus = sorted({tensor.device.index for tensor in model.parameters() if tensor.is_cuda})
     with torch.random.fork_rng(gpus):
         return flat_output(model, batch).cpu()

@@ -1,4 +1,4 @@
-"""`convert(model)`: int8 arithmetic on float weights, for training."""
+"""`convert`, which gives a model int8 arithmetic but keeps its float weights, for training."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -32,15 +32,25 @@ def convert(
     rotate: bool = True,
     int8_backward: bool = False,
 ) -> Model:
-    """Changes the model's layers to int8 ones, in place, and returns it. To serve, use `freeze`.
+    """Makes the model's layers compute in int8, in place, for training. To serve, use `freeze`.
 
-    `ops` lists the kinds, as in "nn.Linear"; it defaults to the build's list. `skip` takes module
-    names or glob patterns, modules or classes, and leaves them and their children in float.
-    Output heads, adapters and layers that may read raw input stay in float too, unless `include`
-    names them in the same way.
-    `rotate` applies a Hadamard rotation to Linear's operands, which lowers the error.
-    `int8_backward` runs Linear's two backward products in int8 as well.
-    Classes, parameters, buffers and hooks stay the same. See `conversion_report`.
+    Classes, parameters, buffers and hooks stay the same. Output heads, routers, adapters and layers
+    that may read raw input stay in float. `conversion_report` shows the outcome.
+
+    Args:
+        model: The module to change.
+        ops: The kinds of layer to convert, as names such as "nn.Linear" or as classes. The default
+            is the build's list, which `python -m archfit_ops ops` shows and can narrow.
+        skip: Module names, glob patterns, modules or classes to leave in float, with their
+            children.
+        include: Layers to convert although they would stay in float by default, given as for
+            `skip`.
+        rotate: Whether to apply a Hadamard rotation to each Linear's input and weight, which lowers
+            the error.
+        int8_backward: Whether a Linear's two backward products run in int8 too.
+
+    Returns:
+        `model` itself.
     """
     check_is_model(model, "convert")
     wanted = default_ops() if ops is None else checked(ops)
@@ -56,10 +66,10 @@ def convert(
             set_form(module, kind.converted)
             if kind.is_linear:
                 module.rotate, module.int8_backward = rotate, int8_backward
-        elif form_of(module) is kind.converted:  # by an earlier call
+        elif form_of(module) is kind.converted:  # an earlier call converted it
             set_form(module, None)
     finish(model, layers)
-    if "nn.RMSNorm" in wanted:  # a library's own, which no kind covers
+    if "nn.RMSNorm" in wanted:  # a library's own RMSNorm class has no `Kind`
         fuse_own_norms(model, skipped_modules(model, skip))
     fuse_batch_norms(model)
     warn_if_little_is_int8(model)

@@ -1,4 +1,4 @@
-"""`freeze(model)`: weights that exist as int8 only, for serving and under LoRA."""
+"""`freeze`, which replaces a model's float weights with int8 ones, for serving and for LoRA."""
 
 import importlib
 import importlib.util
@@ -56,16 +56,30 @@ def freeze(
     device: torch.device | str | int | None = None,
     fuse: bool = True,
 ) -> Model:
-    """Makes the weights of Linears, convolutions and experts int8, in place. Returns the model.
+    """Replaces the weights of Linears, convolutions and experts with int8 ones, in place.
 
-    `skip` and `include` are as for `convert`. `rotate` applies a Hadamard rotation to Linear's
-    weights and inputs, which lowers the error. With `device`, each weight is quantized there in
-    turn and the rest of the model follows, so the float model never has to fit on it.
-    `fuse` lets the norms, activations and sibling layers around them run in fewer kernels.
-    `calibration` is an iterable of inputs, for a convolutional network. Its images then stay int8
-    between the layers, with scales measured on those inputs; fragile layers stay in float, and the
-    model is put in evaluation mode.
-    If this stops part-way, each layer is either frozen or untouched: call it again to finish.
+    Frozen weights cannot be trained, though gradients pass through them. Output heads, routers,
+    adapters and layers that may read raw input stay in float, and so do narrow convolutions without
+    calibration. `conversion_report` shows the outcome. If this function stops part-way, each layer
+    is either frozen or untouched: call it again to finish.
+
+    Args:
+        model: The module to change.
+        skip: Module names, glob patterns, modules or classes to leave in float, with their
+            children.
+        rotate: Whether to apply a Hadamard rotation to each Linear's weight and input, which lowers
+            the error.
+        calibration: An iterable of sample inputs, for a convolutional network. Its activations then
+            stay int8 between the layers, with scales measured on those inputs. Layers with an
+            unusually large error stay in float, and the model is put in evaluation mode.
+        include: Layers to freeze although they would stay in float by default, given as for `skip`.
+        device: Where to quantize the weights, one at a time. The rest of the model is moved there
+            afterwards, so the float model never has to fit on it.
+        fuse: Whether the norms, activations and sibling layers around frozen layers run in fewer
+            kernels. False also unfuses a model that is already frozen.
+
+    Returns:
+        `model` itself.
     """
     check_is_model(model, "freeze")
     if not isinstance(rotate, bool):
@@ -83,7 +97,8 @@ def freeze(
     if calibration is not None:
         layers, measured = _calibrate(model, calibration, layers, skip, rotate, include)
     _prepare_pretrained_libraries()
-    for layer in layers:  # what stays in float computes in float, even if it had been converted
+    # A layer that stays in float must compute in float, even if `convert` changed it earlier.
+    for layer in layers:
         if layer.kind.frozen and form_of(layer.module) is layer.kind.converted:
             set_form(layer.module, None)
     try:
@@ -115,7 +130,10 @@ def _calibrate(
     rotate: bool,
     include: list[Pattern],
 ) -> tuple[list[Layer], Calibration]:
-    """Chooses the layers again, by measurement, and finds their scales. It changes nothing."""
+    """Chooses the layers again by their measured errors, and returns them with the scales.
+
+    The model is not changed.
+    """
     inputs, frozen = checked_batches(batches), list(filter(is_frozen, model.modules()))
     doubtful = [layer.module for layer in layers if layer.reason in PRECAUTIONS]
 
@@ -142,15 +160,19 @@ def _calibrate(
 
 
 def _is_harmless(model: nn.Module, layer: nn.Module, errors: dict[str, float]) -> bool:
-    """With few layers, even a ruinous one need not stand out from the others as fragile."""
+    """Whether the layer's own error is small in absolute terms.
+
+    `Sensitivity.fragile` compares with the median layer, so among few layers it can miss a bad one.
+    """
     return all(error < 0.02 for name, error in errors.items() if model.get_submodule(name) is layer)
 
 
 def _prepare_pretrained_libraries() -> None:
-    """Teaches `save_pretrained` and `from_pretrained` about frozen layers, if they are in use."""
+    """Imports `archfit_ops.hf` if transformers or diffusers is in use, so that saving works."""
     libraries = {"transformers.modeling_utils", "diffusers.models.modeling_utils"}
     is_wanted = not libraries.isdisjoint(sys.modules) and importlib.util.find_spec("transformers")
-    if is_wanted and importlib.util.find_spec("transformers.core_model_loading"):  # version 5
+    # This module is new in transformers 5.
+    if is_wanted and importlib.util.find_spec("transformers.core_model_loading"):
         importlib.import_module("archfit_ops.hf")
 
 

@@ -1,4 +1,4 @@
-"""`sensitivity(model, batches)`: which layers int8 harms most, and which to skip."""
+"""`sensitivity`, which measures the error that int8 adds in each layer, and says which to skip."""
 
 import bisect
 import contextlib
@@ -24,13 +24,13 @@ _FRAGILE_RATIO, _FRAGILE_ERROR = 3, 0.005
 
 @dataclass(repr=False)
 class Sensitivity:
-    """Each error is the relative L2 distance of the model's output from its float output."""
+    """The result of `sensitivity`. An error is the relative L2 distance from the float output."""
 
-    errors: dict[str, float]  # with that layer alone in int8; the worst first
-    total: float  # with all of them in int8
+    errors: dict[str, float]  # the error with only that layer in int8, the worst first
+    total: float  # the error with all the layers in int8
     budget: float
     skip: list[str]  # the worst layers, as many as it takes to meet the budget
-    remaining: float  # with those skipped
+    remaining: float  # the error with the layers in `skip` left in float
 
     @property
     def fragile(self) -> list[str]:
@@ -60,12 +60,24 @@ def sensitivity(
     rotate: bool = True,
     include: Patterns = (),
 ) -> Sensitivity:
-    """Ranks the layers that `freeze` would change by the error that each adds. Print the result.
+    """Ranks the layers that `freeze` would change by the error that each adds.
 
-    Narrow convolutions are among them, although `freeze` takes those only with calibration.
-    A batch is a tensor, a tuple or list of arguments, or a dict of keyword arguments. The error is
-    that of the output's `logits` if it has them, and otherwise of all its float tensors.
-    It runs the batches once for each layer, and leaves the model as it was.
+    Narrow convolutions are ranked too, although `freeze` takes those only with calibration. The
+    error is the relative L2 distance of the output's `logits` if it has them, and otherwise of all
+    its float tensors. The batches run once for each layer, and the model is left as it was.
+
+    Args:
+        model: A model that is not frozen.
+        batches: An iterable of inputs, without labels. Each is a tensor, a tuple or list of
+            arguments, or a dict of keyword arguments.
+        budget: The largest acceptable error of the whole model.
+        rotate: As for `freeze`.
+        include: As for `freeze`.
+
+    Returns:
+        A `Sensitivity`, which prints as a summary. Pass its `skip` to `freeze` to meet the budget.
+        It also has each layer's `errors`, the `total` error, the error `remaining` after skipping,
+        and the `fragile` layers.
     """
     check_is_model(model, "sensitivity")
     inputs = listed(batches)
@@ -105,7 +117,11 @@ def sensitivity(
 
 @contextlib.contextmanager
 def _as_int8(layers: Sequence[Layer], int8: bool, rotate: bool) -> Iterator[None]:
-    """A converted layer computes what a frozen one does, and can be changed back."""
+    """Makes the layers compute in int8, or in float, until the block ends.
+
+    It converts them, since a converted layer computes what a frozen one does and can be changed
+    back.
+    """
     before = [(layer.module, dict(vars(layer.module))) for layer in layers]
     try:
         for layer in layers:

@@ -1,4 +1,4 @@
-"""`conversion_report(model)`: what is int8, what is fused, and why the rest is not."""
+"""`conversion_report`, which says which layers are int8 or fused, and why the rest are not."""
 
 from torch import nn
 
@@ -8,7 +8,16 @@ from archfit_ops.models.report import ConversionReport, report_on_layers
 
 
 def conversion_report(model: nn.Module) -> ConversionReport:
-    """Describes the model as it is now. Print the result."""
+    """Describes which of a model's layers are int8 or fused, and why the others are not.
+
+    Args:
+        model: A model that was given to `convert` or `freeze`, or was loaded as int8.
+
+    Returns:
+        A `ConversionReport` on the model's current state, which prints as a summary. Its main
+        fields are `share` (the fraction of parameters in int8 layers), `converted`, `frozen`,
+        `left`, `fused` and `unfused`.
+    """
     report = report_on_layers(model)
     report.fused, report.unfused = survey_fusion(model)
     survey_calibration(model, report)

@@ -1,4 +1,4 @@
-"""`record_shapes(model, *inputs)`: the cases on which to tune the kernels for one's own model."""
+"""`record_shapes`, which lists the shapes that a model gives the kernels, for tuning on them."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _FUSED_ROWS = ("norm", "norm_quantize", "add_norm_quantize", "activation_quantiz
 
 
 class Shapes(dict[str, list[Case]]):
-    """Each tunable's cases, as `archfit.tune` takes them. It prints as a `--tune-cases` file."""
+    """Maps each tunable to its cases, for `archfit.tune`. It prints as a `--tune-cases` file."""
 
     def __str__(self) -> str:
         def inline(case: Case) -> str:
@@ -30,7 +30,18 @@ class Shapes(dict[str, list[Case]]):
 
 
 def record_shapes(model: nn.Module, /, *inputs: Any, **named_inputs: Any) -> Shapes:
-    """Runs a frozen or converted model once, on any device, and returns its kernels' shapes."""
+    """Runs an int8 model once, and returns the shapes that its kernels were called with.
+
+    Args:
+        model: A frozen or converted model, on any device. It runs in evaluation mode, without
+            gradients.
+        *inputs: Positional arguments for the model.
+        **named_inputs: Keyword arguments for the model.
+
+    Returns:
+        A dict from each tunable's name to a list of cases, as `archfit.tune` takes them. It prints
+        as a file for `--tune-cases`.
+    """
     check_is_model(model, "record_shapes")
     with torch.no_grad(), evaluating(model), _Recorder() as recorder:
         without_compile_wrapper(model)(*inputs, **named_inputs)
@@ -58,6 +69,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _cases(operator: str, given: dict[str, Any], result: Any) -> Iterator[tuple[str, Case]]:
+    """Yields (tunable, case) for one call of an operator, whose arguments by name are `given`."""
     x = given.get("q", given.get("x"))
     if x is None:
         return
@@ -80,7 +92,10 @@ def _cases(operator: str, given: dict[str, Any], result: Any) -> Iterator[tuple[
 def _convolution_cases(
     prefix: str, given: dict[str, Any], result: Any
 ) -> Iterator[tuple[str, Case]]:
-    """One with few channels is unfolded first, and no case describes that."""
+    """Yields the case of a convolution, which is a matmul's if the convolution is pointwise.
+
+    Any other convolution with few channels is unfolded first, and no case describes that.
+    """
     filters, channels, *window = (given["w_q"] if "w_q" in given else given["weight"]).shape
     batch, _, height, width = (result[0] if isinstance(result, tuple) else result).shape
     pixels, taps = batch * height * width, math.prod(window)

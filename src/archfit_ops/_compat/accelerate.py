@@ -1,4 +1,4 @@
-"""How accelerate hooks a module, as `device_map` has it do. accelerate is not imported."""
+"""Reads the hooks that accelerate adds to modules for a `device_map`, without importing it."""
 
 from typing import Any
 

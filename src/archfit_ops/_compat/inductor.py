@@ -10,7 +10,8 @@ __all__ = ["CustomGraphPass", "post_grad_passes", "register_fallback", "set_post
 if TYPE_CHECKING or torch.__version__ >= "2.6":
     from torch._inductor.custom_graph_pass import CustomGraphPass
 else:
-    CustomGraphPass = object  # such a torch pickles the pass into its key, and so its digest
+    # Before 2.6, torch pickles the pass into its cache key, which thus includes the pass's digest.
+    CustomGraphPass = object
 
 
 def post_grad_passes() -> list[Any]:

@@ -1,6 +1,6 @@
 """The private interfaces of torch that this package uses, apart from Inductor's.
 
-Layers call many of these functions on every step, and Dynamo traces them, so they stay plain.
+Layers call many of these functions on every step, and Dynamo traces them, so keep them simple.
 """
 
 import contextlib
@@ -26,16 +26,16 @@ DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 # torch 2.7 does not flag a strict export. 2.11 is the earliest that was seen to flag every one.
 _FLAGS_EVERY_EXPORT = torch.__version__ >= "2.11"
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
-FEED_FORWARD_METHOD = "_ff_block"  # of torch's transformer layers
+FEED_FORWARD_METHOD = "_ff_block"  # a method of torch's transformer layers
 CONV_FORWARD_METHOD = "_conv_forward"
 APPLY_METHOD = "_apply"  # `to`, `half`, `cuda` and the like all call it
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 CALL_METHOD = "_call_impl"  # `Module.__call__` calls it, and it runs the hooks and `forward`
 CHILDREN_ATTRIBUTE = "_modules"
-LOAD_HOOKS_PREFIX = "_load_state_dict_"  # of the attributes that hold a module's load hooks
+LOAD_HOOKS_PREFIX = "_load_state_dict_"  # starts the names of a module's load-hook attributes
 COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile`'s wrapper holds the model
-# `torch._assert`, and the modules that define the functions of `torch` and `torch.nn.functional`.
 TRACEABLE_ASSERT: Any = torch._assert
+# These modules define the functions of `torch` and `torch.nn.functional`.
 FUNCTION_MODULES = ("torch", "torch._C._nn", "torch._jit_internal", "torch.nn.functional")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _set_tracing_state: Any = vars(torch._C)["_set_tracing_state"]  # torch's stubs leave it out
@@ -74,7 +74,7 @@ def forward_hooks(module: nn.Module) -> Mapping[int, Any]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether it has a hook that runs before or after its `forward`."""
+    """Whether the module has a hook that runs before or after its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
@@ -105,12 +105,12 @@ def replicate_as_usual(module: nn.Module) -> Any:
 
 
 def is_replica(module: nn.Module) -> bool:
-    """Whether it is one of DataParallel's copies, whose `parameters()` yields nothing."""
+    """Whether the module is one of DataParallel's copies, whose `parameters()` yields nothing."""
     return hasattr(module, "_is_replica")
 
 
 def without_compile_wrapper(model: nn.Module) -> nn.Module:
-    """Returns the model that was given to `torch.compile`, or the argument if it is no wrapper."""
+    """Returns the model inside a `torch.compile` wrapper, or else `model` itself."""
     return getattr(model, COMPILED_CHILD, model)
 
 
@@ -148,7 +148,7 @@ def schema_of(operator: Any) -> Any:
 
 
 def without_python_wrapper(operator: Any) -> Any:
-    """Returns the C++ function that an operator's overload forwards to. It is quicker to call."""
+    """Returns the C++ function behind an operator's overload, which is quicker to call."""
     return operator._op
 
 
@@ -193,7 +193,11 @@ def is_exporting() -> bool:
 
 
 def _is_old_torch_exporting() -> bool:
-    """Before 2.7, only an export sets `_is_compiling_flag`. In a strict one, Dynamo is asked."""
+    """Whether torch.export is tracing, on a torch that does not flag every export.
+
+    Before 2.7, only an export sets `_is_compiling_flag`. A strict export may set no flag, so
+    Dynamo's current translator is asked too.
+    """
     flags = vars(torch.compiler)
     dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
     translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
@@ -214,7 +218,7 @@ vars(is_in_func_transform)["_dynamo_marked_constant"] = True
 
 
 def is_differentiated(tensor: Tensor) -> bool:
-    """Whether autograd or a transform tracks a tensor, which `vmap`'s wrapper would hide."""
+    """Whether autograd or a transform tracks the tensor, even underneath `vmap`'s wrapper."""
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break()  # Dynamo cannot tell, so the transform must run eagerly.
     while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -228,7 +232,7 @@ def has_global_hooks() -> bool:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Sets aside modes such as `with torch.device(...)`, and torch.export's patches of Module."""
+    """Suspends modes such as `with torch.device(...)`, and torch.export's patches of Module."""
     count = torch._C._len_torch_function_stack()
     modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
     patched = {}
@@ -237,7 +241,8 @@ def untraced() -> Iterator[None]:
     try:
         for name in patched:
             setattr(nn.Module, name, _MODULE_METHODS[name])
-        with torch._C._EnableTorchFunction():  # Dynamo turns it off while it checks its guards
+        # Dynamo disables `__torch_function__` while it checks its guards.
+        with torch._C._EnableTorchFunction():
             yield
     finally:
         for name, method in patched.items():
@@ -260,9 +265,9 @@ def on_real_tensors() -> Iterator[None]:
 
 
 def real_tensors(tensors: list[Tensor]) -> list[Tensor]:
-    """Returns what torch.export's placeholders stand for, or meta tensors where that is unknown."""
+    """Returns the real tensors behind torch.export's fake ones, or meta ones where unknown."""
     kinds = set(map(type, tensors))
-    if FunctionalTensor in kinds:  # an old torch wraps its placeholders once more
+    if FunctionalTensor in kinds:  # an old torch wraps its fake tensors once more
         return real_tensors([_without_wrapper(tensor) for tensor in tensors])
     if FakeTensor not in kinds:
         return tensors
@@ -302,12 +307,16 @@ def guarded_answers(answer: Callable[[str], bool]) -> Any:
 
 
 def refuse_access_to_storage(tensor: Tensor, message: str) -> None:
+    """Makes reading the storage's data pointer raise `message`, if this torch supports that."""
     if guard := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         guard(tensor.untyped_storage()._cdata, message)
 
 
 def add_load_hook(module: nn.Module, hook: Callable[..., None], first: bool = False) -> None:
-    """Makes `load_state_dict` call `hook(module, state_dict, prefix, ...)` once, beforehand."""
+    """Makes `load_state_dict` call `hook(module, state_dict, prefix, ...)` before it loads.
+
+    A hook that the module already has is not added again.
+    """
     hooks: Any = module._load_state_dict_pre_hooks
     if hook not in (getattr(each, "hook", each) for each in hooks.values()):
         hooks[_key_of(hook)] = torch_module._WrappedHook(hook, module)
@@ -315,12 +324,16 @@ def add_load_hook(module: nn.Module, hook: Callable[..., None], first: bool = Fa
 
 
 def add_hook_after_loading(module: nn.Module, hook: Callable[..., None]) -> None:
-    """Makes `load_state_dict` call `hook(module, ...)` once, afterwards."""
+    """Makes `load_state_dict` call `hook(module, ...)` after it loads, unless it already does."""
     hooks: Any = module._load_state_dict_post_hooks
     if hook not in hooks.values():
         hooks[_key_of(hook)] = hook
 
 
 def _key_of(hook: Callable[..., None]) -> str:
-    """torch numbers hooks afresh in each process, so a new one can displace an unpickled one."""
+    """Returns a key for the hook that is the same in every process.
+
+    torch's own keys are numbers that restart in each process, so a new hook could displace an
+    unpickled one.
+    """
     return f"{hook.__module__}.{hook.__name__}"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def mark_as_initialized(weight: Any) -> None:
-    """Keeps transformers from giving a tensor, or any of a class, random values after loading."""
+    """Stops transformers from initializing this tensor, or tensors of this class, after loading."""
     weight._is_hf_initialized = True
 
 

@@ -24,26 +24,31 @@ from transformers.quantizers.base import HfQuantizer
 
 __all__ = ["ConversionOps"]
 
-# transformers only warns of a `quant_method` that it does not know. But it does refuse an unknown
-# `experts_implementation`, in any model, and quotes it. So our configs name this one.
+# transformers only warns of an unknown `quant_method`, but it refuses an unknown
+# `experts_implementation` in any model, and quotes it in the error. So saved configs name this
+# implementation, which exists only once this module is imported.
 IMPORT_GUARD = "int8 weights: import archfit_ops.hf to load them"
 ALL_EXPERTS_FUNCTIONS.register(IMPORT_GUARD, ALL_EXPERTS_FUNCTIONS["grouped_mm"])
 
 
 def remove_import_guard(model: Any) -> None:
+    """Replaces `IMPORT_GUARD` in a loaded model's config with the default implementation."""
     if model.config._experts_implementation == IMPORT_GUARD:
         model.set_experts_implementation(model.get_correct_experts_implementation(None))
     vars(model.config).pop("experts_implementation", None)
 
 
 def float_dtype(model: Any, key: str, usual: torch.dtype) -> torch.dtype:
-    """transformers keeps some weights, such as T5's `wo`, wider than the rest."""
+    """Returns the dtype in which transformers would load the weight `key`.
+
+    That is `usual`, except for the weights that it keeps wider than the rest, such as T5's `wo`.
+    """
     plan: Mapping[str, torch.dtype] = model._get_dtype_plan(usual)
     return next((t for part, t in plan.items() if fnmatch.fnmatchcase(key, f"*{part}*")), usual)
 
 
 def shallow_copy(model: Any, **changes: Any) -> Any:
-    """Returns a model that shares this one's layers and weights, with these attributes changed."""
+    """Returns a model that shares `model`'s layers and weights, with these attributes changed."""
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), **changes)
     return twin
@@ -61,17 +66,21 @@ def as_saved(
 
 
 def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the tensors as the model's usual files have them, whatever it was loaded from."""
+    """Returns the tensors as the model's standard checkpoint names and shapes them.
+
+    The result does not depend on which files this model was loaded from.
+    """
     return as_saved(model, state, None)
 
 
 def usual_conversions(model: Any) -> list[Any]:
+    """Returns the conversions that load the model's standard checkpoint, except prefix changes."""
     usual = get_model_conversion_mapping(model, add_legacy=False)
     return [each for each in usual if not isinstance(each, PrefixChange)]
 
 
 def conversions_of(model: Any) -> list[Any]:
-    """Those that `save_pretrained` would undo."""
+    """Returns the conversions that `save_pretrained` would undo for this model."""
     used = getattr(model, "_weight_conversions", None)
     return usual_conversions(model) if used is None else list(used)
 
@@ -81,12 +90,13 @@ def set_conversions(model: Any, conversions: Sequence[Any]) -> None:
 
 
 def changes(conversion: Any, keys: Iterable[str]) -> bool:
-    """Whether saving applies it to any of these keys of the model's."""
+    """Whether saving would undo the conversion for any of these state-dict keys."""
     reverse = conversion.reverse_transform()
     return any(reverse.rename_source_key(key)[1] is not None for key in keys)
 
 
 def reshapes(conversion: Any, keys: Iterable[str]) -> bool:
+    """Whether the conversion does more to any of these keys than rename it, such as merge it."""
     return isinstance(conversion, WeightConverter) and changes(conversion, keys)
 
 
@@ -96,7 +106,7 @@ def has_import_guard(config: Any) -> bool:
 
 
 def with_suffix(conversion: Any, suffix: str) -> Any:
-    """Returns the same conversion for the keys that have this suffix as well."""
+    """Returns a copy of the conversion that applies to its keys with `suffix` appended."""
     sides = conversion._original_source_patterns, conversion._original_target_patterns
     patterns = ([pattern.removesuffix("$") + suffix for pattern in side] for side in sides)
     operations = [conversion.operations] if isinstance(conversion, WeightConverter) else []
@@ -109,7 +119,10 @@ def with_suffix(conversion: Any, suffix: str) -> Any:
 
 
 class WithMetadata(HfQuantizer):
-    """Only a model's quantizer can make `save_pretrained` put metadata into the files' headers."""
+    """A dummy quantizer that makes `save_pretrained` put metadata into the files' headers.
+
+    transformers takes such metadata only from a model's quantizer.
+    """
 
     is_trainable = False
 
@@ -124,6 +137,7 @@ class WithMetadata(HfQuantizer):
 
 
 def read_header(file: str) -> dict[str, Tensor]:
+    """Returns a checkpoint file's tensors on `meta`, so with shapes and dtypes but no values."""
     return load_state_dict(file, map_location="meta")
 
 
@@ -154,7 +168,7 @@ def _renamed(
     for shard in shards:
         for key, tensor in shard.items():
             renamed, source = rename_source_key(key, renamings, converters, prefix, known)
-            # If the files have the prefix, a key without it is the outer model's own.
+            # If the files use the base model's prefix, a key without it belongs to the outer model.
             is_outer = has_prefix and renamed == f"{prefix}.{key}" and renamed not in saved
             if key in known and (is_outer or renamed not in known):
                 renamed, source = key, None
@@ -167,7 +181,7 @@ def _renamed(
 
 
 def before_choosing_a_quantizer(check: Callable[[Any], None]) -> None:
-    """Has every `from_pretrained` call `check(config)` while that is still as it was saved."""
+    """Makes every `from_pretrained` call `check(config)` before it changes the saved config."""
     module: Any = modeling_utils
     original = module.get_hf_quantizer
 
@@ -180,7 +194,7 @@ def before_choosing_a_quantizer(check: Callable[[Any], None]) -> None:
 
 
 def before_a_quantizer_loads(check: Callable[[Any, Any, Sequence[str]], None]) -> None:
-    """Has every `from_pretrained` that has a quantizer call `check(quantizer, model, files)`."""
+    """Makes every `from_pretrained` that has a quantizer call `check(quantizer, model, files)`."""
     original = HfQuantizer.preprocess_model
 
     @functools.wraps(original)
@@ -192,10 +206,10 @@ def before_a_quantizer_loads(check: Callable[[Any, Any, Sequence[str]], None]) -
 
 
 def before_casting_int8(refuse: Callable[[Any, str], None], suffixes: tuple[str, ...]) -> None:
-    """Has every `from_pretrained` call `refuse(model, key)` before a float weight is filled from an
-    int8 one. transformers would cast it, or make up a random one if their shapes differ.
+    """Makes `from_pretrained` call `refuse(model, key)` before it loads int8 into a float weight.
 
-    Only the keys that end with one of `suffixes` are checked.
+    transformers would cast the integers, or make up a random weight if the shapes differ. Only the
+    keys that end with one of `suffixes` are checked.
     """
 
     def checked(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -220,6 +234,7 @@ def before_casting_int8(refuse: Callable[[Any, str], None], suffixes: tuple[str,
 def _floats_given_int8(
     model: Any, state: Mapping[str, Any], mapping: list[Any], suffixes: tuple[str, ...]
 ) -> Iterator[str]:
+    """Yields the keys of the model's float tensors for which `state` has an int8 value."""
     nothing = torch.empty((), device="meta")
     if int8 := {k: nothing for k, v in state.items() if k.endswith(suffixes) and _is_int8(v)}:
         known = dict(model.state_dict())
@@ -229,7 +244,7 @@ def _floats_given_int8(
 
 
 def _is_int8(value: Any) -> bool:
-    """`value` is a tensor, or a part of a safetensors file that has not been read yet."""
+    """Whether a tensor, or a safetensors slice that has not been read yet, is int8."""
     if hasattr(value, "get_dtype"):
         return bool(value.get_dtype() == "I8")
     return getattr(value, "dtype", None) == torch.int8

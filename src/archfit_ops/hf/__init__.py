@@ -1,6 +1,6 @@
-"""Frozen models in transformers and diffusers.
+"""Loads and saves frozen models with transformers and diffusers.
 
-Importing this teaches their `from_pretrained` and `save_pretrained` about frozen layers.
+Importing this module makes their `from_pretrained` and `save_pretrained` handle frozen layers.
 """
 
 import importlib
@@ -19,6 +19,7 @@ __all__ = ["Int8Config", "compile_config", "export_compressed_tensors", "from_pr
 
 saving.install()
 refusals.install()
-# An earlier diffusers lacks these interfaces, and refuses a frozen weight for its shape.
+# Before 0.35, diffusers lacks the interfaces that `diffusion` uses. It then refuses a frozen weight
+# because of its shape.
 if importlib.util.find_spec("diffusers") and Version(version("diffusers")) >= Version("0.35"):
     importlib.import_module("archfit_ops.hf.diffusion")

@@ -1,4 +1,4 @@
-"""The arguments of `from_pretrained` that a quantizer must honour or refuse."""
+"""Finds and checks the arguments of `from_pretrained` that a quantizer must honour or refuse."""
 
 import inspect
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def refuse_offloading(device_map: Any) -> None:
 
 
 def refuse_tensor_parallelism(arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of `from_pretrained`."""
+    """Raises `ValueError` if these arguments of `from_pretrained` ask for tensor parallelism."""
     given = [name for name in ("tp_plan", "tp_size") if arguments.get(name) is not None]
     distributed = arguments.get("distributed_config")
     if getattr(distributed, "tp_plan", None) or (getattr(distributed, "tp_size", None) or 1) > 1:

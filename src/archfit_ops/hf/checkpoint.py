@@ -30,15 +30,16 @@ FloatDtype = Callable[[Layer], torch.dtype]
 
 
 class _Slots:
-    """Gives a layer on `meta` a tensor under each of its checkpoint's names, for the loader to
-    fill. The loaders look the names up among parameters and buffers, where a frozen layer has no
-    "weight", so the layer is frozen only afterwards.
+    """Gives a layer on `meta` an empty tensor for each int8 checkpoint entry, for a loader to fill.
+
+    The loaders look names up among parameters and buffers, where a frozen layer has no "weight". So
+    the layer is frozen only after loading.
     """
 
     def __init__(
         self, layer: Layer, saved: Mapping[str, Mapping[str, Tensor]], float_dtype: torch.dtype
     ) -> None:
-        """`saved` has the entries of each of the layer's weights."""
+        """`saved` maps each of the layer's weight names to its entries in the checkpoint."""
         module, frozen = layer.module, layer.kind.frozen
         self.layer, self.float_dtype, self.shapes = layer, float_dtype, dict[str, torch.Size]()
         for name, empty in weights_of(module).items():
@@ -72,8 +73,10 @@ class _Slots:
 
 
 class Loading:
-    """One model's way from `meta` to frozen. The checkpoint's own tensors decide which layers are
-    int8, since a config may be missing, or may have another model's names.
+    """Freezes one model that starts on `meta`, while transformers or diffusers loads its weights.
+
+    In an int8 checkpoint, the tensors decide which layers are int8, since a config may be missing
+    or may have another model's names.
     """
 
     def __init__(
@@ -84,7 +87,7 @@ class Loading:
         float_dtype: FloatDtype,
         tied: Iterable[str] = (),
     ) -> None:
-        """`entries` are the checkpoint's, as meta tensors, under the model's names for them."""
+        """`entries` are the checkpoint's tensors on `meta`, under the model's names for them."""
         self.config, self.slots = config, list[_Slots]()
         self._taken = set[str]()
         modules = dict(model.named_modules(remove_duplicate=False))
@@ -131,7 +134,8 @@ class Loading:
                 raise ValueError(f"cannot load {name}, a {kind}, as int8: {why}")
             rotate = any("weight_rotation" in entries for entries in by_weight.values())
             for entries in by_weight.values():
-                entries.pop("weight_zero_point", None)  # zeros: the scheme is known to be symmetric
+                # A zero point holds only zeros, since the scheme is known to be symmetric.
+                entries.pop("weight_zero_point", None)
                 if problem := frozen_format.problem_with_kind(entries, rotate):
                     raise ValueError(f"cannot load {name}: {problem}")
             self.slots.append(_Slots(layer, by_weight, float_dtype(layer)))
@@ -149,7 +153,7 @@ class Loading:
             )
         check_finite(layer.name, weight)
         parameter = nn.Parameter(weight)
-        mark_as_initialized(parameter)  # it stays if the layer is left in float
+        mark_as_initialized(parameter)  # the parameter remains if the layer is left in float
         setattr(layer.module, name, parameter)
         self._taken.add(key)
         if has_uneven_columns(layer):
@@ -158,6 +162,7 @@ class Loading:
             freeze_group([layer], self.config.rotate)
 
     def make_layers_frozen(self) -> None:
+        """Freezes the layers that were loaded as int8, and notes any that got no weight."""
         for slots in self.slots:
             slots.freeze()
         for layer in self.by_key.values():
@@ -165,6 +170,7 @@ class Loading:
                 layer.reason = "the checkpoint has no weight for it"
 
     def finish(self, model: nn.Module) -> None:
+        """Does what `freeze` does once the layers are int8, and restores any calibration."""
         finish(model, self.layers)
         guard_training(model)
         fuse(model, () if self.is_int8 else skipped_modules(model, self.config.skip))

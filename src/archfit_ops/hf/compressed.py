@@ -1,7 +1,7 @@
-"""compressed-tensors' W8A8 layout, which vLLM, SGLang and transformers read.
+"""Converts to and from compressed-tensors' W8A8 layout, which vLLM, SGLang and transformers read.
 
-Its Hadamard transform has no signs, unlike our rotation. So a weight that goes from one to the
-other is rounded again.
+That layout's Hadamard transform does not flip signs, as our rotation does. So a weight that goes
+from one to the other is rounded again.
 """
 
 import json
@@ -25,10 +25,12 @@ from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, ROTATION, weight_na
 from archfit_ops.layers.linear import FROZEN_LINEAR
 from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 
-SAVED_SCHEME = "_archfit_scheme"  # on a config while it loads: its own `quantization_config`
-_TRANSFORM_GROUP = "blocks_of_"  # how the names of an export's transforms start
-# SGLang ignores transforms, but raises for a group without weights. vLLM skips a group whose one
-# target ends in "Attention". No module has this class, so the group changes nothing.
+# While a model loads, this attribute of its config holds the checkpoint's `quantization_config`.
+SAVED_SCHEME = "_archfit_scheme"
+_TRANSFORM_GROUP = "blocks_of_"  # the prefix of the names of an export's transforms
+# An export with transforms has this extra config group. SGLang, which would ignore the transforms
+# and compute wrong results, raises for it because it has no weights. vLLM skips it because its one
+# target ends in "Attention". No module has that class, so the group changes nothing else.
 _TRANSFORM_GUARD = {"targets": ["NeedsTransformConfigAttention"], "weights": None}
 _WEIGHTS = {
     "num_bits": 8,
@@ -44,7 +46,7 @@ _DEFAULTS = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
 
 
 def obstacle(model: nn.Module) -> str | None:
-    """Says why the layout cannot describe this model, if it cannot."""
+    """Returns why compressed-tensors' layout cannot describe this model, or None if it can."""
     for name, module in model.named_modules():
         if form_of(module) is FROZEN_EXPERTS:
             if problem := experts.obstacle(model, name, module):
@@ -59,7 +61,7 @@ def obstacle(model: nn.Module) -> str | None:
 
 
 def plain_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Gives each frozen weight its float layer's shape, and makes experts unrotated Linears."""
+    """Returns `state` with frozen weights in float shapes, and experts as unrotated Linears."""
     modules = model.named_modules(remove_duplicate=False)
     frozen = {f"{name}.weight" for name, module in modules if is_frozen(module)}
     plain = {key: value.flatten(1) if key in frozen else value for key, value in state.items()}
@@ -74,8 +76,10 @@ def plain_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def _names(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
-    """Returns the layers' names in the model, which transformers matches, and in the files, which
-    the engines match. In the files, a mixture's experts are separate layers.
+    """Returns every name by which a reader may look up the layers that own these weights.
+
+    transformers matches the names in the model, and vLLM and SGLang match those in the files. In
+    the files, a mixture's experts are separate layers.
     """
     owners = [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]
     linears = [name for name in owners if isinstance(model.get_submodule(name), nn.Linear)]
@@ -94,7 +98,10 @@ def _names(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
 
 
 def quantization_config(model: Any, block_sizes: Mapping[nn.Module, int] = {}) -> dict[str, Any]:
-    """`block_sizes` has the layers whose inputs are transformed."""
+    """Returns the compressed-tensors `quantization_config` that describes a frozen model.
+
+    `block_sizes` maps each layer whose input is transformed to the size of its Hadamard blocks.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     in_float = {
         key: value
@@ -125,11 +132,13 @@ def quantization_config(model: Any, block_sizes: Mapping[nn.Module, int] = {}) -
 
 
 def metadata(config: Mapping[str, Any]) -> dict[str, str]:
-    """Returns what the header of each file of weights must say for this `quantization_config`."""
+    """Returns the metadata for each safetensors file's header: the `transform_config`, if any."""
     return {key: json.dumps(config[key]) for key in config.keys() & {"transform_config"}}
 
 
 def transforms_in(files: Sequence[str]) -> Any:
+    """Returns the `transform_config` in the files' headers, or None. Raises if they disagree."""
+
     def in_header(name: str) -> str:
         if not str(name).endswith(".safetensors"):
             return "null"
@@ -151,7 +160,10 @@ def is_rotated_export(config: Any) -> bool:
 
 
 def transforms_to_undo(config: Mapping[str, Any], files: Sequence[str]) -> Any:
-    """The files decide, since a config may have been saved over the export's."""
+    """Returns the `transform_config` that the checkpoint's weights were saved with, or None.
+
+    The files' headers take precedence, since another config may have been saved over the export's.
+    """
     in_files = transforms_in(files)
     if files and not in_files and is_rotated_export(config):
         raise ValueError(
@@ -162,12 +174,15 @@ def transforms_to_undo(config: Mapping[str, Any], files: Sequence[str]) -> Any:
 
 
 def block_size(layer: Any) -> int:
-    """Returns the largest block that divides the layer's inputs, since blocks must be alike."""
+    """Returns the largest block size up to 64 that divides the layer's input width.
+
+    All the blocks of a compressed-tensors transform must have one size.
+    """
     return math.gcd(layer.in_features, ROTATION_BLOCK)
 
 
 def _transformed(x: Tensor, size: int) -> Tensor:
-    """Multiplies each block by Sylvester's normalized matrix, which is its own inverse."""
+    """Multiplies each block by Sylvester's normalized Hadamard matrix, which is its own inverse."""
     matrix = x.new_ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
@@ -176,7 +191,10 @@ def _transformed(x: Tensor, size: int) -> Tensor:
 
 
 def exported_weight(w_q: Tensor, w_scale: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Returns a rotated weight's integers and scales for blocks of this size; 1 is no transform."""
+    """Undoes a weight's rotation, transforms it in blocks of `size`, and quantizes it again.
+
+    Returns the integers and scales on the CPU. A size of 1 means no transform.
+    """
     values = dequantize_int8(w_q, w_scale.view(-1), rotate=True)
     w_q, w_scale = quantize_int8(_transformed(values, size), "row")
     return w_q.cpu(), w_scale[:, None].cpu()
@@ -191,7 +209,7 @@ def _matches(name: str, module: nn.Module, patterns: str | Iterable[str]) -> boo
 
 
 def undo_transforms(model: Any, config: Mapping[str, Any] | None) -> None:
-    """Gives our rotation to each layer whose input the checkpoint would transform."""
+    """Replaces the checkpoint's Hadamard transform with our rotation in each layer that has one."""
     groups, prefix = (config or {}).get("config_groups") or {}, f"{model.base_model_prefix}."
     for name, layer in model.named_modules() if groups else ():
         names = (name, name.removeprefix(prefix), prefix + name)  # with and without a head
@@ -217,7 +235,7 @@ def undo_transforms(model: Any, config: Mapping[str, Any] | None) -> None:
 
 
 def _is_plain_hadamard(group: Mapping[str, Any]) -> bool:
-    """Whether it only transforms blocks of Linears' inputs, and undoes that in their weights."""
+    """Whether the group only transforms blocks of Linears' inputs, and inverts that in weights."""
     size = group.get("head_dim") or 0
     is_fixed = group.get("type") == "hadamard" and not group.get("randomize")
     places = {step.get("location") for step in group.get("apply") or ()}
@@ -225,6 +243,7 @@ def _is_plain_hadamard(group: Mapping[str, Any]) -> bool:
 
 
 def differences_from_w8a8(config: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a phrase for each way in which a `quantization_config` is not the supported W8A8."""
     if config.get("quant_method") != "compressed-tensors":
         yield f"quant_method={config.get('quant_method')}"
         return

@@ -10,7 +10,7 @@ from archfit_ops.layers.frozen_format import FORMAT
 
 
 class _MethodName(str):
-    """diffusers takes a method's name to be a member of an enumeration."""
+    """A string with a `value`, since diffusers expects `quant_method` to be an enum member."""
 
     @property
     def value(self) -> str:
@@ -20,9 +20,10 @@ class _MethodName(str):
         return _MethodName, (str(self),)
 
 
-# Both libraries print a method that they do not know, so this one is the module to import.
+# Both libraries print a `quant_method` that they do not know, so ours is the module to import.
 QUANT_METHOD = "archfit_ops.hf"
-SAVED = {"quant_method": QUANT_METHOD, "format": FORMAT}  # the tensors say all the rest
+# This is the saved `quantization_config`. The tensors show which layers are int8 and rotated.
+SAVED = {"quant_method": QUANT_METHOD, "format": FORMAT}
 
 
 def _names(patterns: str | Iterable[str], argument: str) -> list[str]:
@@ -34,7 +35,17 @@ def _names(patterns: str | Iterable[str], argument: str) -> list[str]:
 
 @register_quantization_config(QUANT_METHOD)
 class Int8Config(QuantizationConfigMixin):
-    """For `from_pretrained(name, quantization_config=Int8Config())`, with `freeze`'s arguments."""
+    """Makes `from_pretrained(name, quantization_config=Int8Config())` load a frozen model.
+
+    Each float weight is frozen as it is read. An int8 checkpoint loads as it was saved, whatever
+    these arguments say.
+
+    Args:
+        skip: Module names or glob patterns to leave in float, with their children.
+        rotate: Whether to apply a Hadamard rotation to each Linear's weight and input, which lowers
+            the error.
+        include: Layers to freeze although they would stay in float by default, given as for `skip`.
+    """
 
     def __init__(
         self,

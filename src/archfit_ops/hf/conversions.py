@@ -1,4 +1,4 @@
-"""Which of transformers' conversions apply to frozen weights.
+"""Chooses which of transformers' weight conversions apply to frozen weights.
 
 Many checkpoints name, merge or split weights differently from the model, and transformers converts
 them while it loads and saves. In compressed-tensors' layout, a scale must be converted as its
@@ -21,6 +21,7 @@ _SCALE, _ROTATION = "_scale", "_rotation"
 
 
 def _leads_to(conversion: Any, names: Collection[str], suffixes: Sequence[str] = ("",)) -> bool:
+    """Whether every target of the conversion ends with one of `names` plus one of `suffixes`."""
     endings = tuple(name + suffix for name in names for suffix in suffixes)
     return all(target.removesuffix("$").endswith(endings) for target in conversion.target_patterns)
 
@@ -34,13 +35,16 @@ def _is_a_companion(conversion: Any) -> bool:
 
 
 def _companions_of(conversion: Any) -> list[Any]:
-    """A conversion that names a layer's `weight` leaves its scale and its rotation behind."""
+    """Returns copies of a `weight`'s conversion for that weight's scale and rotation.
+
+    The conversion itself matches only the weight's key.
+    """
     suffixes = (_SCALE, _ROTATION) if _leads_to(conversion, [".weight"]) else ()
     return [transformers_loading.with_suffix(conversion, suffix) for suffix in suffixes]
 
 
 def _with_companions(conversions: Iterable[Any]) -> list[Any]:
-    """Renamings apply in order, so each one's companions come right after it."""
+    """Puts each conversion's copies for the scale and rotation right after it, as order matters."""
     return [each for one in conversions for each in (one, *_companions_of(one))]
 
 
@@ -70,7 +74,7 @@ def for_compressed_tensors(model: Any) -> list[Any]:
 
 
 def for_loading(conversions: Sequence[Any], shards: Sequence[Mapping[str, Tensor]]) -> list[Any]:
-    """Returns the conversions that these files need, in place of a float checkpoint's."""
+    """Adapts a float checkpoint's conversions to these shards, which may hold int8 weights."""
     int8 = {key: t for shard in shards for key, t in shard.items() if t.dtype == torch.int8}
     if not int8:
         return list(conversions)
@@ -96,10 +100,13 @@ def _stand_in(layer: nn.Linear, dtype: torch.dtype = torch.int8) -> Tensor:
 
 
 def merged_with_others(model: Any, chosen: Collection[nn.Module]) -> str | None:
-    """Names a weight in the files that has rows of these Linears and rows of others."""
+    """Returns a saved weight's name if it merges `chosen` Linears with others, or else None."""
 
     def holding(are_chosen: bool) -> set[str]:
-        """A merged tensor is a float one if any of its parts is."""
+        """Returns the names of the saved weights that hold rows of the chosen Linears, or others.
+
+        Only those Linears are given float weights, and a merged tensor is float if any part is.
+        """
         state = {
             key: _stand_in(layer, torch.float32 if (layer in chosen) == are_chosen else torch.int8)
             for key, layer in _linears(model).items()
@@ -110,7 +117,7 @@ def merged_with_others(model: Any, chosen: Collection[nn.Module]) -> str | None:
 
 
 def obstacle(model: Any) -> str | None:
-    """Says why the files cannot have a scale for each row of each frozen Linear, if they cannot."""
+    """Returns why the files cannot hold a scale for each row of each frozen Linear, or None."""
     frozen = {key: layer for key, layer in _linears(model).items() if is_frozen(layer)}
     if name := merged_with_others(model, set(frozen.values())):
         return f"its files merge frozen and skipped layers into {name}, so skip all or none"

@@ -1,4 +1,4 @@
-"""Frozen models in diffusers. Importing this teaches diffusers to load and save them."""
+"""Loads and saves frozen diffusers models. Importing this module registers that with diffusers."""
 
 import functools
 import os
@@ -28,7 +28,7 @@ _save_pretrained = ModelMixin.save_pretrained
 
 
 class Int8DiffusersQuantizer(DiffusersQuantizer):
-    """Pickled models name this class."""
+    """Freezes a diffusers model while it loads. Pickled models name this class."""
 
     use_keep_in_fp32_modules = True
     is_serializable = is_trainable = is_compileable = True
@@ -83,14 +83,17 @@ class Int8DiffusersQuantizer(DiffusersQuantizer):
             self._loading.take_float_weight(key, value.to(device))
             return
         path, _dot, name = key.rpartition(".")
-        module, saved = model.get_submodule(path), state_dict[key].to(device)  # `value` was cast
+        # diffusers has cast `value` to the model's dtype, so the saved tensor is used instead.
+        module, saved = model.get_submodule(path), state_dict[key].to(device)
         setattr(module, name, saved if name in buffer_dict(module) else nn.Parameter(saved, False))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        loading = vars(self).pop("_loading")  # the model keeps its quantizer
+        # The model keeps its quantizer, which must not hold on to the loader.
+        loading = vars(self).pop("_loading")
         loading.make_layers_frozen()
         loading.finish(model)
-        model.is_quantized = False  # or diffusers would refuse casts, which frozen layers take
+        # Frozen layers can be cast, but diffusers refuses to cast a quantized model.
+        model.is_quantized = False
         return model
 
 
@@ -103,15 +106,17 @@ def _save_with_true_config(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def load(model_class: Any, name: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """Of a pipeline, only the denoiser is frozen by default: it takes nearly all of the time."""
+    """Loads a diffusers model or pipeline in frozen form.
+
+    In a pipeline, only the denoiser is frozen by default, since it takes nearly all of the time.
+    """
     config = kwargs.pop("quantization_config", None) or Int8Config()
     is_pipeline = any("Pipeline" in base.__name__ for base in model_class.__mro__)
     if is_pipeline and isinstance(config, Int8Config):
         config = PipelineQuantizationConfig(quant_mapping={"unet": config, "transformer": config})
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "You passed `quantization_config`"
-        )  # to an int8 checkpoint
+        # diffusers gives this warning when the checkpoint is int8 already.
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
         return model_class.from_pretrained(name, quantization_config=config, **kwargs)
 
 

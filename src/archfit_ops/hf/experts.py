@@ -1,4 +1,4 @@
-"""Frozen experts in compressed-tensors' layout, where each is a Linear of its own."""
+"""Converts frozen experts to compressed-tensors' layout, where each is a Linear of its own."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def as_linears(model: Any, key: str, w_q: Tensor, w_scale: Tensor) -> dict[str, 
 
 
 def obstacle(model: Any, name: str, experts: Any) -> str | None:
-    """Says why compressed-tensors' layout cannot describe these frozen experts, if it cannot."""
+    """Returns why compressed-tensors' layout cannot describe these frozen experts, or None."""
     for weight in weight_names(experts):
         w_q = experts.get_buffer(f"{weight}_int8").to("meta")
         saved = transformers_loading.as_published(model, {f"{name}.{weight}": w_q})

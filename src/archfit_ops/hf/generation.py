@@ -1,4 +1,4 @@
-"""A way to compile `generate` that leaves the host and the GPU less to do for each token."""
+"""`compile_config`, which makes a compiled `generate` do less CPU and GPU work for each token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,14 @@ from transformers import CompileConfig
 
 from archfit_ops._compat.torch import is_guard_on_a_childs_class
 
-# How a guard's name shows that it only follows a module's `forward` to that of its form.
+# A Dynamo guard with one of these in its name only checks that `forward` still leads to the
+# module's form (see `layers.forms`).
 _ON_THE_WAY_TO_A_FORM = (".forward.__self__", ".forward.__func__", "._archfit_replaced")
 
 
 def _needed(guards: Sequence[Any]) -> list[bool]:
+    """Returns, for each of Dynamo's guards, whether to keep it."""
+
     def is_needed(name: str) -> bool:
         leads_to_a_form = any(part in name for part in _ON_THE_WAY_TO_A_FORM)
         return not (leads_to_a_form or is_guard_on_a_childs_class(name))
@@ -20,11 +23,11 @@ def _needed(guards: Sequence[Any]) -> list[bool]:
 
 
 def compile_config() -> Any:
-    """Returns transformers' usual `compile_config` for `generate`, with fewer checks on each call.
+    """Returns a `CompileConfig` to pass to `generate` as `compile_config`, with a static cache.
 
-    It also keeps grouped-query attention from copying the cache. Compiled code still notices other
-    weights, adapters and shapes. It does not notice a `forward` that was replaced after it was
-    compiled.
+    Like transformers' default, it uses CUDA graphs. It also keeps grouped-query attention from
+    copying the cache, and drops slow checks from each call. Compiled code still notices other
+    weights, adapters and shapes, but not a `forward` that was replaced after it was compiled.
     """
     # Inductor is slow to import.
     from archfit_ops.fusion.inductor.grouped_queries import FoldQueryGroups

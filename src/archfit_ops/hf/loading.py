@@ -1,4 +1,4 @@
-"""`from_pretrained` for any checkpoint, even one that the library would not hand to us."""
+"""`from_pretrained`, which also opens checkpoints that name another library's quantizer."""
 
 import copy
 import importlib
@@ -24,16 +24,27 @@ _HUB_ARGUMENTS = (
 
 
 def from_pretrained(model_class: Any, name: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """`model_class.from_pretrained(name, **kwargs)`, with a frozen model as the result.
+    """Loads a float or int8 checkpoint as a frozen model.
 
-    An int8 checkpoint, ours or compressed-tensors' W8A8, runs as it is. A float one is frozen while
-    it loads, by `quantization_config` if that is given. Any other scheme raises `ValueError`.
+    An int8 checkpoint, either ours or compressed-tensors' W8A8, is loaded as int8. A float one is
+    frozen while it loads. Any other quantization scheme raises `ValueError`.
+
+    Args:
+        model_class: A transformers or diffusers class, such as `AutoModelForCausalLM` or
+            `DiffusionPipeline`.
+        name: A folder, or a model's name on the Hugging Face Hub.
+        **kwargs: Arguments for `model_class.from_pretrained`. Pass an `Int8Config` as
+            `quantization_config` to choose how a float checkpoint is frozen.
+
+    Returns:
+        The frozen model, or a pipeline whose `unet` or `transformer` is frozen.
     """
     refuse_tensor_parallelism(kwargs)
     if any(base.__module__.startswith("diffusers.") for base in model_class.__mro__):
         return importlib.import_module("archfit_ops.hf.diffusion").load(model_class, name, **kwargs)
     hub_arguments = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-    reader = getattr(model_class, "config_class", None) or AutoConfig  # a tower reads its own part
+    # The class of a sub-model, such as CLIP's text encoder, reads only its own part of the config.
+    reader = getattr(model_class, "config_class", None) or AutoConfig
     config = copy.deepcopy(kwargs.get("config")) or reader.from_pretrained(name, **hub_arguments)
     saved = getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(decoder=True), "quantization_config", None
@@ -43,7 +54,7 @@ def from_pretrained(model_class: Any, name: str | os.PathLike[str], **kwargs: An
         in_folder, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments)
         saved = in_folder.get("quantization_config")
         if saved and saved.get("quant_method") == QUANT_METHOD:
-            saved = None  # the tensors say all the rest
+            saved = None  # in our own format, the tensors show which layers are int8
     if not saved:
         kwargs.setdefault("quantization_config", Int8Config())
     elif dict(saved).get("quant_method") != QUANT_METHOD:

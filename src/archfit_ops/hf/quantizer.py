@@ -20,7 +20,7 @@ from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
 from archfit_ops.models.freeze_layers import weights_of
 from archfit_ops.models.selection import Layer
 
-# Pickled models name these two by this module.
+# Pickled models look these two classes up in this module.
 __all__ = ["Int8Config", "Int8Quantizer"]
 
 
@@ -29,7 +29,7 @@ class _FreezeOnLoad(transformers_loading.ConversionOps):
         self.loading = loading
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
-        """Returns the tensors that transformers must still put in place."""
+        """Takes the weights to freeze, and returns the rest for transformers to load."""
         taken = input_dict.keys() & self.loading.by_key.keys()
         for key in taken:
             loaded = input_dict[key]
@@ -99,7 +99,8 @@ class Int8Quantizer(HfQuantizer):
         return _FreezeOnLoad(self._loading)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        loading = vars(self).pop("_loading")  # the model keeps its quantizer
+        # The model keeps its quantizer, which must not hold on to the loader.
+        loading = vars(self).pop("_loading")
         loading.make_layers_frozen()
         undo_transforms(model, vars(self).pop("_transforms"))
         loading.finish(model)

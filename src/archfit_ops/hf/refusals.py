@@ -24,17 +24,22 @@ def _refuse_float_layer(model: Any, key: str) -> None:
 
 
 def _refuse_rotated_export(config: Any) -> None:
-    """Other tools' transforms are let through, since their users may apply them afterwards."""
+    """Raises if this is the config of our own export with `rotate=True`.
+
+    Other tools' transforms are let through, since their users may apply them afterwards.
+    """
     if is_rotated_export(getattr(config, "quantization_config", None)):
         raise ValueError(_ROTATED)
 
 
 def _refuse_other_quantizers(quantizer: Any, model: Any, files: Sequence[str]) -> None:
+    """Raises if another library's quantizer is about to misread one of our checkpoints."""
     if isinstance(quantizer, Int8Quantizer):
         return
     if transforms_in(files):
         raise ValueError(_ROTATED)
-    # Its loader fails on most such mixtures, and gives the others random experts.
+    # transformers' loader fails on most int8 mixtures of experts, and gives the rest random
+    # experts.
     if transformers_loading.has_import_guard(model.config) and has_experts(model):
         raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
 

@@ -1,6 +1,6 @@
-"""Writes a frozen transformers model, with a config that is true of it at that moment.
+"""Saves a frozen transformers model, with a config that describes its layers as they are then.
 
-A model's own config is never marked, since other models may share it.
+The model's own config is never marked as quantized, since other models may share it.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ def _save(
 ) -> Any:
     """Saves a shallow copy of the model, with the `quantization_config` that `describe` gives.
 
-    A tower can be loaded alone, by its own part of the config, so that part gets one too.
+    A sub-model, such as CLIP's text encoder, can be loaded alone from its own part of the config.
+    So that part gets a `quantization_config` too.
     """
     copies: dict[int, Any] = {}
     config = copy.deepcopy(model.config, copies)
@@ -52,9 +53,9 @@ def _save(
 
 @contextlib.contextmanager
 def _leaving_no_stale_file(folder: Path, variant: str | None) -> Iterator[None]:
-    """transformers removes an earlier save's shards, but not its index or its single file.
+    """Removes an earlier save's index or single weights file, if this save does not replace it.
 
-    It would then load that file in place of the new shards.
+    transformers removes only old shards, and would then load the old file in place of new shards.
     """
     part = f".{variant}" if variant else ""
     files = {folder / f"model{part}.safetensors", folder / f"model.safetensors.index{part}.json"}
@@ -70,7 +71,10 @@ def _leaving_no_stale_file(folder: Path, variant: str | None) -> Iterator[None]:
 
 
 def _is_plain_w8a8(model: Any) -> bool:
-    """Nothing says how a tower's own class names its layers, so a model with towers is not."""
+    """Whether `save_pretrained` can write the model in compressed-tensors' layout.
+
+    It cannot if the model has sub-models, since it is unknown how their own classes name layers.
+    """
     parts = (getattr(model.config, name, None) for name in model.config.sub_configs)
     has_towers = any(getattr(part, "model_type", None) for part in parts)
     is_rotated = any(module.rotate for module in model.modules() if is_frozen(module))
@@ -81,7 +85,8 @@ def _is_plain_w8a8(model: Any) -> bool:
 def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(map(is_frozen, self.modules())):
         return _save_pretrained(self, save_directory, *args, **kwargs)
-    if not _is_plain_w8a8(self) or len(args) > 1:  # the second would be `state_dict`
+    # The second positional argument would be `state_dict`.
+    if not _is_plain_w8a8(self) or len(args) > 1:
         return _save(self, save_directory, lambda part: dict(SAVED), *args, **kwargs)
     state = kwargs.get("state_dict") or self.state_dict()
     kwargs["state_dict"] = compressed.plain_state(self, state)
@@ -93,9 +98,15 @@ def export_compressed_tensors(
 ) -> None:
     """Writes a frozen model as a compressed-tensors W8A8 checkpoint, for vLLM and SGLang.
 
-    Rotated layers are turned back, which every reader can run. `rotate=True` is more accurate, but
-    writes a `transform_config`, which vLLM applies and SGLang refuses. The other arguments go to
-    `save_pretrained`. The model is not changed.
+    The model is not changed. Rotated weights are rounded again, which costs some accuracy.
+
+    Args:
+        model: A frozen transformers model. `ValueError` is raised if the layout cannot hold one of
+            its frozen layers.
+        folder: The folder to write the checkpoint to.
+        rotate: False undoes the rotation, so that every reader can run the result. True is more
+            accurate, but writes a `transform_config`, which vLLM applies and SGLang refuses.
+        **kwargs: Arguments for `save_pretrained`.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
@@ -148,5 +159,8 @@ def export_compressed_tensors(
 
 
 def install() -> None:
-    """transformers has no hook that can change what it saves and leave the model as it is."""
+    """Replaces transformers' `save_pretrained`.
+
+    transformers has no hook that can change what it saves and leave the model as it is.
+    """
     PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]

@@ -1,1 +1,1 @@
-"""What `convert` and `freeze` make of a single layer. It keeps its class: see `forms`."""
+"""The converted and frozen versions of single layers. A layer keeps its class: see `forms`."""

@@ -19,7 +19,8 @@ _ACTIVATIONS: dict[str, str | None] = {
     "transformers.activations.GELUTanh": "gelu_tanh",
     "transformers.activations.NewGELUActivation": "gelu_tanh",
 }
-# By the function and its keyword arguments. Working in place is the same on a new tensor.
+# A key is a function and its keyword arguments. `inplace` makes no difference, since the input is a
+# new tensor.
 _FUNCTIONS: dict[tuple[Any, ...], str] = {
     (torch.relu,): "relu",
     (functional.gelu,): "gelu",
@@ -31,7 +32,7 @@ _FUNCTIONS: dict[tuple[Any, ...], str] = {
         for options in ((), [("inplace", False)], [("inplace", True)])
     },
 }
-# What their names stand for when nothing is patched.
+# This maps (module, name) to the function that the name referred to when this file was imported.
 UNPATCHED_FUNCTIONS = {
     (owner, name): getattr(owner, name)
     for owner, names in {torch: ["relu"], functional: ["relu", "silu", "gelu"]}.items()
@@ -40,7 +41,7 @@ UNPATCHED_FUNCTIONS = {
 
 
 def activation_of(module: Any) -> str | None:
-    """Returns the module's name among the operators' activations."""
+    """Returns the operators' name for this activation module, or None if it cannot be fused."""
     cls = type(module)
     name = f"{cls.__module__}.{cls.__name__}"
     if cls is nn.GELU:
@@ -53,8 +54,11 @@ def activation_of(module: Any) -> str | None:
 
 
 def activation_in_call(act: Any, options: Mapping[str, Any]) -> str | None:
-    """The same for `act(x, **options)`, where `act` may be one of torch's functions."""
+    """Returns the operators' name for `act(x, **options)`, or None if it cannot be fused.
+
+    `act` may be a module, or one of torch's functions.
+    """
     if isinstance(act, nn.Module):
         return None if options else activation_of(act)
-    # One of them may have been patched before this module was imported.
+    # A function in `_FUNCTIONS` may have been patched before this module was imported.
     return _FUNCTIONS.get((act, *options.items())) if is_torchs(act) else None

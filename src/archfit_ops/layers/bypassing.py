@@ -1,4 +1,4 @@
-"""Whether a fused step may stand in for torch's own calls now, whichever modules make them."""
+"""Checks the process-wide conditions under which a fused operator may replace torch's calls."""
 
 from operator import is_not, itemgetter
 from types import BuiltinFunctionType, FunctionType
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from archfit_ops._compat.torch import FUNCTION_MODULES, has_global_hooks, is_eager_inference
 
-# What the bypassed modules would call.
+# The modules that fusion bypasses would call these functions, so none of them may be patched.
 _IN_BOTH = ("relu", "layer_norm", "rms_norm", "batch_norm", "max_pool2d")
 _IN_FUNCTIONAL = (*_IN_BOTH, "relu6", "hardtanh", "gelu", "silu", "dropout", "conv2d")
 _IN_TORCH = (*_IN_BOTH, "relu_", "tanh", "pow", "rsqrt")
@@ -19,14 +19,17 @@ _last_found_intact: list[object] = [object()] * len(_NAMES)
 
 
 def is_torchs(function: Any) -> bool:
-    """Whether it is one of torch's functions itself. A wrapper may copy its name and its module."""
+    """Whether this is one of torch's own functions, and not a wrapper that copies its name."""
     if type(function) is FunctionType:
         return function.__globals__.get("__name__") in FUNCTION_MODULES
     return type(function) is BuiltinFunctionType and function.__module__ in FUNCTION_MODULES
 
 
 def patched_function() -> str | None:
-    """Says which one somebody has replaced, whether before this module's import or after."""
+    """Returns a message that names a patched torch function, or None if all are intact.
+
+    It also finds a function that was patched before this module was imported.
+    """
     functions = _of_functional(vars(functional)) + _of_torch(vars(torch))
     if any(map(is_not, functions, _last_found_intact)):
         for name, function in zip(_NAMES, functions, strict=True):
@@ -37,6 +40,7 @@ def patched_function() -> str | None:
 
 
 def obstacle_everywhere() -> str | None:
+    """Returns why no module at all may be fused at the moment, or None."""
     return "there is a global hook" if has_global_hooks() else patched_function()
 
 

@@ -1,3 +1,5 @@
+"""The forward and backward passes of converted and frozen `nn.Conv2d` layers."""
+
 from typing import Any
 
 import torch
@@ -48,13 +50,16 @@ def _convolve(
     geometry: Geometry,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The weight is int8 if it comes with a scale, and otherwise is quantized here."""
+    """Convolves an int8 input. The weight is quantized first, unless it comes with a scale."""
     w_q, w_scale = quantize_weight(weight) if w_scale is None else (weight, w_scale)
     return int8_conv2d(q, scale, w_q, w_scale, bias, *geometry, dtype)
 
 
 class _Conv2d(torch.autograd.Function):
-    """For compilers, frozen layers and unusual padding. The usual step is in autograd.cpp."""
+    """The convolution's autograd function for compiled code, frozen layers and unusual padding.
+
+    Other calls use the one in autograd.cpp.
+    """
 
     @staticmethod
     def forward(
@@ -86,7 +91,10 @@ class _Conv2d(torch.autograd.Function):
 
 
 class _PadFromEdges(torch.autograd.Function):
-    """torch's own reflection and replication keep their whole input, only to know its shape."""
+    """Pads by reflection or replication, and saves only the input's shape for the backward pass.
+
+    torch's own padding saves the whole input.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sides: list[int], mode: str) -> Tensor:
@@ -102,7 +110,10 @@ class _PadFromEdges(torch.autograd.Function):
 
 
 def padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    """The kernel pads evenly and with zeros; any other padding is applied here."""
+    """Returns the input, and the padding that the kernel must still apply.
+
+    The kernel pads only evenly and with zeros, so any other padding is applied here.
+    """
     left, right, top, bottom = padding_of_each_side(layer)
     if layer.padding_mode == "zeros" and left == right and top == bottom:
         return x, (top, left)
@@ -113,7 +124,7 @@ def padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
 
 
 def _handed_over(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """`x` as int8, and its scale, if the BatchNorm that made it has quantized it."""
+    """Returns `x`'s integers and scales if a BatchNorm has just computed them, or two Nones."""
     handed = scope.handed_over
     if handed is None or handed.reader is not layer or handed.source is not x:
         return None, None
@@ -130,7 +141,8 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
     refuse_unsupported(input, weight, bias)
     x, padding = padded(layer, input)
     geometry = (layer.stride, padding, layer.dilation)
-    in_one_call = _USES_OWN_QUANTIZER and not torch.compiler.is_compiling()  # for less host time
+    # One operator call takes less host time than quantizing and convolving separately.
+    in_one_call = _USES_OWN_QUANTIZER and not torch.compiler.is_compiling()
     if in_one_call and w_scale is None and x is input and not is_in_func_transform():
         y: Tensor = _conv2d_layer(x, *_handed_over(layer, x), weight, bias, *geometry, dtype)
         return y
@@ -145,7 +157,7 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
         else:
             y = _convolve(*quantize_samples(x), weight, w_scale, bias, geometry, dtype)
         y = without_gradient(y, x, weight, bias)
-    # The layout that torch would give, which a later `.view` relies on.
+    # The result gets the layout that torch would give it, which a later `.view` may rely on.
     channels_last = is_channels_last(input) or (
         is_channels_last(weight) if w_scale is None else layer.channels_last
     )

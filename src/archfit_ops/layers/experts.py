@@ -1,7 +1,7 @@
-"""transformers' fused experts, as two grouped int8 matmuls on tokens that are sorted by expert.
+"""Runs transformers' fused experts as two grouped int8 matmuls, on tokens sorted by expert.
 
 Such a module has each projection of all its experts in one tensor. Its attributes say how those
-are laid out, and its methods what comes between and after them.
+tensors are laid out, and its methods compute the steps between and after the matmuls.
 """
 
 import functools
@@ -39,7 +39,10 @@ _grouped_linear = ops.grouped_linear.default
 def _grouped_grad_input(
     grad: Tensor, w_q: Tensor, w_scale: Tensor, boundaries: Tensor, rotate: bool
 ) -> Tensor:
-    """Only one expert's weight is in float at a time. This waits for the GPU, to know the sizes."""
+    """Returns the gradient of a grouped matmul's input, dequantizing one expert at a time.
+
+    It waits for the GPU, because it needs the number of rows of each expert.
+    """
     parts = enumerate(grad.tensor_split(boundaries.tolist()))
     return torch.cat(
         [
@@ -81,7 +84,7 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted_gradients(ctx, 1)  # which refuses a second derivative
+        wanted_gradients(ctx, 1)  # raises if a second derivative is wanted
         return ops.grouped_grad_input(grad, *ctx.saved_tensors, ctx.rotate), *[None] * 5
 
 
@@ -91,7 +94,10 @@ def _activate(experts: Any, y: Tensor) -> Tensor:
 
 
 def _quantized_activation(experts: Any, y: Tensor) -> tuple[Tensor, Tensor]:
-    """A compiler fuses the separate operators itself."""
+    """Applies the gate or activation and quantizes the result, in one kernel where possible.
+
+    Compiled code gets the separate operators, which the compiler fuses itself.
+    """
     gate = gate_of(experts)
     is_usual = may_fuse() and (not experts.has_gate or getattr(gate, "__module__", None) == HOME)
     if is_usual and (name := activation_of(experts.act_fn)):
@@ -114,7 +120,10 @@ def _after_experts(experts: Any, y: Tensor, boundaries: Tensor, tokens: Tensor) 
 
 
 def _take_rows(q: Tensor, tokens: Tensor) -> Tensor:
-    """Inductor's gather is slow on single bytes, so it takes them eight at a time."""
+    """Gathers the int8 rows of these tokens.
+
+    Inductor's gather is slow on single bytes, so compiled code gathers eight at a time.
+    """
     if torch.compiler.is_compiling() and q.shape[1] % 8 == 0:
         return q.view(torch.int64).index_select(0, tokens).view(torch.int8)
     return q.index_select(0, tokens)
@@ -123,6 +132,7 @@ def _take_rows(q: Tensor, tokens: Tensor) -> Tensor:
 def _mix(
     experts: Any, up: Projection, down: Projection, x: Tensor, choices: Tensor, weights: Tensor
 ) -> Tensor:
+    """Runs each token through its chosen experts, and returns the weighted sum of the results."""
     tokens, positions, boundaries = ops.sort_choices.default(choices, up[0].shape[0])
     dtype = compute_dtype(x)
     q, scale = quantize_int8(x, "row", rotate=experts.rotate)
@@ -179,7 +189,8 @@ def _quantized_now(experts: Any, name: str) -> tuple[Tensor, Tensor]:
     return quantize_weight(weight.mT if experts.is_transposed else weight, experts.rotate)
 
 
-# Only `sensitivity` uses the first, which gives the weights no gradient.
+# TRIAL_EXPERTS quantizes float weights on each call, and gives them no gradient. Only `sensitivity`
+# uses it.
 TRIAL_EXPERTS = Form("trial experts", {"forward": functools.partial(_forward, _quantized_now)})
 FROZEN_EXPERTS = FrozenForm(
     "frozen experts", functools.partial(_forward, int8_weight), weights=EXPERT_WEIGHTS

@@ -1,7 +1,8 @@
-"""Gives one module other methods than its class has, and leaves the class alone.
+"""Overrides the methods of one module without changing its class.
 
-The methods go into the module's own `__dict__`, where Python looks first. So `type(module)`,
-`super()` and every look-up by class behave as they did, and no other module is affected.
+A set of overriding methods, such as those of a frozen Linear, is called a form. The methods go into
+the module's own `__dict__`, where Python looks first. So `type(module)`, `super()` and every
+look-up by class are unchanged, and no other module is affected.
 """
 
 import functools
@@ -23,17 +24,19 @@ from archfit_ops._compat.torch import (
 )
 
 FORM = "_archfit_form"
-_REPLACED = "_archfit_replaced"  # the class's `forward`, as it was when the form was taken
-# Compiled code checks a name more cheaply on each call than an object that modules share.
+_REPLACED = "_archfit_replaced"  # the class's `forward` when the module was given its form
+# A module also holds its form's name, since compiled code checks a string more cheaply on each call
+# than an object that modules share.
 _FORM_NAME = "_archfit_form_name"
 _FORMS: dict[str, "Form"] = {}
 _FUNCTIONS: set[object] = set()
 
 
 class Form:
-    """A set of methods. Pickles hold its name, which must therefore never change.
+    """A named set of methods that override a module's own.
 
-    Copies and pickles leave out the attributes in `derived`, and `derive` makes them again.
+    Pickles hold the name, which must therefore never change. Copies and pickles of a module leave
+    out the attributes in `derived`, and `derive(module)` makes them again.
     """
 
     def __init__(
@@ -54,17 +57,17 @@ class Form:
 
 
 class Handle:
-    """What a form's methods are bound to, in place of the module. Pickled models name this class.
+    """A weak reference to a module, to which a form's methods are bound in place of the module.
 
-    It refers to the module weakly. Methods that were bound to the module would make a cycle, and
-    a deleted model would then hold its GPU memory until the next garbage collection.
+    Methods that were bound to the module would make a cycle, and a deleted model would then hold
+    its GPU memory until the next garbage collection. Pickled models name this class.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.reference = weakref.ref(module)
 
     def __getattr__(self, name: str) -> MethodType:
-        """pickle restores a bound method by looking its name up on its owner."""
+        """Returns a form's method, since pickle restores a bound method by looking up its name."""
         cls: type = type(vars(self)["reference"]())
         if not any(name in form.methods for form in _FORMS.values()):
             raise AttributeError(name)
@@ -75,7 +78,11 @@ class Handle:
 
 
 def _call(owner: Any, /, *args: Any, _method_name: str, **kwargs: Any) -> Any:
-    """The owner is the module itself on an old torch, or after accelerate has bound this anew."""
+    """Calls the method of the module's form, or that of its class if the form does not apply.
+
+    `owner` is a `Handle`, or the module itself on an old torch or after accelerate has rebound the
+    method.
+    """
     module = owner.reference() if isinstance(owner, Handle) else owner
     if module is None:
         raise ReferenceError(
@@ -88,7 +95,8 @@ def _call(owner: Any, /, *args: Any, _method_name: str, **kwargs: Any) -> Any:
         return of_class(module, *args, **kwargs)
     can_compare = DYNAMO_FOLLOWS_OBJECTS or not torch.compiler.is_compiling()
     if _method_name == "forward" and can_compare and of_class is not getattr(module, _REPLACED):
-        return of_class(module, *args, **kwargs)  # somebody has patched or changed the class since
+        # The class has been patched or swapped since the module was given its form.
+        return of_class(module, *args, **kwargs)
     return form.methods[_method_name](module, *args, **kwargs)
 
 
@@ -100,7 +108,8 @@ def _function(cls: type, name: str, original: Any) -> Any:
     """
     function = FunctionType(_call.__code__.replace(), globals(), name)
     function.__kwdefaults__ = {"_method_name": name}
-    # With `functools.wraps`, code that unwraps a method would go on to the class's own.
+    # Only the signature is copied. With `functools.wraps`, code that unwraps the method would reach
+    # the class's method and bypass the form.
     vars(function)["__signature__"] = inspect.signature(original)
     _FUNCTIONS.add(function)
     return function
@@ -125,11 +134,12 @@ def form_named(name: str) -> Form:
 
 
 def blank(cls: type[nn.Module]) -> nn.Module:
-    """Returns an empty module that takes its form again once it is given its state."""
+    """Returns an empty module for unpickling, which gets its form back along with its state."""
     return blank_then(cls, _take_form_again)
 
 
 def blank_then(cls: type[nn.Module], finish: Callable[[Any], None]) -> nn.Module:
+    """Returns an empty module for unpickling, and calls `finish(module)` once its state is set."""
     module = cls.__new__(cls)
 
     def restore(state: Any) -> None:
@@ -142,7 +152,10 @@ def blank_then(cls: type[nn.Module], finish: Callable[[Any], None]) -> nn.Module
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    """Leaves out the form's methods: unpickled, they would pass for somebody's replacements."""
+    """Implements `__reduce_ex__`, leaving out the form's methods and derived attributes.
+
+    Once unpickled, those methods would look like a user's own replacements.
+    """
     cls: Any = type(module)
     own, form = vars(module), vars(module)[FORM]
     places = (_place_of(module, name) for name in form.methods)
@@ -156,14 +169,17 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def replicate(module: Any) -> Any:
+    """Returns DataParallel's replica of the module, with the form's methods bound to it."""
     replica = replicate_as_usual(module)
     _bind(replica, vars(module)[FORM])
     return replica
 
 
 def _take_form_again(module: nn.Module) -> None:
+    """Binds the form's methods to a module that has just been unpickled or copied."""
     own, form = vars(module), vars(module)[FORM]
-    own.pop("__reduce_ex__", None)  # some pickles have it, and restore `object`'s under that name
+    # Some pickles hold this entry, and restore it as `object`'s method instead of the form's.
+    own.pop("__reduce_ex__", None)
     borrowed = {k: v for k, v in own.items() if is_form_method(v) and _owner_of(v) is not module}
     _bind(module, form)
     own.update(borrowed)
@@ -171,11 +187,15 @@ def _take_form_again(module: nn.Module) -> None:
 
 
 def _place_of(module: nn.Module, name: str) -> str:
-    """accelerate's hooks, which `device_map` adds, wrap `forward` and keep the original aside."""
+    """Returns the attribute under which the module keeps its method `name`.
+
+    accelerate's hooks, which a `device_map` adds, wrap `forward` and keep the original elsewhere.
+    """
     return ORIGINAL_FORWARD if name == "forward" and has_accelerate_hook(module) else name
 
 
 def _is_unreplaced(module: nn.Module, name: str) -> bool:
+    """Whether the module's method `name` is its class's or a form's, and not a user's own."""
     found = vars(module).get(_place_of(module, name))
     if found is None or is_form_method(found):
         return True
@@ -199,7 +219,7 @@ def form_of(module: object) -> Form | None:
 
 
 def set_form(module: nn.Module, form: Form | None) -> None:
-    """With None, the module gets its class's methods back."""
+    """Replaces the module's form. With None, the module gets its class's methods back."""
     own = vars(module)
     if earlier := own.pop(FORM, None):
         for name in earlier.methods:
@@ -225,20 +245,20 @@ def runs_own_forward(module: nn.Module) -> bool:
 
 
 def runs_form(module: Any) -> bool:
-    """Whether calling `forward` leads straight to that of the module's form."""
+    """Whether the module's `forward` attribute runs its form's `forward`, with no wrapper."""
     own = module.__dict__
     return is_form_method(own.get("forward")) and own.get(_REPLACED) is type(module).forward
 
 
 def is_hooked(module: Any) -> bool:
-    """Whether it has a hook, or a replaced `forward`."""
+    """Whether the module has a forward hook, or a replaced `forward`."""
     if has_forward_hooks(module):
         return True
     return "forward" in module.__dict__ and not runs_form(module)
 
 
 def is_unobserved(module: Any) -> bool:
-    """Whether nobody could tell if it was called: a call runs its `forward` and no more."""
+    """Whether calling the module runs only its `forward`, so that fusion may skip the call."""
     return type(module).__call__ is nn.Module.__call__ and not is_hooked(module)
 
 

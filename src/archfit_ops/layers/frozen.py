@@ -1,8 +1,8 @@
-"""How a frozen layer holds its weights, and keeps them right when moved, cast, saved or loaded.
+"""Holds a frozen layer's weights, and keeps them right when it is moved, cast, saved or loaded.
 
-Its int8 tensors are buffers, so that optimizers and `next(model.parameters()).dtype` never meet
-them. It also has the attributes `rotate`, and `float_dtype` and `channels_last`, which describe
-the float weight that it stands for.
+The int8 tensors are buffers, so that optimizers and `next(model.parameters()).dtype` never see
+them. The layer also has the attribute `rotate`, and the attributes `float_dtype` and
+`channels_last`, which describe the float weight that it replaces.
 """
 
 import functools
@@ -26,12 +26,14 @@ from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS, weight_names
 from archfit_ops.layers.frozen_weight import FrozenWeight, refuse_write
 from archfit_ops.operators.functional import is_channels_last
 
-# The buffers of a calibrated convolution: the scales at which it reads its input and a residual.
+# A calibrated convolution keeps the scales of its input and of its residual in these buffers.
 INPUT_SCALE, RESIDUAL_SCALE = "static_scale", "static_residual_scale"
 _ASSIGN = "assign_to_params_buffers"
 
 
 class FrozenForm(Form):
+    """The form of a frozen layer: its `forward`, and the methods that protect its int8 weights."""
+
     def __init__(
         self,
         name: str,
@@ -73,13 +75,13 @@ def is_frozen(module: object) -> bool:
 
 
 def take_frozen_form(layer: nn.Module, form: FrozenForm) -> None:
-    """The layer must have its int8 buffers and its attributes already."""
+    """Gives a layer its frozen form. It must have its int8 buffers and attributes already."""
     set_form(layer, form)
     _show_weights(layer)
 
 
 def drop_frozen_form(layer: Any) -> None:
-    """Leaves the layer with no weight at all."""
+    """Removes a layer's frozen form and int8 buffers, which leaves it with no weight at all."""
     set_form(layer, None)
     set_unsaved_buffer_names(layer, set(unsaved_buffer_names(layer)))
     for name in (*weight_names(layer), *_own_buffers(layer)):
@@ -88,7 +90,10 @@ def drop_frozen_form(layer: Any) -> None:
 
 
 class _KeepsWeight(set[str]):
-    """A layer's non-persistent buffers' names, which are all that `del layer.weight` calls on."""
+    """The set of a layer's non-persistent buffer names, made to refuse `del layer.weight`.
+
+    This set's `discard` is the only method that torch calls when it deletes a buffer.
+    """
 
     buffers: dict[str, Any]
     weights: Sequence[str]
@@ -104,19 +109,20 @@ class _KeepsWeight(set[str]):
 
 
 def _show_weights(layer: Any) -> None:
+    """Sets each weight attribute of the layer to a read-only `FrozenWeight`."""
     form: Any = form_of(layer)
     names = _KeepsWeight(unsaved_buffer_names(layer))
     names.buffers, names.weights = buffer_dict(layer), weight_names(layer)
     set_unsaved_buffer_names(layer, names)
     for name in names.weights:
-        # With this entry, torch takes any assignment to the weight to `_register`.
+        # This empty buffer makes torch send any assignment to the weight to `_register`.
         buffer_dict(layer)[name] = None
         settings = layer.float_dtype, layer.rotate, form.is_transposed(layer), name
         vars(layer)[name] = FrozenWeight(buffer_dict(layer), *settings)
 
 
 def int8_weight(layer: Any, name: str = "weight") -> tuple[Tensor, Tensor]:
-    """Returns the integers and their scales, unless a loader has forced a float weight in."""
+    """Returns the integers and their scales. Raises if a loader has forced a float weight in."""
     buffers = buffer_dict(layer)
     if name not in buffers or buffers[name] is not None:
         refuse_write()
@@ -129,6 +135,7 @@ def in_kernel_layout(w_q: Tensor) -> Tensor:
 
 
 def _register(method: str, layer: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    """Implements `register_parameter` and `register_buffer`, and refuses to replace a weight."""
     if name not in weight_names(layer):
         getattr(type(layer), method)(layer, name, value, *args, **kwargs)
         return
@@ -143,7 +150,10 @@ def _register(method: str, layer: Any, name: str, value: Any, *args: Any, **kwar
 
 
 def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """`.to()`, `.half()` and the like move the buffers, but never cast or reorder them."""
+    """Implements `.to()`, `.half()` and the like, which move the frozen buffers but cast none.
+
+    The buffers keep their layout too. The requested dtype and layout are recorded on the layer.
+    """
     w_q, *_ = (int8_weight(layer, name)[0] for name in weight_names(layer))
     layout = torch.channels_last if layer.channels_last else torch.contiguous_format
     probe = w_q.new_empty([2] * w_q.dim(), dtype=layer.float_dtype)

@@ -1,4 +1,4 @@
-"""The state dict of a frozen layer, format 2, and the checks on loading it.
+"""Defines the state dict of a frozen layer (format 2), and checks one before it is loaded.
 
 See docs/int8/formats.md.
 """
@@ -21,7 +21,10 @@ EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def weight_names(layer: nn.Module) -> tuple[str, ...]:
-    """transformers' fused experts have two weights, and each is stored as `weight` would be."""
+    """Returns the names of the layer's weights: "weight", or two for transformers' fused experts.
+
+    Each of the experts' weights is stored as `weight` would be.
+    """
     own = layer.__dict__
     if "has_gate" in own and "is_concatenated" in own:
         return "gate_up_proj" if own["has_gate"] else "up_proj", "down_proj"
@@ -33,7 +36,7 @@ def stored_shape(shape: Sequence[int]) -> list[int]:
 
 
 def scale_shape(shape: Sequence[int]) -> list[int]:
-    """There is a scale for each output, and a weight of three dimensions is that of experts."""
+    """Returns the shape of a weight's scales, one for each output. A 3-D weight holds experts."""
     return [*shape[: 2 if len(shape) == 3 else 1], 1]
 
 
@@ -43,15 +46,16 @@ def stored(w_q: Tensor) -> Tensor:
 
 
 def is_plain_int8(weight: Tensor) -> bool:
-    """Whether it has a float weight's shape, as in compressed-tensors' layout and in format 1."""
+    """Whether the weight is int8 in its float shape, as in compressed-tensors and format 1."""
     return weight.dtype == torch.int8 and weight.dim() != _STORED_DIMENSIONS
 
 
 def entries_of(weight: str, of_layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the layer's entries that describe this weight, or how its input is quantized, in any
-    scheme. They are named as if the weight were `weight`.
+    """Returns the layer's entries that describe this weight or the quantization of its input.
+
+    Entries of other int8 schemes are included. All are named as if the weight were `weight`.
     """
-    # The first is the layer's own buffer, which torch's set_model_state_dict adds.
+    # `*_int8` is the layer's own buffer, which torch's set_model_state_dict adds to a state dict.
     others = (f"{weight}_int8", *(f"{name}_bias" for name in EXPERT_WEIGHTS))
     return {
         name.replace(weight, "weight", 1): value
@@ -61,7 +65,7 @@ def entries_of(weight: str, of_layer: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 
 def problem_with_kind(entries: Mapping[str, Tensor], rotate: bool) -> str | None:
-    """Why a frozen layer cannot take these, judged by their names and dtypes."""
+    """Returns why a frozen layer cannot load entries with these names and dtypes, or None."""
     if "weight" in entries and entries["weight"].dtype != torch.int8:
         return (
             f"the layer is frozen, but its weight here is {entries['weight'].dtype}; "
@@ -84,7 +88,7 @@ def problem_with_kind(entries: Mapping[str, Tensor], rotate: bool) -> str | None
 
 
 def problem_with_values(entries: Mapping[str, Tensor], shape: torch.Size) -> str | None:
-    """Why entries of the right kind do not fit a layer whose int8 weight has this shape."""
+    """Returns why the entries' shapes or rotation do not fit an int8 weight of `shape`, or None."""
     of_weight = list(shape) if is_plain_int8(entries["weight"]) else stored_shape(shape)
     for name, expected in (("weight", of_weight), ("weight_scale", scale_shape(shape))):
         if list(entries[name].shape) != expected:

@@ -1,6 +1,6 @@
-"""What `.weight` gives on a frozen layer: a float tensor that can be read but not written.
+"""Implements a frozen layer's `.weight`: a float tensor that can be read but not written.
 
-Both classes tell compilers which tensors they hold, so compiled code is held to the same rules.
+The tensor subclasses here define `__tensor_flatten__`, so compiled code follows the same rules.
 """
 
 import functools
@@ -36,9 +36,10 @@ def refuse_write() -> NoReturn:
     )
 
 
-# Some models pass a layer's weight to `functional.linear` in every call, so reading must be quick.
+# This is cached because some models pass a layer's weight to `functional.linear` in every call.
 @functools.cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Returns the position and name of each argument that the operator writes to."""
     formals = enumerate(schema_of(operator).arguments)
     return [(n, each.name) for n, each in formals if each.alias_info and each.alias_info.is_write]
 
@@ -50,7 +51,7 @@ def _values_of(given: Any) -> Any:
 
 
 class _ReadOnly(Tensor):
-    """An operation that needs the values reads them, and one that would write is refused."""
+    """A tensor without storage. Operations get its values from `_read`, and writes are refused."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -62,7 +63,8 @@ class _ReadOnly(Tensor):
         # torch cannot take a view of an ordinary tensor and get an inference tensor back.
         with torch.inference_mode(False):
             tensor = tensor_without_storage(cls, shape, **options)
-        # `other.data = weight` takes the empty storage unseen, and reading that would crash.
+        # `other.data = weight` takes the empty storage without a dispatch, and reading it would
+        # crash.
         refuse_access_to_storage(tensor, _NO_VALUES)
         return tensor
 
@@ -88,7 +90,7 @@ class _ReadOnly(Tensor):
         is_one = isinstance(results, Tensor)
         return guarded(results) if is_one else tree_map_only(Tensor, guarded, results)
 
-    # The rest never reaches __torch_dispatch__.
+    # The operations below never reach `__torch_dispatch__`.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value):
@@ -127,6 +129,8 @@ mark_as_initialized(_ReadOnly)
 
 
 class _View(_ReadOnly):
+    """A read-only view of a frozen weight's dequantized values, such as `weight.T`."""
+
     viewed: Tensor
 
     @staticmethod
@@ -149,9 +153,10 @@ class _View(_ReadOnly):
 
 
 class FrozenWeight(_ReadOnly):
-    """Its shape, dtype and device cost nothing, and its values are dequantized for each use.
+    """A frozen layer's `.weight`, whose values are dequantized on each use.
 
-    It holds the layer's dict of buffers, so it follows whatever replaces a tensor in there.
+    Reading its shape, dtype or device costs nothing. It holds the layer's dict of buffers, so it
+    stays current when a buffer is replaced.
     """
 
     buffers: Mapping[str, Any]
@@ -182,7 +187,7 @@ class FrozenWeight(_ReadOnly):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        """accelerate and DataParallel move a layer's buffers without telling it."""
+        """The integers' current device, since accelerate and DataParallel move buffers directly."""
         return self.weight_int8.device
 
     @property

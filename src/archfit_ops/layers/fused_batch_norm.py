@@ -1,4 +1,4 @@
-"""BatchNorm in training on the fused kernels, which can also rectify and quantize its result."""
+"""Runs BatchNorm in training on fused kernels, which can also apply a ReLU and quantize."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ _batch_norm_layer = without_python_wrapper(ops._batch_norm_layer.default)
 
 
 def suits_fused_kernels(x: Tensor, *vectors: Tensor | None) -> bool:
-    """`vectors` are the weight, the bias and the running statistics."""
-    if torch.compiler.is_compiling():  # which does its own fusing
+    """Whether the fused kernels can run. `vectors` are the weight, bias and running statistics."""
+    if torch.compiler.is_compiling():  # a compiler does its own fusing
         return False
     dtypes = {v.dtype if v.is_contiguous() else None for v in vectors if v is not None}
     return (
@@ -31,7 +31,10 @@ def suits_fused_kernels(x: Tensor, *vectors: Tensor | None) -> bool:
 
 
 def fused_batch_norm(layer: nn.Module, *arguments: Any) -> Tensor:
-    """Also does what the enclosing module has found to follow this layer."""
+    """Runs the BatchNorm, with the ReLU and the quantization that its parent module has planned.
+
+    It leaves the results in `scope`, where the ReLU and the next convolution find them.
+    """
     readers = scope.readers
     rectifies, reader = layer in readers, readers.get(layer)
     results: tuple[Tensor, ...] = _batch_norm_layer(*arguments, rectifies, reader is not None)

@@ -1,4 +1,4 @@
-"""Which gradients a layer must prepare and return."""
+"""Decides which gradients a layer must compute, and refuses the kinds that int8 cannot give."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +17,8 @@ from archfit_ops._compat.torch import (
 from archfit_ops.operators.checks import FLOAT_DTYPES
 from archfit_ops.operators.exported import no_gradient
 
-# While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, which would
-# zero all before it. 2.11 is the earliest release that was seen to get it right.
+# While compiling, torch 2.4 takes an autograd.Function's result to need no gradient, so earlier
+# layers would get none. 2.11 is the earliest release that was seen to get it right.
 _COMPILER_DROPS_REQUIRES_GRAD = torch.__version__ < "2.11"
 
 
@@ -27,7 +27,7 @@ def _may_misjudge_gradients() -> bool:
 
 
 def may_get_gradients_later() -> bool:
-    """Whether a graph is being recorded that may have a backward pass although none is due now."""
+    """Whether a graph is being recorded that needs no gradient yet, but may when it runs."""
     is_misjudged = _may_misjudge_gradients() and torch.is_grad_enabled()
     return is_misjudged or is_exporting() or is_in_jit_trace()
 
@@ -43,7 +43,10 @@ def with_gradient(function: type[torch.autograd.Function], *arguments: Any) -> T
 
 
 def _refuse_to_differentiate(*tensors: Tensor | None) -> None:
-    """Inside `torch.func`, `requires_grad` can be false although a gradient is wanted."""
+    """Raises if any of the tensors is differentiated inside a `torch.func` transform.
+
+    There, `requires_grad` can be false although a gradient is wanted.
+    """
     if any(is_differentiated(tensor) for tensor in tensors if tensor is not None):
         raise RuntimeError(
             "int8 layers have no gradient inside torch.func's grad, vjp, jacrev or vmap; use "
@@ -52,7 +55,10 @@ def _refuse_to_differentiate(*tensors: Tensor | None) -> None:
 
 
 def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
-    """Whether to run an autograd.Function. An exported program would drop its backward pass."""
+    """Whether a layer must run its autograd.Function on these tensors.
+
+    It never does during an export, since an exported program would drop the backward pass.
+    """
     if not torch.is_grad_enabled() or is_exporting():
         return False
     if is_in_func_transform():
@@ -65,18 +71,21 @@ def needs_gradient(x: Tensor, weight: Tensor | None = None, bias: Tensor | None 
 
 
 def without_gradient(result: Tensor, *sources: Tensor | None) -> Tensor:
-    """A recorded graph may run with gradients later, and its backward pass must then raise."""
+    """Returns `result`, marked so that a recorded graph raises if it later needs its gradient."""
     if may_get_gradients_later():
         result = no_gradient(result, [source for source in sources if source is not None])
     return result
 
 
 def refuse_unsupported(*tensors: Tensor | None) -> None:
-    """The int8 operators have no sharding rules, and would silently drop a tangent."""
+    """Raises for a DTensor or a forward-mode tangent.
+
+    The int8 operators have no sharding rules, and would silently drop a tangent.
+    """
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor).__name__ == "DTensor":  # whose module is slow to import
+        if type(tensor).__name__ == "DTensor":  # compared by name, as its module is slow to import
             raise RuntimeError(
                 "int8 layers do not support tensor parallelism (DTensor operands); use FSDP or "
                 "DDP, or leave the sharded layers in float with skip=..."
@@ -89,13 +98,16 @@ def refuse_unsupported(*tensors: Tensor | None) -> None:
 
 
 def saves_input(layer: nn.Module, x: Tensor, *parameters: Tensor | None) -> bool:
-    """Whether a norm or ReLU should save its input in compact form. It may be given any dtype."""
+    """Whether a norm or ReLU should save its input in compact form. `x` may have any dtype."""
     is_possible = layer.training and x.dtype in FLOAT_DTYPES and not is_in_func_transform()
     return is_possible and needs_gradient(x, *parameters)
 
 
 def wanted_gradients(ctx: Any, count: int) -> list[bool]:
-    """Which of the first `count` arguments (the input, then the parameters) need a gradient."""
+    """Returns which of the first `count` arguments (the input, then parameters) need a gradient.
+
+    Raises if the backward pass is itself being differentiated.
+    """
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         raise RuntimeError(
             "int8 layers have no second derivative (create_graph=True); "

@@ -1,3 +1,5 @@
+"""The forward and backward passes of converted and frozen `nn.Linear` and `Conv1D` layers."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +32,7 @@ _TORCH_LAYERS = (nn.Linear, nn.Conv2d, nn.LayerNorm, nn.BatchNorm2d)
 
 # Gradients have large outliers, so both backward products rotate the dimension that they sum over.
 def _rotated_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """As `quantize_columns` gives them for `x.T`."""
+    """Pads, rotates and quantizes the rows of `x`, as `quantize_columns` would for `x.T`."""
     padding = -x.shape[-1] % ROTATION_BLOCK
     return quantize_int8(functional.pad(x, (0, padding)) if padding else x, "row", rotate=True)
 
@@ -94,7 +96,10 @@ class _Linear(torch.autograd.Function):
 def converted_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, rotate: bool, int8_backward: bool
 ) -> Tensor:
-    """Quantizes the weight on every call, since no cache can see every way to change it."""
+    """Computes a converted Linear's output from its float weight.
+
+    The weight is quantized on every call, since a cache could not notice every change to it.
+    """
     refuse_unsupported(x, weight, bias)
     dtype = compute_dtype(x)
     if needs_gradient(x, weight, bias):
@@ -138,7 +143,10 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, a microsecond faster for torch's own layers. Another class may compute it."""
+    """Returns `getattr(module, name)`, a microsecond faster for torch's own layers.
+
+    Other classes take the usual route, since they may compute the attribute.
+    """
     parameters = parameter_dict(module) if type(module) in _TORCH_LAYERS else {}
     return parameters[name] if name in parameters else getattr(module, name)
 

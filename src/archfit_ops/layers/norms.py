@@ -1,6 +1,7 @@
-"""Norms compute in floating point. In training they keep their input as int8.
+"""Converted norms, which compute in floating point but save their input as int8 in training.
 
-A row is rotated first, or an outlier channel would leave the others too few integers.
+LayerNorm and RMSNorm rotate each row before they quantize it. Otherwise, an outlier channel would
+leave the other channels too few integer steps.
 """
 
 import math
@@ -21,7 +22,8 @@ from archfit_ops.operators.registration import ops
 
 Gradients = tuple[Tensor | None, ...]
 
-# Early releases take RMSNorm's default eps from the input's dtype, and later ones from float32.
+# Early torch releases take RMSNorm's default eps from the input's dtype, and later ones from
+# float32.
 _small = torch.tensor([0.01], dtype=torch.bfloat16, device="cpu")
 _DEFAULT_EPS_FOLLOWS_DTYPE = functional.rms_norm(_small, [1]).item() < 0.5
 
@@ -32,7 +34,7 @@ def rms_norm_eps(eps: float | None, x: Tensor) -> float:
 
 
 def _in_forward_dtype(parameter: Tensor | None, grad: Tensor) -> Tensor | None:
-    """Where autocast ran the forward pass in float32, it did so with a float32 parameter."""
+    """Returns the parameter as the forward pass used it, which under autocast may be in float32."""
     return parameter.float() if parameter is not None and grad.dtype == torch.float32 else parameter
 
 
@@ -42,7 +44,8 @@ class _LayerNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any, eps: float
     ) -> Tensor:
         y, mean, rstd = torch.native_layer_norm(x, shape, weight, bias, eps)
-        # A large mean would take up the integers' range too. What rounding leaves of it is kept.
+        # A large mean would use up the int8 range, so it is subtracted before quantizing. The part
+        # of it that rounding to `x.dtype` leaves in the input is saved as the new mean.
         removed = mean.to(x.dtype)
         saved = quantize_int8((x - removed).flatten(-len(shape)), "row", rotate=True)
         ctx.save_for_backward(*saved, mean - removed, rstd, weight, bias)
@@ -113,7 +116,7 @@ class _BatchNorm(torch.autograd.Function):
             x, weight, bias, running_mean, running_var, True, momentum, eps
         )
         ctx.channels_last, ctx.eps = is_channels_last(x), eps
-        # Normalised, because the input's channels may differ too much to share a scale.
+        # The input is saved normalized, because its channels may differ too much to share a scale.
         normalized = torch.addcmul((-mean.float() * rstd)[:, None, None], x, rstd[:, None, None])
         ctx.save_for_backward(*quantize_samples(normalized, ctx.channels_last), rstd, weight)
         return y
@@ -123,7 +126,7 @@ class _BatchNorm(torch.autograd.Function):
         q, scale, rstd, weight = ctx.saved_tensors
         x = dequantize_samples(q, scale, grad.dtype, ctx.channels_last)
         wanted = wanted_gradients(ctx, 3)
-        # x has mean 0 and variance 1; what is left of the normalisation goes into the weight.
+        # The saved x has mean 0 and variance 1, so the factor `rstd` moves into the weight.
         statistics = torch.zeros_like(rstd), torch.ones_like(rstd)
         gain = rstd if weight is None else rstd * weight
         gradients = ops.batch_norm_backward(grad, x, *statistics, gain, ctx.eps, wanted)

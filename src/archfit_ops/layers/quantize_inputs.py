@@ -1,4 +1,4 @@
-"""How layers quantize what they are given, and restore it for the backward pass."""
+"""Quantizes layers' inputs and weights, and dequantizes them for the backward pass."""
 
 from collections.abc import Callable
 
@@ -12,14 +12,17 @@ _dequantize_samples: Callable[..., Tensor] = ops.dequantize_samples.default
 
 
 def compute_dtype(x: Tensor, usual: torch.dtype | None = None) -> torch.dtype:
-    """`usual` is the dtype that an int8 `x` stands for."""
+    """Returns the dtype of a layer's result: autocast's if it is on, or else `usual` or `x`'s.
+
+    For an int8 `x`, pass the float dtype that it represents as `usual`.
+    """
     device = "cuda" if x.is_cuda else x.device.type
     autocasts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocasts else usual or x.dtype
 
 
 def quantize_samples(x: Tensor, channels_last: bool = True) -> tuple[Tensor, Tensor]:
-    """One scale for each `x[i]` of a 4-D tensor."""
+    """Quantizes a 4-D tensor with one scale for each `x[i]`."""
     stored = x.permute(0, 2, 3, 1) if channels_last else x
     q, scale = quantize_int8(stored.flatten(1), "row")
     q = q.view(stored.shape)
@@ -35,10 +38,11 @@ def dequantize_samples(
 
 
 def quantize_weight(weight: Tensor, rotate: bool = False) -> tuple[Tensor, Tensor]:
-    """One scale for each output. A convolution's weight is never rotated."""
+    """Quantizes a weight with one scale for each output. A convolution's is never rotated."""
     if weight.dim() == 4:
         return quantize_samples(weight)
-    if weight.dim() == 3 and not weight.is_meta:  # all experts at once would need large copies
+    # Experts are quantized one at a time, since all at once would need large temporary copies.
+    if weight.dim() == 3 and not weight.is_meta:
         q, scales = zip(*(quantize_weight(expert, rotate) for expert in weight), strict=True)
         return torch.stack(q), torch.stack(scales)
     return quantize_int8(weight, "row", rotate=rotate)

@@ -1,3 +1,5 @@
+"""The converted `nn.ReLU`, which in training saves one bit an element for the backward pass."""
+
 from typing import Any
 
 import torch
@@ -25,17 +27,24 @@ class _ReLU(torch.autograd.Function):
 
 
 def _may_overwrite(x: Tensor) -> bool:
-    """Not a leaf or a view, for which autograd might refuse after the values are gone."""
+    """Whether the in-place kernel may write to `x`.
+
+    For a leaf or a view, autograd might refuse the write after the values are already gone.
+    """
     return not (x.is_leaf or is_view(x)) and (x.is_contiguous() or is_channels_last(x))
 
 
 def _memory_order(x: Tensor) -> list[int] | None:
-    """The dimensions, outermost first, so that the result keeps the layout that torch gives it."""
+    """Returns `x`'s dimensions in memory order, outermost first, or None if that is unknown.
+
+    Permuting by it lets the result keep the layout that torch would give.
+    """
     if x.is_contiguous():
         return list(range(x.dim()))
     if is_channels_last(x):
         return [0, 2, 3, 1]
-    # Symbolic strides cannot be sorted; there the compiler picks what to keep.
+    # Symbolic strides cannot be sorted, so compiled code uses torch's ReLU and chooses what to
+    # save.
     return (
         None
         if torch.compiler.is_compiling()
@@ -59,5 +68,4 @@ def _relu(layer: Any, input: Tensor) -> Tensor:
     return input.copy_(y) if layer.inplace else y
 
 
-# In training, it keeps one bit an element for the backward pass.
 BIT_RELU = Form("one-bit ReLU", {"forward": _relu})

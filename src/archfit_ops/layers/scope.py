@@ -1,4 +1,4 @@
-"""Holds what the enclosing module has planned for its children, while it runs."""
+"""Thread-local state by which a fused module directs its children while its `forward` runs."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -10,6 +10,8 @@ Step = Callable[[Tensor], Tensor]
 
 
 class Quantized(NamedTuple):
+    """A norm's float result `source`, with the integers and scales that the norm also computed."""
+
     source: Tensor
     reader: nn.Module  # the only layer that may use it
     q: Tensor
@@ -18,11 +20,12 @@ class Quantized(NamedTuple):
 
 class _Scope(threading.local):
     steps: Mapping[nn.Module, Step] = {}  # each runs in place of that child's forward
-    quantizing_for: Mapping[nn.Module, Any] = {}  # for a norm, the Linear that reads its result
-    # For a BatchNorm that a ReLU follows: the convolution after that, if there is one.
+    quantizing_for: Mapping[nn.Module, Any] = {}  # maps a norm to the Linear that reads its result
+    # Maps each BatchNorm that a ReLU follows to the convolution after that ReLU, or to None.
     readers: Mapping[nn.Module, nn.Module | None] = {}
-    handed_over: Quantized | None = None  # by a norm, to the module that runs next
-    rectified: Tensor | None = None  # by a BatchNorm, for the ReLU that runs next
+    handed_over: Quantized | None = None  # a norm's quantized result, for the module that runs next
+    # A BatchNorm's result that is rectified already, so the ReLU that runs next can return it.
+    rectified: Tensor | None = None
 
 
 scope = _Scope()

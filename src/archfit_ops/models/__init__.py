@@ -1,1 +1,1 @@
-"""The work on whole models that `convert`, `freeze` and `sensitivity` share."""
+"""The steps on whole models that `convert`, `freeze` and `sensitivity` share."""

@@ -1,6 +1,6 @@
-"""peft adapts stacked experts by adding to their float weights, so frozen ones must thaw for it.
+"""Returns frozen experts to float when peft adapts them, since it adds to their float weights.
 
-It finds them among the model's parameters, and would otherwise skip them without a word.
+peft looks for such weights among the model's parameters, and would silently skip frozen ones.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from archfit_ops.models.selection import ADAPTED, Layer
 
 @contextlib.contextmanager
 def _listed_as_parameters(model: nn.Module) -> Iterator[None]:
+    """Lists the frozen experts' weights as `meta` parameters inside the block, for peft to find."""
     for module in frozen_experts(model).values():
         for name, weight in weights_of(module).items():
             parameter_dict(module)[name] = nn.Parameter(torch.empty(weight.shape, device="meta"))

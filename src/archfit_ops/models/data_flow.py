@@ -1,7 +1,9 @@
-"""Follows a model's arguments through the source of its `forward`, along every branch.
+"""Finds the layers that a model's raw input can reach, by reading the source of its `forward`.
 
-None of the model's code runs. A module is cleared only where the source shows a call of it, and no
-call that could give it raw input. So whatever cannot be read is taken to get raw input.
+The analysis follows every branch, and runs none of the model's code. A value is either raw, or
+hidden: it has passed through a layer such as a Linear, or does not depend on the input. A module
+counts as safe only if the source shows a call of it, and no call could give it raw input. So a
+module is taken to get raw input whenever the code that calls it cannot be read.
 """
 
 import ast
@@ -24,23 +26,29 @@ _INPUT, _HIDDEN = Value({_RAW}), Value()
 _LIBRARIES = {"transformers", "transformers_modules", "sentence_transformers", "diffusers"}
 _LIBRARIES |= {"timm", "torchvision"}
 _TORCH_BLOCKS = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
-# A LayerNorm is not among these, since it leaves the features' relative sizes as they are.
+# These layers, like Linears and convolutions, turn raw input into hidden values. A LayerNorm does
+# not, since it leaves the features' relative sizes as they are.
 _MAKE_HIDDEN = (nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
 _NORMS_BY_FEATURE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_NOT_FEATURES = {"mask", "embeds", "cache"}  # words in an argument's name
+# An argument with one of these words in its name is taken not to hold raw features.
+_NOT_FEATURES = {"mask", "embeds", "cache"}
+# The results of these attributes and functions do not carry the magnitudes of their input.
 _NO_VALUES = {"shape", "dtype", "device", "ndim", "size", "dim", "len", "softmax", "embedding"}
 _NO_VALUES |= {"one_hot", "zeros_like", "ones_like", "randn_like", "new_zeros", "new_ones"}
 _NO_VALUES |= {"eq", "ne", "gt", "ge", "lt", "le", "bool", "arange"}
+# The results of these methods are raw only if the tensor that they are called on is.
 _KEEP_VALUES = {"to", "type_as", "expand_as", "view_as", "masked_fill"}
+# These functions yield a container's members in order.
 _KEEP_ORDER = {"enumerate", "zip", "values", "items", "children", "named_children"}
-_MOST_TURNS = 256  # of a loop that is followed turn by turn
+_MOST_TURNS = 256  # the most iterations for which a `range` loop is unrolled
 
 
 def is_library_block(module: nn.Module) -> bool:
-    """Their `forward` takes so many optional arguments that nearly everything would seem raw.
+    """Whether the module's `forward` comes from a known library, and so is not analysed.
 
-    A traced graph counts as one too, since its generated source cannot be found.
+    Such a `forward` takes so many optional arguments that nearly everything would seem raw. A
+    traced graph counts as a library block too, since its generated source cannot be found.
     """
     home = getattr(inspect.getattr_static(type(module), "forward"), "__module__", None) or ""
     is_known = home.partition(".")[0] in _LIBRARIES or home in _TORCH_BLOCKS
@@ -77,15 +85,18 @@ def reached_by_input(model: nn.Module) -> set[nn.Module]:
 
 
 class _Flow:
+    """The state of the analysis of one model."""
+
     def __init__(self) -> None:
         self.reached: set[nn.Module] = set()
         self.called: set[nn.Module] = set()
-        self.opened: set[nn.Module] = set()  # each child of these needs its own evidence
+        # The analysis has entered these modules, so each of their children is judged separately.
+        self.opened: set[nn.Module] = set()
         self.raw_attributes: set[str] = set()
         self._results: dict[object, Value] = {}
 
     def call(self, callee: Any, args: Sequence[Value], named: Mapping[str, Value]) -> Value:
-        """The entry "*" of `named` may go to any parameter."""
+        """Analyses one call, and returns its result. `named["*"]` may go to any parameter."""
         given = _union([*args, *named.values()]) & _INPUT
         if inspect.ismethod(callee):
             return self._read(callee, args, named)
@@ -113,10 +124,12 @@ class _Flow:
         return self._read(forward.__get__(callee), args, named)
 
     def _read(self, method: Any, args: Sequence[Value], named: Mapping[str, Value]) -> Value:
+        """Analyses a method's source for these arguments, and returns its result."""
         key = method, *args, *named.items()
         if key in self._results:
             return self._results[key]
-        given = self._results[key] = _union([*args, *named.values()])  # also ends a recursion
+        # Storing this provisional result also ends a recursion.
+        given = self._results[key] = _union([*args, *named.values()])
         if (found := definition(method.__func__)) is None:
             return given & _INPUT
         positional = [each.arg for each in (*found.args.posonlyargs, *found.args.args)]
@@ -135,11 +148,11 @@ class _Flow:
 
 
 class _Body:
-    """One call of a method."""
+    """Interprets the statements of one call of a method, and tracks what each variable may hold."""
 
     def __init__(self, flow: _Flow, method: Any, names: dict[str, Value]) -> None:
         self.flow, self.method, self.names, self.result = flow, method, names, _HIDDEN
-        self.known: dict[str, Any] = {}  # `self`, and the counters of loops
+        self.known: dict[str, Any] = {}  # the exact values of `self` and of loop counters
 
     def run(self, block: Iterable[ast.AST]) -> None:
         for node in block:
@@ -171,11 +184,12 @@ class _Body:
                     self.names[name] = self._closure(node)
                 case ast.MatchAs(_, str(name)):
                     self.names[name] = _INPUT
-                case _:  # its parts may run any number of times
+                case _:  # the parts of any other statement may run any number of times
                     for part in [*ast.iter_child_nodes(node)] * (1 + isinstance(node, ast.While)):
                         self._either([part], [])
 
     def _either(self, first: Iterable[ast.AST], second: Iterable[ast.AST]) -> None:
+        """Analyses two alternative branches, and merges what the variables may hold after them."""
         before = dict(self.names)
         self.run(first)
         after, self.names = self.names, before
@@ -184,7 +198,10 @@ class _Body:
             self.names[name] = self.names.get(name, _HIDDEN) | value
 
     def _closure(self, node: ast.FunctionDef | ast.Lambda, given: Value = _INPUT) -> Value:
-        """Nothing says what it is called with, unless it is made among a call's arguments."""
+        """Analyses a nested function with `given` for every argument, and returns its result.
+
+        The arguments are taken to be raw, unless the function is a lambda that is passed to a call.
+        """
         own = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
         inner = _Body(self.flow, self.method, self.names | dict.fromkeys(own, given))
         inner.run(node.body if isinstance(node.body, list) else [ast.Return(node.body)])
@@ -288,6 +305,7 @@ class _Body:
         return Value({found.__get__(owner)}) if is_readable else _HIDDEN
 
     def _inherited(self, name: str) -> Value:
+        """Returns the method that `super().<name>` refers to."""
         owner, function = self.method.__self__, self.method.__func__
         bases = type(owner).__mro__
         own = next((i for i, cls in enumerate(bases) if function in vars(cls).values()), -1)
@@ -296,7 +314,8 @@ class _Body:
 
     def _call(self, node: ast.Call) -> Value:
         name, receiver = _name_of(node.func), getattr(node.func, "value", None)
-        if receiver and is_known_none(receiver, self.known):  # such as a cache that is not set up
+        # A method of None, such as that of a cache that is not set up, cannot be called.
+        if receiver and is_known_none(receiver, self.known):
             return _HIDDEN
         is_super = isinstance(receiver, ast.Call) and _name_of(receiver.func) == "super"
         callees = self._inherited(name) if is_super else self.value(node.func)
@@ -338,15 +357,18 @@ def _name_of(function: ast.expr) -> str:
 
 
 def _pair_up(targets: Sequence[ast.expr], values: Sequence[ast.expr]) -> bool:
+    """Whether the targets and the values match one to one."""
     has_star = any(isinstance(part, ast.Starred) for part in (*targets, *values))
     return len(targets) == len(values) and not has_star
 
 
 def _item(whole: Any, index: ast.expr, known: Mapping[str, Any]) -> Value:
+    """Returns what `whole[index]` may hold."""
     if not isinstance(whole, _CONTAINERS):
         return Value({whole})
     members = list(child_dict(whole).values())
-    with contextlib.suppress(LookupError, ValueError):  # a branch that never runs may step by 0
+    # A slice in a branch that never runs may have a step of 0, which raises ValueError.
+    with contextlib.suppress(LookupError, ValueError):
         match index:
             case ast.Constant(str(name)):
                 return Value({child_dict(whole)[name]})
@@ -356,4 +378,4 @@ def _item(whole: Any, index: ast.expr, known: Mapping[str, Any]) -> Value:
                 ]
                 return Value({nn.Sequential(*members[slice(*ends)])})
         return Value({members[known_integer(index, known)]})
-    return Value(whole.children())  # it is not known, so any member may be meant
+    return Value(whole.children())  # the index is not known, so any member may be meant

@@ -1,4 +1,4 @@
-"""The syntax tree of a function that is loaded."""
+"""Finds the syntax tree of a loaded function, and compiles edited versions of it."""
 
 import __future__
 
@@ -13,13 +13,19 @@ from typing import Any
 
 @functools.cache
 def definition(function: Callable[..., Any]) -> ast.FunctionDef | None:
-    """Under any decorators. None if there is no source, or it is not that of the loaded code."""
+    """Returns the syntax tree of the function underneath any decorators.
+
+    Returns None if there is no source, or if the source does not match the loaded code.
+    """
     found = _source_of(inspect.unwrap(function))
     return found and found[1]
 
 
 def edited_code(function: Any, edit: Callable[[ast.FunctionDef], None]) -> CodeType | None:
-    """Compiles it within its class, which keeps its lines, closure and private names."""
+    """Returns the function's code after `edit` has changed its syntax tree, or None without source.
+
+    The function is compiled within its class, which keeps its lines, closure and private names.
+    """
     if not (found := _source_of(function, fresh=True)):
         return None
     statement, tree = found
@@ -29,7 +35,10 @@ def edited_code(function: Any, edit: Callable[[ast.FunctionDef], None]) -> CodeT
 
 
 def _source_of(function: Any, fresh: bool = False) -> tuple[ast.stmt, ast.FunctionDef] | None:
-    """Returns the top-level statement too. Unless they are fresh, others share those trees."""
+    """Returns the top-level statement that contains the function, and the function's own tree.
+
+    The trees are cached and shared, so a caller that edits them must pass `fresh`.
+    """
     try:
         # Given code and not a function, inspect would load every module that is imported lazily.
         text, code = "".join(inspect.findsource(function)[0]), function.__code__
@@ -52,7 +61,7 @@ def _place_of(function: ast.FunctionDef | CodeType) -> tuple[str, int]:
 
 def _compile(source: str | ast.Module, name: str = "", flags: int = 0) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # importing it has shown them already
+        warnings.simplefilter("ignore")  # importing the file has shown its warnings already
         return compile(source, name, "exec", flags, dont_inherit=True)
 
 
@@ -75,5 +84,5 @@ def _parsed(text: str) -> ast.Module:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(text: str) -> list[CodeType]:
-    """All the code in a file. None of it is run."""
+    """Returns all the code objects in a file, without running any."""
     return list(_all_within(_compile(text)))

@@ -1,4 +1,4 @@
-"""What every model needs once some of its layers are int8, however they became so."""
+"""The last steps for a model with int8 layers, whether it was converted, frozen or loaded."""
 
 from torch import nn
 
@@ -10,10 +10,12 @@ from archfit_ops.models.selection import Layer
 
 
 def finish(model: nn.Module, layers: list[Layer]) -> None:
+    """Records why layers stay in float, disables torch's fast paths, and adds the load hooks."""
     record_reasons(layers)
     _disable_fast_paths(model)
-    # The model's check comes before anything is loaded; a layer's covers loading only a part.
-    # A layer cannot change its kind while it loads, so its parent does that for it.
+    # The model's hook checks a state dict before anything is loaded, and a layer's hook covers
+    # loading only that part. A layer cannot freeze itself while it loads, so its parent gets a hook
+    # to do that.
     parents = (m for m in model.modules() if any(map(may_load_as_int8, m.children())))
     for module in (model, *parents, *(layer.module for layer in layers if layer.kind.frozen)):
         if not is_frozen(module):
@@ -21,7 +23,10 @@ def finish(model: nn.Module, layers: list[Layer]) -> None:
 
 
 def _disable_fast_paths(model: nn.Module) -> None:
-    """In evaluation, torch's encoder reads its layers' weights and never calls the layers."""
+    """Turns off the fast path of torch's transformer encoders that have int8 layers.
+
+    In evaluation mode, that path reads the layers' weights and never calls the layers.
+    """
     for parent in model.modules():
         if isinstance(parent, nn.TransformerEncoder) and _has_int8(parent):
             parent.use_nested_tensor = False

@@ -1,4 +1,4 @@
-"""Which layers can give up their float weight, and the exchange itself."""
+"""Chooses the layers to freeze, and replaces their float weights with int8 ones and back."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Set
@@ -38,6 +38,7 @@ def select_for_freezing(
     fragile: Set[nn.Module] = frozenset(),
     calibrating: bool = False,
 ) -> list[Layer]:
+    """Returns `select`'s layers, with the further reasons to stay in float that freezing has."""
     layers, included = select(model, skip, include), matching(model, include, "include")
     fragile = fragile - included
     narrow = set() if calibrating else narrow_convs(model.modules()) - included
@@ -62,7 +63,8 @@ def select_for_freezing(
         elif layer.module in narrow:
             layer.reason = NARROW
 
-    # A float copy that something else holds would stay, and could drift from the int8 one.
+    # A weight that is tied to a float module would stay in memory, and could drift from the int8
+    # one.
     chosen = {
         (each.module, name)
         for each in layers
@@ -83,7 +85,7 @@ def select_for_freezing(
 
 
 def by_shared_weight(layers: list[Layer]) -> list[list[Layer]]:
-    """The layers to freeze, with those that can share one int8 weight grouped together."""
+    """Returns the layers to freeze, in groups that can share one int8 weight."""
     groups = defaultdict(list)
     for layer in layers:
         if layer.reason is None:
@@ -92,7 +94,10 @@ def by_shared_weight(layers: list[Layer]) -> list[list[Layer]]:
 
 
 def check_finite(name: str, weight: Tensor) -> None:
-    """One bad value would turn its whole row into NaN, with no float copy to go back to."""
+    """Raises if the weight has a NaN or an infinity.
+
+    One such value would turn its whole row into NaN, with no float copy to go back to.
+    """
     if weight.is_meta or weight.numel() == 0:
         return
     if not torch.stack(weight.detach().aminmax()).isfinite().all():
@@ -104,7 +109,10 @@ def check_finite(name: str, weight: Tensor) -> None:
 
 @torch.inference_mode(False)  # so that the buffers can later be saved for a backward pass
 def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None = None) -> None:
-    """Everything that can fail, such as running out of memory, comes before the first change."""
+    """Quantizes the weight that these layers share, and freezes each of them.
+
+    Everything that can fail, such as running out of memory, comes before the first change.
+    """
     module, kind = group[0].module, group[0].kind
     assert kind.frozen is not None
     rotate, quantized = rotate and kind.is_linear, {}
@@ -120,7 +128,7 @@ def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None =
 
 @torch.inference_mode(False)
 def thaw(module: Any) -> None:
-    """Makes a frozen layer a float one again, with the weights that its integers stand for."""
+    """Makes a frozen layer a float one again, with its dequantized weights."""
     layout = torch.channels_last if module.channels_last else torch.contiguous_format
     weights = {
         name: weight.clone(memory_format=layout) for name, weight in weights_of(module).items()
@@ -137,7 +145,7 @@ def make_frozen(
     float_dtype: torch.dtype,
     channels_last: bool = False,
 ) -> None:
-    """`quantized` has each weight's integers and scales."""
+    """Replaces the layer's float weights with the integers and scales in `quantized`."""
     module, frozen = layer.module, layer.kind.frozen
     assert frozen is not None
     for name, (w_q, w_scale) in quantized.items():

@@ -1,6 +1,6 @@
 """Lets an `fx.GraphModule` keep its load hooks and its training guard when it is copied or pickled.
 
-torch rebuilds such a module from its attributes, and keeps only some. Those that refer to the
+torch rebuilds such a module from its attributes, and keeps only some. Attributes that refer to the
 module itself would also make pickling recurse without end, so they are restored afterwards.
 """
 
@@ -26,7 +26,7 @@ def keep_whole_in_copies(module: nn.Module) -> None:
 
 
 def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
-    """Pickled models name this function, so it must keep its name and module."""
+    """Sets the attributes that torch left out of a copy. Pickled models name this function."""
     vars(module).update(state)
     keep_whole_in_copies(module)
 

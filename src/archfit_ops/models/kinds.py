@@ -12,10 +12,12 @@ from archfit_ops.layers.frozen_format import weight_names
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of layer, such as nn.Linear, with the forms that `convert` and `freeze` give it."""
+
     name: str
     op: str  # the entry of `ops` that selects it
     converted: Form
-    frozen: FrozenForm | None = None  # only for those that multiply by a weight
+    frozen: FrozenForm | None = None  # None unless the layer multiplies by a weight
 
     @property
     def is_linear(self) -> bool:
@@ -48,12 +50,12 @@ def _qualified_name(cls: type) -> str:
 
 
 def inherits_from(value: object, qualified_name: str) -> bool:
-    """`isinstance` for a class of an optional package, which need not be imported."""
+    """Does `isinstance` by the class's name, so that its optional package need not be imported."""
     return qualified_name in map(_qualified_name, type(value).__mro__)
 
 
 def library_class(module: nn.Module) -> type | None:
-    """Returns the class of torch's or transformers' that gives the module its kind."""
+    """Returns the torch or transformers base class that gives the module its kind, or None."""
     for cls in type(module).__mro__:
         if cls in TORCH_KINDS or _qualified_name(cls) == "transformers.pytorch_utils.Conv1D":
             return cls

@@ -1,4 +1,4 @@
-"""The values in a method that are known without running it, such as `len(self.layers)`."""
+"""Evaluates the expressions that are known without running a method, such as `len(self.layers)`."""
 
 import ast
 import operator
@@ -18,7 +18,10 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 
 
 def known_integer(node: ast.expr, known: Mapping[str, Any]) -> int:
-    """`known` has the names whose values are certain. Raises `LookupError` for anything else."""
+    """Returns the expression's integer value, or raises `LookupError` if that is not certain.
+
+    `known` maps the variables whose values are certain to those values.
+    """
     if not isinstance(found := _evaluate(node, known), int):
         raise LookupError(ast.dump(node))
     return found
@@ -37,7 +40,8 @@ def _evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
             return value
         case ast.Name(name):
             return known[name]
-        case ast.Attribute(owner, name):  # a property would run the model's code
+        # Only `__dict__` is read, since a property would run the model's code.
+        case ast.Attribute(owner, name):
             attributes = getattr(_evaluate(owner, known), "__dict__", {})
             return attributes[name] if name in attributes else attributes[CHILDREN_ATTRIBUTE][name]
         case ast.Call(ast.Name("len"), [argument]):

@@ -1,7 +1,8 @@
 """Checks a state dict against a whole model, before torch loads any of it.
 
-Some layers stay in float because of their values or because of a measurement. A model on `meta`
-cannot know those, and an earlier release chose otherwise, so there the state dict decides.
+Some layers stay in float because of their weights' values or because of a measurement. A model on
+`meta` has neither, and an earlier release may have chosen other layers. So such layers are frozen
+or returned to float to match the state dict.
 """
 
 from collections.abc import Mapping
@@ -32,13 +33,17 @@ def check_when_loading(module: nn.Module) -> None:
 
 
 def may_load_as_int8(module: nn.Module) -> bool:
+    """Whether the layer is in float for a reason that an int8 state dict may overrule."""
     reasons = (FRAGILE, AS_SAVED, ROUTER, NARROW, *PRECAUTIONS)
     return not is_frozen(module) and reason_of(module) in reasons
 
 
 def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Pickled models name this function, so it must keep its name and module."""
-    if is_frozen(model):  # which checks for itself, before its hooks run
+    """Checks the state dict, and freezes or unfreezes the layers for which it decides.
+
+    Pickled models name this function, so it must keep its name and module.
+    """
+    if is_frozen(model):  # a frozen layer makes its own check, before its hooks run
         return
     weights = (value for key, value in state_dict.items() if key.endswith(".weight"))
     is_format_1 = any(isinstance(weight, Tensor) and is_plain_int8(weight) for weight in weights)
@@ -58,7 +63,8 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
             elif column_spread(module, weight) > _ROUNDING_MARGIN * MOST_SPREAD:
                 changing.append(Layer(path, module, kind, UNEVEN))
             elif is_format_1 and (kind is EXPERTS or type(module) is not library_class(module)):
-                changing.append(Layer(path, module, kind, AS_SAVED))  # as all of those were
+                # Format 1 kept all experts and subclasses in float.
+                changing.append(Layer(path, module, kind, AS_SAVED))
         elif f"{path}.{FRAGILE_MARKER}" in state_dict:
             fragile.append(Layer(path, module, kind, FRAGILE))
     paths = {layer.name for layer in changing}

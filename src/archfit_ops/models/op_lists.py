@@ -1,4 +1,4 @@
-"""Which layers `convert` replaces by default: the build's list, or the user's narrower one."""
+"""Reads and stores `convert`'s default `ops`: the build's list, or the user's narrower one."""
 
 import json
 import os
@@ -20,7 +20,10 @@ def config_path() -> Path:
 
 
 def checked(ops: str | Iterable[str | type]) -> list[str]:
-    """Names from names, comma-separated names or classes, all of them known and built."""
+    """Returns the names of the ops, and raises if one is unknown or was not built.
+
+    Each entry may be a name, several names with commas between them, or a class.
+    """
     names: list[str] = []
     for op in [ops] if isinstance(ops, str | type) else ops:
         text = f"nn.{op.__name__}" if isinstance(op, type) else str(op)

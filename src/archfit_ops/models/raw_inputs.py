@@ -1,8 +1,8 @@
-"""Finds the layers that probably read the model's raw input, with no data to go by.
+"""Finds the layers that probably read the model's raw input, without running any data.
 
 Raw features and pixels are not normalized. One column can be thousands of times another, or the
-information can lie in small differences, and 255 steps then lose it. A layer stays in float if the
-source of `forward` does not clear it, or if its place and width give it away.
+information can lie in small differences, which int8's 255 steps lose. A layer stays in float unless
+the source of `forward` shows that it is safe, and also if its position and width suggest raw input.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from archfit_ops.models.data_flow import is_library_block, reached_by_input
 from archfit_ops.models.kinds import CONV1D, EXPERTS, kind_of
 
 _MOST_COLOURS = 4
-_NARROW = 128  # int8 gains nothing on a shorter sum
+_NARROW = 128  # int8 gains nothing on a layer with fewer inputs
 MOST_SPREAD = 3.0
 _MOST_INNER_SPREAD = 30.0  # hidden values are often somewhat uneven
 
@@ -34,13 +34,17 @@ def _widths(layer: Any) -> tuple[int, int]:
 
 
 def _products(model: nn.Module) -> list[nn.Module]:
-    """Fused experts are left out, since only a transformer's blocks have them."""
+    """Returns the model's Linears, Conv1Ds and convolutions.
+
+    Fused experts are left out, since only a transformer's blocks have them.
+    """
     return [
         m for m in model.modules() if (kind := kind_of(m)) and kind.frozen and kind is not EXPERTS
     ]
 
 
 def _widths_made_in(model: nn.Module) -> set[int]:
+    """Returns the widths that the model's own layers and parameters produce."""
     made = {_widths(layer)[1] for layer in _products(model)}
     for module in model.modules():
         if not ((kind := kind_of(module)) and kind.frozen):
@@ -51,12 +55,13 @@ def _widths_made_in(model: nn.Module) -> set[int]:
 
 
 def _first_layers(model: nn.Module) -> set[nn.Module]:
+    """Returns the first Linear or convolution of the model, and of each `nn.Sequential` in it."""
     starts = [model, *(module for module in model.modules() if isinstance(module, nn.Sequential))]
     return {products[0] for products in map(_products, starts) if products}
 
 
 def _gated_layers(model: nn.Module) -> set[nn.Module]:
-    """Returns those that read half of an earlier layer's result: a gate and its values, packed."""
+    """Returns the layers that read half of an earlier layer's result, as after a packed gate."""
     gated, earlier = set(), set()
     for layer in _products(model):
         inputs, outputs = _widths(layer)
@@ -67,7 +72,10 @@ def _gated_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def _token_widths(model: nn.Module) -> set[int]:
-    """A transformer normalizes its embeddings. A table alone may just sit beside raw features."""
+    """Returns the widths of the embeddings that the model also has a norm for.
+
+    Such a norm suggests a transformer. An embedding without one may sit beside raw features.
+    """
     normalized = set[int]()
     for module in model.modules():
         if isinstance(shape := getattr(module, "normalized_shape", None), tuple):
@@ -82,8 +90,8 @@ def _token_widths(model: nn.Module) -> set[int]:
 def _readers_of_the_input(model: nn.Module, products: list[nn.Module]) -> list[nn.Module]:
     """Returns the first layer, and those right after it that take its input and not its result.
 
-    Neither widths nor weights can clear them: a model that was trained on raw features may look
-    just like a part of a larger one. Only a library's attention is known to read tokens.
+    Neither widths nor weights can show that they are safe: a model that was trained on raw features
+    may look just like a part of a larger one. Only a library's attention is known to read tokens.
     """
     first = products[0]
     parents = (module for module in model.modules() if first in module.children())
@@ -95,16 +103,16 @@ def _readers_of_the_input(model: nn.Module, products: list[nn.Module]) -> list[n
 
 
 def entry_layers(model: nn.Module) -> set[nn.Module]:
-    """Returns the layers where a model or one of its towers may start."""
+    """Returns the layers where a model, or one of its sub-models, may start."""
     entries = _first_layers(model) | set(model.children()).intersection(_products(model))
     tokens = _token_widths(model)
     return {layer for layer in entries if _widths(layer)[0] not in tokens}
 
 
 def spread_limits(model: nn.Module) -> dict[nn.Module, float]:
-    """Returns the most `column_spread` for each layer that is judged by it.
+    """Returns the largest acceptable `column_spread` of each layer that is judged by it.
 
-    Features can reach a user's own layer in ways that the source hides, such as from a table.
+    Raw features can reach a user's own layer in ways that the source hides, such as from a table.
     """
     in_blocks = {layer for m in model.modules() if is_library_block(m) for layer in m.modules()}
     inner = dict.fromkeys(set(_products(model)) - in_blocks, _MOST_INNER_SPREAD)
@@ -112,7 +120,10 @@ def spread_limits(model: nn.Module) -> dict[nn.Module, float]:
 
 
 def raw_input_layers(model: nn.Module) -> set[nn.Module]:
-    """A layer that is given alone is not among them: it is all that the caller can have meant."""
+    """Returns the layers that may read raw input.
+
+    A model that is a single layer has none, since the caller can only have meant to change it.
+    """
     products = _products(model)
     if model in products:
         return set()
@@ -122,6 +133,7 @@ def raw_input_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def _by_place_and_width(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the layers whose position or input width suggests that they read raw input."""
     products, made, entries = _products(model), _widths_made_in(model), entry_layers(model)
     if not products:
         return
@@ -132,7 +144,7 @@ def _by_place_and_width(model: nn.Module) -> Iterator[nn.Module]:
         inputs = _widths(layer)[0]
         is_conv = isinstance(layer, nn.Conv2d)
         if is_conv and inputs > _MOST_COLOURS and layer is not products[0]:
-            continue  # it reads images that were joined or split, which any width can come from
+            continue  # an inner convolution may read joined or split images of any width
         is_flattened_image = not is_conv and any(inputs % count == 0 for count in filters if count)
         comes_from_outside = inputs not in made and layer not in gated and not is_flattened_image
         if (
@@ -146,14 +158,16 @@ def _by_place_and_width(model: nn.Module) -> Iterator[nn.Module]:
 def column_spread(layer: nn.Module, weight: Tensor) -> float:
     """Returns about how many times the usual error this Linear would have in int8.
 
-    Small columns are taken to meet large features, so that each feature matters about equally.
+    It assumes that small weight columns meet large features, so that each feature matters about
+    equally.
     """
     if weight.dim() != 2 or weight.is_meta or type(weight) not in (Tensor, nn.Parameter):
         return 1.0
     outputs = 1 if kind_of(layer) is CONV1D else 0
     if weight.shape[outputs] < 4:  # so few values say nothing about a column's size
         return 1.0
-    rows = functional.normalize(weight.detach().float(), dim=1 - outputs)  # each has its own scale
+    # The rows are normalized because each gets its own scale in int8.
+    rows = functional.normalize(weight.detach().float(), dim=1 - outputs)
     sizes = torch.linalg.vector_norm(rows, dim=outputs).double()
     squares = sizes[sizes > 0].square()
     return float((squares.mean() * squares.reciprocal().mean()).sqrt())

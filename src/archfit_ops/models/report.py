@@ -1,4 +1,4 @@
-"""What share of a model is int8, and why the rest is not. It is read off the model as it is now."""
+"""Reports what share of a model is int8 and why the rest is not, from the model's current state."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -14,32 +14,47 @@ from archfit_ops.models.kinds import is_int8, kind_of
 from archfit_ops.models.selection import ADAPTER, HEAD, NOT_IN_OPS, SKIPPED, Layer, adapters_in
 
 _REASON = "_archfit_reason"
-_STORED_REPORT = "_archfit_conversion_report"  # on models that release 0.1 converted and pickled
+# This attribute exists on models that release 0.1 converted and pickled.
+_STORED_REPORT = "_archfit_conversion_report"
 _INT8, _EMBEDDINGS = "int8", "embeddings"
 _NAMES_SHOWN = 3
 
 
 @dataclass(repr=False)
 class ConversionReport:
-    converted: dict[str, str] = field(default_factory=dict)  # an int8 module's name, and its kind
-    left: dict[str, str] = field(default_factory=dict)  # a module's name, and the reason
-    other_kinds: Counter[str] = field(default_factory=Counter)  # that hold parameters
-    frozen: set[str] = field(default_factory=set)  # those of `converted` that have no float weight
-    # Numbers of parameters: under "int8", under each reason, and under each of the other kinds.
+    """The result of `conversion_report`, which prints as a summary.
+
+    Attributes:
+        converted: The kind of each int8 layer, by name. Frozen layers are included.
+        left: The reason why each other layer of a known kind stays in float, by name.
+        other_kinds: The number of remaining modules that hold parameters, by class.
+        frozen: The names in `converted` that have no float weight.
+        parameters: The number of parameters under "int8", under each reason in `left`, and under
+            each class in `other_kinds`.
+        static: The convolutions that have static scales, after calibration.
+        uncaptured: After calibration, the reason why a module with other frozen convolutions does
+            not run as a graph, by name.
+        in_float: After calibration, the number of float steps between the convolutions, by name.
+        out_of_range: For each calibrated module that has met an input far from the calibrated
+            range, that input's peak divided by the calibration's.
+        fused: How each fused module runs its children in fewer kernels, by name.
+        unfused: Why a module is not fused, by name.
+    """
+
+    converted: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    other_kinds: Counter[str] = field(default_factory=Counter)
+    frozen: set[str] = field(default_factory=set)
     parameters: Counter[str] = field(default_factory=Counter)
-    # After calibration: the convolutions with static scales; the modules with other frozen ones,
-    # and why; and what runs in float between the convolutions, by name.
     static: set[str] = field(default_factory=set)
     uncaptured: dict[str, str] = field(default_factory=dict)
     in_float: Counter[str] = field(default_factory=Counter)
-    # For each calibrated module that has met such an input: its peak, over the calibration's.
     out_of_range: dict[str, float] = field(default_factory=dict)
-    # The modules that run their children in fewer kernels, and how; those that do not, and why.
     fused: dict[str, str] = field(default_factory=dict)
     unfused: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle may lack the fields that were added after it was made."""
+        """Gives default values to the fields that an older pickle lacks."""
         vars(self).update(vars(ConversionReport(**state)))
 
     @property
@@ -82,7 +97,7 @@ class ConversionReport:
 
 
 def _by_reason(reasons: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """Each reason, after the first few of the names that it applies to."""
+    """Yields (names, reason) for each reason, with the first few names that it applies to."""
     grouped = defaultdict(list)
     for name, reason in reasons.items():
         grouped[reason].append(name or "(model)")
@@ -102,7 +117,7 @@ def record_reasons(layers: Iterable[Layer]) -> None:
 
 
 def report_on_layers(model: nn.Module) -> ConversionReport:
-    """Returns the report, less what it says about fusion and calibration."""
+    """Returns the report, without the fields about fusion and calibration."""
     known = [module for module in model.modules() if kind_of(module)]
     seen = any(is_int8(module) or _REASON in vars(module) for module in known)
     if known and not seen and not hasattr(model, _STORED_REPORT):
@@ -131,7 +146,7 @@ def _own_parameters(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _survey(model: nn.Module) -> tuple[ConversionReport, Counter[str]]:
-    """The report, and the numbers of parameters grouped by why they are or are not int8."""
+    """Returns the report, and the numbers of parameters grouped by why they are int8 or not."""
     report, causes = ConversionReport(), Counter[str]()
     stored = getattr(model, _STORED_REPORT, report).left
     adapters = set(adapters_in(model))

@@ -1,4 +1,4 @@
-"""Which layers of a model stay in float, and why."""
+"""Decides which layers of a model stay in float, and why."""
 
 import contextlib
 import fnmatch
@@ -41,15 +41,17 @@ _HEAD_WORDS = {"head", "heads", "classifier", "score", "logits", "outputs", "pre
 
 @dataclass
 class Layer:
+    """A module that has an int8 form, with the decision on whether it gets that form."""
+
     name: str
     module: Any
     kind: Kind
-    reason: str | None  # why it stays in float
-    most_spread: float | None = None  # set if its weight decides whether it is safe in int8
+    reason: str | None  # why it stays in float, or None if it becomes int8
+    most_spread: float | None = None  # the limit on its `column_spread`, if it is judged by that
 
 
 def select(model: nn.Module, skip: Patterns, include: Patterns) -> list[Layer]:
-    """Returns every module that is of a known kind and is not frozen. It changes nothing."""
+    """Returns a `Layer` for each unfrozen module of a known kind. The model is not changed."""
     skipped, included = matching(model, skip, "skip"), matching(model, include, "include")
     by_default = dict.fromkeys(heads_in(model), HEAD) | dict.fromkeys(adapters_in(model), ADAPTER)
     by_default = dict.fromkeys(routers_in(model), ROUTER) | by_default
@@ -89,7 +91,7 @@ def has_uneven_columns(layer: Layer) -> bool:
 
 
 def reusable(patterns: Patterns) -> list[Pattern]:
-    """An iterator could be read only once."""
+    """Returns the patterns as a list, which unlike an iterator can be read more than once."""
     return [patterns] if isinstance(patterns, str | nn.Module | type) else list(patterns)
 
 
@@ -103,7 +105,7 @@ def check_is_model(model: object, function: str) -> None:
 
 
 def matching(model: nn.Module, patterns: Patterns, argument: str) -> set[nn.Module]:
-    """The modules that match, and all their children."""
+    """Returns the modules that match, and all their children. `argument` is named in errors."""
     named = list(model.named_modules(remove_duplicate=False))
     matched: set[nn.Module] = set()
     for entry in reusable(patterns):
@@ -126,7 +128,10 @@ def _words(name: str) -> set[str]:
 
 
 def heads_in(model: nn.Module) -> Iterator[nn.Module]:
-    """A head's error goes straight into the logits, and its gradient has extreme outliers."""
+    """Yields the model's output heads.
+
+    A head's error goes straight into the logits, and its gradient has extreme outliers.
+    """
     for name, module in model.named_modules():
         for getter in ("get_output_embeddings", "get_classifier"):  # transformers' and timm's
             if hasattr(type(module), getter):
@@ -136,7 +141,7 @@ def heads_in(model: nn.Module) -> Iterator[nn.Module]:
                         yield from head.modules() if isinstance(head, nn.Module) else ()
         if name.rpartition(".")[2] == "lm_head":
             yield from module.modules()
-        # Such a head may be several new layers, all of which are trained along with an adapter.
+        # A transformers task head may be several new layers, which are all trained with an adapter.
         if inherits_from(module, "transformers.modeling_utils.PreTrainedModel"):
             for child_name, child in module.named_children():
                 if child_name.endswith(("classifier", "score", "classification_head")):
@@ -160,7 +165,10 @@ def heads_in(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def adapters_in(model: nn.Module) -> Iterator[nn.Module]:
-    """They are too narrow to gain from int8, and they are what is being trained."""
+    """Yields the modules of LoRA and other peft adapters.
+
+    They are too narrow to gain from int8, and they are what is being trained.
+    """
     for name, module in model.named_modules():
         if "lora" in _words(name.rpartition(".")[2]) and not _wraps_base_layer(module):
             yield from module.modules()
@@ -170,7 +178,10 @@ def adapters_in(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def routers_in(model: nn.Module) -> Iterator[nn.Module]:
-    """A small error in a router's scores sends a token to another expert altogether."""
+    """Yields the routers of mixtures of experts.
+
+    A small error in a router's scores sends a token to another expert altogether.
+    """
     for parent in model.modules():
         children = dict(parent.named_children())
         pools = [child for name, child in children.items() if _is_pool_of_experts(name, child)]
@@ -178,7 +189,7 @@ def routers_in(model: nn.Module) -> Iterator[nn.Module]:
         for name, child in children.items():
             words = _words(name)
             is_gate = pools and words & {"gate", "gating"} and "proj" not in words
-            width = getattr(child, "out_features", None)  # a backbone's is a list of names
+            width = getattr(child, "out_features", None)  # in a backbone, it is a list of names
             scores_experts = isinstance(width, int) and width in sizes
             if child not in pools and ("router" in words or is_gate or scores_experts):
                 yield from child.modules()
@@ -195,6 +206,7 @@ def _wraps_base_layer(module: nn.Module) -> bool:
 
 
 def _obstacle(module: Any, kind: Kind) -> str | None:
+    """Returns why the module cannot run in int8 even if `include` names it, or None."""
     if parametrize.is_parametrized(module):
         return "it is parametrized"
     if any(map(nn.parameter.is_lazy, module.parameters())):

@@ -1,4 +1,4 @@
-"""Whether a subclass of a known layer computes what that layer does."""
+"""Checks whether a subclass of a known layer computes the same thing as that layer."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from archfit_ops._compat.torch import CONV_FORWARD_METHOD
 
-# A `forward` that names nothing else can depend on no setting, global or other method.
+# A `forward` that uses only these names cannot depend on a setting, a global or another method.
 _LINEAR_NAMES = {"weight", "bias", "T", "t", "matmul", "linear", "super", "forward"}
 _LINEAR_NAMES |= {"torch", "nn", "functional", "F"}
 _LINEAR_STEPS = {functional.linear, torch.matmul, "matmul", "t", getattr}
@@ -29,7 +29,10 @@ def computes_the_same(cls: type, library_class: type) -> bool:
 
 @functools.cache
 def _is_linear(cls: Any, forwards: tuple[Any, ...]) -> bool:
-    """Such as Falcon's, which writes out `input @ weight.T + bias`."""
+    """Whether a subclass's own `forward` methods compute exactly what `nn.Linear` does.
+
+    Falcon's Linear is an example: it writes out `input @ weight.T + bias`.
+    """
     for forward in forwards:
         if not inspect.isfunction(forward):
             return False
@@ -40,12 +43,12 @@ def _is_linear(cls: Any, forwards: tuple[Any, ...]) -> bool:
             return False
     try:
         return _traces_to_linear(cls, has_bias=True) and _traces_to_linear(cls, has_bias=False)
-    except Exception:  # another computation may fail on these stand-ins in any way
+    except Exception:  # a different computation may fail on the test inputs in any way
         return False
 
 
 def _traces_to_linear(cls: Any, has_bias: bool) -> bool:
-    """The trace shows that it has only products and sums, and the values that they are right."""
+    """Whether `forward` traces to only matmuls and additions, and gives a Linear's values."""
 
     def run(x: Any, weight: Any, bias: Any) -> Any:
         layer = object.__new__(cls)

@@ -17,7 +17,10 @@ _checked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 class TrainingGuard:
-    """Pickled models name this class. A model holds one so that its copies are guarded too."""
+    """Registers a frozen model for the check that runs before each optimizer's first step.
+
+    The model holds this object, so its copies are registered too. Pickled models name this class.
+    """
 
     def __init__(self, model: nn.Module | None) -> None:
         self.model = weakref.ref(model) if model is not None else lambda: None
@@ -60,8 +63,8 @@ def _check_first_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _is_meant_for_frozen_layers(model: nn.Module, trained: set[int]) -> bool:
     """Whether the optimizer has the whole model, or the blocks of at least half its frozen layers.
 
-    A model may hold some parameters fixed, as Whisper does its positions, and a head may have a
-    frozen layer of its own.
+    Blocks are counted because a model may keep some parameters fixed, as Whisper does its position
+    embeddings. One block is not enough, since a head may have a frozen layer of its own.
     """
     own = [p for p in model.parameters() if id(p) in trained]
     frozen = {name: module for name, module in model.named_modules() if is_frozen(module)}
@@ -77,7 +80,10 @@ def _is_meant_for_frozen_layers(model: nn.Module, trained: set[int]) -> bool:
 
 
 def _block_parameters(model: nn.Module, name: str, biases: set[int]) -> set[int]:
-    """A layer's block is the nearest module around it that has more parameters than `biases`."""
+    """Returns the ids of the parameters in the block of the layer `name`.
+
+    A layer's block is the nearest module around it that has parameters other than `biases`.
+    """
     while True:
         name = name.rpartition(".")[0]
         found = set(map(id, model.get_submodule(name).parameters()))

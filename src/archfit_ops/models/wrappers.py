@@ -1,6 +1,6 @@
-"""Two libraries' modules that handle a layer in ways that a frozen one must be prepared for.
+"""Adapts frozen layers to the wrapper modules of peft and sentence-transformers.
 
-Neither offers a hook, so this uses torch's, which is called when any module is given a child.
+Neither library offers a hook, so this uses torch's hook for when any module is given a child.
 """
 
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ _HOLDS_TRAINED_COPIES = "_archfit_holds_trained_copies"
 
 
 def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Prepares for frozen layers if `parent` is one of those wrappers. torch calls this hook."""
     if child is None:
         return
     if name == "modules_to_save" and inherits_from(parent, "peft.utils.other.ModulesToSaveWrapper"):
@@ -40,9 +41,10 @@ def _is_dense(module: nn.Module) -> bool:
 
 
 def freeze_dense_as_saved(dense: Any, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """sentence-transformers builds a float Dense and loads it, with no step in between.
+    """Freezes the Linear in a sentence-transformers `Dense` if the state dict has it in int8.
 
-    Pickled models name this function, so it must keep its name and module.
+    That library builds a float Dense and loads it, with no step in between. Pickled models name
+    this function, so it must keep its name and module.
     """
     if f"{prefix}linear.weight_scale" in state_dict and not is_frozen(dense.linear):
         layer = Layer("linear", dense.linear, TORCH_KINDS[nn.Linear], None)

@@ -1,6 +1,7 @@
-"""The classes and functions that earlier releases' pickled models name.
+"""Defines the classes and functions that earlier releases' pickled models refer to.
 
-Their layers were subclasses of torch's. Each name now makes torch's own class, and gives it a form.
+In those pickles, an int8 layer is an instance of a subclass of the float layer. Each such class
+name here creates an instance of the float layer's own class, and gives it the matching form.
 """
 
 import functools
@@ -24,12 +25,15 @@ _CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
 def _layer(qualified_name: str, form: Form) -> type:
+    """Returns a class that unpickles as the class `qualified_name`, with this form."""
+
     def finish(layer: Any) -> None:
         if isinstance(form, FrozenForm):
             take_frozen_form(layer, form)
             return
         set_form(layer, form)
-        if form in (linear.INT8_LINEAR, linear.INT8_CONV1D):  # their classes had these defaults
+        # An old pickle may lack these attributes, which its classes had defaults for.
+        if form in (linear.INT8_LINEAR, linear.INT8_CONV1D):
             vars(layer).setdefault("rotate", False)
             vars(layer).setdefault("int8_backward", False)
 
@@ -41,6 +45,7 @@ def _layer(qualified_name: str, form: Form) -> type:
 
 
 def _fuse_again(module: Any) -> None:
+    """Rebuilds an unpickled module's calibrated graph, or else its eager fusion."""
     vars(module).pop("_archfit_program", None)
     if MARKER in buffer_dict(module):
         program.activate(module)
@@ -49,7 +54,7 @@ def _fuse_again(module: Any) -> None:
 
 
 def _gone(name: str) -> ModuleType:
-    """Returns a stand-in for a module that no longer exists."""
+    """Registers and returns an empty module under a name that only old pickles use."""
     return sys.modules.setdefault(f"archfit_ops.{name}", ModuleType(f"archfit_ops.{name}"))
 
 

@@ -1,6 +1,6 @@
-"""`cached_linear` and `cached_conv2d`, which programs exported by release 0.1 name.
+"""Defines `cached_linear` and `cached_conv2d`, which programs exported by release 0.1 call.
 
-They take a float weight, and quantize it on every call: nothing is cached any more.
+Despite their names, they cache nothing: they quantize their float weight on every call.
 """
 
 from typing import Any

@@ -20,7 +20,11 @@ reinstall_command = _record.reinstall_command
 
 
 def build_info() -> dict[str, Any]:
-    """The build record (targets, torch, toolkit, options, tuning), and each target's kernels."""
+    """Returns a dict that describes how archfit-ops was built.
+
+    It is a copy of the build record, with keys such as "targets", "torch", "toolkit", "options" and
+    "tuning". The key "kernels" maps each compute capability, such as "9.0", to its kernels.
+    """
     kernels = {
         f"{number // 10}.{number % 10}": {
             key: sorted(value) if isinstance(value, set) else value for key, value in built.items()
@@ -31,12 +35,18 @@ def build_info() -> dict[str, Any]:
 
 
 def kernel_for(operator: str, *shape: int, capability: tuple[int, int] | None = None) -> str | None:
-    """The parameters of the kernel that a shape gets, or None if that GPU has none.
+    """Returns the parameters of the kernel that an operator would run for a shape.
 
-    The shape is rows, columns for "quantize"; m, n, k for "linear", "finished_linear" and
-    "static_linear"; m, groups, n, k for "grouped_linear"; and
-    pixels, channels, filters, taps for "conv" and "static_conv".
-    The capability defaults to the current GPU's.
+    Args:
+        operator: "quantize", "linear", "finished_linear", "static_linear", "grouped_linear", "conv"
+            or "static_conv".
+        *shape: For "quantize", rows and columns. For "grouped_linear", m, groups, n and k. For the
+            other linears, m, n and k. For the convolutions, output pixels, channels, filters and
+            taps (the filter's height times its width).
+        capability: The GPU's compute capability, such as (9, 0). The default is the current GPU's.
+
+    Returns:
+        The parameters as a string, or None if the build has no such kernel for that GPU.
     """
     lookups = {
         "quantize": _C.quantize_kernel,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# An int32 can hold a sum of this many int8 products.
 MAX_DEPTH = (2**31 - 1) // (128 * 128)
 
 
@@ -57,6 +58,7 @@ def check_choice(value: str, name: str, choices: Iterable[str]) -> None:
 def check_product(
     q: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> None:
+    """Checks the operands that a matmul and a convolution have in common."""
     check_int8(q, "q")
     check_int8(w_q, "w_q")
     check_device(w_q, "w_q", q)
@@ -66,7 +68,7 @@ def check_product(
             f"split it into parts of at most {MAX_DEPTH} and add the results"
         )
     check_float(out_dtype, "out_dtype")
-    as_stored = (w_q.shape[0], 1)  # by a frozen layer
+    as_stored = (w_q.shape[0], 1)  # a frozen layer stores its scales as [N, 1]
     check_scale(w_scale, "w_scale", as_stored if w_scale.dim() == 2 else as_stored[:1], q)
     if bias is not None:
         check_device(bias, "bias", q)

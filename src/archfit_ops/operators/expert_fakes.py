@@ -1,4 +1,4 @@
-"""The fakes of a mixture's operators. fakes.py says what a fake is for."""
+"""The fake implementations of the mixture-of-experts operators. See `fakes`."""
 
 import torch
 from torch import Tensor

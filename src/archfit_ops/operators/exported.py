@@ -1,6 +1,6 @@
-"""What a module's guards become in an exported program or a TorchScript trace.
+"""Defines the operators that carry a module's run-time checks into exported programs and traces.
 
-Those name these operators, so their schemas must not change.
+Stored programs name these operators, so their schemas must not change.
 """
 
 from typing import Any, NoReturn
@@ -12,11 +12,15 @@ from archfit_ops._compat.torch import assert_on_device, is_exporting
 from archfit_ops.operators.registration import ANY_DEVICE, library, ops, register_fake
 
 CHANGED = "its weights or statistics have changed since it was calibrated; calibrate again"
-_INLINED = "CompositeImplicitAutograd"  # a program records the call, and a compiler sees through it
+# With this dispatch key, an exported program records the call, while a compiler inlines it.
+_INLINED = "CompositeImplicitAutograd"
 
 
 def _checked(result: Tensor, match: Tensor) -> Tensor:
-    """A trace drops a bare assertion, since nothing uses its result."""
+    """Asserts `match`, and returns `result`.
+
+    The result passes through because a trace drops an assertion whose output nothing uses.
+    """
     assert_on_device(match, CHANGED)
     return result
 
@@ -33,23 +37,29 @@ def _note_shapes(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) 
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """A compiler traces this even if it never runs, so an operator does the raising.
+    """Returns gradients that raise an error when they are computed.
 
-    Every gradient depends on that operator, or the compiler would drop it.
+    A compiler traces this function even if it never runs, so an operator does the raising. Every
+    gradient depends on that operator, or the compiler would drop it.
     """
     refused = ops.refuse_gradient(grad)
     return refused, [refused.sum().expand(shape) for shape in ctx.shapes]
 
 
 def _no_gradient(result: Tensor, sources: list[Tensor]) -> Tensor:
-    """Integers cut `result` off from `sources`, so a backward pass would leave their part out."""
+    """Returns `result`, linked to `sources` by a step whose backward pass raises.
+
+    Autograd cannot follow integers, so it would otherwise silently omit this part of the gradient.
+    """
     is_needed = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
-    if result.is_floating_point() and (is_needed or is_exporting()):  # it may be decomposing
+    # An export always gets the copy, since it may be decomposing an exported program.
+    if result.is_floating_point() and (is_needed or is_exporting()):
         result = ops.copy_without_gradient(result, sources)
     return result
 
 
 def _keep_largest(record: Tensor, values: Tensor) -> None:
+    """Sets `record` to the elementwise maximum of itself and `values`."""
     with torch.inference_mode():  # the program may have been loaded in that mode
         record.clamp_min_(values)
 

@@ -1,6 +1,7 @@
-"""Checks each operator's arguments and makes empty results, for tracing and ahead of the CPU code.
+"""The operators' fake implementations, which check the arguments and return empty results.
 
-csrc/bindings makes the same checks for CUDA tensors, where Python's would cost too much time.
+They run during tracing, and before the CPU implementation. csrc/bindings makes the same checks for
+CUDA tensors, where Python's would cost too much time.
 """
 
 from collections.abc import Sequence

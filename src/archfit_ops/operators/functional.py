@@ -1,4 +1,4 @@
-"""The public operators. They carry no gradient; for that, see `convert` and `freeze`."""
+"""The public int8 functions. They carry no gradient; for that, see `convert` and `freeze`."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,13 +27,21 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def quantize_int8(x: Tensor, per: str = "tensor", *, rotate: bool = False) -> tuple[Tensor, Tensor]:
-    """Returns `q, scale`, with `scale = absmax / 127` and `q = round(x * (127 / absmax))`.
+    """Quantizes a float tensor to symmetric int8.
 
-    `per="row"` takes the maximum over the last dimension, and gives a scale of `x.shape[:-1]`.
-    Where it is below 2**-120, `q` and `scale` are 0; where it is not finite, `scale` is NaN.
+    `scale = absmax / 127` and `q = round(x * (127 / absmax))`. If absmax is below 2**-120, both are
+    0. If it is not finite, `q` is 0 and `scale` is NaN.
 
-    `rotate=True` first applies a block Hadamard rotation to each row, which spreads outliers.
-    The product of two rotated operands approximates that of the originals.
+    Args:
+        x: A float32, float16 or bfloat16 tensor.
+        per: "tensor" for one scale, or "row" for one scale for each row along the last dimension.
+        rotate: Whether to apply a block Hadamard rotation to each row first, which spreads
+            outliers. It needs `per="row"`. Rotating both operands of a product leaves the product
+            unchanged.
+
+    Returns:
+        `(q, scale)`. `q` is int8 with the shape of `x`. `scale` is float32, with the shape `[]`, or
+        `x.shape[:-1]` for rows.
     """
     if per == "row":
         return _quantize_rotated(x) if rotate else _quantize(x, True)
@@ -50,9 +58,13 @@ def quantize_int8(x: Tensor, per: str = "tensor", *, rotate: bool = False) -> tu
 def dequantize_int8(
     q: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32, *, rotate: bool = False
 ) -> Tensor:
-    """`q * scale`, computed in float32 and rounded once to `dtype`.
+    """Returns `q * scale`, computed in float32 and rounded once to `dtype`.
 
-    `rotate=True` also undoes the rotation of `quantize_int8(x, "row", rotate=True)`.
+    Args:
+        q: An int8 tensor.
+        scale: A float32 tensor with the shape `[]` or `q.shape[:-1]`.
+        dtype: The result's dtype: float32, float16 or bfloat16.
+        rotate: Whether to undo the rotation of `quantize_int8(x, "row", rotate=True)` too.
     """
     if rotate:
         return _dequantize_rotated(q, scale, dtype)
@@ -69,9 +81,18 @@ def int8_linear(
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`(float(q @ w_q.T) * scale) * w_scale + bias`, with an exact int32 sum.
+    """Computes `(float(q @ w_q.T) * scale) * w_scale + bias`, with an exact int32 sum.
 
-    `q` is `[..., K]` and `w_q` is `[N, K]`. Each scale is 0-dimensional or has one value a row.
+    Args:
+        q: The int8 input, `[..., K]`. K is at most 131,071.
+        scale: The input's float32 scale, `[]` or `[...]`.
+        w_q: The int8 weight, `[N, K]`.
+        w_scale: The weight's float32 scale, `[]` or `[N]`.
+        bias: A float tensor `[N]`, or None.
+        out_dtype: The result's dtype: float32, float16 or bfloat16.
+
+    Returns:
+        A tensor `[..., N]`, which carries no gradient.
     """
     return _linear(q, scale, w_q, w_scale, bias, out_dtype)
 
@@ -87,10 +108,23 @@ def int8_conv2d(
     dilation: int | Sequence[int] = 1,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """The convolution of `[N, C, H, W]` with `[K, C, R, S]`, scaled as `int8_linear` is.
+    """Convolves an int8 input with int8 filters, and scales the sums as `int8_linear` does.
 
-    `scale` is one value or one a sample; `w_scale` is one value or one an output channel.
-    The result is channels-last, and channels-last operands are used without a copy.
+    Operands are copied unless they are channels-last, with C a multiple of 16.
+
+    Args:
+        q: The int8 input, `[N, C, H, W]`.
+        scale: The input's float32 scale, `[]`, `[1]` or `[N]`.
+        w_q: The int8 filters, `[K, C, R, S]`. C * R * S is at most 131,071.
+        w_scale: The filters' float32 scale, `[]` or `[K]`.
+        bias: A float tensor `[K]`, or None.
+        stride: One integer, or one each for the height and the width.
+        padding: The zeros added on each side, given as for `stride`.
+        dilation: The spacing of the filter's taps, given as for `stride`.
+        out_dtype: The result's dtype: float32, float16 or bfloat16.
+
+    Returns:
+        A channels-last tensor `[N, K, H_out, W_out]`, which carries no gradient.
     """
     geometry = _pair(stride, "stride"), _pair(padding, "padding"), _pair(dilation, "dilation")
     return _conv2d(q, scale, w_q, w_scale, bias, *geometry, out_dtype)

@@ -1,4 +1,4 @@
-"""Does for the operators on images what `fakes` does. Their results are channels-last."""
+"""The fake implementations of the image operators, whose results are channels-last. See `fakes`."""
 
 from collections.abc import Sequence
 
@@ -16,10 +16,11 @@ from archfit_ops.operators.checks import (
 )
 from archfit_ops.operators.fakes import check_half
 
-BATCH_NORM_CHANNELS = 8  # `batch_norm` takes multiples of this
+BATCH_NORM_CHANNELS = 8  # `batch_norm` needs the number of channels to be a multiple of this
 
 
 def _image(like: Tensor, shape: Sequence[int], dtype: torch.dtype, wanted: bool = True) -> Tensor:
+    """Returns an empty channels-last tensor, or one with no elements if it is not `wanted`."""
     if not wanted:
         return like.new_empty(0, dtype=dtype)
     return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
@@ -112,6 +113,7 @@ def _check_finish(
     activation: str,
     out_scale: Tensor | None,
 ) -> None:
+    """Checks the arguments of the steps after a convolution: norm, residual and activation."""
     if len(norm) not in (0, 2, 4):
         raise ValueError("norm must be [], [mean, variance] or [mean, variance, weight, bias]")
     for vector in norm:

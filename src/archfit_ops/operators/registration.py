@@ -1,4 +1,4 @@
-"""Completes the operators that the binary declares: fakes, CPU code, and errors for the rest."""
+"""Registers each operator's fake, its CPU implementation, and an error for other devices."""
 
 import functools
 from collections.abc import Callable
@@ -46,7 +46,10 @@ FAKES: dict[str, Callable[..., Any]] = {
 
 
 def _run_reference(name: str, *arguments: Any) -> Any:
-    """Checks the arguments, and gives the results the strides that the fake promises."""
+    """Runs an operator on the CPU: its fake checks and allocates, and `_reference` computes.
+
+    The results thus have the strides that the fake promises.
+    """
     reference = getattr(_reference, name)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         promised = FAKES[name](*arguments)
@@ -58,6 +61,7 @@ def _run_reference(name: str, *arguments: Any) -> Any:
 
 
 def _refuse(name: str, first: torch.Tensor, *rest: Any) -> NoReturn:
+    """Raises the error for an operator that has no kernel for its arguments' device."""
     devices = {a.device.type for a in (first, *rest) if isinstance(a, torch.Tensor)}
     if "cuda" not in devices:
         raise ValueError(f"archfit_ops runs on CUDA and CPU tensors, not on {', '.join(devices)}")
@@ -72,11 +76,13 @@ def _refuse(name: str, first: torch.Tensor, *rest: Any) -> NoReturn:
     )
 
 
-# Each is called whenever a compiler traces one of the operators.
+# These callbacks run whenever a compiler traces one of the operators.
 when_traced: list[Callable[[], None]] = []
 
 
 def register_fake(name: str, fake: Callable[..., Any]) -> None:
+    """Registers an operator's fake, wrapped so that it runs the `when_traced` callbacks."""
+
     def trace(*arguments: Any) -> Any:
         if any(isinstance(value, FakeTensor) for value in tree_leaves(arguments)):
             for callback in when_traced:

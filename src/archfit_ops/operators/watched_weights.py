@@ -1,7 +1,7 @@
-"""Compares a calibrated module's float tensors with the values that it was calibrated with.
+"""Defines `weights_match`, which checks that a module's float tensors are as they were calibrated.
 
-It is one operator, so that a compiler does not make kernels for hundreds of small tensors.
-Exported programs name it, so its schema must not change.
+It is one operator, so that a compiler does not make kernels for hundreds of small tensors. Exported
+programs name it, so its schema must not change.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,10 @@ _RELATIVE, _ABSOLUTE = 0.02, 1e-6  # wide enough for casts to 16 bits
 def watched_values(
     vectors: Sequence[Tensor], others: Sequence[Tensor], device: torch.device | str
 ) -> Tensor:
-    """Returns one vector, which is a meta tensor if one of the tensors is."""
+    """Returns one vector with all of `vectors`, and evenly spaced samples of `others`.
+
+    The result is a meta tensor if any of the tensors is.
+    """
     joined = _joined(list(vectors), device)
     return _joined([joined, *map(_sample, others)], device) if others else joined
 
@@ -29,7 +32,8 @@ def are_close(now: Tensor, then: Tensor) -> Tensor:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    step = tensor.numel() // _MOST_VALUES | 1  # odd, so that it does not keep to a few channels
+    # The step is odd, so that the sample is not confined to a few channels.
+    step = tensor.numel() // _MOST_VALUES | 1
     return tensor.flatten() if step == 1 else tensor.flatten()[::step]
 
 
@@ -38,7 +42,8 @@ def _joined(vectors: list[Tensor], device: torch.device | str) -> Tensor:
         return torch.zeros(0, device=device)
     try:
         joined = torch.cat(vectors)
-    except RuntimeError:  # they are on several devices, which takes too long to ask on every call
+    # The tensors are on several devices. Checking for that first would slow every call.
+    except RuntimeError:
         common = "meta" if any(vector.is_meta for vector in vectors) else device
         joined = torch.cat([vector.flatten().to(common) for vector in vectors])
     return joined if joined.is_meta else joined.to(device)
