@@ -27,7 +27,7 @@ IMAGE_ACTIVATIONS = {"identity": (-math.inf, math.inf), "relu": (0, math.inf), "
 NORMS = ("layer", "rms", "rms_rounded", "rms_offset", "layer_offset")
 GROUP_NORM_ACTIVATIONS = ("identity", "relu", "silu")
 # SiLU has its minimum at this input.
-_SILU_TROUGH = -1.2784645
+_SILU_ARGMIN = -1.2784645
 
 
 def quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
@@ -174,7 +174,7 @@ def group_norm_quantize(
     gain, offset = (None if each is None else each.float() for each in (weight, bias))
     y = torch.group_norm(values.contiguous(), groups, gain, offset, eps).flatten(2)
     least, most = y.aminmax(dim=2)
-    peaks = torch.cat([least, most, least.clamp_min(_SILU_TROUGH).minimum(most)], 1)
+    peaks = torch.cat([least, most, least.clamp_min(_SILU_ARGMIN).minimum(most)], 1)
     function = ACTIVATIONS[activation]
     q, scale = _quantize_by(function(y).flatten(1), function(peaks).abs().amax(1))
     return q.view(x.shape), scale
@@ -185,11 +185,11 @@ def rotate(x: Tensor) -> Tensor:
 
     The rotation is orthogonal, and spreads an outlier over its block.
     """
-    return _blockwise(x.float() * _signed_norms(x))
+    return _blockwise(x.float() * _column_factors(x))
 
 
 def unrotate(x: Tensor) -> Tensor:
-    return _blockwise(x.float()) * _signed_norms(x)
+    return _blockwise(x.float()) * _column_factors(x)
 
 
 def _runs_of_blocks(columns: int) -> list[tuple[int, int]]:
@@ -199,7 +199,7 @@ def _runs_of_blocks(columns: int) -> list[tuple[int, int]]:
     return [(columns - rest, ROTATION_BLOCK), *smaller]
 
 
-def _signed_norms(x: Tensor) -> Tensor:
+def _column_factors(x: Tensor) -> Tensor:
     """Returns each column's factor: a fixed sign over the square root of its block's size."""
     # Without the signs, a row's mean would pile up in the first column of every block.
     columns = torch.arange(x.shape[-1], device=x.device)

@@ -13,7 +13,7 @@ from archfit_ops._compat.torch import without_compile_wrapper
 from archfit_ops.fusion.static.calibration import saturated_shares
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.frozen_format import weight_names
-from archfit_ops.models.batches import evaluating, flat_output, listed, map_tensors
+from archfit_ops.models.batches import batch_list, evaluating, flat_output, map_tensors
 from archfit_ops.models.kinds import is_int8, kind_of
 from archfit_ops.models.report import ConversionReport
 from archfit_ops.models.selection import check_is_model
@@ -62,9 +62,9 @@ def compare(float_model: nn.Module, int8_model: nn.Module, batches: Iterable[Any
     """
     check_is_model(float_model, "compare")
     check_is_model(int8_model, "compare")
-    inputs, pairs = listed(batches), _layer_pairs(float_model, int8_model)
-    for_float = [_placed(batch, float_model) for batch in inputs]
-    for_int8 = [_placed(batch, int8_model) for batch in inputs]
+    inputs, pairs = batch_list(batches), _layer_pairs(float_model, int8_model)
+    for_float = [_moved_to(batch, float_model) for batch in inputs]
+    for_int8 = [_moved_to(batch, int8_model) for batch in inputs]
     with torch.no_grad(), evaluating(float_model), evaluating(int8_model):
         expected = [_output(float_model, batch) for batch in for_float]
         if not 0 < math.hypot(*(float(y.norm()) for y in expected)) < math.inf:
@@ -72,7 +72,9 @@ def compare(float_model: nn.Module, int8_model: nn.Module, batches: Iterable[Any
         total = _error([_output(int8_model, batch) for batch in for_int8], expected)
         errors = {}
         for name, (original, layer) in pairs.items():
-            with original.register_forward_hook(_stand_in(layer), with_kwargs=True, prepend=True):
+            with original.register_forward_hook(
+                _int8_output_hook(layer), with_kwargs=True, prepend=True
+            ):
                 errors[name] = _error([_output(float_model, for_float[0])], expected[:1])
         saturated = saturated_shares(int8_model, for_int8)
         report = conversion_report(int8_model)
@@ -83,7 +85,7 @@ def _worst_first(values: dict[str, float]) -> dict[str, float]:
     return dict(sorted(values.items(), key=lambda pair: pair[1], reverse=True))
 
 
-def _int8_products(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _int8_matmul_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in model.named_modules():
         if (kind := kind_of(module)) and kind.frozen and is_int8(module):
             yield name, module
@@ -91,14 +93,14 @@ def _int8_products(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _layer_pairs(float_model: nn.Module, int8_model: nn.Module) -> dict[str, tuple[Any, Any]]:
     """Maps the name of each int8 layer with a weight to (the float layer, the int8 layer)."""
-    if any(_int8_products(float_model)):
+    if any(_int8_matmul_layers(float_model)):
         raise ValueError(
             "the first model has int8 layers. freeze and convert work in place, so keep the "
             "original: compare(model, freeze(copy.deepcopy(model)), batches)"
         )
     # torch.compile's wrapper puts its own name before those of a model's modules.
     originals, pairs = dict(without_compile_wrapper(float_model).named_modules()), {}
-    for name, layer in _int8_products(without_compile_wrapper(int8_model)):
+    for name, layer in _int8_matmul_layers(without_compile_wrapper(int8_model)):
         if name not in originals or kind_of(originals[name]) is not kind_of(layer):
             raise ValueError(
                 f"the float model has no layer like {name}; give the same architecture"
@@ -109,7 +111,7 @@ def _layer_pairs(float_model: nn.Module, int8_model: nn.Module) -> dict[str, tup
     return pairs
 
 
-def _placed(batch: Any, model: Any) -> Any:
+def _moved_to(batch: Any, model: Any) -> Any:
     """Returns the batch on the model's device, with its float tensors in the model's dtype."""
     weights = (getattr(m, weight_names(m)[0]) for m in model.modules() if is_frozen(m))
     like = next(t for t in itertools.chain(model.parameters(), weights) if t.is_floating_point())
@@ -123,11 +125,11 @@ def _placed(batch: Any, model: Any) -> Any:
     return map_tensors(place, batch)
 
 
-def _stand_in(layer: nn.Module) -> Any:
+def _int8_output_hook(layer: nn.Module) -> Any:
     """Returns a hook that replaces a float layer's output with that of the int8 `layer`."""
 
     def hook(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Any:
-        args, kwargs = _placed((args, kwargs), layer)
+        args, kwargs = _moved_to((args, kwargs), layer)
         return torch.empty_like(output).copy_(layer.forward(*args, **kwargs))
 
     return hook

@@ -9,13 +9,13 @@ from archfit_ops.fusion.eager.modules import fuse_batch_norms, fuse_own_norms
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.kinds import EXPERTS
-from archfit_ops.models.op_lists import checked, default_ops
+from archfit_ops.models.op_lists import checked_ops, default_ops
 from archfit_ops.models.report import warn_if_little_is_int8
 from archfit_ops.models.selection import (
     NOT_IN_OPS,
     Patterns,
     check_is_model,
-    reusable,
+    pattern_list,
     select,
     skipped_modules,
 )
@@ -53,8 +53,8 @@ def convert(
         `model` itself.
     """
     check_is_model(model, "convert")
-    wanted = default_ops() if ops is None else checked(ops)
-    skip = reusable(skip)
+    wanted = default_ops() if ops is None else checked_ops(ops)
+    skip = pattern_list(skip)
     layers = select(model, skip, include)
     for layer in layers:
         module, kind = layer.module, layer.kind

@@ -40,7 +40,7 @@ from archfit_ops.models.selection import (
     Pattern,
     Patterns,
     check_is_model,
-    reusable,
+    pattern_list,
     skipped_modules,
 )
 from archfit_ops.models.training import guard_training
@@ -85,7 +85,7 @@ def freeze(
     if not isinstance(rotate, bool):
         raise TypeError(f"rotate must be True or False, not {rotate!r}; put what to skip in a list")
     target = None if device is None else torch.device(device)
-    skip, include = reusable(skip), reusable(include)
+    skip, include = pattern_list(skip), pattern_list(include)
     layers = select_for_freezing(
         model, skip, include, storage.fragile_layers(model), calibration is not None
     )

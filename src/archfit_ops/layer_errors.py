@@ -14,7 +14,7 @@ from torch import nn
 
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.layers.frozen import is_frozen
-from archfit_ops.models.batches import evaluating, flat_output, listed
+from archfit_ops.models.batches import batch_list, evaluating, flat_output
 from archfit_ops.models.selection import Layer, Patterns, check_is_model, select
 
 _LAYERS_SHOWN = 10
@@ -80,7 +80,7 @@ def sensitivity(
         and the `fragile` layers.
     """
     check_is_model(model, "sensitivity")
-    inputs = listed(batches)
+    inputs = batch_list(batches)
     if not budget >= 0:
         raise ValueError(f"budget must be a relative error of 0 or more, not {budget}")
     if any(map(is_frozen, model.modules())):

@@ -99,7 +99,7 @@ def apply_as_usual(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module)._apply(module, *args, **kwargs)
 
 
-def replicate_as_usual(module: nn.Module) -> Any:
+def replicate_with_class_method(module: nn.Module) -> Any:
     """Returns the shallow copy that the module's class makes for DataParallel."""
     return type(module)._replicate_for_data_parallel(module)
 

@@ -29,7 +29,7 @@ from archfit_ops.models.training import guard_training
 FloatDtype = Callable[[Layer], torch.dtype]
 
 
-class _Slots:
+class _Int8Placeholders:
     """Gives a layer on `meta` an empty tensor for each int8 checkpoint entry, for a loader to fill.
 
     The loaders look names up among parameters and buffers, where a frozen layer has no "weight". So
@@ -47,13 +47,13 @@ class _Slots:
                 empty.mT if frozen and frozen.is_transposed(module) else empty
             ).shape
             is_plain = frozen_format.is_plain_int8(saved[name]["weight"])
-            slots = {
+            entries = {
                 name: (shape if is_plain else frozen_format.stored_shape(shape), torch.int8),
                 f"{name}_scale": (frozen_format.scale_shape(shape), torch.float32),
             }
             if "weight_rotation" in saved[name]:
-                slots[f"{name}_rotation"] = [len(frozen_format.ROTATION)], torch.int32
-            for key, (size, dtype) in slots.items():
+                entries[f"{name}_rotation"] = [len(frozen_format.ROTATION)], torch.int32
+            for key, (size, dtype) in entries.items():
                 setattr(module, key, nn.Parameter(empty.new_empty(size, dtype=dtype), False))
 
     def freeze(self) -> None:
@@ -72,7 +72,7 @@ class _Slots:
         make_frozen(self.layer, quantized, "weight_rotation" in loaded, self.float_dtype)
 
 
-class Loading:
+class CheckpointLoader:
     """Freezes one model that starts on `meta`, while transformers or diffusers loads its weights.
 
     In an int8 checkpoint, the tensors decide which layers are int8, since a config may be missing
@@ -88,7 +88,7 @@ class Loading:
         tied: Iterable[str] = (),
     ) -> None:
         """`entries` are the checkpoint's tensors on `meta`, under the model's names for them."""
-        self.config, self.slots = config, list[_Slots]()
+        self.config, self.placeholders = config, list[_Int8Placeholders]()
         self._taken = set[str]()
         modules = dict(model.named_modules(remove_duplicate=False))
         by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -110,7 +110,7 @@ class Loading:
         self.is_int8 = bool(saved)
         if self.is_int8:
             self.layers = select_for_freezing(model, (), include="*")
-            self._make_slots(modules, saved, float_dtype)
+            self._make_placeholders(modules, saved, float_dtype)
         else:
             self.layers, tied = select_for_freezing(model, config.skip, config.include), set(tied)
             for layer in self.layers:  # the loader ties weights only afterwards
@@ -120,7 +120,7 @@ class Loading:
             key: each for each in self.layers if each.reason is None for key in _keys(each)
         }
 
-    def _make_slots(
+    def _make_placeholders(
         self,
         modules: Mapping[str, nn.Module],
         saved: Mapping[str, dict[str, dict[str, Tensor]]],
@@ -138,7 +138,7 @@ class Loading:
                 entries.pop("weight_zero_point", None)
                 if problem := frozen_format.problem_with_kind(entries, rotate):
                     raise ValueError(f"cannot load {name}: {problem}")
-            self.slots.append(_Slots(layer, by_weight, float_dtype(layer)))
+            self.placeholders.append(_Int8Placeholders(layer, by_weight, float_dtype(layer)))
         for layer in self.layers:
             if layer.reason is None and layer.name not in saved:
                 layer.reason = AS_SAVED
@@ -163,8 +163,8 @@ class Loading:
 
     def make_layers_frozen(self) -> None:
         """Freezes the layers that were loaded as int8, and notes any that got no weight."""
-        for slots in self.slots:
-            slots.freeze()
+        for each in self.placeholders:
+            each.freeze()
         for layer in self.by_key.values():
             if layer.reason is None and not is_frozen(layer.module):
                 layer.reason = "the checkpoint has no weight for it"

@@ -20,32 +20,34 @@ from archfit_ops.models.kinds import has_experts
 _SCALE, _ROTATION = "_scale", "_rotation"
 
 
-def _leads_to(conversion: Any, names: Collection[str], suffixes: Sequence[str] = ("",)) -> bool:
+def _targets_end_with(
+    conversion: Any, names: Collection[str], suffixes: Sequence[str] = ("",)
+) -> bool:
     """Whether every target of the conversion ends with one of `names` plus one of `suffixes`."""
     endings = tuple(name + suffix for name in names for suffix in suffixes)
     return all(target.removesuffix("$").endswith(endings) for target in conversion.target_patterns)
 
 
 def _is_for_experts(conversion: Any) -> bool:
-    return _leads_to(conversion, EXPERT_WEIGHTS, ("", _SCALE))
+    return _targets_end_with(conversion, EXPERT_WEIGHTS, ("", _SCALE))
 
 
-def _is_a_companion(conversion: Any) -> bool:
-    return _leads_to(conversion, [".weight"], (_SCALE, _ROTATION))
+def _is_for_scale_or_rotation(conversion: Any) -> bool:
+    return _targets_end_with(conversion, [".weight"], (_SCALE, _ROTATION))
 
 
-def _companions_of(conversion: Any) -> list[Any]:
+def _for_scale_and_rotation(conversion: Any) -> list[Any]:
     """Returns copies of a `weight`'s conversion for that weight's scale and rotation.
 
     The conversion itself matches only the weight's key.
     """
-    suffixes = (_SCALE, _ROTATION) if _leads_to(conversion, [".weight"]) else ()
+    suffixes = (_SCALE, _ROTATION) if _targets_end_with(conversion, [".weight"]) else ()
     return [transformers_loading.with_suffix(conversion, suffix) for suffix in suffixes]
 
 
-def _with_companions(conversions: Iterable[Any]) -> list[Any]:
+def _with_scales_and_rotations(conversions: Iterable[Any]) -> list[Any]:
     """Puts each conversion's copies for the scale and rotation right after it, as order matters."""
-    return [each for one in conversions for each in (one, *_companions_of(one))]
+    return [each for one in conversions for each in (one, *_for_scale_and_rotation(one))]
 
 
 def _frozen_keys(model: Any) -> list[str]:
@@ -56,10 +58,10 @@ def _frozen_keys(model: Any) -> list[str]:
 def for_own_format(model: Any) -> list[Any]:
     """Returns the conversions to undo when saving: those that leave frozen weights whole."""
     keys, keeps_experts_stacked = _frozen_keys(model), bool(frozen_experts(model))
-    return _with_companions(
+    return _with_scales_and_rotations(
         each
         for each in transformers_loading.conversions_of(model)
-        if not (transformers_loading.reshapes(each, keys) or _is_a_companion(each))
+        if not (transformers_loading.reshapes(each, keys) or _is_for_scale_or_rotation(each))
         if not (keeps_experts_stacked and _is_for_experts(each))
     )
 
@@ -69,7 +71,7 @@ def for_compressed_tensors(model: Any) -> list[Any]:
     keys, usual = _frozen_keys(model), transformers_loading.usual_conversions(model)
     # A model that was loaded from our own format has not used those that reshape its weights.
     if has_experts(model) or any(transformers_loading.reshapes(each, keys) for each in usual):
-        return _with_companions(usual)
+        return _with_scales_and_rotations(usual)
     return for_own_format(model)
 
 
@@ -83,7 +85,7 @@ def for_loading(conversions: Sequence[Any], shards: Sequence[Mapping[str, Tensor
     stacking = [
         transformers_loading.with_suffix(c, _SCALE) for c in conversions if _is_for_experts(c)
     ]
-    return [*stacking, *_with_companions(conversions)]
+    return [*stacking, *_with_scales_and_rotations(conversions)]
 
 
 def _linears(model: Any) -> dict[str, nn.Linear]:
@@ -95,7 +97,7 @@ def _in_files(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return transformers_loading.as_saved(model, state, for_compressed_tensors(model))
 
 
-def _stand_in(layer: nn.Linear, dtype: torch.dtype = torch.int8) -> Tensor:
+def _meta_weight(layer: nn.Linear, dtype: torch.dtype = torch.int8) -> Tensor:
     return torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
 
 
@@ -108,7 +110,9 @@ def merged_with_others(model: Any, chosen: Collection[nn.Module]) -> str | None:
         Only those Linears are given float weights, and a merged tensor is float if any part is.
         """
         state = {
-            key: _stand_in(layer, torch.float32 if (layer in chosen) == are_chosen else torch.int8)
+            key: _meta_weight(
+                layer, torch.float32 if (layer in chosen) == are_chosen else torch.int8
+            )
             for key, layer in _linears(model).items()
         }
         return {name for name, t in _in_files(model, state).items() if t.is_floating_point()}
@@ -121,7 +125,7 @@ def obstacle(model: Any) -> str | None:
     frozen = {key: layer for key, layer in _linears(model).items() if is_frozen(layer)}
     if name := merged_with_others(model, set(frozen.values())):
         return f"its files merge frozen and skipped layers into {name}, so skip all or none"
-    state = {key: _stand_in(layer) for key, layer in frozen.items()}
+    state = {key: _meta_weight(layer) for key, layer in frozen.items()}
     saved = _in_files(model, state | {key + _SCALE: t[:, :1] for key, t in state.items()})
     for name in (key for key in saved if not key.endswith(_SCALE)):
         scale = saved.get(name + _SCALE)

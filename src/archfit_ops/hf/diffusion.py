@@ -18,7 +18,7 @@ from archfit_ops._compat.diffusers import copy_with_config
 from archfit_ops._compat.torch import buffer_dict
 from archfit_ops.fusion.static import storage
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
-from archfit_ops.hf.checkpoint import Loading
+from archfit_ops.hf.checkpoint import CheckpointLoader
 from archfit_ops.hf.config import QUANT_METHOD, SAVED, Int8Config
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.selection import Layer
@@ -34,7 +34,7 @@ class Int8DiffusersQuantizer(DiffusersQuantizer):
     is_serializable = is_trainable = is_compileable = True
     supports_parallel_loading = False
     quantization_config: Any
-    _loading: Loading
+    _loading: CheckpointLoader
 
     def validate_environment(self, *_: Any, device_map: Any = None, **kwargs: Any) -> None:
         refuse_offloading(device_map)
@@ -53,7 +53,7 @@ class Int8DiffusersQuantizer(DiffusersQuantizer):
             [arguments["state_dict"]] if arguments["state_dict"] else map(load_state_dict, files)
         )
         entries = ((key, value.to("meta")) for shard in shards for key, value in shard.items())
-        self._loading = Loading(model, self.quantization_config, entries, float_dtype)
+        self._loading = CheckpointLoader(model, self.quantization_config, entries, float_dtype)
         self.pre_quantized = self._loading.is_int8
 
     def check_if_quantized_param(

@@ -12,7 +12,7 @@ from archfit_ops._compat.torch import is_guard_on_a_childs_class
 _ON_THE_WAY_TO_A_FORM = (".forward.__self__", ".forward.__func__", "._archfit_replaced")
 
 
-def _needed(guards: Sequence[Any]) -> list[bool]:
+def _guard_filter(guards: Sequence[Any]) -> list[bool]:
     """Returns, for each of Dynamo's guards, whether to keep it."""
 
     def is_needed(name: str) -> bool:
@@ -34,7 +34,7 @@ def compile_config() -> Any:
 
     options = {
         "triton.cudagraphs": True,
-        "guard_filter_fn": _needed,
+        "guard_filter_fn": _guard_filter,
         "pre_grad_custom_pass": FoldQueryGroups(),
     }
     return CompileConfig(mode=None, options=options)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from archfit_ops._compat import transformers_loading
 from archfit_ops.fusion.static import storage
 from archfit_ops.hf import conversions
 from archfit_ops.hf.arguments import loading_arguments, refuse_offloading, refuse_tensor_parallelism
-from archfit_ops.hf.checkpoint import Loading
+from archfit_ops.hf.checkpoint import CheckpointLoader
 from archfit_ops.hf.compressed import SAVED_SCHEME, transforms_to_undo, undo_transforms
 from archfit_ops.hf.config import QUANT_METHOD, Int8Config
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
@@ -25,7 +25,7 @@ __all__ = ["Int8Config", "Int8Quantizer"]
 
 
 class _FreezeOnLoad(transformers_loading.ConversionOps):
-    def __init__(self, loading: Loading) -> None:
+    def __init__(self, loading: CheckpointLoader) -> None:
         self.loading = loading
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def _possible_keys(model: Any) -> dict[str, Tensor]:
 class Int8Quantizer(HfQuantizer):
     quantization_config: Int8Config
     pre_quantized: bool
-    _loading: Loading
+    _loading: CheckpointLoader
 
     def validate_environment(self, *_: Any, device_map: Any = None, **kwargs: Any) -> None:
         refuse_offloading(device_map)
@@ -81,7 +81,9 @@ class Int8Quantizer(HfQuantizer):
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         scheme = vars(model.config).pop(SAVED_SCHEME, {})
         self._transforms = transforms_to_undo(scheme, checkpoint_files or ())
-        self._loading = Loading(model, self.quantization_config, entries, float_dtype, tied)
+        self._loading = CheckpointLoader(
+            model, self.quantization_config, entries, float_dtype, tied
+        )
         self.pre_quantized = self._loading.is_int8
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:

@@ -9,17 +9,17 @@ from archfit_ops.hf.quantizer import Int8Quantizer
 from archfit_ops.layers.frozen_format import EXPERT_WEIGHTS
 from archfit_ops.models.kinds import has_experts
 
-_STEP = "load it with archfit_ops.hf.from_pretrained(model_class, folder)"
+_HOW_TO_LOAD = "load it with archfit_ops.hf.from_pretrained(model_class, folder)"
 _ROTATED = (
     "this checkpoint was exported with rotate=True, and transformers' own loader ignores "
-    f"its transform_config; {_STEP}, or export it with rotate=False"
+    f"its transform_config; {_HOW_TO_LOAD}, or export it with rotate=False"
 )
 
 
 def _refuse_float_layer(model: Any, key: str) -> None:
     raise ValueError(
         f"{key} is int8 in this checkpoint, but the config does not say so, and this "
-        f"{type(model).__name__} would have a float layer there; {_STEP}"
+        f"{type(model).__name__} would have a float layer there; {_HOW_TO_LOAD}"
     )
 
 
@@ -41,7 +41,9 @@ def _refuse_other_quantizers(quantizer: Any, model: Any, files: Sequence[str]) -
     # transformers' loader fails on most int8 mixtures of experts, and gives the rest random
     # experts.
     if transformers_loading.has_import_guard(model.config) and has_experts(model):
-        raise ValueError(f"transformers' own loader cannot read this mixture of experts; {_STEP}")
+        raise ValueError(
+            f"transformers' own loader cannot read this mixture of experts; {_HOW_TO_LOAD}"
+        )
 
 
 def install() -> None:

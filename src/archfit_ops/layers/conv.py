@@ -123,7 +123,7 @@ def padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
     return functional.pad(x, (left, right, top, bottom), mode), (0, 0)
 
 
-def _handed_over(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _prequantized_input(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Returns `x`'s integers and scales if a BatchNorm has just computed them, or two Nones."""
     handed = scope.handed_over
     if handed is None or handed.reader is not layer or handed.source is not x:
@@ -144,7 +144,7 @@ def _forward(layer: Any, input: Tensor, weight: Tensor, w_scale: Tensor | None) 
     # One operator call takes less host time than quantizing and convolving separately.
     in_one_call = _USES_OWN_QUANTIZER and not torch.compiler.is_compiling()
     if in_one_call and w_scale is None and x is input and not is_in_func_transform():
-        y: Tensor = _conv2d_layer(x, *_handed_over(layer, x), weight, bias, *geometry, dtype)
+        y: Tensor = _conv2d_layer(x, *_prequantized_input(layer, x), weight, bias, *geometry, dtype)
         return y
     if needs_gradient(x, weight, bias):
         # torch 2.11's compiler fails if it learns a dynamic size only inside a Function.

@@ -29,7 +29,7 @@ from archfit_ops.operators.fakes import can_fuse_rows
 from archfit_ops.operators.functional import dequantize_int8, quantize_int8
 from archfit_ops.operators.registration import ANY_DEVICE, library, ops, register_fake
 
-HOME = "transformers.integrations.moe"  # the module that gives every such class its `forward`
+MOE_MODULE = "transformers.integrations.moe"  # the module that gives every such class its `forward`
 KNOWN_FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
 
 Projection = tuple[Tensor, Tensor, Tensor | None]  # the integers, their scales and the bias
@@ -99,7 +99,9 @@ def _quantized_activation(experts: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     Compiled code gets the separate operators, which the compiler fuses itself.
     """
     gate = gate_of(experts)
-    is_usual = may_fuse() and (not experts.has_gate or getattr(gate, "__module__", None) == HOME)
+    is_usual = may_fuse() and (
+        not experts.has_gate or getattr(gate, "__module__", None) == MOE_MODULE
+    )
     if is_usual and (name := activation_of(experts.act_fn)):
         x, multiplier = y.chunk(2, dim=-1) if experts.has_gate else (y, None)
         if can_fuse_rows(x):

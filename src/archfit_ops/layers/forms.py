@@ -20,7 +20,7 @@ from archfit_ops._compat.torch import (
     DYNAMO_FOLLOWS_OBJECTS,
     REPLICATE_METHOD,
     has_forward_hooks,
-    replicate_as_usual,
+    replicate_with_class_method,
 )
 
 FORM = "_archfit_form"
@@ -135,10 +135,10 @@ def form_named(name: str) -> Form:
 
 def blank(cls: type[nn.Module]) -> nn.Module:
     """Returns an empty module for unpickling, which gets its form back along with its state."""
-    return blank_then(cls, _take_form_again)
+    return blank_with_callback(cls, _take_form_again)
 
 
-def blank_then(cls: type[nn.Module], finish: Callable[[Any], None]) -> nn.Module:
+def blank_with_callback(cls: type[nn.Module], finish: Callable[[Any], None]) -> nn.Module:
     """Returns an empty module for unpickling, and calls `finish(module)` once its state is set."""
     module = cls.__new__(cls)
 
@@ -158,7 +158,7 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """
     cls: Any = type(module)
     own, form = vars(module), vars(module)[FORM]
-    places = (_place_of(module, name) for name in form.methods)
+    places = (_attribute_for(module, name) for name in form.methods)
     bound = (p for p in places if is_form_method(own.get(p)) and _owner_of(own[p]) is module)
     left_out = {*form.derived, *bound}
     reduced = cls.__reduce_ex__(module, max(protocol, 2))
@@ -170,7 +170,7 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
 
 def replicate(module: Any) -> Any:
     """Returns DataParallel's replica of the module, with the form's methods bound to it."""
-    replica = replicate_as_usual(module)
+    replica = replicate_with_class_method(module)
     _bind(replica, vars(module)[FORM])
     return replica
 
@@ -186,7 +186,7 @@ def _take_form_again(module: nn.Module) -> None:
     form.derive(module)
 
 
-def _place_of(module: nn.Module, name: str) -> str:
+def _attribute_for(module: nn.Module, name: str) -> str:
     """Returns the attribute under which the module keeps its method `name`.
 
     accelerate's hooks, which a `device_map` adds, wrap `forward` and keep the original elsewhere.
@@ -196,7 +196,7 @@ def _place_of(module: nn.Module, name: str) -> str:
 
 def _is_unreplaced(module: nn.Module, name: str) -> bool:
     """Whether the module's method `name` is its class's or a form's, and not a user's own."""
-    found = vars(module).get(_place_of(module, name))
+    found = vars(module).get(_attribute_for(module, name))
     if found is None or is_form_method(found):
         return True
     return hasattr(found, "__func__") and found.__func__ is getattr(type(module), name)
@@ -207,7 +207,7 @@ def _bind(module: nn.Module, form: Form) -> None:
     owner = Handle(module) if DYNAMO_FOLLOWS_OBJECTS else module
     for name in form.methods:
         if _is_unreplaced(module, name):
-            vars(module)[_place_of(module, name)] = MethodType(
+            vars(module)[_attribute_for(module, name)] = MethodType(
                 _function(cls, name, getattr(cls, name)), owner
             )
     vars(module).update({FORM: form, _FORM_NAME: form.name})
@@ -223,7 +223,7 @@ def set_form(module: nn.Module, form: Form | None) -> None:
     own = vars(module)
     if earlier := own.pop(FORM, None):
         for name in earlier.methods:
-            if is_form_method(own.get(place := _place_of(module, name))):
+            if is_form_method(own.get(place := _attribute_for(module, name))):
                 del own[place]
                 if place != name:
                     own[place] = MethodType(type(module).forward, module)

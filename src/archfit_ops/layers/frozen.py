@@ -51,7 +51,7 @@ class FrozenForm(Form):
             "_save_to_state_dict": _save_to_state_dict,
             "_load_from_state_dict": _load_from_state_dict,
         }
-        super().__init__(name, methods, weights, _show_weights)
+        super().__init__(name, methods, weights, _expose_weights)
         self._transposed = transposed
 
     def is_transposed(self, layer: nn.Module) -> bool:
@@ -77,7 +77,7 @@ def is_frozen(module: object) -> bool:
 def take_frozen_form(layer: nn.Module, form: FrozenForm) -> None:
     """Gives a layer its frozen form. It must have its int8 buffers and attributes already."""
     set_form(layer, form)
-    _show_weights(layer)
+    _expose_weights(layer)
 
 
 def drop_frozen_form(layer: Any) -> None:
@@ -89,7 +89,7 @@ def drop_frozen_form(layer: Any) -> None:
     del layer.rotate, layer.float_dtype, layer.channels_last
 
 
-class _KeepsWeight(set[str]):
+class _WeightDeletionGuard(set[str]):
     """The set of a layer's non-persistent buffer names, made to refuse `del layer.weight`.
 
     This set's `discard` is the only method that torch calls when it deletes a buffer.
@@ -108,10 +108,10 @@ class _KeepsWeight(set[str]):
         return set, (list(self),)
 
 
-def _show_weights(layer: Any) -> None:
+def _expose_weights(layer: Any) -> None:
     """Sets each weight attribute of the layer to a read-only `FrozenWeight`."""
     form: Any = form_of(layer)
-    names = _KeepsWeight(unsaved_buffer_names(layer))
+    names = _WeightDeletionGuard(unsaved_buffer_names(layer))
     names.buffers, names.weights = buffer_dict(layer), weight_names(layer)
     set_unsaved_buffer_names(layer, names)
     for name in names.weights:
@@ -139,7 +139,7 @@ def _register(method: str, layer: Any, name: str, value: Any, *args: Any, **kwar
     if name not in weight_names(layer):
         getattr(type(layer), method)(layer, name, value, *args, **kwargs)
         return
-    _show_weights(layer)  # torch removes the old value before it registers the new one
+    _expose_weights(layer)  # torch removes the old value before it registers the new one
     # peft assigns a layer its own weight when it unwraps it.
     if not (
         isinstance(value, FrozenWeight)
@@ -168,7 +168,7 @@ def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
 
     apply_as_usual(layer, apply, *args, **kwargs)
     layer.float_dtype, layer.channels_last = probe.dtype, is_channels_last(probe)
-    _show_weights(layer)
+    _expose_weights(layer)
     return layer
 
 
@@ -202,11 +202,11 @@ def _load_from_state_dict(
     for key in (prefix + name for name in weight_names(layer)):
         if f"{key}_int8" in missing_keys:
             missing_keys[missing_keys.index(f"{key}_int8")] = key
-    _show_weights(layer)
+    _expose_weights(layer)
 
 
 def _replicate(layer: Any) -> Any:
-    _show_weights(replica := replicate(layer))
+    _expose_weights(replica := replicate(layer))
     return replica
 
 

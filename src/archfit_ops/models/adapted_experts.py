@@ -14,7 +14,7 @@ from archfit_ops._compat.peft import wrap_adapter_injection
 from archfit_ops._compat.torch import parameter_dict
 from archfit_ops.layers.experts import frozen_experts
 from archfit_ops.layers.frozen_format import weight_names
-from archfit_ops.models.freeze_layers import thaw, weights_of
+from archfit_ops.models.freeze_layers import unfreeze, weights_of
 from archfit_ops.models.kinds import EXPERTS
 from archfit_ops.models.report import record_reasons
 from archfit_ops.models.selection import ADAPTED, Layer
@@ -34,14 +34,14 @@ def _listed_as_parameters(model: nn.Module) -> Iterator[None]:
                 parameter_dict(module).pop(name, None)
 
 
-def _thaw_targets(model: nn.Module, targets: list[str]) -> None:
+def _unfreeze_targets(model: nn.Module, targets: list[str]) -> None:
     for path, module in frozen_experts(model).items():
         keys = (f".{path}.{name}" for name in weight_names(module))
         if any(key.endswith(f".{target}") for key in keys for target in targets):
-            thaw(module)
+            unfreeze(module)
             record_reasons([Layer(path, module, EXPERTS, ADAPTED)])
 
 
 @functools.cache
 def let_peft_adapt_experts() -> None:
-    wrap_adapter_injection(_listed_as_parameters, _thaw_targets)
+    wrap_adapter_injection(_listed_as_parameters, _unfreeze_targets)

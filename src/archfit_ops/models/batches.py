@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from archfit_ops._compat.torch import tree_leaves, tree_map_only
 
 
-def listed(batches: Iterable[Any]) -> list[Any]:
+def batch_list(batches: Iterable[Any]) -> list[Any]:
     if isinstance(batches, Tensor | Mapping):
         raise TypeError("batches must be an iterable of inputs; for one batch, pass [batch]")
     if not (inputs := list(batches)):

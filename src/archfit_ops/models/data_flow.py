@@ -41,7 +41,7 @@ _NO_VALUES |= {"eq", "ne", "gt", "ge", "lt", "le", "bool", "arange"}
 _KEEP_VALUES = {"to", "type_as", "expand_as", "view_as", "masked_fill"}
 # These functions yield a container's members in order.
 _KEEP_ORDER = {"enumerate", "zip", "values", "items", "children", "named_children"}
-_MOST_TURNS = 256  # the most iterations for which a `range` loop is unrolled
+_MOST_ITERATIONS = 256  # the most iterations for which a `range` loop is unrolled
 
 
 def is_library_block(module: nn.Module) -> bool:
@@ -71,7 +71,7 @@ def _members(value: Value) -> Value:
 
 def reached_by_input(model: nn.Module) -> set[nn.Module]:
     """Returns the layers and the library blocks that may be called with raw input."""
-    flow = _Flow()
+    flow = _DataFlow()
 
     def enter(module: nn.Module) -> None:
         if module not in flow.called:
@@ -84,7 +84,7 @@ def reached_by_input(model: nn.Module) -> set[nn.Module]:
     return flow.reached
 
 
-class _Flow:
+class _DataFlow:
     """The state of the analysis of one model."""
 
     def __init__(self) -> None:
@@ -140,17 +140,19 @@ class _Flow:
             if name in bound or _NOT_FEATURES.isdisjoint(name.split("_"))
         }
         names |= {each.arg: given for each in (found.args.vararg, found.args.kwarg) if each}
-        body = _Body(self, method, names | dict.fromkeys(positional[:1], Value({method.__self__})))
+        body = _MethodCall(
+            self, method, names | dict.fromkeys(positional[:1], Value({method.__self__}))
+        )
         body.known = dict.fromkeys(positional[:1], method.__self__)
         body.run(found.body)
         self._results[key] = body.result
         return body.result
 
 
-class _Body:
+class _MethodCall:
     """Interprets the statements of one call of a method, and tracks what each variable may hold."""
 
-    def __init__(self, flow: _Flow, method: Any, names: dict[str, Value]) -> None:
+    def __init__(self, flow: _DataFlow, method: Any, names: dict[str, Value]) -> None:
         self.flow, self.method, self.names, self.result = flow, method, names, _HIDDEN
         self.known: dict[str, Any] = {}  # the exact values of `self` and of loop counters
 
@@ -203,21 +205,25 @@ class _Body:
         The arguments are taken to be raw, unless the function is a lambda that is passed to a call.
         """
         own = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
-        inner = _Body(self.flow, self.method, self.names | dict.fromkeys(own, given))
+        inner = _MethodCall(self.flow, self.method, self.names | dict.fromkeys(own, given))
         inner.run(node.body if isinstance(node.body, list) else [ast.Return(node.body)])
         return inner.result
 
     def _loop(self, target: ast.expr, source: ast.expr, body: Sequence[ast.AST]) -> None:
         skips = [isinstance(n, ast.Continue | ast.Break) for part in body for n in ast.walk(part)]
-        if isinstance(target, ast.Name) and not any(skips) and (turns := self._turns(source)):
-            for turn in turns:
-                self.names[target.id], self.known[target.id] = _HIDDEN, turn
+        if (
+            isinstance(target, ast.Name)
+            and not any(skips)
+            and (iterations := self._iterations(source))
+        ):
+            for counter in iterations:
+                self.names[target.id], self.known[target.id] = _HIDDEN, counter
                 self.run(body)
             self.known.pop(target.id, None)
             return
         if not any(skips) and (zipped := self._zipped(target, source)):
-            for turn_members in zip(*zipped.values(), strict=False):
-                for part, member in zip(zipped, turn_members, strict=True):
+            for iteration_members in zip(*zipped.values(), strict=False):
+                for part, member in zip(zipped, iteration_members, strict=True):
                     self._assign(part, Value({member}))
                 self.run(body)
             return
@@ -234,12 +240,12 @@ class _Body:
             self._assign(target, _members(found), keep=True)
             self._either(body, [])
 
-    def _turns(self, source: ast.expr) -> range | None:
+    def _iterations(self, source: ast.expr) -> range | None:
         match source:
             case ast.Call(ast.Name("range"), ends):
                 with contextlib.suppress(LookupError, ValueError):
-                    turns = range(*(known_integer(end, self.known) for end in ends))
-                    return None if turns[_MOST_TURNS:] else turns
+                    iterations = range(*(known_integer(end, self.known) for end in ends))
+                    return None if iterations[_MOST_ITERATIONS:] else iterations
         return None
 
     def _zipped(self, target: ast.expr, source: ast.expr) -> dict[ast.expr, list[nn.Module]]:

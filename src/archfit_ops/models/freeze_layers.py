@@ -127,7 +127,7 @@ def freeze_group(group: list[Layer], rotate: bool, device: torch.device | None =
 
 
 @torch.inference_mode(False)
-def thaw(module: Any) -> None:
+def unfreeze(module: Any) -> None:
     """Makes a frozen layer a float one again, with its dequantized weights."""
     layout = torch.channels_last if module.channels_last else torch.contiguous_format
     weights = {

@@ -18,7 +18,7 @@ _RESTORED_PREFIXES = ("_archfit", LOAD_HOOKS_PREFIX)
 _METHODS = ("__reduce_ex__", "__deepcopy__")
 
 
-def keep_whole_in_copies(module: nn.Module) -> None:
+def keep_hooks_in_copies(module: nn.Module) -> None:
     if isinstance(module, fx.GraphModule):
         reference = weakref.ref(module)
         methods = partial(_reduce, reference), partial(_deepcopy, reference)
@@ -28,7 +28,7 @@ def keep_whole_in_copies(module: nn.Module) -> None:
 def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
     """Sets the attributes that torch left out of a copy. Pickled models name this function."""
     vars(module).update(state)
-    keep_whole_in_copies(module)
+    keep_hooks_in_copies(module)
 
 
 def _state_of(module: nn.Module) -> dict[str, Any]:

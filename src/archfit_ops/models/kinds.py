@@ -66,7 +66,7 @@ def library_class(module: nn.Module) -> type | None:
 
 def _is_fused_experts(cls: type) -> bool:
     namespace = getattr(vars(cls).get("forward"), "__globals__", {})
-    return bool(namespace.get("__name__") == experts.HOME)
+    return bool(namespace.get("__name__") == experts.MOE_MODULE)
 
 
 def kind_of(module: nn.Module) -> Kind | None:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from archfit_ops._compat.torch import add_load_hook
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.layers.frozen_format import check_state_dict, is_plain_int8, weight_names
-from archfit_ops.models.freeze_layers import freeze_group, thaw
-from archfit_ops.models.graph_modules import keep_whole_in_copies
+from archfit_ops.models.freeze_layers import freeze_group, unfreeze
+from archfit_ops.models.graph_modules import keep_hooks_in_copies
 from archfit_ops.models.kinds import EXPERTS, kind_of, library_class
 from archfit_ops.models.narrow import narrow_convs
 from archfit_ops.models.raw_inputs import MOST_SPREAD, column_spread
@@ -29,7 +29,7 @@ _ROUNDING_MARGIN = 0.9  # the weight may have been cast since it was judged
 
 def check_when_loading(module: nn.Module) -> None:
     add_load_hook(module, load_hook)
-    keep_whole_in_copies(module)
+    keep_hooks_in_copies(module)
 
 
 def may_load_as_int8(module: nn.Module) -> bool:
@@ -72,7 +72,7 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
     check_state_dict(model, staying, prefix)
     for layer in changing:
         if layer.reason:
-            thaw(layer.module)
+            unfreeze(layer.module)
             check_when_loading(layer.module)
         else:
             marker = f"{layer.name}.{weight_names(layer.module)[0]}_rotation"

@@ -19,7 +19,7 @@ def config_path() -> Path:
     return Path(home, "archfit-ops", "config.json")
 
 
-def checked(ops: str | Iterable[str | type]) -> list[str]:
+def checked_ops(ops: str | Iterable[str | type]) -> list[str]:
     """Returns the names of the ops, and raises if one is unknown or was not built.
 
     Each entry may be a name, several names with commas between them, or a class.
@@ -55,7 +55,7 @@ def default_ops() -> list[str]:
 
 
 def save_default_ops(ops: Iterable[str]) -> None:
-    text = json.dumps({"ops": checked(ops)}, indent=1) + "\n"
+    text = json.dumps({"ops": checked_ops(ops)}, indent=1) + "\n"
     path = config_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}")

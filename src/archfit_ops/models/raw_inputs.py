@@ -33,7 +33,7 @@ def _widths(layer: Any) -> tuple[int, int]:
     )
 
 
-def _products(model: nn.Module) -> list[nn.Module]:
+def _matmul_layers(model: nn.Module) -> list[nn.Module]:
     """Returns the model's Linears, Conv1Ds and convolutions.
 
     Fused experts are left out, since only a transformer's blocks have them.
@@ -45,7 +45,7 @@ def _products(model: nn.Module) -> list[nn.Module]:
 
 def _widths_made_in(model: nn.Module) -> set[int]:
     """Returns the widths that the model's own layers and parameters produce."""
-    made = {_widths(layer)[1] for layer in _products(model)}
+    made = {_widths(layer)[1] for layer in _matmul_layers(model)}
     for module in model.modules():
         if not ((kind := kind_of(module)) and kind.frozen):
             own = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
@@ -57,13 +57,13 @@ def _widths_made_in(model: nn.Module) -> set[int]:
 def _first_layers(model: nn.Module) -> set[nn.Module]:
     """Returns the first Linear or convolution of the model, and of each `nn.Sequential` in it."""
     starts = [model, *(module for module in model.modules() if isinstance(module, nn.Sequential))]
-    return {products[0] for products in map(_products, starts) if products}
+    return {products[0] for products in map(_matmul_layers, starts) if products}
 
 
 def _gated_layers(model: nn.Module) -> set[nn.Module]:
     """Returns the layers that read half of an earlier layer's result, as after a packed gate."""
     gated, earlier = set(), set()
-    for layer in _products(model):
+    for layer in _matmul_layers(model):
         inputs, outputs = _widths(layer)
         if (outputs, 2 * inputs) in earlier:
             gated.add(layer)
@@ -104,7 +104,7 @@ def _readers_of_the_input(model: nn.Module, products: list[nn.Module]) -> list[n
 
 def entry_layers(model: nn.Module) -> set[nn.Module]:
     """Returns the layers where a model, or one of its sub-models, may start."""
-    entries = _first_layers(model) | set(model.children()).intersection(_products(model))
+    entries = _first_layers(model) | set(model.children()).intersection(_matmul_layers(model))
     tokens = _token_widths(model)
     return {layer for layer in entries if _widths(layer)[0] not in tokens}
 
@@ -115,7 +115,7 @@ def spread_limits(model: nn.Module) -> dict[nn.Module, float]:
     Raw features can reach a user's own layer in ways that the source hides, such as from a table.
     """
     in_blocks = {layer for m in model.modules() if is_library_block(m) for layer in m.modules()}
-    inner = dict.fromkeys(set(_products(model)) - in_blocks, _MOST_INNER_SPREAD)
+    inner = dict.fromkeys(set(_matmul_layers(model)) - in_blocks, _MOST_INNER_SPREAD)
     return inner | dict.fromkeys(entry_layers(model), MOST_SPREAD)
 
 
@@ -124,7 +124,7 @@ def raw_input_layers(model: nn.Module) -> set[nn.Module]:
 
     A model that is a single layer has none, since the caller can only have meant to change it.
     """
-    products = _products(model)
+    products = _matmul_layers(model)
     if model in products:
         return set()
     reached = reached_by_input(model)
@@ -134,7 +134,7 @@ def raw_input_layers(model: nn.Module) -> set[nn.Module]:
 
 def _by_place_and_width(model: nn.Module) -> Iterator[nn.Module]:
     """Yields the layers whose position or input width suggests that they read raw input."""
-    products, made, entries = _products(model), _widths_made_in(model), entry_layers(model)
+    products, made, entries = _matmul_layers(model), _widths_made_in(model), entry_layers(model)
     if not products:
         return
     gated = _gated_layers(model)

@@ -90,7 +90,7 @@ def has_uneven_columns(layer: Layer) -> bool:
     return limit is not None and column_spread(layer.module, layer.module.weight) > limit
 
 
-def reusable(patterns: Patterns) -> list[Pattern]:
+def pattern_list(patterns: Patterns) -> list[Pattern]:
     """Returns the patterns as a list, which unlike an iterator can be read more than once."""
     return [patterns] if isinstance(patterns, str | nn.Module | type) else list(patterns)
 
@@ -108,7 +108,7 @@ def matching(model: nn.Module, patterns: Patterns, argument: str) -> set[nn.Modu
     """Returns the modules that match, and all their children. `argument` is named in errors."""
     named = list(model.named_modules(remove_duplicate=False))
     matched: set[nn.Module] = set()
-    for entry in reusable(patterns):
+    for entry in pattern_list(patterns):
         if isinstance(entry, type):
             found = [module for _, module in named if isinstance(module, entry)]
         elif isinstance(entry, str):

@@ -11,7 +11,7 @@ from torch import nn
 from archfit_ops._compat.torch import add_load_hook
 from archfit_ops.layers.frozen import is_frozen
 from archfit_ops.models.adapted_experts import let_peft_adapt_experts
-from archfit_ops.models.freeze_layers import freeze_group, thaw
+from archfit_ops.models.freeze_layers import freeze_group, unfreeze
 from archfit_ops.models.kinds import TORCH_KINDS, inherits_from
 from archfit_ops.models.report import record_reasons
 from archfit_ops.models.selection import Layer
@@ -28,7 +28,7 @@ def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     elif _HOLDS_TRAINED_COPIES in vars(parent):
         # peft has copied the module in order to train the copy, which needs float weights.
         for module in filter(is_frozen, child.modules()):
-            thaw(module)
+            unfreeze(module)
     elif name == "model" and inherits_from(parent, "peft.tuners.tuners_utils.BaseTuner"):
         let_peft_adapt_experts()
     elif name == "linear" and _is_dense(parent):

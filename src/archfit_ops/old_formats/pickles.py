@@ -16,7 +16,7 @@ from archfit_ops.fusion.eager.modules import fuse_module
 from archfit_ops.fusion.static import program, storage
 from archfit_ops.fusion.static.weights import MARKER
 from archfit_ops.layers import conv, frozen_format, linear, norms, relu
-from archfit_ops.layers.forms import Form, blank_then, set_form
+from archfit_ops.layers.forms import Form, blank_with_callback, set_form
 from archfit_ops.layers.frozen import FrozenForm, take_frozen_form
 from archfit_ops.models.loading import load_hook
 from archfit_ops.models.report import ConversionReport
@@ -24,7 +24,7 @@ from archfit_ops.models.report import ConversionReport
 _CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
-def _layer(qualified_name: str, form: Form) -> type:
+def _old_layer_class(qualified_name: str, form: Form) -> type:
     """Returns a class that unpickles as the class `qualified_name`, with this form."""
 
     def finish(layer: Any) -> None:
@@ -39,7 +39,7 @@ def _layer(qualified_name: str, form: Form) -> type:
 
     def make(_: type) -> Any:
         module, _dot, name = qualified_name.rpartition(".")
-        return blank_then(getattr(importlib.import_module(module), name), finish)
+        return blank_with_callback(getattr(importlib.import_module(module), name), finish)
 
     return type("OldLayer", (), {"__new__": make})
 
@@ -53,36 +53,38 @@ def _fuse_again(module: Any) -> None:
         fuse_module(module)
 
 
-def _gone(name: str) -> ModuleType:
+def _removed_module(name: str) -> ModuleType:
     """Registers and returns an empty module under a name that only old pickles use."""
     return sys.modules.setdefault(f"archfit_ops.{name}", ModuleType(f"archfit_ops.{name}"))
 
 
-_gone("static")
+_removed_module("static")
 _NAMES: dict[ModuleType, dict[str, object]] = {
     conversion: {"ConversionReport": ConversionReport},
     linear: {
-        "Int8Linear": _layer("torch.nn.Linear", linear.INT8_LINEAR),
-        "FrozenLinear": _layer("torch.nn.Linear", linear.FROZEN_LINEAR),
+        "Int8Linear": _old_layer_class("torch.nn.Linear", linear.INT8_LINEAR),
+        "FrozenLinear": _old_layer_class("torch.nn.Linear", linear.FROZEN_LINEAR),
     },
     conv: {
-        "Int8Conv2d": _layer("torch.nn.Conv2d", conv.INT8_CONV2D),
-        "FrozenConv2d": _layer("torch.nn.Conv2d", conv.FROZEN_CONV2D),
+        "Int8Conv2d": _old_layer_class("torch.nn.Conv2d", conv.INT8_CONV2D),
+        "FrozenConv2d": _old_layer_class("torch.nn.Conv2d", conv.FROZEN_CONV2D),
     },
     norms: {
-        "Int8LayerNorm": _layer("torch.nn.LayerNorm", norms.INT8_LAYER_NORM),
-        "Int8RMSNorm": _layer("torch.nn.RMSNorm", norms.INT8_RMS_NORM),
-        "Int8BatchNorm2d": _layer("torch.nn.BatchNorm2d", norms.INT8_BATCH_NORM),
+        "Int8LayerNorm": _old_layer_class("torch.nn.LayerNorm", norms.INT8_LAYER_NORM),
+        "Int8RMSNorm": _old_layer_class("torch.nn.RMSNorm", norms.INT8_RMS_NORM),
+        "Int8BatchNorm2d": _old_layer_class("torch.nn.BatchNorm2d", norms.INT8_BATCH_NORM),
     },
-    relu: {"BitReLU": _layer("torch.nn.ReLU", relu.BIT_RELU)},
+    relu: {"BitReLU": _old_layer_class("torch.nn.ReLU", relu.BIT_RELU)},
     frozen_format: {"_load_hook": load_hook},
-    _gone("layers.transposed"): {
-        "Int8Conv1D": _layer(_CONV1D, linear.INT8_CONV1D),
-        "FrozenConv1D": _layer(_CONV1D, linear.FROZEN_CONV1D),
+    _removed_module("layers.transposed"): {
+        "Int8Conv1D": _old_layer_class(_CONV1D, linear.INT8_CONV1D),
+        "FrozenConv1D": _old_layer_class(_CONV1D, linear.FROZEN_CONV1D),
     },
-    _gone("fusion.classes"): {"_blank": functools.partial(blank_then, finish=_fuse_again)},
-    _gone("static.program"): {"_Cache": object},
-    _gone("static.storage"): {"_load_hook": storage.load_hook},
+    _removed_module("fusion.classes"): {
+        "_blank": functools.partial(blank_with_callback, finish=_fuse_again)
+    },
+    _removed_module("static.program"): {"_Cache": object},
+    _removed_module("static.storage"): {"_load_hook": storage.load_hook},
 }
 for _module, _names in _NAMES.items():
     vars(_module).update(_names)
