@@ -55,7 +55,7 @@ def _check() -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m archfit_ops", description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the whole build record, only")
+    parser.add_argument("--json", action="store_true", help="print only the build record, as JSON")
     ops = parser.add_subparsers(dest="command").add_parser(
         "ops", help="show or set convert's default"
     )

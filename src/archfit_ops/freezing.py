@@ -143,7 +143,8 @@ def _calibrate(
 
     if not int8_convs(*doubtful):
         raise ValueError(
-            "calibration serves convolutions, and none of this model's will be int8; leave it out"
+            "calibration applies only to convolutions, and none of this model's will be int8; "
+            "call freeze without calibration"
         )
     if any(tensor.is_meta for tensor in model.parameters()):
         raise ValueError(

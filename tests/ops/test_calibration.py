@@ -476,7 +476,7 @@ def test_bad_calibration_leaves_the_model_as_it_was(ao, batches, error, message)
 
 
 def test_models_that_cannot_be_calibrated(ao):
-    with pytest.raises(ValueError, match="serves convolutions"):
+    with pytest.raises(ValueError, match="only to convolutions"):
         ao.freeze(nn.Linear(8, 8), calibration=[torch.randn(2, 8)])
     with pytest.raises(ValueError, match="on 'meta'"):
         ao.freeze(ResidualNet().to("meta"), calibration=[images()])

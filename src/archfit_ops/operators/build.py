@@ -60,6 +60,6 @@ def kernel_for(operator: str, *shape: int, capability: tuple[int, int] | None = 
     if operator not in lookups:
         raise ValueError(f"operator must be one of {', '.join(lookups)}, not {operator!r}")
     if capability is None and not torch.cuda.is_available():
-        raise ValueError("there is no GPU to ask; give one, as in capability=(9, 0)")
+        raise ValueError("no GPU is available; give a compute capability, as in capability=(9, 0)")
     major, minor = capability or torch.cuda.get_device_capability()
     return lookups[operator](shape, major * 10 + minor)
