@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from archfit_ops.fusion.eager.modules import fuse_batch_norms, fuse_own_norms
+from archfit_ops.fusion.eager.modules import fuse_batch_norms, fuse_custom_norms
 from archfit_ops.layers.forms import form_of, set_form
 from archfit_ops.models.finishing import finish
 from archfit_ops.models.kinds import EXPERTS
@@ -70,7 +70,7 @@ def convert(
             set_form(module, None)
     finish(model, layers)
     if "nn.RMSNorm" in wanted:  # a library's own RMSNorm class has no `Kind`
-        fuse_own_norms(model, skipped_modules(model, skip))
+        fuse_custom_norms(model, skipped_modules(model, skip))
     fuse_batch_norms(model)
     warn_if_little_is_int8(model)
     return model

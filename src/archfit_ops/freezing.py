@@ -115,7 +115,7 @@ def freeze(
         fragile = [layer.module for layer in layers if layer.reason == FRAGILE]
         storage.store_calibration(model.eval(), measured, fragile)
     storage.activate(model)
-    storage.adopt_when_loading(model)
+    storage.add_calibration_hook(model)
     if target is not None:
         model.to(target)
     warn_if_little_is_int8(model)

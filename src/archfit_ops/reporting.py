@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from archfit_ops.fusion.eager.survey import survey_fusion
-from archfit_ops.fusion.static.survey import survey_calibration
+from archfit_ops.fusion.eager.report import report_fusion
+from archfit_ops.fusion.static.report import report_calibration
 from archfit_ops.models.report import ConversionReport, report_on_layers
 
 
@@ -19,6 +19,6 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         `left`, `fused` and `unfused`.
     """
     report = report_on_layers(model)
-    report.fused, report.unfused = survey_fusion(model)
-    survey_calibration(model, report)
+    report.fused, report.unfused = report_fusion(model)
+    report_calibration(model, report)
     return report

@@ -94,7 +94,7 @@ def set_contents(
     )
 
 
-def apply_as_usual(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def class_apply(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Moves or casts the module's tensors with its class's `_apply`."""
     return type(module)._apply(module, *args, **kwargs)
 
@@ -289,7 +289,7 @@ def _without_wrapper(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def guarded_answers(answer: Callable[[str], bool]) -> Any:
+def guarded_flags(answer: Callable[[str], bool]) -> Any:
     """Returns an object whose attribute `name` is `answer(name)`, even in compiled code.
 
     Dynamo does not trace into a Python module's `__getattr__`. It takes the result as a constant,

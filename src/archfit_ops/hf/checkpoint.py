@@ -176,9 +176,9 @@ class CheckpointLoader:
         fuse(model, () if self.is_int8 else skipped_modules(model, self.config.skip))
         if calibration := {key: model.get_buffer(key) for key in self.calibration_keys}:
             storage.check_entries(calibration)
-            storage.adopt(model, calibration)
+            storage.load_calibration(model, calibration)
             storage.after_loading(model)
-        storage.adopt_when_loading(model)
+        storage.add_calibration_hook(model)
         warn_if_little_is_int8(model)
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from archfit_ops.layers.bypassing import is_torchs
-from archfit_ops.layers.forms import is_unobserved, is_unpatched
+from archfit_ops.layers.bypassing import is_torch_original
+from archfit_ops.layers.forms import can_bypass, is_unpatched
 
 _ACTIVATIONS: dict[str, str | None] = {
     "torch.nn.modules.activation.ReLU": "relu",
@@ -50,7 +50,7 @@ def activation_of(module: Any) -> str | None:
         kind = "gelu" if module.act is functional.gelu else None
     else:
         kind = _ACTIVATIONS.get(name)
-    return kind if kind and is_unobserved(module) and is_unpatched(cls) else None
+    return kind if kind and can_bypass(module) and is_unpatched(cls) else None
 
 
 def activation_in_call(act: Any, options: Mapping[str, Any]) -> str | None:
@@ -61,4 +61,4 @@ def activation_in_call(act: Any, options: Mapping[str, Any]) -> str | None:
     if isinstance(act, nn.Module):
         return None if options else activation_of(act)
     # A function in `_FUNCTIONS` may have been patched before this module was imported.
-    return _FUNCTIONS.get((act, *options.items())) if is_torchs(act) else None
+    return _FUNCTIONS.get((act, *options.items())) if is_torch_original(act) else None

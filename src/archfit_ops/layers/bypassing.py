@@ -18,7 +18,7 @@ _of_functional, _of_torch = itemgetter(*_IN_FUNCTIONAL), itemgetter(*_IN_TORCH)
 _last_found_intact: list[object] = [object()] * len(_NAMES)
 
 
-def is_torchs(function: Any) -> bool:
+def is_torch_original(function: Any) -> bool:
     """Whether this is one of torch's own functions, and not a wrapper that copies its name."""
     if type(function) is FunctionType:
         return function.__globals__.get("__name__") in FUNCTION_MODULES
@@ -33,16 +33,16 @@ def patched_function() -> str | None:
     functions = _of_functional(vars(functional)) + _of_torch(vars(torch))
     if any(map(is_not, functions, _last_found_intact)):
         for name, function in zip(_NAMES, functions, strict=True):
-            if not (is_torchs(function) and name.endswith(f".{function.__name__}")):
+            if not (is_torch_original(function) and name.endswith(f".{function.__name__}")):
                 return f"{name} has been patched"
         _last_found_intact[:] = functions
     return None
 
 
-def obstacle_everywhere() -> str | None:
+def global_obstacle() -> str | None:
     """Returns why no module at all may be fused at the moment, or None."""
     return "there is a global hook" if has_global_hooks() else patched_function()
 
 
 def may_fuse() -> bool:
-    return is_eager_inference() and not obstacle_everywhere()
+    return is_eager_inference() and not global_obstacle()

@@ -125,10 +125,10 @@ def padded(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
 
 def _prequantized_input(layer: nn.Conv2d, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Returns `x`'s integers and scales if a BatchNorm has just computed them, or two Nones."""
-    handed = scope.handed_over
+    handed = scope.prequantized
     if handed is None or handed.reader is not layer or handed.source is not x:
         return None, None
-    scope.handed_over = None
+    scope.prequantized = None
     return handed.q, handed.scale
 
 

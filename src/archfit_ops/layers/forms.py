@@ -257,7 +257,7 @@ def is_hooked(module: Any) -> bool:
     return "forward" in module.__dict__ and not runs_form(module)
 
 
-def is_unobserved(module: Any) -> bool:
+def can_bypass(module: Any) -> bool:
     """Whether calling the module runs only its `forward`, so that fusion may skip the call."""
     return type(module).__call__ is nn.Module.__call__ and not is_hooked(module)
 

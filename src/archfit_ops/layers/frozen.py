@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from archfit_ops._compat.torch import (
     APPLY_METHOD,
     REPLICATE_METHOD,
-    apply_as_usual,
     buffer_dict,
+    class_apply,
     set_unsaved_buffer_names,
     unsaved_buffer_names,
 )
@@ -166,7 +166,7 @@ def _apply(layer: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
         is_own = any(tensor is buffer for buffer in own)
         return tensor.to(result.device) if changed and is_own else result
 
-    apply_as_usual(layer, apply, *args, **kwargs)
+    class_apply(layer, apply, *args, **kwargs)
     layer.float_dtype, layer.channels_last = probe.dtype, is_channels_last(probe)
     _expose_weights(layer)
     return layer

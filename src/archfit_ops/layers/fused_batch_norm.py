@@ -42,5 +42,5 @@ def fused_batch_norm(layer: nn.Module, *arguments: Any) -> Tensor:
     if rectifies:
         scope.rectified = y
     if reader is not None:
-        scope.handed_over = Quantized(y, reader, q, scale)
+        scope.prequantized = Quantized(y, reader, q, scale)
     return y

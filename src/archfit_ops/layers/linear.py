@@ -157,7 +157,7 @@ def operands(layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     return w_q, w_scale, parameter(layer, "bias")
 
 
-def multiply_alone(layer: Any, x: Tensor) -> Tensor:
+def unfused_linear(layer: Any, x: Tensor) -> Tensor:
     """Quantizes and multiplies in one operator call, to keep host time down."""
     y: Tensor = _quantize_linear(x, *operands(layer), layer.rotate)
     return y
@@ -166,7 +166,7 @@ def multiply_alone(layer: Any, x: Tensor) -> Tensor:
 def _frozen_product(layer: Any, x: Tensor) -> Tensor:
     if is_eager_inference() and type(x) is Tensor:
         step = scope.steps.get(layer)
-        return step(x) if step else multiply_alone(layer, x)
+        return step(x) if step else unfused_linear(layer, x)
     w_q, w_scale, bias = operands(layer)
     refuse_unsupported(x, bias)
     dtype = compute_dtype(x)

@@ -23,7 +23,9 @@ class _Scope(threading.local):
     quantizing_for: Mapping[nn.Module, Any] = {}  # maps a norm to the Linear that reads its result
     # Maps each BatchNorm that a ReLU follows to the convolution after that ReLU, or to None.
     readers: Mapping[nn.Module, nn.Module | None] = {}
-    handed_over: Quantized | None = None  # a norm's quantized result, for the module that runs next
+    prequantized: Quantized | None = (
+        None  # a norm's quantized result, for the module that runs next
+    )
     # A BatchNorm's result that is rectified already, so the ReLU that runs next can return it.
     rectified: Tensor | None = None
 

@@ -19,8 +19,8 @@ from archfit_ops.fusion.eager.norms import NormRule, torch_norm_rule
 from archfit_ops.fusion.eager.rewriting import RewrittenForward, rewritten
 from archfit_ops.fusion.eager.source import Call, CallSequence
 from archfit_ops.layers.bypassing import may_fuse
-from archfit_ops.layers.forms import form_of, is_unobserved, runs_form
-from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone
+from archfit_ops.layers.forms import can_bypass, form_of, runs_form
+from archfit_ops.layers.linear import FROZEN_LINEARS, unfused_linear
 from archfit_ops.layers.scope import Step, scope
 
 RULE = "_archfit_rule"
@@ -65,7 +65,7 @@ class Siblings:
             if not is_fusable or layer.rotate != layers[0].rotate:
                 return {}
         for other in map(modules.get, self.in_between):
-            if not (_cannot_write(other) and is_unobserved(other)):
+            if not (_cannot_write(other) and can_bypass(other)):
                 return {}
         ready: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
@@ -77,7 +77,7 @@ class Siblings:
 
         def later(layer: Any, x: Tensor) -> Tensor:
             source, y = ready.pop(layer, (None, x))
-            return y if source is x else multiply_alone(layer, x)
+            return y if source is x else unfused_linear(layer, x)
 
         steps: dict[nn.Module, Step] = {layers[0]: first}
         for layer in layers[1:]:
@@ -102,7 +102,7 @@ class QuantizingNorm:
         linear = _first_linear(reader)
         is_fusable = (
             norm_rule_of(norm)
-            and is_unobserved(norm)
+            and can_bypass(norm)
             and children.is_frozen_linear(linear)
             and _starts_unobserved(reader)
         )
@@ -184,7 +184,7 @@ class BlockRule:
         try:
             return original(module, *args, **kwargs)
         finally:
-            (scope.steps, scope.quantizing_for), scope.handed_over = outer, None
+            (scope.steps, scope.quantizing_for), scope.prequantized = outer, None
 
 
 def _siblings_in(sequence: CallSequence, modules: dict[str, Any]) -> Iterator[Siblings]:

@@ -14,7 +14,7 @@ from archfit_ops._compat.torch import buffer_dict, child_dict
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.children import multiply, multiply_all, quantized, run_linear
 from archfit_ops.layers.bypassing import may_fuse
-from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
+from archfit_ops.layers.forms import can_bypass, form_of, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS, operands, parameter
 from archfit_ops.operators.fakes import HALF_DTYPES, can_fuse_width
 from archfit_ops.operators.registration import ops
@@ -105,7 +105,7 @@ def _in_role(role: str, child: Any) -> Any:
         return children.fusable_activation(child)
     if role == "norm":
         is_plain = type(child) is nn.LayerNorm and is_unpatched(nn.LayerNorm)
-        is_fusable = is_plain and is_unobserved(child) and not children.is_excluded(child)
+        is_fusable = is_plain and can_bypass(child) and not children.is_excluded(child)
         return child if is_fusable else None
     return child if children.is_frozen_linear(child) else None
 

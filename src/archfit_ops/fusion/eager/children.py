@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from archfit_ops.layers.activations import activation_in_call
-from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
-from archfit_ops.layers.linear import FROZEN_LINEARS, multiply_alone, operands
+from archfit_ops.layers.forms import can_bypass, form_of, is_unpatched
+from archfit_ops.layers.linear import FROZEN_LINEARS, operands, unfused_linear
 from archfit_ops.layers.scope import scope
 from archfit_ops.operators.fakes import HALF_DTYPES, MAX_FUSED_ROW, can_fuse_rows, can_fuse_width
 from archfit_ops.operators.functional import quantize_int8
@@ -28,7 +28,7 @@ _sibling_linears = ops.sibling_linears.default
 
 def is_frozen_linear(module: Any) -> bool:
     """Returns whether the module is a frozen Linear with no hook or replaced `forward`."""
-    return form_of(module) in FROZEN_LINEARS and is_unobserved(module)
+    return form_of(module) in FROZEN_LINEARS and can_bypass(module)
 
 
 def is_excluded(module: Any) -> bool:
@@ -45,7 +45,7 @@ def is_no_op(module: Any) -> bool:
     """Returns whether the module is an Identity or an inactive Dropout that can be skipped."""
     does_nothing = type(module) is nn.Dropout and not (module.training and module.p > 0)
     does_nothing = does_nothing or type(module) is nn.Identity
-    return does_nothing and is_unobserved(module) and is_unpatched(type(module))
+    return does_nothing and can_bypass(module) and is_unpatched(type(module))
 
 
 def fits_norm(x: Any, weight: Any, bias: Any = None) -> bool:
@@ -82,7 +82,7 @@ def is_plain_tensor(x: Any) -> bool:
 
 def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
     """Quantizes the input of a frozen Linear, unless a norm has done so already."""
-    handed, scope.handed_over = scope.handed_over, None
+    handed, scope.prequantized = scope.prequantized, None
     if handed and handed.source is x and handed.reader is layer:
         return handed.q, handed.scale
     return quantize_int8(x, "row", rotate=layer.rotate)
@@ -91,7 +91,7 @@ def quantized(x: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
 def run_linear(layer: Any, x: Tensor) -> Tensor:
     """Returns a frozen Linear's result, reusing the input that a norm has quantized, if any."""
     return (
-        multiply(layer, *quantized(x, layer), x) if scope.handed_over else multiply_alone(layer, x)
+        multiply(layer, *quantized(x, layer), x) if scope.prequantized else unfused_linear(layer, x)
     )
 
 

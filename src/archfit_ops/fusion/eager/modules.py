@@ -144,7 +144,7 @@ def fuse(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
             _unfuse_module(module)
 
 
-def fuse_own_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
+def fuse_custom_norms(model: nn.Module, skipped: Container[nn.Module]) -> None:
     """Fuses the RMS norms that a model defines for itself, which gain in training too."""
     for module in model.modules():
         is_from_torch = type(module) is nn.RMSNorm or isinstance(module, nn.LayerNorm)

@@ -82,7 +82,7 @@ class NormRule:
                 if reader is None:
                     return _norm(x, None, *arguments)
                 y, q, scale = _norm_quantize(x, None, *arguments, reader.rotate, True)
-                scope.handed_over = Quantized(y, reader, q, scale)
+                scope.prequantized = Quantized(y, reader, q, scale)
                 return y
             if self._trains_fused(x) and not patched_function():
                 weight, _, eps, _ = arguments

@@ -13,7 +13,7 @@ from archfit_ops.fusion.eager.blocks import norm_rule_of
 from archfit_ops.fusion.eager.chains import activate_and_multiply
 from archfit_ops.fusion.eager.children import NO_OPS_IN_INFERENCE, fusable_activation
 from archfit_ops.layers.bypassing import may_fuse
-from archfit_ops.layers.forms import form_of, is_unobserved, is_unpatched
+from archfit_ops.layers.forms import can_bypass, form_of, is_unpatched
 from archfit_ops.layers.linear import FROZEN_LINEARS
 from archfit_ops.operators.fakes import can_fuse_rows
 
@@ -33,14 +33,12 @@ def _can_be_bypassed(layers: Sequence[Any], start: int, end: int) -> bool:
         return False
     first, before = layers[start], layers[start - 1] if start else None
     if not fusable_activation(first):
-        return bool(norm_rule_of(first)) and is_unobserved(first)
+        return bool(norm_rule_of(first)) and can_bypass(first)
     if not getattr(first, "inplace", False):
         return True
     # The fused kernel does not write to its input as an in-place activation would, so no other code
     # may hold that tensor.
-    return (
-        type(before) in _MAKE_NEW_TENSORS and is_unobserved(before) and is_unpatched(type(before))
-    )
+    return type(before) in _MAKE_NEW_TENSORS and can_bypass(before) and is_unpatched(type(before))
 
 
 def _obstacle(layers: Sequence[Any], start: int, end: int) -> str | None:

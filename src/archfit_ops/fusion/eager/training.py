@@ -12,9 +12,9 @@ from torch import nn
 from archfit_ops._compat.torch import child_dict, has_backward_hooks
 from archfit_ops.fusion.eager import children
 from archfit_ops.fusion.eager.sequences import is_plain_sequential
-from archfit_ops.layers.bypassing import obstacle_everywhere
+from archfit_ops.layers.bypassing import global_obstacle
 from archfit_ops.layers.conv import INT8_CONV2D
-from archfit_ops.layers.forms import Form, form_of, is_unobserved
+from archfit_ops.layers.forms import Form, can_bypass, form_of
 from archfit_ops.layers.norms import INT8_BATCH_NORM
 from archfit_ops.layers.relu import BIT_RELU
 from archfit_ops.layers.scope import scope
@@ -22,7 +22,7 @@ from archfit_ops.layers.scope import scope
 
 def _has_form_and_no_hook(module: Any, form: Form) -> bool:
     """Returns whether the module has this form, and no forward or backward hook."""
-    return form_of(module) is form and is_unobserved(module) and not has_backward_hooks(module)
+    return form_of(module) is form and can_bypass(module) and not has_backward_hooks(module)
 
 
 def _followers(modules: Mapping[str, Any], names: tuple[str, ...]) -> list[Any]:
@@ -54,7 +54,7 @@ class TrainingRule:
     def __call__(self, module: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         modules = child_dict(module)
         is_stale = self.order is not None and self.order != tuple(modules)
-        if is_stale or not torch.is_grad_enabled() or obstacle_everywhere():
+        if is_stale or not torch.is_grad_enabled() or global_obstacle():
             return original(module, *args, **kwargs)
         readers: dict[Any, Any] = {}
         all_children = list(modules.values())
@@ -69,7 +69,7 @@ class TrainingRule:
         try:
             return original(module, *args, **kwargs)
         finally:
-            scope.readers, scope.rectified, scope.handed_over = outer, None, None
+            scope.readers, scope.rectified, scope.prequantized = outer, None, None
 
 
 def training_rule(

@@ -17,7 +17,7 @@ from archfit_ops.fusion.static.program import Program, is_image, program_of
 from archfit_ops.fusion.static.regions import ObservingInterpreter, Region, RegionFinder
 from archfit_ops.fusion.static.tracing import fingerprint
 from archfit_ops.fusion.static.weights import WatchedWeights
-from archfit_ops.layers.bypassing import obstacle_everywhere
+from archfit_ops.layers.bypassing import global_obstacle
 from archfit_ops.layers.forms import can_take_form
 from archfit_ops.layers.frozen import INPUT_SCALE
 from archfit_ops.models.batches import call_with, evaluating
@@ -43,7 +43,7 @@ def calibrate(model: nn.Module, inputs: list[Any], convs: set[nn.Module]) -> Cal
     """
     # A global hook or a patched function may change the values, so the scales might not fit once it
     # is removed.
-    if obstacle := obstacle_everywhere():
+    if obstacle := global_obstacle():
         return Calibration({}, {}, {}, {model: f"during calibration, {obstacle}"})
     if not can_take_form(type(model)) and (hooks := hooks_in(WatchedWeights(model).inner_modules)):
         reason = (

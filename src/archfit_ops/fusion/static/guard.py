@@ -10,7 +10,7 @@ from archfit_ops._compat.torch import child_dict, forward_hooks, forward_pre_hoo
 from archfit_ops.fusion.static.symbolic_run import PROGRAM, SymbolicModel, is_torch_layer
 from archfit_ops.fusion.static.symbols import UncapturableError
 from archfit_ops.fusion.static.tracing import Traced
-from archfit_ops.layers.bypassing import obstacle_everywhere
+from archfit_ops.layers.bypassing import global_obstacle
 from archfit_ops.layers.forms import form_of, is_form_method
 
 _READ_ON_EVERY_CALL = {*dir(nn.Module()), "channels_last"}
@@ -94,7 +94,7 @@ class Guard:
 
     def modules_of(self, root: nn.Module) -> list[Any] | str:
         """Returns the modules that `paths` names, or else the reason not to run the graph."""
-        if problem := self._lasting_problem or obstacle_everywhere():
+        if problem := self._lasting_problem or global_obstacle():
             return problem
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current(root):

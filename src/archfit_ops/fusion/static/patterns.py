@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from archfit_ops.fusion.static.symbolic_run import is_torch_layer
 from archfit_ops.fusion.static.symbols import add_assign
-from archfit_ops.layers.forms import is_unobserved, is_unpatched
+from archfit_ops.layers.forms import can_bypass, is_unpatched
 from archfit_ops.operators.checks import FLOAT_DTYPES
 
 _ACTIVATIONS: dict[object, str] = {
@@ -41,7 +41,7 @@ def _operation(node: fx.Node, root: nn.Module) -> object:
         return None
     if (layer := _layer(node, root)) is None:
         return node.target
-    return type(layer) if is_unobserved(layer) and is_unpatched(_definer(layer)) else None
+    return type(layer) if can_bypass(layer) and is_unpatched(_definer(layer)) else None
 
 
 def _definer(layer: nn.Module) -> type:
@@ -143,5 +143,5 @@ def makes_new_value(node: fx.Node, root: nn.Module) -> bool:
 def only_passes_nan_on(node: fx.Node, root: nn.Module) -> bool:
     """Returns whether the node's result can hold NaN only if one of its inputs is not finite."""
     if (layer := _layer(node, root)) is not None:
-        return is_torch_layer(layer) and is_unobserved(layer)
+        return is_torch_layer(layer) and can_bypass(layer)
     return getattr(node.target, "__name__", node.target) in _NEVER_MAKE_NAN

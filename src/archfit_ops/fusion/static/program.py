@@ -13,9 +13,9 @@ from torch import Tensor, fx, nn
 
 from archfit_ops._compat.torch import (
     APPLY_METHOD,
-    apply_as_usual,
     buffer_dict,
-    guarded_answers,
+    class_apply,
+    guarded_flags,
     has_global_hooks,
     is_exporting,
     is_in_forward_mode,
@@ -195,7 +195,7 @@ def _without_gradients(result: Any, image: Tensor) -> Any:
 
 def _apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces the method behind `.to()` and other casts, to keep the range record writable."""
-    result = apply_as_usual(module, *args, **kwargs)
+    result = class_apply(module, *args, **kwargs)
     keep_record_writable(module)
     return result
 
@@ -256,7 +256,7 @@ def _weights_match(key: str) -> bool:
     return key not in _watches or _watches[key].check().problem() is None
 
 
-_GRAPH_IS_VALID, _WEIGHTS_MATCH = guarded_answers(_graph_is_valid), guarded_answers(_weights_match)
+_GRAPH_IS_VALID, _WEIGHTS_MATCH = guarded_flags(_graph_is_valid), guarded_flags(_weights_match)
 CALIBRATED = Form(
     "calibrated",
     {"forward": _forward, APPLY_METHOD: _apply},

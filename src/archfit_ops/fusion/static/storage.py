@@ -13,7 +13,7 @@ from archfit_ops.fusion.static.calibration import Buffer, Calibration
 from archfit_ops.fusion.static.hooks import HOOKS, checksum, hooks_in
 from archfit_ops.fusion.static.input_range import INPUT_RANGE, SEEN
 from archfit_ops.fusion.static.program import CALIBRATED, FINGERPRINT
-from archfit_ops.fusion.static.survey import UNCAPTURED
+from archfit_ops.fusion.static.report import UNCAPTURED
 from archfit_ops.fusion.static.weights import MARKER, WEIGHTS, WatchedWeights, store_weights
 from archfit_ops.layers.conv import FROZEN_CONV2D
 from archfit_ops.layers.forms import form_of, set_form
@@ -84,7 +84,7 @@ def fragile_layers(model: nn.Module) -> set[nn.Module]:
     return {module for module in marked if not is_frozen(module)}
 
 
-def adopt(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> None:
+def load_calibration(model: nn.Module, entries: Mapping[str, Tensor], prefix: str = "") -> None:
     """Gives a frozen model the calibration found among these entries of a state dict.
 
     Call `after_loading` once the model has its weights.
@@ -141,7 +141,7 @@ def load_hook(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: 
     check_entries(own)
     # The layers must be frozen or float, as they were saved, before they take their scales.
     loading.load_hook(model, own, prefix)
-    adopt(model, own, prefix)
+    load_calibration(model, own, prefix)
     add_hook_after_loading(model, after_loading)
 
 
@@ -156,7 +156,7 @@ def _refuse_weights_without_scales(model: nn.Module, own: Mapping[str, Any], pre
             )
 
 
-def adopt_when_loading(model: nn.Module) -> None:
+def add_calibration_hook(model: nn.Module) -> None:
     """Makes `load_state_dict` restore a saved calibration, if the model has convolutions."""
     if any(isinstance(module, nn.Conv2d) for module in model.modules()):
         # The hook goes first, so that a bad entry stops the loading before anything has changed.

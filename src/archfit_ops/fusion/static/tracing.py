@@ -10,7 +10,7 @@ from torch import fx, nn
 from archfit_ops._compat.torch import tree_leaves
 from archfit_ops.fusion.static.symbolic_run import SymbolicModel, is_torch_layer
 from archfit_ops.fusion.static.symbols import Step, StepResult, UncapturableError
-from archfit_ops.layers.forms import is_unobserved
+from archfit_ops.layers.forms import can_bypass
 
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout2d)
 
@@ -108,7 +108,7 @@ def _simplify(graph: fx.Graph, root: nn.Module) -> None:
         if source is None or node.op == "output":
             continue
         layer = root.get_submodule(node.target) if node.op == "call_module" else None
-        if type(layer) in _NO_OPS and is_unobserved(layer):
+        if type(layer) in _NO_OPS and can_bypass(layer):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
         elif _writes_to_input(node, root):

@@ -5,22 +5,22 @@ from torch import nn
 from archfit_ops.fusion.eager import source
 from archfit_ops.fusion.eager.blocks import rule_of
 from archfit_ops.fusion.eager.children import EXCLUDED, is_excluded
-from archfit_ops.layers.bypassing import obstacle_everywhere
+from archfit_ops.layers.bypassing import global_obstacle
 from archfit_ops.layers.forms import can_take_form, form_of, runs_own_forward
 from archfit_ops.layers.linear import FROZEN_LINEARS
 
 
-def survey_fusion(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
+def report_fusion(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the report's `fused` and `unfused`."""
     fused, unfused = {}, {}
     for name, module in model.named_modules():
         if rule := rule_of(module):
-            if obstacle := obstacle_everywhere() or rule.obstacle(module):
+            if obstacle := global_obstacle() or rule.obstacle(module):
                 unfused[name] = obstacle
             else:
                 fused[name] = rule.description
         elif any(form_of(child) in FROZEN_LINEARS for child in module.children()):
-            unfused[name] = obstacle_everywhere() or _why_it_has_no_rule(module)
+            unfused[name] = global_obstacle() or _why_it_has_no_rule(module)
     return fused, unfused
 
 

@@ -14,7 +14,7 @@ from archfit_ops.models.report import ConversionReport
 UNCAPTURED = "_archfit_uncaptured"
 
 
-def survey_calibration(model: nn.Module, report: ConversionReport) -> None:
+def report_calibration(model: nn.Module, report: ConversionReport) -> None:
     """Fills in the report's `static`, `uncaptured`, `in_float` and `out_of_range`."""
     names = {module: name for name, module in model.named_modules()}
     reasons = {module: vars(module)[UNCAPTURED] for module in names if UNCAPTURED in vars(module)}
