@@ -76,3 +76,17 @@ def test_a_gradient_that_does_not_pass_through_a_frozen_layer_works(ao):
     model = ao.freeze(copy.deepcopy(original), include="*")
     for run in both_ways(func.grad(lambda head: (func.vmap(model)(x) * head).sum())):
         assert relative_error(run(torch.ones(4, 16)), original(x)) < 0.03
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its graph breaks carry no message")
+def test_vmap_compiles_to_one_graph_only_without_gradients(ao):
+    model, x = (
+        ao.freeze(nn.Linear(16, 16), include="*").requires_grad_(False),
+        torch.randn(2, 4, 16),
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(func.vmap(model), backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match=r"only under torch\.no_grad"):
+        compiled(x)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), model(x))

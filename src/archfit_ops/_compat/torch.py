@@ -25,6 +25,11 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "tree_flatten", "tree_leaves", "tr
 DYNAMO_FOLLOWS_OBJECTS = torch.__version__ >= "2.11"
 # torch 2.7 does not flag a strict export. 2.11 is the earliest that was seen to flag every one.
 _FLAGS_EVERY_EXPORT = torch.__version__ >= "2.11"
+_WHY_NOT_COMPILED = (
+    {"msg": "int8 layers compile inside torch.func's transforms only under torch.no_grad()"}
+    if torch.__version__ >= "2.11"
+    else {}
+)
 _MODULE_METHODS = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
 FEED_FORWARD_METHOD = "_ff_block"  # a method of torch's transformer layers
 CONV_FORWARD_METHOD = "_conv_forward"
@@ -220,7 +225,8 @@ vars(is_in_func_transform)["_dynamo_marked_constant"] = True
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether autograd or a transform tracks the tensor, even underneath `vmap`'s wrapper."""
     if torch.compiler.is_compiling():
-        torch._dynamo.graph_break()  # Dynamo cannot tell, so the transform must run eagerly.
+        # Dynamo cannot tell, so the transform must run eagerly. torch 2.4 takes no message.
+        torch._dynamo.graph_break(**_WHY_NOT_COMPILED)
     while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.requires_grad
