@@ -11,7 +11,6 @@ import json
 import os
 import re
 import resource
-import shlex
 import shutil
 import statistics
 import subprocess
@@ -34,14 +33,6 @@ import resource, sys, archfit.backend
 archfit.backend.build_wheel("dist", dict(word.split("=", 1) for word in sys.argv[1:]))
 own = resource.getrusage(resource.RUSAGE_SELF)
 print("own:", own.ru_utime + own.ru_stime, own.ru_maxrss / 1e3)
-"""
-# A launcher that logs each compiler's seconds and peak memory.
-STOPWATCH = """
-import os, sys, time
-start = time.monotonic()
-_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
-print(time.monotonic() - start, usage.ru_maxrss / 1e6, file=open(sys.argv[1], "a"))
-sys.exit(os.waitstatus_to_exitcode(status))
 """
 TORCH_SETUP = """
 import glob, pathlib, setuptools, torch
@@ -108,17 +99,13 @@ def conventional(work: Path, args: argparse.Namespace) -> Iterator[Row]:
 
 def ops(work: Path, args: argparse.Namespace) -> Iterator[Row]:
     """Times archfit-ops's build: cold, from a warm cache, and for another torch."""
-    (work / "stopwatch.py").write_text(STOPWATCH)
-    launcher = shlex.join([sys.executable, "-IS", str(work / "stopwatch.py"), str(work / "times")])
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cold, _ = build_step(build(clone(REPOSITORY, work / "first"), f"launcher={launcher}")[1])
+    _, printed = build(clone(REPOSITORY, work / "first"))
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds, gigabytes = zip(
-        *(map(float, line.split()) for line in (work / "times").open()), strict=True
-    )
+    cold, slowest = build_step(printed)[0], float(re.findall(r"longest: ([\d.]+) s", printed)[0])
     cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    note = f"{cpu:.0f} CPU-seconds, {max(gigabytes):.1f} GB at most a compiler"
-    yield ratio(f"archfit-ops for 9.0, cold ({note})", cold, max(seconds), "its slowest compile")
+    title = f"archfit-ops for 9.0, cold ({cpu:.0f} CPU-seconds)"
+    yield ratio(title, cold, slowest, "its slowest compile")
 
     venv.create(work / "env", symlinks=True)
     (site,) = work.glob("env/lib/python*/site-packages")
