@@ -45,7 +45,7 @@ def test_building_an_extension(tmp_path, offline):
     (table,) = snippets("Build my own extension", "toml")
     files = {
         "pyproject.toml": table.replace("/path/to/archfit", str(plugin.parent)),
-        "src/demo/__init__.py": "",
+        "src/demo/__init__.py": snippets("Build my own extension", "python")[0],
         "csrc/kernel.cu": "__global__ void kernel() {}\nint answer() { return 42; }",
     }
     project = write_files(tmp_path / "demo", files)
@@ -53,4 +53,4 @@ def test_building_an_extension(tmp_path, offline):
     environment = Environment(tmp_path / "env")
     printed = environment.pip("install", "-v", ".", cwd=project, env=offline)
     assert compiled(printed) == ["csrc/answer.cpp", "csrc/kernel.cu"]
-    assert environment.evaluate("import torch, demo._C; print(demo._C.ANSWER)") == "42"
+    assert environment.evaluate("import demo; print(demo._C.ANSWER)") == "42"
