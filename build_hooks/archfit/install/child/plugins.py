@@ -16,8 +16,8 @@ def hide_others() -> None:
 
     def entry_points(self: metadata.Distribution) -> metadata.EntryPoints:
         points = all_of(self)
-        return metadata.EntryPoints(
-            point for point in points if not point.group.startswith(_GROUPS) or self.name in allowed
-        )
+        others = metadata.EntryPoints(p for p in points if not p.group.startswith(_GROUPS))
+        # Reading the name parses all of the package's metadata, so it is done at most once.
+        return points if len(others) < len(points) and self.name in allowed else others
 
     distribution.entry_points = property(entry_points)
