@@ -36,6 +36,14 @@ def index_with_torch(tmp_path, offline):
     return {**offline, "PIP_FIND_LINKS": f"{offline['PIP_FIND_LINKS']} {tmp_path}"}
 
 
+def test_the_plugins_wheel_holds_every_file_of_the_checkout(wheelhouse):
+    """Otherwise the two would count as different releases, and share no stored build."""
+    with zipfile.ZipFile(next(wheelhouse.glob("archfit-*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if name.startswith("archfit/")}
+    files = (file for file in (PLUGIN / "archfit").rglob("*") if file.is_file())
+    assert packed == {str(file.relative_to(PLUGIN)) for file in files if file.suffix != ".pyc"}
+
+
 def test_the_plugin_alone_needs_no_torch_and_no_compiler(tmp_path, offline):
     environment = Environment(tmp_path / "env", borrow=False)
     environment.pip("install", "archfit", env=offline)
