@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from archfit.bench.comparison import Comparison
-from archfit.support.errors import ArchfitError
+from archfit.support.errors import missing_extra
 
 try:
     from matplotlib.figure import Figure
 except ImportError as error:
-    raise ArchfitError("--plot needs matplotlib", "pip install './build_hooks[plot]'") from error
+    raise missing_extra("--plot", "matplotlib", "plot") from error
 
 
 def plot(comparisons: Sequence[Comparison], path: Path, caption: str) -> None:

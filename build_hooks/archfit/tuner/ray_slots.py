@@ -13,7 +13,7 @@ from archfit.config.project import Project
 from archfit.probes.gpus import Gpu, probe_driver
 from archfit.probes.limits import probe_limits
 from archfit.support.console import say
-from archfit.support.errors import ArchfitError
+from archfit.support.errors import ArchfitError, missing_extra
 from archfit.tuner.slots import Message, Slot, SlotLostError, WorkerProcess
 
 try:
@@ -21,7 +21,7 @@ try:
     from ray.exceptions import RayError, RuntimeEnvSetupError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as error:
-    raise ArchfitError("--ray needs Ray", "pip install './build_hooks[ray]'") from error
+    raise missing_extra("--ray", "ray", "ray") from error
 
 _START_TIMEOUT = 120
 _TRANSPORT_TIME = 60  # seconds, added to a request's own timeout
