@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from archfit.install.channel import NEXT_RUN, Channel
+from archfit.install.channel import Channel, TimeLimit
 from support.shell import PLUGIN
 
 ASKS_AND_SLEEPS = """
@@ -18,12 +18,12 @@ for _ in range(25):
 """
 
 
-@pytest.mark.parametrize(("topic", "status"), [(NEXT_RUN, 0), ("other", None)])
+@pytest.mark.parametrize(("topic", "status"), [("next", 0), ("other", None)])
 def test_each_run_of_a_script_has_the_whole_time_limit(topic, status):
     with Channel() as channel:
         arguments = [PLUGIN / "archfit/install/child/channel.py", str(channel.descriptor), topic]
         command = [sys.executable, "-Sc", ASKS_AND_SLEEPS, *arguments]
         with subprocess.Popen(command, pass_fds=[channel.descriptor]) as child:
-            result = channel.serve(child, {topic: lambda: None}, seconds=2)
+            result = channel.serve(child, {topic: lambda: None}, TimeLimit(2, restarted_by="next"))
             child.kill()
     assert result == status

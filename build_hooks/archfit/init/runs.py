@@ -13,7 +13,7 @@ from archfit.init.modules import Module, PathRewriter, read_module
 from archfit.install.builders.gencode import codes_for
 from archfit.install.builders.script import ScriptBuilder, device_of
 from archfit.install.builders.variables import ARCH_LIST
-from archfit.install.channel import NEXT_RUN, Topics
+from archfit.install.channel import TimeLimit, Topics
 from archfit.planning.plan import Plan
 from archfit.support.errors import ArchfitError
 from archfit.support.files import write_atomically
@@ -90,8 +90,8 @@ class Surveyor(ScriptBuilder):
                 return None
             return current
 
-        self._topics = {NEXT_RUN: next_machine, "ran": lambda **found: reports.append(found)}
-        self.seconds = self.node.settings.script_timeout
+        self._topics = {"next": next_machine, "ran": lambda **found: reports.append(found)}
+        self.time_limit = TimeLimit(self.node.settings.script_timeout, restarted_by="next")
         self.call("survey")
         return results[0]
 

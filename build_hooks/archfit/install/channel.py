@@ -10,14 +10,25 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 
 Topics = Mapping[str, Callable[..., object]]
 
-NEXT_RUN = "next"  # A child that runs a script many times asks this before each run.
 _POLL_SECONDS = 0.02
 _FIRST_FREE_DESCRIPTOR = 10  # the shell that watches a child uses lower ones
+
+
+@dataclass(frozen=True)
+class TimeLimit:
+    """How long a child may run. The time that it waits for an answer does not count."""
+
+    seconds: float = math.inf
+    restarted_by: str | None = None  # a topic that gives the child the whole time again
+
+
+NO_LIMIT = TimeLimit()
 
 
 class Channel:
@@ -38,13 +49,10 @@ class Channel:
         return [python, Path(__file__).with_name("child"), module, str(self.descriptor)]
 
     def serve(
-        self, child: "subprocess.Popen[bytes]", topics: Topics, seconds: float = math.inf
+        self, child: "subprocess.Popen[bytes]", topics: Topics, limit: TimeLimit = NO_LIMIT
     ) -> int | None:
-        """Answers the child until it exits. Returns its exit status, or None after `seconds`.
-
-        The time spent in the handlers does not count, and each `NEXT_RUN` starts the time again.
-        """
-        deadline = time.monotonic() + seconds
+        """Answers the child until it exits. Returns its exit status, or None on a timeout."""
+        deadline = time.monotonic() + limit.seconds
         while child.poll() is None:
             if time.monotonic() > deadline:
                 return None
@@ -55,6 +63,6 @@ class Channel:
                 )
                 answer = topics[topic](**details)
                 self._connection.send_bytes(json.dumps(answer, default=os.fspath).encode())
-                left = seconds if topic == NEXT_RUN else deadline - asked
+                left = limit.seconds if topic == limit.restarted_by else deadline - asked
                 deadline = time.monotonic() + left
         return child.returncode

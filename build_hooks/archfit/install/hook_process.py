@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from archfit.install.channel import Channel, Topics
+from archfit.install.channel import Channel, TimeLimit, Topics
 from archfit.support.processes import Lifeline, kill_group, watched
 
 
@@ -43,10 +43,10 @@ class HookProcess:
     def is_running(self) -> bool:
         return self._child.poll() is None
 
-    def serve(self, topics: Topics, seconds: float) -> int | None:
+    def serve(self, topics: Topics, limit: TimeLimit) -> int | None:
         """Answers the process until it exits. Returns its exit status, or None on a timeout."""
         with contextlib.closing(self):
-            return self._channel.serve(self._child, topics, seconds)
+            return self._channel.serve(self._child, topics, limit)
 
     def close(self) -> None:
         with self._stack:

@@ -1,6 +1,5 @@
 """Builds a source tree by calling its own backend, as pip would."""
 
-import math
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from archfit.install.build_environment import BuildEnvironment
-from archfit.install.channel import Topics
+from archfit.install.channel import NO_LIMIT, Topics
 from archfit.install.hook_process import Launch
 from archfit.install.node import MissingModuleError, Node
 from archfit.install.source_tree import SourceTree
@@ -45,7 +44,7 @@ class Builder:
         self.logs = self.folder / "logs"  # kept if the build fails
         self.logs.mkdir()
         self._log = self.logs / "backend.log"
-        self.seconds = math.inf
+        self.time_limit = NO_LIMIT
         self.kind = "editable" if editable else "wheel"
 
     @cached_property
@@ -149,7 +148,7 @@ class Builder:
         ):
             process = self.node.hooks.start(self.launch(more))
             self.while_running(hook)
-            status = process.serve(topics, self.seconds)
+            status = process.serve(topics, self.time_limit)
         return status, results
 
     def launch(self, more: Mapping[str, str]) -> Launch:
@@ -160,7 +159,8 @@ class Builder:
         """Returns the error for a failed hook. A `status` of None means that it timed out."""
         if status is None:
             return ArchfitError(
-                f"its setup.py did not finish within {self.seconds:g} s\n  full log: {log}",
+                f"its setup.py did not finish within {self.time_limit.seconds:g} s\n"
+                f"  full log: {log}",
                 "see what it waits for, or allow more with --script-timeout",
             )
         lines = printed.strip().splitlines()

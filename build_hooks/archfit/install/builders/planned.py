@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import re
 import shutil
 import time
@@ -35,6 +34,7 @@ from archfit.install.builders.variables import (
     with_all_tools,
     with_toolkit,
 )
+from archfit.install.channel import NO_LIMIT
 from archfit.packaging_.wheel_file import normalize_wheel
 from archfit.planning.plan import Plan
 from archfit.rendering.record import common_record_fields
@@ -193,7 +193,7 @@ class PlannedBuilder(_BuilderWithPlan):
 
     @contextlib.contextmanager
     def _intercepting_cmake(self) -> Iterator[None]:
-        self.seconds = math.inf  # The script's run includes the compiles, so it has no time limit.
+        self.time_limit = NO_LIMIT  # The script's run includes the compiles.
         if self.original.has_cmake_files:
             wheels = [wheel for tool, wheel in _WHEELS_OF_TOOLS.items() if self._lacks(tool)]
             self.environment.require(wheels, self.name)

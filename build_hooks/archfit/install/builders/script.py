@@ -21,7 +21,7 @@ from archfit.install.builders.own_binaries import Binaries
 from archfit.install.builders.planned import PlannedBuilder
 from archfit.install.builders.review import ExtensionReview
 from archfit.install.builders.variables import ARCH_LIST
-from archfit.install.channel import Topics
+from archfit.install.channel import TimeLimit, Topics
 from archfit.planning.plan import Plan
 from archfit.planning.planner import raised_standards, with_project
 from archfit.planning.submodules import check_submodules
@@ -49,7 +49,7 @@ class ScriptBuilder(PlannedBuilder):
         # `_distribution` may set this once the extensions are known.
         self.runs_compilers = self.original.script_runs_cmake
         self.sees_torch = True
-        self.seconds = self.node.settings.script_timeout
+        self.time_limit = TimeLimit(self.node.settings.script_timeout)
         self._digests: dict[str, str] = {}  # each binary's hash, by extension name
         self._failures: dict[str, ArchfitError] = {}  # by extension name
 
