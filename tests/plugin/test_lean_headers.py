@@ -1,10 +1,12 @@
 """Tests that lean headers give the same program. For speed, most tests use a tiny fake torch."""
 
+import functools
 import os
 import random
 import re
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -126,27 +128,36 @@ def test_a_vtable_is_emitted_only_where_it_is_used(tmp_path, main):
     run(tmp_path / "program")
 
 
+def compile_in(folder, header, files, extra="", tables="", **settings):
+    """Compiles with a one-header torch, and returns an (object, outcome) pair for each source."""
+    torch = replace(fakes.torch(), root=folder / "site" / "torch")
+    write_files(torch.root, {"include/torch/all.h": header + UNUSED})
+    files = {name: f"#include <torch/all.h>\n{code}\n" for name, code in files.items()}
+    table = 'torch = ">=2.4"' + extension(", ".join(f'"{name}"' for name in files), extra)
+    project = write_project(folder / "demo", table + tables, files)
+    given = {key.replace("_", "-"): value for key, value in settings.items()}
+    given = {"archs": "8.0", "cache-dir": folder / "cache", **given}
+    inputs = gather_inputs(project, given, os.environ)
+    vars(inputs.machine)["torch"] = torch
+    with patch.object(lean_compile, "FEWEST_HEADERS", 1), open_runner(make_plan(inputs)) as runner:
+        outcomes = runner.run(list(map(runner.step_for, units_of(runner.plan))), None)
+        assert [o.step for o in outcomes] == list(map(runner.step_for, units_of(runner.plan)))
+        return [(runner.real_path(o.step.output).read_bytes(), o) for o in outcomes]
+
+
+@pytest.fixture(scope="session")
+def cache_with_pruner(tmp_path_factory):
+    """Building the pruner into an empty cache would take most of each test's time."""
+    fakes.install_torch((folder := tmp_path_factory.mktemp("pruner")) / "site")
+    compile_in(folder, "", {"unrelated.cpp": "int unrelated;"})
+    return folder / "cache"
+
+
 @pytest.fixture
-def compile_with(tmp_path, monkeypatch):
-    """Returns a function that compiles with a one-header torch, giving (object, outcome) pairs."""
-    monkeypatch.setattr(lean_compile, "FEWEST_HEADERS", 1)
-    torch = replace(fakes.torch(), root=fakes.install_torch(tmp_path / "site"))
-
-    def compile_with(header, files, extra="", tables="", **settings):
-        write_files(torch.root, {"include/torch/all.h": header + UNUSED})
-        files = {name: f"#include <torch/all.h>\n{code}\n" for name, code in files.items()}
-        table = 'torch = ">=2.4"' + extension(", ".join(f'"{name}"' for name in files), extra)
-        project = write_project(tmp_path / "demo", table + tables, files)
-        given = {key.replace("_", "-"): value for key, value in settings.items()}
-        given = {"archs": "8.0", "cache-dir": tmp_path / "cache", **given}
-        inputs = gather_inputs(project, given, os.environ)
-        vars(inputs.machine)["torch"] = torch
-        with open_runner(make_plan(inputs)) as runner:
-            outcomes = runner.run(list(map(runner.step_for, units_of(runner.plan))), None)
-            assert [o.step for o in outcomes] == list(map(runner.step_for, units_of(runner.plan)))
-            return [(runner.real_path(o.step.output).read_bytes(), o) for o in outcomes]
-
-    return compile_with
+def compile_with(tmp_path, cache_with_pruner):
+    fakes.install_torch(tmp_path / "site")
+    shutil.copytree(cache_with_pruner, tmp_path / "cache")
+    return functools.partial(compile_in, tmp_path)
 
 
 def test_the_object_is_the_same_and_the_cache_follows_the_full_headers(compile_with):
