@@ -400,19 +400,18 @@ def random_forward(draw):
 
 
 def test_random_code_and_hooks_change_nothing(ao, tmp_path):
-    seeds, path = range(150), tmp_path / "drawn.py"
-    header = "class Drawn{}(Layers):\n    def forward(self, x, kept):\n        "
-    classes = (header.format(seed) + random_forward(random.Random(seed)) for seed in seeds)
-    path.write_text("\n".join(classes))
-    drawn = importlib.util.module_from_spec(importlib.util.spec_from_file_location("drawn", path))
-    vars(drawn).update(Layers=Layers, F=F, torch=torch)
-    drawn.__spec__.loader.exec_module(drawn)
+    header = "class Drawn(Layers):\n    def forward(self, x, kept):\n        "
     fusions = 0
-    for seed in seeds:
+    for seed in range(150):
+        path = tmp_path / f"drawn_{seed}.py"  # freezing parses the whole file of each class
+        path.write_text(header + random_forward(random.Random(seed)))
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        vars(drawn := importlib.util.module_from_spec(spec)).update(Layers=Layers, F=F, torch=torch)
+        spec.loader.exec_module(drawn)
         draw, seen = random.Random(seed), []
         hooked, change = draw.choice(["a", "b", "act", "layers.0"]), draw.randrange(4)
         x = rows()[: draw.choice([4, 5])]
-        for model in both(ao, getattr(drawn, f"Drawn{seed}")()):
+        for model in both(ao, drawn.Drawn()):
             kept, child = [x.clone()], model.get_submodule(hooked)
             if change == 0:
                 child.register_forward_hook(lambda *call, kept=kept: kept.append(call[2]))

@@ -13,11 +13,15 @@ def operators_in(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = call()
 
-    def is_ours(event):
-        return event is not None and event.name.startswith("archfit_ops::")
-
-    events = (e for e in profile.events() if is_ours(e) and not is_ours(e.cpu_parent))
-    return result, Counter(event.name.removeprefix("archfit_ops::") for event in events)
+    # `profile.events()` makes an object for each of torch's operators, which takes far longer.
+    events = profile.profiler.kineto_results.events()
+    ours = [event for event in events if event.name().startswith("archfit_ops::")]
+    counts, busy_until = Counter(), 0
+    for event in sorted(ours, key=lambda event: event.start_ns()):
+        if event.start_ns() >= busy_until:
+            counts[event.name().removeprefix("archfit_ops::")] += 1
+            busy_until = event.start_ns() + event.duration_ns()
+    return result, counts
 
 
 def both(ao, model, device="cpu"):
