@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import time
 import zipfile
 
@@ -16,7 +17,7 @@ from archfit.store.entries import PackageFolder
 from support.builds import build, compiled, evaluate, script
 from support.packages import BARE, Node
 from support.projects import answer_project, write_files
-from support.shell import archfit
+from support.shell import PLUGIN, archfit, run
 
 ANSWER = "import demo; print(demo.ANSWER)"
 
@@ -83,6 +84,13 @@ def test_mistakes(tmp_path, arguments, cause):
     assert cause in archfit("store", *arguments, cwd=tmp_path, status=2)
 
 
+def refusal_of(node, project):
+    """What a node with no compiler prints once it has waited for another, here for one second."""
+    code = "import archfit.install.from_store as f; f._START_SECONDS = 1; import archfit.__main__"
+    command = (sys.executable, "-c", code, "install", "--python", node.python, project)
+    return run(*command, env={"PYTHONPATH": PLUGIN, **node.variables}, status=2)
+
+
 def test_a_node_with_a_compiler_asks_it_and_one_without_owns_up(tmp_path, wheelhouse):
     code = """
         #define NAME(stem) <stem.cfg>
@@ -105,7 +113,7 @@ def test_a_node_with_a_compiler_asks_it_and_one_without_owns_up(tmp_path, wheelh
         build(write_files(project, change), variables)
         assert evaluate(project, ANSWER) == answer
     node = Node(tmp_path / "node", wheelhouse, **BARE, ARCHFIT_WHEEL_STORE=tmp_path / "store")
-    assert "gives __has_include a computed name" in node.archfit("install", project, status=2)
+    assert "gives __has_include a computed name" in refusal_of(node, project)
 
 
 def asking_for(name, before=""):
@@ -145,9 +153,9 @@ def test_a_node_with_no_compiler_sees_each_header_that_would_be_found(tmp_path, 
     ]
     for name in new:
         write_files(project, {name: ""})
-        assert re.search(f"built without (./)?{name}", node.archfit("install", project, status=2))
+        assert re.search(f"built without (./)?{name}", refusal_of(node, project))
         (project / name).unlink()
     write_files(project, {"include/twin.h": "#pragma once\nint more;\n"})
-    assert "from another include/twin.h" in node.archfit("install", project, status=2)
+    assert "from another include/twin.h" in refusal_of(node, project)
     write_files(project, {"include/twin.h": "#pragma once\n"})
     assert "from the store" in node.archfit("install", project)
