@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,8 @@ from support.shell import STEERING_VARIABLES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# By default, searching torch's objects for garbage takes a quarter of this process's time.
+gc.set_threshold(100_000)
 
 # Each of these shares a build or a cluster, and so keeps to one process. The other tests are handed
 # out one by one, so that the processes finish together.
