@@ -70,6 +70,9 @@ def test_without_its_extra_each_command_names_what_it_lacks(tmp_path, offline):
         return run(environment.path / "bin/archfit", *arguments, cwd=tmp_path, status=2)
 
     assert "pip install tomlkit" in refusal("init")
+    assert "pip install ray" in refusal("tune", "--project", REPOSITORY, "--ray", "127.0.0.1:1")
+    plot = "from archfit.bench import main; main([], ['--plot', 'a.png'])"
+    assert "pip install matplotlib" in run(environment.python, "-c", plot, cwd=tmp_path, status=2)
     assert "pip install 'pip>=23'" in refusal("install", "--archs", "9.0", "demo")
     environment.pip("install", "pip==22.0.2")
     assert "pip install 'pip>=23'" in refusal("install", "--archs", "9.0", "demo")
