@@ -9,7 +9,7 @@ from support.shell import STEERING_VARIABLES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-# By default, searching torch's objects for garbage takes a quarter of this process's time.
+# Python's garbage collector would take a quarter of this process's time, so it runs less often.
 gc.set_threshold(100_000)
 
 # Each of these shares a build or a cluster, and so keeps to one process. The other tests are handed

@@ -147,7 +147,7 @@ def compile_in(folder, header, files, extra="", tables="", **settings):
 
 @pytest.fixture(scope="session")
 def cache_with_pruner(tmp_path_factory):
-    """Building the pruner into an empty cache would take most of each test's time."""
+    """Returns a cache that holds the pruner, whose build would take most of each test's time."""
     fakes.install_torch((folder := tmp_path_factory.mktemp("pruner")) / "site")
     compile_in(folder, "", {"unrelated.cpp": "int unrelated;"})
     return folder / "cache"

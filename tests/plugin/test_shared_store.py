@@ -85,7 +85,7 @@ def test_mistakes(tmp_path, arguments, cause):
 
 
 def refusal_of(node, project):
-    """What a node with no compiler prints once it has waited for another, here for one second."""
+    """Returns the error of a node with no compiler. It waits only a second for another node."""
     code = "import archfit.install.from_store as f; f._START_SECONDS = 1; import archfit.__main__"
     command = (sys.executable, "-c", code, "install", "--python", node.python, project)
     return run(*command, env={"PYTHONPATH": PLUGIN, **node.variables}, status=2)

@@ -22,7 +22,7 @@ _FIRST_FREE_DESCRIPTOR = 10  # the shell that watches a child uses lower ones
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """How long a child may run. The time that it waits for an answer does not count."""
+    """How long a child may run. The time that archfit spends answering it does not count."""
 
     seconds: float = math.inf
     restarted_by: str | None = None  # a topic that gives the child the whole time again
