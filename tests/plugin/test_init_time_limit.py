@@ -22,5 +22,6 @@ def test_runs_that_exceed_the_limit_only_together_succeed(tmp_path, monkeypatch)
     # By this clock every run takes 60 seconds, however fast the machine is.
     clock = SimpleNamespace(monotonic=lambda: 60 * runs.stat().st_size)
     monkeypatch.setattr(channel, "time", clock)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # A handler would outlive the test.
     main(["init", "--write", "--project", str(project), "--script-timeout", "100"])
     assert clock.monotonic() > 100 and "demo.cpp" in (project / "pyproject.toml").read_text()
