@@ -9,12 +9,12 @@ from support.shell import STEERING_VARIABLES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-# Python's garbage collector would take a quarter of this process's time, so it runs less often.
-gc.set_threshold(100_000)
 
 # Each of these shares a build or a cluster, and so keeps to one process. The other tests are handed
 # out one by one, so that the processes finish together.
 SHARING = {"ops", "test_init", "test_init_fidelity", "test_other_packages", "test_ray"}
+# These tests mostly sleep. Groups start first, so the build of archfit-ops can use the idle core.
+SLEEPING = {"test_tuner"}
 
 
 def pytest_addoption(parser):
@@ -38,7 +38,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--installed"):
         for item in items:
-            if group := SHARING.intersection((item.path.parent.name, item.path.stem)):
+            if group := (SHARING | SLEEPING) & {item.path.parent.name, item.path.stem}:
                 item.add_marker(pytest.mark.xdist_group(*group))
     for item in items if not config.getoption("--slow") else ():
         if item.get_closest_marker("slow"):
@@ -47,6 +47,10 @@ def pytest_collection_modifyitems(config, items):
     if marked and not probe_driver(os.environ, 60).gpus:
         for item in marked:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later garbage collections skip the objects that the imports have made.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -61,6 +61,7 @@ class Environment:
         venv.create(path, symlinks=True)
         self.path, self.python = path, path / "bin" / "python"
         (self.site,) = path.glob("lib/python*/site-packages")
+        shutil.copy(Path(__file__).with_name("less_gc.pth"), self.site)
         if borrow:
             (self.site / "borrowed.pth").write_text(sysconfig.get_path("platlib") + "\n")
 
