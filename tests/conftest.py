@@ -9,11 +9,14 @@ from support.shell import STEERING_VARIABLES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# Python's garbage collector would take a quarter of this process's time, so it runs less often.
+gc.set_threshold(100_000)
 
 # Each of these shares a build or a cluster, and so keeps to one process. The other tests are handed
 # out one by one, so that the processes finish together.
 SHARING = {"ops", "test_init", "test_init_fidelity", "test_other_packages", "test_ray"}
-# These tests mostly sleep. Groups start first, so the build of archfit-ops can use the idle core.
+# These tests mostly sleep. They keep to one process too, because that makes them start early,
+# when the long build of archfit-ops can use the core that they leave idle.
 SLEEPING = {"test_tuner"}
 
 
